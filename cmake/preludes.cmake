@@ -1,0 +1,1 @@
+# Embeds the kernel preludes in the compiler as strings.

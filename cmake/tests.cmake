@@ -1,0 +1,7 @@
+find_package(GTest REQUIRED)
+enable_testing()
+file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
+add_executable(fulmen_tests ${test_sources})
+target_compile_options(fulmen_tests PRIVATE ${FULMEN_WARNINGS})
+target_link_libraries(fulmen_tests PRIVATE fulmen_core GTest::gtest_main)
+add_test(NAME fulmen_tests COMMAND fulmen_tests)

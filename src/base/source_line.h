@@ -1,0 +1,19 @@
+#pragma once
+
+#include <memory>
+
+#include "base/text.h"
+
+namespace fulmen {
+
+// A place in the user's program.
+struct SourceLine {
+  std::shared_ptr<const std::string> file;  // Null when unknown.
+  int line = 0;
+};
+
+inline void append(std::string& text, const SourceLine& where) {
+  text += where.file ? cat(*where.file, ":", where.line) : "<unknown>";
+}
+
+}  // namespace fulmen

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <memory>
+
+#include "base/source_line.h"
+#include "interpreter/epilogue.h"
+#include "interpreter/prologue.h"
+#include "interpreter/tensor_tracer.h"
+
+namespace fulmen::interpreter {
+
+// The slots that the caller fills before the first prologue runs.
+inline constexpr Slot kCallableSlot = 0;
+inline constexpr Slot kArgsSlot = 1;    // A tuple.
+inline constexpr Slot kKwargsSlot = 2;  // A dict.
+
+// One interpretation of one call. Given state that passes the same guards, and the same answers from the tracer,
+// it hands out the same slots in the same order, so a second run can extend a cached one.
+class Capture {
+ public:
+  // `lookasides` maps a callable to the Python function that is interpreted in its place.
+  Capture(TensorTracer& tracer, nb::dict lookasides);
+  ~Capture();
+
+  // Interprets the call. Writes to existing objects really happen, until `roll_back`.
+  // Throws nb::python_error if the program raises, and Unsupported, which the program cannot catch.
+  nb::object run(nb::handle callable, nb::handle args, nb::handle kwargs);
+
+  // The loads and guards found since the last take. They describe the state before the call.
+  Prologue take_prologue();
+
+  // How to repeat the writes and rebuild `result`. Call it before the last `take_prologue`: it may add guards.
+  Epilogue make_epilogue(nb::handle result);
+
+  // Undoes every write to an object that existed before the call.
+  void roll_back();
+
+  Slot new_slot();
+  Slot slot_count() const;
+
+  // The innermost line outside torch and the standard library, now or when `run` threw.
+  SourceLine user_line() const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace fulmen::interpreter

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "torch/python.h"
+
+namespace fulmen::interpreter {
+
+// How the interpreter treats a callable.
+enum class CallKind : uint8_t {
+  kUnknown,   // The tracer has no opinion: interpret it, model it, or give up.
+  kTraced,    // Goes to TensorTracer::call, once everything inside its arguments is guarded.
+  kPure,      // Runs natively. Its result depends on its arguments alone.
+  kQuery,     // Runs natively and reads outside state: the prologue repeats the call and guards the result.
+  kDeferred,  // Does not run while tracing and gives None. The epilogue makes the call.
+};
+
+struct TensorGuard {
+  std::function<bool(nb::handle)> matches;
+  std::string description;  // For example `cpu f32[2, 3]`.
+};
+
+// All that the interpreter knows about tensors. Tensors that existed before the call stay in place as
+// themselves; the results of operations on them are proxies. Any method may throw Unsupported or nb::python_error.
+class TensorTracer {
+ public:
+  virtual ~TensorTracer() = default;
+
+  virtual bool is_tensor(nb::handle object) const = 0;  // True for proxies too.
+  virtual bool is_proxy(nb::handle object) const = 0;
+
+  // Announces, once, a tensor that existed before the call and that the prologue loads into `slot`.
+  // `name` is what the trace should call it: an argument's name, or `t_0_weight` for `model[0].weight`.
+  virtual TensorGuard adopt(nb::handle tensor, Slot slot, const std::string& name) = 0;
+
+  // The slot in which the epilogue finds the real tensor behind a proxy.
+  virtual Slot result_slot(nb::handle proxy) = 0;
+
+  // What `type(tensor)` and `tensor.__class__` give in eager.
+  virtual nb::handle visible_type(nb::handle tensor) const = 0;
+
+  // Reads or writes an attribute that a C descriptor of the tensor type implements (`shape`, `T`, `requires_grad`).
+  // No result means outside state, such as `grad`: the prologue loads it with getattr and guards it.
+  virtual std::optional<nb::object> get_attribute(nb::handle tensor, nb::handle name) = 0;
+  virtual void set_attribute(nb::handle tensor, nb::handle name, nb::handle value) = 0;
+
+  // Asked first about every callable, Python functions and classes included. Methods come unbound.
+  virtual CallKind classify(nb::handle callable) = 0;
+
+  // `kwargs` is a dict or null. May call Capture::take_prologue and Capture::new_slot.
+  virtual nb::object call(nb::handle callable, nb::handle args, nb::handle kwargs) = 0;
+};
+
+}  // namespace fulmen::interpreter
