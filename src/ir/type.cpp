@@ -1,0 +1,140 @@
+#include "ir/type.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "base/text.h"
+
+namespace fulmen {
+namespace {
+
+// Positive if `outer` should be the inner one of the two dimensions. The first operand with an opinion decides.
+int compare_dims(const Shape& sizes, const std::vector<Shape>& strides, int inner, int outer) {
+  for (const Shape& stride : strides) {
+    if (stride[inner] == 0 || stride[outer] == 0) continue;
+    if (stride[inner] < stride[outer]) return -1;
+    if (stride[inner] > stride[outer] || sizes[inner] > sizes[outer]) return 1;
+  }
+  return 0;
+}
+
+// Eager's ordering: an insertion sort that steps over undecided pairs.
+Shape strides_following(const Shape& sizes, const std::vector<Shape>& strides) {
+  Dims order = all_dims(static_cast<int>(sizes.size()));
+  std::reverse(order.begin(), order.end());
+  for (int next = 1; next < static_cast<int>(order.size()); ++next) {
+    int moving = next;
+    for (int earlier = next - 1; earlier >= 0; --earlier) {
+      int verdict = compare_dims(sizes, strides, order[earlier], order[moving]);
+      if (verdict < 0) break;
+      if (verdict == 0) continue;
+      std::swap(order[earlier], order[moving]);
+      moving = earlier;
+    }
+  }
+  std::reverse(order.begin(), order.end());
+  return dense_strides(sizes, order);
+}
+
+bool has_order(const TensorType& type, const Dims& order) {
+  return same_layout(type, {type.dtype, type.device, type.sizes, dense_strides(type.sizes, order)});
+}
+
+}  // namespace
+
+Expr product(const Shape& sizes) { return std::accumulate(sizes.begin(), sizes.end(), Expr(1), std::multiplies<>()); }
+
+Expr TensorType::numel() const { return product(sizes); }
+
+Dims all_dims(int rank) {
+  Dims dims(rank);
+  std::iota(dims.begin(), dims.end(), 0);
+  return dims;
+}
+
+Shape dense_strides(const Shape& sizes, const Dims& order) {
+  Shape strides(sizes.size());
+  Expr step = 1;
+  for (auto dim = order.rbegin(); dim != order.rend(); ++dim) {
+    strides[*dim] = step;
+    if (sizes[*dim] != 0) step = step * sizes[*dim];
+  }
+  return strides;
+}
+
+Shape contiguous_strides(const Shape& sizes) { return dense_strides(sizes, all_dims(static_cast<int>(sizes.size()))); }
+
+TensorType contiguous_type(DType dtype, Device device, Shape sizes) {
+  Shape strides = contiguous_strides(sizes);
+  return {dtype, device, std::move(sizes), std::move(strides)};
+}
+
+Dims memory_order(const TensorType& type) {
+  Dims order = all_dims(type.rank());
+  std::stable_sort(order.begin(), order.end(), [&](int a, int b) { return type.strides[a] > type.strides[b]; });
+  return order;
+}
+
+bool same_layout(const TensorType& a, const TensorType& b) {
+  if (a.numel() == 0) return true;
+  for (int dim = 0; dim < a.rank(); ++dim) {
+    if (a.sizes[dim] != 1 && a.strides[dim] != b.strides[dim]) return false;
+  }
+  return true;
+}
+
+bool is_contiguous(const TensorType& type) { return has_order(type, all_dims(type.rank())); }
+bool is_dense(const TensorType& type) { return has_order(type, memory_order(type)); }
+
+Shape elementwise_strides(const Shape& sizes, const std::vector<const TensorType*>& operands) {
+  auto all = [&](auto test) { return std::all_of(operands.begin(), operands.end(), test); };
+  if (all([&](const TensorType* type) { return type->sizes == sizes; })) {
+    const Dims channels_last = {0, 2, 3, 1};
+    if (all([](const TensorType* type) { return is_contiguous(*type); })) return contiguous_strides(sizes);
+    if (sizes.size() == 4 && all([&](const TensorType* type) { return has_order(*type, channels_last); })) {
+      return dense_strides(sizes, channels_last);
+    }
+    if (all([&](const TensorType* type) { return is_dense(*type) && type->strides == operands[0]->strides; })) {
+      return operands[0]->strides;
+    }
+  }
+  std::vector<Shape> broadcast;
+  for (const TensorType* type : operands) {
+    Shape& strides = broadcast.emplace_back(sizes.size(), 0);
+    size_t missing = sizes.size() - type->sizes.size();
+    for (int dim = 0; dim < type->rank(); ++dim) {
+      if (type->sizes[dim] == sizes[missing + dim]) strides[missing + dim] = type->strides[dim];
+    }
+  }
+  return strides_following(sizes, broadcast);
+}
+
+Shape preserved_strides(const TensorType& type) {
+  return is_dense(type) ? type.strides : strides_following(type.sizes, {type.strides});
+}
+
+std::optional<Shape> view_strides(const TensorType& type, const Shape& sizes) {
+  if (type.numel() == 0) return type.sizes == sizes ? type.strides : contiguous_strides(sizes);
+  if (type.rank() == 0) return Shape(sizes.size(), 1);
+  // Each run of dimensions that is contiguous in memory must be covered by a run of the new ones.
+  Shape strides(sizes.size());
+  int next = static_cast<int>(sizes.size()) - 1;
+  for (int dim = type.rank() - 1; dim >= 0;) {
+    const Expr& step = type.strides[dim];
+    Expr run = type.sizes[dim--];
+    while (dim >= 0 && (type.sizes[dim] == 1 || type.strides[dim] == run * step)) run = run * type.sizes[dim--];
+    Expr covered = 1;
+    for (; next >= 0 && (covered < run || sizes[next] == 1); --next) {
+      strides[next] = covered * step;
+      covered = covered * sizes[next];
+    }
+    if (covered != run) return std::nullopt;
+  }
+  return next < 0 ? std::optional(strides) : std::nullopt;
+}
+
+void append(std::string& text, const TensorType& type) {
+  text += cat(type.device, " ", short_name(type.dtype), "[", join(type.sizes), "]");
+}
+
+}  // namespace fulmen

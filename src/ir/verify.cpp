@@ -1,0 +1,52 @@
+#include "base/error.h"
+#include "ir/trace.h"
+
+namespace fulmen {
+namespace {
+
+void check_types(const Op& op) {
+  if (!op.info->shape) return;
+  std::vector<TensorType> types;
+  try {
+    types = op.info->shape(op.args);
+  } catch (const Declined&) {
+    FULMEN_FAIL("invalid arguments in ", print(op));
+  }
+  FULMEN_CHECK(types.size() == op.results.size(), "wrong number of results in ", print(op));
+  for (size_t i = 0; i < types.size(); ++i) {
+    const TensorType& found = op.results[i].type();
+    FULMEN_CHECK(found.dtype == types[i].dtype && found.sizes == types[i].sizes, "wrong type in ", print(op));
+    // A computed result may be laid out in any way; a view has no choice.
+    FULMEN_CHECK(!op.is(Family::kView) || same_layout(found, types[i]), "wrong strides in ", print(op));
+  }
+}
+
+void check_scope(const Values& inputs, const std::vector<OpRef>& ops, const Values& outputs) {
+  ValueSet defined(inputs.begin(), inputs.end());
+  for (const OpRef& op : ops) {
+    Values operands = op->args.tensors();
+    for (const Value& operand : operands) {
+      FULMEN_CHECK(defined.contains(operand), operand.name(), " is used before it is defined in ", print(*op));
+    }
+    check_types(*op);
+    if (!op->body.empty()) check_scope(operands, op->body, op->results);
+    for (const Value& result : op->results) {
+      FULMEN_CHECK(defined.insert(result).second, result.name(), " is defined again in ", print(*op));
+    }
+  }
+  for (const Value& output : outputs) FULMEN_CHECK(defined.contains(output), output.name(), " is never defined");
+}
+
+}  // namespace
+
+ValueMap<const Op*> producers(const Trace& trace) {
+  ValueMap<const Op*> found;
+  for (const OpRef& op : trace.ops) {
+    for (const Value& result : op->results) found[result] = op.get();
+  }
+  return found;
+}
+
+void verify(const Trace& trace) { check_scope(trace.inputs, trace.ops, trace.outputs); }
+
+}  // namespace fulmen

@@ -1,0 +1,131 @@
+#include "ops/tensor.h"
+
+#include <algorithm>
+
+#include "ops/backward.h"
+
+namespace fulmen {
+
+void Backward::give(const Arg& operand, const std::function<Value()>& gradient) {
+  if (!operand.is_tensor() || !wants(operand.tensor())) return;
+  const Value& x = operand.tensor();
+  accumulate(x, ops::convert(builder, ops::sum_to(builder, gradient(), x.sizes()), x.dtype()));
+}
+
+namespace ops {
+
+Value convert(Builder& b, const Value& x, DType dtype) {
+  return x.dtype() == dtype ? x : b.emit_one(prims::kConvert, {x, dtype});
+}
+
+Value copy(Builder& b, const Value& x, const Shape& strides) { return b.emit_one(prims::kCopy, {x, strides}); }
+
+Value with_strides(Builder& b, const Value& x, const Shape& strides) {
+  return x.strides() == strides ? x : copy(b, x, strides);
+}
+
+Value full(Builder& b, const Shape& sizes, const Arg& number, DType dtype, Device device) {
+  return b.emit_one(prims::kFull, {sizes, number, dtype, device});
+}
+
+Value full_like(Builder& b, const Value& x, const Arg& number) {
+  return full(b, x.sizes(), number, x.dtype(), x.device());
+}
+
+Value reshape(Builder& b, const Value& x, const Shape& sizes) {
+  if (x.sizes() == sizes) return x;
+  Value source = view_strides(x.type(), sizes) ? x : copy(b, x, contiguous_strides(x.sizes()));
+  return b.emit_one(prims::kReshape, {source, sizes});
+}
+
+Value permute(Builder& b, const Value& x, const Dims& dims) {
+  return dims == all_dims(x.rank()) ? x : b.emit_one(prims::kPermute, {x, dims});
+}
+
+Value transpose(Builder& b, const Value& x, int first, int second) {
+  Dims dims = all_dims(x.rank());
+  if (first != second) std::swap(dims[first], dims[second]);
+  return permute(b, x, dims);
+}
+
+Value broadcast(Builder& b, const Value& x, const Shape& sizes) {
+  require(x.sizes().size() <= sizes.size());
+  Value aligned = unsqueeze(b, x, all_dims(static_cast<int>(sizes.size()) - x.rank()));
+  return aligned.sizes() == sizes ? aligned : b.emit_one(prims::kExpand, {aligned, sizes});
+}
+
+Value slice(Builder& b, const Value& x, int dim, const Expr& start, const Expr& length, const Expr& step) {
+  if (start == 0 && length == x.size(dim) && step == 1) return x;
+  return b.emit_one(prims::kSlice, {x, dim, start, length, step});
+}
+
+Value unsqueeze(Builder& b, const Value& x, const Dims& dims) {
+  Shape sizes = x.sizes();
+  for (int dim : dims) sizes.insert(sizes.begin() + dim, 1);
+  return reshape(b, x, sizes);
+}
+
+Value squeeze(Builder& b, const Value& x, const Dims& dims) {
+  Shape sizes;
+  for (int dim = 0; dim < x.rank(); ++dim) {
+    if (std::ranges::count(dims, dim) == 0) sizes.push_back(x.size(dim));
+  }
+  return reshape(b, x, sizes);
+}
+
+Value positions(Builder& b, const Shape& sizes, int dim, Device device) {
+  Shape line(sizes.size(), 1);
+  line[dim] = sizes[dim];
+  return broadcast(b, reshape(b, b.emit_one(prims::kIota, {sizes[dim], device}), line), sizes);
+}
+
+Value reduce(Builder& b, const OpInfo& reduction, const Value& x, const Dims& dims, bool keep_dims) {
+  Value wide = convert(b, x, math_type(x.dtype()));
+  Value result = extent(x, dims) == 1 ? squeeze(b, wide, dims) : b.emit_one(reduction, {wide, dims});
+  return keep_dims ? unsqueeze(b, result, dims) : result;
+}
+
+Value sum_to(Builder& b, const Value& x, const Shape& sizes) {
+  int added = x.rank() - static_cast<int>(sizes.size());
+  Dims dims;
+  for (int dim = 0; dim < x.rank(); ++dim) {
+    if (x.size(dim) != (dim < added ? Expr(1) : sizes[dim - added])) dims.push_back(dim);
+  }
+  return reshape(b, dims.empty() ? x : reduce(b, prims::kSum, x, dims, false), sizes);
+}
+
+Shape broadcast_shape(const std::vector<Arg>& operands) {
+  Shape result;
+  for (const Arg& operand : operands) {
+    if (!operand.is_tensor()) continue;
+    const Shape& sizes = operand.tensor().sizes();
+    if (sizes.size() > result.size()) result.insert(result.begin(), sizes.size() - result.size(), 1);
+    for (size_t dim = 0; dim < sizes.size(); ++dim) {
+      Expr& size = result[result.size() - sizes.size() + dim];
+      if (size == 1) size = sizes[dim];
+      require(sizes[dim] == 1 || sizes[dim] == size);
+    }
+  }
+  return result;
+}
+
+Value apply(Builder& b, const OpInfo& prim, std::vector<Arg> operands) {
+  Shape sizes = broadcast_shape(operands);
+  for (Arg& operand : operands) {
+    if (operand.is_tensor()) operand = broadcast(b, operand.tensor(), sizes);
+  }
+  Args args;
+  args.positional = std::move(operands);
+  return b.emit_one(prim, std::move(args));
+}
+
+Term Term::mean(const Dims& dims) const { return sum(dims) / extent(value, dims); }
+
+Expr extent(const Value& x, const Dims& dims) {
+  Expr count = 1;
+  for (int dim : dims) count = count * x.size(dim);
+  return count;
+}
+
+}  // namespace ops
+}  // namespace fulmen
