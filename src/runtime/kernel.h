@@ -1,0 +1,49 @@
+#pragma once
+
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "ir/trace.h"
+
+namespace fulmen {
+
+struct LaunchContext {
+  void* stream = nullptr;  // For CUDA.
+  int threads = 1;         // For the CPU.
+};
+
+// A kernel found an error in its input, which eager reports with the Python exception of this name.
+struct KernelFault : std::runtime_error {
+  KernelFault(std::string exception, const std::string& message)
+      : std::runtime_error(message), exception(std::move(exception)) {}
+  std::string exception;
+};
+
+// The compiled code of a fusion.
+class Kernel {
+ public:
+  virtual ~Kernel() = default;
+
+  // `buffers` points at the first element of each of the fusion's arguments, then of each of its results.
+  // Results are aligned to 16 bytes. May be called from any thread.
+  virtual void launch(void* const* buffers, const LaunchContext& context) const = 0;
+
+  virtual const std::string& source() const = 0;
+};
+
+// One kernel for each fusion. Distinct ones are compiled in parallel, unless they are in memory or on disk.
+std::vector<std::shared_ptr<const Kernel>> load_kernels(const std::vector<const Op*>& fusions);
+
+bool cpu_compiler_available();
+bool cuda_compiler_available();
+
+// Where to look for NVRTC, after the libraries already loaded and before those of the system.
+void set_library_folders(std::vector<std::string> folders);
+
+// Fuses a CPU trace as if it were on a GPU and compiles it for `arch`, such as "sm_90". Needs NVRTC but no GPU.
+// Returns the source of each fusion.
+std::vector<std::string> compile_for_cuda(const Trace& flat_cpu_trace, const std::string& arch);
+
+}  // namespace fulmen
