@@ -1,4 +1,13 @@
-find_package(GTest REQUIRED)
+# The system's GoogleTest if there is one, or else a download.
+find_package(GTest QUIET)
+if(NOT GTest_FOUND)
+  include(FetchContent)
+  set(BUILD_GMOCK OFF)
+  set(INSTALL_GTEST OFF)
+  FetchContent_Declare(googletest URL https://github.com/google/googletest/archive/refs/tags/v1.15.2.tar.gz)
+  FetchContent_MakeAvailable(googletest)
+endif()
+
 enable_testing()
 file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
 add_executable(fulmen_tests ${test_sources})
