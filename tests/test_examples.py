@@ -1,0 +1,42 @@
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+from examples.agreement import check_agreement
+
+FOLDER = Path(__file__).parents[1] / "examples"
+EXAMPLES = sorted({path.stem for path in FOLDER.glob("*.py")} - {"agreement", "common"})
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_example_matches_eager_with_fused_kernels(name, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(FOLDER)
+    runpy.run_path(str(FOLDER / f"{name}.py"), run_name="__main__")
+    assert "matches eager" in capsys.readouterr().out
+
+
+def test_agreement_returns_the_largest_error():
+    ones = torch.ones(4)
+    assert check_agreement({"a": ones, "b": ones * 1.01}, {"a": ones, "b": ones}, 0.02) == pytest.approx(0.01, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "actual",
+    [
+        pytest.param({"a": torch.full((4,), 1.1)}, id="value"),
+        pytest.param({"a": torch.tensor([1, 1, 1, torch.nan])}, id="nan"),
+        pytest.param({"a": torch.ones(4, dtype=torch.float64)}, id="dtype"),
+        pytest.param({"a": torch.ones(1, 4)}, id="shape"),
+        pytest.param({}, id="missing"),
+    ],
+)
+def test_agreement_rejects_a_difference(actual):
+    with pytest.raises(AssertionError):
+        check_agreement(actual, {"a": torch.ones(4)}, 0.02)
+
+
+def test_agreement_with_zeros_proves_nothing():
+    with pytest.raises(AssertionError):
+        check_agreement({"a": torch.zeros(4)}, {"a": torch.zeros(4)}, 0.02)
