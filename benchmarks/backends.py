@@ -1,0 +1,78 @@
+"""Turns a backend's name into the callable that is timed. Some peers change process-wide settings."""
+
+import warnings
+from typing import Any
+
+import torch
+
+from benchmarks.cases import Case, Generation
+
+TORCH_COMPILE_MODES = {
+    "default": "default",
+    "graphs": "reduce-overhead",
+    "tuned": "reduce-overhead",
+    "causal": "default",
+}
+
+
+class UnavailableError(Exception):
+    """This build of Fulmen lacks the backend's plugin."""
+
+
+def is_fulmen(backend: str) -> bool:
+    return backend.partition("+")[0] == "fulmen"
+
+
+def plugin_of(backend: str) -> str | None:
+    return backend.partition("+")[2] or None
+
+
+def prepare(backend: str, case: Case) -> Any:
+    if backend == "eager":
+        return case.model
+    if is_fulmen(backend):
+        return with_fulmen(case, plugin_of(backend))
+    return with_torch_compile(case, backend)
+
+
+def with_fulmen(case: Case, plugin: str | None) -> Any:
+    import fulmen
+
+    warnings.simplefilter("error", fulmen.FallbackWarning)
+    if plugin is None:
+        return fulmen.compile(case.model)
+    try:
+        return fulmen.compile(case.model, plugins=plugin)
+    except ValueError as error:
+        raise UnavailableError(str(error)) from error
+
+
+def require_compiled(compiled: Any) -> None:
+    """A wrapper that passed `generate` on to the original model would agree with eager, and be timed as Fulmen."""
+    import fulmen
+
+    if fulmen.cache_misses(compiled) == 0:
+        raise AssertionError("the call never reached Fulmen")
+
+
+def with_torch_compile(case: Case, backend: str) -> Any:
+    if backend == "tuned":
+        from torch._inductor import config
+
+        config.coordinate_descent_tuning = True
+    if backend == "causal":
+        # Under torch.compile, transformers builds a dense mask, which rules out the fast causal attention.
+        from transformers.models.llama import modeling_llama
+
+        modeling_llama.create_causal_mask = lambda *args, **kwargs: None
+    mode = TORCH_COMPILE_MODES[backend]
+    if not isinstance(case, Generation):
+        return torch.compile(case.model, mode=mode)
+
+    # transformers' own route: it compiles the decoding step and leaves the prompt to eager.
+    from transformers import CompileConfig
+
+    compile_config = CompileConfig(mode=mode)
+    compile_config._compile_all_devices = True
+    case.inputs.update(disable_compile=False, compile_config=compile_config)
+    return case.model

@@ -1,0 +1,69 @@
+"""Measures one backend on one workload, in this process."""
+
+import gc
+import json
+import sys
+import traceback
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks import backends, meters
+from benchmarks.cases import Case, Training
+from benchmarks.records import Job, Result
+from benchmarks.workloads import WORKLOADS
+
+# Quantised arithmetic is another function, and random weights amplify the difference. This only rules out garbage,
+# whose error is 1 or more.
+PLUGIN_TOLERANCE = 0.9
+
+
+def check_fulmen(job: Job, case: Case, output: Any) -> float:
+    workload = WORKLOADS[job.workload]
+    results = case.results(output)
+    if backends.plugin_of(job.backend) is None:
+        return case.check(results, workload.tolerance)
+    # A plugin may have replaced the model's weights.
+    return workload.build(job.device, job.small).check(results, PLUGIN_TOLERANCE)
+
+
+def measure_case(job: Job, case: Case) -> Result:
+    result = Result(job.workload, job.backend)
+    model = backends.prepare(job.backend, case)
+    step = partial(case.run, model)
+
+    # Before the check, whose eager run would load the libraries that every other backend's first call pays for.
+    result.first_call_seconds = meters.seconds_per_call(step, job.device)
+    estimate = meters.warm_up(step, job.device)
+    if backends.is_fulmen(job.backend):
+        # Checks a warm call, because that is the path being timed.
+        backends.require_compiled(model)
+        result.error_against_eager = check_fulmen(job, case, step())
+
+    gc.collect()
+    meters.reset_peak_memory(job.device)
+    result.median_seconds = meters.median_seconds(step, job.device, estimate, job.duration)
+    result.peak_memory_bytes = meters.peak_memory_bytes(job.device)
+    if job.profile:
+        result.kernels = meters.profile_kernels(step, job.device)
+    return result
+
+
+def measure(job: Job) -> Result:
+    try:
+        case = WORKLOADS[job.workload].build(job.device, job.small)
+        with torch.set_grad_enabled(isinstance(case, Training)):
+            return measure_case(job, case)
+    except backends.UnavailableError as error:
+        return Result(job.workload, job.backend, "unavailable", str(error))
+    except Exception as error:
+        traceback.print_exc()
+        return Result(job.workload, job.backend, "failed", f"{type(error).__name__}: {error}")
+
+
+if __name__ == "__main__":
+    job_json, result_path = sys.argv[1:]
+    Path(result_path).write_text(json.dumps(asdict(measure(Job(**json.loads(job_json))))))

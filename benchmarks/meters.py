@@ -1,0 +1,77 @@
+"""Measures a callable: its time, the memory it needs, and where the time goes."""
+
+import contextlib
+import re
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+WARM_UP_CALLS = 2  # After the first call, torch.compile still has its CUDA graphs to record.
+MIN_SAMPLES = 3
+SAMPLE_SECONDS = 0.005  # Short calls are timed in batches this long, so that the clock's own cost does not count.
+
+Step = Callable[[], object]
+
+
+def synchronize(device: str) -> None:
+    if device == "cuda":
+        torch.cuda.synchronize()
+
+
+def seconds_per_call(step: Step, device: str, calls: int = 1) -> float:
+    synchronize(device)
+    start = time.perf_counter()
+    for _ in range(calls):
+        step()
+    synchronize(device)
+    return (time.perf_counter() - start) / calls
+
+
+def warm_up(step: Step, device: str) -> float:
+    """Returns an estimate of a call's time."""
+    return min(seconds_per_call(step, device) for _ in range(WARM_UP_CALLS))
+
+
+def median_seconds(step: Step, device: str, estimate: float, duration: float) -> float:
+    calls = max(1, round(SAMPLE_SECONDS / estimate))
+    deadline = time.perf_counter() + duration
+    samples: list[float] = []
+    while len(samples) < MIN_SAMPLES or time.perf_counter() < deadline:
+        samples.append(seconds_per_call(step, device, calls))
+    return statistics.median(samples)
+
+
+def reset_peak_memory(device: str) -> None:
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    else:
+        with contextlib.suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak_memory_bytes(device: str) -> int | None:
+    """On a GPU, tensors and the pools of CUDA graphs. On the CPU, the process's resident size, if Linux tells it."""
+    if device == "cuda":
+        # A replayed graph works in memory that the allocator counts as free.
+        pools = [segment for segment in torch.cuda.memory_snapshot() if any(segment["segment_pool_id"])]
+        return torch.cuda.max_memory_allocated() + sum(pool["total_size"] - pool["allocated_size"] for pool in pools)
+    status = Path("/proc/self/status")
+    match = re.search(r"VmHWM:\s*(\d+) kB", status.read_text()) if status.exists() else None
+    return int(match[1]) * 1024 if match else None
+
+
+def profile_kernels(step: Step, device: str) -> list[tuple[str, int, float]]:
+    """The name, launches and seconds of each kernel in one call, slowest first. On the CPU, of each PyTorch op."""
+    activity = torch.profiler.ProfilerActivity.CUDA if device == "cuda" else torch.profiler.ProfilerActivity.CPU
+    with torch.profiler.profile(activities=[activity]) as profile:
+        seconds_per_call(step, device)
+    kernels = []
+    for event in profile.key_averages():
+        if device == "cpu":
+            kernels.append((event.key, event.count, event.self_cpu_time_total / 1e6))
+        elif event.device_type == torch.autograd.DeviceType.CUDA:
+            kernels.append((event.key, event.count, event.self_device_time_total / 1e6))
+    return sorted(kernels, key=lambda kernel: -kernel[2])

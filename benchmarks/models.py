@@ -1,0 +1,128 @@
+"""Builds each workload's model and inputs on the default device, with random weights.
+
+transformers and torchvision are imported where they are used, since each takes seconds to load.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from benchmarks.cases import Case, Generation, Inference, Training
+
+
+class LlamaShape(NamedTuple):
+    hidden: int
+    intermediate: int
+    layers: int
+    heads: int
+    kv_heads: int
+    vocabulary: int
+    tied: bool = False
+
+    def shrunk(self) -> "LlamaShape":
+        """A tiny model that keeps the grouping of heads and the tying of weights."""
+        return LlamaShape(64, 176, 2, 4, 4 * self.kv_heads // self.heads, 256, self.tied)
+
+
+LLAMA_1B = LlamaShape(2048, 8192, 16, 32, 8, 128256, tied=True)
+LLAMA_7B = LlamaShape(4096, 11008, 32, 32, 32, 32000)
+LLAMA_8B = LlamaShape(4096, 14336, 32, 32, 8, 128256)
+LLAMA_NARROW = LlamaShape(64, 176, 8, 4, 4, 1024)
+LLAMA_SHALLOW = LlamaShape(256, 688, 4, 4, 4, 1024)
+
+
+def llama(shape: LlamaShape, dtype: torch.dtype, small: bool) -> nn.Module:
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    shape = shape.shrunk() if small else shape
+    config = LlamaConfig(
+        hidden_size=shape.hidden,
+        intermediate_size=shape.intermediate,
+        num_hidden_layers=shape.layers,
+        num_attention_heads=shape.heads,
+        num_key_value_heads=shape.kv_heads,
+        vocab_size=shape.vocabulary,
+        tie_word_embeddings=shape.tied,
+        max_position_embeddings=4096,
+        eos_token_id=None,  # Generation never stops early.
+    )
+    return AutoModelForCausalLM.from_config(config, dtype=dtype)
+
+
+def llama_generation(shape: LlamaShape, dtype: torch.dtype, small: bool) -> Case:
+    model = llama(shape, dtype, small).eval()
+    prompt = torch.randint(model.config.vocab_size, (1, 8))
+    inputs = {
+        "input_ids": prompt,
+        "attention_mask": torch.ones_like(prompt),
+        "max_new_tokens": 4 if small else 100,
+        "do_sample": False,
+        "cache_implementation": "static",
+        "disable_compile": True,  # Or transformers calls torch.compile by itself.
+    }
+    return Generation(model, inputs)
+
+
+def llama_training(shape: LlamaShape, batch: int, length: int, dtype: torch.dtype, small: bool) -> Case:
+    model = llama(shape, dtype, small).train()
+    tokens = torch.randint(model.config.vocab_size, (batch, 16 if small else length))
+    return Training(model, {"input_ids": tokens, "labels": tokens, "use_cache": False})
+
+
+def llama_latency(dtype: torch.dtype, small: bool) -> Case:
+    model = llama(LLAMA_NARROW, dtype, small).eval()
+    return Inference(model, {"input_ids": torch.randint(model.config.vocab_size, (1, 8)), "use_cache": False})
+
+
+def bert(dtype: torch.dtype, small: bool) -> Case:
+    from transformers import AutoModelForMaskedLM, BertConfig
+
+    hidden, layers, heads, vocabulary, length = (64, 2, 4, 256, 16) if small else (1024, 24, 16, 30522, 128)
+    config = BertConfig(
+        hidden_size=hidden,
+        intermediate_size=4 * hidden,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        vocab_size=vocabulary,
+    )
+    model = AutoModelForMaskedLM.from_config(config, dtype=dtype).eval()
+    # With some padding, since transformers drops a mask that hides nothing.
+    mask = (torch.arange(length) < length * 7 // 8).long().unsqueeze(0)
+    return Inference(model, {"input_ids": torch.randint(vocabulary, (1, length)), "attention_mask": mask})
+
+
+def vit(dtype: torch.dtype, small: bool) -> Case:
+    from torchvision.models import VisionTransformer, vit_b_16
+
+    if small:
+        model = VisionTransformer(image_size=32, patch_size=16, num_layers=2, num_heads=4, hidden_dim=64, mlp_dim=256)
+    else:
+        model = vit_b_16()
+    model.heads.head.reset_parameters()  # It starts at zero, which would hide every error.
+    images = torch.randn(2 if small else 128, 3, model.image_size, model.image_size, dtype=dtype)
+    return Inference(model.to(dtype).eval(), {"x": images})
+
+
+def mlp(dtype: torch.dtype, small: bool) -> Case:
+    width = 32 if small else 2048
+    model = nn.Sequential(nn.Linear(width, 2 * width), nn.ReLU(), nn.Linear(2 * width, 64))
+    return Inference(model.to(dtype).eval(), {"input": torch.randn(64, width, dtype=dtype)})
+
+
+def tiny_add(dtype: torch.dtype, small: bool) -> Case:
+    def add(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        return a + b
+
+    return Inference(add, {name: torch.randn(8, dtype=dtype) for name in "ab"})
+
+
+def fusion(dtype: torch.dtype, small: bool) -> Case:
+    def gate_norm_softmax(x: torch.Tensor, g: torch.Tensor) -> torch.Tensor:
+        y = x + functional.silu(g) * x
+        y = y * torch.rsqrt(y.pow(2).mean(-1, keepdim=True) + 1e-6)
+        return y.softmax(-1)
+
+    size = (16, 64) if small else (2048, 1024)
+    return Inference(gate_norm_softmax, {name: torch.randn(size, dtype=dtype) for name in "xg"})

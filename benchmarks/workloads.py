@@ -1,0 +1,65 @@
+"""The table of workloads: what is built, where it belongs, and who competes on it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from benchmarks import models
+from benchmarks.cases import Case
+from examples.agreement import TOLERANCES
+
+
+@dataclass(frozen=True)
+class Workload:
+    builder: Callable[[torch.dtype, bool], Case]
+    device: str
+    dtype: torch.dtype
+    compiled_peers: tuple[str, ...] = ("default",)
+    plugins: tuple[str, ...] = ()
+    deep: bool = False  # 32 layers, over which eager's own rounding error triples.
+
+    @property
+    def backends(self) -> tuple[str, ...]:
+        return ("eager", "fulmen", *(f"fulmen+{plugin}" for plugin in self.plugins), *self.compiled_peers)
+
+    @property
+    def tolerance(self) -> float:
+        return TOLERANCES[self.dtype] * (3 if self.deep else 1)
+
+    def build(self, device: str, small: bool) -> Case:
+        """Gives the same weights and inputs every time."""
+        torch.manual_seed(0)
+        with torch.device(device):
+            return self.builder(self.dtype, small)
+
+
+on_gpu = partial(Workload, device="cuda", dtype=torch.bfloat16)
+on_cpu = partial(Workload, device="cpu", dtype=torch.float32)
+
+WORKLOADS = {
+    "mlp": on_gpu(models.mlp, dtype=torch.float32, compiled_peers=("default", "graphs")),
+    "bert": on_gpu(models.bert, compiled_peers=("default", "graphs")),
+    "vit": on_gpu(models.vit),
+    "generate-1b": on_gpu(
+        partial(models.llama_generation, models.LLAMA_1B), compiled_peers=("default", "graphs", "tuned")
+    ),
+    "generate-8b": on_gpu(
+        partial(models.llama_generation, models.LLAMA_8B),
+        compiled_peers=("graphs", "tuned"),
+        plugins=("quantize-int4",),
+        deep=True,
+    ),
+    "train-1b": on_gpu(partial(models.llama_training, models.LLAMA_1B, 4, 2048), compiled_peers=("default", "causal")),
+    "train-7b": on_gpu(
+        partial(models.llama_training, models.LLAMA_7B, 1, 4096),
+        compiled_peers=("default", "causal"),
+        plugins=("fp8",),
+        deep=True,
+    ),
+    "tiny-add": on_cpu(models.tiny_add),
+    "fusion": on_cpu(models.fusion),
+    "llama-latency": on_cpu(models.llama_latency),
+    "llama-train": on_cpu(partial(models.llama_training, models.LLAMA_SHALLOW, 4, 128)),
+}
