@@ -1,9 +1,9 @@
 """transformers' BERT-large as a masked language model, with random weights and a padded input."""
 
-import fulmen
 import torch
 from transformers import AutoModelForMaskedLM, BertConfig
 
+import fulmen
 from agreement import check_agreement
 from common import DEVICE, DTYPE, ON_GPU, TOLERANCE, summarize
 

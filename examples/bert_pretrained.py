@@ -1,9 +1,9 @@
 """Pretrained BERT fills in masked words. Downloads 440 MB from Hugging Face on the first run."""
 
-import fulmen
 import torch
 from transformers import AutoModelForMaskedLM, AutoTokenizer
 
+import fulmen
 from agreement import TOLERANCES, check_agreement
 from common import DEVICE, summarize
 

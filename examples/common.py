@@ -1,8 +1,8 @@
 """What the examples share: full size in bf16 on a GPU, small in fp32 on the CPU, and the closing summary."""
 
-import fulmen
 import torch
 
+import fulmen
 from agreement import TOLERANCES
 
 ON_GPU = torch.cuda.is_available()

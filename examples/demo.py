@@ -3,10 +3,10 @@
 import statistics
 import time
 
-import fulmen
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
+import fulmen
 from agreement import check_agreement
 from common import DEVICE, DTYPE, ON_GPU, TOLERANCE, summarize
 

@@ -1,8 +1,8 @@
 """The smallest program: `a + b` on integer tensors."""
 
-import fulmen
 import torch
 
+import fulmen
 from agreement import relative_error
 from common import DEVICE, summarize
 

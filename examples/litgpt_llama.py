@@ -1,9 +1,9 @@
 """LitGPT's Llama-3.2-1B in bf16, forward and backward."""
 
-import fulmen
 import torch
 from litgpt import GPT
 
+import fulmen
 from agreement import TOLERANCES, check_agreement, take_gradients
 from common import DEVICE, ON_GPU, summarize
 

@@ -1,9 +1,9 @@
 """A two-layer perceptron in fp32."""
 
-import fulmen
 import torch
 from torch import nn
 
+import fulmen
 from agreement import relative_error
 from common import DEVICE, summarize
 

@@ -1,9 +1,9 @@
 """transformers' Llama with a loss, forward and backward. On a GPU it has the shape of Llama-3.2-1B."""
 
-import fulmen
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
+import fulmen
 from agreement import check_agreement, take_gradients
 from common import DEVICE, DTYPE, ON_GPU, TOLERANCE, summarize
 

@@ -1,9 +1,9 @@
 """torchvision's ViT-B/16 with random weights."""
 
-import fulmen
 import torch
 from torchvision.models import vit_b_16
 
+import fulmen
 from agreement import check_agreement
 from common import DEVICE, DTYPE, ON_GPU, TOLERANCE, summarize
 
