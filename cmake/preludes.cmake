@@ -1,1 +1,16 @@
 # Embeds the kernel preludes in the compiler as strings.
+set(prelude_definitions "")
+foreach(name common cpu cpu_math cuda)
+  set(prelude ${PROJECT_SOURCE_DIR}/src/codegen/preludes/${name}.inc)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${prelude})
+  file(READ ${prelude} text)
+  string(APPEND prelude_definitions "std::string_view ${name}() { return R\"prelude(${text})prelude\"; }\n")
+endforeach()
+file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/preludes.cpp @ONLY CONTENT [[
+#include "codegen/preludes.h"
+
+namespace fulmen::codegen::preludes {
+@prelude_definitions@
+}  // namespace fulmen::codegen::preludes
+]])
+target_sources(fulmen_core PRIVATE ${PROJECT_BINARY_DIR}/preludes.cpp)

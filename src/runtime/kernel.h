@@ -37,6 +37,9 @@ class Kernel {
 std::vector<std::shared_ptr<const Kernel>> load_kernels(const std::vector<const Op*>& fusions);
 
 bool cpu_compiler_available();
+
+// Whether there is an NVRTC that can compile for every GPU of this machine, which need not have any.
+// Starts the CUDA driver, so a process that may fork should ask only once it has a CUDA tensor.
 bool cuda_compiler_available();
 
 // Where to look for NVRTC, after the libraries already loaded and before those of the system.

@@ -1,0 +1,178 @@
+#include "codegen/cpu/emit.h"
+
+#include <algorithm>
+
+#include "codegen/cpu/lanes.h"
+#include "codegen/preludes.h"
+#include "codegen/scalar.h"
+#include "codegen/writer.h"
+#include "fusion/graph.h"
+#include "ops/prims.h"
+
+namespace fulmen::codegen {
+namespace {
+
+using fusion::Access;
+using fusion::Instruction;
+using fusion::kNone;
+using fusion::value_name;
+
+class CpuWriter final : public Writer {
+ public:
+  using Writer::Writer;
+
+  std::string write() {
+    open("extern \"C\" i32 kernel(void* const* buffers, i64 begin, i64 end)");
+    for (size_t position = 0; position < program_.buffers.size(); ++position) {
+      const fusion::Buffer& buffer = program_.buffers[position];
+      std::string pointer = cat(buffer.is_result ? "" : "const ", memory_type(buffer.dtype), "*");
+      line(pointer, " const b", position, " = (", pointer, ")buffers[", position, "];");
+    }
+    line("i32 fault = 0;");
+    program_.folded_rows == 1 ? write_rows() : write_folded_rows();
+    line("return fault;");
+    close();
+    return text_;
+  }
+
+ private:
+  void write_rows() {
+    open("for (", index_type(), " i = begin; i < end; ++i)");
+    write_row();
+    close();
+  }
+
+  void write_folded_rows() {
+    open("for (i64 task = begin; task < end; ++task)");
+    for (int id : folds()) declare_totals(id, program_.reduced);
+    open("for (", index_type(), " i = task * ", program_.folded_rows, "; i < (task + 1) * ", program_.folded_rows,
+         "; ++i)");
+    write_row();
+    close();
+    for (int id : folds()) {
+      line("#pragma omp simd");
+      line("for (i32 l = 0; l < ", program_.reduced, "; ++l) b", instruction(id).buffer, "[task * ", program_.reduced,
+           " + l] = a", id, "[l];");
+    }
+    close();
+  }
+
+  void write_row() {
+    if (!schedule_.along_rows) count_lanes("i", program_.kept);
+    for (const fusion::Stage& stage : schedule_.stages) {
+      declare_saved(stage.once, 1);
+      write_section(stage.once);
+      if (!stage.loop.instructions.empty()) write_loop(stage.loop);
+    }
+  }
+
+  void write_loop(const fusion::Section& loop) {
+    std::vector<int> reductions = of_kind(loop, Instruction::kReduce);
+    declare_saved(loop, schedule_.reduced);
+    for (int id : reductions) {
+      if (schedule_.along_rows) {
+        line(total_type(id), " total", id, " = ", identity_text(instruction(id)), ";");
+      } else {
+        declare_totals(id, schedule_.lanes);
+      }
+    }
+    open("for (", index_type(), " j = 0, k = 0; j < ", schedule_.reduced, "; ++j, ++k)");
+    if (schedule_.along_rows) count_lanes("j", program_.reduced);
+    write_section(loop);
+    close();
+    if (!schedule_.along_rows) return;
+    for (int id : reductions)
+      line("const ", value_type(instruction(id).dtype), " ", value_name(id), " = total", id, ";");
+  }
+
+  void count_lanes(const char* axis, int64_t extent) {
+    int64_t lanes = schedule_.lanes;
+    if (extent % lanes == 0) return line("constexpr i32 lanes = ", lanes, ";");
+    line("const i32 lanes = ", axis, " < ", extent / lanes, " ? ", lanes, " : ", extent % lanes, ";");
+  }
+
+  // A long sum of floats is kept as a double, so that its error does not grow with its length.
+  std::string_view total_type(int id) const {
+    const Instruction& reduction = instruction(id);
+    return reduction.op == &prims::kSum && reduction.dtype == DType::kF32 ? "double" : value_type(reduction.dtype);
+  }
+
+  void declare_totals(int id, int64_t count) {
+    line("alignas(64) ", total_type(id), " a", id, "[", count, "];");
+    line("#pragma omp simd");
+    line("for (i32 l = 0; l < ", count, "; ++l) a", id, "[l] = ", identity_text(instruction(id)), ";");
+  }
+
+  // Whether the lanes go through a pointer. Outside a mask it points at the start, where they must also fit.
+  bool has_pointer(int id) const {
+    const Instruction& access = instruction(id);
+    const fusion::Placement& where = placement(id);
+    if (access.kind != Instruction::kLoad && access.kind != Instruction::kStore) return false;
+    if (where.access != Access::kContiguous && where.access != Access::kStrided) return false;
+    return access.mask == kNone ||
+           (where.stride > 0 && where.stride * (schedule_.lanes - 1) < program_.buffers[access.buffer].span);
+  }
+
+  std::string masked(int id, const Expr& index) const {
+    int mask = instruction(id).mask;
+    return mask == kNone ? index_text(index) : cat(value_name(mask), " ? ", index_text(index), " : 0");
+  }
+
+  std::string access(int id) const {
+    int64_t stride = placement(id).stride;
+    if (has_pointer(id)) return cat("p", id, "[l", stride == 1 ? "" : cat(" * ", stride), "]");
+    return cat("b", instruction(id).buffer, "[", masked(id, placement(id).index), "]");
+  }
+
+  void open_lanes() override {
+    line("#pragma omp simd", program_.faults.empty() ? "" : " reduction(max : fault)");
+    open("for (", index_type(), " l = 0; l < lanes; ++l)");
+  }
+
+  void before_lanes(int id) override {
+    if (has_pointer(id)) {
+      line("auto* const p", id, " = b", instruction(id).buffer, " + (", masked(id, placement(id).base), ");");
+    } else if (instruction(id).kind == Instruction::kReduce && schedule_.along_rows) {
+      line("alignas(64) ", value_type(instruction(id).dtype), " a", id, "[", schedule_.lanes, "];");
+    }
+  }
+
+  void after_lanes(int id) override {
+    const Instruction& reduction = instruction(id);
+    if (reduction.kind != Instruction::kReduce || !schedule_.along_rows) return;
+    std::string part =
+        cat("fm_across_lanes(a", id, ", lanes, ", identity_text(reduction), ", ", combiner_text(reduction), ")");
+    line("total", id, " = ", combine_text(reduction, cat("total", id), part), ";");
+  }
+
+  std::string load(int id) const override { return access(id); }
+  void write_store(int id, const std::string& value) override { line(access(id), " = ", value, ";"); }
+
+  void write_accumulation(int id, const std::string& value) override {
+    bool is_fold = instruction(id).kind == Instruction::kFold;
+    std::string slot = is_fold ? row_slot(id) : cat("a", id, "[l]");
+    line(slot, " = ", schedule_.along_rows && !is_fold ? value : combine_text(instruction(id), slot, value), ";");
+  }
+
+  void write_fault(int id, const std::string& condition) override {
+    line("fault = fm_maximum(fault, ", condition, " ? ", instruction(id).buffer + 1, " : 0);");
+  }
+};
+
+}  // namespace
+
+CpuSource emit_cpu(const fusion::Program& program) {
+  fusion::Schedule schedule = schedule_for_cpu(program);
+  CpuSource source{.kernel = CpuWriter(program, schedule).write(), .tasks = schedule.kept / program.folded_rows};
+  bool needs_math = false;
+  for (size_t id = 0; id < program.instructions.size(); ++id) {
+    const OpInfo* op = program.instructions[id].op;
+    needs_math |= op != nullptr && op->is_costly && op != &prims::kSqrt && op != &prims::kRsqrt;
+    bool is_per_element = schedule.placements[id].in_loop || program.instructions[id].kind == Instruction::kReduce;
+    source.work += (op != nullptr ? fusion::work_of(*op) : 1) * program.kept * (is_per_element ? program.reduced : 1);
+  }
+  source.prelude = cat(preludes::cpu(), needs_math ? preludes::cpu_math() : "", preludes::common());
+  return source;
+}
+
+}  // namespace fulmen::codegen

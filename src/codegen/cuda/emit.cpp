@@ -1,0 +1,226 @@
+#include "codegen/cuda/emit.h"
+
+#include <algorithm>
+
+#include "codegen/cuda/layout.h"
+#include "codegen/preludes.h"
+#include "codegen/scalar.h"
+#include "codegen/writer.h"
+
+namespace fulmen::codegen {
+namespace {
+
+using fusion::Instruction;
+using fusion::kNone;
+using fusion::value_name;
+
+constexpr int64_t kMaxAlignment = 16;
+
+// `x` is a thread's place among those that share a row, and `y` says which of the block's rows that is.
+// Threads beyond the last row repeat it: they store the same values again, and reach every barrier.
+class CudaWriter final : public Writer {
+ public:
+  CudaWriter(const fusion::Program& program, const CudaLayout& layout, bool has_aligned_arguments)
+      : Writer(program, layout.schedule),
+        layout_(layout),
+        has_aligned_arguments_(has_aligned_arguments),
+        alignments_(program.buffers.size(), 1) {}
+
+  CudaSource write() {
+    write_head();
+    program_.folded_rows == 1 ? write_rows() : write_folded_rows();
+    close();
+    return {cat(preludes::cuda(), preludes::common()), text_, layout_.blocks, layout_.threads(), alignments_};
+  }
+
+ private:
+  void write_head() {
+    std::vector<std::string> parameters;
+    for (const fusion::Buffer& buffer : program_.buffers) {
+      parameters.push_back(
+          cat(buffer.is_result ? "" : "const ", memory_type(buffer.dtype), "* __restrict__ b", parameters.size()));
+    }
+    line("extern \"C\" __global__ void __launch_bounds__(", layout_.threads(), ")");
+    open("kernel(", join(parameters), ")");
+    int64_t inner = layout_.threads_along_rows ? layout_.row_threads : layout_.block_rows;
+    int64_t outer = layout_.threads() / inner;
+    line("const i32 ", layout_.threads_along_rows ? "x" : "y", " = threadIdx.x % ", inner, ";");
+    line("const i32 ", layout_.threads_along_rows ? "y" : "x", " = ", outer == 1 ? "0" : cat("threadIdx.x / ", inner),
+         ";");
+    if (layout_.row_threads == 1) return;
+    line("__shared__ u64 scratch[", layout_.threads_along_rows ? 32 : layout_.threads() * schedule_.lanes, "];");
+  }
+
+  void declare_task(const char* name, const std::string& turn, int64_t tasks) {
+    std::string task = cat(turn, " * ", layout_.block_rows, " + y");
+    if (layout_.blocks * layout_.repeats * layout_.block_rows != tasks) {
+      task = cat("min(", task, ", (", index_type(), ")", tasks - 1, ")");
+    }
+    line("const ", index_type(), " ", name, " = ", task, ";");
+  }
+
+  void write_rows() {
+    std::string block = cat("(", index_type(), ")blockIdx.x");
+    if (layout_.repeats == 1) {
+      declare_task("i", block, schedule_.kept);
+      return write_row();
+    }
+    open_unrolled("repeat", layout_.repeats);
+    declare_task("i", cat("(", block, " * ", layout_.repeats, " + repeat)"), schedule_.kept);
+    write_row();
+    close();
+  }
+
+  void write_folded_rows() {
+    int64_t rows = program_.folded_rows;
+    declare_task("task", cat("(", index_type(), ")blockIdx.x"), program_.kept / rows);
+    for (int id : folds()) declare_totals(id, layout_.steps * schedule_.lanes);
+    line("#pragma unroll 1");
+    open("for (", index_type(), " i = task * ", rows, "; i < (task + 1) * ", rows, "; ++i)");
+    write_row();
+    close();
+    line("const ", index_type(), " i = task * ", rows, ";");
+    open_steps();
+    for (int id : folds()) {
+      before_lanes_of_access(id);
+      open_lanes();
+      write_store(id, row_slot(id));
+      close();
+      finish_store(id);
+    }
+    close();
+  }
+
+  void write_row() {
+    for (const fusion::Stage& stage : schedule_.stages) {
+      declare_saved(stage.once, 1);
+      write_section(stage.once);
+      if (!stage.loop.instructions.empty()) write_loop(stage.loop);
+    }
+  }
+
+  void write_loop(const fusion::Section& loop) {
+    std::vector<int> reductions = of_kind(loop, Instruction::kReduce);
+    declare_saved(loop, layout_.steps);
+    for (int id : reductions) declare_totals(id, schedule_.along_rows ? 1 : schedule_.lanes);
+    open_steps();
+    write_section(loop);
+    close();
+    for (int id : reductions) write_total(id);
+  }
+
+  void write_total(int id) {
+    const Instruction& reduction = instruction(id);
+    if (schedule_.along_rows) {
+      std::string total = layout_.row_threads == 1 ? cat("a", id, "[0]")
+                                                   : cat("fm_across_row<", layout_.row_threads, ">(a", id,
+                                                         "[0], scratch, ", combiner_text(reduction), ")");
+      line("const ", value_type(reduction.dtype), " ", value_name(id), " = ", total, ";");
+    } else if (layout_.row_threads > 1) {
+      line("fm_across_column<", layout_.row_threads, ", ", layout_.block_rows, ">(a", id, ", scratch, ",
+           combiner_text(reduction), ");");
+    }
+  }
+
+  void declare_totals(int id, int64_t count) {
+    line(value_type(instruction(id).dtype), " a", id, "[", count, "];");
+    line("#pragma unroll");
+    line("for (i32 l = 0; l < ", count, "; ++l) a", id, "[l] = ", identity_text(instruction(id)), ";");
+  }
+
+  void open_unrolled(const char* counter, int64_t count) {
+    line("#pragma unroll");
+    open("for (", index_type(), " ", counter, " = 0; ", counter, " < ", count, "; ++", counter, ")");
+  }
+
+  void open_steps() {
+    if (layout_.is_unrolled || program_.folded_rows > 1) {
+      open_unrolled("k", layout_.steps);
+      line("const ", index_type(), " j = k * ", layout_.row_threads, " + x;");
+      if (layout_.steps * layout_.row_threads != schedule_.reduced) line("if (j >= ", schedule_.reduced, ") break;");
+      return;
+    }
+    line("#pragma unroll ", schedule_.lanes >= 4 ? 4 : 8);
+    open("for (", index_type(), " j = x; j < ", schedule_.reduced, "; j += ", layout_.row_threads, ")");
+  }
+
+  bool is_vector(int id) const {
+    return instruction(id).buffer != kNone && instruction(id).kind != Instruction::kCheck &&
+           placement(id).access == fusion::Access::kContiguous;
+  }
+
+  // Also notes what that type assumes of the buffer.
+  std::string vector_type(int id) {
+    int position = instruction(id).buffer;
+    const fusion::Buffer& buffer = program_.buffers[position];
+    int64_t item = item_size(buffer.dtype);
+    int64_t lanes = has_aligned_arguments_ || buffer.is_result ? std::min(schedule_.lanes, kMaxAlignment / item) : 1;
+    while (floor_mod(placement(id).base, lanes) != 0) lanes /= 2;
+    alignments_[position] = std::max(alignments_[position], static_cast<int>(lanes * item));
+    return cat("fm_vector<", memory_type(buffer.dtype), ", ", schedule_.lanes, ", ", lanes * item, ">");
+  }
+
+  std::string address(int id) const {
+    return cat("(b", instruction(id).buffer, " + (", index_text(placement(id).base), "))");
+  }
+
+  // The threads of a row agree on a value that is outside the loop, so one of them stores it.
+  std::string store_guard(int id) const {
+    return placement(id).in_loop || layout_.row_threads == 1 ? "" : "if (x == 0) ";
+  }
+
+  void before_lanes_of_access(int id) {
+    if (!is_vector(id)) return;
+    std::string type = vector_type(id);
+    if (instruction(id).kind != Instruction::kLoad) return line(type, " m", id, ";");
+    std::string vector = cat("*(const ", type, "*)", address(id));
+    if (instruction(id).mask == kNone) return line("const auto m", id, " = ", vector, ";");
+    line(type, " m", id, " = {};");
+    line("if (", value_name(instruction(id).mask), ") m", id, " = ", vector, ";");
+  }
+
+  void finish_store(int id) {
+    if (is_vector(id)) line(store_guard(id), "*(decltype(m", id, ")*)", address(id), " = m", id, ";");
+  }
+
+  void open_lanes() override { open_unrolled("l", schedule_.lanes); }
+
+  void before_lanes(int id) override {
+    if (instruction(id).kind != Instruction::kFold) before_lanes_of_access(id);
+  }
+
+  void after_lanes(int id) override {
+    if (instruction(id).kind == Instruction::kStore) finish_store(id);
+  }
+
+  std::string load(int id) const override {
+    if (is_vector(id)) return cat("m", id, ".get(l)");
+    int mask = instruction(id).mask;
+    return mask == kNone ? element(id) : cat("(", value_name(mask), " ? ", element(id), " : 0)");
+  }
+
+  void write_store(int id, const std::string& value) override {
+    is_vector(id) ? line("m", id, ".set(l, ", value, ");") : line(store_guard(id), element(id), " = ", value, ";");
+  }
+
+  void write_accumulation(int id, const std::string& value) override {
+    bool is_fold = instruction(id).kind == Instruction::kFold;
+    std::string slot = is_fold ? row_slot(id) : cat("a", id, schedule_.along_rows ? "[0]" : "[l]");
+    line(slot, " = ", combine_text(instruction(id), slot, value), ";");
+  }
+
+  void write_fault(int /*id*/, const std::string& condition) override { line("if (", condition, ") fm_fail_index();"); }
+
+  const CudaLayout& layout_;
+  bool has_aligned_arguments_;
+  std::vector<int> alignments_;
+};
+
+}  // namespace
+
+CudaSource emit_cuda(const fusion::Program& program, bool has_aligned_arguments) {
+  CudaLayout layout = lay_out(program);
+  return CudaWriter(program, layout, has_aligned_arguments).write();
+}
+
+}  // namespace fulmen::codegen

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "fusion/schedule.h"
+
+namespace fulmen::codegen {
+
+// How a program's loops are shared among the threads of a GPU.
+struct CudaLayout {
+  fusion::Schedule schedule;
+  bool threads_along_rows = false;  // Whether neighbouring threads differ in `j` rather than in `i`.
+  int64_t row_threads = 1;          // Threads that share a row.
+  int64_t block_rows = 1;           // Rows, or vectors of rows, that a block works on at once.
+  int64_t repeats = 1;              // And how many times it does so.
+  int64_t steps = 1;                // Turns that a thread takes in a loop over the row.
+  bool is_unrolled = false;         // Whether those are few enough to keep values in registers between stages.
+  int64_t blocks = 1;
+
+  int64_t threads() const { return row_threads * block_rows; }
+};
+
+CudaLayout lay_out(const fusion::Program& program);
+
+}  // namespace fulmen::codegen

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <string_view>
+
+// The text of the files in preludes/, which the build embeds.
+namespace fulmen::codegen::preludes {
+
+std::string_view common();
+std::string_view cpu();
+std::string_view cpu_math();
+std::string_view cuda();
+
+}  // namespace fulmen::codegen::preludes

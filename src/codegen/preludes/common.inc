@@ -1,0 +1,32 @@
+// What kernels use on every device. Follows the device's own prelude, which has the floating-point overloads.
+
+template <class T> FM_INLINE T fm_floor(T x) { return x; }
+template <class T> FM_INLINE T fm_ceil(T x) { return x; }
+template <class T> FM_INLINE T fm_trunc(T x) { return x; }
+template <class T> FM_INLINE T fm_round(T x) { return x; }
+template <class T> FM_INLINE T fm_abs(T x) { return x < 0 ? (T)(0 - (u64)x) : x; }
+template <class T> FM_INLINE T fm_sign(T x) { return (T)((x > (T)0 ? 1 : 0) - (x < (T)0 ? 1 : 0)); }
+template <class T> FM_INLINE T fm_fmod(T a, T b) { return a % b; }
+template <class T> FM_INLINE T fm_bitwise_not(T x) { return ~x; }
+FM_INLINE bool fm_bitwise_not(bool x) { return !x; }
+
+// NaN wins. These also serve for the CPU's vector types.
+template <class T> FM_INLINE T fm_maximum(T a, T b) { T larger = a > b ? a : b; return a != a ? a : larger; }
+template <class T> FM_INLINE T fm_minimum(T a, T b) { T smaller = a < b ? a : b; return a != a ? a : smaller; }
+
+template <class T> FM_INLINE T fm_pow(T base, T exponent) {
+  if ((i64)exponent < 0) return base == (T)1 || base == (T)-1 ? ((exponent & 1) != 0 ? base : (T)1) : (T)0;
+  u64 result = 1;
+  for (u64 square = (u64)base, bits = (u64)exponent; bits != 0; square *= square, bits >>= 1) {
+    if ((bits & 1) != 0) result *= square;
+  }
+  return (T)result;
+}
+
+// Index arithmetic. The first two pairs are for numerators that are not negative.
+FM_INLINE i32 fm_quot(i32 a, u32 b) { return (i32)((u32)a / b); }
+FM_INLINE i32 fm_rem(i32 a, u32 b) { return (i32)((u32)a % b); }
+FM_INLINE i64 fm_quot(i64 a, u64 b) { return (i64)((u64)a / b); }
+FM_INLINE i64 fm_rem(i64 a, u64 b) { return (i64)((u64)a % b); }
+template <class T> FM_INLINE T fm_floor_quot(T a, i64 b) { return a < 0 ? ~fm_quot(~a, b) : fm_quot(a, b); }
+template <class T> FM_INLINE T fm_floor_rem(T a, i64 b) { return a - fm_floor_quot(a, b) * (T)b; }

@@ -1,0 +1,130 @@
+// The start of every CUDA kernel. It includes no header: NVRTC declares the math functions by itself.
+
+#define FM_INLINE static __device__ __forceinline__
+typedef signed char i8;
+typedef short i16;
+typedef int i32;
+typedef long long i64;
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned u32;
+typedef unsigned long long u64;
+
+FM_INLINE u32 fm_bits(float x) { return __float_as_uint(x); }
+FM_INLINE float fm_float(u32 bits) { return __uint_as_float(bits); }
+FM_INLINE double fm_double(u64 bits) { return __longlong_as_double((i64)bits); }
+
+// A half is held as the float of the same value, and is rounded before it is packed.
+FM_INLINE float fm_unpack_bf16(u16 x) { return fm_float((u32)x << 16); }
+FM_INLINE u16 fm_pack_bf16(float x) { return (u16)(fm_bits(x) >> 16); }
+FM_INLINE float fm_round_bf16(float x) {
+#if __CUDA_ARCH__ >= 800
+  // A pair whose low half is zero is already the float.
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, 0f00000000;" : "=r"(pair) : "f"(x));
+  return fm_float(pair);
+#else
+  return fm_float(x != x ? 0x7FC00000 : (fm_bits(x) + 0x7FFF + (fm_bits(x) >> 16 & 1)) & 0xFFFF0000);
+#endif
+}
+
+FM_INLINE float fm_unpack_f16(u16 x) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x));
+  return wide;
+}
+FM_INLINE u16 fm_pack_f16(float x) {
+  u16 narrow;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(narrow) : "f"(x));
+  return narrow;
+}
+FM_INLINE float fm_round_f16(float x) { return fm_unpack_f16(fm_pack_f16(x)); }
+
+#define FM_NAMED(name, builtin)                                \
+  FM_INLINE float fm_##name(float x) { return builtin##f(x); } \
+  FM_INLINE double fm_##name(double x) { return builtin(x); }
+#define FM_UNARY(name) FM_NAMED(name, name)
+#define FM_BINARY(name)                                                  \
+  FM_INLINE float fm_##name(float a, float b) { return name##f(a, b); } \
+  FM_INLINE double fm_##name(double a, double b) { return name(a, b); }
+FM_NAMED(abs, fabs) FM_NAMED(round, rint) FM_UNARY(floor) FM_UNARY(ceil) FM_UNARY(trunc) FM_UNARY(sqrt) FM_UNARY(rsqrt)
+FM_UNARY(exp) FM_UNARY(exp2) FM_UNARY(expm1) FM_UNARY(log) FM_UNARY(log2) FM_UNARY(log10) FM_UNARY(log1p)
+FM_UNARY(erf) FM_UNARY(erfc) FM_UNARY(sin) FM_UNARY(cos) FM_UNARY(tan) FM_UNARY(asin) FM_UNARY(acos) FM_UNARY(atan)
+FM_UNARY(sinh) FM_UNARY(cosh) FM_UNARY(tanh) FM_UNARY(asinh) FM_UNARY(acosh) FM_UNARY(atanh)
+FM_BINARY(fmod) FM_BINARY(pow) FM_BINARY(atan2) FM_BINARY(copysign)
+
+#if __CUDA_ARCH__ >= 800
+FM_INLINE float fm_maximum(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+FM_INLINE float fm_minimum(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+#endif
+
+// Neighbouring elements, moved in accesses of `kAlignment` bytes. Narrow ones stay packed in registers.
+template <class T, int kLanes, int kAlignment, bool kIsPacked = sizeof(T) < 4 && kAlignment >= 4>
+struct alignas(kAlignment) fm_vector {
+  T items[kLanes];
+  __device__ T get(int lane) const { return items[lane]; }
+  __device__ void set(int lane, T item) { items[lane] = item; }
+};
+template <class T, int kLanes, int kAlignment>
+struct alignas(kAlignment) fm_vector<T, kLanes, kAlignment, true> {
+  static constexpr int kPerWord = 4 / sizeof(T), kBits = 8 * sizeof(T);
+  u32 words[kLanes / kPerWord];
+  __device__ T get(int lane) const { return (T)(words[lane / kPerWord] >> lane % kPerWord * kBits); }
+  // Lanes are set in order.
+  __device__ void set(int lane, T item) {
+    u32 bits = ((u32)item & ((1u << kBits) - 1)) << lane % kPerWord * kBits;
+    words[lane / kPerWord] = lane % kPerWord == 0 ? bits : words[lane / kPerWord] | bits;
+  }
+};
+
+// Gives every one of a row's threads their total. They are a power of two within a warp, or the whole block.
+template <int kThreads, class T, class F>
+FM_INLINE T fm_across_row(T value, u64* scratch, F combine) {
+#pragma unroll
+  for (int distance = (kThreads < 32 ? kThreads : 32) / 2; distance > 0; distance /= 2) {
+    value = combine(value, __shfl_xor_sync(0xFFFFFFFF, value, distance));
+  }
+  if constexpr (kThreads > 32) {
+    T* totals = (T*)scratch;
+    __syncthreads();
+    if (threadIdx.x % 32 == 0) totals[threadIdx.x / 32] = value;
+    __syncthreads();
+    value = totals[0];
+#pragma unroll
+    for (int warp = 1; warp < kThreads / 32; ++warp) value = combine(value, totals[warp]);
+  }
+  return value;
+}
+
+// The same for each lane, where a row's threads are `kRows` apart in the block and a power of two in number.
+template <int kThreads, int kRows, int kLanes, class T, class F>
+FM_INLINE void fm_across_column(T (&values)[kLanes], u64* scratch, F combine) {
+  T* totals = (T*)scratch;
+  constexpr int kBlock = kThreads * kRows;
+  __syncthreads();
+#pragma unroll
+  for (int l = 0; l < kLanes; ++l) totals[l * kBlock + threadIdx.x] = values[l];
+#pragma unroll
+  for (int distance = kBlock / 2; distance >= kRows; distance /= 2) {
+    __syncthreads();
+    if (threadIdx.x >= distance) continue;
+#pragma unroll
+    for (int l = 0; l < kLanes; ++l) {
+      values[l] = combine(values[l], totals[l * kBlock + threadIdx.x + distance]);
+      totals[l * kBlock + threadIdx.x] = values[l];
+    }
+  }
+  __syncthreads();
+#pragma unroll
+  for (int l = 0; l < kLanes; ++l) values[l] = totals[l * kBlock + threadIdx.x % kRows];
+}
+
+static __device__ __noinline__ void fm_fail_index() {
+  __assertfail("index out of range", "fulmen", 0, "generated kernel", 1);
+}

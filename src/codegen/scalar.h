@@ -1,0 +1,27 @@
+#pragma once
+
+#include "fusion/program.h"
+
+// Scalar C++ that reads the same on every device.
+namespace fulmen::codegen {
+
+// The type of a value in a variable, and in memory.
+std::string_view value_type(DType dtype);
+std::string_view memory_type(DType dtype);
+
+std::string from_memory(DType dtype, const std::string& element);
+std::string to_memory(DType dtype, const std::string& value);
+
+std::string constant_text(const fusion::Instruction& constant);
+
+// The expression of a kCompute instruction.
+std::string compute_text(const fusion::Program& program, const fusion::Instruction& instruction);
+
+// For a kReduce or a kFold: the starting value, one step, and a function object that takes a step.
+std::string identity_text(const fusion::Instruction& reduction);
+std::string combine_text(const fusion::Instruction& reduction, const std::string& total, const std::string& element);
+std::string combiner_text(const fusion::Instruction& reduction);
+
+std::string index_text(const Expr& index);
+
+}  // namespace fulmen::codegen

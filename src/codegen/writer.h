@@ -1,0 +1,75 @@
+#pragma once
+
+#include "fusion/schedule.h"
+
+namespace fulmen::codegen {
+
+// Writes the straight-line parts of a kernel. A back end supplies the loops around them and the memory accesses.
+//
+// A section becomes the instructions that all lanes share, followed by one loop over the lanes for the rest.
+// Instruction 7 has its value in `v7`, and an array or accumulator, if it needs one, in `a7`. Buffer 2 is `b2`.
+class Writer {
+ public:
+  Writer(const fusion::Program& program, const fusion::Schedule& schedule) : program_(program), schedule_(schedule) {}
+  Writer(const Writer&) = delete;
+  Writer& operator=(const Writer&) = delete;
+  virtual ~Writer() = default;
+
+ protected:
+  template <class... Parts>
+  void line(const Parts&... parts) {
+    text_.append(2 * depth_, ' ');
+    text_ += cat(parts..., '\n');
+  }
+
+  // A line that ends in a brace, which `close` matches.
+  template <class... Parts>
+  void open(const Parts&... parts) {
+    line(parts..., sizeof...(parts) == 0 ? "{" : " {");
+    ++depth_;
+  }
+  void close();
+
+  void write_section(const fusion::Section& section);
+
+  // Declares the arrays of the values that a section saves. A loop over the row takes `steps` vectors for each.
+  void declare_saved(const fusion::Section& section, int64_t steps);
+
+  std::vector<int> of_kind(const fusion::Section& section, fusion::Instruction::Kind kind) const;
+  std::vector<int> folds() const;
+
+  // The current lane's place in an array that covers a row, in which `k` counts vectors.
+  std::string row_slot(int id) const;
+
+  // An access to one element, with no regard for neighbours or masks.
+  std::string element(int id) const;
+
+  std::string_view index_type() const { return schedule_.needs_wide_indices ? "i64" : "i32"; }
+  const fusion::Instruction& instruction(int id) const { return program_.instructions[id]; }
+  const fusion::Placement& placement(int id) const { return schedule_.placements[id]; }
+
+  virtual void open_lanes() = 0;
+
+  // Called on either side of the loop over the lanes, for each instruction in it.
+  virtual void before_lanes(int id) = 0;
+  virtual void after_lanes(int id) = 0;
+
+  virtual std::string load(int id) const = 0;
+  virtual void write_store(int id, const std::string& value) = 0;
+  virtual void write_accumulation(int id, const std::string& value) = 0;
+  virtual void write_fault(int id, const std::string& condition) = 0;
+
+  const fusion::Program& program_;
+  const fusion::Schedule& schedule_;
+  std::string text_;
+
+ private:
+  bool runs_by_lane(int id) const;
+  std::string saved_slot(int id) const;
+  std::string expression(int id);
+  void write_instruction(int id);
+
+  size_t depth_ = 0;
+};
+
+}  // namespace fulmen::codegen

@@ -1,0 +1,161 @@
+#include "fusion/graph.h"
+
+#include <algorithm>
+
+#include "fusion/fuse.h"
+#include "ops/prims.h"
+
+namespace fulmen::fusion {
+namespace {
+
+constexpr int kCostlyWork = 12;
+
+// A value with several users is stored once it takes this much work. That also keeps recomputation from compounding.
+constexpr int kMaxRepeatedWork = 48;
+
+// These bound the size of a kernel.
+constexpr int kMaxInlinedWork = 256;
+constexpr size_t kMaxInlinedReads = 12;
+
+struct Usage {
+  int users = 0;
+  bool is_broadcast = false;
+};
+
+// What it takes to compute one element from stored values.
+struct Effort {
+  int work = 0;
+  bool is_costly = false;
+};
+
+void sort_unique(std::vector<int>& items) {
+  std::ranges::sort(items);
+  items.erase(std::unique(items.begin(), items.end()), items.end());
+}
+
+bool reads_whole_operand(const Op& op, size_t position) {
+  if (op.is(prims::kSlice)) return false;
+  return position != 0 || !(op.is(prims::kGather) || op.is(prims::kUpdateSlice) || op.is(prims::kOverwrite));
+}
+
+// The uses of a view count for its root.
+std::vector<Usage> count_usage(const std::vector<Node>& nodes) {
+  std::vector<Usage> usage(nodes.size());
+  for (const Node& node : nodes) {
+    if (node.op == nullptr) continue;
+    if (node.op->is(prims::kExpand) || node.op->is(prims::kGather)) {
+      const Node& source = nodes[node.operands[0]];
+      usage[source.root].is_broadcast |= node.numel > source.numel;
+    }
+    if (node.is_view()) continue;
+    std::vector<int> operands = node.operands;
+    sort_unique(operands);
+    for (int operand : operands) ++usage[nodes[operand].root].users;
+  }
+  return usage;
+}
+
+}  // namespace
+
+int work_of(const OpInfo& op) { return op.is_costly ? kCostlyWork : 1; }
+
+bool reduces_innermost(const Op& reduction) {
+  const Value& x = reduction.args[0].tensor();
+  Dims order = memory_order(x.type());
+  std::erase_if(order, [&](int dim) { return x.size(dim) == 1 || x.strides()[dim] == 0; });
+  return order.empty() || std::ranges::count(reduction.args[1].dims(), order.back()) != 0;
+}
+
+Graph::Graph(const Trace& trace, const std::function<bool(Device)>& enabled) {
+  auto pin = [&](const Value& value) { nodes_[nodes_[find(value)].root].is_pinned = true; };
+  nodes_.reserve(trace.inputs.size() + trace.ops.size());
+  for (const Value& input : trace.inputs) add(input, nullptr);
+  for (const OpRef& op : trace.ops) {
+    if (is_fusible(*op) && enabled(op->result().device())) {
+      add(op->result(), op);
+      continue;
+    }
+    for (const Value& operand : op->args.tensors()) pin(operand);
+    for (const Value& result : op->results) add(result, nullptr);
+  }
+  for (const Value& output : trace.outputs) pin(output);
+  pin_unread_checks();
+  choose_anchors();
+}
+
+bool Graph::reduces(int node) const {
+  const Node& found = nodes_[node];
+  return found.op != nullptr && found.op->is(Family::kReduction) && nodes_[found.operands[0]].numel > found.numel;
+}
+
+void Graph::add(const Value& value, const OpRef& op) {
+  Node node{.value = value, .op = op, .numel = value.numel().value(), .root = size()};
+  for (const Expr& extent : value.sizes()) node.sizes.push_back(extent.value());
+  if (op != nullptr) {
+    for (const Value& operand : op->args.tensors()) node.operands.push_back(find(operand));
+  }
+  if (node.is_view()) {
+    node.root = nodes_[node.operands[0]].root;
+    node.offset = nodes_[node.operands[0]].offset + prims::view_offset(*op).value();
+  }
+  positions_[value] = size();
+  nodes_.push_back(std::move(node));
+}
+
+// Every index must be checked, even where only some of what it selects is used.
+void Graph::pin_unread_checks() {
+  std::vector<bool> is_read_whole(nodes_.size());
+  for (int id = size() - 1; id >= 0; --id) {
+    Node& node = nodes_[id];
+    if (node.op == nullptr || node.numel == 0) continue;
+    if (node.op->is(prims::kCheckIndex) && !is_read_whole[id]) node.is_pinned = true;
+    if (!node.is_pinned && !is_read_whole[id]) continue;
+    for (size_t position = 0; position < node.operands.size(); ++position) {
+      if (reads_whole_operand(*node.op, position)) is_read_whole[node.operands[position]] = true;
+    }
+  }
+}
+
+void Graph::choose_anchors() {
+  std::vector<Usage> usage = count_usage(nodes_);
+  std::vector<Effort> efforts(nodes_.size());
+  for (int id = 0; id < size(); ++id) {
+    Node& node = nodes_[id];
+    if (node.op == nullptr) continue;
+    Effort effort{node.is_view() ? 0 : work_of(*node.op->info), node.op->info->is_costly};
+    if (node.op->is(prims::kCat)) effort.work = 4 * static_cast<int>(node.operands.size());
+    std::vector<int> operands = node.operands;
+    sort_unique(operands);
+    for (int operand : operands) {
+      if (nodes_[operand].is_stored()) {
+        node.reads.push_back(operand);
+        continue;
+      }
+      node.reads.insert(node.reads.end(), nodes_[operand].reads.begin(), nodes_[operand].reads.end());
+      effort.work += efforts[operand].work;
+      effort.is_costly |= efforts[operand].is_costly;
+    }
+    sort_unique(node.reads);
+    efforts[id] = effort;
+    if (node.is_view()) continue;
+
+    int64_t bytes_read = 0;
+    for (int read : node.reads) {
+      bytes_read += std::min(nodes_[read].numel, node.numel) * item_size(nodes_[read].value.dtype());
+    }
+    bool is_dear_to_repeat = bytes_read >= 2 * node.bytes() || effort.work > kMaxRepeatedWork;
+    bool is_worth_storing = reduces(id) || (usage[id].users > 1 && is_dear_to_repeat) ||
+                            (usage[id].is_broadcast && (effort.is_costly || effort.work > kCostlyWork)) ||
+                            effort.work > kMaxInlinedWork || node.reads.size() > kMaxInlinedReads;
+    node.is_anchor = node.is_pinned || is_worth_storing;
+  }
+  // An anchor that nothing needs is dropped, and so no longer keeps its own inputs.
+  for (int id = size() - 1; id >= 0; --id) {
+    Node& node = nodes_[id];
+    node.is_anchor = node.is_anchor && (node.is_pinned || !node.readers.empty());
+    if (!node.is_anchor) continue;
+    for (int read : node.reads) nodes_[read].readers.push_back(id);
+  }
+}
+
+}  // namespace fulmen::fusion

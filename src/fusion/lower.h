@@ -1,0 +1,18 @@
+#pragma once
+
+#include "fusion/graph.h"
+#include "fusion/program.h"
+
+namespace fulmen::fusion {
+
+// A set of anchors as one kernel.
+struct Lowered {
+  const char* refusal = nullptr;  // Why there is no such kernel. A single anchor is never refused.
+  Program program;
+  std::vector<int> arguments, results;  // The node in each buffer.
+};
+
+// `members` is in ascending order.
+Lowered lower(const Graph& graph, const std::vector<int>& members);
+
+}  // namespace fulmen::fusion

@@ -1,0 +1,63 @@
+#include "fusion/program.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/error.h"
+
+namespace fulmen::fusion {
+
+std::vector<int> Instruction::inputs() const {
+  std::vector<int> all = operands;
+  all.insert(all.end(), variables.begin(), variables.end());
+  if (mask != kNone) all.push_back(mask);
+  return all;
+}
+
+const Fusion& fusion_of(const Op& op) {
+  const auto* fusion = dynamic_cast<const Fusion*>(op.attachment.get());
+  FULMEN_CHECK(fusion != nullptr, op.info->name, " is not a fusion");
+  return *fusion;
+}
+
+Expr axis(std::string name, int64_t size) { return Expr::variable(std::move(name), {0, size - 1}); }
+
+std::string value_name(int instruction) { return cat("v", instruction); }
+
+std::vector<bool> runs_in_loop(const Program& program) {
+  std::vector<bool> in_loop;
+  for (const Instruction& instruction : program.instructions) {
+    auto any_in_loop = [&](const std::vector<int>& inputs) {
+      return std::ranges::any_of(inputs, [&](int input) { return in_loop[input]; });
+    };
+    bool depends = uses(instruction.index, kReducedAxis) || any_in_loop(instruction.operands) ||
+                   any_in_loop(instruction.variables) || (instruction.mask != kNone && in_loop[instruction.mask]);
+    in_loop.push_back(depends && instruction.kind != Instruction::kReduce);
+  }
+  return in_loop;
+}
+
+std::string print(const Program& program) {
+  static constexpr std::array kKinds = {"constant", "index", "test",   "bind",  "load",
+                                        "compute",  "check", "reduce", "store", "fold"};
+  std::string text = cat(program.device, " i < ", program.kept, ", j < ", program.reduced,
+                         program.rows_are_contiguous ? ", contiguous rows" : "", ", fold ", program.folded_rows, '\n');
+  for (const Buffer& buffer : program.buffers) {
+    text += cat(buffer.is_result ? "result " : "argument ", short_name(buffer.dtype), "[", buffer.span, "]\n");
+  }
+  for (const Fault& fault : program.faults) text += cat("fault ", fault.exception, " ", fault.size, '\n');
+  int position = 0;
+  for (const Instruction& instruction : program.instructions) {
+    text += cat(value_name(position++), ": ", short_name(instruction.dtype), " = ", kKinds[instruction.kind]);
+    if (instruction.op != nullptr) text += cat(" ", instruction.op->name);
+    if (instruction.buffer != kNone) text += cat(" b", instruction.buffer);
+    if (instruction.index != 0) text += cat(" [", instruction.index, "]");
+    for (int operand : instruction.operands) text += cat(" ", value_name(operand));
+    if (instruction.number != 0) text += cat(" #", instruction.number);
+    if (instruction.mask != kNone) text += cat(" if ", value_name(instruction.mask));
+    text += '\n';
+  }
+  return text;
+}
+
+}  // namespace fulmen::fusion

@@ -1,0 +1,60 @@
+#pragma once
+
+#include "fusion/program.h"
+
+namespace fulmen::fusion {
+
+// How an index changes from one lane to the next.
+enum class Access : uint8_t { kUniform, kContiguous, kStrided, kScattered };
+
+// Where and how often an instruction runs.
+struct Placement {
+  Expr index;  // With the vectorised axis counting whole vectors, and `l` the lane.
+  Access access = Access::kUniform;
+  Expr base;           // `index` at lane 0, unless it is scattered.
+  int64_t stride = 0;  // Likewise, its step from lane to lane.
+
+  int stage = 0;          // How many reductions, one after another, it waits for.
+  bool in_loop = false;   // Runs for each `j`.
+  bool by_lane = false;   // Differs between lanes.
+  bool is_saved = false;  // Kept in an array, since a later section needs it.
+};
+
+// Straight-line code. A kReduce in it stands for the accumulation of one element.
+struct Section {
+  std::vector<int> instructions;
+  std::vector<int> restored;  // Taken from the arrays of earlier sections.
+};
+
+// What runs once for a row, then a loop over the row whose reductions the next stage can use.
+struct Stage {
+  Section once;
+  Section loop;
+};
+
+struct Vectorization {
+  bool along_rows = false;  // Whether the lanes run along `j` rather than `i`.
+  int64_t lanes = 1;
+};
+
+// A program arranged into loops over vectors. How those are shared among threads is up to the back end.
+struct Schedule : Vectorization {
+  int64_t kept = 0;     // The extent of `i`,
+  int64_t reduced = 0;  // and of `j`. Where the lanes do not divide an axis, its last vector is short.
+  bool needs_wide_indices = false;
+  std::vector<Placement> placements;
+  std::vector<Stage> stages;
+};
+
+// Fills in all but the stages, which is enough to compare vectorisations.
+Schedule vectorize(const Program& program, Vectorization vectorization);
+
+// A value that an earlier loop over the row computed is saved if computing it again would take `min_saved_work`
+// operations or more, loads included.
+void plan_stages(const Program& program, Schedule& schedule, int min_saved_work);
+
+inline constexpr int kSaveNothing = 1 << 30;
+
+inline int64_t divide_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }
+
+}  // namespace fulmen::fusion

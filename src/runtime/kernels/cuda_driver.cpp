@@ -1,0 +1,86 @@
+#include "runtime/kernels/cuda_driver.h"
+
+#include <dlfcn.h>
+
+#include <optional>
+#include <stdexcept>
+
+#include "base/text.h"
+
+namespace fulmen::kernels {
+namespace {
+
+// Values of CUdevice_attribute.
+constexpr int kComputeCapabilityMajor = 75;
+constexpr int kComputeCapabilityMinor = 76;
+
+std::optional<CudaDriver> open_driver() {
+  void* library = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL);
+  if (library == nullptr) return std::nullopt;
+  bool is_complete = true;
+  auto find = [&]<class Function>(Function& function, const char* name) {
+    function = reinterpret_cast<Function>(dlsym(library, name));
+    is_complete &= function != nullptr;
+  };
+  CudaDriver driver{};
+  int (*initialize)(unsigned) = nullptr;
+  find(initialize, "cuInit");
+  find(driver.error_string, "cuGetErrorString");
+  find(driver.device_count, "cuDeviceGetCount");
+  find(driver.device, "cuDeviceGet");
+  find(driver.device_attribute, "cuDeviceGetAttribute");
+  find(driver.retain_primary_context, "cuDevicePrimaryCtxRetain");
+  find(driver.current_context, "cuCtxGetCurrent");
+  find(driver.set_current_context, "cuCtxSetCurrent");
+  find(driver.load_module, "cuModuleLoadData");
+  find(driver.module_function, "cuModuleGetFunction");
+  find(driver.launch, "cuLaunchKernel");
+  if (!is_complete || initialize(0) != 0) return std::nullopt;
+  return driver;
+}
+
+}  // namespace
+
+void CudaDriver::check(int status, const char* action) const {
+  if (status == 0) return;
+  const char* text = nullptr;
+  error_string(status, &text);
+  throw std::runtime_error(cat("CUDA error while ", action, ": ", text != nullptr ? text : cat(status)));
+}
+
+int CudaDriver::architecture(int index) const {
+  int handle = 0;
+  int major = 0;
+  int minor = 0;
+  check(device(&handle, index), "finding a device");
+  check(device_attribute(&major, kComputeCapabilityMajor, handle), "querying a device");
+  check(device_attribute(&minor, kComputeCapabilityMinor, handle), "querying a device");
+  return major * 10 + minor;
+}
+
+CudaDriver::Context CudaDriver::primary_context(int index) const {
+  int handle = 0;
+  Context context = nullptr;
+  check(device(&handle, index), "finding a device");
+  check(retain_primary_context(&context, handle), "opening a device");
+  return context;
+}
+
+const CudaDriver* cuda_driver() {
+  static const std::optional<CudaDriver> kDriver = open_driver();
+  return kDriver ? &*kDriver : nullptr;
+}
+
+ContextScope::ContextScope(const CudaDriver& driver, CudaDriver::Context context) : driver_(driver) {
+  CudaDriver::Context current = nullptr;
+  driver.check(driver.current_context(&current), "reading the current context");
+  if (current == context) return;
+  driver.check(driver.set_current_context(context), "selecting a device");
+  displaced_ = current;
+}
+
+ContextScope::~ContextScope() {
+  if (displaced_ != nullptr) driver_.set_current_context(displaced_);
+}
+
+}  // namespace fulmen::kernels

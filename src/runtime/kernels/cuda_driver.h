@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstddef>
+
+namespace fulmen::kernels {
+
+// The part of the CUDA driver's C interface that is used. Every function gives 0 on success.
+struct CudaDriver {
+  using Context = void*;
+  using Module = void*;
+  using Function = void*;
+
+  int (*error_string)(int error, const char** text);
+  int (*device_count)(int* count);
+  int (*device)(int* device, int index);
+  int (*device_attribute)(int* value, int attribute, int device);
+  int (*retain_primary_context)(Context* context, int device);
+  int (*current_context)(Context* context);
+  int (*set_current_context)(Context context);
+  int (*load_module)(Module* module, const void* image);
+  int (*module_function)(Function* function, Module module, const char* name);
+  int (*launch)(Function function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                unsigned block_y, unsigned block_z, unsigned shared_bytes, void* stream, void** parameters,
+                void** extra);
+
+  // Throws std::runtime_error unless `status` is 0.
+  void check(int status, const char* action) const;
+
+  // 90 for sm_90.
+  int architecture(int index) const;
+
+  // The context that PyTorch uses on this device.
+  Context primary_context(int index) const;
+};
+
+// Null where there is no driver or no GPU.
+const CudaDriver* cuda_driver();
+
+// Makes a context current for a scope. A thread that had none keeps it, as with the CUDA runtime.
+class ContextScope {
+ public:
+  ContextScope(const CudaDriver& driver, CudaDriver::Context context);
+  ContextScope(const ContextScope&) = delete;
+  ContextScope& operator=(const ContextScope&) = delete;
+  ~ContextScope();
+
+ private:
+  const CudaDriver& driver_;
+  CudaDriver::Context displaced_ = nullptr;
+};
+
+}  // namespace fulmen::kernels

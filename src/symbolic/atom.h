@@ -1,0 +1,42 @@
+#pragma once
+
+#include "symbolic/expr.h"
+
+namespace fulmen {
+
+// A part of an expression that is not a sum.
+struct Atom {
+  enum Kind : uint8_t { kVariable, kQuotient, kRemainder, kProduct };
+
+  Kind kind;
+  std::string name;  // Of a variable.
+  Expr left, right;  // Of the others. A product is one atom times the atom made of its remaining factors.
+  Range range;
+  size_t hash;
+};
+
+using AtomRef = std::shared_ptr<const Atom>;
+
+// Makes an atom as it stands, without simplifying.
+Expr make_atom(Atom::Kind kind, const Expr& left, const Expr& right, Range range);
+
+Expr to_expr(const AtomRef& atom);
+
+// The atom that `expr` consists of, or null if it is anything else.
+const Atom* as_atom(const Expr& expr);
+
+bool same_atom(const Atom& a, const Atom& b);
+
+// The atoms whose product this is.
+std::vector<AtomRef> factors(const AtomRef& atom);
+
+// Ranges stop here, which stands for no bound at all.
+inline constexpr int64_t kUnbounded = int64_t{1} << 62;
+
+// A bound on the absolute value of everything computed while evaluating `expr`, in any order.
+int64_t magnitude(const Expr& expr);
+
+// Rewrites `x // d * d + x % d` as `x`, and neighbouring digits of `x` as one.
+Expr join_digits(const Expr& expr);
+
+}  // namespace fulmen

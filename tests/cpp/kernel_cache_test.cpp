@@ -1,0 +1,81 @@
+#include <gtest/gtest.h>
+
+#include "runtime/kernel.h"
+#include "runtime/kernels/disk_cache.h"
+#include "runtime/kernels/files.h"
+
+namespace fulmen::kernels {
+namespace {
+
+namespace fs = std::filesystem;
+
+// NOLINTBEGIN(concurrency-mt-unsafe)
+class ScopedVariable {
+ public:
+  ScopedVariable(const char* name, const std::string& value) : name_(name), earlier_(environment(name)) {
+    setenv(name, value.c_str(), 1);
+  }
+  ScopedVariable(const ScopedVariable&) = delete;
+  ScopedVariable& operator=(const ScopedVariable&) = delete;
+  ~ScopedVariable() { earlier_.empty() ? unsetenv(name_) : setenv(name_, earlier_.c_str(), 1); }
+
+ private:
+  const char* name_;
+  std::string earlier_;
+};
+// NOLINTEND(concurrency-mt-unsafe)
+
+class DiskCache : public ::testing::Test {
+ protected:
+  std::string fetch(const std::string& key) {
+    return cached(key, [&] {
+      ++builds_;
+      return "code for " + key;
+    });
+  }
+
+  TemporaryFolder folder_{fs::temp_directory_path()};
+  ScopedVariable variable_{"FULMEN_CACHE_DIR", folder_.path().string()};
+  int builds_ = 0;
+};
+
+TEST_F(DiskCache, BuildsEachKeyOnce) {
+  for (const char* key : {"a", "b", "a", "b"}) EXPECT_EQ(fetch(key), std::string("code for ") + key);
+  EXPECT_EQ(builds_, 2);
+  EXPECT_EQ(fs::status(cache_folder()).permissions(), fs::perms::owner_all);
+}
+
+TEST_F(DiskCache, RebuildsADamagedEntry) {
+  fetch("a");
+  fs::path path = fs::directory_iterator(cache_folder())->path();
+  std::string entry = read_file(path).value_or("");
+  for (const std::string& damaged :
+       {std::string(), entry.substr(0, entry.size() - 1), entry + "x", "x" + entry.substr(1)}) {
+    write_file(path, damaged);
+    EXPECT_EQ(fetch("a"), "code for a");
+    EXPECT_EQ(read_file(path), entry);
+  }
+}
+
+TEST_F(DiskCache, WorksWithoutAFolder) {
+  write_file(folder_.path() / "file", "");
+  ScopedVariable unusable("FULMEN_CACHE_DIR", (folder_.path() / "file" / "cache").string());
+  EXPECT_EQ(fetch("a"), "code for a");
+}
+
+TEST_F(DiskCache, IgnoresAFolderThatOthersCanWriteTo) {
+  fetch("a");
+  fs::permissions(cache_folder(), fs::perms::all);
+  fetch("a");
+  EXPECT_EQ(builds_, 2);
+}
+
+TEST(CpuCompiler, OneThatIsMissingOrBrokenIsNotAvailable) {
+  for (const char* compiler : {"/no/such/compiler", "false", "true"}) {
+    ScopedVariable variable("CXX", compiler);
+    EXPECT_FALSE(cpu_compiler_available()) << compiler;
+  }
+}
+
+}  // namespace
+}  // namespace fulmen::kernels

@@ -1,0 +1,254 @@
+// Random programs of primitives, compared exactly with the reference. FULMEN_TEST_SEEDS=first:count runs others.
+#include <algorithm>
+
+#include "kernel_harness.h"
+#include "runtime/kernel.h"
+#include "runtime/kernels/files.h"
+#include "runtime/kernels/nvrtc.h"
+
+namespace fulmen::testing {
+namespace {
+
+using ops::Term;
+
+// Uses only operations whose results are exactly defined, and reduces only small whole numbers.
+class Generator {
+ public:
+  Generator(Sketch& sketch, unsigned seed) : sketch_(sketch), b_(sketch.b), random_(seed) {
+    max_elements_ = seed % 8 == 7 ? 1 << 18 : 1 << 12;
+    values_.push_back(input(shape(), dtype()));
+    for (int64_t steps = 3 + below(14); steps > 0; --steps) {
+      Value next = step(sketch.term(recent()));
+      if (next.numel() <= 4 * max_elements_) values_.push_back(next);
+    }
+    sketch.output(values_.back());
+    for (int64_t more = below(4); more > 0; --more) sketch.output(values_[below(std::ssize(values_))]);
+  }
+
+ private:
+  int64_t below(int64_t count) { return static_cast<int64_t>(random_() % count); }
+  int any_dim(const Value& x) { return static_cast<int>(below(x.rank())); }
+
+  template <class T>
+  T pick(std::initializer_list<T> choices) {
+    return choices.begin()[below(std::ssize(choices))];
+  }
+
+  DType dtype() { return below(2) == 0 ? pick({DType::kF32, DType::kBF16}) : static_cast<DType>(below(10)); }
+  Value recent() { return values_[values_.size() - 1 - below(below(3) == 0 ? std::ssize(values_) : 1)]; }
+
+  Shape shape() {
+    Shape sizes;
+    for (int rank = pick({0, 1, 2, 2, 2, 2, 3, 3, 3, 3, 4, 4}); rank > 0; --rank) {
+      int64_t size = below(60) == 0 ? 0 : pick({1, 2, 3, 4, 5, 8, 8, 12, 16, 17, 32, 64, 96, 131, 256, 1031, 2048});
+      if (max_elements_ > 1 << 12 && size < 64) size *= 8;
+      sizes.emplace_back(product(sizes) * size <= max_elements_ ? size : pick({1, 2, 4}));
+    }
+    std::ranges::shuffle(sizes, random_);
+    return sizes;
+  }
+
+  Dims shuffled_dims(int rank) {
+    Dims dims = all_dims(rank);
+    std::ranges::shuffle(dims, random_);
+    return dims;
+  }
+
+  Term input(const Shape& sizes, DType type) {
+    int rank = static_cast<int>(sizes.size());
+    Shape padded = sizes;
+    for (Expr& size : padded) size = size + (below(10) == 0 ? pick({1, 8}) : 0);
+    Shape strides = dense_strides(padded, below(4) == 0 ? shuffled_dims(rank) : all_dims(rank));
+    if (rank > 0 && below(12) == 0) strides[below(rank)] = 0;
+    return sketch_.input({type, sketch_.device, sizes, strides});
+  }
+
+  // Something that broadcasts to the shape of `x`, from earlier values where possible.
+  Term partner(const Term& x) {
+    Shape sizes = x.value.sizes();
+    for (int attempt = 0; attempt < 4; ++attempt) {
+      const Value& other = values_[below(std::ssize(values_))];
+      if (other != x.value && other.numel() == x.value.numel())
+        return converted(x.of(ops::reshape(b_, other, sizes)), x.value.dtype());
+    }
+    for (Expr& size : sizes) size = below(3) == 0 ? Expr(1) : size;
+    return input(sizes, x.value.dtype());
+  }
+
+  static Term tamed(const Term& x, int limit) {
+    if (!is_floating(x.value.dtype())) return x;
+    return ops::where(x.is_nan(), 1, x(prims::kMaximum, -limit)(prims::kMinimum, limit));
+  }
+
+  static Term converted(const Term& x, DType type) { return (is_floating(type) ? x : tamed(x, 100)).to(type); }
+
+  Value elementwise(const Term& x) {
+    DType type = x.value.dtype();
+    if (below(4) == 0) return ops::where(x(*pick({&prims::kLt, &prims::kGe, &prims::kNe}), partner(x)), x, partner(x));
+    if (type == DType::kBool)
+      return below(3) == 0 ? ~x : x(*pick({&prims::kBitwiseXor, &prims::kAdd, &prims::kMul}), partner(x));
+    if (below(4) == 0) return x(*pick({&prims::kNeg, &prims::kAbs, &prims::kSign, &prims::kFloor, &prims::kRound}));
+    if (below(4) == 0) return x(*pick({&prims::kDiv, &prims::kFmod, &prims::kMul, &prims::kSub}), pick({3, 7}));
+    if (is_floating(type) && below(4) == 0) return x(prims::kAbs)(prims::kSqrt);
+    return x(*pick({&prims::kAdd, &prims::kSub, &prims::kMul, &prims::kMaximum, &prims::kMinimum}), partner(x));
+  }
+
+  Value reduced(const Term& x) {
+    Dims dims = below(2) == 0 ? Dims{x.value.rank() - 1} : shuffled_dims(x.value.rank());
+    dims.resize(1 + below(std::ssize(dims)));
+    std::ranges::sort(dims);
+    const OpInfo* op = x.value.numel() == 0
+                           ? &prims::kSum
+                           : pick({&prims::kSum, &prims::kSum, &prims::kAmax, &prims::kAmin, &prims::kProd});
+    Value operand = x;
+    if (is_floating(x.value.dtype()) && op == &prims::kSum) operand = tamed(x, 8)(prims::kRound);
+    if (is_floating(x.value.dtype()) && op == &prims::kProd) operand = x(prims::kSign);
+    Term result = x.of(ops::reduce(b_, *op, operand, dims, true));
+    if (below(3) == 0) return ops::squeeze(b_, result, dims);
+    values_.push_back(result);
+    return x(prims::kMaximum, result.to(x.value.dtype()));
+  }
+
+  Value reshaped(const Value& x) {
+    int64_t rest = x.numel().value();
+    Shape sizes;
+    for (int64_t factor : {pick({1, 2, 3, 4, 17}), pick({2, 8, 16, 131})}) {
+      if (rest % factor != 0) continue;
+      sizes.emplace_back(factor);
+      rest /= factor;
+    }
+    sizes.emplace_back(rest);
+    std::ranges::shuffle(sizes, random_);
+    return ops::reshape(b_, x, sizes);
+  }
+
+  struct Cut {
+    int dim;
+    int64_t start, length, step;
+  };
+
+  Cut cut(const Value& x) {
+    int dim = any_dim(x);
+    int64_t size = x.size(dim).value();
+    int64_t start = pick({int64_t{0}, size / 2, below(size + 1)});
+    int64_t step = pick({1, 1, 1, 2, 3});
+    int64_t most = (size - start + step - 1) / step;
+    return {dim, start, pick({most, most, (most + 1) / 2, below(most + 1)}), step};
+  }
+
+  Value joined(const Term& x) {
+    int dim = any_dim(x);
+    int64_t size = x.value.size(dim).value();
+    if (size < 2) return x;
+    Values parts;
+    for (int count = pick({2, 2, 2, 3, 3, 5, 19}); count > 0; --count) {
+      Value source = below(2) == 0 ? x.value : ops::broadcast(b_, partner(x), x.value.sizes());
+      int64_t start = pick({int64_t{0}, size / 2, below(size)});
+      parts.push_back(ops::slice(b_, source, dim, start, std::min(size - start, size / pick({1, 2}))));
+    }
+    return b_.emit_one(prims::kCat, {parts, dim});
+  }
+
+  Value gathered(const Term& x) {
+    int dim = any_dim(x);
+    Shape sizes = x.value.sizes();
+    Expr size = std::exchange(sizes[dim], pick({1, 1, 4, 7}));
+    if (size == 0) return x;
+    Shape index_sizes = sizes;
+    for (Expr& extent : index_sizes) extent = below(2) == 0 ? Expr(1) : extent;
+    Term index = input(index_sizes, DType::kI64)(prims::kAbs);
+    if (size < 101) index.value = size == 1 ? index * 0 : index(prims::kFmod, size);
+    Value checked = b_.emit_one(prims::kCheckIndex, {index, size, "IndexError"});
+    return b_.emit_one(prims::kGather, {x, dim, ops::broadcast(b_, checked, sizes)});
+  }
+
+  Value step(const Term& x) {
+    const Value& value = x.value;
+    switch (below(value.rank() == 0 ? 8 : 19)) {
+      case 0:
+        return converted(x, dtype());
+      case 1:
+        return reshaped(value);
+      case 2:
+        return b_.emit_one(kOpaque, {x});
+      case 3: {
+        Shape sizes = value.sizes();
+        sizes.insert(sizes.begin(), pick({2, 5, 8}));
+        return value.rank() < 4 ? ops::broadcast(b_, value, sizes) : value;
+      }
+      case 8:
+        return ops::permute(b_, value, shuffled_dims(value.rank()));
+      case 9: {
+        Cut part = cut(value);
+        return ops::slice(b_, value, part.dim, part.start, part.length, part.step);
+      }
+      case 10: {
+        Cut part = cut(value);
+        Value source = ops::slice(b_, ops::broadcast(b_, partner(x), value.sizes()), part.dim, 0, part.length);
+        return b_.emit_one(prims::kUpdateSlice, {x, source, part.dim, part.start, part.step});
+      }
+      case 11:
+        return joined(x);
+      case 12:
+        return gathered(x);
+      case 13:
+        return x(prims::kMaximum,
+                 x.of(ops::positions(b_, value.sizes(), any_dim(value), sketch_.device)).to(value.dtype()));
+      case 14:
+        return ops::copy(b_, value, dense_strides(value.sizes(), shuffled_dims(value.rank())));
+      case 15:
+      case 16:
+      case 17:
+      case 18:
+        return reduced(x);
+      default:
+        return elementwise(x);
+    }
+  }
+
+  Sketch& sketch_;
+  Builder& b_;
+  std::mt19937 random_;
+  int64_t max_elements_;
+  Values values_;
+};
+
+std::pair<unsigned, unsigned> seeds(unsigned usual_count) {
+  std::string chosen = kernels::environment("FULMEN_TEST_SEEDS");
+  if (chosen.empty()) return {0, usual_count};
+  unsigned first = std::stoul(chosen);
+  return {first, first + std::stoul(chosen.substr(chosen.find(':') + 1))};
+}
+
+using RandomPrograms = OnEachDevice;
+
+TEST_P(RandomPrograms, MatchTheReference) {
+  for (auto [seed, end] = seeds(40); seed < end; ++seed) {
+    SCOPED_TRACE(cat("seed ", seed));
+    Sketch sketch(device());
+    Generator generator(sketch, seed);
+    EXPECT_TRUE(sketch.matches_reference(0, seed % 5 == 4 ? 1 : 0));
+  }
+}
+
+FULMEN_ON_EACH_DEVICE(RandomPrograms);
+
+TEST(RandomTraces, FuseIntoValidTraces) {
+  for (auto [seed, end] = seeds(300); seed < end; ++seed) {
+    Sketch sketch({seed % 2 == 0 ? Device::kCpu : Device::kCuda, 0});
+    Generator generator(sketch, seed);
+    EXPECT_NO_THROW(sketch.fused()) << "seed " << seed;
+  }
+}
+
+TEST(RandomTraces, CompileWithNvrtc) {
+  if (!kernels::has_nvrtc()) GTEST_SKIP() << "no NVRTC";
+  for (auto [seed, end] = seeds(16); seed < end; ++seed) {
+    Sketch sketch;
+    Generator generator(sketch, seed);
+    EXPECT_NO_THROW(compile_for_cuda(sketch.trace, seed % 4 == 3 ? "sm_75" : "sm_90")) << "seed " << seed;
+  }
+}
+
+}  // namespace
+}  // namespace fulmen::testing

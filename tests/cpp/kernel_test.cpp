@@ -1,0 +1,167 @@
+#include "runtime/kernel.h"
+
+#include <bit>
+#include <cmath>
+
+#include "kernel_layers.h"
+
+namespace fulmen::testing {
+namespace {
+
+using ops::Term;
+
+constexpr DType kF32 = DType::kF32;
+
+// Values of every size, and many of them where functions bend.
+Elements interesting_floats() {
+  Elements numbers = {0.0, -0.0, INFINITY, -INFINITY, NAN, 1, -1, 0x1p-149, 88.7228, 88.73, -103.9, 127.99, 1000};
+  std::mt19937 random(0);
+  std::uniform_real_distribution<float> unit(-1, 1);
+  for (int count = 0; count < 4000; ++count) {
+    numbers.push_back(std::bit_cast<float>(static_cast<uint32_t>(random())));
+    for (float scale : {1.5F, 6.0F, 150.0F}) numbers.push_back(unit(random) * scale);
+  }
+  return numbers;
+}
+
+// In units of the last place of a float. A wrong NaN, infinity or sign of zero counts as infinitely far.
+Number distance(Number found, Number expected) {
+  if (std::isnan(found) || std::isnan(expected)) return std::isnan(found) && std::isnan(expected) ? 0 : INFINITY;
+  if (std::signbit(found) != std::signbit(expected)) return INFINITY;
+  if (found == expected) return 0;
+  if (std::isinf(expected)) return INFINITY;
+  return std::ldexp(std::abs(found - expected), 23 - (expected == 0 ? -126 : std::max(std::ilogb(expected), -126)));
+}
+
+class Kernels : public OnEachDevice {
+ protected:
+  template <class Layer, class... Arguments>
+  static ::testing::AssertionResult is_right(double tolerance, Layer layer, const Arguments&... arguments) {
+    Sketch sketch(device());
+    layer(sketch, arguments...);
+    return sketch.matches_reference(tolerance);
+  }
+};
+
+TEST_P(Kernels, FunctionsAreAccurateEverywhere) {
+  using namespace prims;  // NOLINT(google-build-using-namespace)
+  std::vector<const OpInfo*> functions = {&kExp,   &kExp2, &kExpm1, &kLog,  &kLog2,  &kLog10, &kLog1p, &kSqrt,
+                                          &kRsqrt, &kErf,  &kErfc,  &kSin,  &kCos,   &kTan,   &kAsin,  &kAcos,
+                                          &kAtan,  &kSinh, &kCosh,  &kTanh, &kAsinh, &kAcosh, &kAtanh, &kRound};
+  Elements numbers = interesting_floats();
+  Sketch s(device());
+  // Inputs of their own keep the functions that vectorise away from those that do not.
+  for (const OpInfo* function : functions) s.output(s.input(kF32, {std::ssize(numbers)}, numbers)(*function));
+  std::vector<Elements> found = s.run();
+  std::vector<Elements> expected = s.run_reference();
+  for (size_t which = 0; which < functions.size(); ++which) {
+    for (size_t flat = 0; flat < numbers.size(); ++flat) {
+      if (distance(found[which][flat], expected[which][flat]) <= 4) continue;
+      ADD_FAILURE() << functions[which]->name << "(" << numbers[flat] << ") is " << found[which][flat] << ", not "
+                    << expected[which][flat];
+      break;
+    }
+  }
+}
+
+TEST_P(Kernels, HalvesRoundToNearestEven) {
+  Elements numbers = interesting_floats();
+  for (int exponent = -27; exponent <= 16; ++exponent) {
+    for (int step : {1, 3, 8, 24, 2047}) numbers.push_back(std::ldexp(1 + step / 2048.0, exponent));
+  }
+  Sketch s(device());
+  Term x = s.input(kF32, {std::ssize(numbers)}, numbers);
+  for (DType half : {DType::kF16, DType::kBF16}) {
+    s.output(x.to(half));
+    s.output(s.input(half, {std::ssize(numbers)}, numbers).wide());
+  }
+  std::vector<Elements> found = s.run();
+  std::vector<Elements> expected = s.run_reference();
+  for (size_t which = 0; which < found.size(); ++which) {
+    for (size_t flat = 0; flat < numbers.size(); ++flat) {
+      ASSERT_EQ(distance(found[which][flat], expected[which][flat]), 0) << which << ": " << numbers[flat];
+    }
+  }
+}
+
+TEST_P(Kernels, IntegersWrap) {
+  Sketch s(device());
+  for (DType dtype : {DType::kU8, DType::kI8, DType::kI32, DType::kI64}) {
+    Number top = std::ldexp(Number{1}, 8 * item_size(dtype) - 1);
+    Term x = s.input(dtype, {5}, {top - 1, -top, -1, 0, 77});
+    for (const Term& y : {x + 1 > x, x * x, -x, x(prims::kAbs), x(prims::kPow, 13), ~x, x.sum({0})}) s.output(y);
+  }
+  EXPECT_TRUE(s.matches_reference());
+}
+
+TEST_P(Kernels, ProductsAreRoundedBeforeTheyAreSubtracted) {
+  Sketch s(device());
+  Term x = s.input(kF32, {64, 100});
+  Term scaled = x * 1234.567;
+  s.output(scaled - s.term(ops::reduce(s.b, prims::kAmax, scaled, {1}, true)));
+  EXPECT_TRUE(s.matches_reference());
+}
+
+TEST_P(Kernels, ExtremaPropagateNan) {
+  Elements numbers(300, 1);
+  numbers[17] = numbers[299] = NAN;
+  Sketch s(device());
+  Term x = s.input(kF32, {3, 100}, numbers);
+  for (int dim : {0, 1}) {
+    for (const OpInfo* op : {&prims::kAmax, &prims::kAmin}) s.output(ops::reduce(s.b, *op, x, {dim}, false));
+  }
+  s.output(x(prims::kMaximum, 2));
+  s.output(ops::apply(s.b, prims::kMinimum, {0, x}));
+  EXPECT_TRUE(s.matches_reference());
+}
+
+TEST_P(Kernels, LongSumsAreAccurate) {
+  constexpr int64_t kPrime = 1048583;
+  for (const Shape& sizes : {Shape{kPrime}, Shape{kPrime / 3 + 1, 3}}) {
+    Sketch s(device());
+    s.output(s.input(kF32, sizes, Elements(product(sizes).value(), 0.1F)).sum({0}));
+    EXPECT_TRUE(s.matches_reference(1e-6));
+    EXPECT_GT(s.count_kernels(), 1);
+  }
+}
+
+TEST_P(Kernels, LayersMatchTheReference) {
+  EXPECT_TRUE(is_right(1e-6, layers::softmax, kF32, Shape{33, 1000}, 1));
+  EXPECT_TRUE(is_right(1e-6, layers::softmax, kF32, Shape{3, 50257}, 1));
+  EXPECT_TRUE(is_right(1e-6, layers::softmax, kF32, Shape{5, 77, 300}, 1));
+  EXPECT_TRUE(is_right(1e-14, layers::softmax, DType::kF64, Shape{100, 5}, 1));
+  EXPECT_TRUE(is_right(1e-2, layers::residual_rms_norm, DType::kBF16, 14, 2048));
+  EXPECT_TRUE(is_right(1e-3, layers::residual_layer_norm, DType::kF16, 37, 768));
+  EXPECT_TRUE(is_right(0, layers::rotary, DType::kBF16, 2, 9, 3, 64));
+  EXPECT_TRUE(is_right(1e-6, layers::gelu, kF32, Shape{1031}));
+  EXPECT_TRUE(is_right(1e-2, layers::swiglu_backward, DType::kBF16, Shape{5, 512}));
+  EXPECT_TRUE(is_right(1e-6, layers::cross_entropy, DType::kBF16, 5, 40000));
+  EXPECT_TRUE(is_right(1e-2, layers::cross_entropy_backward, DType::kBF16, 5, 1002));
+}
+
+TEST_P(Kernels, FoldedRowsMatchTheReference) {
+  EXPECT_TRUE(is_right(1e-5, layers::rms_norm_backward, kF32, 6, 40));
+  EXPECT_TRUE(is_right(1e-5, layers::rms_norm_backward, kF32, device().is_cuda() ? 4096 : 512, 768));
+}
+
+FULMEN_ON_EACH_DEVICE(Kernels);
+
+// On a GPU a bad index ends the context, as it does in eager.
+TEST(CpuKernels, ABadIndexRaisesEvenIfItsElementIsNotUsed) {
+  if (!cpu_compiler_available()) GTEST_SKIP() << "no C++ compiler";
+  for (int64_t used : {3, 1}) {
+    Sketch s;
+    Value index = s.b.emit_one(prims::kCheckIndex, {s.input(DType::kI64, {3}, {0, 4, 5}), 5, "IndexError"});
+    Value picked = s.b.emit_one(prims::kGather, {s.input(kF32, {5}), 0, index});
+    s.output(s.term(ops::slice(s.b, picked, 0, 0, used)) + 1);
+    try {
+      s.run();
+      ADD_FAILURE() << "nothing was raised";
+    } catch (const KernelFault& fault) {
+      EXPECT_EQ(fault.exception, "IndexError");
+    }
+  }
+}
+
+}  // namespace
+}  // namespace fulmen::testing
