@@ -1,0 +1,223 @@
+// Calls: who handles a callable, how arguments meet parameters, and how a class makes an instance.
+#include "base/error.h"
+#include "interpreter/interpreter.h"
+#include "interpreter/natives.h"
+
+namespace fulmen::interpreter {
+namespace {
+
+Arguments with_self(nb::handle self, Arguments arguments) {
+  arguments.positional.insert(arguments.positional.begin(), nb::borrow(self));
+  return arguments;
+}
+
+// The descriptor in a class or its bases that wraps the same C function.
+nb::handle find_descriptor(PyTypeObject* type, PyTypeObject& kind, const PyMethodDef* method) {
+  const nb::str name(method->ml_name);
+  for (PyObject* base : elements(type->tp_mro)) {
+    const nb::handle found = dict_find(type_dict(as_type(base)), name);
+    if (found && has_type(found, kind) && reinterpret_cast<PyMethodDescrObject*>(found.ptr())->d_method == method)
+      return found;
+  }
+  return {};
+}
+
+int parameter_index(const PyCodeObject* code, nb::handle name) {
+  const auto names = elements(code->co_localsplusnames);
+  const int end = code->co_argcount + code->co_kwonlyargcount;
+  for (int i = code->co_posonlyargcount; i < end; ++i) {
+    if (name.is(names[i])) return i;
+  }
+  for (int i = code->co_posonlyargcount; i < end; ++i) {
+    if (PyUnicode_Compare(name.ptr(), names[i]) == 0) return i;
+  }
+  return -1;
+}
+
+}  // namespace
+
+nb::object unbind(nb::handle callable, Arguments& arguments) {
+  nb::handle descriptor;
+  nb::object self;
+  if (has_type(callable, _PyMethodWrapper_Type)) {
+    self = callable.attr("__self__");
+    descriptor =
+        dict_find(type_dict(as_type(nb::object(callable.attr("__objclass__")))), nb::object(callable.attr("__name__")));
+  } else if (PyCFunction_Check(callable.ptr()) && PyCFunction_GET_SELF(callable.ptr()) != nullptr) {
+    self = nb::borrow(PyCFunction_GET_SELF(callable.ptr()));
+    const PyMethodDef* method = reinterpret_cast<PyCFunctionObject*>(callable.ptr())->m_ml;
+    if ((method->ml_flags & METH_CLASS) != 0 && PyType_Check(self.ptr())) {
+      descriptor = find_descriptor(as_type(self), PyClassMethodDescr_Type, method);
+    } else if (!PyModule_CheckExact(self.ptr()) || method->ml_name[0] == '_') {
+      descriptor = find_descriptor(Py_TYPE(self.ptr()), PyMethodDescr_Type, method);
+    }
+  }
+  if (!descriptor) return nb::borrow(callable);
+  arguments.positional.insert(arguments.positional.begin(), std::move(self));
+  return nb::borrow(descriptor);
+}
+
+nb::object Interpreter::call(nb::handle bound, Arguments arguments) {
+  if (PyMethod_Check(bound.ptr())) {
+    return call(PyMethod_GET_FUNCTION(bound.ptr()), with_self(PyMethod_GET_SELF(bound.ptr()), std::move(arguments)));
+  }
+  check_stack();
+  const nb::object callable = unbind(bound, arguments);
+  // A stand-in that calls the original gets the original.
+  const auto lookaside = lookasides_.find(callable.ptr());
+  if (lookaside != lookasides_.end() && (frame_ == nullptr || !frame_->function.is(lookaside->second.second))) {
+    ledger.pin(callable);
+    ledger.anchor(lookaside->second.second);
+    return call(lookaside->second.second, std::move(arguments));
+  }
+  if (const CallKind kind = tracer.classify(callable); kind != CallKind::kUnknown) {
+    return call_for_tracer(kind, callable, std::move(arguments));
+  }
+  if (find_native(callable) != nullptr) {
+    ledger.pin(callable);
+    return call_native(callable, std::move(arguments));
+  }
+  if (PyFunction_Check(callable.ptr())) return call_function(callable, std::move(arguments));
+  if (is_singleton(callable) && !PyType_Check(callable.ptr())) return call_native(callable, std::move(arguments));
+  const nb::object method = special(callable, "__call__"_id);
+  if (!method) raise_error(PyExc_TypeError, cat("'", class_of(callable)->tp_name, "' object is not callable"));
+  if (PyCFunction_Check(callable.ptr())) return call_native(callable, std::move(arguments));
+  return call_method(method, callable, std::move(arguments));
+}
+
+nb::object Interpreter::call_for_tracer(CallKind kind, nb::handle callable, Arguments arguments) {
+  ledger.pin(callable);
+  if (kind == CallKind::kDeferred) {
+    ledger.defer(callable, std::move(arguments));
+    return nb::none();
+  }
+  if (!arguments.has_keywords()) arguments.keywords.reset();
+  const nb::object positional = tuple_of(arguments.positional);
+  inspect(positional, Depth::kArgument);
+  if (arguments.keywords) inspect(arguments.keywords, Depth::kArgument);
+  if (kind == CallKind::kQuery) return ledger.query(callable, arguments);
+  if (kind == CallKind::kPure) return call_natively(callable, arguments);
+  ++traced_calls_;
+  return tracer.call(callable, positional, arguments.keywords);
+}
+
+nb::object Interpreter::call_method(nb::handle method, nb::handle self, Arguments arguments) {
+  if (PyType_HasFeature(Py_TYPE(method.ptr()), Py_TPFLAGS_METHOD_DESCRIPTOR) != 0) {
+    return call(method, with_self(self, std::move(arguments)));
+  }
+  return call(bind(method, self, as_handle(class_of(self))), std::move(arguments));
+}
+
+nb::object Interpreter::call_helper(const char* name, Arguments arguments) {
+  const nb::object helper = helpers().attr(name);
+  ledger.anchor(helper);
+  return call_function(helper, std::move(arguments));
+}
+
+nb::object Interpreter::function_field(nb::handle function, nb::handle name) {
+  return ledger.field(function, _PyType_Lookup(&PyFunction_Type, name.ptr()));
+}
+
+nb::object Interpreter::read_cell(nb::handle cell) {
+  try {
+    if (ledger.has_source(cell)) ledger.field(cell, _PyType_Lookup(&PyCell_Type, "cell_contents"_id.ptr()));
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_ValueError)) throw;
+  }
+  return nb::borrow(PyCell_GET(cell.ptr()));
+}
+
+void Interpreter::write_cell(nb::handle cell, nb::handle value) {
+  ledger.store_field(cell, _PyType_Lookup(&PyCell_Type, "cell_contents"_id.ptr()), value);
+}
+
+void Interpreter::bind_arguments(Frame& frame, const Arguments& arguments) {
+  const auto* code = reinterpret_cast<PyCodeObject*>(frame.code_object.ptr());
+  const auto mismatch = [&] {
+    function_field(frame.function, "__defaults__"_id);
+    call_natively(frame.function, arguments);  // CPython words the error, before any of the body runs.
+    FULMEN_FAIL("CPython accepted arguments that the interpreter rejected");
+  };
+  const size_t positional_count = code->co_argcount;
+  const size_t named_count = positional_count + code->co_kwonlyargcount;
+  const size_t given = std::min(arguments.size(), positional_count);
+  std::copy_n(arguments.positional.begin(), given, frame.locals.begin());
+  size_t next = named_count;
+  if ((code->co_flags & CO_VARARGS) != 0) {
+    frame.locals[next++] = tuple_of(std::span(arguments.positional).subspan(given));
+  } else if (given < arguments.size()) {
+    mismatch();
+  }
+  const nb::object extra = (code->co_flags & CO_VARKEYWORDS) != 0 ? frame.locals[next] = nb::dict() : nb::object();
+  if (arguments.keywords) {
+    for (const auto [name, value] : nb::borrow<nb::dict>(arguments.keywords)) {
+      if (!PyUnicode_Check(name.ptr())) mismatch();
+      const int index = parameter_index(code, name);
+      if (index < 0 ? !extra : frame.locals[index].is_valid()) mismatch();
+      if (index < 0) {
+        dict_store(extra, name, value);
+      } else {
+        frame.locals[index] = nb::borrow(value);
+      }
+    }
+  }
+  for (size_t i = given; i < named_count; ++i) {
+    if (frame.locals[i]) continue;
+    const nb::object defaults =
+        function_field(frame.function, i < positional_count ? "__defaults__"_id : "__kwdefaults__"_id);
+    if (defaults.is_none()) mismatch();
+    if (i >= positional_count) {
+      frame.locals[i] = ledger.dict_item(defaults, elements(code->co_localsplusnames)[i]);
+    } else if (positional_count - i <= elements(defaults).size()) {
+      frame.locals[i] = nb::borrow(elements(defaults)[elements(defaults).size() - (positional_count - i)]);
+    }
+    if (!frame.locals[i]) mismatch();
+  }
+}
+
+nb::object Interpreter::call_function(nb::handle function, Arguments arguments, nb::handle names) {
+  Frame frame{.function = nb::borrow(function),
+              .code_object = function_field(function, "__code__"_id),
+              .globals = function_field(function, "__globals__"_id),
+              .names = nb::borrow(names)};
+  const auto* code = reinterpret_cast<PyCodeObject*>(frame.code_object.ptr());
+  if ((code->co_flags & (CO_COROUTINE | CO_ASYNC_GENERATOR)) != 0) {
+    throw Unsupported(cat(describe(function), " is an async function"));
+  }
+  frame.code = &decode(frame.code_object, frame.globals);
+  frame.locals.resize(elements(frame.code->local_names).size());
+  frame.stack.reserve(code->co_stacksize + 2);
+  bind_arguments(frame, arguments);
+  arguments = {};
+  if (code->co_nfreevars > 0) {
+    const nb::object closure = function_field(function, "__closure__"_id);
+    std::ranges::transform(elements(closure), frame.locals.end() - code->co_nfreevars,
+                           [](PyObject* cell) { return nb::borrow(cell); });
+  }
+  return (code->co_flags & CO_GENERATOR) != 0 ? make_generator(std::move(frame)) : evaluate(frame);
+}
+
+nb::object Interpreter::instantiate(nb::handle type, Arguments arguments) {
+  if (as_type(type)->tp_new == nullptr) return call_natively(type, {});  // Raises TypeError.
+  if (is_python_class(as_type(type)) && ledger.type_attribute(as_type(type), "__del__"_id)) {
+    const nb::handle finalizer = _PyType_Lookup(as_type(type), "__del__"_id.ptr());
+    if (PyFunction_Check(finalizer.ptr()))
+      throw Unsupported(cat("the program creates a ", describe(type), ", which has a __del__ method"));
+  }
+  const auto copy = [&] {
+    return Arguments{arguments.positional,
+                     arguments.keywords ? checked(PyDict_Copy(arguments.keywords.ptr())) : nb::object()};
+  };
+  nb::object instance =
+      call(bind(ledger.type_attribute(as_type(type), "__new__"_id), {}, type), with_self(type, copy()));
+  if (PyType_IsSubtype(class_of(instance), as_type(type)) == 0) return instance;
+  const nb::object initializer = special(instance, "__init__"_id);
+  if (initializer.is(_PyType_Lookup(&PyBaseObject_Type, "__init__"_id.ptr()))) return instance;
+  const nb::object result = call_method(initializer, instance, std::move(arguments));
+  if (!result.is_none()) {
+    raise_error(PyExc_TypeError, cat("__init__() should return None, not '", class_of(result)->tp_name, "'"));
+  }
+  return instance;
+}
+
+}  // namespace fulmen::interpreter

@@ -1,0 +1,32 @@
+#include "interpreter/capture.h"
+
+#include "interpreter/interpreter.h"
+#include "interpreter/rebuild.h"
+
+namespace fulmen::interpreter {
+
+struct Capture::State : Interpreter {
+  using Interpreter::Interpreter;
+};
+
+Capture::Capture(TensorTracer& tracer, nb::dict lookasides) : state_(std::make_unique<State>(tracer, lookasides)) {}
+
+Capture::~Capture() = default;
+
+nb::object Capture::run(nb::handle callable, nb::handle args, nb::handle kwargs) {
+  return state_->run(callable, args, kwargs);
+}
+
+Prologue Capture::take_prologue() { return state_->ledger.take_prologue(); }
+
+Epilogue Capture::make_epilogue(nb::handle result) { return build_epilogue(state_->ledger, state_->tracer, result); }
+
+void Capture::roll_back() { state_->ledger.roll_back(); }
+
+Slot Capture::new_slot() { return state_->ledger.new_slot(); }
+
+Slot Capture::slot_count() const { return state_->ledger.slot_count(); }
+
+SourceLine Capture::user_line() const { return state_->user_line(); }
+
+}  // namespace fulmen::interpreter

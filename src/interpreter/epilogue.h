@@ -1,0 +1,48 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "torch/python.h"
+
+namespace fulmen::interpreter {
+
+// Repeats a trace's writes to Python objects, and builds its result.
+class Epilogue {
+ public:
+  nb::object run(Slots& slots) const;
+  std::string print() const;
+
+ private:
+  friend class Rebuilder;
+
+  enum class Place : uint8_t { kConstant, kSlot, kResult };
+  struct Input {
+    Place place = Place::kConstant;
+    uint32_t index = 0;  // Of a constant, a slot or an earlier action.
+  };
+
+  enum class Verb : uint8_t {
+    kTuple,
+    kList,
+    kDict,          // Empty.
+    kInstanceDict,  // (object)
+    kRefill,        // (container, contents...)
+    kStore,         // (dict, key, value)
+    kDelete,        // (dict, key)
+    kCall,          // (callable, arguments...)
+    kCallKeywords,  // (callable, tuple, dict)
+  };
+  struct Action {
+    Verb verb;
+    std::vector<Input> inputs;
+  };
+
+  std::string input_text(Input input) const;
+
+  std::vector<nb::object> constants_;
+  std::vector<Action> actions_;
+  Input result_;
+};
+
+}  // namespace fulmen::interpreter

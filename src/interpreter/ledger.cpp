@@ -1,0 +1,236 @@
+// Sources and identities.
+#include "interpreter/ledger.h"
+
+#include <unordered_set>
+
+#include "base/error.h"
+#include "interpreter/capture.h"
+
+namespace fulmen::interpreter {
+namespace {
+
+constexpr size_t kMaxPathLength = 200;
+constexpr size_t kMaxSlots = 2'000'000;
+
+// Holds weakly whatever could keep the user's objects alive.
+void expect(Step& step, Check check, nb::handle object) {
+  const bool is_static =
+      PyType_Check(object.ptr()) ? !is_python_class(as_type(object)) : PyCFunction_Check(object.ptr());
+  step.check = check;
+  step.weak = !is_static && PyType_SUPPORTS_WEAKREFS(Py_TYPE(object.ptr())) != 0;
+  step.expected = step.weak ? checked(PyWeakref_NewRef(object.ptr(), nullptr)) : nb::borrow(object);
+}
+
+// Made afresh by each expression that yields it, so only its parts have an identity worth guarding.
+bool is_transparent(nb::handle object) {
+  return PyTuple_CheckExact(object.ptr()) || PyMethod_Check(object.ptr()) || PySlice_Check(object.ptr()) ||
+         (PyTuple_Check(object.ptr()) && !has_instance_dict(Py_TYPE(object.ptr())));
+}
+
+}  // namespace
+
+nb::object call_natively(nb::handle callable, const Arguments& arguments) {
+  return checked(PyObject_Call(callable.ptr(), tuple_of(arguments.positional).ptr(), arguments.keywords.ptr()));
+}
+
+Ledger::Ledger(TensorTracer& tracer, std::function<SourceLine()> current_line)
+    : tracer_(tracer),
+      current_line_(std::move(current_line)),
+      paths_(std::make_shared<std::vector<std::string>>(kKwargsSlot + 1)) {
+  prologue_.paths_ = paths_;
+}
+
+void Ledger::add_inputs(nb::handle callable, nb::handle args, nb::handle kwargs,
+                        std::vector<std::string> argument_names) {
+  argument_names_ = std::move(argument_names);
+  track({.from = kCallableSlot}, callable, nullptr);
+  track({.from = kArgsSlot}, args, nullptr);
+  track({.from = kKwargsSlot}, kwargs, nullptr);
+  read_contents(kwargs);
+}
+
+Slot Ledger::new_slot() {
+  if (paths_->size() >= kMaxSlots) throw Unsupported(cat("the program reads more than ", kMaxSlots, " objects"));
+  paths_->emplace_back();
+  return paths_->size() - 1;
+}
+
+Ledger::Source* Ledger::find(nb::handle object) {
+  const auto found = sources_.find(object.ptr());
+  return found == sources_.end() ? nullptr : &found->second;
+}
+
+Ledger::Source& Ledger::add_source(nb::handle object, Slot slot, std::string name) {
+  Source& source = sources_[object.ptr()] = {.object = nb::borrow(object), .slot = slot, .name = std::move(name)};
+  source_order_.push_back(&source);
+  return source;
+}
+
+Slot Ledger::anchor(nb::handle object) {
+  if (const Source* source = find(object)) return source->slot;
+  Step step{.load = Load::kConstant, .to = new_slot(), .key = nb::borrow(object)};
+  if (PyType_Check(object.ptr()) && is_python_class(as_type(object))) {
+    step.load = Load::kWeakConstant;
+    step.key = checked(PyWeakref_NewRef(object.ptr(), nullptr));
+  }
+  add_source(object, step.to, "").pinned = true;
+  const Slot slot = step.to;
+  emit(std::move(step));
+  return slot;
+}
+
+void Ledger::emit(Step step) {
+  if (step.to != kNoSlot) {
+    std::string path = prologue_.load_text(step, true);
+    if (path.size() > kMaxPathLength) {
+      const size_t cut = path.find_first_of(".[", path.size() - kMaxPathLength / 2);
+      path = cut == std::string::npos ? slot_variable(step.to) : cat("(...)", path.substr(cut));
+    }
+    const bool is_argument = step.load == Load::kItem && step.from == kArgsSlot && step.index < argument_names_.size();
+    (*paths_)[step.to] = is_argument ? argument_names_[step.index] : path;
+  }
+  prologue_.steps_.push_back(std::move(step));
+  prologue_.lines_.push_back(current_line_());
+}
+
+std::string Ledger::name_for(const Step& step, nb::handle object, const Source* parent) const {
+  if (parent == nullptr) return step.from == kCallableSlot ? "t" : "";
+  std::string part;
+  if (step.load == Load::kItem) {
+    if (parent->slot == kArgsSlot) {
+      return step.index < argument_names_.size() ? argument_names_[step.index] : cat("arg", step.index);
+    }
+    part = cat(step.index);
+  } else if (step.load == Load::kDictItem && step.key && PyUnicode_Check(step.key.ptr())) {
+    part = text_of(step.key);
+    // A private dict, such as a module's table of parameters, is plumbing.
+    if (part.starts_with("_") && PyDict_Check(object.ptr())) part.clear();
+  }
+  if (part.empty() || parent->name.size() > kMaxPathLength) return parent->name;
+  return parent->name.empty() ? part : cat(parent->name, "_", part);
+}
+
+// Completes a step that loads `object` with the check that suits it.
+void Ledger::track(Step step, nb::handle object, const Source* parent) {
+  if (!object) {
+    step.check = Check::kAbsent;
+    return emit(std::move(step));
+  }
+  if (is_value(object)) {
+    step.check = Check::kValue;
+    step.expected = nb::borrow(object);
+    return emit(std::move(step));
+  }
+  const Source* earlier = find(object);
+  const bool singleton = is_singleton(object);
+  if (singleton) {
+    expect(step, Check::kIdentity, object);
+    if (earlier != nullptr || PyCallable_Check(object.ptr()) != 0) return emit(std::move(step));
+  } else if (earlier != nullptr && !is_transparent(object)) {
+    step.check = Check::kSame;
+    step.other = earlier->slot;
+    return emit(std::move(step));
+  } else {
+    expect(step, Check::kType, object.type());
+  }
+
+  const Slot slot = step.load == Load::kSlot ? step.from : (step.to = new_slot());
+  std::string name = name_for(step, object, parent);
+  emit(std::move(step));
+  if (earlier != nullptr) {
+    Source again{.object = nb::borrow(object), .slot = slot, .name = std::move(name)};
+    return track_parts(again);
+  }
+  Source& source = add_source(object, slot, std::move(name));
+  source.pinned = singleton;
+  identities_changed_ = true;
+  track_parts(source);
+}
+
+// Guards at once the parts of an object that C can read with no help from the interpreter.
+void Ledger::track_parts(Source& source) {
+  const nb::handle object = source.object;
+  PyObject* raw = object.ptr();
+  const auto track_fields = [&](std::initializer_list<nb::handle> names) {
+    for (const nb::handle name : names) {
+      const nb::handle descriptor = _PyType_Lookup(Py_TYPE(raw), name.ptr());
+      first_read(object, descriptor);
+      track({.load = Load::kField, .from = source.slot, .key = nb::borrow(descriptor)}, nb::getattr(object, name),
+            &source);
+    }
+  };
+  if (PyTuple_Check(raw)) {
+    track({.load = Load::kLength, .from = source.slot}, nb::int_(Py_SIZE(raw)), &source);
+    uint32_t index = 0;
+    for (PyObject* item : elements(object))
+      track({.load = Load::kItem, .from = source.slot, .index = index++}, item, &source);
+  } else if (PyMethod_Check(raw)) {
+    track_fields({"__func__"_id, "__self__"_id});
+  } else if (PySlice_Check(raw)) {
+    track_fields({"start"_id, "stop"_id, "step"_id});
+  } else if (PyCFunction_Check(raw) || has_type(object, _PyMethodWrapper_Type)) {
+    track_fields({"__qualname__"_id, "__self__"_id});
+  } else if (has_type(object, PyDictProxy_Type)) {
+    pin(object);
+    anchor(mapping_behind(object));
+  } else if (PyLong_Check(raw) || PyFloat_Check(raw) || PyUnicode_Check(raw) || PyBytes_Check(raw) ||
+             PyComplex_Check(raw)) {
+    pin(object);  // An instance of a subclass, such as a member of an IntEnum.
+  } else if (tracer_.is_tensor(object)) {
+    const std::string name = source.name.empty() ? "t" : identifier(source.name);
+    prologue_.tensors_.push_back(tracer_.adopt(object, source.slot, name));
+    emit({.check = Check::kTensor, .from = source.slot, .other = static_cast<uint32_t>(prologue_.tensors_.size() - 1)});
+    source.distinct = true;
+  }
+}
+
+void Ledger::pin(nb::handle object) {
+  Source* source = find(object);
+  if (source == nullptr || source->pinned) return;
+  source->pinned = true;
+  Step step{.from = source->slot};
+  expect(step, Check::kIdentity, object);
+  emit(std::move(step));
+}
+
+void Ledger::keep_distinct(nb::handle object) {
+  Source* source = find(object);
+  if (source == nullptr || source->distinct || is_singleton(object)) return;
+  source->distinct = identities_changed_ = true;
+}
+
+void Ledger::note_address(nb::handle object, nb::handle number) {
+  keep_distinct(object);
+  addresses_.emplace(PyLong_AsUnsignedLongLongMask(number.ptr()), nb::borrow(object));
+}
+
+bool Ledger::is_address(nb::handle number) const {
+  if (addresses_.empty()) return false;
+  if (PyTuple_Check(number.ptr())) {
+    return std::ranges::any_of(elements(number), [&](PyObject* item) { return is_address(item); });
+  }
+  return PyLong_CheckExact(number.ptr()) && addresses_.contains(PyLong_AsUnsignedLongLongMask(number.ptr()));
+}
+
+Prologue Ledger::take_prologue() {
+  if (std::exchange(identities_changed_, false)) {
+    // A written object must differ from every other that was read; only those of its class could be it.
+    std::unordered_set<PyTypeObject*> written_types;
+    for (const Source* source : source_order_) {
+      if (source->written) written_types.insert(Py_TYPE(source->object.ptr()));
+    }
+    for (const Source* source : source_order_) {
+      if (source->distinct) {
+        prologue_.distinct_.push_back(source->slot);
+      } else if (written_types.contains(Py_TYPE(source->object.ptr()))) {
+        prologue_.bystanders_.push_back(source->slot);
+      }
+    }
+    if (prologue_.distinct_.size() + prologue_.bystanders_.size() == 1) prologue_.distinct_.clear();
+  }
+  Prologue taken = std::exchange(prologue_, {});
+  prologue_.paths_ = paths_;
+  return taken;
+}
+
+}  // namespace fulmen::interpreter

@@ -1,0 +1,147 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <set>
+#include <unordered_map>
+
+#include "interpreter/objects.h"
+#include "interpreter/prologue.h"
+
+namespace fulmen::interpreter {
+
+struct Arguments {
+  std::vector<nb::object> positional;
+  nb::object keywords;  // A dict that nothing else refers to, or null.
+
+  size_t size() const { return positional.size(); }
+  nb::object& operator[](size_t i) { return positional[i]; }
+  bool has_keywords() const { return keywords && PyDict_GET_SIZE(keywords.ptr()) > 0; }
+};
+
+// A write that the epilogue repeats.
+struct Effect {
+  enum class Kind : uint8_t { kCancelled, kStore, kDelete, kRefill, kCall };
+  Kind kind;
+  nb::object target;  // A container, or the callable.
+  Arguments arguments;
+  nb::object result;  // Of a call, if the program may keep it.
+};
+
+// The record of what a trace read from, and wrote to, the objects that existed before it.
+//
+// Such an object has a source: the slot that the prologue loads it into. Every other object that the interpreter
+// holds is a constant or was made by the trace, and needs no guards. So whatever takes one object out of another
+// must come through here. Guards describe the state before the call, even after writes.
+class Ledger {
+ public:
+  Ledger(TensorTracer& tracer, std::function<SourceLine()> current_line);
+
+  // Sources.
+  void add_inputs(nb::handle callable, nb::handle args, nb::handle kwargs, std::vector<std::string> argument_names);
+  bool has_source(nb::handle object) const { return sources_.contains(object.ptr()); }
+  Slot anchor(nb::handle object);  // Its slot. An object with no source becomes a constant of the prologue.
+  Slot new_slot();
+  Slot slot_count() const { return paths_->size(); }
+  Prologue take_prologue();
+
+  // Identity.
+  void pin(nb::handle object);            // The source must give this very object.
+  void keep_distinct(nb::handle object);  // It must stay different from every other object so marked.
+  void note_address(nb::handle object, nb::handle number);
+  bool is_address(nb::handle number) const;
+  void note_new_class(nb::handle type) { new_classes_.emplace(type.ptr(), nb::borrow(type)); }
+  bool is_new_class(nb::handle type) const { return new_classes_.contains(type.ptr()); }
+
+  // Reads. A null result means that there is no such thing.
+  nb::object dict_item(nb::handle dict, nb::handle key);
+  bool contains(nb::handle dict_or_set, nb::handle key);
+  nb::object instance_dict(nb::handle object);
+  nb::object class_namespace(nb::handle type);
+  nb::object type_attribute(PyTypeObject* type, nb::handle name);
+  nb::object field(nb::handle object, nb::handle descriptor);  // Throws what the descriptor raises.
+  void read_length(nb::handle container);
+  void read_keys(nb::handle container);
+  void read_contents(nb::handle container);
+  void read_element(nb::handle list, Py_ssize_t index);
+  bool can_query(const Arguments& arguments) const;
+  nb::object query(nb::handle callable, const Arguments& arguments);
+
+  // Writes. A null value deletes.
+  void store_item(nb::handle dict, nb::handle key, nb::handle value);
+  void store_field(nb::handle object, nb::handle descriptor, nb::handle value);
+  void store_class_attribute(nb::handle type, nb::handle name, nb::handle value);
+  void append(nb::handle list, nb::handle value);
+  void begin_rewrite(nb::handle container);  // Brackets any other change to a container.
+  void end_rewrite(nb::handle container);
+  void defer(nb::handle callable, Arguments arguments);
+  nb::object get_context_variable(nb::handle variable, Arguments arguments);
+  nb::object set_context_variable(nb::handle variable, nb::handle value);
+  void reset_context_variable(nb::handle variable, nb::handle token);
+  void roll_back();
+
+  const std::vector<Effect>& effects() const { return effects_; }
+  nb::handle proxy_attributes(nb::handle proxy) const;  // A dict, or null.
+
+ private:
+  struct Source {
+    nb::object object;
+    Slot slot = kNoSlot;
+    std::string name;          // For the tensors found in it.
+    nb::object known_items;    // The set of keys whose values were guarded or written.
+    nb::object known_members;  // The set of keys whose presence was guarded.
+    nb::object original_keys;  // Its keys or elements before the first write.
+    nb::object last_stores;    // For each key, the index of the effect that stored to it last.
+    bool length_read = false;
+    bool keys_read = false;
+    bool contents_read = false;
+    bool pinned = false;
+    bool distinct = false;
+    bool written = false;
+    bool restorable = false;  // The undo log holds a full copy.
+  };
+
+  Source* find(nb::handle object);
+  Source& add_source(nb::handle object, Slot slot, std::string name);
+  void emit(Step step);
+  void track(Step step, nb::handle object, const Source* parent);
+  void track_parts(Source& source);
+  std::string name_for(const Step& step, nb::handle object, const Source* parent) const;
+  bool first_read(nb::handle object, nb::handle what) { return reads_.emplace(object.ptr(), what.ptr()).second; }
+  bool set_key(Step& step, nb::handle key);
+  void note_write(Source& source);
+  void save_copy(Source& source);
+  void add_call(nb::handle callable, Arguments arguments, nb::handle result = {});
+
+  TensorTracer& tracer_;
+  std::function<SourceLine()> current_line_;
+  std::unordered_map<PyObject*, Source> sources_;
+  std::vector<Source*> source_order_;
+  std::shared_ptr<std::vector<std::string>> paths_;
+  std::vector<std::string> argument_names_;
+  Prologue prologue_;
+  bool identities_changed_ = false;
+
+  std::set<std::pair<PyObject*, PyObject*>> reads_;
+  std::vector<nb::object> kept_;  // So that no address in `reads_` is used again.
+  std::unordered_map<PyObject*, std::vector<std::pair<nb::object, nb::object>>> queries_;
+  std::unordered_map<PyObject*, nb::object> new_classes_;
+  std::unordered_map<PyObject*, nb::object> proxy_attributes_;
+  std::map<uintptr_t, nb::object> addresses_;
+  nb::set written_class_attributes_;
+
+  std::vector<Effect> effects_;
+  std::vector<std::function<void()>> undo_;
+  std::unordered_map<PyObject*, std::vector<size_t>> context_writes_;  // Indices of effects, for each variable.
+  size_t last_deferred_ = 0;                                           // One past the index of that effect.
+};
+
+// Calls C or Python with no interpretation.
+nb::object call_natively(nb::handle callable, const Arguments& arguments);
+
+template <class... Objects>
+Arguments arguments_of(const Objects&... objects) {
+  return {{nb::borrow(nb::handle(objects))...}, {}};
+}
+
+}  // namespace fulmen::interpreter

@@ -1,0 +1,156 @@
+// Models of the standard library's C code, and of the calls that wait for the epilogue.
+#include "base/error.h"
+#include "interpreter/natives.h"
+
+namespace fulmen::interpreter {
+namespace {
+
+constexpr size_t kAny = ~size_t{0};
+
+std::unordered_map<PyObject*, int>& in_place_operators() {
+  static std::unordered_map<PyObject*, int> numbers;
+  return numbers;
+}
+
+nb::object defer(Interpreter& in, nb::handle callable, Arguments& a) {
+  in.ledger.defer(callable, std::move(a));
+  return nb::none();
+}
+
+nb::object query(Interpreter& in, nb::handle callable, Arguments& a) { return in.ledger.query(callable, a); }
+
+nb::object query_if_existing(Interpreter& in, nb::handle callable, Arguments& a) {
+  return in.ledger.has_source(a[0]) ? in.ledger.query(callable, a) : call_natively(callable, a);
+}
+
+// A class can be registered with an abstract base later on, but never unregistered.
+nb::object abstract_subclass_check(Interpreter& in, nb::handle callable, Arguments& a) {
+  nb::object answer = call_natively(callable, a);
+  if (!answer.is(Py_True) && in.ledger.can_query(a)) in.ledger.query(callable, a);
+  return answer;
+}
+
+nb::object abstract_instance_check(Interpreter& in, nb::handle /*callable*/, Arguments& a) {
+  const auto derives = [&](nb::handle type) { return in.is_subclass(type, a[0]); };
+  const nb::object claimed = in.get_attribute(a[1], "__class__"_id);
+  return boolean(derives(claimed) || (!claimed.is(in.visible_type(a[1])) && derives(in.visible_type(a[1]))));
+}
+
+// A cached function runs for real, once, and the prologue asks its cache again. That is what eager does too.
+nb::object call_cached(Interpreter& in, nb::handle /*callable*/, Arguments& a) {
+  const nb::object cache = a[0];
+  a.positional.erase(a.positional.begin());
+  const bool sees_tensors = in.inspect(tuple_of(a.positional), Depth::kCompare).tensor ||
+                            (a.keywords && in.inspect(a.keywords, Depth::kCompare).tensor);
+  const bool caches = !nb::object(nb::object(cache.attr("cache_info")())[2]).equal(nb::int_(0));
+  if (in.ledger.has_source(cache) && caches && !sees_tensors && in.ledger.can_query(a))
+    return in.ledger.query(cache, a);
+  return in.call(in.get_attribute(cache, "__wrapped__"_id), std::move(a));
+}
+
+nb::object new_partial(Interpreter& in, nb::handle callable, Arguments& a) {
+  // A partial of a partial is flattened.
+  if (a.size() > 1 && PyObject_TypeCheck(a[1].ptr(), as_type(PyCFunction_GET_SELF(callable.ptr())))) {
+    for (const nb::handle name : {"func"_id, "args"_id, "keywords"_id})
+      in.ledger.read_contents(in.get_attribute(a[1], name));
+  }
+  return call_natively(callable, a);
+}
+
+nb::object new_weak_reference(Interpreter& in, nb::handle callable, Arguments& a) {
+  if (a.size() > 2 && !a[2].is_none()) throw Unsupported("the program creates a weak reference with a callback");
+  if (in.tracer.is_proxy(a[1])) throw Unsupported("the program creates a weak reference to a tensor that it computed");
+  return call_natively(callable, a);
+}
+
+nb::object import(Interpreter& in, nb::handle /*callable*/, Arguments& a) {
+  const nb::handle from_list = argument(a, 3, "fromlist"_id);
+  const nb::handle level = argument(a, 4, "level"_id);
+  return in.import_module(a[0], argument(a, 1, "globals"_id), from_list ? tuple_of(in.collect(from_list)) : nb::tuple(),
+                          level ? nb::cast<int>(level) : 0);
+}
+
+nb::object import_by_name(Interpreter& in, nb::handle callable, Arguments& a) {
+  in.inspect(tuple_of(a.positional), Depth::kCompare);
+  const nb::object name = find_object("importlib.util", "resolve_name")(
+      a[0], argument(a, 1, "package"_id) ? argument(a, 1, "package"_id) : nb::none());
+  if (!PyUnicode_Check(name.ptr())) return call_natively(callable, a);
+  return in.import_module(name, {}, nb::make_tuple("__name__"), 0);
+}
+
+nb::object exception_info(Interpreter& in, nb::handle /*callable*/, Arguments& /*a*/) {
+  const nb::object exception = in.handled_exception();
+  return nb::make_tuple(exception.is_none() ? nb::none() : exception.type(), exception, nb::none());
+}
+
+nb::object substitute(Interpreter& in, nb::handle callable, Arguments& a) {
+  return call_with_signature(in, callable, a, PyCallable_Check(a[1].ptr()) != 0 ? "-fd" : "-d");
+}
+
+// A compiled call could not hold the lock around the same work.
+nb::object refuse_lock(Interpreter& /*in*/, nb::handle /*callable*/, Arguments& /*a*/) {
+  throw Unsupported("the program takes a lock");
+}
+
+nb::object refuse_random(Interpreter& /*in*/, nb::handle /*callable*/, Arguments& /*a*/) {
+  throw Unsupported("the program uses Python's random numbers, which differ from call to call");
+}
+
+}  // namespace
+
+// clang-format off
+void declare_library_models() {
+  using In = Interpreter;
+  using A = Arguments;
+  using H = nb::handle;
+  const auto model = [](const char* module, const char* owner, const char* names, size_t min, size_t max, Model function) {
+    declare(module, owner, names, {{}, function, min, max});
+  };
+
+  model("logging", "Logger", "debug info warning warn error critical log", 0, kAny, defer);
+  model("logging", "", "debug info warning warn error critical log", 0, kAny, defer);
+  model("warnings", "", "warn warn_explicit _filters_mutated", 0, kAny, defer);
+  model("posix", "", "putenv unsetenv", 0, kAny, defer);
+  model("logging", "Logger", "isEnabledFor getEffectiveLevel", 0, kAny, query);
+  model("logging", "", "getLogger", 0, kAny, query);
+  model("_thread", "", "get_ident", 0, 0, query);
+  model("posix", "", "getpid cpu_count", 0, 0, query);
+  model("sys", "", "getrecursionlimit", 0, 0, query);
+  model("abc", "", "get_cache_token", 0, 0, query);
+  model("re", "", "_compile", 2, 2, [](In& in, H f, A& a) {
+    in.inspect(tuple_of(a.positional), Depth::kCompare);
+    return call_natively(f, a);
+  });
+  model("re", "Pattern", "sub subn", 2, 4, substitute);
+
+  model("abc", "ABCMeta", "__instancecheck__", 2, 2, abstract_instance_check);
+  model("_abc", "", "_abc_subclasscheck", 2, 2, abstract_subclass_check);
+  model("functools", "_lru_cache_wrapper", "__call__", 1, kAny, call_cached);
+  model("functools", "partial", "__new__", 1, kAny, new_partial);
+  model("weakref", "ref", "__new__", 2, 3, new_weak_reference);
+  model("fulmen._lookasides", "", "getter_arguments", 1, 1, query_if_existing);
+  int operation = kFirstInPlaceOperator;
+  for (const char* name : {"iadd", "iand", "ifloordiv", "ilshift", "imatmul", "imul", "imod", "ior", "ipow", "irshift", "isub", "itruediv", "ixor"}) {
+    in_place_operators()[find_object("operator", name).ptr()] = operation++;
+    model("operator", "", name, 2, 2, [](In& in, H f, A& a) { return in.binary(in_place_operators().at(f.ptr()), a[0], a[1]); });
+  }
+  model("weakref", "ref", "__call__", 1, 1, query_if_existing);
+
+  model("contextvars", "ContextVar", "get", 1, 2, [](In& in, H, A& a) { return in.ledger.get_context_variable(a[0], a); });
+  model("contextvars", "ContextVar", "set", 2, 2, [](In& in, H, A& a) { return in.ledger.set_context_variable(a[0], a[1]); });
+  model("contextvars", "ContextVar", "reset", 2, 2, [](In& in, H, A& a) -> nb::object {
+    in.ledger.reset_context_variable(a[0], a[1]);
+    return nb::none();
+  });
+
+  model("builtins", "", "__import__", 1, 5, import);
+  model("importlib", "", "import_module", 1, 2, import_by_name);
+  model("sys", "", "exc_info", 0, 0, exception_info);
+  model("sys", "", "exception", 0, 0, [](In& in, H, A&) { return in.handled_exception(); });
+
+  for (const char* owner : {"LockType", "RLock"}) model("_thread", owner, "__enter__ acquire", 0, kAny, refuse_lock);
+  model("_random", "Random", "__new__ random getrandbits seed getstate setstate", 0, kAny, refuse_random);
+}
+// clang-format on
+
+}  // namespace fulmen::interpreter

@@ -1,0 +1,106 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/source_line.h"
+#include "interpreter/tensor_tracer.h"
+
+namespace fulmen::interpreter {
+
+inline constexpr Slot kNoSlot = ~Slot{0};
+
+struct GuardFailure {
+  std::string reason;
+  SourceLine line;
+};
+
+// Where a step finds its object, given the one in slot `from`.
+enum class Load : uint8_t {
+  kSlot,           // That object itself.
+  kConstant,       // `key`.
+  kWeakConstant,   // What the weak reference `key` refers to.
+  kDictItem,       // At `key`, or at the key in slot `index` if `key` is null.
+  kContains,       // Whether a dict or set has that key.
+  kInstanceDict,   // Its `__dict__`.
+  kTypeAttribute,  // What a class or its bases define under the name `key`.
+  kTypeDict,       // A class's own namespace.
+  kItem,           // Element `index` of a tuple or list.
+  kField,          // What the C descriptor `key` gives.
+  kLength,
+  kKeys,   // A container's keys or elements, as a tuple.
+  kQuery,  // The result of query number `index`.
+};
+
+// What must be true of that object.
+enum class Check : uint8_t {
+  kPresent,
+  kAbsent,
+  kValue,     // It is the same value as `expected`.
+  kIdentity,  // It is `expected`.
+  kType,      // Its class is `expected`.
+  kSame,      // It is the object in slot `other`.
+  kTensor,    // It passes tensor guard number `other`.
+};
+
+struct Step {
+  Load load = Load::kSlot;
+  Check check = Check::kPresent;
+  bool weak = false;  // `expected` is a weak reference to the object meant.
+  Slot from = kNoSlot;
+  Slot to = kNoSlot;
+  uint32_t index = 0;
+  uint32_t other = 0;
+  nb::object key;
+  nb::object expected;
+};
+
+// A constant, or the object in a slot if `constant` is null.
+struct Operand {
+  nb::object constant;
+  Slot slot = kNoSlot;
+};
+
+struct Query {
+  std::vector<Operand> operands;  // The callable, then its arguments.
+  nb::object keyword_names;       // A tuple that names the last arguments, or null.
+};
+
+// Loads the state that a trace read into slots, and checks that the trace still applies to it.
+class Prologue {
+ public:
+  bool run(Slots& slots, GuardFailure* failure = nullptr) const;
+  std::string print() const;
+  size_t size() const { return steps_.size(); }
+
+ private:
+  friend class Ledger;
+
+  nb::object load(const Step& step, const Slots& slots) const;
+  bool passes(const Step& step, PyObject* object, const Slots& slots) const;
+  bool are_distinct(const Slots& slots, GuardFailure* failure) const;
+
+  // With `as_path`, slots are spelled as the program would reach them, not as variables.
+  std::string slot_text(Slot slot, bool as_path) const;
+  std::string load_text(const Step& step, bool as_path) const;
+  std::string failure_text(const Step& step, nb::handle found) const;
+
+  std::vector<Step> steps_;
+  std::vector<SourceLine> lines_;  // One for each step.
+  std::vector<Query> queries_;
+  std::vector<TensorGuard> tensors_;
+  std::vector<Slot> distinct_;    // No two of these may hold one object,
+  std::vector<Slot> bystanders_;  // and none of these may hold one of those.
+  std::shared_ptr<const std::vector<std::string>> paths_;
+};
+
+// The variable that stands for a slot in printed code.
+std::string slot_variable(Slot slot);
+
+// The object behind a weak reference, or None.
+inline PyObject* referent(nb::handle reference) {
+  return reinterpret_cast<PyWeakReference*>(reference.ptr())->wr_object;
+}
+
+}  // namespace fulmen::interpreter

@@ -1,0 +1,258 @@
+#include "interpreter/rebuild.h"
+
+#include "base/error.h"
+#include "interpreter/interpreter.h"
+
+namespace fulmen::interpreter {
+
+class Rebuilder {
+ public:
+  Rebuilder(Ledger& ledger, TensorTracer& tracer) : ledger_(ledger), tracer_(tracer) {}
+
+  Epilogue finish(nb::handle result) {
+    for (const Effect& effect : ledger_.effects()) repeat(effect);
+    epilogue_.result_ = build(result);
+    return std::move(epilogue_);
+  }
+
+ private:
+  using Input = Epilogue::Input;
+  using Inputs = std::vector<Input>;
+  using Place = Epilogue::Place;
+  using Verb = Epilogue::Verb;
+
+  Input add(Verb verb, Inputs inputs) {
+    epilogue_.actions_.push_back({verb, std::move(inputs)});
+    return {Place::kResult, static_cast<uint32_t>(epilogue_.actions_.size() - 1)};
+  }
+
+  Input constant(nb::handle object) {
+    epilogue_.constants_.push_back(nb::borrow(object));
+    return {Place::kConstant, static_cast<uint32_t>(epilogue_.constants_.size() - 1)};
+  }
+
+  Input remember(nb::handle object, Input input) {
+    built_.emplace(object.ptr(), std::pair(nb::borrow(object), input));
+    return input;
+  }
+
+  const Input* find(nb::handle object) const {
+    const auto found = built_.find(object.ptr());
+    return found == built_.end() ? nullptr : &found->second.second;
+  }
+
+  template <class Range>
+  Inputs build_all(const Range& objects, Inputs inputs = {}) {
+    for (const nb::handle object : objects) inputs.push_back(build(object));
+    return inputs;
+  }
+
+  // For an immutable object: building its parts may have built it, if one of them refers back to it.
+  Input add_once(nb::handle object, Verb verb, Inputs inputs) {
+    const Input* earlier = find(object);
+    return earlier != nullptr ? *earlier : remember(object, add(verb, std::move(inputs)));
+  }
+
+  Input construct(nb::handle object, std::initializer_list<nb::handle> callable_and_arguments) {
+    return add_once(object, Verb::kCall, build_all(callable_and_arguments));
+  }
+
+  void repeat(const Effect& effect) {
+    if (effect.kind == Effect::Kind::kCancelled) return;
+    const Input target = build(effect.target);
+    Inputs inputs = build_all(effect.arguments.positional, {target});
+    switch (effect.kind) {
+      case Effect::Kind::kStore:
+        add(Verb::kStore, std::move(inputs));
+        break;
+      case Effect::Kind::kDelete:
+        add(Verb::kDelete, std::move(inputs));
+        break;
+      case Effect::Kind::kRefill:
+        add(Verb::kRefill, std::move(inputs));
+        break;
+      default:
+        if (effect.arguments.has_keywords()) {
+          const Input positional = add(Verb::kTuple, {inputs.begin() + 1, inputs.end()});
+          add(Verb::kCallKeywords, {target, positional, build(effect.arguments.keywords)});
+        } else {
+          const Input result = add(Verb::kCall, std::move(inputs));
+          if (effect.result) remember(effect.result, result);
+        }
+    }
+  }
+
+  Input build(nb::handle object) {
+    if (const Input* earlier = find(object)) return *earlier;
+    if (ledger_.is_address(object)) throw Unsupported("the result of id() or hash() outlives the call");
+    if (is_value(object)) return remember(object, constant(object));
+    if (ledger_.is_new_class(object)) {
+      throw Unsupported(cat("the class ", describe(object), " is defined during the call and outlives it"));
+    }
+    if (ledger_.has_source(object) || (PyType_Check(object.ptr()) && is_python_class(as_type(object)))) {
+      return {Place::kSlot, ledger_.anchor(object)};
+    }
+    if (tracer_.is_tensor(object)) {
+      const Input tensor = remember(object, {Place::kSlot, tracer_.result_slot(object)});
+      fill_attributes(tensor, ledger_.proxy_attributes(object));
+      return tensor;
+    }
+    if (has_type(object, PyBaseObject_Type)) return construct(object, {object.type()});
+    if (is_singleton(object)) {
+      if (PyObject_CheckBuffer(object.ptr()) != 0) cannot_build(object);
+      return remember(object, constant(object));
+    }
+    check_stack();
+    return build_new(object);
+  }
+
+  Input build_new(nb::handle object) {
+    PyObject* raw = object.ptr();
+    if (PyTuple_CheckExact(raw)) return add_once(object, Verb::kTuple, build_all(elements(object)));
+    if (PyList_CheckExact(raw)) return fill(remember(object, add(Verb::kList, {})), object);
+    if (PyDict_CheckExact(raw)) return fill(remember(object, add(Verb::kDict, {})), object);
+    if (PyFunction_Check(raw)) return build_function(object);
+    if (PyMethod_Check(raw))
+      return construct(object, {object.type(), PyMethod_GET_FUNCTION(raw), PyMethod_GET_SELF(raw)});
+    if (has_type(object, PyDictProxy_Type)) return construct(object, {object.type(), mapping_behind(object)});
+    if (PyWeakref_CheckRefExact(raw) && referent(object) != Py_None)
+      return construct(object, {object.type(), referent(object)});
+    if (PySlice_Check(raw)) {
+      const auto* slice = reinterpret_cast<PySliceObject*>(raw);
+      return construct(object, {object.type(), slice->start, slice->stop, slice->step});
+    }
+    if (PyCFunction_Check(raw) || has_type(object, _PyMethodWrapper_Type)) {
+      Arguments self;
+      const nb::object descriptor = unbind(object, self);
+      if (self.size() != 1) cannot_build(object);
+      return construct(object, {nb::getattr(descriptor.type(), "__get__"_id), descriptor, self[0]});
+    }
+    if (PyCell_Check(raw)) {
+      const Input cell = construct(object, {object.type()});
+      if (PyCell_GET(raw) != nullptr) set_attribute(cell, "cell_contents"_id, PyCell_GET(raw));
+      return cell;
+    }
+    if (PyDictKeys_Check(raw) || PyDictValues_Check(raw) || PyDictItems_Check(raw)) {
+      const nb::object dict = nb::borrow(mapping_behind(nb::getattr(object, "mapping")));
+      const char* kind = PyDictKeys_Check(raw) ? "keys" : (PyDictValues_Check(raw) ? "values" : "items");
+      return construct(object, {as_handle(native_base(Py_TYPE(dict.ptr()))).attr(kind), dict});
+    }
+    return build_instance(object);
+  }
+
+  Input build_function(nb::handle object) {
+    const auto* function = reinterpret_cast<PyFunctionObject*>(object.ptr());
+    const nb::handle closure = function->func_closure != nullptr ? function->func_closure : Py_None;
+    Inputs inputs = build_all(std::initializer_list<nb::handle>{
+        object.type(), function->func_code, function->func_globals, function->func_name, Py_None, closure});
+    if (const Input* earlier = find(object)) return *earlier;
+    const Input made = remember(object, add(Verb::kCall, std::move(inputs)));
+    for (const nb::handle name :
+         {"__defaults__"_id, "__kwdefaults__"_id, "__qualname__"_id, "__module__"_id, "__doc__"_id}) {
+      const nb::object value = nb::getattr(object, name);
+      if (!value.is_none()) set_attribute(made, name, value);
+    }
+    if (function->func_annotations != nullptr)
+      set_attribute(made, "__annotations__"_id, object.attr("__annotations__"));
+#if PY_VERSION_HEX >= 0x030E0000
+    if (function->func_annotate != nullptr) set_attribute(made, "__annotate__"_id, function->func_annotate);
+#endif
+    fill_attributes(made, function->func_dict);
+    return made;
+  }
+
+  // Allocates through the C base, so that none of the program's constructors or hooks run again.
+  Input build_instance(nb::handle object) {
+    static const nb::handle partial = find_object("functools", "partial");
+    static const nb::handle simple_namespace = find_object("types", "SimpleNamespace");
+    PyObject* raw = object.ptr();
+    const nb::handle base = as_handle(native_base(Py_TYPE(raw)));
+    const auto field = [&](const char* name) { return base.attr(name).attr("__get__")(object); };
+    std::vector<nb::object> call{nb::getattr(base, "__new__"_id), nb::borrow(object.type())};
+    if (PyTuple_Check(raw)) {
+      call.push_back(checked(PyTuple_GetSlice(raw, 0, PY_SSIZE_T_MAX)));
+    } else if (PyFrozenSet_Check(raw)) {
+      call.push_back(container_keys(object));
+    } else if (PyLong_Check(raw) || PyFloat_Check(raw) || PyUnicode_Check(raw) || PyBytes_Check(raw)) {
+      call.push_back(base.attr("__getnewargs__")(object)[0]);
+    } else if (PyExceptionInstance_Check(raw)) {
+      for (const nb::handle argument : field("args")) call.push_back(nb::borrow(argument));
+    } else if (base.is(partial)) {
+      call.push_back(field("func"));
+    } else if (!is_container(object) && as_type(base) != &PyBaseObject_Type && !base.is(simple_namespace)) {
+      cannot_build(object);
+    }
+    Inputs inputs = build_all(call);
+    if (const Input* earlier = find(object)) return *earlier;
+    const Input made = remember(object, add(Verb::kCall, std::move(inputs)));
+
+    const auto call_method = [&](const char* name, const nb::object& arguments) {
+      add(Verb::kCall, build_all(elements(arguments), {constant(base.attr(name)), made}));
+    };
+    if (base.is(partial)) {
+      call_method("__setstate__",
+                  nb::make_tuple(nb::make_tuple(field("func"), field("args"), field("keywords"), nb::none())));
+    } else if (as_type(base) == deque_type()) {
+      call_method("__init__", nb::make_tuple(nb::tuple(), field("maxlen")));
+    } else if (PyExceptionInstance_Check(raw)) {
+      call_method("__init__", field("args"));
+      for (const nb::handle name : {"__cause__"_id, "__context__"_id, "__suppress_context__"_id}) {
+        set_attribute(made, name, nb::getattr(object, name));
+      }
+    }
+    if (has_instance_dict(Py_TYPE(raw))) share_or_fill_dict(made, checked(PyObject_GenericGetDict(raw, nullptr)));
+    fill_slots(made, object);
+    return is_container(object) && !PyFrozenSet_Check(raw) ? fill(made, object) : made;
+  }
+
+  void share_or_fill_dict(Input owner, nb::handle dict) {
+    if (find(dict) != nullptr || ledger_.has_source(dict)) return set_attribute(owner, "__dict__"_id, dict);
+    fill_attributes(owner, dict);
+  }
+
+  void fill_attributes(Input owner, nb::handle dict) {
+    if (dict && PyDict_GET_SIZE(dict.ptr()) > 0) fill(remember(dict, add(Verb::kInstanceDict, {owner})), dict);
+  }
+
+  // Copies `__slots__`, and the factory of a defaultdict.
+  void fill_slots(Input made, nb::handle object) {
+    for (const nb::handle base : elements(Py_TYPE(object.ptr())->tp_mro)) {
+      if (!is_python_class(as_type(base)) && !PyType_FastSubclass(as_type(base), Py_TPFLAGS_DICT_SUBCLASS)) continue;
+      for (const auto [name, descriptor] : nb::borrow<nb::dict>(type_dict(as_type(base)))) {
+        if (!has_type(descriptor, PyMemberDescr_Type) || PyDescr_TYPE(descriptor.ptr()) != as_type(base)) continue;
+        const nb::object value = nb::steal(PyMemberDescr_Type.tp_descr_get(descriptor.ptr(), object.ptr(), nullptr));
+        if (!value) {
+          PyErr_Clear();
+          continue;
+        }
+        add(Verb::kCall, {constant(descriptor.type().attr("__set__")), constant(descriptor), made, build(value)});
+      }
+    }
+  }
+
+  Input fill(Input container, nb::handle object) {
+    const nb::object contents = container_contents(object);
+    if (!elements(contents).empty()) add(Verb::kRefill, build_all(elements(contents), {container}));
+    return container;
+  }
+
+  void set_attribute(Input owner, nb::handle name, nb::handle value) {
+    static const nb::handle set = find_object("builtins", "object.__setattr__");
+    add(Verb::kCall, {constant(set), owner, constant(name), build(value)});
+  }
+
+  [[noreturn]] static void cannot_build(nb::handle object) {
+    throw Unsupported(cat("a ", Py_TYPE(object.ptr())->tp_name, " object made during the call outlives it"));
+  }
+
+  Ledger& ledger_;
+  TensorTracer& tracer_;
+  Epilogue epilogue_;
+  std::unordered_map<PyObject*, std::pair<nb::object, Input>> built_;
+};
+
+Epilogue build_epilogue(Ledger& ledger, TensorTracer& tracer, nb::handle result) {
+  return Rebuilder(ledger, tracer).finish(result);
+}
+
+}  // namespace fulmen::interpreter
