@@ -86,15 +86,18 @@ std::string constant_text(const Instruction& constant) {
   return cat("fm_float(", bits, ")");
 }
 
+std::string unrounded_text(const Instruction& instruction) {
+  const char* cast = !can_overflow(instruction) ? "" : instruction.dtype == DType::kI64 ? "(u64)" : "(u32)";
+  std::vector<std::string> operands;
+  operands.reserve(instruction.operands.size());
+  for (int operand : instruction.operands) operands.push_back(cast + fusion::value_name(operand));
+  return fill(instruction.op->scalar, operands);
+}
+
 std::string compute_text(const fusion::Program& program, const Instruction& instruction) {
   DType dtype = instruction.dtype;
   DType operand_type = program.instructions[instruction.operands.back()].dtype;
-  std::vector<std::string> operands;
-  for (int operand : instruction.operands) {
-    const char* cast = !can_overflow(instruction) ? "" : dtype == DType::kI64 ? "(u64)" : "(u32)";
-    operands.push_back(cast + fusion::value_name(operand));
-  }
-  std::string text = fill(instruction.op->scalar, operands);
+  std::string text = unrounded_text(instruction);
   if (is_half(dtype)) {
     bool is_exact = is_any(instruction.op, {&prims::kWhere, &prims::kNeg, &prims::kAbs});
     return is_exact ? text : cat("fm_round_", short_name(dtype), "(", text, ")");

@@ -17,6 +17,9 @@ std::string constant_text(const fusion::Instruction& constant);
 // The expression of a kCompute instruction.
 std::string compute_text(const fusion::Program& program, const fusion::Instruction& instruction);
 
+// The same, before a result of a half type is rounded.
+std::string unrounded_text(const fusion::Instruction& instruction);
+
 // For a kReduce or a kFold: the starting value, one step, and a function object that takes a step.
 std::string identity_text(const fusion::Instruction& reduction);
 std::string combine_text(const fusion::Instruction& reduction, const std::string& total, const std::string& element);

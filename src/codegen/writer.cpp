@@ -18,6 +18,7 @@ void Writer::close() {
 }
 
 void Writer::write_section(const Section& section) {
+  section_ = &section;
   std::vector<int> by_lane;
   for (int id : section.instructions) runs_by_lane(id) ? by_lane.push_back(id) : write_instruction(id);
   if (by_lane.empty()) return;
@@ -36,7 +37,9 @@ void Writer::write_section(const Section& section) {
 void Writer::declare_saved(const Section& section, int64_t steps) {
   for (int id : section.instructions) {
     if (!placement(id).is_saved || instruction(id).kind == Instruction::kReduce) continue;
-    line("alignas(16) ", value_type(instruction(id).dtype), " a", id, "[", steps * schedule_.lanes, "];");
+    // Compilers vectorise arrays of bytes more readily than arrays of bools.
+    DType dtype = instruction(id).dtype == DType::kBool ? DType::kU8 : instruction(id).dtype;
+    line("alignas(16) ", value_type(dtype), " a", id, "[", steps * schedule_.lanes, "];");
   }
 }
 
@@ -60,6 +63,8 @@ std::string Writer::element(int id) const {
   return cat("b", instruction(id).buffer, "[", index_text(placement(id).index), "]");
 }
 
+bool Writer::is_computed_here(int id) const { return std::ranges::binary_search(section_->instructions, id); }
+
 // A reduction takes in every lane, even if they are all alike.
 bool Writer::runs_by_lane(int id) const {
   Instruction::Kind kind = instruction(id).kind;
@@ -67,6 +72,8 @@ bool Writer::runs_by_lane(int id) const {
 }
 
 std::string Writer::saved_slot(int id) const { return placement(id).in_loop ? row_slot(id) : cat("a", id, "[l]"); }
+
+std::string Writer::compute(int id) const { return compute_text(program_, instruction(id)); }
 
 std::string Writer::expression(int id) {
   const Instruction& current = instruction(id);
@@ -83,7 +90,7 @@ std::string Writer::expression(int id) {
     case Instruction::kLoad:
       return from_memory(current.dtype, load(id));
     case Instruction::kCompute:
-      return compute_text(program_, current);
+      return compute(id);
     case Instruction::kCheck: {
       std::string is_outside = cat("(u64)", operand, " >= ", current.number, "u");
       write_fault(id, current.mask == kNone ? is_outside : cat(value_name(current.mask), " & (", is_outside, ")"));

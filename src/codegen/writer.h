@@ -44,6 +44,9 @@ class Writer {
   // An access to one element, with no regard for neighbours or masks.
   std::string element(int id) const;
 
+  // Whether the section being written computes this instruction itself.
+  bool is_computed_here(int id) const;
+
   std::string_view index_type() const { return schedule_.needs_wide_indices ? "i64" : "i32"; }
   const fusion::Instruction& instruction(int id) const { return program_.instructions[id]; }
   const fusion::Placement& placement(int id) const { return schedule_.placements[id]; }
@@ -54,6 +57,7 @@ class Writer {
   virtual void before_lanes(int id) = 0;
   virtual void after_lanes(int id) = 0;
 
+  virtual std::string compute(int id) const;
   virtual std::string load(int id) const = 0;
   virtual void write_store(int id, const std::string& value) = 0;
   virtual void write_accumulation(int id, const std::string& value) = 0;
@@ -69,6 +73,7 @@ class Writer {
   std::string expression(int id);
   void write_instruction(int id);
 
+  const fusion::Section* section_ = nullptr;
   size_t depth_ = 0;
 };
 

@@ -5,6 +5,7 @@
 
 #include "fusion/group.h"
 #include "fusion/split.h"
+#include "fusion/tile.h"
 #include "ops/prims.h"
 
 namespace fulmen::fusion {
@@ -35,6 +36,7 @@ OpRef make_fusion(const Graph& graph, Step& step, int number) {
   op.label = cat(op.result().device().is_cuda() ? "cuda" : "cpu", "_fusion", number);
   auto fusion = std::make_shared<Fusion>();
   fusion->program = std::move(step.lowered.program);
+  tile_transposed_loads(fusion->program);
   fusion->refusals = std::move(step.refusals);
   op.attachment = std::move(fusion);
   return std::make_shared<const Op>(std::move(op));

@@ -144,6 +144,16 @@ TEST_P(Kernels, FoldedRowsMatchTheReference) {
   EXPECT_TRUE(is_right(1e-5, layers::rms_norm_backward, kF32, device().is_cuda() ? 4096 : 512, 768));
 }
 
+TEST_P(Kernels, TiledTransposesMatchTheReference) {
+  for (const Shape& sizes : {Shape{256, 512}, Shape{3, 96, 14, 20}}) {
+    Sketch s(device());
+    Value x = ops::transpose(s.b, s.input(DType::kBF16, sizes), sizes.size() == 2 ? 0 : 1,
+                             static_cast<int>(sizes.size()) - 1);
+    s.output(s.input(DType::kBF16, x.sizes()) + x);
+    EXPECT_TRUE(s.matches_reference());
+  }
+}
+
 FULMEN_ON_EACH_DEVICE(Kernels);
 
 // On a GPU a bad index ends the context, as it does in eager.

@@ -145,6 +145,12 @@ class CpuWriter final : public Writer {
     line("total", id, " = ", combine_text(reduction, cat("total", id), part), ";");
   }
 
+  std::string compute(int id) const override {
+    const std::vector<int>& operands = instruction(id).operands;
+    bool is_blend = instruction(id).op == &prims::kWhere && placement(id).by_lane && !placement(operands[0]).by_lane;
+    return is_blend ? cat("fm_blend(", join(operands, ", ", value_name), ")") : Writer::compute(id);
+  }
+
   std::string load(int id) const override { return access(id); }
   void write_store(int id, const std::string& value) override { line(access(id), " = ", value, ";"); }
 

@@ -141,7 +141,9 @@ class CudaWriter final : public Writer {
       return;
     }
     line("#pragma unroll ", schedule_.lanes >= 4 ? 4 : 8);
-    open("for (", index_type(), " j = x; j < ", schedule_.reduced, "; j += ", layout_.row_threads, ")");
+    open("for (", index_type(), " k = x; k < ", schedule_.reduced, "; k += ", layout_.row_threads, ")");
+    // Each pass starts where the last one ended, since that part of the row is still in the cache.
+    line("const ", index_type(), " j = ", passes_++ % 2 == 0 ? "k" : cat(schedule_.reduced - 1, " - k"), ";");
   }
 
   bool is_vector(int id) const {
@@ -200,7 +202,12 @@ class CudaWriter final : public Writer {
   }
 
   void write_store(int id, const std::string& value) override {
-    is_vector(id) ? line("m", id, ".set(l, ", value, ");") : line(store_guard(id), element(id), " = ", value, ";");
+    if (!is_vector(id)) return line(store_guard(id), element(id), " = ", value, ";");
+    if (instruction(id).dtype != DType::kBF16) return line("m", id, ".set(l, ", value, ");");
+    // Packing rounds anyway, so the value is taken from before its own rounding where that is at hand.
+    int source = instruction(id).operands[0];
+    bool is_at_hand = instruction(source).kind == Instruction::kCompute && is_computed_here(source);
+    line("m", id, ".set_bf16(l, ", is_at_hand ? unrounded_text(instruction(source)) : value_name(source), ");");
   }
 
   void write_accumulation(int id, const std::string& value) override {
@@ -214,6 +221,7 @@ class CudaWriter final : public Writer {
   const CudaLayout& layout_;
   bool has_aligned_arguments_;
   std::vector<int> alignments_;
+  int passes_ = 0;
 };
 
 }  // namespace

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "fusion/graph.h"
+
 namespace fulmen::codegen {
 namespace {
 
@@ -24,6 +26,10 @@ constexpr int64_t kBusyThreads = 1 << 17;
 // Elements of a row that one thread handles: by preference, and at most if they are to stay in registers.
 constexpr int64_t kPreferredElements = 16;
 constexpr int64_t kMaxHeldElements = 32;
+
+constexpr int64_t kMaxRepeats = 4;
+constexpr int64_t kHeavyWorkPerByte = 4;
+constexpr int64_t kMaxRepeatedWork = 64;  // Beyond this, repeating only lengthens the compilation.
 
 int64_t next_power_of_two(int64_t number) { return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(number))); }
 
@@ -74,10 +80,10 @@ void lay_out_rows(const Program& program, CudaLayout& layout) {
   int64_t threads = divide_up(schedule.reduced, steps);
   // A row that one warp can hold needs no barriers.
   if (steps > 1 && program.reduced <= kWarp * kMaxHeldElements) threads = std::min(threads, kWarp);
-  if (threads > kMaxBlock / 2 && tasks * kMaxBlock > kBusyThreads &&
-      program.reduced <= kMaxBlock / 2 * kMaxHeldElements) {
-    threads = kMaxBlock / 2;
-  }
+  // With many rows, smaller blocks overlap one row's barriers with another's loads.
+  bool needs_full_block =
+      program.reduced > kMaxBlock / 2 * kMaxHeldElements && program.reduced <= kMaxBlock * kMaxHeldElements;
+  if (tasks * kMaxBlock > 4 * kBusyThreads && !needs_full_block) threads = std::min(threads, kMaxBlock / 2);
   layout.row_threads =
       threads <= kWarp ? next_power_of_two(threads) : std::min(kMaxBlock, divide_up(threads, kWarp) * kWarp);
   if (layout.row_threads <= kWarp) {
@@ -85,6 +91,20 @@ void lay_out_rows(const Program& program, CudaLayout& layout) {
         std::clamp(next_power_of_two(tasks), kWarp / layout.row_threads, kBlock / 2 / layout.row_threads);
   }
   layout.blocks = divide_up(tasks, layout.block_rows);
+}
+
+// A thread takes several vectors to keep the memory busy, if they are narrow or it computes for long on each.
+int64_t count_repeats(const Program& program, const Schedule& schedule) {
+  int64_t work = 0;
+  int64_t bytes = 0;
+  for (size_t id = 0; id < program.instructions.size(); ++id) {
+    const Instruction& instruction = program.instructions[id];
+    if (schedule.lanes > 1 && !schedule.placements[id].by_lane) continue;
+    if (instruction.op != nullptr) work += fusion::work_of(*instruction.op);
+    if (is_access(instruction)) bytes += item_size(instruction.dtype);
+  }
+  if (work >= kHeavyWorkPerByte * bytes && work <= kMaxRepeatedWork) return kMaxRepeats;
+  return std::clamp<int64_t>(kVectorBytes / (schedule.lanes * narrowest_item(program)), 1, kMaxRepeats);
 }
 
 void lay_out_columns(const Program& program, CudaLayout& layout) {
@@ -96,10 +116,7 @@ void lay_out_columns(const Program& program, CudaLayout& layout) {
     layout.row_threads *= 2;
   }
   layout.block_rows = std::max(min_rows, std::min(next_power_of_two(schedule.kept), kBlock / layout.row_threads));
-  // Narrow accesses need several in flight to keep the memory busy.
-  if (program.reduced == 1 && schedule.kept >= 8 * kBusyThreads) {
-    layout.repeats = std::clamp<int64_t>(kVectorBytes / (schedule.lanes * narrowest_item(program)), 1, 4);
-  }
+  if (program.reduced == 1 && schedule.kept >= 4 * kBusyThreads) layout.repeats = count_repeats(program, schedule);
   layout.blocks = divide_up(schedule.kept, layout.block_rows * layout.repeats);
 }
 

@@ -58,6 +58,13 @@ FM_BUILTIN(sqrt, sqrt)
 FM_BUILTIN2(copysign)
 template <class T> FM_INLINE T fm_rsqrt(T x) { return 1 / fm_sqrt(x); }
 
+// A selection in bits. Given a condition that all lanes share, GCC would branch and then fail to vectorise.
+template <class T> FM_INLINE T fm_blend(bool condition, T a, T b) { return b ^ ((a ^ b) & (T)-(i64)condition); }
+FM_INLINE float fm_blend(bool condition, float a, float b) { return fm_float(fm_blend(condition, fm_bits(a), fm_bits(b))); }
+FM_INLINE double fm_blend(bool condition, double a, double b) {
+  return fm_double(fm_blend(condition, __builtin_bit_cast(u64, a), __builtin_bit_cast(u64, b)));
+}
+
 #if defined(__AVX512F__)
 #define FM_VECTOR_BYTES 64
 #elif defined(__AVX__)

@@ -123,14 +123,18 @@ FM_INLINE float fm_log1p(float x) {
   return x == 0 ? x : result;
 }
 
-// Least-squares fits: of erf(x) / x - 1 in x^2 below 1, and of ln erfc(x) in x - 1 from there to 4.
+// Least-squares fits: of erf(x) / x - 1 in x^2 below 1, and of log2 erfc(x) in x - 1 from there to 4.
 FM_INLINE float fm_erf(float x) {
   float size = __builtin_fabsf(x);
   float near = fm_mad(size, fm_polynomial(size * size, 0.128379166f, -0.376126269f, 0.112835975f, -0.0268543288f,
                                           0.00518931194f, -0.000801885499f, 7.88249711e-05f), size);
   float beyond = (size > 4.0f ? 4.0f : size) - 1;
-  float far = 1 - fm_exp(fm_polynomial(beyond, -1.84960551f, -2.63896749f, -0.843107471f, -0.0415610414f,
-                                       0.0100398622f, -0.00200350912f, 0.000284487354f, -2.05727514e-05f));
+  float power = fm_polynomial(beyond, -2.66841671f, -3.80722346f, -1.21637479f, -0.0598169398f, 0.0141623677f,
+                              -0.00254645413f, 0.000242234886f);
+  float shifted = power + kShifter;
+  float rest = fm_polynomial(power - (shifted - kShifter), 1.0f, 0.693147181f, 0.240226507f, 0.0555041087f, 0.00961812911f,
+                             0.00133335581f, 0.000154035304f);
+  float far = fm_mad(-rest, fm_float((fm_bits(shifted) + 127) << 23), 1);
   return __builtin_copysignf(size < 1 ? near : far, x);
 }
 

@@ -17,16 +17,19 @@ FM_INLINE double fm_double(u64 bits) { return __longlong_as_double((i64)bits); }
 // A half is held as the float of the same value, and is rounded before it is packed.
 FM_INLINE float fm_unpack_bf16(u16 x) { return fm_float((u32)x << 16); }
 FM_INLINE u16 fm_pack_bf16(float x) { return (u16)(fm_bits(x) >> 16); }
-FM_INLINE float fm_round_bf16(float x) {
 #if __CUDA_ARCH__ >= 800
-  // A pair whose low half is zero is already the float.
+FM_INLINE u32 fm_pair_bf16(float low, float high) {
   u32 pair;
-  asm("cvt.rn.bf16x2.f32 %0, %1, 0f00000000;" : "=r"(pair) : "f"(x));
-  return fm_float(pair);
-#else
-  return fm_float(x != x ? 0x7FC00000 : (fm_bits(x) + 0x7FFF + (fm_bits(x) >> 16 & 1)) & 0xFFFF0000);
-#endif
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
 }
+FM_INLINE float fm_round_bf16(float x) { return fm_float(fm_pair_bf16(0, x)); }
+#else
+FM_INLINE float fm_round_bf16(float x) {
+  return fm_float(x != x ? 0x7FC00000 : (fm_bits(x) + 0x7FFF + (fm_bits(x) >> 16 & 1)) & 0xFFFF0000);
+}
+FM_INLINE u32 fm_pair_bf16(float low, float high) { return fm_bits(fm_round_bf16(high)) | fm_pack_bf16(fm_round_bf16(low)); }
+#endif
 
 FM_INLINE float fm_unpack_f16(u16 x) {
   float wide;
@@ -70,6 +73,7 @@ struct alignas(kAlignment) fm_vector {
   T items[kLanes];
   __device__ T get(int lane) const { return items[lane]; }
   __device__ void set(int lane, T item) { items[lane] = item; }
+  __device__ void set_bf16(int lane, float item) { items[lane] = fm_pack_bf16(fm_round_bf16(item)); }
 };
 template <class T, int kLanes, int kAlignment>
 struct alignas(kAlignment) fm_vector<T, kLanes, kAlignment, true> {
@@ -80,6 +84,11 @@ struct alignas(kAlignment) fm_vector<T, kLanes, kAlignment, true> {
   __device__ void set(int lane, T item) {
     u32 bits = ((u32)item & ((1u << kBits) - 1)) << lane % kPerWord * kBits;
     words[lane / kPerWord] = lane % kPerWord == 0 ? bits : words[lane / kPerWord] | bits;
+  }
+  // Rounds two floats with one instruction. The first waits in the word that they will share.
+  __device__ void set_bf16(int lane, float item) {
+    u32& word = words[lane / 2];
+    word = lane % 2 == 0 ? fm_bits(item) : fm_pair_bf16(fm_float(word), item);
   }
 };
 

@@ -44,6 +44,7 @@ const Command& flags() {
     "-fno-asynchronous-unwind-tables",
     "-w",
     "-pipe",
+    "-fno-builtin",
     "-fPIC",
     "-shared",
     "-nostdlib"
