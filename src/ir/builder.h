@@ -25,6 +25,7 @@ class Builder {
 
   SourceLine line;
   bool no_grad = false;
+  DType default_dtype = DType::kF32;
 
  private:
   Trace& trace_;

@@ -1,0 +1,170 @@
+#include <algorithm>
+
+#include "ops/aten/registry.h"
+
+namespace fulmen::ops {
+namespace {
+
+Value to_copy(Builder& b, const Args& args) {
+  const Value& x = args[0].tensor();
+  const Arg& dtype = args.keyword("dtype");
+  const Arg& device = args.keyword("device");
+  const Arg& layout = args.keyword("layout");
+  require(device.is_none() || device == Arg(x.device()));
+  require(layout.is_none() || layout.as<Foreign>().text == "torch.strided");
+  require(args.keyword("pin_memory") != Arg(true) && (dtype.is_none() || is_basic(dtype.as<DType>())));
+  return with_strides(b, dtype.is_none() ? x : convert(b, x, dtype.as<DType>()), strides_like(x.type(), args));
+}
+
+// `source` in the shape, dtype and layout of `x`. The gradient of `x` is zero, not absent.
+Value assigned(Builder& b, const Value& x, const Arg& source) {
+  require(source.is_tensor() ? source.tensor().device() == x.device() : fits(source, x.dtype()));
+  Value value = source.is_tensor() ? convert(b, source.tensor(), x.dtype()) : full_like(b, x, source);
+  return copy(b, broadcast(b, value, x.sizes()), preserved_strides(x.type()));
+}
+
+void assigned_derivative(Backward& d) {
+  d.give(d[0], [&] { return full_like(d.builder, d[0].tensor(), 0); });
+  d.give(d[1], [&] { return d.grad(); });
+}
+
+Value concatenate(Builder& b, Values parts, const Arg& axis) {
+  require(!parts.empty());
+  DType dtype = parts[0].dtype();
+  for (const Value& part : parts) {
+    require(part.device() == parts[0].device());
+    dtype = promote(dtype, part.dtype());
+  }
+  auto is_placeholder = [](const Value& part) { return part.sizes() == Shape{0}; };  // Allowed beside any shape.
+  require(!std::ranges::all_of(parts, is_placeholder));
+  const Value first = *std::ranges::find_if_not(parts, is_placeholder);
+  int dim = dimension(axis, first.rank());
+  Values filled;
+  Shape sizes = first.sizes();
+  for (const Value& part : parts) {
+    if (is_placeholder(part)) continue;
+    require(part.rank() == first.rank());
+    sizes[dim] = part.size(dim);
+    require(part.sizes() == sizes);
+    if (part.size(dim) != 0) filled.push_back(convert(b, part, dtype));
+  }
+  require(!filled.empty());
+  Value result = filled.size() == 1 ? filled[0] : b.emit_one(prims::kCat, {filled, dim});
+  Shape strides = suggested_strides(first.type(), result.sizes());
+  for (const Value& part : parts) {
+    if (suggested_strides(part.type(), result.sizes()) != strides) strides = contiguous_strides(result.sizes());
+  }
+  return with_strides(b, result, strides);
+}
+
+void cat_derivative(Backward& d) {
+  int dim = dimension(d.op.args.get(1, 0), d.result().rank());
+  Expr start = 0;
+  for (const Value& part : d[0].tensors()) {
+    Expr length = part.numel() == 0 && part.rank() == 1 ? 0 : part.size(dim);
+    d.give(part, [&] { return length == 0 ? full_like(d.builder, part, 0) : slice(d.builder, d.grad(), dim, start, length); });
+    start = start + length;
+  }
+}
+
+Value stack(Builder& b, const Args& args) {
+  Values parts = args[0].tensors();
+  require(!parts.empty());
+  int dim = dimension(args.get(1, 0), parts[0].rank() + 1);
+  const Shape sizes = parts[0].sizes();
+  for (Value& part : parts) {
+    require(part.sizes() == sizes && part.numel() != 0);
+    part = unsqueeze(b, part, {dim});
+  }
+  return concatenate(b, parts, dim);
+}
+
+Value pad(Builder& b, const Args& args) {
+  Value x = args[0].tensor();
+  Shape widths = args[1].shape();
+  Arg number = args.get(2, 0);
+  require(widths.size() % 2 == 0 && widths.size() <= 2 * x.sizes().size() && fits(number, x.dtype()));
+  require(std::ranges::any_of(widths, [](const Expr& width) { return width > 0; }));
+  for (size_t pair = 0; pair < widths.size(); pair += 2) {
+    int dim = x.rank() - 1 - static_cast<int>(pair / 2);
+    Shape sizes = x.sizes();
+    sizes[dim] = sizes[dim] + widths[pair] + widths[pair + 1];
+    Expr cut_before = std::max(0 - widths[pair], Expr(0));
+    Expr kept = x.size(dim) - cut_before - std::max(0 - widths[pair + 1], Expr(0));
+    require(kept > 0);
+    x = slice(b, x, dim, cut_before, kept);
+    if (kept == sizes[dim]) continue;
+    Value border = full(b, sizes, number, x.dtype(), x.device());
+    x = b.emit_one(prims::kUpdateSlice, {border, x, dim, widths[pair] + cut_before, 1});
+  }
+  return with_strides(b, x, suggested_strides(args[0].tensor().type(), x.sizes()));
+}
+
+Value repeat(Builder& b, const Args& args) {
+  Shape counts = args[1].shape();
+  int added = static_cast<int>(counts.size()) - args[0].tensor().rank();
+  require(added >= 0);
+  Value x = unsqueeze(b, args[0].tensor(), all_dims(added));
+  Dims new_dims;
+  Shape tiled;
+  Shape sizes;
+  for (int dim = 0; dim < x.rank(); ++dim) {
+    new_dims.push_back(2 * dim);
+    tiled.insert(tiled.end(), {counts[dim], x.size(dim)});
+    sizes.push_back(counts[dim] * x.size(dim));
+  }
+  return with_strides(b, reshape(b, broadcast(b, unsqueeze(b, x, new_dims), tiled), sizes), contiguous_strides(sizes));
+}
+
+Value flip(Builder& b, const Args& args) {
+  Value x = args[0].tensor();
+  require(!args[1].dims().empty() && x.numel() != 0);
+  for (int dim : dimensions(args[1], x.rank())) {
+    Value reversed = apply(b, prims::kSub, {x.size(dim) - 1, positions(b, x.sizes(), dim, x.device())});
+    x = b.emit_one(prims::kGather, {x, dim, reversed});
+  }
+  return with_strides(b, x, preserved_strides(args[0].tensor().type()));
+}
+
+void flip_derivative(Backward& d) {
+  d.give(d[0], [&] { return flip(d.builder, {d.grad(), d[1]}); });
+}
+
+Rule triangle(const OpInfo& keeps) {
+  return [&keeps](Builder& b, const Args& args) {
+    const Value& x = args[0].tensor();
+    require(x.rank() >= 2);
+    Term row{b, positions(b, x.sizes(), x.rank() - 2, x.device())};
+    Term diagonal = row.of(positions(b, x.sizes(), x.rank() - 1, x.device())) - row;
+    return with_strides(b, where(diagonal(keeps, args.get(1, 0)), x, 0), contiguous_strides(x.sizes()));
+  };
+}
+
+}  // namespace
+
+void define_copies(Registry& r) {
+  r.computed("clone _to_copy", to_copy);
+  r.computed(
+      "copy fill.Scalar", [](Builder& b, const Args& args) { return assigned(b, args[0].tensor(), args[1]); },
+      assigned_derivative);
+  r.computed(
+      "fill.Tensor",
+      [](Builder& b, const Args& args) {
+        require(args[1].tensor().rank() == 0);
+        return assigned(b, args[0].tensor(), args[1]);
+      },
+      assigned_derivative);
+  r.computed(
+      "zero", [](Builder& b, const Args& args) { return assigned(b, args[0].tensor(), 0); }, assigned_derivative);
+  r.computed(
+      "cat", [](Builder& b, const Args& args) { return concatenate(b, args[0].tensors(), args.get(1, 0)); },
+      cat_derivative);
+  r.computed("stack", stack);
+  r.computed("constant_pad_nd", pad);
+  r.computed("repeat", repeat);
+  r.computed("flip", flip, flip_derivative);
+  r.computed("tril", triangle(prims::kLe));
+  r.computed("triu", triangle(prims::kGe));
+}
+
+}  // namespace fulmen::ops

@@ -1,0 +1,100 @@
+#include <algorithm>
+
+#include "ops/aten/registry.h"
+
+namespace fulmen::ops {
+namespace {
+
+Term checked_index(Builder& b, const Value& index, const Expr& size, const char* error, bool wraps = false) {
+  require((index.dtype() == DType::kI64 || index.dtype() == DType::kI32) && size > 0);
+  Term wide = Term{b, index}.to(DType::kI64);
+  return wide.of(b.emit_one(prims::kCheckIndex, {wraps ? where(wide < 0, wide + size, wide) : wide, size, error}));
+}
+
+// Replaces dimension `dim` of `x` by the dimensions of `index`.
+Value take_along(Builder& b, const Value& x, int dim, const Value& index) {
+  Shape flat = x.sizes();
+  flat[dim] = index.numel();
+  Shape line(x.rank(), 1);
+  line[dim] = index.numel();
+  Value taken = b.emit_one(prims::kGather, {x, dim, broadcast(b, reshape(b, index, line), flat)});
+  Shape sizes = x.sizes();
+  sizes.insert(sizes.erase(sizes.begin() + dim), index.sizes().begin(), index.sizes().end());
+  return reshape(b, taken, sizes);
+}
+
+Value embedding(Builder& b, const Args& args) {
+  const Value& table = args[0].tensor();
+  require(table.rank() == 2 && args[4] != Arg(true));
+  return take_along(b, table, 0, checked_index(b, args[1].tensor(), table.size(0), "IndexError"));
+}
+
+void embedding_derivative(Backward& d) {
+  d.give(d[0], [&] {
+    const Args& args = d.op.args;
+    return d.builder.emit_one(aten("embedding_dense_backward"),
+                              {d.grad(), d[1], d[0].tensor().size(0), args.get(2, -1), args.get(3, false)});
+  });
+}
+
+TensorType embedding_gradient_type(const Args& args) {
+  const Value& grad = args[0].tensor();
+  require(grad.rank() > 0);
+  return contiguous_type(grad.dtype(), grad.device(), {args[2].as<Expr>(), grad.size(-1)});
+}
+
+Value index_select(Builder& b, const Args& args) {
+  const Value& x = args[0].tensor();
+  int dim = dimension(args[1], x.rank());
+  require(args[2].tensor().rank() == 1);
+  // Eager reports a bad index differently along the first dimension.
+  return take_along(b, x, dim, checked_index(b, args[2].tensor(), x.size(dim), dim == 0 ? "IndexError" : "RuntimeError"));
+}
+
+Value gather(Builder& b, const Args& args) {
+  Value x = args[0].tensor();
+  const Value& index = args[2].tensor();
+  int dim = dimension(args[1], x.rank());
+  require(index.rank() == x.rank() && args.keyword("sparse_grad") != Arg(true));
+  for (int other = 0; other < x.rank(); ++other) {
+    if (other == dim) continue;
+    require(index.size(other) <= x.size(other));
+    x = slice(b, x, other, 0, index.size(other));
+  }
+  return b.emit_one(prims::kGather, {x, dim, checked_index(b, index, x.size(dim), "RuntimeError")});
+}
+
+// The indexed dimensions are merged into one, and their indices into one index.
+Value index(Builder& b, const Args& args) {
+  Value x = args[0].tensor();
+  Values indices = args[1].tensors();
+  require(indices.size() <= x.sizes().size() && is_contiguous(x.type()));  // Otherwise eager's result is not either.
+  Dims indexed;
+  Dims others;
+  Value merged;
+  for (int dim = 0; dim < x.rank(); ++dim) {
+    bool is_indexed = dim < static_cast<int>(indices.size()) && indices[dim];
+    (is_indexed ? indexed : others).push_back(dim);
+    if (!is_indexed) continue;
+    require(indices[dim].device() == x.device() && is_contiguous(indices[dim].type()));
+    Term position = checked_index(b, indices[dim], x.size(dim), "IndexError", true);
+    merged = merged ? position.of(merged) * x.size(dim) + position : position;
+  }
+  require(!indexed.empty() && indexed.back() - indexed.front() + 1 == static_cast<int>(indexed.size()));
+  Shape sizes;
+  for (int dim : others) sizes.push_back(x.size(dim));
+  sizes.insert(sizes.begin() + indexed.front(), extent(x, indexed));
+  return take_along(b, reshape(b, x, sizes), indexed.front(), merged);
+}
+
+}  // namespace
+
+void define_indexing(Registry& r) {
+  r.computed("embedding", embedding, embedding_derivative);
+  r.library("embedding_dense_backward", embedding_gradient_type);
+  r.computed("index_select", index_select, by_pytorch_formula);
+  r.computed("gather", gather, by_pytorch_formula);
+  r.computed("index.Tensor", index, by_pytorch_formula);
+}
+
+}  // namespace fulmen::ops

@@ -1,0 +1,74 @@
+#include "ops/aten/pointwise.h"
+
+namespace fulmen::ops {
+namespace {
+
+using namespace prims;
+
+enum LossReduction { kNoReduction, kMeanReduction, kSumReduction };
+
+// (scores, target, weight, reduction, ignore_index). Per-sample terms are columns.
+struct Likelihood {
+  Term scores, counted, target, weight;
+
+  Likelihood(Builder& b, const Args& args) : scores{b, args[0].tensor()}, counted(scores), target(scores), weight(scores) {
+    const Value& x = scores;
+    const Value& labels = args[1].tensor();
+    require(x.rank() == 2 && x.numel() > 0 && is_floating(x.dtype()));
+    require(labels.dtype() == DType::kI64 && labels.sizes() == Shape{x.size(0)} && labels.device() == x.device());
+    Term column = scores.of(unsqueeze(b, labels, {1}));
+    counted.value = column.ne(args[4]);
+    target.value = b.emit_one(kCheckIndex, {where(counted, column, 0), x.size(1), "IndexError"});
+    weight.value = counted.to(math_type(x.dtype()));
+    if (args[2].is_none()) return;
+    const Value& classes = args[2].tensor();
+    require(classes.sizes() == Shape{x.size(1)} && classes.dtype() == x.dtype());
+    weight.value = where(counted, at_target(broadcast(b, classes, x.sizes())), 0);
+  }
+
+  Term at_target(const Value& rows) const { return scores.of(scores.b.emit_one(kGather, {rows, 1, target})).wide(); }
+  Term total_weight() const { return weight.sum({0, 1}); }
+};
+
+Values nll_loss(Builder& b, const Args& args) {
+  Likelihood l(b, args);
+  const Value& x = l.scores;
+  Term losses = where(l.counted, -l.at_target(x) * l.weight, 0);
+  if (args[3].integer() == kNoReduction) {
+    return {squeeze(b, losses.to(x.dtype()), {1}), full(b, {}, 0, x.dtype(), x.device())};
+  }
+  Term total = args[3].integer() == kMeanReduction ? losses.sum({0, 1}) / l.total_weight() : losses.sum({0, 1});
+  return {reshape(b, total.to(x.dtype()), {}), reshape(b, l.total_weight().to(x.dtype()), {})};
+}
+
+void nll_loss_derivative(Backward& d) {
+  if (!d.grad()) return;
+  Builder& b = d.builder;
+  d.give(d[0], [&] {
+    Likelihood l(b, d.op.args);
+    const Value& x = l.scores;
+    Term g = l.scores.of(reshape(b, d.grad(), {d.grad().numel(), 1})).wide();
+    Term share = d[3].integer() == kMeanReduction ? g / l.total_weight() : g;
+    return where(l.target.eq(positions(b, x.sizes(), 1, x.device())), where(l.counted, -share * l.weight, 0), 0);
+  });
+}
+
+Value mse_loss(Builder& b, const Args& args) {
+  Pointwise p(b, {args[0], args[1]});
+  require(is_floating(p.dtype()) && args[0].tensor().dtype() == args[1].tensor().dtype());
+  Term error = p.wide(0) - p.wide(1);
+  Term squares = error * error;
+  int64_t reduction = args.get(2, static_cast<int>(kMeanReduction)).integer();
+  if (reduction == kNoReduction) return p.finish(squares);
+  Dims dims = all_dims(squares.value.rank());
+  return reshape(b, (reduction == kMeanReduction ? squares.mean(dims) : squares.sum(dims)).to(p.dtype()), {});
+}
+
+}  // namespace
+
+void define_losses(Registry& r) {
+  r.computed_many("nll_loss_forward", nll_loss, nll_loss_derivative);
+  r.computed("mse_loss", mse_loss);
+}
+
+}  // namespace fulmen::ops

@@ -1,0 +1,215 @@
+#include <algorithm>
+#include <limits>
+
+#include "ops/aten/registry.h"
+
+namespace fulmen::ops {
+namespace {
+
+using namespace prims;
+
+Term floating_operand(Builder& b, const Arg& operand) {
+  require(is_floating(operand.tensor().dtype()) && operand.tensor().numel() > 0);
+  return Term{b, operand.tensor()}.wide();
+}
+
+Value contiguous(const Term& x, DType dtype) {
+  return with_strides(x.b, x.to(dtype), contiguous_strides(x.value.sizes()));
+}
+
+struct Softmax {
+  Dims dims;
+  Term x, largest, shifted, total;
+  DType dtype;
+
+  Softmax(Builder& b, const Args& args)
+      : dims{dimension(args[1], args[0].tensor().rank())},
+        x(floating_operand(b, args[0])),
+        largest(x.of(reduce(b, kAmax, x, dims, true))),
+        shifted(x - largest),
+        total(shifted(kExp).sum(dims)),
+        dtype(args[2] == Arg(true) ? DType::kF32 : args[0].tensor().dtype()) {
+    require(args[2] != Arg(true) || x.value.device().is_cuda());
+  }
+
+  Term probabilities() const { return shifted(kExp) * (1 / total); }
+};
+
+// Attention's variant, in which a row that is masked out entirely gives zeros.
+Value safe_softmax(Builder& b, const Args& args) {
+  require(args[2].is_none());
+  Softmax s(b, args);
+  return contiguous(where(s.largest.eq(-std::numeric_limits<double>::infinity()), 0, s.probabilities()), s.dtype);
+}
+
+void softmax_derivative(Backward& d) {
+  Term y = Term{d.builder, d.result()}.wide();
+  Term g = y.of(d.grad()).wide();
+  d.give(d[0], [&] { return y * (g - (g * y).sum({dimension(d[1], y.value.rank())})); });
+}
+
+void log_softmax_derivative(Backward& d) {
+  Term y = Term{d.builder, d.result()}.wide();
+  Term g = y.of(d.grad()).wide();
+  d.give(d[0], [&] { return g - y(kExp) * g.sum({dimension(d[1], y.value.rank())}); });
+}
+
+// x scaled to unit variance over `dims`, after centring if asked: the core of every norm.
+struct Standardized {
+  Dims dims;
+  bool is_centered;
+  Term mean, deviation, variance, scale, value;
+
+  Standardized(const Term& x, Dims over, const Arg& epsilon, bool centered = true)
+      : dims(std::move(over)),
+        is_centered(centered),
+        mean(centered ? x.mean(dims) : x),
+        deviation(centered ? x - mean : x),
+        variance((deviation * deviation).mean(dims)),
+        scale((variance + epsilon)(kRsqrt)),
+        value(deviation * scale) {}
+
+  Term gradient(const Term& g) const {
+    Term along = g - value * (g * value).mean(dims);
+    return (is_centered ? along - g.mean(dims) : along) * scale;
+  }
+};
+
+// A norm's optional weight and bias, viewed in `sizes` so that they broadcast.
+struct Affine {
+  Arg weight, bias;
+  Shape sizes;
+
+  Term parameter(const Term& like, const Arg& which) const {
+    const Value& x = which.tensor();
+    require(x.numel() == product(sizes) && math_type(x.dtype()) == like.value.dtype());
+    return like.of(reshape(like.b, x, sizes)).wide();
+  }
+  Term scaled(const Term& x) const { return weight.is_none() ? x : x * parameter(x, weight); }
+  Term operator()(const Term& x) const { return bias.is_none() ? scaled(x) : scaled(x) + parameter(x, bias); }
+
+  void give_gradients(Backward& d, const Term& g, const Term& x) const {
+    d.give(weight, [&] { return reshape(g.b, sum_to(g.b, g * x, sizes), weight.tensor().sizes()); });
+    d.give(bias, [&] { return reshape(g.b, sum_to(g.b, g, sizes), bias.tensor().sizes()); });
+  }
+};
+
+// Layer norm and RMS norm.
+struct TrailingNorm {
+  Affine affine;
+  Standardized core;
+
+  TrailingNorm(Builder& b, const Args& args, bool centered)
+      : affine{args[2], centered ? args[3] : Arg(), args[1].shape()},
+        core(floating_operand(b, args[0]), trailing_dims(args), args[centered ? 4 : 3].number(), centered) {}
+
+  static Dims trailing_dims(const Args& args) {
+    const Value& x = args[0].tensor();
+    Shape sizes = args[1].shape();
+    require(!sizes.empty() && sizes.size() <= x.sizes().size());
+    require(std::equal(sizes.rbegin(), sizes.rend(), x.sizes().rbegin()));
+    Values tensors = args.tensors();
+    for (size_t i = 1; i < tensors.size(); ++i) require(tensors[i].sizes() == sizes && tensors[i].dtype() == x.dtype());
+    Dims dims = all_dims(x.rank());
+    return {dims.end() - static_cast<ptrdiff_t>(sizes.size()), dims.end()};
+  }
+};
+
+Values layer_norm(Builder& b, const Args& args) {
+  TrailingNorm n(b, args, true);
+  const Value& x = args[0].tensor();
+  auto statistic = [&](const Term& kept) {
+    return contiguous(kept.of(b.emit_one(kDetach, {kept})), x.device().is_cuda() ? math_type(x.dtype()) : x.dtype());
+  };
+  return {contiguous(n.affine(n.core.value), x.dtype()), statistic(n.core.mean), statistic(n.core.scale)};
+}
+
+Values rms_norm(Builder& b, const Args& args) {
+  TrailingNorm n(b, args, false);
+  return {contiguous(n.affine(n.core.value), args[0].tensor().dtype()), contiguous(n.core.scale, n.core.scale.value.dtype())};
+}
+
+Derivative trailing_norm_derivative(bool centered) {
+  return [centered](Backward& d) {
+    if (!d.grad()) return;
+    TrailingNorm n(d.builder, d.op.args, centered);
+    Term g = Term{d.builder, d.grad()}.wide();
+    d.give(d[0], [&] { return n.core.gradient(n.affine.scaled(g)); });
+    n.affine.give_gradients(d, g, n.core.value);
+  };
+}
+
+Affine per_channel(const Value& x, const Arg& weight, const Arg& bias) {
+  require(x.rank() >= 2);
+  Shape sizes(x.rank(), 1);
+  sizes[1] = x.size(1);
+  return {weight, bias, sizes};
+}
+
+// (input, weight, bias, running_mean, running_var, training, momentum, eps, cudnn_enabled)
+Value batch_norm(Builder& b, const Args& args) {
+  const Value& input = args[0].tensor();
+  Term x = floating_operand(b, input);
+  Affine affine = per_channel(input, args[1], args[2]);
+  auto finish = [&](const Term& normalized) {
+    return with_strides(b, affine(normalized).to(input.dtype()), suggested_strides(input.type(), input.sizes()));
+  };
+  auto running = [&](size_t position) {
+    require(args[position].tensor().rank() == 1);
+    return affine.parameter(x, b.emit_one(kDetach, {args[position]}));
+  };
+  if (args[5] != Arg(true)) return finish((x - running(3)) * (running(4) + args[7])(kRsqrt));
+
+  Dims dims = all_dims(input.rank());
+  dims.erase(dims.begin() + 1);
+  auto count = static_cast<double>(extent(input, dims).value());
+  require(count > 1);
+  Standardized core(x, dims, args[7]);
+  auto update = [&](size_t position, const Term& observed) {
+    if (args[position].is_none()) return;
+    const Value& buffer = args[position].tensor();
+    Term blended = running(position) * (1 - args[6].number()) + x.of(b.emit_one(kDetach, {observed})) * args[6];
+    b.emit(kWrite, {buffer, reshape(b, blended.to(buffer.dtype()), buffer.sizes())});
+  };
+  update(3, core.mean);
+  update(4, core.variance * (count / (count - 1)));
+  return finish(core.value);
+}
+
+// (input, groups, weight, bias, eps, cudnn_enabled)
+Value group_norm(Builder& b, const Args& args) {
+  const Value& input = args[0].tensor();
+  Affine affine = per_channel(input, args[2], args[3]);
+  const Expr& groups = args[1].as<Expr>();
+  require(groups > 0 && floor_mod(input.size(1), groups) == 0 && is_contiguous(input.type()));
+  Term x = floating_operand(b, input);
+  Term grouped = x.of(reshape(b, x, {input.size(0), groups, floor_div(input.numel(), input.size(0) * groups)}));
+  Standardized core(grouped, {2}, args.get(4, 1e-5));
+  return contiguous(affine(x.of(reshape(b, core.value, input.sizes()))), input.dtype());
+}
+
+}  // namespace
+
+void define_normalizations(Registry& r) {
+  r.computed(
+      "_softmax",
+      [](Builder& b, const Args& args) {
+        Softmax s(b, args);
+        return contiguous(s.probabilities(), s.dtype);
+      },
+      softmax_derivative);
+  r.computed("_safe_softmax", safe_softmax, softmax_derivative);
+  r.computed(
+      "_log_softmax",
+      [](Builder& b, const Args& args) {
+        Softmax s(b, args);
+        return contiguous(s.shifted - s.total(kLog), s.dtype);
+      },
+      log_softmax_derivative);
+  r.computed_many("native_layer_norm", layer_norm, trailing_norm_derivative(true));
+  r.computed_many("_fused_rms_norm", rms_norm, trailing_norm_derivative(false));
+  r.computed("batch_norm", batch_norm);
+  r.computed("group_norm", group_norm);
+}
+
+}  // namespace fulmen::ops

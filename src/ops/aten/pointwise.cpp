@@ -1,0 +1,67 @@
+#include "ops/aten/pointwise.h"
+
+namespace fulmen::ops {
+namespace {
+
+int category(DType dtype) { return is_floating(dtype) ? 2 : static_cast<int>(dtype != DType::kBool); }
+
+}  // namespace
+
+DType result_type(const Builder& b, const std::vector<Arg>& operands) {
+  enum Rank { kDimensioned, kZeroDim, kNumber, kRankCount };
+  std::vector<std::optional<DType>> ranks(kRankCount);
+  auto include = [&](Rank rank, DType dtype) { ranks[rank] = promote(ranks[rank].value_or(dtype), dtype); };
+  for (const Arg& operand : operands) {
+    if (operand.is_tensor()) {
+      include(operand.tensor().rank() > 0 ? kDimensioned : kZeroDim, operand.tensor().dtype());
+    } else if (operand.is<double>()) {
+      include(kNumber, b.default_dtype);
+    } else {
+      require(operand.is_number());
+      include(kNumber, operand.is<bool>() ? DType::kBool : DType::kI64);
+    }
+  }
+  DType result = DType::kBool;
+  for (const std::optional<DType>& dtype : ranks) {
+    if (dtype && category(*dtype) > category(result)) result = *dtype;
+  }
+  return result;
+}
+
+DType floating_result_type(const Builder& b, const std::vector<Arg>& operands) {
+  DType dtype = result_type(b, operands);
+  return is_floating(dtype) ? dtype : b.default_dtype;
+}
+
+Pointwise::Pointwise(Builder& b, std::vector<Arg> operands, DType dtype)
+    : b_(b), operands_(std::move(operands)), dtype_(dtype), sizes_(broadcast_shape(operands_)) {
+  std::vector<const TensorType*> types;
+  for (const Arg& operand : operands_) {
+    if (!operand.is_tensor()) {
+      require(fits(operand, math_type(dtype)));
+      continue;
+    }
+    types.push_back(&operand.tensor().type());
+    require(types.back()->device == types[0]->device);
+  }
+  require(!types.empty());
+  device_ = types[0]->device;
+  strides_ = elementwise_strides(sizes_, types);
+}
+
+Term Pointwise::operator[](size_t i) const {
+  if (operands_[i].is_tensor()) return Term{b_, operands_[i].tensor()}.to(dtype_);
+  require(fits(operands_[i], dtype_));
+  return {b_, full(b_, {}, operands_[i], dtype_, device_)};
+}
+
+Term Pointwise::wide(size_t i) const {
+  if (operands_[i].is_tensor()) return (*this)[i].wide();
+  return {b_, full(b_, {}, operands_[i], math_type(dtype_), device_)};
+}
+
+Value Pointwise::finish(const Value& result, DType dtype) const {
+  return with_strides(b_, broadcast(b_, convert(b_, result, dtype), sizes_), strides_);
+}
+
+}  // namespace fulmen::ops

@@ -1,0 +1,43 @@
+#pragma once
+
+#include "ops/aten/registry.h"
+
+namespace fulmen::ops {
+
+// torch.result_type: tensors with dimensions outrank those without, which outrank numbers, within a category.
+DType result_type(const Builder& b, const std::vector<Arg>& operands);
+
+// The same, but the default dtype in place of bool and integers.
+DType floating_result_type(const Builder& b, const std::vector<Arg>& operands);
+
+// The operands of one elementwise ATen op, converted to a common dtype.
+class Pointwise {
+ public:
+  Pointwise(Builder& b, std::vector<Arg> operands, DType dtype);
+  Pointwise(Builder& b, const std::vector<Arg>& operands) : Pointwise(b, operands, result_type(b, operands)) {}
+
+  DType dtype() const { return dtype_; }
+
+  // A number is rounded to the common dtype.
+  Term operator[](size_t i) const;
+
+  // In the math type. A number is not rounded first.
+  Term wide(size_t i) const;
+
+  // A number stays a number.
+  Arg raw(size_t i) const { return operands_[i].is_tensor() ? Arg((*this)[i]) : operands_[i]; }
+
+  // Gives `result` the shape, the strides and the dtype that eager gives it.
+  Value finish(const Value& result) const { return finish(result, dtype_); }
+  Value finish(const Value& result, DType dtype) const;
+
+ private:
+  Builder& b_;
+  std::vector<Arg> operands_;
+  DType dtype_;
+  Device device_;
+  Shape sizes_;
+  Shape strides_;
+};
+
+}  // namespace fulmen::ops

@@ -1,0 +1,177 @@
+#include <algorithm>
+#include <limits>
+
+#include "ops/aten/registry.h"
+
+namespace fulmen::ops {
+namespace {
+
+using namespace prims;
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+// The operand of a reduction, with the dimensions to reduce.
+struct Reduction {
+  Term x;
+  Dims dims;
+  bool keep_dims;
+
+  Reduction(Builder& b, const Arg& operand, const Arg& dim, const Arg& keep)
+      : x{b, operand.tensor()}, dims(dimensions(dim, x.value.rank())), keep_dims(keep == Arg(true)) {}
+  Reduction(Builder& b, const Args& args) : Reduction(b, args[0], args[1], args[2]) {}
+
+  Expr count() const { return extent(x, dims); }
+  Term apply(const OpInfo& reduction, const Value& operand) const {
+    return x.of(reduce(x.b, reduction, operand, dims, true));
+  }
+
+  // From a result that still has the reduced dimensions.
+  Value finish(const Term& kept, DType dtype) const {
+    Value result = convert(x.b, keep_dims ? kept.value : squeeze(x.b, kept, dims), dtype);
+    return with_strides(x.b, result, contiguous_strides(result.sizes()));
+  }
+  Value finish(const Term& kept) const { return finish(kept, x.value.dtype()); }
+
+  Term restore_dims(const Value& result) const { return x.of(keep_dims ? result : unsqueeze(x.b, result, dims)); }
+};
+
+DType requested_dtype(const Args& args, DType fallback) {
+  const Arg& dtype = args.keyword("dtype");
+  require(dtype.is_none() || is_basic(dtype.as<DType>()));
+  return dtype.is_none() ? fallback : dtype.as<DType>();
+}
+
+Rule accumulation(const OpInfo& reduction) {
+  return [&reduction](Builder& b, const Args& args) {
+    Reduction r(b, args);
+    DType dtype = requested_dtype(args, is_floating(r.x.value.dtype()) ? r.x.value.dtype() : DType::kI64);
+    return r.finish(r.apply(reduction, r.x.to(dtype)), dtype);
+  };
+}
+
+Value mean(Builder& b, const Args& args) {
+  Reduction r(b, args);
+  DType dtype = requested_dtype(args, r.x.value.dtype());
+  require(is_floating(dtype));
+  return r.finish(r.x.to(dtype).mean(r.dims), dtype);
+}
+
+Rule extremum(const OpInfo& reduction) {
+  return [&reduction](Builder& b, const Args& args) {
+    Reduction r(b, args);
+    require(r.count() > 0);
+    return r.finish(r.apply(reduction, r.x));
+  };
+}
+
+// Ties share the gradient, and NaNs tie with each other.
+void whole_extremum_derivative(Backward& d) {
+  d.give(d[0], [&] {
+    Term x{d.builder, d[0].tensor()};
+    Term ties = x.eq(d.result()) | x.is_nan();
+    Term g = x.of(d.grad()).wide();
+    return where(ties, g / ties.to(g.value.dtype()).sum(all_dims(x.value.rank())), 0);
+  });
+}
+
+// The first position of the extreme value, or of a NaN.
+Term first_position(const Reduction& r, const Term& extreme) {
+  const Value& x = r.x;
+  Shape sizes(x.rank(), 1);
+  for (int dim : r.dims) sizes[dim] = x.size(dim);
+  Value position = reshape(r.x.b, r.x.b.emit_one(kIota, {r.count(), x.device()}), sizes);
+  return r.apply(kAmin, where(r.x.wide().eq(extreme) | r.x.is_nan(), position, r.count()));
+}
+
+Rule arg_extremum(const OpInfo& reduction) {
+  return [&reduction](Builder& b, const Args& args) {
+    Reduction r(b, args);
+    require(r.count() > 0 && r.x.value.dtype() != DType::kBool);
+    return r.finish(first_position(r, r.apply(reduction, r.x)), DType::kI64);
+  };
+}
+
+MultiRule extremum_with_position(const OpInfo& reduction) {
+  return [&reduction](Builder& b, const Args& args) {
+    Reduction r(b, args);
+    require(r.count() > 0);
+    Term extreme = r.apply(reduction, r.x);
+    return Values{r.finish(extreme), r.finish(first_position(r, extreme), DType::kI64)};
+  };
+}
+
+void extremum_with_position_derivative(Backward& d) {
+  Reduction r(d.builder, d.op.args);
+  d.give(d[0], [&] {
+    Value position = positions(d.builder, r.x.value.sizes(), r.dims[0], r.x.value.device());
+    return where(r.restore_dims(d.op.results[1]).eq(position), r.restore_dims(d.grad()), 0);
+  });
+}
+
+Rule truth(const OpInfo& reduction) {
+  return [&reduction](Builder& b, const Args& args) {
+    Reduction r(b, args);
+    require(r.count() > 0 && args[1] != Arg(Arg::List()));
+    return r.finish(r.apply(reduction, r.x.to(DType::kBool)), r.x.value.dtype() == DType::kU8 ? DType::kU8 : DType::kBool);
+  };
+}
+
+Values variance_and_mean(Builder& b, const Args& args) {
+  Reduction r(b, args[0], args[1], args.keyword("keepdim"));
+  const Arg& correction = args.keyword("correction");
+  double freedom = static_cast<double>(r.count().value()) - (correction.is_none() ? 1 : correction.number());
+  require(is_floating(r.x.value.dtype()) && freedom > 0 && r.count() > 0);
+  Term center = r.x.mean(r.dims);
+  Term deviation = r.x.wide() - b.emit_one(kDetach, {center});  // The mean's share of the gradient is zero.
+  return {r.finish((deviation * deviation).sum(r.dims) / freedom), r.finish(center)};
+}
+
+Value logsumexp(Builder& b, const Args& args) {
+  Reduction r(b, args);
+  require(is_floating(r.x.value.dtype()) && r.count() > 0 && !args[1].dims().empty());
+  Term largest = r.apply(kAmax, r.x);
+  Term shift = where(largest(kAbs).eq(kInfinity), 0, largest);
+  return r.finish((r.x.wide() - shift)(kExp).sum(r.dims)(kLog) + shift);
+}
+
+void logsumexp_derivative(Backward& d) {
+  Reduction r(d.builder, d.op.args);
+  d.give(d[0], [&] { return r.restore_dims(d.grad()).wide() * (r.x.wide() - r.restore_dims(d.result()).wide())(kExp); });
+}
+
+Value euclidean_norm(Builder& b, const Args& args) {
+  Reduction r(b, args[0], args[2], args[3]);
+  require(is_floating(r.x.value.dtype()) && args.get(1, 2).number() == 2 && args.keyword("dtype").is_none());
+  require(r.count() > 1);
+  return r.finish((r.x.wide() * r.x.wide()).sum(r.dims)(kSqrt));
+}
+
+void euclidean_norm_derivative(Backward& d) {
+  Reduction r(d.builder, d[0], d[2], d[3]);
+  Term norm = r.restore_dims(d.result()).wide();
+  d.give(d[0], [&] { return r.restore_dims(d.grad()).wide() * where(norm.eq(0), 0, r.x.wide() / norm); });
+}
+
+}  // namespace
+
+void define_reductions(Registry& r) {
+  r.computed("sum sum.dim_IntList", accumulation(kSum));
+  r.computed("prod prod.dim_int", accumulation(kProd), by_pytorch_formula);
+  r.computed("mean mean.dim", mean);
+  r.computed("amax", extremum(kAmax));
+  r.computed("amin", extremum(kAmin));
+  r.computed("max", extremum(kAmax), whole_extremum_derivative);
+  r.computed("min", extremum(kAmin), whole_extremum_derivative);
+  r.computed_many("max.dim", extremum_with_position(kAmax), extremum_with_position_derivative);
+  r.computed_many("min.dim", extremum_with_position(kAmin), extremum_with_position_derivative);
+  r.computed("argmax", arg_extremum(kAmax));
+  r.computed("argmin", arg_extremum(kAmin));
+  r.computed("any any.dim any.dims", truth(kAmax));
+  r.computed("all all.dim all.dims", truth(kAmin));
+  r.computed("var.correction", [](Builder& b, const Args& args) { return variance_and_mean(b, args)[0]; });
+  r.computed_many("var_mean.correction", variance_and_mean);
+  r.computed("logsumexp", logsumexp, logsumexp_derivative);
+  r.computed("linalg_vector_norm", euclidean_norm, euclidean_norm_derivative);
+}
+
+}  // namespace fulmen::ops

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <map>
+
+#include "ops/backward.h"
+#include "ops/known.h"
+#include "ops/tensor.h"
+
+namespace fulmen::ops {
+
+using Derivative = std::function<void(Backward&)>;
+using Rule = std::function<Value(Builder&, const Args&)>;
+using MultiRule = std::function<Values(Builder&, const Args&)>;
+
+// Collects the known ops. `overloads` lists ATen names that share a rule: "add.Tensor add.Scalar".
+// Rules see tensors of basic dtypes only, and must give eager's dtypes and strides or decline.
+class Registry {
+ public:
+  // Results share memory with nothing, even if the rule gives back an argument or a view.
+  void computed(std::string_view overloads, const Rule& rule, const Derivative& derivative = {});
+  void computed_many(std::string_view overloads, const MultiRule& rule, const Derivative& derivative = {});
+
+  // Results are views of the first argument.
+  void view(std::string_view overloads, const Rule& rule);
+  void view_many(std::string_view overloads, const MultiRule& rule);
+
+  // Run by PyTorch.
+  void library(std::string_view overloads, const std::function<TensorType(const Args&)>& shape,
+               const Derivative& derivative = {});
+
+  std::map<std::string, OpInfo, std::less<>> records;
+
+ private:
+  void add(std::string_view overloads, OpInfo info);
+};
+
+void define_unary(Registry& registry);
+void define_binary(Registry& registry);
+void define_activations(Registry& registry);
+void define_views(Registry& registry);
+void define_factories(Registry& registry);
+void define_copies(Registry& registry);
+void define_indexing(Registry& registry);
+void define_reductions(Registry& registry);
+void define_normalizations(Registry& registry);
+void define_losses(Registry& registry);
+void define_matmuls(Registry& registry);
+
+// A dimension counted from either end. A tensor with no dimensions declines.
+int dimension(const Arg& dim, int rank);
+
+// Distinct dimensions, ascending. None and the empty list mean all of them.
+Dims dimensions(const Arg& dims, int rank);
+
+// Whether PyTorch converts the number to `dtype` without complaint.
+bool fits(const Arg& number, DType dtype);
+
+// Strides for a result like `x` under the `memory_format` keyword, which defaults to preserving them.
+Shape strides_like(const TensorType& x, const Args& args);
+
+// Channels-last strides if `x` looks channels-last, and contiguous ones otherwise.
+Shape suggested_strides(const TensorType& x, const Shape& sizes);
+
+}  // namespace fulmen::ops

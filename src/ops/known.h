@@ -1,0 +1,15 @@
+#pragma once
+
+#include "ir/op.h"
+
+namespace fulmen::ops {
+
+// The record of an ATen operator, such as `aten::add.Tensor`, or null if the operator is opaque.
+const OpInfo* find_known(std::string_view target);
+
+// The record of an operator that is certainly known, such as `mm`.
+const OpInfo& aten(std::string_view name);
+
+std::vector<std::string> known_targets();
+
+}  // namespace fulmen::ops
