@@ -23,6 +23,9 @@ class Builder {
 
   Value new_value(TensorType type);
 
+  // An empty trace whose new values can join this one.
+  Trace scratch_trace() const { return {.next_name = trace_.next_name}; }
+
   SourceLine line;
   bool no_grad = false;
   DType default_dtype = DType::kF32;

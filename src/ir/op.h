@@ -41,6 +41,9 @@ struct OpInfo {
   // Without a rule, a composite is differentiated through its body and a library op by PyTorch's formula.
   std::function<void(Backward&)> derivative;
 
+  // For an op that works on a copy of its first argument: the same op without the copy.
+  const OpInfo* in_place = nullptr;
+
   // A C++ expression over `{0}`, `{1}`, ..., in the math type of the operands, with functions from the preludes.
   std::string scalar;
   bool is_costly = false;  // Worth storing rather than computing many times.
@@ -69,6 +72,8 @@ struct Op {
 
   // Where each result sits among the flattened returns of `info->target`. Empty if all of them are tensors.
   std::vector<int> result_positions;
+
+  Values constant_results;  // Those that PyTorch does not differentiate.
 
   std::string label;  // Printed in place of the record's name, such as `cuda_fusion3`.
   std::shared_ptr<const Attachment> attachment;

@@ -44,6 +44,9 @@ extern const OpInfo kSum, kProd, kAmax, kAmin;
 // (destination, source), of one shape and dtype, with no result. The only way in which an acquired trace mutates.
 extern const OpInfo kWrite;
 
+// kUpdateSlice, done in place by PyTorch.
+extern const OpInfo kWriteSlice;
+
 // (old, new): the value of `new` with the gradient going to `old`, as after a write under no_grad. Elementwise.
 extern const OpInfo kOverwrite;
 

@@ -121,6 +121,12 @@ Value apply(Builder& b, const OpInfo& prim, std::vector<Arg> operands) {
 
 Term Term::mean(const Dims& dims) const { return sum(dims) / extent(value, dims); }
 
+Dims inverse_permutation(const Dims& dims) {
+  Dims inverse(dims.size());
+  for (size_t i = 0; i < dims.size(); ++i) inverse[dims[i]] = static_cast<int>(i);
+  return inverse;
+}
+
 Expr extent(const Value& x, const Dims& dims) {
   Expr count = 1;
   for (int dim : dims) count = count * x.size(dim);

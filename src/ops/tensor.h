@@ -73,6 +73,8 @@ inline Term where(const Term& condition, const Arg& a, const Arg& b) {
   return condition.of(apply(condition.b, prims::kWhere, {condition, a, b}));
 }
 
+Dims inverse_permutation(const Dims& dims);
+
 // The product of the sizes of some dimensions.
 Expr extent(const Value& x, const Dims& dims);
 

@@ -36,10 +36,7 @@ Types permute_type(const Args& args) {
 }
 
 void permute_derivative(Backward& d) {
-  Dims dims = d[1].dims();
-  Dims inverse(dims.size());
-  for (size_t i = 0; i < dims.size(); ++i) inverse[dims[i]] = static_cast<int>(i);
-  d.give(d[0], [&] { return ops::permute(d.builder, d.grad(), inverse); });
+  d.give(d[0], [&] { return ops::permute(d.builder, d.grad(), ops::inverse_permutation(d[1].dims())); });
 }
 
 Types expand_type(const Args& args) {
@@ -150,6 +147,7 @@ const OpInfo kUpdateSlice = record(Family::kMovement, "update_slice", update_sli
 const OpInfo kGather = record(Family::kMovement, "gather", gather_type, nullptr);
 
 const OpInfo kWrite = {.module = "prims", .name = "write", .effects = kWrites, .shape = no_results};
+const OpInfo kWriteSlice = {.module = "prims", .name = "write_slice", .effects = kWrites, .shape = update_slice_type};
 
 Expr view_offset(const Op& view) {
   return view.is(kSlice) ? view.args[2].as<Expr>() * view.args[0].tensor().strides()[dim_of(view.args[1])] : 0;

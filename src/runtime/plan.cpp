@@ -1,0 +1,73 @@
+#include "runtime/plan.h"
+
+#include "ops/prims.h"
+
+namespace fulmen {
+namespace {
+
+using Step = Plan::Step;
+
+// Drops the views that only other views needed, and finds the last use of every register.
+void trim(Plan& plan) {
+  std::vector<bool> is_needed(plan.registers.size());
+  for (int output : plan.outputs) is_needed[output] = true;
+  std::vector<Step> kept;
+  for (auto step = plan.steps.rbegin(); step != plan.steps.rend(); ++step) {
+    if (step->kind == Step::kView && !is_needed[step->results[0]]) continue;
+    for (const std::vector<int>* registers : {&step->results, &step->args}) {
+      for (int index : *registers) {
+        if (!is_needed[index]) step->released.push_back(index);
+        is_needed[index] = true;
+      }
+    }
+    kept.push_back(std::move(*step));
+  }
+  plan.steps.assign(std::make_move_iterator(kept.rbegin()), std::make_move_iterator(kept.rend()));
+}
+
+void attach_kernels(Plan& plan) {
+  std::vector<const Op*> fusions;
+  for (const Step& step : plan.steps) {
+    if (step.kind == Step::kLaunch) fusions.push_back(step.op.get());
+  }
+  auto kernels = load_kernels(fusions);
+  auto next = kernels.begin();
+  for (Step& step : plan.steps) {
+    if (step.kind == Step::kLaunch) step.kernel = *next++;
+  }
+}
+
+}  // namespace
+
+Plan make_plan(const Trace& trace) {
+  Plan plan{.input_count = trace.inputs.size()};
+  ValueMap<int> registers;
+  auto define = [&](const Value& value) {
+    plan.registers.push_back(value);
+    return registers[value] = static_cast<int>(plan.registers.size()) - 1;
+  };
+  for (const Value& input : trace.inputs) define(input);
+
+  ValueMap<size_t> view_steps;
+  for (const OpRef& op : trace.ops) {
+    Step step{.kind = op->is(Family::kFusion) ? Step::kLaunch : Step::kCall, .op = op};
+    for (const Value& operand : op->args.tensors()) step.args.push_back(registers.at(operand));
+    for (const Value& result : op->results) step.results.push_back(define(result));
+    if (op->is(Family::kView)) {
+      step.kind = Step::kView;
+      step.offset = prims::view_offset(*op);
+      if (auto inner = view_steps.find(op->args[0].tensor()); inner != view_steps.end()) {
+        step.args = plan.steps[inner->second].args;
+        step.offset = step.offset + plan.steps[inner->second].offset;
+      }
+      view_steps[op->result()] = plan.steps.size();
+    }
+    plan.steps.push_back(std::move(step));
+  }
+  for (const Value& output : trace.outputs) plan.outputs.push_back(registers.at(output));
+  trim(plan);
+  attach_kernels(plan);
+  return plan;
+}
+
+}  // namespace fulmen

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "torch/python.h"
+
+namespace fulmen::torch {
+
+// Names the Python module, `fulmen._pytorch`, through which all of PyTorch is reached.
+void set_api_module(nb::handle module);
+
+// An attribute of that module. It is never released, so it can be kept in a static.
+nb::handle api(const char* name);
+
+inline bool is_true(const nb::object& object) { return object.ptr() == Py_True; }
+std::string text_of(nb::handle object);  // str(object)
+
+// Rebuilds nested tuples, lists, dicts and slices with each leaf replaced.
+nb::object map_leaves(nb::handle tree, const std::function<nb::object(nb::handle)>& replace);
+std::vector<nb::object> leaves(nb::handle tree);
+
+// Holds a Python context manager open. Its `__exit__` is not told about exceptions.
+class Entered {
+ public:
+  Entered() = default;
+  explicit Entered(nb::object manager);
+  Entered(const Entered&) = delete;
+  Entered& operator=(const Entered&) = delete;
+  ~Entered();
+
+ private:
+  nb::object manager_;
+};
+
+}  // namespace fulmen::torch

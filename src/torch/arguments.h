@@ -1,0 +1,22 @@
+#pragma once
+
+#include "ir/op.h"
+#include "torch/api.h"
+
+namespace fulmen::torch {
+
+// Throws Declined for a device or a dtype that traces cannot hold.
+Args args_from(nb::handle args, nb::handle kwargs, const std::function<Value(nb::handle)>& value_of);
+
+using TensorSource = std::function<nb::object(const Value&)>;
+nb::object to_python(const Arg& arg, const TensorSource& tensor);
+nb::tuple positional_to_python(const Args& args, const TensorSource& tensor);
+nb::dict keywords_to_python(const Args& args, const TensorSource& tensor);
+
+// Wraps a Python object that an op passes along.
+Foreign foreign(nb::handle object);
+
+// Picks an op's results out of what its function returned.
+std::vector<nb::object> results_of(const Op& op, nb::handle returned);
+
+}  // namespace fulmen::torch

@@ -1,0 +1,112 @@
+#include "torch/expansion.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "torch/arguments.h"
+#include "torch/recorder.h"
+#include "torch/tensor.h"
+#include "transforms/autodiff.h"
+#include "transforms/functionalize.h"
+
+namespace fulmen::torch {
+namespace {
+
+// Records one Python call over existing values, apart from the trace that is being built.
+class Expansion : public Recorder {
+ public:
+  Expansion(Builder& outer, Trace& scratch) : Recorder(scratch), outer_(outer), scratch_(scratch) {
+    builder().line = outer.line;
+  }
+
+  nb::object proxy(const Value& value, bool requires_grad = false) {
+    nb::object& proxy = inputs_[value];
+    if (!proxy.is_valid()) proxy = make_proxy(value);
+    if (requires_grad) set_requires_grad(proxy, true);
+    return proxy;
+  }
+
+  // Moves what was recorded into the outer trace. Gives the value of each proxy, and an empty one for None.
+  Values splice(const std::vector<nb::object>& results) {
+    for (const nb::object& result : results) scratch_.outputs.push_back(is_tensor(result) ? value_of(result) : Value());
+    Trace functional = functionalize(scratch_);
+    for (const OpRef& op : functional.ops) outer_.append(op);
+    return functional.outputs;
+  }
+
+ private:
+  Builder& outer_;
+  Trace& scratch_;
+  ValueMap<nb::object> inputs_;
+};
+
+Dims result_positions(const Op& op) {
+  return op.result_positions.empty() ? all_dims(static_cast<int>(op.results.size())) : op.result_positions;
+}
+
+// `vjp(function, wanted, positions, cotangents, *args, **kwargs)`, where `wanted` are indices among the tensors.
+Args vjp_args(const Backward& d, const Dims& wanted) {
+  Args args = d.op.args;
+  args.positional.insert(args.positional.begin(),
+                         {foreign(function_of(*d.op.info)), wanted, result_positions(d.op), d.cotangents});
+  return args;
+}
+
+std::optional<Values> traced_gradients(Backward& d, const Args& args) {
+  Trace scratch = d.builder.scratch_trace();
+  Expansion expansion(d.builder, scratch);
+  expansion.reuse(d.op);
+  auto proxy = [&](const Value& value) { return expansion.proxy(value); };
+  nb::object gradients = expansion.record(api("vjp"), positional_to_python(args, proxy), keywords_to_python(args, proxy), true);
+  if (!gradients.is_valid()) return std::nullopt;
+  return expansion.splice(leaves(gradients));
+}
+
+Values gradients_at_run_time(Backward& d, const Args& args, const Values& wanted) {
+  static const OpInfo& record = define_call({.module = "prims", .name = "vjp"}, api("primitive")("vjp"));
+  if (d.op.has(kRandom)) throw Unsupported(cat("the derivative of ", d.op.info->name, " cannot be traced"));
+  Op op = d.builder.draft(record, args);
+  for (const Value& x : wanted) op.results.push_back(d.builder.new_value(contiguous_type(x.dtype(), x.device(), x.sizes())));
+  Values gradients = op.results;
+  d.builder.append(std::move(op));
+  return gradients;
+}
+
+}  // namespace
+
+void trace_pytorch_formula(Backward& d) {
+  Values operands = d.op.args.tensors();
+  Values wanted;
+  Dims indices;
+  for (size_t i = 0; i < operands.size(); ++i) {
+    if (!d.wants(operands[i])) continue;
+    wanted.push_back(operands[i]);
+    indices.push_back(static_cast<int>(i));
+  }
+  Args args = vjp_args(d, indices);
+  std::optional<Values> traced = traced_gradients(d, args);
+  Values gradients = traced ? *traced : gradients_at_run_time(d, args, wanted);
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    if (gradients[i]) d.give(wanted[i], [&] { return gradients[i]; });
+  }
+}
+
+Executor python_executor(std::string name, const nb::dict& implementations) {
+  std::unordered_map<std::string, Foreign> table;
+  for (auto [target, function] : implementations) table[text_of(target)] = foreign(function);
+  auto implement = [table](Builder& b, const Op& op, const ValueSet& active) -> std::optional<Values> {
+    auto found = table.find(op.info->target);
+    if (found == table.end()) return std::nullopt;
+    Trace scratch = b.scratch_trace();
+    Expansion expansion(b, scratch);
+    bool is_tracked = std::ranges::any_of(op.results, [&](const Value& result) { return active.contains(result); });
+    auto proxy = [&](const Value& value) { return expansion.proxy(value, is_tracked && active.contains(value)); };
+    nb::object returned = expansion.record(to_python(found->second, {}), positional_to_python(op.args, proxy),
+                                           keywords_to_python(op.args, proxy));
+    if (!returned.is_valid() || returned.is(Py_NotImplemented)) return std::nullopt;
+    return expansion.splice(results_of(op, returned));
+  };
+  return {.name = std::move(name), .implement = implement};
+}
+
+}  // namespace fulmen::torch

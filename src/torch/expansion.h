@@ -1,0 +1,18 @@
+#pragma once
+
+#include "executors/executor.h"
+#include "ops/backward.h"
+#include "torch/api.h"
+
+// Python functions traced into ops on behalf of a pass.
+namespace fulmen::torch {
+
+// Differentiates an op by tracing PyTorch's own formula. If the formula cannot be traced, backward runs the op again
+// under autograd, so that it also raises where eager's backward does.
+void trace_pytorch_formula(Backward& d);
+
+// An operator executor written in Python: `implementations` maps ATen targets to functions of the op's arguments,
+// which may return NotImplemented.
+Executor python_executor(std::string name, const nb::dict& implementations);
+
+}  // namespace fulmen::torch

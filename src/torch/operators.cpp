@@ -1,0 +1,66 @@
+#include "torch/operators.h"
+
+#include <unordered_map>
+
+#include "base/text.h"
+#include "ops/known.h"
+
+namespace fulmen::torch {
+namespace {
+
+// Both tables are guarded by the GIL and never destroyed, since they outlive the interpreter.
+auto& functions = *new std::unordered_map<const OpInfo*, nb::handle>;
+auto& operators = *new std::unordered_map<PyObject*, Operator>;
+
+}  // namespace
+
+const OpInfo& define_call(OpInfo info, nb::handle function) {
+  const auto* record = new OpInfo(std::move(info));
+  functions[record] = function.inc_ref();
+  return *record;
+}
+
+nb::handle function_of(const OpInfo& info) {
+  if (auto found = functions.find(&info); found != functions.end()) return found->second;
+  nb::object function = info.target.empty() ? api("primitive")(info.name.c_str()) : api("resolve")(info.target.c_str());
+  return functions[&info] = function.release();
+}
+
+const Operator& Operator::of(nb::handle overload) {
+  if (auto found = operators.find(overload.ptr()); found != operators.end()) return found->second;
+  Operator op;
+  op.facts = api("describe_operator")(overload);
+  auto flag = [&](const char* name) { return is_true(op.facts.attr(name)); };
+  op.target = text_of(op.facts.attr("target"));
+  op.decomposition = op.facts.attr("decomposition");
+  op.mutates = flag("mutates");
+  op.changes_metadata = flag("changes_metadata");
+  op.must_run_eagerly = flag("must_run_eagerly");
+  op.returns_list = flag("returns_list");
+  op.returns_tuple = flag("returns_tuple");
+  op.known = ops::find_known(op.target);
+  op.known_out_of_place = ops::find_known(text_of(op.facts.attr("out_of_place_target")));
+
+  OpInfo info{.module = text_of(op.facts.attr("module")), .name = text_of(op.facts.attr("name")), .target = op.target};
+  OpInfo composite = info;
+  composite.family = Family::kComposite;
+  op.composite = &define_call(composite, overload);
+  for (bool is_random : {false, true}) {
+    OpInfo opaque = info;
+    opaque.effects = (is_random ? kRandom : 0) | (flag("aliases") ? kAliases : 0) | (flag("is_external") ? kExternal : 0);
+    if (flag("updates_first_argument")) {
+      OpInfo in_place = opaque;
+      in_place.effects |= kWrites;
+      opaque.in_place = &define_call(in_place, overload);
+    }
+    if (op.mutates) {
+      opaque.name = cat(opaque.module == "ltorch" ? "aten" : opaque.module.substr(opaque.module.rfind('.') + 1), ".",
+                        opaque.name, ".", text_of(op.facts.attr("overload_name")));
+      opaque.module = "ltorch.on_copies";
+    }
+    op.opaque_[static_cast<int>(is_random)] = &define_call(opaque, op.facts.attr("function"));
+  }
+  return operators.emplace(overload.inc_ref().ptr(), std::move(op)).first->second;
+}
+
+}  // namespace fulmen::torch

@@ -1,0 +1,38 @@
+#pragma once
+
+#include "ir/op.h"
+#include "torch/api.h"
+
+namespace fulmen::torch {
+
+// What the recorder needs to know about one overload of a PyTorch operator.
+struct Operator {
+  nb::object facts;  // `fulmen._pytorch.operators.Facts`, for what is rarely asked.
+  std::string target;
+  nb::object decomposition;  // Or None.
+  bool mutates = false;
+  bool changes_metadata = false;
+  bool must_run_eagerly = false;
+  bool returns_list = false;
+  bool returns_tuple = false;
+
+  const OpInfo* known = nullptr;
+  const OpInfo* known_out_of_place = nullptr;  // `add` for `add_`.
+  const OpInfo* composite = nullptr;           // For when ops are recorded beneath it.
+
+  // The record under which PyTorch runs it. One that mutates is run on copies, which come first in its results.
+  const OpInfo& opaque(bool is_random) const { return *opaque_[static_cast<int>(is_random)]; }
+
+  static const Operator& of(nb::handle overload);
+
+ private:
+  const OpInfo* opaque_[2] = {};
+};
+
+// The Python function that runs an op other than a fusion.
+nb::handle function_of(const OpInfo& info);
+
+// A record for a library op that calls `function`.
+const OpInfo& define_call(OpInfo info, nb::handle function);
+
+}  // namespace fulmen::torch

@@ -1,0 +1,168 @@
+#include "torch/plan_runner.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "torch/arguments.h"
+#include "torch/operators.h"
+
+namespace fulmen::torch {
+namespace {
+
+using Step = Plan::Step;
+
+constexpr int64_t kLongKernelElements = 1 << 15;
+
+const Arg& argument(const Args& args, size_t index) {
+  return index < args.positional.size() ? args.positional[index] : args.keywords[index - args.positional.size()].second;
+}
+
+void note_line(nb::python_error& error, const Op& op) {
+  if (op.line.file) error.value().attr("add_note")(cat("Raised by the compiled code for ", op.line).c_str());
+}
+
+}  // namespace
+
+PreparedCall::PreparedCall(OpRef op) : op_(std::move(op)), function_(function_of(*op_->info)) {
+  const Args& args = op_->args;
+  for (size_t i = 0; i < args.positional.size() + args.keywords.size(); ++i) {
+    bool has_tensors = !Args{argument(args, i)}.tensors().empty();
+    constants_.push_back(has_tensors ? nb::object() : to_python(argument(args, i), {}));
+  }
+  nb::list names;
+  for (const auto& [name, arg] : args.keywords) names.append(name.c_str());
+  if (!args.keywords.empty()) keyword_names_ = nb::tuple(names);
+}
+
+nb::object PreparedCall::operator()(const std::function<nb::handle(size_t)>& tensor) const {
+  static_assert(sizeof(nb::object) == sizeof(PyObject*));
+  size_t next = 0;
+  TensorSource source = [&](const Value&) { return nb::borrow(tensor(next++)); };
+  Tensors arguments = constants_;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (!arguments[i].is_valid()) arguments[i] = to_python(argument(op_->args, i), source);
+  }
+  return checked(PyObject_Vectorcall(function_.ptr(), reinterpret_cast<PyObject* const*>(arguments.data()),
+                                     op_->args.positional.size(), keyword_names_.ptr()));
+}
+
+// The registers of one run.
+class PlanRunner::Frame {
+ public:
+  Frame(const PlanRunner& runner, Tensors inputs)
+      : runner_(runner), tensors_(std::move(inputs)), data_(runner.specs_.size()) {
+    tensors_.resize(runner.specs_.size());
+  }
+
+  void execute(const Step& step, const Prepared& prepared) {
+    if (step.kind == Step::kLaunch) {
+      launch(step, prepared);
+    } else if (step.kind == Step::kView) {
+      data(step.args[0]);
+      tensors_[step.results[0]] = runner_.specs_[step.results[0]].view(tensors_[step.args[0]], prepared.offset);
+    } else if (prepared.call) {
+      Tensors results = results_of(*step.op, (*prepared.call)([&](size_t i) { return tensors_[step.args[i]]; }));
+      for (size_t i = 0; i < results.size(); ++i) tensors_[step.results[i]] = std::move(results[i]);
+    }
+    for (int index : step.released) tensors_[index].reset();
+  }
+
+  // Auxiliary results of library ops may differ from their predicted types, and only go back to the library.
+  nb::object output(int index) {
+    if (data_[index] == nullptr) conform(index);
+    return tensors_[index];
+  }
+
+ private:
+  void launch(const Step& step, const Prepared& prepared) {
+    Device device = step.op->result().device();
+    std::optional<Entered> on_device;
+    if (device.is_cuda() && device != runner_.gpu_) on_device.emplace(api("using_device")(device.index));
+    buffers_.clear();
+    for (int index : step.args) buffers_.push_back(data(index));
+    for (int index : step.results) {
+      tensors_[index] = runner_.specs_[index].allocate();
+      buffers_.push_back(data(index));
+    }
+    LaunchContext context;
+    if (device.is_cuda()) {
+      if (device != stream_device_) stream_ = current_stream(stream_device_ = device);
+      context.stream = stream_;
+    } else if (prepared.is_long) {
+      static nb::handle get_num_threads = api("get_num_threads");
+      context.threads = nb::cast<int>(get_num_threads());
+    }
+    try {
+      std::optional<nb::gil_scoped_release> unlocked;
+      if (prepared.is_long) unlocked.emplace();
+      step.kernel->launch(buffers_.data(), context);
+    } catch (const KernelFault& fault) {
+      PyErr_SetString(fault.exception == "IndexError" ? PyExc_IndexError : PyExc_RuntimeError, fault.what());
+      throw nb::python_error();
+    }
+  }
+
+  // Generated code trusts the types in the trace, but PyTorch does not always give the strides that it predicts.
+  bool conform(int index) {
+    const TensorSpec& spec = runner_.specs_[index];
+    TensorSpec::Fit fit = spec.fit(tensors_[index], &data_[index]);
+    if (fit != TensorSpec::Fit::kOtherLayout) return fit != TensorSpec::Fit::kOtherType;
+    const Value& value = runner_.plan_.registers[index];
+    tensors_[index] = api("restride")(tensors_[index], to_python(value.strides()));
+    return spec.fit(tensors_[index], &data_[index]) <= TensorSpec::Fit::kSameLayout;
+  }
+
+  void* data(int index) {
+    if (data_[index] == nullptr && !conform(index)) {
+      const Value& value = runner_.plan_.registers[index];
+      FULMEN_FAIL(value.name(), " should be ", value.type(), " but is ", text_of(api("describe_tensor")(tensors_[index])));
+    }
+    return data_[index];
+  }
+
+  const PlanRunner& runner_;
+  Tensors tensors_;
+  std::vector<void*> data_;  // Null until a tensor's layout has been checked.
+  std::vector<void*> buffers_;
+  Device stream_device_;
+  void* stream_ = nullptr;
+};
+
+PlanRunner::PlanRunner(const Trace& trace) : plan_(make_plan(trace)) {
+  for (const Value& value : plan_.registers) specs_.emplace_back(value.type());
+  for (const Step& step : plan_.steps) {
+    Prepared& prepared = prepared_.emplace_back();
+    if (step.kind == Step::kCall) {
+      prepared.call.emplace(step.op);
+      calls_pytorch_ = true;
+    } else if (step.kind == Step::kView) {
+      prepared.offset = nb::int_(step.offset.value());
+    } else if (step.op->result().device().is_cuda()) {
+      gpu_ = gpu_.value_or(step.op->result().device());
+    } else {
+      prepared.is_long = std::ranges::any_of(
+          step.op->body, [](const OpRef& op) { return op->result().numel().range().high >= kLongKernelElements; });
+    }
+  }
+}
+
+Tensors PlanRunner::run(Tensors inputs) const {
+  static nb::handle current_device = api("current_cuda_device");
+  std::optional<Entered> on_device;
+  if (gpu_ && nb::cast<int>(current_device()) != gpu_->index) on_device.emplace(api("using_device")(gpu_->index));
+  Frame frame(*this, std::move(inputs));
+  for (size_t i = 0; i < prepared_.size(); ++i) {
+    try {
+      frame.execute(plan_.steps[i], prepared_[i]);
+    } catch (nb::python_error& error) {
+      note_line(error, *plan_.steps[i].op);
+      throw;
+    }
+  }
+  Tensors outputs;
+  outputs.reserve(plan_.outputs.size());
+  for (int index : plan_.outputs) outputs.push_back(frame.output(index));
+  return outputs;
+}
+
+}  // namespace fulmen::torch

@@ -1,0 +1,53 @@
+#pragma once
+
+#include "runtime/plan.h"
+#include "torch/tensor.h"
+
+namespace fulmen::torch {
+
+using Tensors = std::vector<nb::object>;
+
+// A call of PyTorch for an op, with everything but its tensors converted beforehand.
+class PreparedCall {
+ public:
+  explicit PreparedCall(OpRef op);
+
+  // `tensor(i)` gives the i-th of `op->args.tensors()`.
+  nb::object operator()(const std::function<nb::handle(size_t)>& tensor) const;
+
+  const Op& op() const { return *op_; }
+
+ private:
+  OpRef op_;
+  nb::handle function_;
+  Tensors constants_;  // One for each argument, null if it holds tensors.
+  nb::object keyword_names_;
+};
+
+// Runs a plan on real tensors. The caller turns off autograd and autocast if `calls_pytorch()`.
+class PlanRunner {
+ public:
+  explicit PlanRunner(const Trace& trace);
+
+  // Lets go of each input after its last use.
+  Tensors run(Tensors inputs) const;
+
+  bool calls_pytorch() const { return calls_pytorch_; }
+  const Plan& plan() const { return plan_; }
+
+ private:
+  class Frame;
+  struct Prepared {
+    std::optional<PreparedCall> call;
+    nb::object offset;
+    bool is_long = false;  // Worth letting other threads run meanwhile.
+  };
+
+  Plan plan_;
+  std::vector<TensorSpec> specs_;  // One for each register.
+  std::vector<Prepared> prepared_;
+  std::optional<Device> gpu_;  // The first that it launches on.
+  bool calls_pytorch_ = false;
+};
+
+}  // namespace fulmen::torch

@@ -1,0 +1,283 @@
+#include "torch/recorder.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/error.h"
+#include "ops/known.h"
+#include "ops/tensor.h"
+#include "torch/arguments.h"
+#include "torch/modes.h"
+#include "torch/tensor.h"
+#include "transforms/autodiff.h"
+
+namespace fulmen::torch {
+namespace {
+
+int category(DType dtype) { return is_floating(dtype) ? 2 : static_cast<int>(dtype != DType::kBool); }
+
+}  // namespace
+
+Recorder::Recorder(Trace& trace) : builder_(trace) {
+  mode_ = api("RecordingMode")(nb::cpp_function(
+      [this](nb::handle overload, nb::handle args, nb::handle kwargs) { return dispatch(overload, args, kwargs); }));
+}
+
+Recorder::~Recorder() = default;
+
+nb::object Recorder::record(nb::handle function, nb::handle args, nb::handle kwargs, bool with_autograd) {
+  Modes modes = Modes::current();
+  builder_.default_dtype = dtype_from(modes.default_dtype).value_or(DType::kF32);
+  is_autocast_live_ = modes.has_autocast();
+  tracks_gradients_ = !with_autograd;
+  is_declined_ = saw_mutation_ = false;
+  nb::object result;
+  std::vector<OpRef> ops;
+  try {
+    ops = builder_.collect([&] { result = mode_.attr("run")(function, args, kwargs, with_autograd); });
+  } catch (const nb::python_error& error) {
+    if (!failure_ && !error.matches(PyExc_Exception)) throw;
+    is_declined_ = true;
+  }
+  if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
+  if (is_declined_) return {};
+  for (const nb::object& leaf : leaves(result)) {
+    if (!is_tensor(leaf)) continue;
+    // A factory sets `requires_grad` behind the dispatcher's back.
+    if (!is_proxy(leaf) || (tracks_gradients_ && requires_grad(leaf) != active_.contains(value_of(leaf)))) return {};
+  }
+  for (OpRef& op : ops) builder_.append(std::move(op));
+  return result;
+}
+
+nb::object Recorder::dispatch(nb::handle overload, nb::handle args, nb::handle kwargs) {
+  try {
+    return record_op(overload, args, kwargs);
+  } catch (const nb::python_error&) {
+    throw;
+  } catch (const Declined&) {
+    is_declined_ = true;
+  } catch (...) {
+    failure_ = std::current_exception();
+  }
+  throw std::runtime_error("this operation cannot be recorded");
+}
+
+nb::object Recorder::record_op(nb::handle overload, nb::handle python_args, nb::handle kwargs) {
+  static nb::handle is_grad_enabled = api("is_grad_enabled");
+  const Operator& op = Operator::of(overload);
+  saw_mutation_ |= op.mutates;
+  require(!op.must_run_eagerly);
+  builder_.no_grad = tracks_gradients_ && !is_true(is_grad_enabled());
+  if (op.target == "aten::lift_fresh") {
+    nb::object tensor = python_args[0];
+    if (is_proxy(tensor)) return tensor;
+    ++escapes_;
+    Value source = literal(tensor);
+    Value fresh;
+    commit([&] { fresh = ops::copy(builder_, source, source.strides()); });
+    return make_proxy(fresh);
+  }
+
+  Args args = args_from(python_args, kwargs, [&](nb::handle tensor) { return value_of(tensor); });
+  if (op.changes_metadata) return record_metadata_change(op, args, python_args[0]);
+  if (std::optional<Values> results = try_known(op.known, args)) {
+    nb::list proxies;
+    for (const Value& result : *results) proxies.append(make_proxy(result));
+    if (op.returns_list) return std::move(proxies);
+    return op.returns_tuple ? nb::object(nb::tuple(proxies)) : nb::object(proxies[0]);
+  }
+  if (!op.decomposition.is_none()) {
+    nb::object result = record_composite(op, args, [&] { return record_decomposition(op, python_args, kwargs); });
+    if (!result.is(Py_NotImplemented)) return result;
+  }
+  if (!op.mutates) return record_opaque(op, args, python_args, kwargs);
+  return record_composite(op, args, [&] { return record_in_place(op, args, python_args, kwargs); });
+}
+
+std::optional<Values> Recorder::try_known(const OpInfo* known, const Args& args) {
+  auto is_basic_tensor = [](const Value& value) { return is_basic(value.dtype()); };
+  if (known == nullptr || !std::ranges::all_of(args.tensors(), is_basic_tensor)) return std::nullopt;
+  Values results;
+  std::vector<OpRef> ops;
+  try {
+    ops = builder_.collect([&] { results = builder_.emit(*known, args); });
+  } catch (const Declined&) {
+    return std::nullopt;
+  } catch (const std::bad_variant_access&) {  // An argument of a kind that the rule does not take.
+    return std::nullopt;
+  }
+  for (const OpRef& op : ops) {
+    follow(op);
+    builder_.append(op);
+  }
+  return results;
+}
+
+nb::object Recorder::record_composite(const Operator& op, const Args& args,
+                                      const std::function<nb::object()>& record_body) {
+  Op whole = builder_.draft(*op.composite, args);
+  int escapes = escapes_;
+  nb::object returned;
+  whole.body = builder_.collect([&] { returned = record_body(); });
+  if (escapes != escapes_ || whole.body.empty()) {
+    for (OpRef& inner : whole.body) builder_.append(std::move(inner));
+    return returned;
+  }
+  Values operands = args.tensors();
+  ValueSet seen(operands.begin(), operands.end());
+  std::vector<nb::object> flat = leaves(returned);
+  for (size_t position = 0; position < flat.size(); ++position) {
+    if (!is_tensor(flat[position]) || !seen.insert(value_of(flat[position])).second) continue;
+    whole.results.push_back(value_of(flat[position]));
+    whole.result_positions.push_back(static_cast<int>(position));
+  }
+  if (whole.results.size() == flat.size()) whole.result_positions.clear();
+  whole.no_grad = false;  // Its body has the say.
+  builder_.append(std::move(whole));
+  return returned;
+}
+
+// In eager, autocast applies beneath an op unless the op itself has an autocast rule.
+nb::object Recorder::record_decomposition(const Operator& op, nb::handle args, nb::handle kwargs) {
+  bool outer = is_autocast_live_;
+  is_autocast_live_ = outer && !is_true(op.facts.attr("has_autocast_rule")(args));
+  nb::object result = mode_.attr("decompose")(op.decomposition, args, kwargs, is_autocast_live_);
+  is_autocast_live_ = outer;
+  return result;
+}
+
+nb::object Recorder::record_in_place(const Operator& op, const Args& args, nb::handle python_args, nb::handle kwargs) {
+  if (std::optional<Values> results = try_known(op.known_out_of_place, args)) {
+    const Value& target = args[0].tensor();
+    const Value& result = results->front();
+    require(result.sizes() == target.sizes() && category(result.dtype()) <= category(target.dtype()));
+    commit([&] { builder_.emit(prims::kWrite, {target, ops::convert(builder_, result, target.dtype())}); });
+    return python_args[0];
+  }
+  nb::object copies_and_result = record_opaque(op, args, python_args, kwargs);
+  std::vector<nb::object> targets = leaves(op.facts.attr("mutated")(python_args, kwargs));
+  std::vector<nb::object> copies = leaves(copies_and_result[0]);
+  commit([&] {
+    for (size_t i = 0; i < targets.size(); ++i) {
+      if (!targets[i].is_none()) builder_.emit(prims::kWrite, {value_of(targets[i]), value_of(copies[i])});
+    }
+  });
+  return map_leaves(copies_and_result[1], [&](nb::handle leaf) {
+    auto copy = std::ranges::find_if(copies, [&](const nb::object& candidate) { return candidate.is(leaf); });
+    return copy == copies.end() ? nb::borrow(leaf) : targets[copy - copies.begin()];
+  });
+}
+
+nb::object Recorder::record_metadata_change(const Operator& op, const Args& args, nb::handle proxy) {
+  if (op.target == "aten::detach_" && !requires_grad(proxy)) return nb::borrow(proxy);
+  std::optional<Values> view = allow_rebinding(proxy) ? try_known(op.known_out_of_place, args) : std::nullopt;
+  if (!view) throw Unsupported(cat(op.composite->name, " changes a tensor's shape, memory or history in place"));
+  ++escapes_;
+  const Value& value = proxies_.at(proxy.ptr()).value = view->front();
+  api("restride_proxy")(proxy, to_python(value.sizes()), to_python(value.strides()));
+  if (tracks_gradients_) set_requires_grad(proxy, active_.contains(value));
+  return nb::borrow(proxy);
+}
+
+nb::object Recorder::record_opaque(const Operator& op, const Args& args, nb::handle python_args, nb::handle kwargs) {
+  static nb::handle infer = api("infer");
+  const OpInfo& info = op.opaque(is_true(op.facts.attr("is_random")(python_args)));
+  nb::object inferred = infer(op.facts, python_args, kwargs, tracks_gradients_ && !builder_.no_grad);
+  require(!inferred.is_none());
+
+  const Op* reused = reused_ != nullptr && reused_->info == &info ? std::exchange(reused_, nullptr) : nullptr;
+  Op recorded = builder_.draft(info, args);
+  std::vector<nb::object> flat = leaves(inferred);
+  std::unordered_map<PyObject*, Value> values;
+  for (size_t position = 0; position < flat.size(); ++position) {
+    nb::handle fake = flat[position];
+    if (!is_tensor(fake) || values.contains(fake.ptr())) continue;
+    Value result = reused != nullptr ? reused->results.at(values.size()) : builder_.new_value(type_of(fake));
+    values[fake.ptr()] = result;
+    recorded.results.push_back(result);
+    recorded.result_positions.push_back(static_cast<int>(position));
+    if (!requires_grad(fake)) recorded.constant_results.push_back(result);
+  }
+  if (recorded.results.size() == flat.size()) recorded.result_positions.clear();
+  require(!recorded.has(kAliases) || (recorded.results.size() == 1 && args[0].is_tensor()));
+  if (reused == nullptr) commit([&] { builder_.append(std::move(recorded)); });
+
+  std::unordered_map<PyObject*, nb::object> proxies;
+  return map_leaves(inferred, [&](nb::handle leaf) {
+    if (!is_tensor(leaf)) return nb::borrow(leaf);
+    nb::object& proxy = proxies[leaf.ptr()];
+    return proxy.is_valid() ? proxy : proxy = make_proxy(values[leaf.ptr()]);
+  });
+}
+
+void Recorder::commit(const std::function<void()>& build) {
+  for (const OpRef& op : builder_.collect(build)) {
+    follow(op);
+    builder_.append(op);
+  }
+}
+
+void Recorder::follow(const OpRef& op) {
+  if (op->is(prims::kWrite)) return follow_write(*op);
+  for (const OpRef& inner : op->body) follow(inner);
+  if (op->body.empty()) aliases_.add(op);
+  computed_.insert(op->results.begin(), op->results.end());
+  if (!tracks_gradients_ || (!op->body.empty() && !op->info->derivative)) return;
+  for (const Value& result : op->results) active_.erase(result);  // A rule overrides the body.
+  propagate_requires_grad(*op, active_);
+}
+
+// Declines the writes that a functional trace cannot express, and those that autograd must see or may refuse.
+void Recorder::follow_write(const Op& write) {
+  saw_mutation_ = true;
+  const Value& target = write.args[0].tensor();
+  Value root = aliases_.root(target);
+  bool is_tracked = !write.no_grad && (active_.contains(target) || active_.contains(write.args[1].tensor()));
+  require(is_dense(root.type()));
+  for (const OpRef& view : aliases_.path(target)) {
+    require(view->is(Family::kView) && !view->is(prims::kExpand));
+    require(!is_tracked || (!view->no_grad && !view->is(prims::kDetach)));
+  }
+  require(computed_.contains(root) || (!is_tracked && allow_input_write(root)));
+  if (!is_tracked || !active_.insert(root).second) return;
+  for (const auto& [object, proxy] : proxies_) {
+    if (aliases_.root(proxy.value) != root) continue;
+    for (const OpRef& view : aliases_.path(proxy.value)) propagate_requires_grad(*view, active_);
+    set_requires_grad(object, active_.contains(proxy.value));
+  }
+}
+
+nb::object Recorder::make_proxy(const Value& value) {
+  static nb::handle make = api("make_proxy");
+  nb::object proxy = make(to_python(value.sizes()), to_python(value.strides()), to_python(value.dtype()),
+                          to_python(value.device()), active_.contains(value));
+  proxies_[proxy.ptr()] = {proxy, value};
+  on_new_proxy(proxy);
+  return proxy;
+}
+
+const Value& Recorder::value_of(nb::handle proxy) const {
+  auto found = proxies_.find(proxy.ptr());
+  require(found != proxies_.end());
+  return found->second.value;
+}
+
+Value Recorder::literal(nb::handle /*tensor*/) { throw Declined(); }
+
+void Recorder::set_requires_grad(nb::handle proxy, bool requires_grad) {
+  static nb::handle set = api("set_proxy_requires_grad");
+  if (torch::requires_grad(proxy) != requires_grad) set(proxy, requires_grad);
+  if (requires_grad) {
+    active_.insert(value_of(proxy));
+  } else {
+    active_.erase(value_of(proxy));
+  }
+}
+
+void Recorder::start_afresh() {
+  aliases_ = {};
+  computed_.clear();
+}
+
+}  // namespace fulmen::torch

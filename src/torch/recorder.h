@@ -1,0 +1,92 @@
+#pragma once
+
+#include <exception>
+
+#include "ir/builder.h"
+#include "torch/operators.h"
+#include "transforms/aliases.h"
+
+namespace fulmen::torch {
+
+// Turns calls of PyTorch on proxies into ops, through a dispatch mode.
+class Recorder {
+ public:
+  explicit Recorder(Trace& trace);
+  Recorder(const Recorder&) = delete;
+  Recorder& operator=(const Recorder&) = delete;
+  virtual ~Recorder();
+
+  // Calls `function` with the mode on. If the call cannot be recorded, for instance because it needs a tensor's
+  // values or raises, nothing is appended and the result is null.
+  // With `with_autograd`, PyTorch tracks gradients itself and the recorder does not.
+  nb::object record(nb::handle function, nb::handle args, nb::handle kwargs, bool with_autograd = false);
+
+  // The mode's handler.
+  nb::object dispatch(nb::handle overload, nb::handle args, nb::handle kwargs);
+
+  nb::object make_proxy(const Value& value);
+  bool is_proxy(nb::handle object) const { return proxies_.contains(object.ptr()); }
+  const Value& value_of(nb::handle proxy) const;
+  Builder& builder() { return builder_; }
+
+  // Makes the first opaque op with this op's record give this op's results instead of being recorded.
+  void reuse(const Op& op) { reused_ = &op; }
+
+ protected:
+  // The value that stands for a tensor literal, which must not be written to.
+  virtual Value literal(nb::handle tensor);
+
+  // Whether a root that the recorder did not compute may be written in this trace.
+  virtual bool allow_input_write(const Value& /*input*/) { return false; }
+
+  // Whether a proxy may be made to stand for another value, as by `unsqueeze_`.
+  virtual bool allow_rebinding(nb::handle /*proxy*/) { return true; }
+
+  virtual void on_new_proxy(nb::handle /*proxy*/) {}
+
+  void set_requires_grad(nb::handle proxy, bool requires_grad);
+  void forget(nb::handle proxy) { proxies_.erase(proxy.ptr()); }
+
+  // Treats every existing value as an input from here on.
+  void start_afresh();
+
+  Aliases aliases_;
+  ValueSet active_;  // The values that require a gradient.
+
+  // Of the last `record`, whether or not it succeeded.
+  bool saw_mutation_ = false;
+
+ private:
+  struct Proxy {
+    nb::object object;
+    Value value;
+  };
+
+  nb::object record_op(nb::handle overload, nb::handle args, nb::handle kwargs);
+  std::optional<Values> try_known(const OpInfo* known, const Args& args);
+  nb::object record_composite(const Operator& op, const Args& args, const std::function<nb::object()>& record_body);
+  nb::object record_decomposition(const Operator& op, nb::handle args, nb::handle kwargs);
+  nb::object record_in_place(const Operator& op, const Args& args, nb::handle python_args, nb::handle kwargs);
+  nb::object record_metadata_change(const Operator& op, const Args& args, nb::handle proxy);
+  nb::object record_opaque(const Operator& op, const Args& args, nb::handle python_args, nb::handle kwargs);
+
+  // Appends the ops that `build` makes, and follows their views, gradients and writes.
+  void commit(const std::function<void()>& build);
+  void follow(const OpRef& op);
+  void follow_write(const Op& write);
+
+  Builder builder_;
+  nb::object mode_;
+  std::unordered_map<PyObject*, Proxy> proxies_;
+  ValueSet computed_;
+  const Op* reused_ = nullptr;
+  bool tracks_gradients_ = true;
+  bool is_autocast_live_ = false;
+  int escapes_ = 0;  // Counts what a composite's body may not do: use a literal, or rebind a proxy.
+
+  // Both outlast C++ code of PyTorch that swallows exceptions.
+  bool is_declined_ = false;
+  std::exception_ptr failure_;
+};
+
+}  // namespace fulmen::torch

@@ -1,0 +1,36 @@
+#include "transforms/aliases.h"
+
+#include <algorithm>
+
+namespace fulmen {
+
+Aliases::Aliases(const Trace& trace) {
+  for (const OpRef& op : trace.ops) add(op);
+}
+
+void Aliases::add(const OpRef& op) {
+  if (is_view(*op)) views_[op->result()] = op;
+  if (!op->is(Family::kComposite)) return;
+  for (const OpRef& inner : op->body) add(inner);
+}
+
+const OpRef& Aliases::view_op(const Value& value) const {
+  static const OpRef kNone;
+  auto found = views_.find(value);
+  return found == views_.end() ? kNone : found->second;
+}
+
+Value Aliases::root(const Value& value) const {
+  Value base = value;
+  while (const OpRef& view = view_op(base)) base = view->args[0].tensor();
+  return base;
+}
+
+std::vector<OpRef> Aliases::path(const Value& value) const {
+  std::vector<OpRef> ops;
+  for (OpRef view = view_op(value); view; view = view_op(view->args[0].tensor())) ops.push_back(view);
+  std::reverse(ops.begin(), ops.end());
+  return ops;
+}
+
+}  // namespace fulmen

@@ -1,0 +1,53 @@
+#include "transforms/cse.h"
+
+#include "ops/prims.h"
+
+namespace fulmen {
+namespace {
+
+struct SameComputation {
+  size_t operator()(const OpRef& op) const { return op->args.hash() ^ std::hash<const void*>()(op->info); }
+  bool operator()(const OpRef& a, const OpRef& b) const { return a->info == b->info && a->args == b->args; }
+};
+
+// An earlier value with the same elements as the op's result, if there is an obvious one.
+Value unchanged_operand(const Op& op, const ValueMap<OpRef>& producers) {
+  if (op.is(prims::kOverwrite)) return op.args[1].tensor();
+  if (op.is(prims::kCopy) || op.is(prims::kDetach)) return op.args[0].tensor();
+  if (op.is(prims::kPermute) && op.args[1].dims() == all_dims(op.result().rank())) return op.args[0].tensor();
+  if (!op.is(prims::kConvert) && !op.is(prims::kReshape)) return {};
+  const Value& operand = op.args[0].tensor();
+  if (op.is(prims::kReshape) && operand.sizes() == op.result().sizes()) return operand;
+  auto earlier = producers.find(operand);
+  if (earlier == producers.end() || earlier->second->info != op.info) return {};
+  const Value& original = earlier->second->args[0].tensor();
+  bool is_round_trip = op.is(prims::kReshape) ? original.sizes() == op.result().sizes()
+                                              : original.dtype() == op.result().dtype() &&
+                                                    math_type(original.dtype()) == operand.dtype();
+  return is_round_trip ? original : Value();
+}
+
+}  // namespace
+
+Trace eliminate_common_subexpressions(const Trace& trace) {
+  Rewriter rewriter(trace);
+  std::unordered_set<OpRef, SameComputation, SameComputation> computed;
+  ValueMap<OpRef> producers;
+  for (const OpRef& original : trace.ops) {
+    OpRef op = rewriter.rebound(original);
+    if (Value same = unchanged_operand(*op, producers); same && same_layout(same.type(), op->result().type())) {
+      rewriter.replace(op->result(), same);
+      continue;
+    }
+    if (!op->is_effectful()) {
+      auto [first, is_new] = computed.insert(op);
+      for (size_t i = 0; !is_new && i < op->results.size(); ++i) rewriter.replace(op->results[i], (*first)->results[i]);
+      if (!is_new) continue;
+    }
+    for (const Value& result : op->results) producers[result] = op;
+    rewriter.at(*op).append(op);
+  }
+  return rewriter.finish();
+}
+
+}  // namespace fulmen

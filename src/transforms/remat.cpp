@@ -1,0 +1,130 @@
+#include "transforms/remat.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/min_cut.h"
+#include "transforms/aliases.h"
+#include "transforms/cse.h"
+#include "transforms/dce.h"
+#include "transforms/flatten.h"
+
+namespace fulmen {
+namespace {
+
+// Recomputing a value that reads more large tensors than this costs more than saving it. Without the bound,
+// backward would rebuild a whole residual stream from the outputs of the layers.
+constexpr size_t kMostLargeReads = 4;
+
+int64_t bytes(const Value& value) { return value.numel().range().high * item_size(value.dtype()); }
+
+ValueSet recomputable_values(const Trace& forward) {
+  ValueSet cheap;
+  ValueMap<Values> reads;
+  for (const OpRef& op : forward.ops) {
+    if (!op->is(Family::kElementwise) && !op->is(Family::kMovement) && !is_view(*op)) continue;
+    Values sources;
+    for (const Value& operand : op->args.tensors()) {
+      for (const Value& source : cheap.contains(operand) ? reads[operand] : Values{operand}) {
+        bool is_large = source.numel() * 8 >= op->result().numel();
+        if (is_large && std::ranges::count(sources, source) == 0) sources.push_back(source);
+      }
+    }
+    if (sources.size() > kMostLargeReads) continue;
+    cheap.insert(op->result());
+    reads[op->result()] = std::move(sources);
+  }
+  return cheap;
+}
+
+Values used_values(const Trace& trace) {
+  Values used = trace.outputs;
+  for (const OpRef& op : trace.ops) {
+    for (const Value& operand : op->args.tensors()) used.push_back(operand);
+  }
+  return used;
+}
+
+}  // namespace
+
+JointTrace join_traces(const Trace& forward, const Trace& backward) {
+  Trace both = flatten(forward);
+  Trace reverse = flatten(backward);
+  std::erase(reverse.outputs, Value());
+  JointTrace joint{eliminate_common_subexpressions(both), reverse.without_ops()};
+  both.ops.insert(both.ops.end(), reverse.ops.begin(), reverse.ops.end());
+  both.outputs = reverse.outputs;
+  both = eliminate_common_subexpressions(both);
+  joint.backward.ops.assign(both.ops.begin() + std::ssize(joint.forward.ops), both.ops.end());
+  joint.backward.outputs = both.outputs;
+  joint.backward = eliminate_dead_code(joint.backward);
+  return joint;
+}
+
+Values choose_saved_values(const JointTrace& joint) {
+  ValueSet cheap = recomputable_values(joint.forward);
+  MinCut network;
+  Values candidates;
+  ValueMap<int> entry;  // A value is an edge from this node to the next.
+  auto add = [&](const Value& value, int64_t cost) {
+    candidates.push_back(value);
+    entry[value] = network.add_node();
+    network.add_edge(entry[value], network.add_node(), cost);
+    if (!cheap.contains(value)) network.add_edge(MinCut::kSource, entry[value], MinCut::kInfinite);
+  };
+  for (const Value& input : joint.forward.inputs) add(input, 1);
+  for (const OpRef& op : joint.forward.ops) {
+    for (const Value& result : op->results) {
+      // A view keeps all of its root alive, so the root is saved instead.
+      add(result, is_view(*op) ? MinCut::kInfinite : bytes(result) + 1);
+      if (!cheap.contains(result)) continue;
+      for (const Value& operand : op->args.tensors()) {
+        network.add_edge(entry[operand] + 1, entry[result], MinCut::kInfinite);
+      }
+    }
+  }
+  for (const Value& value : used_values(joint.backward)) {
+    if (entry.contains(value)) network.add_edge(entry[value] + 1, MinCut::kSink, MinCut::kInfinite);
+  }
+  std::vector<bool> in_backward = network.solve();
+  std::erase_if(candidates, [&](const Value& value) { return in_backward[entry[value]] || !in_backward[entry[value] + 1]; });
+  return candidates;
+}
+
+Trace close_backward(const JointTrace& joint, const Values& saved) {
+  Trace closed = joint.backward.without_ops();
+  closed.inputs.insert(closed.inputs.begin(), saved.begin(), saved.end());
+  ValueSet available(closed.inputs.begin(), closed.inputs.end());
+  ValueMap<OpRef> forward_ops;
+  for (const OpRef& op : joint.forward.ops) {
+    for (const Value& result : op->results) forward_ops[result] = op;
+  }
+  auto append = [&](const OpRef& op) {
+    closed.ops.push_back(op);
+    available.insert(op->results.begin(), op->results.end());
+  };
+  auto recompute = [&](Values pending) {
+    while (!pending.empty()) {
+      Value value = pending.back();
+      if (available.contains(value)) {
+        pending.pop_back();
+        continue;
+      }
+      const OpRef& op = forward_ops[value];
+      FULMEN_CHECK(op && !op->is_effectful(), "backward needs ", value.name(), ", which was not saved");
+      size_t before = pending.size();
+      for (const Value& operand : op->args.tensors()) {
+        if (!available.contains(operand)) pending.push_back(operand);
+      }
+      if (pending.size() == before) append(op);
+    }
+  };
+  for (const OpRef& op : joint.backward.ops) {
+    recompute(op->args.tensors());
+    append(op);
+  }
+  recompute(closed.outputs);
+  return closed;
+}
+
+}  // namespace fulmen
