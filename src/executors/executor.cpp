@@ -44,7 +44,7 @@ void claim(Builder& b, const OpRef& op, const Executors& executors, const ValueS
 }  // namespace
 
 bool is_fused(const Executors& executors, Device device) {
-  return std::ranges::any_of(executors, [&](const Executor& executor) { return executor.fuses == device.kind; });
+  return std::ranges::any_of(executors, [&](const Executor& executor) { return executor.fuses == device.kind && executor.is_available(); });
 }
 
 Trace claim_operators(const Trace& trace, const Executors& executors, const ValueSet& active) {

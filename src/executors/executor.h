@@ -14,6 +14,7 @@ struct Executor {
 
   // A fusion executor: generates kernels for the primitives on devices of this kind.
   std::optional<Device::Kind> fuses;
+  std::function<bool()> is_available;  // Asked only when there is something to fuse.
 };
 
 using Executors = std::vector<Executor>;

@@ -54,6 +54,12 @@ std::vector<nb::object> leaves(nb::handle tree) {
   return found;
 }
 
+nb::list to_list(const std::vector<nb::object>& items) {
+  nb::list list;
+  for (const nb::object& item : items) list.append(item.is_valid() ? item : nb::none());
+  return list;
+}
+
 Entered::Entered(nb::object manager) {
   if (manager.is_valid()) manager.attr("__enter__")();
   manager_ = std::move(manager);

@@ -20,6 +20,8 @@ std::string text_of(nb::handle object);  // str(object)
 nb::object map_leaves(nb::handle tree, const std::function<nb::object(nb::handle)>& replace);
 std::vector<nb::object> leaves(nb::handle tree);
 
+nb::list to_list(const std::vector<nb::object>& items);  // Null becomes None.
+
 // Holds a Python context manager open. Its `__exit__` is not told about exceptions.
 class Entered {
  public:

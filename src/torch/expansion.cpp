@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "torch/arguments.h"
+#include "torch/modes.h"
 #include "torch/recorder.h"
 #include "torch/tensor.h"
 #include "transforms/autodiff.h"
@@ -100,6 +101,7 @@ Executor python_executor(std::string name, const nb::dict& implementations) {
     Trace scratch = b.scratch_trace();
     Expansion expansion(b, scratch);
     bool is_tracked = std::ranges::any_of(op.results, [&](const Value& result) { return active.contains(result); });
+    ModeScope scope(Modes::current(), Modes::current().with_grad(is_tracked));
     auto proxy = [&](const Value& value) { return expansion.proxy(value, is_tracked && active.contains(value)); };
     nb::object returned = expansion.record(to_python(found->second, {}), positional_to_python(op.args, proxy),
                                            keywords_to_python(op.args, proxy));

@@ -45,9 +45,7 @@ void set_grad_enabled(bool enabled) {
 
 ModeScope::ModeScope(const Modes& current, const Modes& wanted) {
   if (current == wanted) return;
-  Modes with_other_grad = current;
-  with_other_grad.grad = wanted.grad;
-  if (with_other_grad != wanted) {
+  if (current.with_grad(wanted.grad) != wanted) {
     static nb::handle using_modes = api("using_modes");
     others_.emplace(using_modes(wanted.inference, wanted.default_dtype, or_none(wanted.cpu_autocast),
                                 or_none(wanted.cuda_autocast)));

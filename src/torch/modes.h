@@ -16,6 +16,11 @@ struct Modes {
 
   static Modes current();
 
+  Modes with_grad(bool enabled) const { return {enabled, inference, default_dtype, cpu_autocast, cuda_autocast, unusual}; }
+
+  // What compiled code runs under: autocast is part of its trace already.
+  Modes without_autocast() const { return {grad, inference, default_dtype, {}, {}, unusual}; }
+
   bool has_autocast() const { return cpu_autocast.is_valid() || cuda_autocast.is_valid(); }
   bool operator==(const Modes& other) const;
 

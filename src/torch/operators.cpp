@@ -34,6 +34,7 @@ const Operator& Operator::of(nb::handle overload) {
   op.target = text_of(op.facts.attr("target"));
   op.decomposition = op.facts.attr("decomposition");
   op.mutates = flag("mutates");
+  op.may_be_random = flag("may_be_random");
   op.changes_metadata = flag("changes_metadata");
   op.must_run_eagerly = flag("must_run_eagerly");
   op.returns_list = flag("returns_list");

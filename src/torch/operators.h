@@ -11,6 +11,7 @@ struct Operator {
   std::string target;
   nb::object decomposition;  // Or None.
   bool mutates = false;
+  bool may_be_random = false;
   bool changes_metadata = false;
   bool must_run_eagerly = false;
   bool returns_list = false;

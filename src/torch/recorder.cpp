@@ -30,7 +30,7 @@ nb::object Recorder::record(nb::handle function, nb::handle args, nb::handle kwa
   builder_.default_dtype = dtype_from(modes.default_dtype).value_or(DType::kF32);
   is_autocast_live_ = modes.has_autocast();
   tracks_gradients_ = !with_autograd;
-  is_declined_ = saw_mutation_ = false;
+  is_declined_ = saw_mutation_ = saw_randomness_ = false;
   nb::object result;
   std::vector<OpRef> ops;
   try {
@@ -67,6 +67,7 @@ nb::object Recorder::record_op(nb::handle overload, nb::handle python_args, nb::
   static nb::handle is_grad_enabled = api("is_grad_enabled");
   const Operator& op = Operator::of(overload);
   saw_mutation_ |= op.mutates;
+  saw_randomness_ |= op.may_be_random;
   require(!op.must_run_eagerly);
   builder_.no_grad = tracks_gradients_ && !is_true(is_grad_enabled());
   if (op.target == "aten::lift_fresh") {
@@ -184,7 +185,7 @@ nb::object Recorder::record_opaque(const Operator& op, const Args& args, nb::han
   static nb::handle infer = api("infer");
   const OpInfo& info = op.opaque(is_true(op.facts.attr("is_random")(python_args)));
   nb::object inferred = infer(op.facts, python_args, kwargs, tracks_gradients_ && !builder_.no_grad);
-  require(!inferred.is_none());
+  require(!inferred.is(Py_NotImplemented));
 
   const Op* reused = reused_ != nullptr && reused_->info == &info ? std::exchange(reused_, nullptr) : nullptr;
   Op recorded = builder_.draft(info, args);

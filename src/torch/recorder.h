@@ -55,6 +55,7 @@ class Recorder {
 
   // Of the last `record`, whether or not it succeeded.
   bool saw_mutation_ = false;
+  bool saw_randomness_ = false;
 
  private:
   struct Proxy {

@@ -1,0 +1,70 @@
+"""`jit` and `compile`."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+
+from fulmen import _executors
+from fulmen._function import CompiledFunction, Options
+from fulmen._module import ThunderModule
+
+_CACHE_OPTIONS = ("constant values", "same input", "no caching")
+_RECIPES = ("auto", "default")
+_JIT_KEYWORDS = ("fullgraph", "executors", "cache", "recompile_limit")
+
+
+def _check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def jit(
+    fn: Callable[..., Any],
+    /,
+    *,
+    fullgraph: bool = False,
+    executors: Sequence[str] | None = None,
+    cache: str | None = None,
+    recompile_limit: int = 128,
+    **unknown: object,
+) -> Any:
+    """Compile a function or a module, on its first call and whenever something that it read has changed.
+
+    A module gives a `ThunderModule`, which shares its parameters.
+
+    Args:
+        fullgraph: raise `CaptureError` where Fulmen would warn and run the call eagerly.
+        executors: names, in order of priority. PyTorch runs whatever they leave.
+        cache: "constant values" (the default), "same input" (an alias for it) or "no caching".
+        recompile_limit: how many compilations to keep. Calls that need more run eagerly.
+    """
+    if unknown:
+        raise TypeError(f"jit() has no argument {next(iter(unknown))!r}; it accepts {', '.join(_JIT_KEYWORDS)}")
+    if not callable(fn):
+        raise TypeError(f"Fulmen compiles a function or a torch.nn.Module, not {type(fn).__name__}")
+    if not isinstance(fullgraph, bool):
+        raise TypeError(f"fullgraph must be True or False, not {fullgraph!r}")
+    if type(recompile_limit) is not int or not 0 < recompile_limit < 2**31:
+        raise ValueError(f"recompile_limit must be a positive integer, not {recompile_limit!r}")
+    if cache is not None:
+        _check_choice("cache", cache, _CACHE_OPTIONS)
+    options = Options(_executors.check_names(executors), fullgraph, cache != "no caching", recompile_limit)
+    return ThunderModule(fn, options) if isinstance(fn, torch.nn.Module) else CompiledFunction(fn, options)
+
+
+def compile(
+    fn: Callable[..., Any],
+    recipe: str = "auto",
+    plugins: str | Sequence[str] | None = None,
+    *,
+    fullgraph: bool = False,
+    **unknown: object,
+) -> Any:
+    """Compile a function or a module with the default settings. `jit` has the finer ones."""
+    if unknown:
+        raise TypeError(f"compile() has no argument {next(iter(unknown))!r}; it accepts recipe, plugins, fullgraph")
+    _check_choice("recipe", recipe, _RECIPES)
+    if plugins not in (None, [], ()):
+        raise ValueError(f"unknown plugins {plugins!r}: this version has none, so plugins must be None or empty")
+    return jit(fn, fullgraph=fullgraph)

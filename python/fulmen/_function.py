@@ -1,0 +1,47 @@
+"""The callable that `jit` returns for a function."""
+
+import copy
+import functools
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from fulmen import _C, _executors, _lookasides
+from fulmen._pytorch import lookasides
+
+
+class Options(NamedTuple):
+    executors: tuple[str, ...]
+    fullgraph: bool
+    uses_cache: bool
+    recompile_limit: int
+
+
+class CompiledFunction(_C.CompiledFunction):
+    """Calls go straight to C++, which finds the function in `__wrapped__`."""
+
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, fn: Callable[..., Any], options: Options) -> None:
+        super().__init__(_executors.resolve(options.executors), _LOOKASIDES, *options[1:])
+        functools.update_wrapper(self, fn, updated=())
+        self._options = options
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CompiledFunction, (self.__wrapped__, self._options)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledFunction":
+        return CompiledFunction(copy.deepcopy(self.__wrapped__, memo), self._options)
+
+    def __repr__(self) -> str:
+        return f"<compiled {self.__wrapped__!r}>"
+
+
+def _inline(compiled: CompiledFunction, /, *args: Any, **kwargs: Any) -> Any:
+    return compiled.__wrapped__(*args, **kwargs)
+
+
+_LOOKASIDES = {**_lookasides.DEFAULT, **lookasides.TABLE, _C.CompiledFunction.__call__: _inline}

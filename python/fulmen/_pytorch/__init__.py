@@ -1,0 +1,43 @@
+"""All that the extension asks of PyTorch. It looks these names up here."""
+
+# ruff: noqa: F401
+import builtins
+import sys
+
+import torch
+from torch import Tensor, device, dtype, get_default_dtype, get_num_threads, is_grad_enabled, is_inference_mode_enabled
+
+from fulmen import _C
+from fulmen._C import InternalError
+from fulmen._errors import raise_capture_error, warn_of_fallback
+from fulmen._pytorch.autograd_node import apply_graph
+from fulmen._pytorch.formulas import vjp
+from fulmen._pytorch.inference import infer
+from fulmen._pytorch.modes import autocast_dtype, set_modes, unusual_modes, using_device, using_modes
+from fulmen._pytorch.operators import describe_operator, primitive, resolve
+from fulmen._pytorch.outcomes import TENSOR_PLACEHOLDER, describe_outcome, outcome_obstacle
+from fulmen._pytorch.policy import METADATA_ATTRIBUTES, VIEW_ATTRIBUTES, classify, is_constant, name_of
+from fulmen._pytorch.private import (
+    TensorBase,
+    current_cuda_device,
+    current_raw_stream,
+    dlpack_exchange,
+    empty_strided_cpu,
+    empty_strided_cuda,
+    is_any_autocast_enabled,
+    library_folders,
+    reinterpret_tensor,
+    set_grad_enabled,
+)
+from fulmen._pytorch.proxies import RecordingMode, make_proxy, restride_proxy, set_proxy_requires_grad
+from fulmen._pytorch.snapshots import snapshot_generators, snapshot_tensors
+from fulmen._pytorch.tensors import address_of, describe_tensor, is_plain_tensor, restride, spell, tensor_obstacle
+
+getattr = builtins.getattr
+setattr = builtins.setattr
+is_neg = TensorBase.is_neg
+is_conj = TensorBase.is_conj
+requires_grad_descriptor = vars(TensorBase)["requires_grad"]
+
+_C.set_api_module(sys.modules[__name__])
+_C.set_library_folders(library_folders())

@@ -1,0 +1,64 @@
+"""Python that the interpreter runs in place of some of PyTorch's callables."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fulmen._pytorch.private import C, TensorBase, set_grad_enabled
+
+
+def swap_inference_mode(enabled: bool) -> bool:
+    """Stands for the tracer's own flag, and is never run."""
+    raise NotImplementedError
+
+
+class _InferenceMode:
+    def __init__(self, enabled: bool) -> None:
+        self.enabled = bool(enabled)
+
+    def __enter__(self) -> None:
+        self.previous = swap_inference_mode(self.enabled), torch.is_grad_enabled()
+        set_grad_enabled(not self.enabled)
+
+    def __exit__(self, *exception: object) -> None:
+        swap_inference_mode(self.previous[0])
+        set_grad_enabled(self.previous[1])
+
+
+def _inference_mode(enabled: bool) -> _InferenceMode:
+    return _InferenceMode(enabled)
+
+
+def change_requires_grad(tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    return tensor.requires_grad_(requires_grad)
+
+
+def _requires_grad_(tensor: torch.Tensor, requires_grad: bool = True) -> torch.Tensor:
+    return tensor if tensor.requires_grad == requires_grad else change_requires_grad(tensor, requires_grad)
+
+
+def _false(*args: object) -> bool:
+    return False
+
+
+def _nothing(*args: object) -> None:
+    return None
+
+
+def _still_nested() -> int:
+    return 1
+
+
+TABLE: dict[Any, Callable[..., Any]] = {
+    C._InferenceMode: _inference_mode,
+    TensorBase.requires_grad_: _requires_grad_,
+    # Tensors and modes with a __torch_function__ of their own are never traced.
+    C._has_torch_function: _false,
+    C._has_torch_function_unary: _false,
+    C._has_torch_function_variadic: _false,
+    # Compiled code does not use autocast's cache, which is all that these manage.
+    torch.autocast_increment_nesting: _still_nested,
+    torch.autocast_decrement_nesting: _still_nested,
+    torch.clear_autocast_cache: _nothing,
+}

@@ -1,0 +1,82 @@
+"""The settings of a thread that change what tensor operations do."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from fulmen._pytorch import private
+
+# The extension compares descriptions by identity.
+_descriptions: dict[Any, Any] = {}
+
+
+def unusual_modes() -> object:
+    """None, a string saying why nothing can be compiled, or a key for the default and current devices."""
+    if private.dispatch_mode_count():
+        return "a TorchDispatchMode is active"
+    if private.are_functorch_transforms_active() or private.forward_ad_level() >= 0:
+        return "a torch.func transform or forward-mode differentiation is active"
+    if private.jit_tracing_state():
+        return "torch.jit.trace is active"
+    gpu = private.current_cuda_device() if torch.cuda.is_initialized() else 0
+    count = private.function_mode_count()
+    if not count and not gpu:
+        return None
+    devices = tuple(private.default_device_of(private.function_mode_at(i)) for i in range(count))
+    if None in devices:
+        return "a TorchFunctionMode is active"
+    key = (gpu, devices)
+    return _descriptions.setdefault(key, key)
+
+
+def autocast_dtype(device: str) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+def set_modes(default_dtype: torch.dtype, cpu_autocast: torch.dtype | None, cuda_autocast: torch.dtype | None) -> None:
+    if torch.get_default_dtype() != default_dtype:
+        torch.set_default_dtype(default_dtype)
+    for device, dtype in (("cpu", cpu_autocast), ("cuda", cuda_autocast)):
+        torch.set_autocast_enabled(device, dtype is not None)
+        if dtype is not None:
+            torch.set_autocast_dtype(device, dtype)
+
+
+@contextlib.contextmanager
+def autocast_settings_kept() -> Iterator[None]:
+    """Puts back the autocast settings that matter only once it is turned on."""
+    dtypes = {device: torch.get_autocast_dtype(device) for device in ("cpu", "cuda")}
+    caches = torch.is_autocast_cache_enabled()
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(caches)
+        for device, dtype in dtypes.items():
+            torch.set_autocast_dtype(device, dtype)
+
+
+@contextlib.contextmanager
+def using_modes(inference: bool, *modes: Any) -> Iterator[None]:
+    previous = torch.get_default_dtype(), autocast_dtype("cpu"), autocast_dtype("cuda")
+    changes_inference = inference != torch.is_inference_mode_enabled()
+    with torch.inference_mode(inference) if changes_inference else contextlib.nullcontext(), autocast_settings_kept():
+        set_modes(*modes)
+        torch.set_autocast_cache_enabled(False)  # Nothing would clear it.
+        try:
+            yield
+        finally:
+            set_modes(*previous)
+
+
+def using_device(index: int) -> Any:
+    return torch.cuda.device(index)
+
+
+@contextlib.contextmanager
+def private_autograd() -> Iterator[None]:
+    """For an autograd graph of our own, which the user's saved-tensor hooks must not see."""
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor)
+    with hooks if private.saved_tensor_hooks() else contextlib.nullcontext():
+        yield

@@ -1,0 +1,114 @@
+"""How the tracer treats each of PyTorch's callables and tensor attributes."""
+
+import enum
+import functools
+import numbers
+import types
+from typing import Any
+
+import torch
+
+from fulmen._pytorch import lookasides, private
+from fulmen._pytorch.private import C, TensorBase
+
+
+class Policy(enum.IntEnum):
+    UNKNOWN = 0  # Left to the interpreter.
+    RECORD = 1  # Called on proxies. If that fails, as for EAGER.
+    PURE = 2  # Called as it is. The thread's modes count as arguments, since each call is guarded on them.
+    QUERY = 3  # Called again, and guarded, by the prologue.
+    DEFER = 4  # Called by the epilogue.
+    EAGER = 5  # Called on real tensors between two segments, with a guard on the result.
+    EAGER_SEEDING = 6  # The same, and it changes a generator.
+    INFERENCE_FLAG = 7  # Reads the tracer's inference mode, and sets it if given an argument.
+    REFUSE = 8
+
+
+METADATA_ATTRIBUTES = frozenset(
+    {"shape", "dtype", "device", "layout", "ndim", "nbytes", "itemsize", "names", "requires_grad"}
+    | {name for name in vars(TensorBase) if name.startswith("is_") and name != "is_leaf"}
+)
+VIEW_ATTRIBUTES = frozenset({"T", "H", "mT", "mH", "real", "imag", "data"})
+
+_CONSTANT_TYPES = (
+    numbers.Number | str | bytes | range | types.NoneType | types.EllipsisType | types.NotImplementedType,
+    torch.dtype | torch.device | torch.layout | torch.memory_format | torch.Generator,
+)
+
+_NAMES = {
+    Policy.PURE: {
+        torch: "device Size finfo iinfo promote_types can_cast get_default_dtype is_grad_enabled is_autocast_enabled "
+        "set_autocast_enabled set_autocast_dtype set_autocast_cache_enabled is_autocast_cpu_enabled "
+        "get_autocast_dtype get_autocast_cpu_dtype get_autocast_gpu_dtype is_autocast_cache_enabled",
+        torch.Size: "numel __getitem__ __add__ __radd__ __mul__ __rmul__ __repr__",
+        C: "_set_grad_enabled _set_default_dtype _is_any_autocast_enabled _is_autocast_available _get_tracing_state "
+        "_is_tracing _are_functorch_transforms_active _len_torch_dispatch_stack _is_torch_function_mode_enabled "
+        "_is_torch_function_enabled _get_privateuse1_backend_name _log_api_usage_once _autocast_supported_devices "
+        "_dispatch_tls_is_dispatch_key_included _dispatch_tls_is_dispatch_key_excluded _get_dispatch_mode",
+    },
+    Policy.QUERY: {
+        torch: "get_num_threads get_default_device is_anomaly_enabled are_deterministic_algorithms_enabled "
+        "get_float32_matmul_precision",
+        torch.cuda: "is_available is_bf16_supported is_initialized current_device device_count get_device_capability "
+        "get_device_name is_current_stream_capturing",
+        torch.amp.autocast_mode: "is_autocast_available",
+        torch.distributed: "is_available is_initialized get_rank get_world_size",
+        torch.backends.cudnn: "version is_available",
+    },
+    Policy.EAGER: {
+        TensorBase: "storage_offset data_ptr is_inference is_pinned tolist",
+        torch.Tensor: "__repr__ __format__",
+        torch: "is_inference initial_seed",
+        torch.cuda: "synchronize",
+    },
+    Policy.EAGER_SEEDING: {
+        torch: "manual_seed get_rng_state set_rng_state",
+        torch.cuda: "manual_seed manual_seed_all get_rng_state set_rng_state",
+        torch.Generator: "manual_seed get_state set_state",
+    },
+    Policy.RECORD: {torch: "Tensor LongTensor FloatTensor BoolTensor IntTensor DoubleTensor"},
+    Policy.REFUSE: {
+        torch.Tensor: "backward register_hook register_post_accumulate_grad_hook storage share_memory_ __array__",
+        TensorBase: "retain_grad untyped_storage numpy as_subclass apply_ map_ map2_ _make_subclass "
+        "_make_wrapper_subclass",
+        torch: "from_numpy frombuffer from_file",
+        torch.autograd: "grad backward",
+    },
+}
+
+
+@functools.cache
+def _table() -> dict[int, tuple[Any, Policy]]:
+    """By identity, with each callable kept alive."""
+    policies: list[tuple[Any, Policy]] = []
+    for namespace in private.operator_namespaces:
+        members = (getattr(namespace, name) for name in dir(namespace) if not name.startswith("__"))
+        policies += [(member, Policy.RECORD) for member in members if callable(member)]
+    # `torch.add` is not the same object as `torch._VF.add`.
+    names = dir(private.operator_namespaces[0])
+    builtins = (getattr(torch, name, None) for name in names if not name.startswith("__"))
+    policies += [(member, Policy.RECORD) for member in builtins if isinstance(member, types.BuiltinFunctionType)]
+    policies += [(member, Policy.RECORD) for member in vars(TensorBase).values() if callable(member)]
+    getters = (name for name in dir(C) if name.startswith("_get_") and name.endswith(("_enabled", "_tf32")))
+    policies += [(getattr(C, name), Policy.QUERY) for name in getters]
+    for policy, owners in _NAMES.items():
+        for owner, listed in owners.items():
+            policies += [(vars(owner)[name], policy) for name in listed.split() if name in vars(owner)]
+    policies += [(lookasides.change_requires_grad, Policy.EAGER)]
+    policies += [(f, Policy.INFERENCE_FLAG) for f in (torch.is_inference_mode_enabled, lookasides.swap_inference_mode)]
+    return {id(member): (member, policy) for member, policy in policies if member not in lookasides.TABLE}
+
+
+def classify(callable_: Any) -> Policy:
+    if entry := _table().get(id(callable_)):
+        return entry[1]
+    return Policy.RECORD if issubclass(type(callable_), private.OpOverload | private.OpOverloadPacket) else Policy.UNKNOWN
+
+
+def is_constant(leaf: object) -> bool:
+    """Whether an argument or a result that is no tensor can be kept in a trace."""
+    return isinstance(leaf, _CONSTANT_TYPES) or any(leaf is kind for kind in (bool, int, float, complex))
+
+
+def name_of(function: Any) -> str:
+    return str(getattr(function, "__qualname__", function)).replace("TensorBase", "Tensor")

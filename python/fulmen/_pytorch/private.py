@@ -1,0 +1,102 @@
+"""Every private name of PyTorch that Fulmen uses."""
+
+import functools
+import operator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+C: Any = torch._C
+_guards = C._dynamo.guards
+
+TensorBase = C.TensorBase
+OpOverload: Any = torch._ops.OpOverload
+OpOverloadPacket: Any = torch._ops.OpOverloadPacket
+DispatchKey = C.DispatchKey
+
+# Tensors.
+dlpack_exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+empty_strided_cpu = _guards._empty_strided_cpu
+empty_strided_cuda = _guards._empty_strided_cuda
+reinterpret_tensor = _guards._reinterpret_tensor
+make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
+disabled_torch_function = C._disabled_torch_function_impl
+is_functorch_wrapper = C._functorch.is_functorch_wrapped_tensor
+is_legacy_batched = C._functorch.is_legacy_batchedtensor
+is_zero_tensor = torch._is_zerotensor
+
+# CUDA. A build without it has neither.
+current_cuda_device: Any = getattr(C, "_cuda_getDevice", None)
+current_raw_stream = getattr(C, "_cuda_getCurrentRawStream", None)
+
+# Modes.
+set_grad_enabled = C._set_grad_enabled
+is_any_autocast_enabled = C._is_any_autocast_enabled
+function_mode_count = C._len_torch_function_stack
+function_mode_at = C._get_function_stack_at
+dispatch_mode_count = C._len_torch_dispatch_stack
+push_dispatch_mode = C._push_on_torch_dispatch_stack
+pop_dispatch_mode = functools.partial(C._pop_torch_dispatch_stack, None)
+are_functorch_transforms_active = C._are_functorch_transforms_active
+jit_tracing_state = C._get_tracing_state
+DisableTorchDispatch = C._DisableTorchDispatch
+DisableTorchFunction = C.DisableTorchFunction
+ExcludeKeys = C._ExcludeDispatchKeyGuard
+ForceKeys = C._ForceDispatchKeyGuard
+SetKeyExcluded = C._SetExcludeDispatchKeyGuard
+has_kernel = C._dispatch_has_kernel_for_dispatch_key
+has_any_kernel = C._dispatch_has_kernel
+
+# Autograd.
+run_backward = torch.autograd.Variable._execution_engine.run_backward
+keeps_graph = C._autograd._get_current_graph_task_keep_graph
+saved_tensor_hooks = functools.partial(C._autograd._top_saved_tensors_default_hooks, False)
+FunctionBase = C._FunctionBase
+
+# The namespaces of functions that do nothing but call operators.
+operator_namespaces = (C._VariableFunctions, C._nn, C._linalg, C._fft, C._special)
+
+
+def key_set(*keys: Any) -> Any:
+    return functools.reduce(operator.or_, map(C.DispatchKeySet, keys))
+
+
+def schema_of(overload: Any) -> Any:
+    return overload._schema
+
+
+def unwrapped(overload: Any) -> Any:
+    """The C function behind an overload, which is quicker to call."""
+    return overload._op
+
+
+def composite_kernel(overload: Any) -> Any:
+    return functools.partial(overload._op_dk, DispatchKey.CompositeImplicitAutograd)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def forward_ad_level() -> int:
+    return torch.autograd.forward_ad._current_level
+
+
+def default_device_of(mode: object) -> torch.device | None:
+    """The device that a function mode sets, if that is all it does."""
+    from torch.utils._device import DeviceContext
+
+    return mode.device if type(mode) is DeviceContext else None
+
+
+def new_fake_mode() -> Any:
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_fallback_kernels=False)
+
+
+def library_folders() -> list[str]:
+    """Where torch's wheels put NVIDIA's libraries."""
+    package = Path(torch.__file__).parent
+    return [str(package / "lib"), *map(str, sorted(package.parent.glob("nvidia/*/lib")))]

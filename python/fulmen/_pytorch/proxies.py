@@ -1,0 +1,84 @@
+"""Tensors without data, and the dispatch mode that records what is done to them."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fulmen._pytorch import private
+from fulmen._pytorch.private import DispatchKey
+
+# Without these, composite operators reach the mode whole.
+_AUTOGRAD_KEYS = private.key_set(
+    DispatchKey.AutogradFunctionality,
+    DispatchKey.AutogradOther,
+    DispatchKey.AutogradNestedTensor,
+    DispatchKey.ADInplaceOrView,
+)
+_AUTOCAST_KEYS = {"cpu": DispatchKey.AutocastCPU, "cuda": DispatchKey.AutocastCUDA}
+
+
+class Proxy(torch.Tensor):
+    __torch_function__ = private.disabled_torch_function
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise RuntimeError("this tensor is a placeholder that Fulmen used while tracing, and has no data")
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"Proxy({self.device} {self.dtype}{list(self.shape)})"
+
+
+def make_proxy(sizes: Any, strides: Any, dtype: torch.dtype, device: torch.device, requires_grad: bool) -> Any:
+    return private.make_wrapper_subclass(Proxy, sizes, strides, dtype=dtype, device=device, requires_grad=requires_grad)
+
+
+def restride_proxy(proxy: Proxy, sizes: Any, strides: Any) -> None:
+    with private.DisableTorchDispatch():
+        proxy.as_strided_(sizes, strides)
+
+
+def set_proxy_requires_grad(proxy: Proxy, requires_grad: bool) -> None:
+    proxy.requires_grad = requires_grad
+
+
+class RecordingMode:
+    """Not a TorchDispatchMode, whose entry sets process-wide flags and imports Dynamo."""
+
+    def __init__(self, handler: Callable[..., Any]) -> None:
+        self._handler = handler
+        self._autocast_devices: list[str] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._handler(func, args, kwargs or {})
+
+    def run(self, function: Callable[..., Any], args: Any, kwargs: Any, with_autograd: bool) -> Any:
+        if with_autograd:
+            return self._call(function, args, kwargs)
+        if not private.is_any_autocast_enabled():
+            with private.ExcludeKeys(_AUTOGRAD_KEYS):
+                return self._call(function, args, kwargs)
+        self._autocast_devices = [device for device in _AUTOCAST_KEYS if torch.is_autocast_enabled(device)]
+        # Its cache would hand out a stale cast after a write, and proxies to later eager code.
+        caches = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)
+        try:
+            with private.ExcludeKeys(_AUTOGRAD_KEYS):
+                return self._call(function, args, kwargs)
+        finally:
+            torch.set_autocast_cache_enabled(caches)
+
+    def decompose(self, function: Callable[..., Any], args: Any, kwargs: Any, with_autocast: bool) -> Any:
+        """Records from inside the handler, where PyTorch has turned off the mode and autocast."""
+        with contextlib.ExitStack() as stack:
+            for device in self._autocast_devices if with_autocast else ():
+                stack.enter_context(private.SetKeyExcluded(_AUTOCAST_KEYS[device], False))
+            return self._call(function, args, kwargs)
+
+    def _call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        private.push_dispatch_mode(self)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            private.pop_dispatch_mode()

@@ -1,0 +1,38 @@
+"""Copies of tensors and generator states, each with a function that puts it back."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+_MOST_BYTES_ON_A_WARM_CALL = 1 << 20
+
+
+def snapshot_tensors(tensors: list[torch.Tensor], at_any_cost: bool) -> Callable[[], None] | None:
+    """None if that costs too much."""
+    if not at_any_cost and sum(tensor.nbytes for tensor in tensors) > _MOST_BYTES_ON_A_WARM_CALL:
+        return None
+    copies = [(tensor, tensor.detach(), tensor.detach().clone()) for tensor in tensors]
+
+    def restore() -> None:
+        for tensor, memory, copy in copies:
+            if tensor.shape != memory.shape:
+                tensor.data = memory
+            if not torch.equal(memory, copy):
+                with torch.inference_mode(tensor.is_inference()):
+                    memory.copy_(copy)
+
+    return restore
+
+
+def snapshot_generators(arguments: Iterable[Any]) -> Callable[[], None]:
+    """The default generators, and any among `arguments`."""
+    generators = [torch.default_generator, *torch.cuda.default_generators]
+    generators += [argument for argument in arguments if isinstance(argument, torch.Generator)]
+    states = [generator.get_state() for generator in generators]
+
+    def restore() -> None:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+
+    return restore

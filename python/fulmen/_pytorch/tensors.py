@@ -1,0 +1,67 @@
+"""Questions about real tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fulmen._pytorch import private
+
+
+def _has_custom_dispatch(kind: Any) -> bool:
+    plain = (torch.Tensor.__torch_function__.__func__, private.disabled_torch_function)  # type: ignore[attr-defined]
+    function = getattr(kind.__torch_function__, "__func__", kind.__torch_function__)
+    # The default __torch_function__ makes results instances of the subclass.
+    keeps_subclass = kind is not torch.Tensor and function is plain[0]
+    return keeps_subclass or function not in plain or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def tensor_obstacle(tensor: torch.Tensor) -> str | None:
+    """What makes a tensor more than sizes, strides and memory, if anything does."""
+    kind = type(tensor)
+    if kind is not torch.Tensor and kind is not torch.nn.Parameter and _has_custom_dispatch(kind):
+        return f"of the tensor subclass {kind.__name__}"
+    if tensor.is_nested or tensor.is_quantized or tensor.layout != torch.strided:
+        return "a nested, quantized or sparse tensor"
+    if tensor.is_conj() or tensor.is_neg() or private.is_zero_tensor(tensor):
+        return "a lazily conjugated, negated or zeroed tensor"
+    if private.is_functorch_wrapper(tensor) or private.is_legacy_batched(tensor):
+        return "a tensor inside a function transform"
+    if tensor.has_names():
+        return "a named tensor"
+    return None
+
+
+def is_plain_tensor(tensor: torch.Tensor) -> bool:
+    return tensor_obstacle(tensor) is None
+
+
+def address_of(tensor: torch.Tensor) -> int | None:
+    return tensor.data_ptr() if tensor.layout == torch.strided and not tensor.is_nested else None
+
+
+def restride(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    """A copy with the given strides, which may repeat elements only where the tensor has equal ones."""
+    result = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
+    distinct = tuple(slice(1) if stride == 0 else slice(None) for stride in strides)
+    result[distinct].copy_(tensor[distinct])
+    return result
+
+
+def describe_tensor(tensor: object) -> str:
+    if not isinstance(tensor, torch.Tensor):
+        return type(tensor).__name__
+    if obstacle := tensor_obstacle(tensor):
+        return obstacle
+    return f"{tensor.device} {tensor.dtype}{list(tensor.shape)} strides {tensor.stride()} grad {tensor.requires_grad}"
+
+
+def spell(constant: object) -> str:
+    """A Python expression for an argument, as far as there is one."""
+    if isinstance(constant, torch.Generator):
+        return "torch.Generator()"
+    if isinstance(constant, complex):
+        return f"complex({str(constant)!r})"
+    if isinstance(constant, torch.layout | torch.memory_format | int):
+        return str(constant)
+    return f"torch.ops.{constant}" if isinstance(constant, private.OpOverload) else "..."

@@ -1,0 +1,1 @@
+"""The lower levels of printed traces."""

@@ -1,0 +1,120 @@
+"""`prims` in printed traces: the primitives, in terms of PyTorch. They run when no kernel is generated for them."""
+
+import builtins as _builtins
+from collections.abc import Callable as _Callable
+from collections.abc import Sequence as _Sequence
+from typing import Any as _Any
+
+import torch as _torch
+from torch import Tensor as _Tensor
+
+from fulmen._pytorch.formulas import dense_vjp as vjp  # noqa: F401
+from fulmen._pytorch.tensors import restride as _restride
+
+_HALVES = (_torch.float16, _torch.bfloat16)
+
+
+def _tensors(*operands: _Any) -> list[_Tensor]:
+    """The operands in their math type, numbers included."""
+    like = next(x for x in operands if isinstance(x, _Tensor))
+    dtype = _torch.float32 if like.dtype in _HALVES else like.dtype
+    return [
+        x.to(dtype) if isinstance(x, _Tensor) else _torch.full((), x, dtype=dtype, device=like.device) for x in operands
+    ]
+
+
+def _elementwise(function: _Callable[..., _Tensor]) -> _Callable[..., _Tensor]:
+    def primitive(*operands: _Any) -> _Tensor:
+        result = function(*_tensors(*operands))
+        like = next(x for x in operands if isinstance(x, _Tensor))
+        return result if result.dtype == _torch.bool else result.to(like.dtype)
+
+    return primitive
+
+
+for _name in """
+    neg abs sign bitwise_not floor ceil trunc round exp exp2 expm1 log log2 log10 log1p sqrt rsqrt erf erfc
+    sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh add sub mul fmod pow atan2 copysign
+    maximum minimum bitwise_and bitwise_or bitwise_xor eq ne lt le gt ge
+""".split():  # noqa: SIM905
+    globals()[_name] = _elementwise(getattr(_torch, _name))
+
+div = _elementwise(lambda a, b: _torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc"))
+
+
+def where(condition: _Tensor, a: _Any, b: _Any) -> _Tensor:
+    return _torch.where(condition, *_tensors(a, b)).to((a if isinstance(a, _Tensor) else b).dtype)
+
+
+def convert(x: _Tensor, dtype: _torch.dtype) -> _Tensor:
+    return (x.real if x.is_complex() and not dtype.is_complex else x).to(dtype, copy=True)
+
+
+def copy(x: _Tensor, strides: _Sequence[int]) -> _Tensor:
+    return _restride(x, strides)
+
+
+class _Overwrite(_torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: _Any, old: _Tensor, new: _Tensor) -> _Tensor:
+        return new.clone()
+
+    @staticmethod
+    def backward(ctx: _Any, *grads: _Tensor) -> tuple[_Tensor, None]:
+        return grads[0], None
+
+
+overwrite = _Overwrite.apply
+
+
+def check_index(index: _Tensor, size: int, error: str) -> _Tensor:
+    if ((index < 0) | (index >= size)).any():
+        raise getattr(_builtins, error)(f"an index is out of range for size {size}")
+    return index.clone()
+
+
+reshape = _Tensor.reshape
+permute = _Tensor.permute
+expand = _Tensor.expand
+detach = _Tensor.detach
+cat = _torch.cat
+gather = _torch.gather
+
+
+def slice(x: _Tensor, dim: int, start: int, length: int, step: int) -> _Tensor:
+    return x[(_builtins.slice(None),) * dim + (_builtins.slice(start, start + length * step, step),)]
+
+
+def full(sizes: _Sequence[int], number: _Any, dtype: _torch.dtype, device: _torch.device) -> _Tensor:
+    return _torch.full(sizes, number, dtype=dtype, device=device)
+
+
+def iota(length: int, device: _torch.device) -> _Tensor:
+    return _torch.arange(length, device=device)
+
+
+def write(destination: _Tensor, source: _Tensor) -> None:
+    destination.copy_(source)
+
+
+def write_slice(base: _Tensor, source: _Tensor, dim: int, start: int, step: int) -> _Tensor:
+    slice(base, dim, start, source.shape[dim], step).copy_(source)
+    return base
+
+
+def update_slice(base: _Tensor, source: _Tensor, dim: int, start: int, step: int) -> _Tensor:
+    return write_slice(base.clone(), source, dim, start, step)
+
+
+def sum(x: _Tensor, dims: _Sequence[int]) -> _Tensor:
+    return x.sum(list(dims), dtype=x.dtype)
+
+
+def prod(x: _Tensor, dims: _Sequence[int]) -> _Tensor:
+    for dim in reversed(dims):
+        x = x.prod(dim, dtype=x.dtype)
+    return x
+
+
+amax = _torch.amax
+amin = _torch.amin

@@ -1,0 +1,97 @@
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <array>
+
+#include "bindings/bindings.h"
+#include "driver/compiled_function.h"
+#include "torch/arguments.h"
+#include "torch/expansion.h"
+
+namespace fulmen {
+namespace {
+
+using driver::CompiledFunction;
+using driver::Graph;
+using driver::Stage;
+
+torch::Tensors tensors_from(nb::handle sequence) {
+  torch::Tensors tensors;
+  for (nb::handle item : sequence) tensors.push_back(item.is_none() ? nb::object() : nb::borrow(item));
+  return tensors;
+}
+
+Executor executor_from(nb::handle executor) {
+  auto name = nb::cast<std::string>(executor.attr("name"));
+  nb::object fuses = executor.attr("_fuses");
+  if (fuses.is_none()) return torch::python_executor(name, nb::cast<nb::dict>(executor.attr("_implementations")));
+  return {.name = name,
+          .fuses = nb::cast<std::string>(fuses) == "cuda" ? Device::kCuda : Device::kCpu,
+          .is_available = [check = torch::foreign(executor.attr("_is_available"))] {
+            return torch::is_true(torch::to_python(check, {})());
+          }};
+}
+
+void bind_graph(nb::module_& module) {
+  nb::class_<Graph>(module, "Graph")
+      .def("forward", [](const Graph& graph, nb::handle inputs) { return torch::to_list(graph.forward(tensors_from(inputs))); })
+      .def("backward",
+           [](Graph& graph, nb::list saved, nb::handle cotangents) {
+             torch::Tensors tensors = tensors_from(saved);
+             saved.clear();  // So that each is freed after its last use.
+             return torch::to_list(graph.backward(std::move(tensors), tensors_from(cotangents)));
+           })
+      .def("replay", [](const Graph& graph, nb::handle inputs) { return torch::to_list(graph.replay(tensors_from(inputs))); })
+      .def("output_requires_grad", &Graph::output_requires_grad)
+      .def("forward_traces", &Graph::forward_traces)
+      .def("backward_traces", &Graph::backward_traces)
+      .def_prop_ro("output_count", &Graph::output_count)
+      .def_prop_ro("differentiable_inputs", &Graph::differentiable_inputs)
+      .def_prop_ro("is_random", &Graph::is_random);
+}
+
+// The callable is an attribute of the Python subclass, where the garbage collector can see it.
+PyObject* call_compiled(PyObject* self, PyObject* args, PyObject* kwargs) {
+  static nb::handle wrapped = PyUnicode_InternFromString("__wrapped__");
+  try {
+    if (!nb::inst_ready(self)) throw std::runtime_error("this compiled function was never initialised");
+    nb::object keywords = kwargs == nullptr ? nb::dict() : nb::borrow(kwargs);
+    return nb::inst_ptr<CompiledFunction>(self)->call(nb::getattr(self, wrapped), args, keywords).release().ptr();
+  } catch (nb::python_error& error) {
+    error.restore();
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const std::exception& error) {
+    PyErr_SetString(torch::api("InternalError").ptr(), error.what());
+  } catch (...) {
+    PyErr_SetString(torch::api("InternalError").ptr(), "an op was given arguments that its rule declines");
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+void bind_driver(nb::module_& module) {
+  bind_graph(module);
+  nb::class_<Stage>(module, "Stage")
+      .def_prop_ro("graph", [](const Stage& stage) { return stage.segment.graph; })
+      .def_prop_ro("prologue", [](const Stage& stage) { return stage.prologue.print(); })
+      .def_prop_ro("epilogue", [](const Stage& stage) { return stage.epilogue ? stage.epilogue->print() : ""; })
+      .def_prop_ro("eager_call", [](const Stage& stage) { return stage.call ? stage.call->name() : ""; });
+
+  static const std::array<PyType_Slot, 2> kSlots = {{{Py_tp_call, reinterpret_cast<void*>(call_compiled)}, {}}};
+  nb::class_<CompiledFunction>(module, "CompiledFunction", nb::type_slots(kSlots.data()))
+      .def("__init__",
+           [](CompiledFunction* self, nb::handle executors, nb::dict lookasides, bool fullgraph, bool uses_cache,
+              size_t compilation_limit) {
+             driver::Options options{{}, std::move(lookasides), fullgraph, uses_cache, compilation_limit};
+             for (nb::handle executor : executors) options.executors.push_back(executor_from(executor));
+             new (self) CompiledFunction(std::move(options));
+           })
+      .def_prop_ro("_hits", &CompiledFunction::hits)
+      .def_prop_ro("_misses", &CompiledFunction::misses)
+      .def_prop_ro("_last_stages", &CompiledFunction::last_stages);
+}
+
+}  // namespace fulmen

@@ -1,0 +1,22 @@
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "base/error.h"
+#include "bindings/bindings.h"
+#include "ops/known.h"
+#include "runtime/kernel.h"
+#include "torch/api.h"
+
+NB_MODULE(_C, module) {
+  using namespace fulmen;
+  nb::set_leak_warnings(false);  // Operator records live as long as the process.
+  nb::exception<InternalError> internal_error(module, "InternalError", PyExc_RuntimeError);
+  module.def("set_api_module", &torch::set_api_module);
+  module.def("set_library_folders", &set_library_folders);
+  module.def("cpu_compiler_available", &cpu_compiler_available);
+  module.def("cuda_compiler_available", &cuda_compiler_available);
+  module.def("known_targets", &ops::known_targets);
+  bind_traces(module);
+  bind_driver(module);
+  bind_interpreter(module);
+}

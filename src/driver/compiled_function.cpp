@@ -1,0 +1,221 @@
+#include "driver/compiled_function.h"
+
+#include <mutex>
+
+#include "base/error.h"
+#include "driver/tracer.h"
+
+namespace fulmen::driver {
+namespace {
+
+using interpreter::kArgsSlot;
+using interpreter::kCallableSlot;
+using interpreter::kKwargsSlot;
+
+thread_local bool is_tracing = false;
+
+// One thread traces at a time, since tracing writes to the program's objects before it undoes that.
+class TracingLock {
+ public:
+  TracingLock() {
+    nb::gil_scoped_release unlocked;
+    mutex().lock();
+    is_tracing = true;
+  }
+  TracingLock(const TracingLock&) = delete;
+  TracingLock& operator=(const TracingLock&) = delete;
+  ~TracingLock() {
+    is_tracing = false;
+    mutex().unlock();
+  }
+
+ private:
+  static std::mutex& mutex() {
+    static std::mutex instance;
+    return instance;
+  }
+};
+
+nb::object run_eagerly(const Call& call) {
+  const Slots& slots = call.slots;
+  return checked(PyObject_Call(slots[kCallableSlot].ptr(), slots[kArgsSlot].ptr(), slots[kKwargsSlot].ptr()));
+}
+
+// How a tracing ended, if not with a stage.
+struct Abandoned {
+  std::string cause;
+  SourceLine line;
+  std::optional<nb::python_error> error;
+};
+
+}  // namespace
+
+nb::object CompiledFunction::call(nb::handle callable, nb::handle args, nb::handle kwargs) {
+  Call call{.slots = {nb::borrow(callable), nb::borrow(args), nb::borrow(kwargs)}, .modes = torch::Modes::current()};
+  if (is_tracing) return run_eagerly(call);  // From an operator that the tracer is running for real.
+  if (std::optional<std::string> obstacle = call.modes.obstacle()) return fall_back(call, *obstacle, {});
+  try {
+    nb::object result = run_cached(call);
+    return result.is_valid() ? result : trace(call);
+  } catch (const SegmentFailed& failure) {
+    return rerun_after_error(call, failure.error, {});
+  }
+}
+
+// The stages that may come next, or null after an outcome that was never seen.
+std::vector<StageRef>* CompiledFunction::candidates(Call& call) {
+  if (call.path.empty()) return &entries_;
+  auto& [stage, outcome] = call.path.back();
+  auto branch = stage->branches.find(outcome.key);
+  if (branch == stage->branches.end()) return nullptr;
+  for (size_t i = 0; i < outcome.tensors.size(); ++i) {
+    call.reserve(branch->second.results[i] + 1);
+    call.slots[branch->second.results[i]] = outcome.tensors[i];
+  }
+  return &branch->second.next;
+}
+
+StageRef CompiledFunction::match(Call& call) {
+  const std::vector<StageRef>* stages = candidates(call);
+  // By index, since a guard may let another thread add a stage.
+  for (size_t i = stages == nullptr ? 0 : stages->size(); i-- > 0;) {
+    StageRef stage = (*stages)[i];
+    if (stage->modes != call.modes) continue;
+    call.reserve(stage->slot_count);
+    if (stage->prologue.run(call.slots) && stage->segment.accepts(call.slots)) return stage;
+  }
+  return nullptr;
+}
+
+// Null if the cache has no way forward.
+nb::object CompiledFunction::run_cached(Call& call) {
+  while (StageRef stage = match(call)) {
+    if (stage->runs_eagerly) return run_eagerly(call);
+    call.visit(stage, call.modes);
+    if (!stage->epilogue) continue;
+    ++hits_;
+    return finish(call);
+  }
+  return {};
+}
+
+nb::object CompiledFunction::finish(Call& call) {
+  last_stages_.clear();
+  for (const Visit& visit : call.path) last_stages_.push_back(visit.stage);
+  const Stage& stage = *call.path.back().stage;
+  if (stage.final_modes != call.modes) torch::restore(stage.final_modes);
+  return stage.epilogue->run(call.slots);  // NOLINT(bugprone-unchecked-optional-access)
+}
+
+nb::object CompiledFunction::trace(Call& call) {
+  size_t compilations_seen = compilations_;
+  std::optional<TracingLock> lock(std::in_place);
+  if (compilations_ != compilations_seen) {
+    lock.reset();
+    nb::object result = run_cached(call);
+    return result.is_valid() ? result : trace(call);
+  }
+  ++misses_;
+  if (compilations_ >= options_.compilation_limit && call.journal.can_undo()) {
+    lock.reset();
+    if (!call.path.empty() && !options_.fullgraph) call.path.front().stage->runs_eagerly = true;
+    return fall_back(call, cat("it has reached the limit of ", options_.compilation_limit,
+                               " compilations, which `recompile_limit` raises"), {});
+  }
+
+  size_t known_stages = call.path.size();
+  call.journal.spare_no_cost();
+  Trace acquired;
+  Segmenter segmenter(acquired, call, options_.executors);
+  Tracer tracer(segmenter);
+  interpreter::Capture capture(tracer, options_.lookasides);
+  segmenter.attach(capture);
+  auto roll_back = [&] {
+    capture.roll_back();
+    torch::restore(call.modes);
+  };
+
+  StageRef last;
+  Abandoned abandoned;
+  try {
+    Slots inputs(call.slots.begin(), call.slots.begin() + kKwargsSlot + 1);
+    nb::object result = capture.run(inputs[kCallableSlot], inputs[kArgsSlot], inputs[kKwargsSlot]);
+    interpreter::Epilogue epilogue = capture.make_epilogue(result);
+    last = segmenter.finish(std::move(epilogue), torch::Modes::current());
+    capture.fill(call.slots);
+  } catch (const Unsupported& error) {
+    abandoned = {error.what(), capture.user_line()};
+    if (tracer.failure) abandoned.error.emplace(std::move(tracer.failure->error));
+  } catch (nb::python_error& error) {
+    abandoned = {.line = capture.user_line(), .error = std::move(error)};
+  } catch (...) {
+    roll_back();
+    call.journal.undo();
+    throw;
+  }
+  roll_back();
+  lock.reset();
+
+  if (last) {
+    call.visit(last, call.modes);
+    remember(call, known_stages, segmenter.outcome_slots);
+    return finish(call);
+  }
+  if (abandoned.error && !abandoned.error->matches(PyExc_Exception)) {
+    call.journal.undo();
+    throw std::move(*abandoned.error);
+  }
+  nb::object result = abandoned.error ? rerun_after_error(call, *abandoned.error, abandoned.line)
+                                      : fall_back(call, abandoned.cause, abandoned.line);
+  if (!tracer.failure) remember_fallback(call, capture.take_prologue(), capture.slot_count());
+  return result;
+}
+
+void CompiledFunction::remember(Call& call, size_t known_stages, const std::vector<std::vector<Slot>>& outcome_slots) {
+  if (!options_.uses_cache || compilations_++ >= options_.compilation_limit) return;
+  // From the end, so that other threads never find half a path.
+  for (size_t i = call.path.size(); i-- > std::max<size_t>(known_stages, 1);) {
+    Branch& branch = call.path[i - 1].stage->branches[call.path[i - 1].outcome.key];
+    branch.results = outcome_slots[i - 1];
+    branch.next.push_back(call.path[i].stage);
+  }
+  if (known_stages == 0) entries_.push_back(call.path.front().stage);
+}
+
+void CompiledFunction::remember_fallback(Call& call, interpreter::Prologue prologue, Slot slot_count) {
+  if (!options_.uses_cache) return;
+  ++compilations_;
+  StageRef first = call.path.empty()
+                       ? std::make_shared<Stage>(Stage{call.modes, slot_count, std::move(prologue)})
+                       : call.path.front().stage;
+  first->runs_eagerly = true;
+  if (std::ranges::count(entries_, first) == 0) entries_.push_back(first);
+}
+
+nb::object CompiledFunction::fall_back(Call& call, const std::string& cause, const SourceLine& line) {
+  if (!call.journal.can_undo()) {
+    torch::api("raise_capture_error")(
+        cat(cause, "; it cannot start again in eager either, having already written to its inputs").c_str(),
+        line.file ? line.file->c_str() : "", line.line);
+  }
+  call.journal.undo();
+  report(cause, line);
+  return run_eagerly(call);
+}
+
+// Eager raises the real exception, with the real traceback, after exactly the effects that come before it.
+nb::object CompiledFunction::rerun_after_error(Call& call, const nb::python_error& error, const SourceLine& line) {
+  if (!call.journal.can_undo()) throw error;
+  call.journal.undo();
+  nb::object result = run_eagerly(call);
+  report(cat("compiling or running it raised ", torch::text_of(nb::repr(error.value())), ", which eager does not"), line);
+  return result;
+}
+
+void CompiledFunction::report(const std::string& cause, const SourceLine& line) {
+  if (!options_.fullgraph && !reported_.insert(cat(line, cause)).second) return;
+  torch::api(options_.fullgraph ? "raise_capture_error" : "warn_of_fallback")(
+      cause.c_str(), line.file ? line.file->c_str() : "", line.line);
+}
+
+}  // namespace fulmen::driver

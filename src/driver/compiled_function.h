@@ -1,0 +1,51 @@
+#pragma once
+
+#include "driver/stage.h"
+
+namespace fulmen::driver {
+
+struct Options {
+  Executors executors;
+  nb::dict lookasides;
+  bool fullgraph = false;
+  bool uses_cache = true;
+  size_t compilation_limit = 0;
+};
+
+// The cache and the call path of one compiled callable. It does not own the callable, so it is in no cycle with it.
+class CompiledFunction {
+ public:
+  explicit CompiledFunction(Options options) : options_(std::move(options)) {}
+
+  nb::object call(nb::handle callable, nb::handle args, nb::handle kwargs);
+
+  size_t hits() const { return hits_; }
+  size_t misses() const { return misses_; }
+
+  // The stages of the last call that ran compiled code to its end.
+  const std::vector<StageRef>& last_stages() const { return last_stages_; }
+
+ private:
+  std::vector<StageRef>* candidates(Call& call);
+  StageRef match(Call& call);
+  nb::object run_cached(Call& call);
+  nb::object finish(Call& call);
+
+  nb::object trace(Call& call);
+  void remember(Call& call, size_t known_stages, const std::vector<std::vector<Slot>>& outcome_slots);
+  void remember_fallback(Call& call, interpreter::Prologue prologue, Slot slot_count);
+
+  nb::object fall_back(Call& call, const std::string& cause, const SourceLine& line);
+  nb::object rerun_after_error(Call& call, const nb::python_error& error, const SourceLine& line);
+  void report(const std::string& cause, const SourceLine& line);
+
+  Options options_;
+  std::vector<StageRef> entries_;  // The most recently made come last.
+  std::vector<StageRef> last_stages_;
+  std::unordered_set<std::string> reported_;
+  size_t hits_ = 0;
+  size_t misses_ = 0;
+  size_t compilations_ = 0;
+};
+
+}  // namespace fulmen::driver

@@ -1,0 +1,61 @@
+#pragma once
+
+#include "driver/pipeline.h"
+#include "torch/modes.h"
+#include "torch/plan_runner.h"
+
+namespace fulmen::driver {
+
+using torch::Tensors;
+
+// One compiled trace, which joins PyTorch's autograd as a single node.
+class Graph : public std::enable_shared_from_this<Graph> {
+ public:
+  Graph(const Trace& acquired, const ValueSet& inputs_requiring_grad, const Executors& executors);
+
+  Tensors run(Tensors inputs, const torch::Modes& current, bool in_inference_mode);
+
+  bool is_random() const { return is_random_; }
+
+  // Whether it may fail after it has written to an input.
+  bool writes_early() const { return writes_early_; }
+
+  const std::vector<PassLog::Entry>& forward_traces() const { return pipeline_.forward().traces(); }
+
+  // Of the last backward pass, or of one for all outputs if none has run. Empty if there is no gradient.
+  std::vector<PassLog::Entry> backward_traces();
+
+  // For the autograd node.
+  Tensors forward(Tensors inputs) const { return forward_.run(std::move(inputs)); }
+  size_t output_count() const { return pipeline_.functional().outputs.size(); }
+  bool output_requires_grad(size_t output) const { return pipeline_.output_requires_grad(output); }
+  const std::vector<size_t>& differentiable_inputs() const { return differentiable_inputs_; }
+
+  // The gradient of each input, null where there is none. Null cotangents are zero.
+  Tensors backward(Tensors saved, const Tensors& cotangents);
+
+  // Runs the trace op by op under PyTorch's autograd, leaving out its writes.
+  Tensors replay(const Tensors& inputs) const;
+
+ private:
+  struct Variant {
+    std::vector<std::optional<torch::TensorSpec>> cotangents;
+    Pipeline::Backward compiled;
+    torch::PlanRunner runner;
+  };
+
+  std::shared_ptr<const Variant> variant_for(const Tensors& cotangents);
+
+  Pipeline pipeline_;
+  torch::PlanRunner forward_;
+  std::vector<size_t> differentiable_inputs_;
+  bool is_random_ = false;
+  bool writes_early_ = false;
+  std::vector<std::shared_ptr<const Variant>> variants_;  // One for each pattern of cotangents seen.
+  std::shared_ptr<const Variant> last_variant_;
+};
+
+// The modes in which passes may trace PyTorch code.
+torch::Modes compilation_modes(const torch::Modes& current);
+
+}  // namespace fulmen::driver

@@ -1,0 +1,45 @@
+#pragma once
+
+#include "executors/executor.h"
+#include "transforms/pass_log.h"
+
+namespace fulmen::driver {
+
+// The passes that take an acquired trace to the forward and backward traces that are run.
+class Pipeline {
+ public:
+  Pipeline(const Trace& acquired, ValueSet inputs_requiring_grad, Executors executors);
+
+  // Its last trace returns the outputs and then the values saved for backward.
+  const PassLog& forward() const { return forward_; }
+
+  // A backward pass for the given cotangents: one for each output, empty where there is none.
+  struct Backward {
+    PassLog log;                  // Its last trace takes the saved values and then the cotangents.
+    std::vector<size_t> targets;  // The input that each result is the gradient of.
+  };
+  Backward backward(const Values& cotangents) const;
+
+  // A cotangent for each output that requires a gradient, laid out like that output.
+  Values default_cotangents() const;
+
+  // The acquired trace without mutation, as PyTorch would run it.
+  const Trace& functional() const { return *functional_; }
+  bool output_requires_grad(size_t output) const { return active_.contains(claimed_->outputs[output]); }
+  bool is_differentiable() const { return is_differentiable_; }
+
+ private:
+  void fuse(PassLog& log) const;
+
+  Executors executors_;
+  PassLog forward_;
+  const Trace* functional_;
+  const Trace* claimed_;
+  ValueSet active_;
+  bool is_differentiable_ = false;
+  Values saved_;
+};
+
+Value make_cotangent(size_t output, TensorType type);
+
+}  // namespace fulmen::driver

@@ -1,0 +1,108 @@
+#include "driver/segment.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+
+namespace fulmen::driver {
+namespace {
+
+const nb::object& tensor_of(const Segment::Input& input, const Slots& slots) {
+  return input.literal.is_valid() ? input.literal : slots[input.slot];
+}
+
+nb::handle placeholder() {
+  static nb::handle marker = torch::api("TENSOR_PLACEHOLDER");
+  return marker;
+}
+
+int index_in(const Tensors& tensors, nb::handle tensor) {
+  auto found = std::ranges::find_if(tensors, [&](const nb::object& other) { return other.is(tensor); });
+  return found == tensors.end() ? -1 : static_cast<int>(found - tensors.begin());
+}
+
+}  // namespace
+
+bool Segment::accepts(const Slots& slots) const {
+  if (written.empty()) return true;
+  std::vector<torch::ByteRange> ranges;
+  ranges.reserve(inputs.size());
+  for (const Input& input : inputs) ranges.push_back(torch::byte_range(tensor_of(input, slots)));
+  for (size_t target : written) {
+    for (size_t other = 0; other < ranges.size(); ++other) {
+      if (other != target && ranges[target].overlaps(ranges[other])) return false;
+    }
+  }
+  return true;
+}
+
+void Segment::protect(const Slots& slots, Journal& journal) const {
+  Tensors targets;
+  for (size_t input : written) targets.push_back(tensor_of(inputs[input], slots));
+  journal.save_tensors(targets);
+  if (graph->is_random()) journal.save_generators(generators);
+}
+
+void Segment::run(Slots& slots, const torch::Modes& modes) const {
+  Tensors arguments;
+  arguments.reserve(inputs.size());
+  for (const Input& input : inputs) arguments.push_back(tensor_of(input, slots));
+  Tensors outputs = graph->run(std::move(arguments), modes, in_inference_mode);
+  for (const Result& result : results) {
+    nb::object tensor =
+        result.base < inputs.size() ? tensor_of(inputs[result.base], slots) : outputs[result.base - inputs.size()];
+    for (const torch::PreparedCall& view : result.views) {
+      torch::ModeScope scope(modes, modes.with_grad(!view.op().no_grad));
+      tensor = view([&](size_t /*operand*/) { return tensor; });
+    }
+    slots[result.slot] = std::move(tensor);
+  }
+}
+
+EagerCall::EagerCall(nb::handle function, nb::handle args, nb::handle kwargs,
+                     const std::function<Slot(nb::handle)>& slot_of, const torch::Modes& modes, Effects effects)
+    : function_(nb::borrow(function)), modes_(modes), effects_(effects) {
+  arguments_ = torch::map_leaves(nb::make_tuple(args, kwargs), [&](nb::handle leaf) {
+    if (!torch::is_tensor(leaf)) return nb::borrow(leaf);
+    operands_.push_back(slot_of(leaf));
+    return nb::borrow(placeholder());
+  });
+}
+
+EagerCall::Outcome EagerCall::run(const Slots& slots, const torch::Modes& current, Journal& journal) const {
+  static nb::handle describe = torch::api("describe_outcome");
+  Tensors operands;
+  nb::object arguments = torch::map_leaves(arguments_, [&](nb::handle leaf) {
+    return leaf.is(placeholder()) ? operands.emplace_back(slots[operands_[operands.size()]]) : nb::borrow(leaf);
+  });
+  if (effects_.mutates) journal.save_tensors(operands);
+  if (effects_.is_random) journal.save_generators(torch::leaves(arguments));
+
+  Outcome outcome;
+  try {
+    torch::ModeScope scope(current, modes_);
+    outcome.result = checked(PyObject_Call(function_.ptr(), arguments[0].ptr(), arguments[1].ptr()));
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    outcome.exception = nb::borrow(error.value());
+    outcome.key = cat("raises ", torch::text_of(nb::repr(outcome.exception)));
+    return outcome;
+  }
+  // A write that autograd has recorded cannot be taken back, which matters if the caller can see the tensor.
+  if (effects_.mutates && modes_.grad && !operands.empty() && torch::requires_grad(operands[0])) {
+    torch::ByteRange target = torch::byte_range(operands[0]);
+    auto is_target = [&](Slot slot) { return target.overlaps(torch::byte_range(slots[slot])); };
+    if (std::ranges::any_of(outside_tensors, is_target)) journal.give_up();
+  }
+  for (const nb::object& leaf : torch::leaves(outcome.result)) {
+    if (!torch::is_tensor(leaf) || index_in(outcome.tensors, leaf) >= 0) continue;
+    outcome.tensors.push_back(leaf);
+    outcome.operands.push_back(index_in(operands, leaf));
+  }
+  outcome.key = torch::text_of(describe(outcome.result, torch::to_list(operands)));
+  return outcome;
+}
+
+std::string EagerCall::name() const { return torch::text_of(torch::api("name_of")(function_)); }
+
+}  // namespace fulmen::driver

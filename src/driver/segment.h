@@ -1,0 +1,69 @@
+#pragma once
+
+#include "driver/graph.h"
+#include "driver/journal.h"
+
+namespace fulmen::driver {
+
+// A graph, connected to the slots of a call. Results that are views are taken outside the graph, with PyTorch's own
+// view ops, so that they alias and take part in autograd as in eager.
+struct Segment {
+  struct Input {
+    Slot slot = 0;
+    nb::object literal;  // Used in place of the slot, if not null.
+  };
+  struct Result {
+    Slot slot = 0;
+    size_t base = 0;  // Among the inputs and then the graph's outputs.
+    std::vector<torch::PreparedCall> views;
+  };
+
+  std::shared_ptr<Graph> graph;
+  std::vector<Input> inputs;
+  std::vector<size_t> written;  // Inputs.
+  std::vector<Result> results;
+  std::vector<nb::object> generators;
+  bool in_inference_mode = false;
+
+  // The graph assumes that what it writes overlaps no other input.
+  bool accepts(const Slots& slots) const;
+
+  void run(Slots& slots, const torch::Modes& modes) const;
+  void protect(const Slots& slots, Journal& journal) const;
+};
+
+// A call that PyTorch makes on real tensors between two segments, because it needs their values or their history.
+class EagerCall {
+ public:
+  struct Effects {
+    bool mutates = false;
+    bool is_random = false;
+  };
+
+  // `slot_of` gives the slot of each tensor in the arguments.
+  EagerCall(nb::handle function, nb::handle args, nb::handle kwargs, const std::function<Slot(nb::handle)>& slot_of,
+            const torch::Modes& modes, Effects effects);
+
+  // What the call did. Calls with one `key` can share the code that follows.
+  struct Outcome {
+    nb::object result;
+    nb::object exception;
+    std::string key;
+    std::vector<nb::object> tensors;  // The distinct tensors in `result`.
+    std::vector<int> operands;        // For each of those, which operand it is, or -1.
+  };
+  Outcome run(const Slots& slots, const torch::Modes& current, Journal& journal) const;
+
+  std::string name() const;
+
+  std::vector<Slot> outside_tensors;  // Those that existed before the compiled call.
+
+ private:
+  nb::object function_;
+  nb::object arguments_;  // (args, kwargs), with a placeholder for each tensor.
+  std::vector<Slot> operands_;
+  torch::Modes modes_;
+  Effects effects_;
+};
+
+}  // namespace fulmen::driver

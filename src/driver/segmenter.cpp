@@ -1,0 +1,292 @@
+#include "driver/segmenter.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/error.h"
+#include "torch/arguments.h"
+
+namespace fulmen::driver {
+namespace {
+
+constexpr size_t kMostOps = 200'000;
+constexpr size_t kMostStages = 10'000;
+constexpr const char* kDiverged = "the program took another path when it was traced again";
+
+// Names that printed traces use for other things.
+bool is_reserved(const std::string& name) {
+  auto is_numbered = [&](std::string_view prefix) {
+    return name.starts_with(prefix) && name.size() > prefix.size() &&
+           name.find_first_not_of("0123456789", prefix.size()) == std::string::npos;
+  };
+  return name == "torch" || name == "ltorch" || name == "prims" || name == "float" || name == "_" ||
+         std::ranges::any_of(std::array{"t", "grad_output", "cpu_fusion", "cuda_fusion"}, is_numbered);
+}
+
+std::vector<nb::object> tensors_in(nb::handle args, nb::handle kwargs) {
+  std::vector<nb::object> found = torch::leaves(nb::make_tuple(args, kwargs));
+  std::erase_if(found, [](const nb::object& leaf) { return !torch::is_tensor(leaf); });
+  return found;
+}
+
+void collect_generators(const std::vector<OpRef>& ops, std::vector<nb::object>& found) {
+  for (const OpRef& op : ops) {
+    collect_generators(op->body, found);
+    if (op->has(kRandom)) found.push_back(torch::to_python(op->args.keyword("generator"), {}));
+  }
+}
+
+}  // namespace
+
+Segmenter::Segmenter(Trace& trace, Call& call, const Executors& executors)
+    : Recorder(trace),
+      in_inference_mode(call.modes.inference),
+      trace_(trace),
+      call_(call),
+      executors_(executors),
+      is_inference_segment_(call.modes.inference) {}
+
+void Segmenter::adopt(nb::handle tensor, Slot slot, const std::string& name) {
+  std::string unique = identifier(name);
+  for (int suffix = 1; is_reserved(unique) || !names_.insert(unique).second; ++suffix) {
+    unique = cat(identifier(name), "_", suffix);
+  }
+  Value value(unique, torch::type_of(tensor));
+  if (ask([&] { return torch::requires_grad(tensor); })) active_.insert(value);
+  nb::handle proxy = stand_ins_[tensor.ptr()] = make_proxy(value);
+  tracked(proxy) = {.proxy = proxy, .real = tensor, .slot = slot};
+  call_.reserve(slot + 1);
+  call_.slots[slot] = nb::borrow(tensor);
+}
+
+nb::handle Segmenter::proxy_for(nb::handle tensor) const {
+  if (is_proxy(tensor)) return tensor;
+  auto found = stand_ins_.find(tensor.ptr());
+  if (found == stand_ins_.end()) throw Unsupported("a tensor came from somewhere that cannot be guarded");
+  return found->second;
+}
+
+nb::handle Segmenter::real_behind(nb::handle proxy) const { return tracked_[positions_.at(proxy.ptr())].real; }
+
+void Segmenter::on_new_proxy(nb::handle proxy) {
+  positions_[proxy.ptr()] = tracked_.size();
+  tracked_.push_back({.proxy = proxy});
+}
+
+bool Segmenter::ask(const std::function<bool()>& question) {
+  if (!is_retracing()) return answers_.emplace_back(question());
+  const std::vector<bool>& earlier = call_.path[stage_index_].stage->answers;
+  if (answers_.size() == earlier.size()) throw Unsupported(kDiverged);
+  return answers_.emplace_back(earlier[answers_.size()]);
+}
+
+bool Segmenter::overlaps(Slot slot, const Values& inputs) {
+  return !inputs.empty() && ask([&] {
+    torch::ByteRange range = torch::byte_range(call_.slots[slot]);
+    return std::ranges::any_of(inputs, [&](const Value& input) {
+      const Segment::Input& other = inputs_.at(input);
+      return !other.literal.is_valid() && other.slot != slot && range.overlaps(torch::byte_range(call_.slots[other.slot]));
+    });
+  });
+}
+
+Value Segmenter::literal(nb::handle tensor) {
+  require(torch::is_true(torch::api("is_plain_tensor")(tensor)));
+  Value value = builder().new_value(torch::type_of(tensor));
+  trace_.inputs.push_back(value);
+  inputs_[value] = {.literal = nb::borrow(tensor)};
+  return value;
+}
+
+bool Segmenter::allow_input_write(const Value& input) {
+  if (std::ranges::count(written_, input) > 0) return true;
+  if (overlaps(inputs_.at(input).slot, trace_.inputs)) return false;
+  written_.push_back(input);
+  return true;
+}
+
+bool Segmenter::allow_rebinding(nb::handle proxy) { return tracked(proxy).slot == kUnrealized; }
+
+// A tensor that overlaps one written in this segment must be read after the write has really happened.
+void Segmenter::take_inputs(nb::handle args, nb::handle kwargs) {
+  std::vector<nb::object> operands = tensors_in(args, kwargs);
+  auto is_new_input = [&](nb::handle proxy) {
+    return tracked(proxy).slot != kUnrealized && !inputs_.contains(value_of(proxy));
+  };
+  auto is_stale = [&](const nb::object& proxy) { return is_new_input(proxy) && overlaps(tracked(proxy).slot, written_); };
+  bool changes_mode = in_inference_mode != is_inference_segment_ && !trace_.ops.empty();
+  if (changes_mode || std::ranges::any_of(operands, is_stale)) cut([](Stage&) {});
+  is_inference_segment_ = in_inference_mode;
+  for (const nb::object& proxy : operands) {
+    if (!is_new_input(proxy)) continue;
+    trace_.inputs.push_back(value_of(proxy));
+    inputs_[value_of(proxy)] = {.slot = tracked(proxy).slot};
+  }
+}
+
+nb::object Segmenter::call(nb::handle function, nb::handle args, nb::handle kwargs) {
+  if (trace_.ops.size() > kMostOps) throw Unsupported(cat("the trace passed the limit of ", kMostOps, " operations"));
+  take_inputs(args, kwargs);
+  builder().line = capture_->user_line();
+  nb::object result = record(function, args, kwargs);
+  if (result.is_valid()) return result;
+  return call_eagerly(function, args, kwargs, {.mutates = saw_mutation_, .is_random = saw_randomness_});
+}
+
+nb::object Segmenter::call_eagerly(nb::handle function, nb::handle args, nb::handle kwargs, EagerCall::Effects effects) {
+  torch::Modes modes = torch::Modes::current();
+  modes.inference = in_inference_mode;
+  const EagerCall::Outcome& outcome = cut([&](Stage& stage) {
+    stage.call.emplace(function, args, kwargs, [&](nb::handle proxy) { return tracked(proxy).slot; }, modes, effects);
+    for (const Tracked& entry : tracked_) {
+      if (entry.real.is_valid()) stage.call->outside_tensors.push_back(entry.slot);
+    }
+  });
+  if (outcome.exception.is_valid()) {
+    PyErr_SetObject(outcome.exception.type().ptr(), outcome.exception.ptr());
+    throw nb::python_error();
+  }
+  std::vector<nb::object> operands = tensors_in(args, kwargs);
+  for (const nb::object& proxy : operands) {
+    auto was_resized = [&] { return torch::type_of(call_.slots[tracked(proxy).slot]).sizes != value_of(proxy).sizes(); };
+    if (effects.mutates && ask(was_resized)) throw Unsupported("an `out=` argument is resized");
+  }
+  return proxies_for(outcome, operands);
+}
+
+nb::object Segmenter::proxies_for(const EagerCall::Outcome& outcome, const std::vector<nb::object>& operands) {
+  if (nb::object obstacle = torch::api("outcome_obstacle")(outcome.result); !obstacle.is_none()) {
+    throw Unsupported(torch::text_of(obstacle));
+  }
+  std::unordered_map<PyObject*, nb::object> proxies;
+  std::vector<Slot> slots;
+  for (size_t i = 0; i < outcome.tensors.size(); ++i) {
+    nb::handle tensor = outcome.tensors[i];
+    slots.push_back(capture_->new_slot());
+    call_.reserve(slots.back() + 1);
+    call_.slots[slots.back()] = nb::borrow(tensor);
+    if (outcome.operands[i] >= 0) {
+      proxies[tensor.ptr()] = operands[outcome.operands[i]];
+      continue;
+    }
+    Value value = builder().new_value(torch::type_of(tensor));
+    if (ask([&] { return torch::requires_grad(tensor); })) active_.insert(value);
+    tracked(proxies[tensor.ptr()] = make_proxy(value)).slot = slots.back();
+  }
+  outcome_slots.back() = slots;
+  return torch::map_leaves(outcome.result,
+                           [&](nb::handle leaf) { return torch::is_tensor(leaf) ? proxies[leaf.ptr()] : nb::borrow(leaf); });
+}
+
+Slot Segmenter::request(nb::handle proxy) {
+  Tracked& entry = tracked(proxy);
+  if (entry.slot != kUnrealized) return entry.slot;
+  entry.is_requested = true;
+  return entry.slot = capture_->new_slot();
+}
+
+// Whatever the program can still reach may be used on some later path. Gives the slots of the rest.
+std::vector<Slot> Segmenter::request_live_proxies() {
+  std::vector<Slot> dropped;
+  std::vector<Tracked> all = std::move(tracked_);
+  tracked_.clear();
+  positions_.clear();
+  for (const Tracked& entry : all) {
+    if (entry.real.is_valid() || ask([&] { return Py_REFCNT(entry.proxy.ptr()) > 1; })) {
+      on_new_proxy(entry.proxy);
+      tracked_.back() = entry;
+      request(entry.proxy);
+      continue;
+    }
+    if (entry.slot != kUnrealized) dropped.push_back(entry.slot);
+    forget(entry.proxy);
+  }
+  return dropped;
+}
+
+const EagerCall::Outcome& Segmenter::cut(const std::function<void(Stage&)>& add_call) {
+  if (stage_index_ > kMostStages) throw Unsupported(cat("the call passed the limit of ", kMostStages, " value reads"));
+  std::vector<Slot> dropped = request_live_proxies();
+  StageRef stage = end_stage();
+  if (stage) {
+    stage->released = std::move(dropped);
+    add_call(*stage);
+    call_.visit(stage, torch::Modes::current());
+  }
+  outcome_slots.emplace_back();
+  const EagerCall::Outcome& outcome = call_.path[stage_index_++].outcome;
+  // A write may have given any alias a history.
+  for (const Tracked& entry : tracked_) {
+    set_requires_grad(entry.proxy, ask([&] { return torch::requires_grad(call_.slots[entry.slot]); }));
+  }
+  return outcome;
+}
+
+StageRef Segmenter::finish(interpreter::Epilogue epilogue, const torch::Modes& final_modes) {
+  if (is_retracing()) throw Unsupported(kDiverged);
+  StageRef stage = end_stage();
+  stage->epilogue = std::move(epilogue);
+  stage->final_modes = final_modes;
+  return stage;
+}
+
+// Null if the stage exists already.
+StageRef Segmenter::end_stage() {
+  interpreter::Prologue prologue = capture_->take_prologue();
+  StageRef stage;
+  if (!is_retracing()) {
+    call_.reserve(capture_->slot_count());
+    stage = std::make_shared<Stage>(Stage{.modes = call_.modes,
+                                          .slot_count = capture_->slot_count(),
+                                          .prologue = std::move(prologue),
+                                          .segment = compile_segment(),
+                                          .answers = answers_,
+                                          .op_count = trace_.ops.size()});
+  } else if (const Stage& earlier = *call_.path[stage_index_].stage;
+             earlier.op_count != trace_.ops.size() || earlier.slot_count != capture_->slot_count()) {
+    throw Unsupported(kDiverged);
+  }
+  for (Tracked& entry : tracked_) entry.is_requested = false;
+  trace_.inputs.clear();
+  trace_.ops.clear();
+  inputs_.clear();
+  written_.clear();
+  answers_.clear();
+  start_afresh();
+  return stage;
+}
+
+Segment Segmenter::compile_segment() {
+  Trace acquired = trace_;
+  ValueSet used;
+  for (const OpRef& op : acquired.ops) {
+    for (const Value& operand : op->args.tensors()) used.insert(operand);
+  }
+  std::erase_if(acquired.inputs, [&](const Value& input) { return !used.contains(input); });
+
+  Segment segment{.in_inference_mode = is_inference_segment_};
+  collect_generators(acquired.ops, segment.generators);
+  ValueMap<size_t> bases;
+  ValueSet inputs_requiring_grad;
+  for (const Value& input : acquired.inputs) {
+    const Segment::Input& source = inputs_.at(input);
+    if (std::ranges::count(written_, input) > 0) segment.written.push_back(segment.inputs.size());
+    if (!source.literal.is_valid() && torch::requires_grad(call_.slots[source.slot])) inputs_requiring_grad.insert(input);
+    bases[input] = segment.inputs.size();
+    segment.inputs.push_back(source);
+  }
+  for (const Tracked& entry : tracked_) {
+    if (!entry.is_requested) continue;
+    const Value& value = value_of(entry.proxy);
+    auto [base, is_new] = bases.emplace(aliases_.root(value), bases.size());
+    if (is_new) acquired.outputs.push_back(base->first);
+    Segment::Result& result = segment.results.emplace_back(Segment::Result{entry.slot, base->second});
+    for (const OpRef& view : aliases_.path(value)) result.views.emplace_back(view);
+  }
+  torch::Modes current = torch::Modes::current();
+  torch::ModeScope scope(current, compilation_modes(current));
+  segment.graph = std::make_shared<Graph>(acquired, inputs_requiring_grad, executors_);
+  return segment;
+}
+
+}  // namespace fulmen::driver

@@ -1,0 +1,82 @@
+#pragma once
+
+#include "driver/stage.h"
+#include "interpreter/capture.h"
+#include "torch/recorder.h"
+
+namespace fulmen::driver {
+
+// Records one call's tensor operations, and cuts them into stages wherever real tensors are needed. Each stage is
+// compiled and run as it ends, except those that the call has been through already.
+class Segmenter : public torch::Recorder {
+ public:
+  Segmenter(Trace& trace, Call& call, const Executors& executors);
+
+  // Must come before anything else.
+  void attach(interpreter::Capture& capture) { capture_ = &capture; }
+
+  // Makes a proxy that stands in for a tensor from outside, in every call of PyTorch.
+  void adopt(nb::handle tensor, Slot slot, const std::string& name);
+  nb::handle proxy_for(nb::handle tensor) const;
+  nb::handle real_behind(nb::handle proxy) const;  // Of a stand-in. Null for other proxies.
+
+  // Records a call on proxies, or makes it for real between two stages if it cannot be recorded.
+  nb::object call(nb::handle function, nb::handle args, nb::handle kwargs);
+  nb::object call_eagerly(nb::handle function, nb::handle args, nb::handle kwargs, EagerCall::Effects effects);
+
+  // Asks the last stage for a proxy's tensor.
+  Slot request(nb::handle proxy);
+  StageRef finish(interpreter::Epilogue epilogue, const torch::Modes& final_modes);
+
+  // Inference mode is only simulated while tracing.
+  bool in_inference_mode;
+
+  // For each stage before the last, where the tensors of its outcome went.
+  std::vector<std::vector<Slot>> outcome_slots;
+
+ private:
+  static constexpr Slot kUnrealized = ~Slot{0};
+
+  struct Tracked {
+    nb::handle proxy;
+    nb::handle real;   // For a stand-in.
+    Slot slot = kUnrealized;
+    bool is_requested = false;  // Its slot is filled by the current segment.
+  };
+
+  Value literal(nb::handle tensor) override;
+  bool allow_input_write(const Value& input) override;
+  bool allow_rebinding(nb::handle proxy) override;
+  void on_new_proxy(nb::handle proxy) override;
+
+  Tracked& tracked(nb::handle proxy) { return tracked_[positions_.at(proxy.ptr())]; }
+  bool is_retracing() const { return stage_index_ < call_.path.size(); }
+  bool ask(const std::function<bool()>& question);
+  bool overlaps(Slot slot, const Values& inputs);
+
+  void take_inputs(nb::handle args, nb::handle kwargs);
+  std::vector<Slot> request_live_proxies();
+  const EagerCall::Outcome& cut(const std::function<void(Stage&)>& add_call);
+  StageRef end_stage();
+  Segment compile_segment();
+  nb::object proxies_for(const EagerCall::Outcome& outcome, const std::vector<nb::object>& operands);
+
+  Trace& trace_;
+  Call& call_;
+  const Executors& executors_;
+  interpreter::Capture* capture_ = nullptr;
+
+  std::vector<Tracked> tracked_;  // In order of creation, which a second tracing repeats.
+  std::unordered_map<PyObject*, size_t> positions_;
+  std::unordered_map<PyObject*, nb::handle> stand_ins_;
+  std::unordered_set<std::string> names_;
+
+  // Of the current stage.
+  size_t stage_index_ = 0;
+  ValueMap<Segment::Input> inputs_;
+  Values written_;
+  std::vector<bool> answers_;
+  bool is_inference_segment_;
+};
+
+}  // namespace fulmen::driver

@@ -1,0 +1,62 @@
+#pragma once
+
+#include "driver/segment.h"
+#include "interpreter/epilogue.h"
+#include "interpreter/prologue.h"
+
+namespace fulmen::driver {
+
+struct Stage;
+using StageRef = std::shared_ptr<Stage>;
+
+// What may follow one outcome of a stage.
+struct Branch {
+  std::vector<Slot> results;  // For the outcome's tensors.
+  std::vector<StageRef> next;
+};
+
+// A node of a cache entry: guards, a segment, and then either the epilogue or a step to further stages.
+struct Stage {
+  torch::Modes modes;  // Of the call.
+  Slot slot_count = 0;
+  interpreter::Prologue prologue;
+  bool runs_eagerly = false;  // Calls that pass the prologue cannot be compiled.
+
+  Segment segment;
+  std::optional<EagerCall> call;
+  std::vector<Slot> released;  // Tensors that the program can no longer reach.
+  std::unordered_map<std::string, Branch> branches;
+
+  std::optional<interpreter::Epilogue> epilogue;
+  torch::Modes final_modes;
+
+  // What the tracer found out about real tensors, so that it can retrace this stage after they are gone.
+  std::vector<bool> answers;
+  size_t op_count = 0;
+};
+
+// A stage that has run.
+struct Visit {
+  StageRef stage;
+  EagerCall::Outcome outcome;
+};
+
+// Compiled code raised. The program may have handlers, and effects that should have come first.
+struct SegmentFailed {
+  nb::python_error error;
+};
+
+// One call of a compiled function.
+struct Call {
+  Slots slots;
+  torch::Modes modes;
+  Journal journal;
+  std::vector<Visit> path;
+
+  void reserve(Slot count) { slots.resize(std::max<size_t>(slots.size(), count)); }
+
+  // Runs a stage whose guards have passed, up to its epilogue. `current` may differ from `modes` while tracing.
+  void visit(const StageRef& stage, const torch::Modes& current);
+};
+
+}  // namespace fulmen::driver

@@ -1,0 +1,112 @@
+#include "driver/tracer.h"
+
+#include "base/error.h"
+
+namespace fulmen::driver {
+
+using interpreter::CallKind;
+using torch::api;
+using torch::text_of;
+
+interpreter::TensorGuard Tracer::adopt(nb::handle tensor, Slot slot, const std::string& name) {
+  static nb::handle obstacle_of = api("tensor_obstacle");
+  if (nb::object obstacle = obstacle_of(tensor); !obstacle.is_none()) throw Unsupported(cat(name, " is ", text_of(obstacle)));
+  segmenter_.adopt(tensor, slot, name);
+  TensorType type = torch::type_of(tensor);
+  bool requires_grad = torch::requires_grad(tensor);
+  auto matches = [spec = torch::TensorSpec(type), kind = nb::borrow(tensor.type()), requires_grad](nb::handle other) {
+    return other.type().is(kind) && spec.describes(other) && torch::requires_grad(other) == requires_grad;
+  };
+  return {matches, cat(type, is_contiguous(type) ? "" : cat(", strides (", join(type.strides), ")"),
+                       requires_grad ? ", requires grad" : "")};
+}
+
+nb::handle Tracer::visible_type(nb::handle tensor) const {
+  static nb::handle plain = api("Tensor");
+  return is_proxy(tensor) ? plain : tensor.type();
+}
+
+std::optional<nb::object> Tracer::get_attribute(nb::handle tensor, nb::handle name) {
+  static nb::handle metadata = api("METADATA_ATTRIBUTES");
+  static nb::handle views = api("VIEW_ATTRIBUTES");
+  static nb::handle read = api("getattr");
+  nb::handle proxy = segmenter_.proxy_for(tensor);
+  if (PySet_Contains(metadata.ptr(), name.ptr()) == 1) return nb::getattr(proxy, name);
+  if (PySet_Contains(views.ptr(), name.ptr()) == 1) {
+    return call_on_proxies(Policy::kRecord, read, nb::make_tuple(tensor, name), {});
+  }
+  if (!is_proxy(tensor)) return std::nullopt;
+  // Until it requires a gradient, a tensor has no history.
+  std::string attribute = text_of(name);
+  if (!torch::requires_grad(proxy) && (attribute == "grad_fn" || attribute == "is_leaf")) return nb::getattr(proxy, name);
+  return call_on_proxies(Policy::kEager, read, nb::make_tuple(tensor, name), {});
+}
+
+void Tracer::set_attribute(nb::handle tensor, nb::handle name, nb::handle value) {
+  if (text_of(name) != "requires_grad") throw Unsupported(cat("it assigns to a tensor's `", text_of(name), "`"));
+  call_on_proxies(Policy::kEager, api("setattr"), nb::make_tuple(tensor, name, value), {});
+}
+
+Tracer::Policy Tracer::policy_of(nb::handle callable) {
+  static nb::handle classify = api("classify");
+  auto found = policies_.find(callable.ptr());
+  if (found != policies_.end()) return found->second.second;
+  auto policy = static_cast<Policy>(PyLong_AsLong(classify(callable).ptr()));
+  // Remembering a closure would keep the proxies in it alive.
+  bool is_closure = PyFunction_Check(callable.ptr()) && PyFunction_GET_CLOSURE(callable.ptr()) != nullptr;
+  if (policy != Policy::kUnknown || (PyFunction_Check(callable.ptr()) && !is_closure)) {
+    policies_[callable.ptr()] = {nb::borrow(callable), policy};
+  }
+  return policy;
+}
+
+CallKind Tracer::classify(nb::handle callable) {
+  switch (policy_of(callable)) {
+    case Policy::kUnknown:
+      return CallKind::kUnknown;
+    case Policy::kPure:
+      return CallKind::kPure;
+    case Policy::kQuery:
+      return CallKind::kQuery;
+    case Policy::kDefer:
+      return CallKind::kDeferred;
+    default:
+      return CallKind::kTraced;
+  }
+}
+
+nb::object Tracer::call(nb::handle callable, nb::handle args, nb::handle kwargs) {
+  Policy policy = policy_of(callable);
+  if (policy == Policy::kRefuse) throw Unsupported(cat("it calls ", text_of(api("name_of")(callable))));
+  if (policy != Policy::kInferenceFlag) return call_on_proxies(policy, callable, args, kwargs);
+  bool previous = segmenter_.in_inference_mode;
+  if (nb::len(args) > 0) segmenter_.in_inference_mode = torch::is_true(args[0]);
+  return nb::bool_(previous);
+}
+
+// PyTorch sees no real tensor while tracing, so nothing can read a value unnoticed.
+nb::object Tracer::call_on_proxies(Policy policy, nb::handle callable, nb::handle args, nb::handle kwargs) {
+  static nb::handle is_constant = api("is_constant");
+  auto to_proxy = [&](nb::handle leaf) {
+    if (is_tensor(leaf)) return nb::borrow(segmenter_.proxy_for(leaf));
+    if (leaf.is_none() || PyLong_CheckExact(leaf.ptr()) || torch::is_true(is_constant(leaf))) return nb::borrow(leaf);
+    throw Unsupported(cat("it passes a `", Py_TYPE(leaf.ptr())->tp_name, "` to ", text_of(api("name_of")(callable))));
+  };
+  nb::object positional = torch::map_leaves(args, to_proxy);
+  nb::object keywords = kwargs.is_valid() ? torch::map_leaves(kwargs, to_proxy) : nb::dict();
+  nb::object result;
+  try {
+    result = policy == Policy::kRecord ? segmenter_.call(callable, positional, keywords)
+                                       : segmenter_.call_eagerly(callable, positional, keywords,
+                                                                 {.is_random = policy == Policy::kEagerSeeding});
+  } catch (SegmentFailed& error) {
+    failure.emplace(std::move(error));
+    throw Unsupported("compiled code raised");
+  }
+  return torch::map_leaves(result, [&](nb::handle leaf) {
+    nb::handle real = is_proxy(leaf) ? segmenter_.real_behind(leaf) : nb::handle();
+    return nb::borrow(real.is_valid() ? real : leaf);
+  });
+}
+
+}  // namespace fulmen::driver
