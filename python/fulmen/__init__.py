@@ -4,7 +4,14 @@ from fulmen import _pytorch as _pytorch  # Connects the extension to PyTorch.
 from fulmen import examine
 from fulmen._api import compile, jit
 from fulmen._errors import CaptureError, FallbackWarning
-from fulmen._inspection import cache_hits, cache_misses, last_backward_traces, last_epilogue_traces, last_prologue_traces, last_traces
+from fulmen._inspection import (
+    cache_hits,
+    cache_misses,
+    last_backward_traces,
+    last_epilogue_traces,
+    last_prologue_traces,
+    last_traces,
+)
 from fulmen._module import ThunderModule
 
 __version__ = "0.1.0"

@@ -35,7 +35,9 @@ bool MinCut::augment() {
   std::vector<int> path;
   for (int node = kSource; node != kSink; node = path.empty() ? kSource : edges_[path.back()].to) {
     size_t& next = cursor_[node];
-    auto leads_on = [&](int edge) { return edges_[edge].spare > 0 && distance_[edges_[edge].to] == distance_[node] - 1; };
+    auto leads_on = [&](int edge) {
+      return edges_[edge].spare > 0 && distance_[edges_[edge].to] == distance_[node] - 1;
+    };
     while (next < outgoing_[node].size() && !leads_on(outgoing_[node][next])) ++next;
     if (next < outgoing_[node].size()) {
       path.push_back(outgoing_[node][next]);

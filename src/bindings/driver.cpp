@@ -35,14 +35,16 @@ Executor executor_from(nb::handle executor) {
 
 void bind_graph(nb::module_& module) {
   nb::class_<Graph>(module, "Graph")
-      .def("forward", [](const Graph& graph, nb::handle inputs) { return torch::to_list(graph.forward(tensors_from(inputs))); })
+      .def("forward",
+           [](const Graph& graph, nb::handle inputs) { return torch::to_list(graph.forward(tensors_from(inputs))); })
       .def("backward",
            [](Graph& graph, nb::list saved, nb::handle cotangents) {
              torch::Tensors tensors = tensors_from(saved);
              saved.clear();  // So that each is freed after its last use.
              return torch::to_list(graph.backward(std::move(tensors), tensors_from(cotangents)));
            })
-      .def("replay", [](const Graph& graph, nb::handle inputs) { return torch::to_list(graph.replay(tensors_from(inputs))); })
+      .def("replay",
+           [](const Graph& graph, nb::handle inputs) { return torch::to_list(graph.replay(tensors_from(inputs))); })
       .def("output_requires_grad", &Graph::output_requires_grad)
       .def("forward_traces", &Graph::forward_traces)
       .def("backward_traces", &Graph::backward_traces)

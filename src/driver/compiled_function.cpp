@@ -1,5 +1,6 @@
 #include "driver/compiled_function.h"
 
+#include <algorithm>
 #include <mutex>
 
 #include "base/error.h"
@@ -119,8 +120,10 @@ nb::object CompiledFunction::trace(Call& call) {
   if (compilations_ >= options_.compilation_limit && call.journal.can_undo()) {
     lock.reset();
     if (!call.path.empty() && !options_.fullgraph) call.path.front().stage->runs_eagerly = true;
-    return fall_back(call, cat("it has reached the limit of ", options_.compilation_limit,
-                               " compilations, which `recompile_limit` raises"), {});
+    return fall_back(call,
+                     cat("it has reached the limit of ", options_.compilation_limit,
+                         " compilations, which `recompile_limit` raises"),
+                     {});
   }
 
   size_t known_stages = call.path.size();
@@ -144,15 +147,16 @@ nb::object CompiledFunction::trace(Call& call) {
     last = segmenter.finish(std::move(epilogue), torch::Modes::current());
     capture.fill(call.slots);
   } catch (const Unsupported& error) {
-    abandoned = {error.what(), capture.user_line()};
+    abandoned.cause = error.what();
     if (tracer.failure) abandoned.error.emplace(std::move(tracer.failure->error));
   } catch (nb::python_error& error) {
-    abandoned = {.line = capture.user_line(), .error = std::move(error)};
+    abandoned.error.emplace(std::move(error));
   } catch (...) {
     roll_back();
     call.journal.undo();
     throw;
   }
+  abandoned.line = capture.user_line();
   roll_back();
   lock.reset();
 
@@ -185,9 +189,8 @@ void CompiledFunction::remember(Call& call, size_t known_stages, const std::vect
 void CompiledFunction::remember_fallback(Call& call, interpreter::Prologue prologue, Slot slot_count) {
   if (!options_.uses_cache) return;
   ++compilations_;
-  StageRef first = call.path.empty()
-                       ? std::make_shared<Stage>(Stage{call.modes, slot_count, std::move(prologue)})
-                       : call.path.front().stage;
+  StageRef first = call.path.empty() ? std::make_shared<Stage>(Stage{call.modes, slot_count, std::move(prologue)})
+                                     : call.path.front().stage;
   first->runs_eagerly = true;
   if (std::ranges::count(entries_, first) == 0) entries_.push_back(first);
 }
@@ -208,7 +211,8 @@ nb::object CompiledFunction::rerun_after_error(Call& call, const nb::python_erro
   if (!call.journal.can_undo()) throw error;
   call.journal.undo();
   nb::object result = run_eagerly(call);
-  report(cat("compiling or running it raised ", torch::text_of(nb::repr(error.value())), ", which eager does not"), line);
+  report(cat("compiling or running it raised ", torch::text_of(nb::repr(error.value())), ", which eager does not"),
+         line);
   return result;
 }
 

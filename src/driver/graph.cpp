@@ -98,7 +98,8 @@ Tensors Graph::replay(const Tensors& inputs) const {
   auto tensor = [&](const Value& value) -> nb::handle {
     auto found = tensors.find(value);
     if (found != tensors.end()) return found->second;
-    throw std::runtime_error(cat("cannot differentiate twice through compiled code that reads and then overwrites ", value.name()));
+    throw std::runtime_error(
+        cat("cannot differentiate twice through compiled code that reads and then overwrites ", value.name()));
   };
   Modes current = Modes::current();
   for (const OpRef& op : eliminate_dead_code(trace).ops) {

@@ -37,7 +37,8 @@ Pipeline::Pipeline(const Trace& acquired, ValueSet inputs_requiring_grad, Execut
 
   if (is_differentiable_) {
     forward_.apply("autodiff and the choice of saved values", [&](const Trace& trace) {
-      JointTrace joint = join_traces(trace, differentiate(trace, active_, default_cotangents(), torch::trace_pytorch_formula));
+      JointTrace joint =
+          join_traces(trace, differentiate(trace, active_, default_cotangents(), torch::trace_pytorch_formula));
       saved_ = choose_saved_values(joint);
       joint.forward.outputs.insert(joint.forward.outputs.end(), saved_.begin(), saved_.end());
       return eliminate_dead_code(joint.forward);

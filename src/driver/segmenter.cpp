@@ -85,7 +85,8 @@ bool Segmenter::overlaps(Slot slot, const Values& inputs) {
     torch::ByteRange range = torch::byte_range(call_.slots[slot]);
     return std::ranges::any_of(inputs, [&](const Value& input) {
       const Segment::Input& other = inputs_.at(input);
-      return !other.literal.is_valid() && other.slot != slot && range.overlaps(torch::byte_range(call_.slots[other.slot]));
+      return !other.literal.is_valid() && other.slot != slot &&
+             range.overlaps(torch::byte_range(call_.slots[other.slot]));
     });
   });
 }
@@ -113,7 +114,9 @@ void Segmenter::take_inputs(nb::handle args, nb::handle kwargs) {
   auto is_new_input = [&](nb::handle proxy) {
     return tracked(proxy).slot != kUnrealized && !inputs_.contains(value_of(proxy));
   };
-  auto is_stale = [&](const nb::object& proxy) { return is_new_input(proxy) && overlaps(tracked(proxy).slot, written_); };
+  auto is_stale = [&](const nb::object& proxy) {
+    return is_new_input(proxy) && overlaps(tracked(proxy).slot, written_);
+  };
   bool changes_mode = in_inference_mode != is_inference_segment_ && !trace_.ops.empty();
   if (changes_mode || std::ranges::any_of(operands, is_stale)) cut([](Stage&) {});
   is_inference_segment_ = in_inference_mode;
@@ -133,11 +136,13 @@ nb::object Segmenter::call(nb::handle function, nb::handle args, nb::handle kwar
   return call_eagerly(function, args, kwargs, {.mutates = saw_mutation_, .is_random = saw_randomness_});
 }
 
-nb::object Segmenter::call_eagerly(nb::handle function, nb::handle args, nb::handle kwargs, EagerCall::Effects effects) {
+nb::object Segmenter::call_eagerly(nb::handle function, nb::handle args, nb::handle kwargs,
+                                   EagerCall::Effects effects) {
   torch::Modes modes = torch::Modes::current();
   modes.inference = in_inference_mode;
   const EagerCall::Outcome& outcome = cut([&](Stage& stage) {
-    stage.call.emplace(function, args, kwargs, [&](nb::handle proxy) { return tracked(proxy).slot; }, modes, effects);
+    stage.call.emplace(
+        function, args, kwargs, [&](nb::handle proxy) { return tracked(proxy).slot; }, modes, effects);
     for (const Tracked& entry : tracked_) {
       if (entry.real.is_valid()) stage.call->outside_tensors.push_back(entry.slot);
     }
@@ -148,7 +153,9 @@ nb::object Segmenter::call_eagerly(nb::handle function, nb::handle args, nb::han
   }
   std::vector<nb::object> operands = tensors_in(args, kwargs);
   for (const nb::object& proxy : operands) {
-    auto was_resized = [&] { return torch::type_of(call_.slots[tracked(proxy).slot]).sizes != value_of(proxy).sizes(); };
+    auto was_resized = [&] {
+      return torch::type_of(call_.slots[tracked(proxy).slot]).sizes != value_of(proxy).sizes();
+    };
     if (effects.mutates && ask(was_resized)) throw Unsupported("an `out=` argument is resized");
   }
   return proxies_for(outcome, operands);
@@ -174,8 +181,8 @@ nb::object Segmenter::proxies_for(const EagerCall::Outcome& outcome, const std::
     tracked(proxies[tensor.ptr()] = make_proxy(value)).slot = slots.back();
   }
   outcome_slots.back() = slots;
-  return torch::map_leaves(outcome.result,
-                           [&](nb::handle leaf) { return torch::is_tensor(leaf) ? proxies[leaf.ptr()] : nb::borrow(leaf); });
+  return torch::map_leaves(
+      outcome.result, [&](nb::handle leaf) { return torch::is_tensor(leaf) ? proxies[leaf.ptr()] : nb::borrow(leaf); });
 }
 
 Slot Segmenter::request(nb::handle proxy) {
@@ -271,7 +278,8 @@ Segment Segmenter::compile_segment() {
   for (const Value& input : acquired.inputs) {
     const Segment::Input& source = inputs_.at(input);
     if (std::ranges::count(written_, input) > 0) segment.written.push_back(segment.inputs.size());
-    if (!source.literal.is_valid() && torch::requires_grad(call_.slots[source.slot])) inputs_requiring_grad.insert(input);
+    if (!source.literal.is_valid() && torch::requires_grad(call_.slots[source.slot]))
+      inputs_requiring_grad.insert(input);
     bases[input] = segment.inputs.size();
     segment.inputs.push_back(source);
   }

@@ -39,7 +39,7 @@ class Segmenter : public torch::Recorder {
 
   struct Tracked {
     nb::handle proxy;
-    nb::handle real;   // For a stand-in.
+    nb::handle real;  // For a stand-in.
     Slot slot = kUnrealized;
     bool is_requested = false;  // Its slot is filled by the current segment.
   };

@@ -10,7 +10,8 @@ using torch::text_of;
 
 interpreter::TensorGuard Tracer::adopt(nb::handle tensor, Slot slot, const std::string& name) {
   static nb::handle obstacle_of = api("tensor_obstacle");
-  if (nb::object obstacle = obstacle_of(tensor); !obstacle.is_none()) throw Unsupported(cat(name, " is ", text_of(obstacle)));
+  if (nb::object obstacle = obstacle_of(tensor); !obstacle.is_none())
+    throw Unsupported(cat(name, " is ", text_of(obstacle)));
   segmenter_.adopt(tensor, slot, name);
   TensorType type = torch::type_of(tensor);
   bool requires_grad = torch::requires_grad(tensor);
@@ -38,7 +39,8 @@ std::optional<nb::object> Tracer::get_attribute(nb::handle tensor, nb::handle na
   if (!is_proxy(tensor)) return std::nullopt;
   // Until it requires a gradient, a tensor has no history.
   std::string attribute = text_of(name);
-  if (!torch::requires_grad(proxy) && (attribute == "grad_fn" || attribute == "is_leaf")) return nb::getattr(proxy, name);
+  if (!torch::requires_grad(proxy) && (attribute == "grad_fn" || attribute == "is_leaf"))
+    return nb::getattr(proxy, name);
   return call_on_proxies(Policy::kEager, read, nb::make_tuple(tensor, name), {});
 }
 

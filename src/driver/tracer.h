@@ -24,7 +24,17 @@ class Tracer : public interpreter::TensorTracer {
 
  private:
   // As in `fulmen._pytorch.policy.Policy`.
-  enum class Policy : uint8_t { kUnknown, kRecord, kPure, kQuery, kDefer, kEager, kEagerSeeding, kInferenceFlag, kRefuse };
+  enum class Policy : uint8_t {
+    kUnknown,
+    kRecord,
+    kPure,
+    kQuery,
+    kDefer,
+    kEager,
+    kEagerSeeding,
+    kInferenceFlag,
+    kRefuse
+  };
 
   Policy policy_of(nb::handle callable);
   nb::object call_on_proxies(Policy policy, nb::handle callable, nb::handle args, nb::handle kwargs);

@@ -16,7 +16,8 @@ bool fuses_entirely(const Op& op) {
 
 // Gives the op's own result values, in their own layout, to what an executor computed.
 void bind_results(Builder& b, const Executor& executor, const Op& op, const Values& computed) {
-  FULMEN_CHECK(computed.size() == op.results.size(), executor.name, " gave the wrong number of results for ", print(op));
+  FULMEN_CHECK(computed.size() == op.results.size(), executor.name, " gave the wrong number of results for ",
+               print(op));
   for (size_t i = 0; i < computed.size(); ++i) {
     Op copy = b.draft(prims::kCopy, {computed[i], op.results[i].strides()});
     copy.results = {op.results[i]};
@@ -31,7 +32,8 @@ void claim(Builder& b, const OpRef& op, const Executors& executors, const ValueS
     if (op->results.empty()) break;
     if (executor.fuses == op->result().device().kind && fuses_entirely(*op)) return b.append(op);
     if (!executor.implement) continue;
-    if (std::optional<Values> computed = executor.implement(b, *op, active)) return bind_results(b, executor, *op, *computed);
+    if (std::optional<Values> computed = executor.implement(b, *op, active))
+      return bind_results(b, executor, *op, *computed);
   }
   if (!op->is(Family::kComposite)) return b.append(op);
   std::vector<OpRef> body = b.collect([&] {
@@ -44,7 +46,8 @@ void claim(Builder& b, const OpRef& op, const Executors& executors, const ValueS
 }  // namespace
 
 bool is_fused(const Executors& executors, Device device) {
-  return std::ranges::any_of(executors, [&](const Executor& executor) { return executor.fuses == device.kind && executor.is_available(); });
+  return std::ranges::any_of(
+      executors, [&](const Executor& executor) { return executor.fuses == device.kind && executor.is_available(); });
 }
 
 Trace claim_operators(const Trace& trace, const Executors& executors, const ValueSet& active) {

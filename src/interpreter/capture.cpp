@@ -21,6 +21,8 @@ Prologue Capture::take_prologue() { return state_->ledger.take_prologue(); }
 
 Epilogue Capture::make_epilogue(nb::handle result) { return build_epilogue(state_->ledger, state_->tracer, result); }
 
+void Capture::fill(Slots& slots) const { state_->ledger.fill(slots); }
+
 void Capture::roll_back() { state_->ledger.roll_back(); }
 
 Slot Capture::new_slot() { return state_->ledger.new_slot(); }

@@ -32,6 +32,9 @@ class Capture {
   // How to repeat the writes and rebuild `result`. Call it before the last `take_prologue`: it may add guards.
   Epilogue make_epilogue(nb::handle result);
 
+  // Puts into `slots` what the prologues would load, for the call that is being traced.
+  void fill(Slots& slots) const;
+
   // Undoes every write to an object that existed before the call.
   void roll_back();
 

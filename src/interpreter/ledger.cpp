@@ -212,6 +212,10 @@ bool Ledger::is_address(nb::handle number) const {
   return PyLong_CheckExact(number.ptr()) && addresses_.contains(PyLong_AsUnsignedLongLongMask(number.ptr()));
 }
 
+void Ledger::fill(Slots& slots) const {
+  for (const Source* source : source_order_) slots[source->slot] = source->object;
+}
+
 Prologue Ledger::take_prologue() {
   if (std::exchange(identities_changed_, false)) {
     // A written object must differ from every other that was read; only those of its class could be it.

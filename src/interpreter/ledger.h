@@ -44,6 +44,7 @@ class Ledger {
   Slot new_slot();
   Slot slot_count() const { return paths_->size(); }
   Prologue take_prologue();
+  void fill(Slots& slots) const;
 
   // Identity.
   void pin(nb::handle object);            // The source must give this very object.

@@ -13,7 +13,7 @@ nb::object map_sequence(nb::handle tree, const std::function<nb::object(nb::hand
     is_unchanged &= mapped.is(item);
     items.append(mapped);
   }
-  if (PyList_Check(tree.ptr())) return std::move(items);
+  if (PyList_Check(tree.ptr())) return items;
   if (is_unchanged) return nb::borrow(tree);
   if (PyTuple_CheckExact(tree.ptr())) return nb::tuple(items);
   return nb::hasattr(tree, "_make") ? tree.attr("_make")(items) : tree.type()(items);
@@ -45,7 +45,7 @@ nb::object map_leaves(nb::handle tree, const std::function<nb::object(nb::handle
   if (!PyDict_CheckExact(tree.ptr())) return replace(tree);
   nb::dict mapped;
   for (auto [key, item] : nb::borrow<nb::dict>(tree)) mapped[key] = map_leaves(item, replace);
-  return std::move(mapped);
+  return mapped;
 }
 
 std::vector<nb::object> leaves(nb::handle tree) {

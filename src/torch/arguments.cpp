@@ -47,7 +47,7 @@ struct ToPython {
   nb::object operator()(const Arg::List& items) const {
     nb::list list;
     for (const Arg& item : items) list.append(to_python(item, tensor));
-    return std::move(list);
+    return list;
   }
 };
 

@@ -58,7 +58,8 @@ std::optional<Values> traced_gradients(Backward& d, const Args& args) {
   Expansion expansion(d.builder, scratch);
   expansion.reuse(d.op);
   auto proxy = [&](const Value& value) { return expansion.proxy(value); };
-  nb::object gradients = expansion.record(api("vjp"), positional_to_python(args, proxy), keywords_to_python(args, proxy), true);
+  nb::object gradients =
+      expansion.record(api("vjp"), positional_to_python(args, proxy), keywords_to_python(args, proxy), true);
   if (!gradients.is_valid()) return std::nullopt;
   return expansion.splice(leaves(gradients));
 }
@@ -67,7 +68,8 @@ Values gradients_at_run_time(Backward& d, const Args& args, const Values& wanted
   static const OpInfo& record = define_call({.module = "prims", .name = "vjp"}, api("primitive")("vjp"));
   if (d.op.has(kRandom)) throw Unsupported(cat("the derivative of ", d.op.info->name, " cannot be traced"));
   Op op = d.builder.draft(record, args);
-  for (const Value& x : wanted) op.results.push_back(d.builder.new_value(contiguous_type(x.dtype(), x.device(), x.sizes())));
+  for (const Value& x : wanted)
+    op.results.push_back(d.builder.new_value(contiguous_type(x.dtype(), x.device(), x.sizes())));
   Values gradients = op.results;
   d.builder.append(std::move(op));
   return gradients;

@@ -16,7 +16,9 @@ struct Modes {
 
   static Modes current();
 
-  Modes with_grad(bool enabled) const { return {enabled, inference, default_dtype, cpu_autocast, cuda_autocast, unusual}; }
+  Modes with_grad(bool enabled) const {
+    return {enabled, inference, default_dtype, cpu_autocast, cuda_autocast, unusual};
+  }
 
   // What compiled code runs under: autocast is part of its trace already.
   Modes without_autocast() const { return {grad, inference, default_dtype, {}, {}, unusual}; }

@@ -48,7 +48,8 @@ const Operator& Operator::of(nb::handle overload) {
   op.composite = &define_call(composite, overload);
   for (bool is_random : {false, true}) {
     OpInfo opaque = info;
-    opaque.effects = (is_random ? kRandom : 0) | (flag("aliases") ? kAliases : 0) | (flag("is_external") ? kExternal : 0);
+    opaque.effects =
+        (is_random ? kRandom : 0) | (flag("aliases") ? kAliases : 0) | (flag("is_external") ? kExternal : 0);
     if (flag("updates_first_argument")) {
       OpInfo in_place = opaque;
       in_place.effects |= kWrites;

@@ -115,7 +115,8 @@ class PlanRunner::Frame {
   void* data(int index) {
     if (data_[index] == nullptr && !conform(index)) {
       const Value& value = runner_.plan_.registers[index];
-      FULMEN_FAIL(value.name(), " should be ", value.type(), " but is ", text_of(api("describe_tensor")(tensors_[index])));
+      FULMEN_FAIL(value.name(), " should be ", value.type(), " but is ",
+                  text_of(api("describe_tensor")(tensors_[index])));
     }
     return data_[index];
   }

@@ -85,7 +85,7 @@ nb::object Recorder::record_op(nb::handle overload, nb::handle python_args, nb::
   if (std::optional<Values> results = try_known(op.known, args)) {
     nb::list proxies;
     for (const Value& result : *results) proxies.append(make_proxy(result));
-    if (op.returns_list) return std::move(proxies);
+    if (op.returns_list) return proxies;
     return op.returns_tuple ? nb::object(nb::tuple(proxies)) : nb::object(proxies[0]);
   }
   if (!op.decomposition.is_none()) {

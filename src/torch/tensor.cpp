@@ -27,7 +27,8 @@ struct DLPackExchange {
 constexpr int kDLCpu = 1, kDLCuda = 2, kDLPinned = 3;
 
 // DLPack's type code for each DType.
-constexpr std::array<uint8_t, kDTypeCount> kCodes = {6, 1, 0, 0, 0, 0, 2, 4, 2, 2, 5, 5, 5, 1, 1, 1, 10, 12, 11, 13, 14};
+constexpr std::array<uint8_t, kDTypeCount> kCodes = {6, 1, 0, 0, 0, 0,  2,  4,  2,  2, 5,
+                                                     5, 5, 1, 1, 1, 10, 12, 11, 13, 14};
 
 const DLPackExchange* find_exchange() {
   nb::handle capsule = api("dlpack_exchange");
@@ -48,9 +49,16 @@ bool describe_with_getters(nb::handle tensor, DLTensor& out) {
   for (nb::handle number : tensor.attr("shape")) numbers.push_back(nb::cast<int64_t>(number));
   auto rank = static_cast<int32_t>(numbers.size());
   for (nb::handle number : tensor.attr("stride")()) numbers.push_back(nb::cast<int64_t>(number));
-  out = {PyLong_AsVoidPtr(address.ptr()), device->is_cuda() ? kDLCuda : kDLCpu, device->index, rank,
-         kCodes[static_cast<int>(*dtype)], static_cast<uint8_t>(8 * item_size(*dtype)), 1, numbers.data(),
-         numbers.data() + rank, 0};
+  out = {PyLong_AsVoidPtr(address.ptr()),
+         device->is_cuda() ? kDLCuda : kDLCpu,
+         device->index,
+         rank,
+         kCodes[static_cast<int>(*dtype)],
+         static_cast<uint8_t>(8 * item_size(*dtype)),
+         1,
+         numbers.data(),
+         numbers.data() + rank,
+         0};
   return true;
 }
 

@@ -71,7 +71,8 @@ void propagate_requires_grad(const Op& op, ValueSet& active) {
   if (!op.info->derivative && !op.is(Family::kLibrary)) return;
   if (std::ranges::none_of(op.args.tensors(), [&](const Value& operand) { return active.contains(operand); })) return;
   for (const Value& result : op.results) {
-    if (is_differentiable(result.dtype()) && std::ranges::count(op.constant_results, result) == 0) active.insert(result);
+    if (is_differentiable(result.dtype()) && std::ranges::count(op.constant_results, result) == 0)
+      active.insert(result);
   }
 }
 

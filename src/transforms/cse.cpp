@@ -21,9 +21,9 @@ Value unchanged_operand(const Op& op, const ValueMap<OpRef>& producers) {
   auto earlier = producers.find(operand);
   if (earlier == producers.end() || earlier->second->info != op.info) return {};
   const Value& original = earlier->second->args[0].tensor();
-  bool is_round_trip = op.is(prims::kReshape) ? original.sizes() == op.result().sizes()
-                                              : original.dtype() == op.result().dtype() &&
-                                                    math_type(original.dtype()) == operand.dtype();
+  bool is_round_trip = op.is(prims::kReshape)
+                           ? original.sizes() == op.result().sizes()
+                           : original.dtype() == op.result().dtype() && math_type(original.dtype()) == operand.dtype();
   return is_round_trip ? original : Value();
 }
 

@@ -87,7 +87,8 @@ Values choose_saved_values(const JointTrace& joint) {
     if (entry.contains(value)) network.add_edge(entry[value] + 1, MinCut::kSink, MinCut::kInfinite);
   }
   std::vector<bool> in_backward = network.solve();
-  std::erase_if(candidates, [&](const Value& value) { return in_backward[entry[value]] || !in_backward[entry[value] + 1]; });
+  std::erase_if(candidates,
+                [&](const Value& value) { return in_backward[entry[value]] || !in_backward[entry[value] + 1]; });
   return candidates;
 }
 

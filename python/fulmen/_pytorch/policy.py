@@ -102,7 +102,9 @@ def _table() -> dict[int, tuple[Any, Policy]]:
 def classify(callable_: Any) -> Policy:
     if entry := _table().get(id(callable_)):
         return entry[1]
-    return Policy.RECORD if issubclass(type(callable_), private.OpOverload | private.OpOverloadPacket) else Policy.UNKNOWN
+    return (
+        Policy.RECORD if issubclass(type(callable_), private.OpOverload | private.OpOverloadPacket) else Policy.UNKNOWN
+    )
 
 
 def is_constant(leaf: object) -> bool:

@@ -90,9 +90,8 @@ void power_derivative(Backward& d) {
     if (exponent == 0) return full_like(b, g, 0);
     return g * (g.of(power(b, {p.wide(0), exponent - 1})) * exponent);
   });
-  d.give(d[1], [&] {
-    return g * where(p.wide(0).eq(0) & (p.wide(1) >= 0), 0, g.of(d.result()).wide() * p.wide(0)(kLog));
-  });
+  d.give(d[1],
+         [&] { return g * where(p.wide(0).eq(0) & (p.wide(1) >= 0), 0, g.of(d.result()).wide() * p.wide(0)(kLog)); });
 }
 
 Rule floating(const OpInfo& prim) {

@@ -62,7 +62,9 @@ void cat_derivative(Backward& d) {
   Expr start = 0;
   for (const Value& part : d[0].tensors()) {
     Expr length = part.numel() == 0 && part.rank() == 1 ? 0 : part.size(dim);
-    d.give(part, [&] { return length == 0 ? full_like(d.builder, part, 0) : slice(d.builder, d.grad(), dim, start, length); });
+    d.give(part, [&] {
+      return length == 0 ? full_like(d.builder, part, 0) : slice(d.builder, d.grad(), dim, start, length);
+    });
     start = start + length;
   }
 }

@@ -48,7 +48,8 @@ Value index_select(Builder& b, const Args& args) {
   int dim = dimension(args[1], x.rank());
   require(args[2].tensor().rank() == 1);
   // Eager reports a bad index differently along the first dimension.
-  return take_along(b, x, dim, checked_index(b, args[2].tensor(), x.size(dim), dim == 0 ? "IndexError" : "RuntimeError"));
+  return take_along(b, x, dim,
+                    checked_index(b, args[2].tensor(), x.size(dim), dim == 0 ? "IndexError" : "RuntimeError"));
 }
 
 Value gather(Builder& b, const Args& args) {

@@ -11,7 +11,8 @@ enum LossReduction { kNoReduction, kMeanReduction, kSumReduction };
 struct Likelihood {
   Term scores, counted, target, weight;
 
-  Likelihood(Builder& b, const Args& args) : scores{b, args[0].tensor()}, counted(scores), target(scores), weight(scores) {
+  Likelihood(Builder& b, const Args& args)
+      : scores{b, args[0].tensor()}, counted(scores), target(scores), weight(scores) {
     const Value& x = scores;
     const Value& labels = args[1].tensor();
     require(x.rank() == 2 && x.numel() > 0 && is_floating(x.dtype()));

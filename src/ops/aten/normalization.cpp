@@ -126,7 +126,8 @@ Values layer_norm(Builder& b, const Args& args) {
 
 Values rms_norm(Builder& b, const Args& args) {
   TrailingNorm n(b, args, false);
-  return {contiguous(n.affine(n.core.value), args[0].tensor().dtype()), contiguous(n.core.scale, n.core.scale.value.dtype())};
+  return {contiguous(n.affine(n.core.value), args[0].tensor().dtype()),
+          contiguous(n.core.scale, n.core.scale.value.dtype())};
 }
 
 Derivative trailing_norm_derivative(bool centered) {

@@ -112,7 +112,8 @@ Rule truth(const OpInfo& reduction) {
   return [&reduction](Builder& b, const Args& args) {
     Reduction r(b, args);
     require(r.count() > 0 && args[1] != Arg(Arg::List()));
-    return r.finish(r.apply(reduction, r.x.to(DType::kBool)), r.x.value.dtype() == DType::kU8 ? DType::kU8 : DType::kBool);
+    return r.finish(r.apply(reduction, r.x.to(DType::kBool)),
+                    r.x.value.dtype() == DType::kU8 ? DType::kU8 : DType::kBool);
   };
 }
 
@@ -136,7 +137,8 @@ Value logsumexp(Builder& b, const Args& args) {
 
 void logsumexp_derivative(Backward& d) {
   Reduction r(d.builder, d.op.args);
-  d.give(d[0], [&] { return r.restore_dims(d.grad()).wide() * (r.x.wide() - r.restore_dims(d.result()).wide())(kExp); });
+  d.give(d[0],
+         [&] { return r.restore_dims(d.grad()).wide() * (r.x.wide() - r.restore_dims(d.result()).wide())(kExp); });
 }
 
 Value euclidean_norm(Builder& b, const Args& args) {

@@ -54,9 +54,9 @@ void reciprocal_derivative(Backward& d) {
 }  // namespace
 
 void define_unary(Registry& r) {
-  for (const OpInfo* prim : {&kExp, &kExp2, &kExpm1, &kLog, &kLog2, &kLog10, &kLog1p, &kSqrt, &kRsqrt, &kErf, &kErfc,
-                             &kSin, &kCos, &kTan, &kAsin, &kAcos, &kAtan, &kSinh, &kCosh, &kTanh, &kAsinh, &kAcosh,
-                             &kAtanh}) {
+  for (const OpInfo* prim :
+       {&kExp, &kExp2, &kExpm1, &kLog,  &kLog2, &kLog10, &kLog1p, &kSqrt, &kRsqrt, &kErf,   &kErfc, &kSin,
+        &kCos, &kTan,  &kAsin,  &kAcos, &kAtan, &kSinh,  &kCosh,  &kTanh, &kAsinh, &kAcosh, &kAtanh}) {
     r.computed(prim->name, floating(primitive(*prim)));
   }
   for (const OpInfo* prim : {&kFloor, &kCeil, &kTrunc, &kRound}) {
