@@ -20,8 +20,9 @@ Modes compilation_modes(const Modes& current) {
   return modes;
 }
 
-Graph::Graph(const Trace& acquired, const ValueSet& inputs_requiring_grad, const Executors& executors)
-    : pipeline_(acquired, inputs_requiring_grad, executors), forward_(pipeline_.forward().last()) {
+Graph::Graph(const Trace& acquired, const Values& outputs, const ValueSet& inputs_requiring_grad,
+             const Executors& executors)
+    : pipeline_(acquired, outputs, inputs_requiring_grad, executors), forward_(pipeline_.forward().last()) {
   for (size_t i = 0; i < acquired.inputs.size(); ++i) {
     if (inputs_requiring_grad.contains(acquired.inputs[i])) differentiable_inputs_.push_back(i);
   }

@@ -11,7 +11,8 @@ using torch::Tensors;
 // One compiled trace, which joins PyTorch's autograd as a single node.
 class Graph : public std::enable_shared_from_this<Graph> {
  public:
-  Graph(const Trace& acquired, const ValueSet& inputs_requiring_grad, const Executors& executors);
+  Graph(const Trace& acquired, const Values& outputs, const ValueSet& inputs_requiring_grad,
+        const Executors& executors);
 
   Tensors run(Tensors inputs, const torch::Modes& current, bool in_inference_mode);
 

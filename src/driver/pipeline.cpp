@@ -25,10 +25,13 @@ ValueSet values_requiring_grad(const Trace& trace, ValueSet active) {
 
 Value make_cotangent(size_t output, TensorType type) { return {cat("grad_output", output), std::move(type)}; }
 
-Pipeline::Pipeline(const Trace& acquired, ValueSet inputs_requiring_grad, Executors executors)
+Pipeline::Pipeline(const Trace& acquired, const Values& outputs, ValueSet inputs_requiring_grad, Executors executors)
     : executors_(std::move(executors)) {
   forward_.run("the interpreter", [&] { return acquired; });
-  functional_ = &forward_.apply("removal of mutation", functionalize);
+  functional_ = &forward_.apply("removal of mutation", [&](Trace trace) {
+    trace.outputs = outputs;
+    return functionalize(trace);
+  });
   claimed_ = &forward_.apply("operator executors", [&](const Trace& trace) {
     return claim_operators(trace, executors_, values_requiring_grad(trace, inputs_requiring_grad));
   });
@@ -53,7 +56,7 @@ Pipeline::Pipeline(const Trace& acquired, ValueSet inputs_requiring_grad, Execut
     });
   }
   forward_.apply("in-place updates of inputs",
-                 [&](const Trace& trace) { return restore_mutation(own_results(trace, acquired.outputs.size())); });
+                 [&](const Trace& trace) { return restore_mutation(own_results(trace, outputs.size())); });
   fuse(forward_);
 }
 

@@ -8,7 +8,8 @@ namespace fulmen::driver {
 // The passes that take an acquired trace to the forward and backward traces that are run.
 class Pipeline {
  public:
-  Pipeline(const Trace& acquired, ValueSet inputs_requiring_grad, Executors executors);
+  // `outputs` are the roots of the acquired trace's outputs, some of which lie inside composites.
+  Pipeline(const Trace& acquired, const Values& outputs, ValueSet inputs_requiring_grad, Executors executors);
 
   // Its last trace returns the outputs and then the values saved for backward.
   const PassLog& forward() const { return forward_; }

@@ -274,6 +274,7 @@ Segment Segmenter::compile_segment() {
   Segment segment{.in_inference_mode = is_inference_segment_};
   collect_generators(acquired.ops, segment.generators);
   ValueMap<size_t> bases;
+  Values roots;
   ValueSet inputs_requiring_grad;
   for (const Value& input : acquired.inputs) {
     const Segment::Input& source = inputs_.at(input);
@@ -287,13 +288,14 @@ Segment Segmenter::compile_segment() {
     if (!entry.is_requested) continue;
     const Value& value = value_of(entry.proxy);
     auto [base, is_new] = bases.emplace(aliases_.root(value), bases.size());
-    if (is_new) acquired.outputs.push_back(base->first);
+    if (is_new) roots.push_back(base->first);
+    acquired.outputs.push_back(value);
     Segment::Result& result = segment.results.emplace_back(Segment::Result{entry.slot, base->second});
     for (const OpRef& view : aliases_.path(value)) result.views.emplace_back(view);
   }
   torch::Modes current = torch::Modes::current();
   torch::ModeScope scope(current, compilation_modes(current));
-  segment.graph = std::make_shared<Graph>(acquired, inputs_requiring_grad, executors_);
+  segment.graph = std::make_shared<Graph>(acquired, roots, inputs_requiring_grad, executors_);
   return segment;
 }
 

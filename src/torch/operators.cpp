@@ -35,6 +35,7 @@ const Operator& Operator::of(nb::handle overload) {
   op.decomposition = op.facts.attr("decomposition");
   op.mutates = flag("mutates");
   op.may_be_random = flag("may_be_random");
+  op.is_elementwise = flag("is_elementwise");
   op.changes_metadata = flag("changes_metadata");
   op.must_run_eagerly = flag("must_run_eagerly");
   op.returns_list = flag("returns_list");

@@ -12,6 +12,7 @@ struct Operator {
   nb::object decomposition;  // Or None.
   bool mutates = false;
   bool may_be_random = false;
+  bool is_elementwise = false;
   bool changes_metadata = false;
   bool must_run_eagerly = false;
   bool returns_list = false;

@@ -16,6 +16,31 @@ namespace {
 
 int category(DType dtype) { return is_floating(dtype) ? 2 : static_cast<int>(dtype != DType::kBool); }
 
+// `as_strided_` as composites use it: to choose the strides of dimensions of size one.
+Values restride_ones(Builder& b, const Args& args) {
+  const Value& x = args[0].tensor();
+  TensorType type{x.dtype(), x.device(), args[1].shape(), args[2].shape()};
+  require(type.sizes == x.sizes() && type.strides.size() == type.sizes.size() && args[3].is_none());
+  require(same_layout(type, x.type()));
+  Op view = b.draft(prims::kPermute, {x, all_dims(x.rank())});
+  Values results = view.results = {b.new_value(type)};
+  b.append(std::move(view));
+  return results;
+}
+
+const OpInfo kSameElements = {
+    .module = "ltorch", .name = "as_strided", .family = Family::kComposite, .decompose = restride_ones};
+
+// Meta kernels get the strides of some elementwise ops wrong.
+TensorType result_type(const Operator& op, const Args& args, nb::handle fake) {
+  TensorType type = type_of(fake);
+  Values operands = args.tensors();
+  std::vector<const TensorType*> types;
+  for (const Value& operand : operands) types.push_back(&operand.type());
+  if (op.is_elementwise && !types.empty()) type.strides = elementwise_strides(type.sizes, types);
+  return type;
+}
+
 }  // namespace
 
 Recorder::Recorder(Trace& trace) : builder_(trace) {
@@ -172,7 +197,8 @@ nb::object Recorder::record_in_place(const Operator& op, const Args& args, nb::h
 
 nb::object Recorder::record_metadata_change(const Operator& op, const Args& args, nb::handle proxy) {
   if (op.target == "aten::detach_" && !requires_grad(proxy)) return nb::borrow(proxy);
-  std::optional<Values> view = allow_rebinding(proxy) ? try_known(op.known_out_of_place, args) : std::nullopt;
+  const OpInfo* known = op.target == "aten::as_strided_" ? &kSameElements : op.known_out_of_place;
+  std::optional<Values> view = allow_rebinding(proxy) ? try_known(known, args) : std::nullopt;
   if (!view) throw Unsupported(cat(op.composite->name, " changes a tensor's shape, memory or history in place"));
   ++escapes_;
   const Value& value = proxies_.at(proxy.ptr()).value = view->front();
@@ -194,7 +220,8 @@ nb::object Recorder::record_opaque(const Operator& op, const Args& args, nb::han
   for (size_t position = 0; position < flat.size(); ++position) {
     nb::handle fake = flat[position];
     if (!is_tensor(fake) || values.contains(fake.ptr())) continue;
-    Value result = reused != nullptr ? reused->results.at(values.size()) : builder_.new_value(type_of(fake));
+    Value result =
+        reused != nullptr ? reused->results.at(values.size()) : builder_.new_value(result_type(op, args, fake));
     values[fake.ptr()] = result;
     recorded.results.push_back(result);
     recorded.result_positions.push_back(static_cast<int>(position));

@@ -78,6 +78,8 @@ class Facts:
         self.updates_first_argument = [i for i, _ in self._mutated] == [0] and returns == ["Tensor"]
         self.changes_metadata = torch.Tag.inplace_view in overload.tags
         self.aliases = not self.mutates and any(result.alias_info is not None for result in schema.returns)
+        is_copy = self.mutates or self.name in ("clone", "masked_fill")
+        self.is_elementwise = is_aten and torch.Tag.pointwise in overload.tags and not is_copy
         self.may_be_random = torch.Tag.nondeterministic_seeded in overload.tags
         # Nothing says that a custom operator is pure.
         self.is_external = not is_aten or not (returns or self.mutates)
