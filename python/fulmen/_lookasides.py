@@ -5,12 +5,14 @@ on plain data the C original runs instead.
 """
 
 import builtins
+import collections
 import copyreg
 import functools
 import itertools
 import math
 import operator
 import os
+import string
 import types
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -49,7 +51,13 @@ def iterate_by_index(sequence: Any) -> Iterator[Any]:
 
 
 def iterate_until(function: Function, sentinel: Any) -> Iterator[Any]:
-    while not _same(item := function(), sentinel):
+    while True:
+        try:
+            item = function()
+        except StopIteration:
+            return
+        if _same(item, sentinel):
+            return
         yield item
 
 
@@ -184,7 +192,8 @@ def _divmod(left: Any, right: Any, /) -> Any:
 
 @_replaces(dir)
 def _dir(value: Any, /) -> list[str]:
-    return sorted(type(value).__dir__(value))
+    kind: Any = type(value)
+    return sorted(kind.__dir__(value))
 
 
 @_replaces(type.__dict__["__dir__"])
@@ -244,6 +253,20 @@ DEFAULT[types.SimpleNamespace.__init__] = lambda self, /, *args, **kwargs: self.
 DEFAULT[os.fspath] = lambda path: path if isinstance(path, (str, bytes)) else type(path).__fspath__(path)
 
 
+@_replaces(functools.cached_property.__get__)
+def _cached_property_get(self: Any, instance: Any, owner: type | None = None) -> Any:
+    """Leaves out the lock that Python 3.11 takes here."""
+    if instance is None:
+        return self
+    if self.attrname not in instance.__dict__:
+        instance.__dict__[self.attrname] = self.func(instance)
+    return instance.__dict__[self.attrname]
+
+
+GENERAL[str.format] = lambda self, /, *args, **kwargs: string.Formatter().vformat(self, args, kwargs)
+GENERAL[str.format_map] = lambda self, mapping, /: string.Formatter().vformat(self, (), mapping)
+
+
 @_replaces(object.__getstate__)
 def _getstate(self: Any, /) -> Any:
     state = getattr(self, "__dict__", None) or None
@@ -267,7 +290,7 @@ def _reduce_ex(self: Any, protocol: int, /) -> Any:
     else:
         args, kwargs = self.__getnewargs__() if hasattr(cls, "__getnewargs__") else (), {}
     return (
-        copyreg.__newobj_ex__ if kwargs else copyreg.__newobj__,
+        copyreg.__newobj_ex__ if kwargs else copyreg.__newobj__,  # type: ignore[attr-defined]
         (cls, args, kwargs) if kwargs else (cls, *args),
         self.__getstate__(),
         iter(self) if isinstance(self, list) else None,
@@ -401,6 +424,12 @@ def _ordered_popitem(self: Any, last: bool = True) -> tuple[Any, Any]:
     for key in OrderedDict.__reversed__(self) if last else OrderedDict.__iter__(self):
         return key, OrderedDict.pop(self, key)
     raise KeyError("dictionary is empty")
+
+
+@_replaces(collections._count_elements)  # type: ignore[attr-defined]
+def _count_elements(counts: Any, iterable: Iterable[Any], /) -> None:
+    for item in iterable:
+        counts[item] = counts.get(item, 0) + 1
 
 
 @_replaces(defaultdict.__init__)

@@ -112,6 +112,9 @@ nb::object Interpreter::bind_natively(nb::handle get, nb::handle attribute, nb::
 nb::object Interpreter::find_generic(nb::handle object, nb::handle name) {
   PyTypeObject* type = class_of(object);
   const nb::object attribute = ledger.type_attribute(type, name);
+  if (!attribute && type == generator_type() && _PyType_Lookup(&PyGen_Type, name.ptr()) != nullptr) {
+    throw Unsupported(cat("the program reads .", text_of(name), " of a generator"));
+  }
   if (attribute && is_data_descriptor(attribute) && special(attribute, "__get__"_id))
     return bind(attribute, object, as_handle(type));
   if (const nb::object dict = ledger.instance_dict(object)) {

@@ -5,8 +5,6 @@
 namespace fulmen::interpreter {
 namespace {
 
-constexpr size_t kAny = ~size_t{0};
-
 nb::object attribute_name(nb::handle name) {
   if (!PyUnicode_Check(name.ptr())) {
     raise_error(PyExc_TypeError, cat("attribute name must be string, not '", Py_TYPE(name.ptr())->tp_name, "'"));
@@ -138,7 +136,7 @@ nb::object new_class(Interpreter& in, nb::handle callable, Arguments& a) {
     if (name.equal("__slots__"_id)) in.inspect(value, Depth::kCompare);
     if (in.special(value, "__set_name__"_id)) held.emplace_back(nb::borrow(name), nb::borrow(value));
   }
-  for (const auto& [name, value] : held) dict_store(names, name, nb::none());
+  for (const auto& [name, value] : held) dict_store(names, name, Py_Ellipsis);
   for (PyObject* base : elements(a[2])) {
     if (!PyType_Check(base) || is_singleton(in.ledger.type_attribute(as_type(base), "__init_subclass__"_id))) continue;
     throw Unsupported(
@@ -146,7 +144,8 @@ nb::object new_class(Interpreter& in, nb::handle callable, Arguments& a) {
   }
   nb::object type = in.run_native(callable, {{a[0], a[1], a[2], names}, a.keywords}, true);
   in.ledger.note_new_class(type);
-  for (const auto& [name, value] : held) in.ledger.store_class_attribute(type, name, value);
+  for (const auto& [name, value] : held) dict_store(type_dict(as_type(type)), name, value);
+  PyType_Modified(as_type(type));
   for (const auto& [name, value] : held)
     in.call_method(in.special(value, "__set_name__"_id), value, arguments_of(type, name));
   return type;
@@ -163,21 +162,14 @@ nb::object default_repr(Interpreter& in, nb::handle callable, Arguments& a) {
   return call_natively(callable, a);
 }
 
-// Formats plain data now, since it may change, and leaves tensors and instances to the epilogue.
 nb::object print(Interpreter& in, nb::handle callable, Arguments& a) {
-  for (nb::object& value : a.positional) {
-    if (in.tracer.is_tensor(value) || (is_python_class(Py_TYPE(value.ptr())) && !is_container(value))) continue;
-    if (!in.inspect(value, Depth::kCompare).tensor) {
-      value = in.to_text("__str__"_id, value);
-    } else if (PyList_CheckExact(value.ptr()) || PyDict_CheckExact(value.ptr())) {
-      value = value.attr("copy")();
-    }
-  }
-  const nb::handle file = argument(a, kAny, "file"_id);
-  if (file && !file.is_none() && !in.ledger.has_source(file))
+  static const nb::handle system = find_object("sys", "__dict__");
+  nb::handle file = argument(a, kAnyCount, "file"_id);
+  if ((!file || file.is_none()) && in.ledger.has_stored(system, "stdout"_id)) file = dict_find(system, "stdout"_id);
+  if (file && !file.is_none() && !in.ledger.has_source(file)) {
     throw Unsupported("print writes to a file object made during the call");
-  in.ledger.defer(callable, std::move(a));
-  return nb::none();
+  }
+  return in.defer(callable, std::move(a));
 }
 
 }  // namespace
@@ -208,13 +200,13 @@ void declare_builtin_models() {
   function("iter", 1, 2, [](In& in, H, A& a) {
     return a.size() == 1 ? in.get_iterator(a[0]) : in.call_helper("iterate_until", std::move(a));
   });
-  function("min max", 0, kAny, [](In& in, H f, A& a) {
+  function("min max", 0, kAnyCount, [](In& in, H f, A& a) {
     return a.has_keywords() ? call_general(in, f, a) : call_with_signature(in, f, a, "d");
   });
   function("next", 1, 2, next);
   function("id", 1, 1, address);
   function("hash", 1, 1, hash);
-  function("int float str", 0, kAny, construct_scalar);
+  function("int float str", 0, kAnyCount, construct_scalar);
   function("abs", 1, 1, forward<"__abs__">);
   function("round", 1, 2, forward<"__round__">);
   function("super", 0, 2, make_super);
@@ -228,8 +220,8 @@ void declare_builtin_models() {
     if (in.frame() == nullptr) throw Unsupported("globals() is the compiled function");
     return in.frame()->globals;
   });
-  function("print", 0, kAny, print);
-  function("type", 0, kAny, [](In& in, H f, A& a) {
+  function("print", 0, kAnyCount, print);
+  function("type", 0, kAnyCount, [](In& in, H f, A& a) {
     return a.size() == 1 ? nb::borrow(in.visible_type(a[0])) : in.instantiate(f, std::move(a));
   });
   declare("math", "", "floor", {{}, forward<"__floor__">, 1, 1});
@@ -237,7 +229,7 @@ void declare_builtin_models() {
   declare("math", "", "trunc", {{}, forward<"__trunc__">, 1, 1});
   declare("fulmen._lookasides", "", "run_class_body", {{}, [](In& in, H, A& a) { return in.call_function(a[0], {}, a[1]); }, 2, 2});
 
-  for (const char* owner : {"int", "float", "str"}) method(owner, "__new__", 1, kAny, construct_scalar);
+  for (const char* owner : {"int", "float", "str"}) method(owner, "__new__", 1, kAnyCount, construct_scalar);
   for (const char* owner : {"object", "type"}) {
     method(owner, "__setattr__", 3, 3, generic_setattr);
     method(owner, "__delattr__", 2, 2, generic_setattr);
@@ -258,7 +250,7 @@ void declare_builtin_models() {
     return in.truth(a[1]) ? call_natively(f, a) : in.to_text("__str__"_id, a[0]);
   });
 
-  method("type", "__call__", 1, kAny, [](In& in, H, A& a) {
+  method("type", "__call__", 1, kAnyCount, [](In& in, H, A& a) {
     const nb::object type = a[0];
     a.positional.erase(a.positional.begin());
     return find_native(type) != nullptr ? in.call(type, std::move(a)) : in.instantiate(type, std::move(a));
@@ -270,7 +262,7 @@ void declare_builtin_models() {
     const nb::object target = a[0];
     a.positional.erase(a.positional.begin());
     return in.call(target, std::move(a));
-  }, 1, kAny});
+  }, 1, kAnyCount});
   for (const char* owner : {"MethodType", "BuiltinFunctionType", "MethodDescriptorType", "WrapperDescriptorType", "MethodWrapperType"}) {
     declare("types", owner, "__call__", *find_native(find_object("types", "FunctionType.__dict__")["__call__"]));
   }

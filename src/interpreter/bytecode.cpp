@@ -178,7 +178,10 @@ const std::unordered_map<std::string_view, Rule> kRules = {
        d.null_if(kMinor > 11 && (d.argument & 1));
      }},
     {"LOAD_METHOD", [](Decoder& d) { d.named(kLoadAttribute, d.argument); d.emit(kPushNull); }},
-    {"LOAD_SUPER_ATTR", [](Decoder& d) { d.named(kLoadSuperAttribute, d.argument >> 2); d.null_if(d.argument & 1); }},
+    {"LOAD_SUPER_ATTR", [](Decoder& d) { 
+       d.emit(kLoadSuperAttribute, d.argument & 2, PyTuple_GET_ITEM(d.source->co_names, d.argument >> 2));
+        d.null_if(d.argument & 1);
+     }},
     {"STORE_ATTR", named<kStoreAttribute>}, {"DELETE_ATTR", named<kDeleteAttribute>},
     {"BINARY_SUBSCR", same<kLoadItem>}, {"STORE_SUBSCR", same<kStoreItem>}, {"DELETE_SUBSCR", same<kDeleteItem>},
     {"BINARY_SLICE", sliced<kLoadItem>}, {"STORE_SLICE", sliced<kStoreItem>},

@@ -36,8 +36,8 @@ enum class Opcode : uint8_t {
   kLoadAttribute,
   kStoreAttribute,
   kDeleteAttribute,
-  kLoadSuperAttribute,
-  kLoadSpecial,  // Replaces an object with its bound special method.
+  kLoadSuperAttribute,  // `argument` is 0 if the source says `super()`.
+  kLoadSpecial,         // Replaces an object with its bound special method.
   kLoadItem,
   kStoreItem,
   kDeleteItem,

@@ -41,6 +41,8 @@ bool only_observes(std::string_view name) {
 
 }  // namespace
 
+nb::handle callback_target(nb::handle callback) { return target_of(callback.ptr()); }
+
 PyTypeObject* callback_type() {
   static std::array<PyType_Slot, 5> slots = {{
       {Py_tp_dealloc, reinterpret_cast<void*>(deallocate)},
@@ -101,14 +103,14 @@ struct Interpreter::Watch {
     if (arguments.size() == 0 || !only_observes(text_of(fields->co_name))) refuse("");
     const nb::object method = in.special(arguments[0], fields->co_name);
     if (!method || !PyFunction_Check(method.ptr()) || !code.is(PyFunction_GET_CODE(method.ptr()))) refuse("");
-    const size_t effects = in.ledger.effects().size();
+    const size_t writes = in.ledger.write_count();
     const uint64_t traced = in.traced_calls_;
     try {
       in.call(method, std::move(arguments));
     } catch (const nb::python_error&) {
       in.rethrow_if_stopped();  // Otherwise the real call raises the same error.
     }
-    if (in.ledger.effects().size() != effects) refuse(", which has side effects");
+    if (in.ledger.write_count() != writes) refuse(", which has side effects");
     if (in.traced_calls_ != traced) refuse(", which computes with tensors");
     return nb::none();
   }

@@ -87,10 +87,7 @@ nb::object Interpreter::call(nb::handle bound, Arguments arguments) {
 
 nb::object Interpreter::call_for_tracer(CallKind kind, nb::handle callable, Arguments arguments) {
   ledger.pin(callable);
-  if (kind == CallKind::kDeferred) {
-    ledger.defer(callable, std::move(arguments));
-    return nb::none();
-  }
+  if (kind == CallKind::kDeferred) return defer(callable, std::move(arguments));
   if (!arguments.has_keywords()) arguments.keywords.reset();
   const nb::object positional = tuple_of(arguments.positional);
   inspect(positional, Depth::kArgument);
@@ -188,13 +185,16 @@ nb::object Interpreter::call_function(nb::handle function, Arguments arguments, 
   frame.locals.resize(elements(frame.code->local_names).size());
   frame.stack.reserve(code->co_stacksize + 2);
   bind_arguments(frame, arguments);
-  arguments = {};
+
   if (code->co_nfreevars > 0) {
     const nb::object closure = function_field(function, "__closure__"_id);
     std::ranges::transform(elements(closure), frame.locals.end() - code->co_nfreevars,
                            [](PyObject* cell) { return nb::borrow(cell); });
   }
-  return (code->co_flags & CO_GENERATOR) != 0 ? make_generator(std::move(frame)) : evaluate(frame);
+  if ((code->co_flags & CO_GENERATOR) != 0)
+    return make_generator(std::move(frame), with_self(function, std::move(arguments)));
+  arguments = {};
+  return evaluate(frame);
 }
 
 nb::object Interpreter::instantiate(nb::handle type, Arguments arguments) {

@@ -17,7 +17,7 @@ nb::object Capture::run(nb::handle callable, nb::handle args, nb::handle kwargs)
   return state_->run(callable, args, kwargs);
 }
 
-Prologue Capture::take_prologue() { return state_->ledger.take_prologue(); }
+Prologue Capture::take_prologue() { return state_->ledger.take_prologue(Interpreter::active() == state_.get()); }
 
 Epilogue Capture::make_epilogue(nb::handle result) { return build_epilogue(state_->ledger, state_->tracer, result); }
 

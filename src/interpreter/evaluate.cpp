@@ -271,13 +271,14 @@ void Interpreter::Evaluator::execute_rare(const Instruction& instruction) {
       return in_.set_attribute(pop(), name, {});
     case kLoadSuperAttribute:
       take(3);
-      return push(in_.get_attribute(in_.call(v[0], arguments_of(v[1], v[2])), name));
+      return push(in_.get_attribute(in_.call(v[0], argument != 0 ? arguments_of(v[1], v[2]) : Arguments()), name));
     case kLoadSpecial: {
       take(1);
       const nb::object method = in_.special(v[0], name);
       if (method) return push(in_.bind(method, v[0], as_handle(in_.class_of(v[0]))));
       raise_error(PyExc_TypeError,
-                  cat("'", in_.class_of(v[0])->tp_name, "' object does not support the context manager protocol"));
+                  cat("'", in_.class_of(v[0])->tp_name, "' object does not support the context manager protocol",
+                      name.is("__exit__"_id) ? " (missed __exit__ method)" : ""));
     }
     case kLoadItem:
       take(2);

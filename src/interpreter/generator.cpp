@@ -9,7 +9,8 @@ namespace fulmen::interpreter {
 struct Generator {
   Interpreter* owner;
   std::optional<Frame> frame;  // Empty once it is done.
-  nb::object handled;          // The exception whose handler it is suspended in.
+  Arguments origin;
+  nb::object handled;  // The exception whose handler it is suspended in.
   bool running = false;
 };
 
@@ -86,6 +87,8 @@ const Instruction* delegation(const Frame& frame) {
 
 }  // namespace
 
+Arguments generator_origin(nb::handle generator) { return state_of(generator).origin; }
+
 PyTypeObject* generator_type() {
   static std::array<PyMethodDef, 4> methods = {{
       {"send", [](PyObject* self, PyObject* value) { return advance(self, value, {}); }, METH_O, nullptr},
@@ -107,9 +110,9 @@ PyTypeObject* generator_type() {
   return type;
 }
 
-nb::object Interpreter::make_generator(Frame frame) {
+nb::object Interpreter::make_generator(Frame frame, Arguments arguments) {
   nb::object generator = checked(PyType_GenericAlloc(generator_type(), 0));
-  auto* state = new Generator{this, std::move(frame)};  // Owned by the Python object.
+  auto* state = new Generator{this, std::move(frame), std::move(arguments)};  // Owned by the Python object.
   reinterpret_cast<GeneratorObject*>(generator.ptr())->state = state;
   generators.insert(state);
   return generator;
@@ -117,10 +120,10 @@ nb::object Interpreter::make_generator(Frame frame) {
 
 void Interpreter::discard_generators() {
   // Dropping a frame can free other generators, so detach them all first.
-  std::vector<std::optional<Frame>> frames;
+  std::vector<std::pair<std::optional<Frame>, Arguments>> frames;
   for (Generator* state : std::exchange(generators, {})) {
     state->owner = nullptr;
-    frames.push_back(std::exchange(state->frame, std::nullopt));
+    frames.emplace_back(std::exchange(state->frame, std::nullopt), std::exchange(state->origin, {}));
   }
 }
 
@@ -151,6 +154,7 @@ nb::object Interpreter::resume(nb::handle generator, nb::handle sent, nb::handle
     }
   } activation{*this, state};
   state.running = true;
+  state.origin = {};
   set_handled_exception(activation.handling.exception);
 
   nb::object error = nb::borrow(thrown);
@@ -176,6 +180,10 @@ nb::object Interpreter::resume(nb::handle generator, nb::handle sent, nb::handle
   } else if (!thrown && frame.next > 0) {
     frame.stack.push_back(nb::borrow(sent));
   }
+
+  const nb::object& handled = activation.handling.exception;
+  if (error && handled && !handled.is_none() && !handled.is(error))
+    PyException_SetContext(error.ptr(), Py_NewRef(handled.ptr()));
 
   try {
     nb::object value = evaluate(frame, error);

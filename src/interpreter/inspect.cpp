@@ -36,7 +36,9 @@ void Interpreter::inspect(nb::handle object, Depth depth, Findings& findings, st
   if (is_python_class(type) && depth == Depth::kHash) {
     findings.python |= !has_type(special(object, "__eq__"_id), PyWrapperDescr_Type);
     const nb::object hash = special(object, "__hash__"_id);
+    const size_t writes = ledger.write_count();
     if (PyFunction_Check(hash.ptr())) call_method(hash, object);
+    if (ledger.write_count() != writes) throw Unsupported(cat(describe(hash), " has side effects"));
   } else {
     findings.python |= is_python_class(type);
   }

@@ -121,8 +121,11 @@ class Interpreter {
   nb::object wrap(nb::handle callable_or_iterator);
   nb::object run_watched(nb::handle callable, const Arguments& arguments);
 
+  // deferred.cpp
+  nb::object defer(nb::handle callable, Arguments arguments);  // Gives None.
+
   // generator.cpp
-  nb::object make_generator(Frame frame);
+  nb::object make_generator(Frame frame, Arguments arguments);
   // Gives what the generator yields. Gives null once it is done, and stores what it returned.
   nb::object resume(nb::handle generator, nb::handle sent, nb::handle thrown, nb::object* returned);
   nb::object send(nb::handle receiver, nb::handle value, nb::object* returned);
@@ -177,6 +180,9 @@ nb::object unbind(nb::handle callable, Arguments& arguments);
 
 PyTypeObject* generator_type();
 PyTypeObject* callback_type();
+nb::handle callback_target(nb::handle callback);
+// The call that made a generator, with the function first. Empty once the generator has started.
+Arguments generator_origin(nb::handle generator);
 
 // Throws Unsupported if the C stack is nearly used up.
 void check_stack();

@@ -216,7 +216,27 @@ void Ledger::fill(Slots& slots) const {
   for (const Source* source : source_order_) slots[source->slot] = source->object;
 }
 
-Prologue Ledger::take_prologue() {
+// Importing a submodule adds it to its package for good, and a lazy package does so when the name is first missed.
+void Ledger::forget_imported_absences() {
+  for (size_t i = prologue_.steps_.size(); i-- > 0;) {
+    const Step& step = prologue_.steps_[i];
+    if (step.load != Load::kDictItem || step.check != Check::kAbsent || !step.key) continue;
+    Source* source = *std::ranges::find(source_order_, step.from, &Source::slot);
+    const nb::handle value = dict_find(source->object, step.key);
+    if (!value || !PyModule_Check(value.ptr()) || source->object.is(PyImport_GetModuleDict()) ||
+        has_stored(source->object, step.key))
+      continue;
+    checked_status(PySet_Discard(source->known_items.ptr(), step.key.ptr()));
+    prologue_.steps_.erase(prologue_.steps_.begin() + static_cast<ptrdiff_t>(i));
+    prologue_.lines_.erase(prologue_.lines_.begin() + static_cast<ptrdiff_t>(i));
+  }
+}
+
+Prologue Ledger::take_prologue(bool more_follow) {
+  // A later capture continues from this piece with the same slots only if it finds as many objects.
+  for (Source* source : source_order_) {
+    if (more_follow && !is_transparent(source->object)) keep_distinct(source->object);
+  }
   if (std::exchange(identities_changed_, false)) {
     // A written object must differ from every other that was read; only those of its class could be it.
     std::unordered_set<PyTypeObject*> written_types;

@@ -43,8 +43,9 @@ class Ledger {
   Slot anchor(nb::handle object);  // Its slot. An object with no source becomes a constant of the prologue.
   Slot new_slot();
   Slot slot_count() const { return paths_->size(); }
-  Prologue take_prologue();
   void fill(Slots& slots) const;
+  Prologue take_prologue(bool more_follow);
+  void forget_imported_absences();
 
   // Identity.
   void pin(nb::handle object);            // The source must give this very object.
@@ -82,6 +83,8 @@ class Ledger {
   void roll_back();
 
   const std::vector<Effect>& effects() const { return effects_; }
+  size_t write_count() const { return write_count_; }
+  bool has_stored(nb::handle dict, nb::handle key);
   nb::handle proxy_attributes(nb::handle proxy) const;  // A dict, or null.
 
  private:
@@ -93,6 +96,7 @@ class Ledger {
     nb::object known_members;  // The set of keys whose presence was guarded.
     nb::object original_keys;  // Its keys or elements before the first write.
     nb::object last_stores;    // For each key, the index of the effect that stored to it last.
+    size_t last_refill = 0;    // One past the index of the effect that refilled it last.
     bool length_read = false;
     bool keys_read = false;
     bool contents_read = false;
@@ -109,7 +113,7 @@ class Ledger {
   void track_parts(Source& source);
   std::string name_for(const Step& step, nb::handle object, const Source* parent) const;
   bool first_read(nb::handle object, nb::handle what) { return reads_.emplace(object.ptr(), what.ptr()).second; }
-  bool set_key(Step& step, nb::handle key);
+  bool set_key(Step& step, const Source& source, nb::handle key);
   void note_write(Source& source);
   void save_copy(Source& source);
   void add_call(nb::handle callable, Arguments arguments, nb::handle result = {});
@@ -132,6 +136,7 @@ class Ledger {
   nb::set written_class_attributes_;
 
   std::vector<Effect> effects_;
+  size_t write_count_ = 0;
   std::vector<std::function<void()>> undo_;
   std::unordered_map<PyObject*, std::vector<size_t>> context_writes_;  // Indices of effects, for each variable.
   size_t last_deferred_ = 0;                                           // One past the index of that effect.

@@ -28,8 +28,12 @@ nb::object interned(nb::handle name) {
 }  // namespace
 
 // False if the prologue has no way to name the key.
-bool Ledger::set_key(Step& step, nb::handle key) {
-  if (is_address(key)) throw Unsupported("the result of id() is used as a key of a container that outlives the call");
+bool Ledger::set_key(Step& step, const Source& source, nb::handle key) {
+  if (is_address(key)) {
+    // The next call's address would differ, so the answer is known only for a container that starts out empty.
+    if (container_size(source.written ? source.original_keys : source.object) == 0) return false;
+    throw Unsupported("the result of id() is looked up in a container that existed before the call");
+  }
   if (is_new_class(key)) return false;
   if (is_value(key) || (is_constant(key) && !PyType_Check(key.ptr()))) {
     step.key = nb::borrow(key);
@@ -46,7 +50,7 @@ nb::object Ledger::dict_item(nb::handle dict, nb::handle key) {
   if (source == nullptr || source->contents_read || has(source->known_items, key)) return value;
   if (!value && (source->keys_read || has(source->known_members, key))) return value;
   Step step{.load = Load::kDictItem, .from = source->slot};
-  if (!set_key(step, key)) {
+  if (!set_key(step, *source, key)) {
     read_contents(dict);
     return value;
   }
@@ -69,7 +73,7 @@ bool Ledger::contains(nb::handle dict_or_set, nb::handle key) {
   Source* source = find(dict_or_set);
   if (source == nullptr || source->keys_read || has(source->known_items, key)) return found;
   Step step{.load = Load::kContains, .from = source->slot};
-  if (!set_key(step, key) || (container_size(dict_or_set) == 0 && !source->written && !PyDict_Check(raw))) {
+  if (!set_key(step, *source, key)) {
     read_keys(dict_or_set);
   } else if (add_new(source->known_members, key)) {
     track(std::move(step), boolean(found), source);
@@ -192,7 +196,7 @@ void Ledger::read_contents(nb::handle container) {
     for (PyObject* key : elements(keys)) {
       if (!add_new(source->known_items, key)) continue;
       Step step{.load = Load::kDictItem, .from = source->slot};
-      if (!set_key(step, key)) throw Unsupported("a dict has a key that the prologue cannot name");
+      if (!set_key(step, *source, key)) throw Unsupported("a dict has a key that the prologue cannot name");
       track(std::move(step), dict_find(container, key), source);
     }
   }

@@ -14,6 +14,13 @@ void set_class_attribute(nb::handle type, nb::handle name, nb::handle value) {
   checked_status(PyType_Type.tp_setattro(type.ptr(), name.ptr(), value.ptr()));
 }
 
+// Leaves in place what other threads have appended since.
+void remove_last(nb::handle list, nb::handle value) {
+  Py_ssize_t index = PyList_GET_SIZE(list.ptr()) - 1;
+  while (index >= 0 && !value.is(PyList_GET_ITEM(list.ptr(), index))) --index;
+  if (index >= 0) checked_status(PyList_SetSlice(list.ptr(), index, index + 1, nullptr));
+}
+
 void remember(nb::object& set, nb::handle key) {
   if (!set) set = nb::set();
   checked_status(PySet_Add(set.ptr(), key.ptr()));
@@ -22,6 +29,7 @@ void remember(nb::object& set, nb::handle key) {
 }  // namespace
 
 void Ledger::note_write(Source& source) {
+  ++write_count_;
   if (source.written) return;
   if (is_container(source.object)) source.original_keys = container_keys(source.object);
   source.written = source.distinct = identities_changed_ = true;
@@ -52,12 +60,14 @@ void Ledger::store_item(nb::handle dict, nb::handle key, nb::handle value) {
   }
   remember(source->known_items, key);
 
-  // A value that nothing saw before it was replaced need not be built. Its store stays, to keep the order of keys.
+  // A value that nothing saw before it was replaced need not be built.
   if (!source->last_stores) source->last_stores = nb::dict();
   if (const nb::handle last = dict_find(source->last_stores, key)) {
     const auto index = nb::cast<size_t>(last);
-    if (index >= last_deferred_ && effects_[index].kind == Effect::Kind::kStore)
-      effects_[index].arguments[1] = nb::none();
+    if (index >= last_deferred_ && effects_[index].kind == Effect::Kind::kStore) {
+      effects_[index].arguments[1] = value ? nb::borrow(value) : nb::none();
+      if (value) return;
+    }
   }
   dict_store(source->last_stores, key, nb::int_(effects_.size()));
   effects_.push_back({value ? Effect::Kind::kStore : Effect::Kind::kDelete, source->object,
@@ -104,7 +114,8 @@ void Ledger::append(nb::handle list, nb::handle value) {
   if (Source* source = find(list)) {
     static const nb::handle method = find_object("builtins", "list.append");
     note_write(*source);
-    save_copy(*source);
+    if (!source->restorable)
+      undo_.emplace_back([list = source->object, value = nb::borrow(value)] { remove_last(list, value); });
     add_call(method, arguments_of(list, value));
   }
   checked_status(PyList_Append(list.ptr(), value.ptr()));
@@ -114,17 +125,18 @@ void Ledger::begin_rewrite(nb::handle container) {
   Source* source = find(container);
   if (source == nullptr) return;
   read_contents(container);
+  source->last_stores.reset();
   note_write(*source);
   save_copy(*source);
 }
 
 void Ledger::end_rewrite(nb::handle container) {
-  if (!has_source(container)) return;
+  Source* source = find(container);
+  if (source == nullptr) return;
   Arguments contents;
   for (const nb::handle item : container_contents(container)) contents.positional.push_back(nb::borrow(item));
-  if (!effects_.empty() && effects_.back().kind == Effect::Kind::kRefill && effects_.back().target.is(container)) {
-    effects_.pop_back();
-  }
+  if (source->last_refill > last_deferred_) effects_[source->last_refill - 1] = {Effect::Kind::kCancelled};
+  source->last_refill = effects_.size() + 1;
   effects_.push_back({Effect::Kind::kRefill, nb::borrow(container), std::move(contents)});
 }
 
@@ -132,6 +144,12 @@ void Ledger::defer(nb::handle callable, Arguments arguments) {
   if (!is_constant(callable)) anchor(callable);
   add_call(callable, std::move(arguments));
   last_deferred_ = effects_.size();
+  ++write_count_;
+}
+
+bool Ledger::has_stored(nb::handle dict, nb::handle key) {
+  const Source* source = find(dict);
+  return source != nullptr && source->last_stores && dict_find(source->last_stores, key);
 }
 
 nb::object Ledger::get_context_variable(nb::handle variable, Arguments arguments) {

@@ -5,16 +5,34 @@
 namespace fulmen::interpreter {
 namespace {
 
-constexpr size_t kAny = ~size_t{0};
-
 std::unordered_map<PyObject*, int>& in_place_operators() {
   static std::unordered_map<PyObject*, int> numbers;
   return numbers;
 }
 
-nb::object defer(Interpreter& in, nb::handle callable, Arguments& a) {
-  in.ledger.defer(callable, std::move(a));
-  return nb::none();
+nb::object defer(Interpreter& in, nb::handle callable, Arguments& a) { return in.defer(callable, std::move(a)); }
+
+nb::object log(Interpreter& in, nb::handle callable, Arguments& a) {
+  const nb::handle wants_exception = argument(a, kAnyCount, "exc_info"_id);
+  if (wants_exception && in.truth(wants_exception)) throw Unsupported("the program logs a traceback");
+  return defer(in, callable, a);
+}
+
+nb::object warn(Interpreter& in, nb::handle callable, Arguments& a) {
+  static const nb::handle state = find_object("warnings", "__dict__");
+  const nb::handle show = "_showwarnmsg_impl"_id;
+  if (in.ledger.has_stored(state, show) && !in.ledger.has_source(dict_find(state, show))) {
+    throw Unsupported("the program records its own warnings");
+  }
+  return defer(in, callable, a);
+}
+
+nb::object refuse_traceback(Interpreter& /*in*/, nb::handle /*callable*/, Arguments& /*a*/) {
+  throw Unsupported("the program looks at a traceback or at the call stack");
+}
+
+nb::object refuse_clock(Interpreter& /*in*/, nb::handle /*callable*/, Arguments& /*a*/) {
+  throw Unsupported("the program reads the clock or sleeps");
 }
 
 nb::object query(Interpreter& in, nb::handle callable, Arguments& a) { return in.ledger.query(callable, a); }
@@ -107,12 +125,13 @@ void declare_library_models() {
     declare(module, owner, names, {{}, function, min, max});
   };
 
-  model("logging", "Logger", "debug info warning warn error critical log", 0, kAny, defer);
-  model("logging", "", "debug info warning warn error critical log", 0, kAny, defer);
-  model("warnings", "", "warn warn_explicit _filters_mutated", 0, kAny, defer);
-  model("posix", "", "putenv unsetenv", 0, kAny, defer);
-  model("logging", "Logger", "isEnabledFor getEffectiveLevel", 0, kAny, query);
-  model("logging", "", "getLogger", 0, kAny, query);
+  model("logging", "Logger", "debug info warning warn error critical log", 0, kAnyCount, log);
+  model("logging", "", "debug info warning warn error critical log", 0, kAnyCount, log);
+  model("warnings", "", "warn warn_explicit", 0, kAnyCount, warn);
+  model("warnings", "", "_filters_mutated", 0, 0, defer);
+  model("posix", "", "putenv unsetenv", 0, kAnyCount, defer);
+  model("logging", "Logger", "isEnabledFor getEffectiveLevel", 0, kAnyCount, query);
+  model("logging", "", "getLogger", 0, kAnyCount, query);
   model("_thread", "", "get_ident", 0, 0, query);
   model("posix", "", "getpid cpu_count", 0, 0, query);
   model("sys", "", "getrecursionlimit", 0, 0, query);
@@ -125,8 +144,8 @@ void declare_library_models() {
 
   model("abc", "ABCMeta", "__instancecheck__", 2, 2, abstract_instance_check);
   model("_abc", "", "_abc_subclasscheck", 2, 2, abstract_subclass_check);
-  model("functools", "_lru_cache_wrapper", "__call__", 1, kAny, call_cached);
-  model("functools", "partial", "__new__", 1, kAny, new_partial);
+  model("functools", "_lru_cache_wrapper", "__call__", 1, kAnyCount, call_cached);
+  model("functools", "partial", "__new__", 1, kAnyCount, new_partial);
   model("weakref", "ref", "__new__", 2, 3, new_weak_reference);
   model("fulmen._lookasides", "", "getter_arguments", 1, 1, query_if_existing);
   int operation = kFirstInPlaceOperator;
@@ -148,8 +167,11 @@ void declare_library_models() {
   model("sys", "", "exc_info", 0, 0, exception_info);
   model("sys", "", "exception", 0, 0, [](In& in, H, A&) { return in.handled_exception(); });
 
-  for (const char* owner : {"LockType", "RLock"}) model("_thread", owner, "__enter__ acquire", 0, kAny, refuse_lock);
-  model("_random", "Random", "__new__ random getrandbits seed getstate setstate", 0, kAny, refuse_random);
+  for (const char* owner : {"LockType", "RLock"}) model("_thread", owner, "__enter__ acquire", 0, kAnyCount, refuse_lock);
+  model("sys", "", "_getframe", 0, 1, refuse_traceback);
+  model("traceback", "", "format_exc print_exc format_exception print_exception format_tb print_tb extract_tb", 0, kAnyCount, refuse_traceback);
+  model("time", "", "time time_ns perf_counter perf_counter_ns monotonic monotonic_ns sleep", 0, 1, refuse_clock);
+  model("_random", "Random", "__new__ random getrandbits seed getstate setstate", 0, kAnyCount, refuse_random);
 }
 // clang-format on
 

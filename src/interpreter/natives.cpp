@@ -107,6 +107,7 @@ nb::object prepare(Interpreter& in, char letter, const nb::object& value, Findin
     case 'h':
       return look(value, Depth::kHash);
     case 'd':
+    case 'W':
       return look(value, Depth::kCompare);
     case 'i':
       return guarded_iterable(in, value);
@@ -138,6 +139,7 @@ nb::handle helpers() {
 void load_natives() {
   // No static initializer here: imports let other threads run, which could then wait for it while holding the GIL.
   static bool loaded = false;
+  declare_numpy_models();
   if (loaded) return;
   declare_signatures();
   declare_builtin_models();
@@ -198,7 +200,8 @@ nb::object call_with_signature(Interpreter& in, nb::handle callable, Arguments& 
     if (nb::object result = call_general(in, callable, arguments)) return result;
     if (findings.tensor) throw Unsupported(cat(describe(callable), " is C code that would use a tensor's values"));
   }
-  if (signature.front() != 'w' || arguments.size() == 0) return in.run_native(callable, arguments, findings.python);
+  const bool writes = signature.front() == 'w' || signature.front() == 'W';
+  if (!writes || arguments.size() == 0) return in.run_native(callable, arguments, findings.python);
 
   struct Rewrite {
     Ledger& ledger;

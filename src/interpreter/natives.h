@@ -16,12 +16,15 @@ using Model = nb::object (*)(Interpreter& in, nb::handle callable, Arguments& ar
 //   h  hashes it, or its items  d  compares or formats all of it                  w  changes it
 //   i  iterates over it         H  iterates and hashes     D  iterates and compares or formats
 //   f  calls it                 n  wants an index          r  wants a real number
+//   W  compares its elements and changes it
 struct Native {
   std::string_view signature;
   Model model = nullptr;
   size_t min_arguments = 0;  // With fewer or more positional arguments, the callable itself raises the error.
   size_t max_arguments = 0;
 };
+
+inline constexpr size_t kAnyCount = ~size_t{0};
 
 void load_natives();
 const Native* find_native(nb::handle callable);
@@ -32,6 +35,7 @@ void declare_signatures();
 void declare_builtin_models();
 void declare_container_models();
 void declare_library_models();
+void declare_numpy_models();  // Once the program has imported NumPy.
 
 // The module fulmen._lookasides.
 nb::handle helpers();

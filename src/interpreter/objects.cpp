@@ -13,6 +13,11 @@ bool holds_no_references(PyTypeObject* type) {
   return !PyType_IS_GC(type) && !has_instance_dict(type) && type->tp_iternext == nullptr;
 }
 
+PyTypeObject* pattern_type() {
+  static PyTypeObject* const type = as_type(find_object("re", "Pattern"));
+  return type;
+}
+
 nb::object drain(PyTypeObject* base, nb::handle container) {
   return checked(PySequence_Tuple(checked(base->tp_iter(container.ptr())).ptr()));
 }
@@ -50,8 +55,7 @@ bool is_atom(nb::handle object) {
     const bool by_value = type->tp_richcompare != nullptr && type->tp_richcompare != PyBaseObject_Type.tp_richcompare;
     return (hashable && by_value) || object.is(Py_Ellipsis) || object.is(Py_NotImplemented);
   }
-  static PyTypeObject* const pattern = as_type(find_object("re", "Pattern"));
-  return type == pattern || type == &PyCode_Type;
+  return type == pattern_type() || type == &PyCode_Type;
 }
 
 bool is_value(nb::handle object) {
@@ -216,7 +220,9 @@ std::string describe(nb::handle object) {
   }
   if (is_atom(object) || (holds_no_references(Py_TYPE(raw)) && PyObject_CheckBuffer(raw) == 0)) {
     const std::string text = single_line(text_of(nb::repr(object)));
-    return text.starts_with("<") ? cat("named(", python_string(text), ")") : text;
+    const bool is_builtin = PyBytes_CheckExact(raw) || PyNumber_Check(raw) != 0 || PyRange_Check(raw);
+    const bool is_expression = text.find_first_of("<\\\"#") == std::string::npos && !has_type(object, *pattern_type());
+    return is_expression || (is_builtin && text.front() != '<') ? text : cat("named(", python_string(text), ")");
   }
   const bool named = is_singleton(object) || PyFunction_Check(raw) || PyCFunction_Check(raw);
   const std::string name = named ? qualified_name(object) : cat("a ", qualified_name(object.type()));

@@ -58,27 +58,16 @@ class Rebuilder {
   }
 
   void repeat(const Effect& effect) {
-    if (effect.kind == Effect::Kind::kCancelled) return;
-    const Input target = build(effect.target);
-    Inputs inputs = build_all(effect.arguments.positional, {target});
-    switch (effect.kind) {
-      case Effect::Kind::kStore:
-        add(Verb::kStore, std::move(inputs));
-        break;
-      case Effect::Kind::kDelete:
-        add(Verb::kDelete, std::move(inputs));
-        break;
-      case Effect::Kind::kRefill:
-        add(Verb::kRefill, std::move(inputs));
-        break;
-      default:
-        if (effect.arguments.has_keywords()) {
-          const Input positional = add(Verb::kTuple, {inputs.begin() + 1, inputs.end()});
-          add(Verb::kCallKeywords, {target, positional, build(effect.arguments.keywords)});
-        } else {
-          const Input result = add(Verb::kCall, std::move(inputs));
-          if (effect.result) remember(effect.result, result);
-        }
+    using enum Effect::Kind;
+    if (effect.kind == kCancelled) return;
+    Arguments operands = effect.arguments;
+    operands.positional.insert(operands.positional.begin(), effect.target);
+    if (effect.kind == kCall) {
+      const Input result = call(operands);
+      if (effect.result) remember(effect.result, result);
+    } else {
+      const Verb verb = effect.kind == kStore ? Verb::kStore : (effect.kind == kDelete ? Verb::kDelete : Verb::kRefill);
+      add(verb, build_all(operands.positional));
     }
   }
 
@@ -137,7 +126,39 @@ class Rebuilder {
       const char* kind = PyDictKeys_Check(raw) ? "keys" : (PyDictValues_Check(raw) ? "values" : "items");
       return construct(object, {as_handle(native_base(Py_TYPE(dict.ptr()))).attr(kind), dict});
     }
+    if (has_type(object, *callback_type())) return build(callback_target(object));
+    if (has_type(object, *generator_type())) return build_generator(object);
+    if (PyIter_Check(raw) != 0 && !is_python_class(Py_TYPE(raw))) return build_iterator(object);
     return build_instance(object);
+  }
+
+  Input call(const Arguments& callable_and_arguments) {
+    Inputs inputs = build_all(callable_and_arguments.positional);
+    if (!callable_and_arguments.has_keywords()) return add(Verb::kCall, std::move(inputs));
+    const Input positional = add(Verb::kTuple, {inputs.begin() + 1, inputs.end()});
+    return add(Verb::kCallKeywords, {inputs[0], positional, build(callable_and_arguments.keywords)});
+  }
+
+  // One that has not started is made again by its call, and then runs as ordinary Python.
+  Input build_generator(nb::handle object) {
+    const Arguments origin = generator_origin(object);
+    if (origin.size() == 0) throw Unsupported("a generator that started during the call outlives it");
+    return remember(object, call(origin));
+  }
+
+  // The built-in iterators say how to make them again.
+  Input build_iterator(nb::handle object) {
+    if (!nb::object(object.type().attr("__module__")).equal("builtins"_id)) cannot_build(object);
+    const nb::object recipe = nb::steal(PyObject_CallMethodNoArgs(object.ptr(), "__reduce__"_id.ptr()));
+    if (!recipe) {
+      PyErr_Clear();
+      cannot_build(object);
+    }
+    const auto parts = elements(recipe);
+    const Input made = add_once(object, Verb::kCall, build_all(elements(parts[1]), {build(parts[0])}));
+    if (parts.size() > 2 && parts[2] != Py_None)
+      add(Verb::kCall, {constant(object.type().attr("__setstate__")), made, build(parts[2])});
+    return made;
   }
 
   Input build_function(nb::handle object) {
@@ -168,21 +189,21 @@ class Rebuilder {
     PyObject* raw = object.ptr();
     const nb::handle base = as_handle(native_base(Py_TYPE(raw)));
     const auto field = [&](const char* name) { return base.attr(name).attr("__get__")(object); };
-    std::vector<nb::object> call{nb::getattr(base, "__new__"_id), nb::borrow(object.type())};
+    std::vector<nb::object> allocation{nb::getattr(base, "__new__"_id), nb::borrow(object.type())};
     if (PyTuple_Check(raw)) {
-      call.push_back(checked(PyTuple_GetSlice(raw, 0, PY_SSIZE_T_MAX)));
+      allocation.push_back(checked(PyTuple_GetSlice(raw, 0, PY_SSIZE_T_MAX)));
     } else if (PyFrozenSet_Check(raw)) {
-      call.push_back(container_keys(object));
+      allocation.push_back(container_keys(object));
     } else if (PyLong_Check(raw) || PyFloat_Check(raw) || PyUnicode_Check(raw) || PyBytes_Check(raw)) {
-      call.push_back(base.attr("__getnewargs__")(object)[0]);
+      allocation.push_back(base.attr("__getnewargs__")(object)[0]);
     } else if (PyExceptionInstance_Check(raw)) {
-      for (const nb::handle argument : field("args")) call.push_back(nb::borrow(argument));
+      for (const nb::handle argument : field("args")) allocation.push_back(nb::borrow(argument));
     } else if (base.is(partial)) {
-      call.push_back(field("func"));
+      allocation.push_back(field("func"));
     } else if (!is_container(object) && as_type(base) != &PyBaseObject_Type && !base.is(simple_namespace)) {
       cannot_build(object);
     }
-    Inputs inputs = build_all(call);
+    Inputs inputs = build_all(allocation);
     if (const Input* earlier = find(object)) return *earlier;
     const Input made = remember(object, add(Verb::kCall, std::move(inputs)));
 

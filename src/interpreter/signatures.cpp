@@ -26,6 +26,8 @@ constexpr auto kRows = std::to_array<Row>({
     {"builtins", "", "complex bytes", "d"},
     {"builtins", "object", "__new__ __init__ __init_subclass__ __subclasshook__ __lt__ __le__ __gt__ __ge__ __sizeof__", "-"},
     {"builtins", "type", "__init__ __prepare__ __or__ __ror__ __repr__ mro", "-"},
+    {"builtins", "super", "__repr__", "-"},
+    {"builtins", "BaseException", "with_traceback", "-"},
     {"builtins", "property", "__new__ __init__ __set_name__", "-"},
     {"builtins", "staticmethod", "__new__ __init__", "-"},
     {"builtins", "classmethod", "__new__ __init__", "-"},
@@ -105,8 +107,12 @@ constexpr auto kRows = std::to_array<Row>({
     {"cmath", "", "exp log sqrt sin cos phase polar rect isnan isinf isclose", "d"},
     {"_struct", "", "pack unpack calcsize", "d"},
     {"_string", "", "formatter_parser formatter_field_name_split", "d"},
+    {"_heapq", "", "heapify heappush heappop heapreplace heappushpop _heapify_max _heappop_max _heapreplace_max "
+                   "heapify_max heappush_max heappop_max heapreplace_max heappushpop_max", "Wd"},
+    {"_bisect", "", "insort_left insort_right", "Wd"},
     {"_bisect", "", "bisect_left bisect_right", "d"},
     {"unicodedata", "", "normalize category", "d"},
+    {"_abc", "", "_abc_init", "-"},
     {"sys", "", "intern getfilesystemencoding getdefaultencoding", "d"},
     {"posix", "", "_path_normpath _path_splitroot_ex", "d"},
 

@@ -16,6 +16,7 @@ nb::object Interpreter::load_global(const Frame& frame, nb::handle name) {
 nb::object Interpreter::import_module(nb::handle name, nb::handle globals, nb::handle from_list, int level) {
   const nb::handle modules = PyImport_GetModuleDict();
   ledger.anchor(modules);
+  const Py_ssize_t loaded = container_size(modules);
   nb::object module;
   try {
     module = checked(PyImport_ImportModuleLevelObject(name.ptr(), globals.ptr(), nullptr, from_list.ptr(), level));
@@ -24,6 +25,7 @@ nb::object Interpreter::import_module(nb::handle name, nb::handle globals, nb::h
     if (error.matches(PyExc_ImportError) && PyUnicode_CheckExact(missing.ptr())) ledger.dict_item(modules, missing);
     throw;
   }
+  if (container_size(modules) != loaded) ledger.forget_imported_absences();
   const nb::object full_name =
       level == 0 && truth(from_list) ? nb::borrow(name) : nb::getattr(module, "__name__"_id, name);
   if (!module.is(ledger.dict_item(modules, full_name))) ledger.anchor(module);
@@ -42,6 +44,7 @@ nb::object Interpreter::import_from(nb::handle module, nb::handle name) {
 // `**mapping` in a dict display, or in a call, where a repeated key is an error.
 void Interpreter::update_dict(nb::handle dict, nb::handle mapping, bool for_call) {
   const auto store = [&](nb::handle key, nb::handle value) {
+    if (for_call && !PyUnicode_Check(key.ptr())) raise_error(PyExc_TypeError, "keywords must be strings");
     prepare_key(dict, key);
     if (for_call && dict_find(dict, key)) {
       raise_error(PyExc_TypeError, cat("got multiple values for keyword argument ", describe(key)));
@@ -106,7 +109,12 @@ void Interpreter::raise(nb::handle exception, nb::handle cause) {
 nb::object Interpreter::match_keys(nb::handle subject, nb::handle keys) {
   const nb::object missing = as_handle(&PyBaseObject_Type)();
   std::vector<nb::object> values;
+  nb::set seen;
   for (PyObject* key : elements(keys)) {
+    prepare_key(seen, key);
+    if (seen.contains(nb::handle(key)))
+      raise_error(PyExc_ValueError, cat("mapping pattern checks duplicate key (", describe(key), ")"));
+    seen.add(nb::handle(key));
     values.push_back(call(get_attribute(subject, "get"_id), arguments_of(key, missing)));
     if (values.back().is(missing)) return nb::none();
   }
@@ -121,6 +129,10 @@ nb::object Interpreter::match_class(nb::handle subject, nb::handle type, nb::han
   if (positional_count > 0) {
     const nb::object declared = try_attribute(type, "__match_args__"_id);
     const bool matches_self = !declared && PyType_HasFeature(as_type(type), _Py_TPFLAGS_MATCH_SELF) != 0;
+    if (declared && !PyTuple_CheckExact(declared.ptr())) {
+      raise_error(PyExc_TypeError, cat(as_type(type)->tp_name, ".__match_args__ must be a tuple (got ",
+                                       class_of(declared)->tp_name, ")"));
+    }
     if (declared) attributes = collect(declared);
     const size_t allowed = matches_self ? 1 : attributes.size();
     if (std::cmp_greater(positional_count, allowed)) {
@@ -133,6 +145,10 @@ nb::object Interpreter::match_class(nb::handle subject, nb::handle type, nb::han
   for (PyObject* name : elements(names)) attributes.push_back(nb::borrow(name));
   for (const nb::object& name : attributes) {
     if (!PyUnicode_Check(name.ptr())) raise_error(PyExc_TypeError, "__match_args__ elements must be strings");
+    if (std::ranges::count_if(attributes, [&](const nb::object& other) { return other.equal(name); }) > 1) {
+      raise_error(PyExc_TypeError,
+                  cat(as_type(type)->tp_name, "() got multiple sub-patterns for attribute '", text_of(name), "'"));
+    }
     values.push_back(try_attribute(subject, name));
     if (!values.back()) return nb::none();
   }

@@ -38,6 +38,9 @@ class TensorTracer {
   // The slot in which the epilogue finds the real tensor behind a proxy.
   virtual Slot result_slot(nb::handle proxy) = 0;
 
+  // A tensor that keeps this one's present value, for a call such as `print` that waits for the epilogue.
+  virtual nb::object snapshot(nb::handle tensor) { return nb::borrow(tensor); }
+
   // What `type(tensor)` and `tensor.__class__` give in eager.
   virtual nb::handle visible_type(nb::handle tensor) const = 0;
 

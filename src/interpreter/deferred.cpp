@@ -1,0 +1,58 @@
+// Calls that wait for the epilogue, such as `print`.
+#include "interpreter/interpreter.h"
+
+namespace fulmen::interpreter {
+namespace {
+
+// The epilogue builds the trace's objects in their final state, so a deferred call gets copies of them as they are now.
+class Snapshot {
+ public:
+  explicit Snapshot(Interpreter& in) : in_(in) {}
+
+  nb::object of(nb::handle object) {
+    if (in_.tracer.is_tensor(object)) return in_.tracer.snapshot(object);
+    if (in_.ledger.has_source(object) || is_constant(object)) return nb::borrow(object);
+    if (const auto found = copies_.find(object.ptr()); found != copies_.end()) return found->second;
+    check_stack();
+    if (PyTuple_CheckExact(object.ptr())) return of_each(object);
+
+    PyTypeObject* type = Py_TYPE(object.ptr());
+    PyTypeObject* base = native_base(type);
+    const bool is_mutable_container =
+        base == &PyList_Type || base == &PyDict_Type || base == &PyODict_Type || base == &PySet_Type;
+    const bool has_slots = _PyType_Lookup(type, "__slots__"_id.ptr()) != nullptr && !is_mutable_container;
+    if (has_slots || (!is_mutable_container && base != &PyBaseObject_Type)) return nb::borrow(object);
+    nb::object copy = copies_[object.ptr()] = as_handle(base).attr("__new__")(object.type());
+    if (is_mutable_container) fill(copy, object);
+    if (has_instance_dict(type)) fill(in_.ledger.instance_dict(copy), in_.ledger.instance_dict(object));
+    return copy;
+  }
+
+ private:
+  nb::object of_each(nb::handle tuple) {
+    std::vector<nb::object> items;
+    for (PyObject* item : elements(tuple)) items.push_back(of(item));
+    return tuple_of(items);
+  }
+
+  void fill(nb::handle copy, nb::handle container) {
+    in_.ledger.read_contents(container);
+    const nb::object contents = of_each(container_contents(container));
+    refill(copy, elements(contents));
+  }
+
+  Interpreter& in_;
+  std::unordered_map<PyObject*, nb::object> copies_;
+};
+
+}  // namespace
+
+nb::object Interpreter::defer(nb::handle callable, Arguments arguments) {
+  Snapshot snapshot(*this);
+  for (nb::object& value : arguments.positional) value = snapshot.of(value);
+  if (arguments.keywords) arguments.keywords = snapshot.of(arguments.keywords);
+  ledger.defer(callable, std::move(arguments));
+  return nb::none();
+}
+
+}  // namespace fulmen::interpreter
