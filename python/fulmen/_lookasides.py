@@ -69,6 +69,11 @@ def sorted_order(keys: list[Any]) -> list[int]:
     return sorted(range(len(keys)), key=keys.__getitem__)
 
 
+def attribute_names(value: Any) -> list[str]:
+    kind: Any = type(value)
+    return sorted(kind.__dir__(value))
+
+
 def getter_arguments(getter: Any) -> tuple[Any, ...]:
     return getter.__reduce__()[1]
 
@@ -188,12 +193,6 @@ def _divmod(left: Any, right: Any, /) -> Any:
         if method is not None and (result := method(first, second)) is not NotImplemented:
             return result
     raise TypeError(f"unsupported operand type(s) for divmod(): '{type(left).__name__}' and '{type(right).__name__}'")
-
-
-@_replaces(dir)
-def _dir(value: Any, /) -> list[str]:
-    kind: Any = type(value)
-    return sorted(kind.__dir__(value))
 
 
 @_replaces(type.__dict__["__dir__"])

@@ -61,6 +61,9 @@ nb::object Interpreter::read_field(nb::handle object, nb::handle descriptor) {
   if (PyObject_TypeCheck(object.ptr(), owner) == 0 && !tracer.is_tensor(object))
     return native_get(descriptor, object, {});
   if (name.is("__class__"_id) && owner == &PyBaseObject_Type) return nb::borrow(visible_type(object));
+  // Interpreted frames leave no traceback. Libraries such as contextlib only pass it along.
+  if (name.is("__traceback__"_id) && frame_ != nullptr && !frame_->code->is_library)
+    throw Unsupported("the program looks at a traceback");
   if (name.is("__dict__"_id)) {
     if (PyType_Check(object.ptr())) return checked(PyDictProxy_New(ledger.class_namespace(object).ptr()));
     if (nb::object dict = ledger.instance_dict(object)) return dict;
@@ -115,8 +118,7 @@ nb::object Interpreter::find_generic(nb::handle object, nb::handle name) {
   if (!attribute && type == generator_type() && _PyType_Lookup(&PyGen_Type, name.ptr()) != nullptr) {
     throw Unsupported(cat("the program reads .", text_of(name), " of a generator"));
   }
-  if (attribute && is_data_descriptor(attribute) && special(attribute, "__get__"_id))
-    return bind(attribute, object, as_handle(type));
+  if (attribute && intercepts_reads(attribute)) return bind(attribute, object, as_handle(type));
   if (const nb::object dict = ledger.instance_dict(object)) {
     if (nb::object value = ledger.dict_item(dict, name)) return value;
   }
@@ -125,7 +127,7 @@ nb::object Interpreter::find_generic(nb::handle object, nb::handle name) {
 
 nb::object Interpreter::find_in_class(nb::handle type, nb::handle name) {
   const nb::object of_metaclass = special(type, name);
-  if (of_metaclass && is_data_descriptor(of_metaclass)) return bind(of_metaclass, type, type.type());
+  if (of_metaclass && intercepts_reads(of_metaclass)) return bind(of_metaclass, type, type.type());
   if (const nb::object attribute = ledger.type_attribute(as_type(type), name)) return bind(attribute, {}, type);
   return of_metaclass ? bind(of_metaclass, type, type.type()) : nb::object();
 }
@@ -167,7 +169,7 @@ nb::object Interpreter::find_with(nb::handle getattribute, nb::handle object, nb
                                  : find_attribute(PyMethod_GET_FUNCTION(object.ptr()), name);
   }
   if (is_atom(object) || is_singleton(object) || PyObject_TypeCheck(object.ptr(), &Py_GenericAliasType) ||
-      PyDescr_TYPE(getattribute.ptr())->tp_name == std::string_view("types.UnionType")) {
+      is_union(object)) {
     static const nb::handle getattr = find_object("builtins", "getattr");
     if (nb::object value = find_generic(object, name)) return value;
     return ledger.has_source(object) ? ledger.query(getattr, arguments_of(object, name)) : nb::getattr(object, name);

@@ -56,8 +56,9 @@ nb::object hash(Interpreter& in, nb::handle callable, Arguments& a) {
   if (method.is_none()) return call_natively(callable, a);
   const nb::object result = in.call_method(method, a[0]);
   if (!PyLong_Check(result.ptr())) raise_error(PyExc_TypeError, "__hash__ method should return an integer");
-  return PyFunction_Check(method.ptr()) && !in.ledger.is_address(result) ? call_natively(callable, arguments_of(result))
-                                                                         : result;
+  int overflow = 0;
+  const bool is_usable = PyLong_AsLongLongAndOverflow(result.ptr(), &overflow) != -1;
+  return is_usable ? checked(PyNumber_Index(result.ptr())) : call_natively(callable, arguments_of(result));
 }
 
 // `int(x)`, `float(x)`, `str(x)` and their subclasses' `__new__`: converts in the interpreter, then constructs.
@@ -131,6 +132,10 @@ nb::object new_class(Interpreter& in, nb::handle callable, Arguments& a) {
   if (!PyTuple_Check(a[2].ptr()) || !PyDict_Check(a[3].ptr())) return call_natively(callable, a);
   in.ledger.read_contents(a[3]);
   const nb::object names = checked(PyDict_Copy(a[3].ptr()));
+  if (!dict_find(names, "__module__"_id) && in.frame() != nullptr) {
+    if (const nb::object module = in.ledger.dict_item(in.frame()->globals, "__name__"_id))
+      dict_store(names, "__module__"_id, module);
+  }
   std::vector<std::pair<nb::object, nb::object>> held;
   for (const auto [name, value] : nb::borrow<nb::dict>(names)) {
     if (name.equal("__slots__"_id)) in.inspect(value, Depth::kCompare);
@@ -215,6 +220,10 @@ void declare_builtin_models() {
     if (a.size() == 0) return locals(in, f, a);
     if (nb::object dict = in.try_attribute(a[0], "__dict__"_id)) return dict;
     raise_error(PyExc_TypeError, "vars() argument must have __dict__ attribute");
+  });
+  function("dir", 0, 1, [](In& in, H f, A& a) {
+    if (a.size() == 1) return in.call_helper("attribute_names", std::move(a));
+    return find_object("builtins", "sorted")(locals(in, f, a));
   });
   function("globals", 0, 0, [](In& in, H, A&) {
     if (in.frame() == nullptr) throw Unsupported("globals() is the compiled function");

@@ -39,7 +39,7 @@ int parameter_index(const PyCodeObject* code, nb::handle name) {
 nb::object unbind(nb::handle callable, Arguments& arguments) {
   nb::handle descriptor;
   nb::object self;
-  if (has_type(callable, _PyMethodWrapper_Type)) {
+  if (is_method_wrapper(callable)) {
     self = callable.attr("__self__");
     descriptor =
         dict_find(type_dict(as_type(nb::object(callable.attr("__objclass__")))), nb::object(callable.attr("__name__")));

@@ -54,10 +54,7 @@ PyObject* throw_method(PyObject* self, PyObject* args) {
 }
 
 PyObject* close_method(PyObject* self, PyObject* /*unused*/) {
-  return Interpreter::at_boundary([&](Interpreter& in) {
-    in.close(self);
-    return nb::none();
-  });
+  return Interpreter::at_boundary([&](Interpreter& in) { return in.close(self); });
 }
 
 // A generator dropped inside `try` or `with` runs its cleanup at once, as in CPython.
@@ -214,11 +211,13 @@ nb::object Interpreter::send(nb::handle receiver, nb::handle value, nb::object* 
   }
 }
 
-void Interpreter::close(nb::handle generator) {
+nb::object Interpreter::close(nb::handle generator) {
   try {
-    if (!resume(generator, {}, nb::handle(PyExc_GeneratorExit)(), nullptr)) return;
+    nb::object returned;
+    if (!resume(generator, {}, nb::handle(PyExc_GeneratorExit)(), &returned))
+      return PY_MINOR_VERSION >= 13 ? returned : nb::none();
   } catch (const nb::python_error& error) {
-    if (error.matches(PyExc_GeneratorExit)) return;
+    if (error.matches(PyExc_GeneratorExit)) return nb::none();
     throw;
   }
   raise_error(PyExc_RuntimeError, "generator ignored GeneratorExit");

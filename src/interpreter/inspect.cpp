@@ -15,8 +15,8 @@ void Interpreter::inspect(nb::handle object, Depth depth, Findings& findings, st
   PyObject* raw = object.ptr();
   PyTypeObject* type = Py_TYPE(raw);
   if (is_atom(object)) {
-    if (depth == Depth::kArgument && ledger.is_address(object))
-      throw Unsupported("the result of id() or hash() is used in a tensor operation");
+    if (depth == Depth::kArgument && !ledger.fix_addresses(object))
+      throw Unsupported("the id() or hash() of a new object is used in a tensor operation");
     return;
   }
   if (tracer.is_tensor(object)) {

@@ -129,7 +129,7 @@ class Interpreter {
   // Gives what the generator yields. Gives null once it is done, and stores what it returned.
   nb::object resume(nb::handle generator, nb::handle sent, nb::handle thrown, nb::object* returned);
   nb::object send(nb::handle receiver, nb::handle value, nb::object* returned);
-  void close(nb::handle generator);
+  nb::object close(nb::handle generator);
   std::unordered_set<Generator*> generators;
 
   // statements.cpp
@@ -159,6 +159,9 @@ class Interpreter {
   nb::object find_in_super(nb::handle proxy, nb::handle name);
   nb::object read_field(nb::handle object, nb::handle descriptor);
   bool is_data_descriptor(nb::handle attribute);
+  bool intercepts_reads(nb::handle attribute) {
+    return is_data_descriptor(attribute) && special(attribute, "__get__"_id);
+  }
   void inspect(nb::handle object, Depth depth, Findings& findings, std::unordered_set<PyObject*>& seen);
   void discard_generators();
 

@@ -168,7 +168,7 @@ void Ledger::track_parts(Source& source) {
     track_fields({"__func__"_id, "__self__"_id});
   } else if (PySlice_Check(raw)) {
     track_fields({"start"_id, "stop"_id, "step"_id});
-  } else if (PyCFunction_Check(raw) || has_type(object, _PyMethodWrapper_Type)) {
+  } else if (PyCFunction_Check(raw) || is_method_wrapper(object)) {
     track_fields({"__qualname__"_id, "__self__"_id});
   } else if (has_type(object, PyDictProxy_Type)) {
     pin(object);
@@ -210,6 +210,15 @@ bool Ledger::is_address(nb::handle number) const {
     return std::ranges::any_of(elements(number), [&](PyObject* item) { return is_address(item); });
   }
   return PyLong_CheckExact(number.ptr()) && addresses_.contains(PyLong_AsUnsignedLongLongMask(number.ptr()));
+}
+
+bool Ledger::fix_addresses(nb::handle value) {
+  if (!is_address(value)) return true;
+  if (PyTuple_Check(value.ptr()))
+    return std::ranges::all_of(elements(value), [&](PyObject* item) { return fix_addresses(item); });
+  const nb::object& object = addresses_.at(PyLong_AsUnsignedLongLongMask(value.ptr()));
+  pin(object);
+  return has_source(object);
 }
 
 void Ledger::fill(Slots& slots) const {

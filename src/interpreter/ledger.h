@@ -52,6 +52,8 @@ class Ledger {
   void keep_distinct(nb::handle object);  // It must stay different from every other object so marked.
   void note_address(nb::handle object, nb::handle number);
   bool is_address(nb::handle number) const;
+  // Makes an `id()` in the value hold for later calls, by pinning its object. False if the trace made that object.
+  bool fix_addresses(nb::handle value);
   void note_new_class(nb::handle type) { new_classes_.emplace(type.ptr(), nb::borrow(type)); }
   bool is_new_class(nb::handle type) const { return new_classes_.contains(type.ptr()); }
 

@@ -30,9 +30,9 @@ nb::object interned(nb::handle name) {
 // False if the prologue has no way to name the key.
 bool Ledger::set_key(Step& step, const Source& source, nb::handle key) {
   if (is_address(key)) {
-    // The next call's address would differ, so the answer is known only for a container that starts out empty.
+    // The next call may have another address, which makes no difference to a container that starts out empty.
     if (container_size(source.written ? source.original_keys : source.object) == 0) return false;
-    throw Unsupported("the result of id() is looked up in a container that existed before the call");
+    if (!fix_addresses(key)) throw Unsupported("the id() of a new object is looked up in an existing container");
   }
   if (is_new_class(key)) return false;
   if (is_value(key) || (is_constant(key) && !PyType_Check(key.ptr()))) {

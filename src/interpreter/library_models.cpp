@@ -55,14 +55,14 @@ nb::object abstract_instance_check(Interpreter& in, nb::handle /*callable*/, Arg
 }
 
 // A cached function runs for real, once, and the prologue asks its cache again. That is what eager does too.
-nb::object call_cached(Interpreter& in, nb::handle /*callable*/, Arguments& a) {
+nb::object call_cached(Interpreter& in, nb::handle callable, Arguments& a) {
+  if (!in.ledger.has_source(a[0])) return call_with_signature(in, callable, a, "-h");  // Its function is wrapped.
   const nb::object cache = a[0];
   a.positional.erase(a.positional.begin());
   const bool sees_tensors = in.inspect(tuple_of(a.positional), Depth::kCompare).tensor ||
                             (a.keywords && in.inspect(a.keywords, Depth::kCompare).tensor);
   const bool caches = !nb::object(nb::object(cache.attr("cache_info")())[2]).equal(nb::int_(0));
-  if (in.ledger.has_source(cache) && caches && !sees_tensors && in.ledger.can_query(a))
-    return in.ledger.query(cache, a);
+  if (caches && !sees_tensors && in.ledger.can_query(a)) return in.ledger.query(cache, a);
   return in.call(in.get_attribute(cache, "__wrapped__"_id), std::move(a));
 }
 
@@ -128,7 +128,7 @@ void declare_library_models() {
   model("logging", "Logger", "debug info warning warn error critical log", 0, kAnyCount, log);
   model("logging", "", "debug info warning warn error critical log", 0, kAnyCount, log);
   model("warnings", "", "warn warn_explicit", 0, kAnyCount, warn);
-  model("warnings", "", "_filters_mutated", 0, 0, defer);
+  model("_warnings", "", "_filters_mutated _filters_mutated_lock_held _acquire_lock _release_lock", 0, 0, defer);
   model("posix", "", "putenv unsetenv", 0, kAnyCount, defer);
   model("logging", "Logger", "isEnabledFor getEffectiveLevel", 0, kAnyCount, query);
   model("logging", "", "getLogger", 0, kAnyCount, query);

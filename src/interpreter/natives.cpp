@@ -1,6 +1,8 @@
 // Calls of C code: guards what it will read, wraps what it will call, and refuses what is unknown.
 #include "interpreter/natives.h"
 
+#include <array>
+
 #include "base/error.h"
 
 namespace fulmen::interpreter {
@@ -69,6 +71,15 @@ nb::handle rule_holder(nb::handle callable) {
   if (owner == nullptr || PyType_IsSubtype(owner, &PyTuple_Type) == 0) return callable;
   const nb::handle inherited = dict_find(type_dict(&PyTuple_Type), nb::str(name.c_str()));
   return inherited && name != "__repr__" ? inherited : callable;
+}
+
+// A write through a method of `dict` leaves an OrderedDict's own record of its keys out of date.
+bool bypasses_order(nb::handle method, Arguments& arguments) {
+  if (PyDescr_TYPE(method.ptr()) != &PyDict_Type || arguments.size() == 0 || !PyODict_Check(arguments[0].ptr()))
+    return false;
+  constexpr std::array kWrites{"__setitem__", "__delitem__", "__init__", "update",
+                               "setdefault",  "pop",         "popitem",  "clear"};
+  return std::ranges::find(kWrites, text_of(PyDescr_NAME(method.ptr()))) != kWrites.end();
 }
 
 // An iterable that C can drain with no unguarded reads.
@@ -187,7 +198,7 @@ nb::object call_with_signature(Interpreter& in, nb::handle callable, Arguments& 
   }
   if (arguments.has_keywords()) {
     for (const nb::handle name : container_keys(arguments.keywords)) {
-      char letter = std::string_view("-nr").find(signature.back()) != std::string_view::npos ? signature.back() : 'd';
+      char letter = std::string_view("-nrh").find(signature.back()) != std::string_view::npos ? signature.back() : 'd';
       if (name.equal("iterable"_id)) letter = 'i';
       if (name.equal("key"_id) || name.equal("func"_id) || name.equal("repl"_id))
         letter = signature.find('f') != std::string_view::npos ? 'f' : letter;
@@ -230,6 +241,9 @@ nb::object Interpreter::call_native(nb::handle callable, Arguments arguments) {
   if (is_method_descriptor(callable) && !has_type(callable, PyClassMethodDescr_Type) &&
       (arguments.size() == 0 || PyObject_TypeCheck(arguments[0].ptr(), PyDescr_TYPE(callable.ptr())) == 0)) {
     return call_natively(callable, arguments);  // Raises TypeError.
+  }
+  if (is_method_descriptor(callable) && bypasses_order(callable, arguments)) {
+    throw Unsupported(cat("the program changes an OrderedDict through ", describe(callable)));
   }
   if (native != nullptr && native->model != nullptr) {
     if (arguments.size() >= native->min_arguments && arguments.size() <= native->max_arguments)

@@ -2,7 +2,7 @@
 
 #include <bit>
 
-#include "base/text.h"
+#include "base/error.h"
 
 namespace fulmen::interpreter {
 namespace {
@@ -23,7 +23,10 @@ nb::object drain(PyTypeObject* base, nb::handle container) {
 }
 
 std::string qualified_name(nb::handle object) {
-  const nb::object name = nb::getattr(object, "__qualname__"_id, nb::none());
+  // The qualified name of a function from a binding library names a helper object that users never see.
+  PyObject* self = PyCFunction_Check(object.ptr()) ? PyCFunction_GET_SELF(object.ptr()) : nullptr;
+  const bool has_helper = self != nullptr && !PyType_Check(self) && !is_atom(self) && is_singleton(self);
+  const nb::object name = nb::getattr(object, has_helper ? "__name__"_id : "__qualname__"_id, nb::none());
   if (!PyUnicode_Check(name.ptr())) return cat("<", Py_TYPE(object.ptr())->tp_name, ">");
   const nb::object module = nb::getattr(object, "__module__"_id, nb::none());
   const bool prefixed = PyUnicode_Check(module.ptr()) && text_of(module) != "builtins";
@@ -45,6 +48,16 @@ nb::handle find_object(const char* module, std::string_view path) {
 PyTypeObject* deque_type() {
   static PyTypeObject* const type = as_type(find_object("collections", "deque"));
   return type;
+}
+
+bool is_union(nb::handle object) {
+  static const nb::handle type = find_object("types", "UnionType");
+  return object.type().is(type);
+}
+
+bool is_method_wrapper(nb::handle object) {
+  static const nb::handle type = find_object("types", "MethodWrapperType");
+  return object.type().is(type);
 }
 
 bool is_atom(nb::handle object) {
@@ -149,6 +162,7 @@ nb::object container_contents(nb::handle container) {
   for (nb::handle key : elements(keys)) {
     contents.push_back(nb::borrow(key));
     contents.push_back(nb::borrow(dict_find(container, key)));
+    if (!contents.back()) throw Unsupported("a dict cannot find one of its own keys");
   }
   return tuple_of(contents);
 }

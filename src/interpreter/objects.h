@@ -34,6 +34,8 @@ inline int checked_status(int status) {
 // The object at a dotted path below a module, or null. It is kept alive for good.
 nb::handle find_object(const char* module, std::string_view path);
 PyTypeObject* deque_type();
+bool is_union(nb::handle object);           // Such as `int | None`.
+bool is_method_wrapper(nb::handle object);  // A bound special method of a C class.
 
 // Immutable, compared by value, and holding nothing mutable: numbers, strings, devices, code.
 bool is_atom(nb::handle object);

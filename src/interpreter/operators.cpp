@@ -25,7 +25,7 @@ const std::array<BinaryOperator, 13> kBinaryOperators = {{
     {"*", "mul", PyNumber_Multiply},
     {"%", "mod", PyNumber_Remainder},
     {"|", "or", PyNumber_Or},
-    {"** or pow()", "pow", power},
+    {"**", "pow", power},
     {">>", "rshift", PyNumber_Rshift},
     {"-", "sub", PyNumber_Subtract},
     {"/", "truediv", PyNumber_TrueDivide},
@@ -94,7 +94,8 @@ nb::object Interpreter::binary(int operation, nb::handle left, nb::handle right)
   if (right_first && is_answer(result = attempt(reflected, right, left))) return result;
   if (is_answer(result = attempt(forward, left, right))) return result;
   if (!right_first && is_answer(result = attempt(reflected, right, left))) return result;
-  raise_error(PyExc_TypeError, cat("unsupported operand type(s) for ", op.symbol, in_place ? "=" : "", ": '",
+  raise_error(PyExc_TypeError, cat("unsupported operand type(s) for ", op.symbol,
+                                   in_place ? "=" : (op.native == power ? " or pow()" : ""), ": '",
                                    class_of(left)->tp_name, "' and '", class_of(right)->tp_name, "'"));
 }
 
@@ -235,8 +236,7 @@ namespace {
 
 // The members of a tuple or a union of classes, or null.
 nb::object alternatives(Interpreter& in, nb::handle classes) {
-  static const nb::handle union_type = find_object("types", "UnionType");
-  if (classes.type().is(union_type)) return in.get_attribute(classes, "__args__"_id);
+  if (is_union(classes)) return in.get_attribute(classes, "__args__"_id);
   return PyTuple_Check(classes.ptr()) ? nb::borrow(classes) : nb::object();
 }
 

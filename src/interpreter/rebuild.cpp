@@ -73,7 +73,7 @@ class Rebuilder {
 
   Input build(nb::handle object) {
     if (const Input* earlier = find(object)) return *earlier;
-    if (ledger_.is_address(object)) throw Unsupported("the result of id() or hash() outlives the call");
+    if (!ledger_.fix_addresses(object)) throw Unsupported("the id() or hash() of a new object outlives the call");
     if (is_value(object)) return remember(object, constant(object));
     if (ledger_.is_new_class(object)) {
       throw Unsupported(cat("the class ", describe(object), " is defined during the call and outlives it"));
@@ -110,7 +110,7 @@ class Rebuilder {
       const auto* slice = reinterpret_cast<PySliceObject*>(raw);
       return construct(object, {object.type(), slice->start, slice->stop, slice->step});
     }
-    if (PyCFunction_Check(raw) || has_type(object, _PyMethodWrapper_Type)) {
+    if (PyCFunction_Check(raw) || is_method_wrapper(object)) {
       Arguments self;
       const nb::object descriptor = unbind(object, self);
       if (self.size() != 1) cannot_build(object);

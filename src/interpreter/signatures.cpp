@@ -94,7 +94,9 @@ constexpr auto kRows = std::to_array<Row>({
 
     {"itertools", "", "chain zip_longest product pairwise cycle", "i"},
     {"itertools", "", "islice combinations combinations_with_replacement permutations batched", "in"},
+    {"itertools", "", "tee", "in"},
     {"itertools", "", "count", "n"},
+    {"functools", "_lru_cache_wrapper", "__new__", "-f-"},
     {"itertools", "", "repeat", "-n"},
 
     {"math", "", "acos acosh asin asinh atan atan2 atanh cbrt copysign cos cosh degrees erf erfc exp exp2 expm1 fabs fma fmod "

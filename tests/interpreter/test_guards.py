@@ -205,6 +205,15 @@ def test_objects_that_are_only_read_may_come_to_alias():
     assert Traced(lambda a, b: a[0] + b[0], [1], [1]).failure(one, one) is None
 
 
+def test_object_is_pinned_once_its_address_matters():
+    thing = Thing()
+    assert Traced(lambda x: len({id(x)}), thing).failure(Thing()) is None
+    for program in (id, lambda x, known={id(thing): 1}: known.get(id(x))):  # noqa: B006, B008
+        traced = Traced(program, thing)
+        assert traced() == program(thing)
+        assert traced.failure(Thing())
+
+
 def test_tensors_stay_distinct():
     box = Box(1)
     assert Traced(lambda a, b: a + b, Box(1), Box(1)).failure(box, box)

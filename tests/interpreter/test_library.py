@@ -147,6 +147,16 @@ def program_functools():
     return partial(3), wrapper.__name__, functools.reduce(operator.mul, [2, 3], 4), lazy.answer is lazy.answer, lazy
 
 
+def program_local_cache():
+    @functools.cache
+    def fibonacci(n):
+        calls.append(n)
+        return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+    calls = []
+    return fibonacci(30), calls, dir(), hash(Key(2**62))
+
+
 def program_operator():
     values = [1]
     getters = operator.itemgetter(1, 0)("ab"), operator.attrgetter("real.imag")(3), operator.methodcaller("upper")("a")

@@ -1,5 +1,6 @@
 """What the interpreter cannot trace is refused with its cause, and the program cannot hide that."""
 
+import collections
 import contextlib
 import io
 import itertools
@@ -64,9 +65,11 @@ def recurse():
         (lambda: BUFFER[0], "C code"),
         (lambda: LOCK.acquire(), "lock"),
         (lambda: traceback.format_exc(), "traceback"),
+        (lambda: KeyError().__traceback__, "traceback"),
+        (lambda: dict.clear(collections.OrderedDict(a=1)), "OrderedDict"),
         (lambda: Finalized(), "__del__"),
         (lambda: "%r" % Noisy(), "side effects"),  # noqa: UP031
-        (lambda: id(LOG), r"id\(\)"),
+        (lambda: id([]), r"id\(\)"),
         (lambda: coroutine(), "async"),
         (started_generator, "generator that started"),
         (local_class, "defined during the call"),
