@@ -128,6 +128,7 @@ nb::object CompiledFunction::trace(Call& call) {
 
   size_t known_stages = call.path.size();
   call.journal.spare_no_cost();
+  torch::Entered autocast(torch::api("autocast_settings_kept")());
   Trace acquired;
   Segmenter segmenter(acquired, call, options_.executors);
   Tracer tracer(segmenter);
@@ -135,6 +136,7 @@ nb::object CompiledFunction::trace(Call& call) {
   segmenter.attach(capture);
   auto roll_back = [&] {
     capture.roll_back();
+    segmenter.restore_settings();
     torch::restore(call.modes);
   };
 

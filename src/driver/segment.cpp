@@ -48,15 +48,14 @@ void Segment::run(Slots& slots, const torch::Modes& modes) const {
   arguments.reserve(inputs.size());
   for (const Input& input : inputs) arguments.push_back(tensor_of(input, slots));
   Tensors outputs = graph->run(std::move(arguments), modes, in_inference_mode);
-  for (const Result& result : results) {
-    nb::object tensor =
-        result.base < inputs.size() ? tensor_of(inputs[result.base], slots) : outputs[result.base - inputs.size()];
-    for (const torch::PreparedCall& view : result.views) {
-      torch::ModeScope scope(modes, modes.with_grad(!view.op().no_grad));
-      tensor = view([&](size_t /*operand*/) { return tensor; });
-    }
-    slots[result.slot] = std::move(tensor);
+  auto at = [&](size_t place) -> const nb::object& {
+    return place < inputs.size() ? tensor_of(inputs[place], slots) : outputs[place - inputs.size()];
+  };
+  for (const View& view : views) {
+    torch::ModeScope scope(modes, modes.with_grad(!view.take.op().no_grad));
+    outputs.push_back(view.take([&](size_t /*operand*/) { return at(view.base_place); }));
   }
+  for (const Result& result : results) slots[result.slot] = at(result.place);
 }
 
 EagerCall::EagerCall(nb::handle function, nb::handle args, nb::handle kwargs,

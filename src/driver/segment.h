@@ -12,15 +12,20 @@ struct Segment {
     Slot slot = 0;
     nb::object literal;  // Used in place of the slot, if not null.
   };
+  // A place counts through the inputs, the graph's outputs and the views.
+  struct View {
+    size_t base_place;
+    torch::PreparedCall take;
+  };
   struct Result {
-    Slot slot = 0;
-    size_t base = 0;  // Among the inputs and then the graph's outputs.
-    std::vector<torch::PreparedCall> views;
+    Slot slot;
+    size_t place;
   };
 
   std::shared_ptr<Graph> graph;
   std::vector<Input> inputs;
   std::vector<size_t> written;  // Inputs.
+  std::vector<View> views;
   std::vector<Result> results;
   std::vector<nb::object> generators;
   bool in_inference_mode = false;

@@ -92,7 +92,6 @@ bool Segmenter::overlaps(Slot slot, const Values& inputs) {
 }
 
 Value Segmenter::literal(nb::handle tensor) {
-  require(torch::is_true(torch::api("is_plain_tensor")(tensor)));
   Value value = builder().new_value(torch::type_of(tensor));
   trace_.inputs.push_back(value);
   inputs_[value] = {.literal = nb::borrow(tensor)};
@@ -185,6 +184,36 @@ nb::object Segmenter::proxies_for(const EagerCall::Outcome& outcome, const std::
       outcome.result, [&](nb::handle leaf) { return torch::is_tensor(leaf) ? proxies[leaf.ptr()] : nb::borrow(leaf); });
 }
 
+void Segmenter::expose(nb::handle proxy) {
+  if (tracked(proxy).slot != kUnrealized) return;
+  for (const OpRef& op : trace_.ops) {
+    if (op->no_grad || std::ranges::count(op->args.tensors(), value_of(proxy)) == 0) continue;
+    if (std::ranges::any_of(op->results, [&](const Value& result) { return active_.contains(result); })) {
+      throw Unsupported("it asks for the gradient of a tensor that it has already used");
+    }
+  }
+  cut([](Stage&) {});
+}
+
+nb::object Segmenter::change_setting(const std::function<nb::object()>& change) {
+  nb::object before = torch::api("read_settings")();
+  if (!original_settings_.is_valid()) original_settings_ = before;
+  nb::object result = change();
+  nb::object after = torch::api("read_settings")();
+  nb::handle same_for_kernels = torch::api("same_for_kernels");
+  if (torch::is_true(same_for_kernels(before, after))) return result;
+  if (!trace_.ops.empty()) {
+    torch::Entered earlier(torch::api("using_settings")(before));
+    cut([](Stage&) {});
+  }
+  kernel_settings_ = torch::is_true(same_for_kernels(original_settings_, after)) ? nb::object() : after;
+  return result;
+}
+
+void Segmenter::restore_settings() {
+  if (has_changed_settings()) torch::api("write_settings")(original_settings_);
+}
+
 Slot Segmenter::request(nb::handle proxy) {
   Tracked& entry = tracked(proxy);
   if (entry.slot != kUnrealized) return entry.slot;
@@ -231,6 +260,9 @@ const EagerCall::Outcome& Segmenter::cut(const std::function<void(Stage&)>& add_
 
 StageRef Segmenter::finish(interpreter::Epilogue epilogue, const torch::Modes& final_modes) {
   if (is_retracing()) throw Unsupported(kDiverged);
+  if (has_changed_settings() && !original_settings_.equal(torch::api("read_settings")())) {
+    throw Unsupported("it changes one of PyTorch's back-end settings for good");
+  }
   StageRef stage = end_stage();
   stage->epilogue = std::move(epilogue);
   stage->final_modes = final_modes;
@@ -247,6 +279,7 @@ StageRef Segmenter::end_stage() {
                                           .slot_count = capture_->slot_count(),
                                           .prologue = std::move(prologue),
                                           .segment = compile_segment(),
+                                          .settings = kernel_settings_,
                                           .answers = answers_,
                                           .op_count = trace_.ops.size()});
   } else if (const Stage& earlier = *call_.path[stage_index_].stage;
@@ -273,7 +306,7 @@ Segment Segmenter::compile_segment() {
 
   Segment segment{.in_inference_mode = is_inference_segment_};
   collect_generators(acquired.ops, segment.generators);
-  ValueMap<size_t> bases;
+  ValueMap<size_t> places;
   Values roots;
   ValueSet inputs_requiring_grad;
   for (const Value& input : acquired.inputs) {
@@ -281,17 +314,22 @@ Segment Segmenter::compile_segment() {
     if (std::ranges::count(written_, input) > 0) segment.written.push_back(segment.inputs.size());
     if (!source.literal.is_valid() && torch::requires_grad(call_.slots[source.slot]))
       inputs_requiring_grad.insert(input);
-    bases[input] = segment.inputs.size();
+    places[input] = segment.inputs.size();
     segment.inputs.push_back(source);
   }
+  std::vector<Slot> result_slots;
   for (const Tracked& entry : tracked_) {
     if (!entry.is_requested) continue;
-    const Value& value = value_of(entry.proxy);
-    auto [base, is_new] = bases.emplace(aliases_.root(value), bases.size());
-    if (is_new) roots.push_back(base->first);
-    acquired.outputs.push_back(value);
-    Segment::Result& result = segment.results.emplace_back(Segment::Result{entry.slot, base->second});
-    for (const OpRef& view : aliases_.path(value)) result.views.emplace_back(view);
+    result_slots.push_back(entry.slot);
+    Value root = aliases_.root(acquired.outputs.emplace_back(value_of(entry.proxy)));
+    if (places.emplace(root, places.size()).second) roots.push_back(root);
+  }
+  for (size_t i = 0; i < result_slots.size(); ++i) {
+    for (const OpRef& view : aliases_.path(acquired.outputs[i])) {
+      if (!places.emplace(view->result(), places.size()).second) continue;
+      segment.views.push_back({places.at(view->args[0].tensor()), torch::PreparedCall(view)});
+    }
+    segment.results.push_back({result_slots[i], places.at(acquired.outputs[i])});
   }
   torch::Modes current = torch::Modes::current();
   torch::ModeScope scope(current, compilation_modes(current));

@@ -24,6 +24,14 @@ class Segmenter : public torch::Recorder {
   nb::object call(nb::handle function, nb::handle args, nb::handle kwargs);
   nb::object call_eagerly(nb::handle function, nb::handle args, nb::handle kwargs, EagerCall::Effects effects);
 
+  // Makes a tensor real before it is used any further, so that autograd computes its whole gradient.
+  void expose(nb::handle proxy);
+
+  // Back-end settings really change while tracing. Those that kernels read go with the segments recorded under them.
+  nb::object change_setting(const std::function<nb::object()>& change);
+  bool has_changed_settings() const { return original_settings_.is_valid(); }
+  void restore_settings();
+
   // Asks the last stage for a proxy's tensor.
   Slot request(nb::handle proxy);
   StageRef finish(interpreter::Epilogue epilogue, const torch::Modes& final_modes);
@@ -70,6 +78,8 @@ class Segmenter : public torch::Recorder {
   std::unordered_map<PyObject*, size_t> positions_;
   std::unordered_map<PyObject*, nb::handle> stand_ins_;
   std::unordered_set<std::string> names_;
+  nb::object original_settings_;
+  nb::object kernel_settings_;  // Null while they are the caller's.
 
   // Of the current stage.
   size_t stage_index_ = 0;

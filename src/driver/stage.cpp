@@ -9,6 +9,7 @@ void Call::visit(const StageRef& stage, const torch::Modes& current) {
   } else if (segment.graph->writes_early()) {
     journal.give_up();
   }
+  torch::Entered settings(stage->settings.is_valid() ? torch::api("using_settings")(stage->settings) : nb::object());
   try {
     segment.run(slots, current);
   } catch (nb::python_error& error) {

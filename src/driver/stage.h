@@ -23,6 +23,7 @@ struct Stage {
   bool runs_eagerly = false;  // Calls that pass the prologue cannot be compiled.
 
   Segment segment;
+  nb::object settings;  // Of PyTorch's back ends, or null for the caller's.
   std::optional<EagerCall> call;
   std::vector<Slot> released;  // Tensors that the program can no longer reach.
   std::unordered_map<std::string, Branch> branches;

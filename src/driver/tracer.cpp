@@ -1,5 +1,7 @@
 #include "driver/tracer.h"
 
+#include <utility>
+
 #include "base/error.h"
 
 namespace fulmen::driver {
@@ -34,19 +36,19 @@ std::optional<nb::object> Tracer::get_attribute(nb::handle tensor, nb::handle na
   nb::handle proxy = segmenter_.proxy_for(tensor);
   if (PySet_Contains(metadata.ptr(), name.ptr()) == 1) return nb::getattr(proxy, name);
   if (PySet_Contains(views.ptr(), name.ptr()) == 1) {
-    return call_on_proxies(Policy::kRecord, read, nb::make_tuple(tensor, name), {});
+    return call_with_policy(Policy::kRecord, read, nb::make_tuple(tensor, name), {});
   }
   if (!is_proxy(tensor)) return std::nullopt;
   // Until it requires a gradient, a tensor has no history.
   std::string attribute = text_of(name);
   if (!torch::requires_grad(proxy) && (attribute == "grad_fn" || attribute == "is_leaf"))
     return nb::getattr(proxy, name);
-  return call_on_proxies(Policy::kEager, read, nb::make_tuple(tensor, name), {});
+  return call_with_policy(Policy::kEager, read, nb::make_tuple(tensor, name), {});
 }
 
 void Tracer::set_attribute(nb::handle tensor, nb::handle name, nb::handle value) {
   if (text_of(name) != "requires_grad") throw Unsupported(cat("it assigns to a tensor's `", text_of(name), "`"));
-  call_on_proxies(Policy::kEager, api("setattr"), nb::make_tuple(tensor, name, value), {});
+  call_with_policy(Policy::kEager, api("setattr"), nb::make_tuple(tensor, name, value), {});
 }
 
 Tracer::Policy Tracer::policy_of(nb::handle callable) {
@@ -70,6 +72,10 @@ CallKind Tracer::classify(nb::handle callable) {
       return CallKind::kPure;
     case Policy::kQuery:
       return CallKind::kQuery;
+    case Policy::kReadSetting:
+      return segmenter_.has_changed_settings() ? CallKind::kPure : CallKind::kQuery;
+    case Policy::kWrapper:
+      return CallKind::kWrapper;
     case Policy::kDefer:
       return CallKind::kDeferred;
     default:
@@ -78,12 +84,43 @@ CallKind Tracer::classify(nb::handle callable) {
 }
 
 nb::object Tracer::call(nb::handle callable, nb::handle args, nb::handle kwargs) {
-  Policy policy = policy_of(callable);
-  if (policy == Policy::kRefuse) throw Unsupported(cat("it calls ", text_of(api("name_of")(callable))));
-  if (policy != Policy::kInferenceFlag) return call_on_proxies(policy, callable, args, kwargs);
-  bool previous = segmenter_.in_inference_mode;
-  if (nb::len(args) > 0) segmenter_.in_inference_mode = torch::is_true(args[0]);
-  return nb::bool_(previous);
+  return call_with_policy(policy_of(callable), callable, args, kwargs);
+}
+
+nb::object Tracer::call_with_policy(Policy policy, nb::handle callable, nb::handle args, nb::handle kwargs) {
+  try {
+    switch (policy) {
+      case Policy::kRefuse:
+        throw Unsupported(cat("it calls ", text_of(api("name_of")(callable))));
+      case Policy::kWriteSetting:
+        return segmenter_.change_setting(
+            [&] { return checked(PyObject_Call(callable.ptr(), args.ptr(), kwargs.ptr())); });
+      case Policy::kInferenceFlag: {
+        bool& flag = segmenter_.in_inference_mode;
+        return nb::bool_(std::exchange(flag, nb::len(args) > 0 ? torch::is_true(args[0]) : flag));
+      }
+      case Policy::kCheckpointFlag: {
+        int& region = segmenter_.builder().checkpoint;
+        bool is_inside = region != 0;
+        if (torch::is_true(args[0]) != is_inside) region = is_inside ? 0 : ++checkpoints_;
+        return nb::bool_(is_inside);
+      }
+      case Policy::kExpose:
+        segmenter_.expose(segmenter_.proxy_for(args[0]));
+        return nb::none();
+      default:
+        return call_on_proxies(policy, callable, args, kwargs);
+    }
+  } catch (SegmentFailed& error) {
+    failure.emplace(std::move(error));
+    throw Unsupported("compiled code raised");
+  }
+}
+
+nb::object Tracer::snapshot(nb::handle tensor) {
+  // A copy of a leaf would print differently, and only a write under no_grad could change it.
+  if (!is_proxy(tensor) && torch::requires_grad(tensor)) return nb::borrow(tensor);
+  return call_with_policy(Policy::kRecord, api("torch").attr("clone"), nb::make_tuple(tensor), {});
 }
 
 // PyTorch sees no real tensor while tracing, so nothing can read a value unnoticed.
@@ -96,15 +133,10 @@ nb::object Tracer::call_on_proxies(Policy policy, nb::handle callable, nb::handl
   };
   nb::object positional = torch::map_leaves(args, to_proxy);
   nb::object keywords = kwargs.is_valid() ? torch::map_leaves(kwargs, to_proxy) : nb::dict();
-  nb::object result;
-  try {
-    result = policy == Policy::kRecord ? segmenter_.call(callable, positional, keywords)
-                                       : segmenter_.call_eagerly(callable, positional, keywords,
-                                                                 {.is_random = policy == Policy::kEagerSeeding});
-  } catch (SegmentFailed& error) {
-    failure.emplace(std::move(error));
-    throw Unsupported("compiled code raised");
-  }
+  nb::object result =
+      policy == Policy::kRecord
+          ? segmenter_.call(callable, positional, keywords)
+          : segmenter_.call_eagerly(callable, positional, keywords, {.is_random = policy == Policy::kEagerSeeding});
   return torch::map_leaves(result, [&](nb::handle leaf) {
     nb::handle real = is_proxy(leaf) ? segmenter_.real_behind(leaf) : nb::handle();
     return nb::borrow(real.is_valid() ? real : leaf);

@@ -13,6 +13,7 @@ class Tracer : public interpreter::TensorTracer {
   bool is_proxy(nb::handle object) const override { return segmenter_.is_proxy(object); }
   interpreter::TensorGuard adopt(nb::handle tensor, Slot slot, const std::string& name) override;
   Slot result_slot(nb::handle proxy) override { return segmenter_.request(proxy); }
+  nb::object snapshot(nb::handle tensor) override;
   nb::handle visible_type(nb::handle tensor) const override;
   std::optional<nb::object> get_attribute(nb::handle tensor, nb::handle name) override;
   void set_attribute(nb::handle tensor, nb::handle name, nb::handle value) override;
@@ -30,16 +31,23 @@ class Tracer : public interpreter::TensorTracer {
     kPure,
     kQuery,
     kDefer,
+    kWrapper,
     kEager,
     kEagerSeeding,
+    kReadSetting,
+    kWriteSetting,
     kInferenceFlag,
+    kCheckpointFlag,
+    kExpose,
     kRefuse
   };
 
   Policy policy_of(nb::handle callable);
+  nb::object call_with_policy(Policy policy, nb::handle callable, nb::handle args, nb::handle kwargs);
   nb::object call_on_proxies(Policy policy, nb::handle callable, nb::handle args, nb::handle kwargs);
 
   Segmenter& segmenter_;
+  int checkpoints_ = 0;
   std::unordered_map<PyObject*, std::pair<nb::object, Policy>> policies_;
 };
 

@@ -26,8 +26,7 @@ void bind_results(Builder& b, const Executor& executor, const Op& op, const Valu
 }
 
 void claim(Builder& b, const OpRef& op, const Executors& executors, const ValueSet& active) {
-  b.line = op->line;
-  b.no_grad = op->no_grad;
+  b.at(*op);
   for (const Executor& executor : executors) {
     if (op->results.empty()) break;
     if (executor.fuses == op->result().device().kind && fuses_entirely(*op)) return b.append(op);

@@ -86,6 +86,10 @@ nb::object Interpreter::call(nb::handle bound, Arguments arguments) {
 }
 
 nb::object Interpreter::call_for_tracer(CallKind kind, nb::handle callable, Arguments arguments) {
+  if (kind == CallKind::kWrapper) {
+    function_field(callable, "__code__"_id);
+    return call(get_attribute(callable, "__wrapped__"_id), std::move(arguments));
+  }
   ledger.pin(callable);
   if (kind == CallKind::kDeferred) return defer(callable, std::move(arguments));
   if (!arguments.has_keywords()) arguments.keywords.reset();

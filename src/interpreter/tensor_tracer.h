@@ -15,6 +15,7 @@ enum class CallKind : uint8_t {
   kPure,      // Runs natively. Its result depends on its arguments alone.
   kQuery,     // Runs natively and reads outside state: the prologue repeats the call and guards the result.
   kDeferred,  // Does not run while tracing and gives None. The epilogue makes the call.
+  kWrapper,   // Adds nothing that matters here to its `__wrapped__`, which is called in its place.
 };
 
 struct TensorGuard {

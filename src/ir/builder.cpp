@@ -8,7 +8,7 @@
 namespace fulmen {
 
 Op Builder::draft(const OpInfo& info, Args args) const {
-  return {.info = &info, .args = std::move(args), .line = line, .no_grad = no_grad};
+  return {.info = &info, .args = std::move(args), .line = line, .no_grad = no_grad, .checkpoint = checkpoint};
 }
 
 Values Builder::emit(const OpInfo& info, Args args) {
@@ -39,10 +39,11 @@ std::vector<OpRef> Builder::collect(const std::function<void()>& build) {
 
 Value Builder::new_value(TensorType type) { return {cat("t", (*trace_.next_name)++), std::move(type)}; }
 
-Builder& Rewriter::at(const Op& op) {
-  builder_.line = op.line;
-  builder_.no_grad = op.no_grad;
-  return builder_;
+Builder& Builder::at(const Op& op) {
+  line = op.line;
+  no_grad = op.no_grad;
+  checkpoint = op.checkpoint;
+  return *this;
 }
 
 const Value& Rewriter::lookup(const Value& value) const {

@@ -13,6 +13,9 @@ class Builder {
   Values emit(const OpInfo& info, Args args);
   Value emit_one(const OpInfo& info, Args args) { return emit(info, std::move(args))[0]; }
 
+  // Takes on the line, gradient mode and region of the op being replaced.
+  Builder& at(const Op& op);
+
   // An op with the current line and gradient mode, still to be given results and appended.
   Op draft(const OpInfo& info, Args args) const;
   void append(OpRef op) { scope_->push_back(std::move(op)); }
@@ -28,6 +31,7 @@ class Builder {
 
   SourceLine line;
   bool no_grad = false;
+  int checkpoint = 0;
   DType default_dtype = DType::kF32;
 
  private:
@@ -40,8 +44,7 @@ class Rewriter {
  public:
   explicit Rewriter(const Trace& source) : trace_(source.without_ops()), builder_(trace_) {}
 
-  // The builder, set to the line and gradient mode of the op being replaced.
-  Builder& at(const Op& op);
+  Builder& at(const Op& op) { return builder_.at(op); }
 
   // What stands for `value` in the new trace.
   const Value& lookup(const Value& value) const;

@@ -69,6 +69,7 @@ struct Op {
   std::vector<OpRef> body;  // Computes the very same result values from the arguments.
   SourceLine line;
   bool no_grad = false;  // Recorded while gradients were off.
+  int checkpoint = 0;    // Numbers the checkpointed region that it is in, which backward recomputes.
 
   // Where each result sits among the flattened returns of `info->target`. Empty if all of them are tensors.
   std::vector<int> result_positions;

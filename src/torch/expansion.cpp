@@ -18,6 +18,7 @@ class Expansion : public Recorder {
  public:
   Expansion(Builder& outer, Trace& scratch) : Recorder(scratch), outer_(outer), scratch_(scratch) {
     builder().line = outer.line;
+    builder().checkpoint = outer.checkpoint;
   }
 
   nb::object proxy(const Value& value, bool requires_grad = false) {

@@ -55,6 +55,8 @@ nb::object Recorder::record(nb::handle function, nb::handle args, nb::handle kwa
   builder_.default_dtype = dtype_from(modes.default_dtype).value_or(DType::kF32);
   is_autocast_live_ = modes.has_autocast();
   tracks_gradients_ = !with_autograd;
+  depth_ = 0;
+  just_made_ = {};
   is_declined_ = saw_mutation_ = saw_randomness_ = false;
   nb::object result;
   std::vector<OpRef> ops;
@@ -95,17 +97,13 @@ nb::object Recorder::record_op(nb::handle overload, nb::handle python_args, nb::
   saw_randomness_ |= op.may_be_random;
   require(!op.must_run_eagerly);
   builder_.no_grad = tracks_gradients_ && !is_true(is_grad_enabled());
-  if (op.target == "aten::lift_fresh") {
-    nb::object tensor = python_args[0];
-    if (is_proxy(tensor)) return tensor;
-    ++escapes_;
-    Value source = literal(tensor);
-    Value fresh;
-    commit([&] { fresh = ops::copy(builder_, source, source.strides()); });
-    return make_proxy(fresh);
-  }
+  if (op.target == "aten::lift_fresh") return record_literal(python_args[0]);
 
   Args args = args_from(python_args, kwargs, [&](nb::handle tensor) { return value_of(tensor); });
+  // PyTorch detaches what a factory has just made, only to get a tensor object of its own.
+  if (op.target == "aten::detach" && args[0] == Arg(just_made_) && !requires_grad(python_args[0])) {
+    return make_proxy(just_made_);
+  }
   if (op.changes_metadata) return record_metadata_change(op, args, python_args[0]);
   if (std::optional<Values> results = try_known(op.known, args)) {
     nb::list proxies;
@@ -121,13 +119,42 @@ nb::object Recorder::record_op(nb::handle overload, nb::handle python_args, nb::
   return record_composite(op, args, [&] { return record_in_place(op, args, python_args, kwargs); });
 }
 
+nb::object Recorder::record_literal(nb::handle tensor) {
+  if (is_proxy(tensor)) return nb::borrow(tensor);
+  require(is_true(api("is_plain_tensor")(tensor)));
+  TensorType type = type_of(tensor);
+  Value fresh;
+  commit([&] {
+    if (type.rank() == 0 && is_basic(type.dtype)) {
+      Arg number = args_from(nb::make_tuple(tensor.attr("item")()), nb::dict(), {})[0];
+      fresh = ops::full(builder_, {}, number, type.dtype, type.device);
+    } else {
+      ++escapes_;
+      fresh = ops::copy(builder_, literal(tensor), type.strides);
+    }
+  });
+  return make_proxy(fresh);
+}
+
+// Eager lets a CPU tensor with no dimensions join GPU tensors. If it is a constant, it is made on the GPU instead.
+Args Recorder::with_constants_moved(const Args& args) {
+  Values operands = args.tensors();
+  auto on_gpu = std::ranges::find_if(operands, [](const Value& value) { return value.device().is_cuda(); });
+  if (on_gpu == operands.end() || constants_.empty()) return args;
+  return args.with_tensors([&](const Value& value) {
+    auto constant = constants_.find(value);
+    if (constant == constants_.end()) return value;
+    return ops::full(builder_, {}, constant->second, value.dtype(), on_gpu->device());
+  });
+}
+
 std::optional<Values> Recorder::try_known(const OpInfo* known, const Args& args) {
   auto is_basic_tensor = [](const Value& value) { return is_basic(value.dtype()); };
   if (known == nullptr || !std::ranges::all_of(args.tensors(), is_basic_tensor)) return std::nullopt;
   Values results;
   std::vector<OpRef> ops;
   try {
-    ops = builder_.collect([&] { results = builder_.emit(*known, args); });
+    ops = builder_.collect([&] { results = builder_.emit(*known, with_constants_moved(args)); });
   } catch (const Declined&) {
     return std::nullopt;
   } catch (const std::bad_variant_access&) {  // An argument of a kind that the rule does not take.
@@ -168,7 +195,9 @@ nb::object Recorder::record_composite(const Operator& op, const Args& args,
 nb::object Recorder::record_decomposition(const Operator& op, nb::handle args, nb::handle kwargs) {
   bool outer = is_autocast_live_;
   is_autocast_live_ = outer && !is_true(op.facts.attr("has_autocast_rule")(args));
+  ++depth_;
   nb::object result = mode_.attr("decompose")(op.decomposition, args, kwargs, is_autocast_live_);
+  --depth_;
   is_autocast_live_ = outer;
   return result;
 }
@@ -199,6 +228,7 @@ nb::object Recorder::record_metadata_change(const Operator& op, const Args& args
   if (op.target == "aten::detach_" && !requires_grad(proxy)) return nb::borrow(proxy);
   const OpInfo* known = op.target == "aten::as_strided_" ? &kSameElements : op.known_out_of_place;
   std::optional<Values> view = allow_rebinding(proxy) ? try_known(known, args) : std::nullopt;
+  require(view || depth_ == 0);  // A composite may do as it likes with its temporaries, when run for real.
   if (!view) throw Unsupported(cat(op.composite->name, " changes a tensor's shape, memory or history in place"));
   ++escapes_;
   const Value& value = proxies_.at(proxy.ptr()).value = view->front();
@@ -250,6 +280,10 @@ void Recorder::follow(const OpRef& op) {
   if (op->is(prims::kWrite)) return follow_write(*op);
   for (const OpRef& inner : op->body) follow(inner);
   if (op->body.empty()) aliases_.add(op);
+  if (op->is(prims::kFull) && op->result().rank() == 0 && !op->result().device().is_cuda()) {
+    constants_[op->result()] = op->args[1];
+  }
+  if (op->results.size() == 1 && !aliases_.view_op(op->result())) just_made_ = op->result();
   computed_.insert(op->results.begin(), op->results.end());
   if (!tracks_gradients_ || (!op->body.empty() && !op->info->derivative)) return;
   for (const Value& result : op->results) active_.erase(result);  // A rule overrides the body.
@@ -262,6 +296,7 @@ void Recorder::follow_write(const Op& write) {
   const Value& target = write.args[0].tensor();
   Value root = aliases_.root(target);
   bool is_tracked = !write.no_grad && (active_.contains(target) || active_.contains(write.args[1].tensor()));
+  constants_.erase(root);
   require(is_dense(root.type()));
   for (const OpRef& view : aliases_.path(target)) {
     require(view->is(Family::kView) && !view->is(prims::kExpand));
@@ -306,6 +341,7 @@ void Recorder::set_requires_grad(nb::handle proxy, bool requires_grad) {
 void Recorder::start_afresh() {
   aliases_ = {};
   computed_.clear();
+  constants_.clear();
 }
 
 }  // namespace fulmen::torch

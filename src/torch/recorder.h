@@ -64,6 +64,8 @@ class Recorder {
   };
 
   nb::object record_op(nb::handle overload, nb::handle args, nb::handle kwargs);
+  nb::object record_literal(nb::handle tensor);
+  Args with_constants_moved(const Args& args);
   std::optional<Values> try_known(const OpInfo* known, const Args& args);
   nb::object record_composite(const Operator& op, const Args& args, const std::function<nb::object()>& record_body);
   nb::object record_decomposition(const Operator& op, nb::handle args, nb::handle kwargs);
@@ -80,9 +82,12 @@ class Recorder {
   nb::object mode_;
   std::unordered_map<PyObject*, Proxy> proxies_;
   ValueSet computed_;
+  ValueMap<Arg> constants_;  // The CPU tensors that are known to hold one number.
+  Value just_made_;          // The last root made by the call being recorded.
   const Op* reused_ = nullptr;
   bool tracks_gradients_ = true;
   bool is_autocast_live_ = false;
+  int depth_ = 0;    // Of decompositions.
   int escapes_ = 0;  // Counts what a composite's body may not do: use a literal, or rebind a proxy.
 
   // Both outlast C++ code of PyTorch that swallows exceptions.

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/min_cut.h"
+#include "ir/builder.h"
 #include "transforms/aliases.h"
 #include "transforms/cse.h"
 #include "transforms/dce.h"
@@ -18,10 +19,32 @@ constexpr size_t kMostLargeReads = 4;
 
 int64_t bytes(const Value& value) { return value.numel().range().high * item_size(value.dtype()); }
 
+// The values that one checkpointed region computes for the rest of the trace.
+ValueSet region_results(const Trace& forward) {
+  Aliases aliases(forward);
+  ValueMap<const Op*> made_by = producers(forward);
+  ValueSet results;
+  for (const OpRef& op : forward.ops) {
+    for (const Value& operand : op->args.tensors()) {
+      auto maker = made_by.find(aliases.root(operand));
+      if (maker == made_by.end() || maker->second->checkpoint == 0) continue;
+      if (maker->second->checkpoint != op->checkpoint) results.insert(maker->first);
+    }
+  }
+  return results;
+}
+
 ValueSet recomputable_values(const Trace& forward) {
+  ValueSet boundary = region_results(forward);
   ValueSet cheap;
   ValueMap<Values> reads;
   for (const OpRef& op : forward.ops) {
+    if (op->checkpoint != 0) {
+      for (const Value& result : op->results) {
+        if (!op->is_effectful() && !boundary.contains(result)) cheap.insert(result);
+      }
+      continue;
+    }
     if (!op->is(Family::kElementwise) && !op->is(Family::kMovement) && !is_view(*op)) continue;
     Values sources;
     for (const Value& operand : op->args.tensors()) {
@@ -30,7 +53,7 @@ ValueSet recomputable_values(const Trace& forward) {
         if (is_large && std::ranges::count(sources, source) == 0) sources.push_back(source);
       }
     }
-    if (sources.size() > kMostLargeReads) continue;
+    if (sources.size() > kMostLargeReads && !is_view(*op)) continue;
     cheap.insert(op->result());
     reads[op->result()] = std::move(sources);
   }
@@ -100,9 +123,13 @@ Trace close_backward(const JointTrace& joint, const Values& saved) {
   for (const OpRef& op : joint.forward.ops) {
     for (const Value& result : op->results) forward_ops[result] = op;
   }
+  Builder b(closed);
   auto append = [&](const OpRef& op) {
-    closed.ops.push_back(op);
-    available.insert(op->results.begin(), op->results.end());
+    Op again = *op;
+    for (Value& result : again.results) {
+      if (!available.insert(result).second) result = b.new_value(result.type());  // Saved, unlike its siblings.
+    }
+    b.append(std::move(again));
   };
   auto recompute = [&](Values pending) {
     while (!pending.empty()) {

@@ -13,7 +13,14 @@ from fulmen._errors import raise_capture_error, warn_of_fallback
 from fulmen._pytorch.autograd_node import apply_graph
 from fulmen._pytorch.formulas import vjp
 from fulmen._pytorch.inference import infer
-from fulmen._pytorch.modes import autocast_dtype, set_modes, unusual_modes, using_device, using_modes
+from fulmen._pytorch.modes import (
+    autocast_dtype,
+    autocast_settings_kept,
+    set_modes,
+    unusual_modes,
+    using_device,
+    using_modes,
+)
 from fulmen._pytorch.operators import describe_operator, primitive, resolve
 from fulmen._pytorch.outcomes import TENSOR_PLACEHOLDER, describe_outcome, outcome_obstacle
 from fulmen._pytorch.policy import METADATA_ATTRIBUTES, VIEW_ATTRIBUTES, classify, is_constant, name_of
@@ -30,6 +37,7 @@ from fulmen._pytorch.private import (
     set_grad_enabled,
 )
 from fulmen._pytorch.proxies import RecordingMode, make_proxy, restride_proxy, set_proxy_requires_grad
+from fulmen._pytorch.settings import read_settings, same_for_kernels, using_settings, write_settings
 from fulmen._pytorch.snapshots import snapshot_generators, snapshot_tensors
 from fulmen._pytorch.tensors import address_of, describe_tensor, is_plain_tensor, restride, spell, tensor_obstacle
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from fulmen._pytorch import private, settings, user_autograd
 from fulmen._pytorch.private import C, TensorBase, set_grad_enabled
 
 
@@ -38,6 +39,22 @@ def _requires_grad_(tensor: torch.Tensor, requires_grad: bool = True) -> torch.T
     return tensor if tensor.requires_grad == requires_grad else change_requires_grad(tensor, requires_grad)
 
 
+def _call_scripted(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return private.source_function(function)(*args, **kwargs)
+
+
+def _guarding_settings(setter: Callable[..., Any]) -> Callable[..., Any]:
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        settings.read_settings()
+        return setter(*args, **kwargs)
+
+    return stand_in
+
+
+def _same(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor
+
+
 def _false(*args: object) -> bool:
     return False
 
@@ -51,6 +68,10 @@ def _still_nested() -> int:
 
 
 TABLE: dict[Any, Callable[..., Any]] = {
+    **user_autograd.LOOKASIDES,
+    **{setter: _guarding_settings(setter) for setter in settings.SETTERS},
+    C.ScriptFunction.__call__.__func__: _call_scripted,
+    C._functorch.unwrap_if_dead: _same,
     C._InferenceMode: _inference_mode,
     TensorBase.requires_grad_: _requires_grad_,
     # Tensors and modes with a __torch_function__ of their own are never traced.

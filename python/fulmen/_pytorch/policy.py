@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fulmen._pytorch import lookasides, private
+from fulmen._pytorch import lookasides, private, settings, user_autograd
 from fulmen._pytorch.private import C, TensorBase
 
 
@@ -18,10 +18,15 @@ class Policy(enum.IntEnum):
     PURE = 2  # Called as it is. The thread's modes count as arguments, since each call is guarded on them.
     QUERY = 3  # Called again, and guarded, by the prologue.
     DEFER = 4  # Called by the epilogue.
-    EAGER = 5  # Called on real tensors between two segments, with a guard on the result.
-    EAGER_SEEDING = 6  # The same, and it changes a generator.
-    INFERENCE_FLAG = 7  # Reads the tracer's inference mode, and sets it if given an argument.
-    REFUSE = 8
+    WRAPPER = 5  # Its `__wrapped__` is called in its place.
+    EAGER = 6  # Called on real tensors between two segments, with a guard on the result.
+    EAGER_SEEDING = 7  # The same, and it changes a generator.
+    READ_SETTING = 8  # QUERY, until the trace has written a setting.
+    WRITE_SETTING = 9
+    INFERENCE_FLAG = 10  # Gives the tracer's flag, and sets it if given an argument.
+    CHECKPOINT_FLAG = 11  # Likewise.
+    EXPOSE = 12  # Ends the segment that computes its argument.
+    REFUSE = 13
 
 
 METADATA_ATTRIBUTES = frozenset(
@@ -32,6 +37,7 @@ VIEW_ATTRIBUTES = frozenset({"T", "H", "mT", "mH", "real", "imag", "data"})
 
 _CONSTANT_TYPES = (
     numbers.Number | str | bytes | range | types.NoneType | types.EllipsisType | types.NotImplementedType,
+    torch.autograd.function.FunctionMeta,
     torch.dtype | torch.device | torch.layout | torch.memory_format | torch.Generator,
 )
 
@@ -62,15 +68,14 @@ _NAMES = {
         torch.cuda: "synchronize",
     },
     Policy.EAGER_SEEDING: {
-        torch: "manual_seed get_rng_state set_rng_state",
+        torch.random: "manual_seed get_rng_state set_rng_state",
         torch.cuda: "manual_seed manual_seed_all get_rng_state set_rng_state",
         torch.Generator: "manual_seed get_state set_state",
     },
     Policy.RECORD: {torch: "Tensor LongTensor FloatTensor BoolTensor IntTensor DoubleTensor"},
     Policy.REFUSE: {
-        torch.Tensor: "backward register_hook register_post_accumulate_grad_hook storage share_memory_ __array__",
-        TensorBase: "retain_grad untyped_storage numpy as_subclass apply_ map_ map2_ _make_subclass "
-        "_make_wrapper_subclass",
+        torch.Tensor: "backward register_post_accumulate_grad_hook storage share_memory_ __array__",
+        TensorBase: "untyped_storage numpy as_subclass apply_ map_ map2_ _make_subclass _make_wrapper_subclass",
         torch: "from_numpy frombuffer from_file",
         torch.autograd: "grad backward",
     },
@@ -91,20 +96,30 @@ def _table() -> dict[int, tuple[Any, Policy]]:
     policies += [(member, Policy.RECORD) for member in vars(TensorBase).values() if callable(member)]
     getters = (name for name in dir(C) if name.startswith("_get_") and name.endswith(("_enabled", "_tf32")))
     policies += [(getattr(C, name), Policy.QUERY) for name in getters]
+    policies += [(getter, Policy.READ_SETTING) for getter in (*settings.GETTERS, settings.read_settings)]
+    policies += [(setter, Policy.WRITE_SETTING) for setter in settings.SETTERS]
     for policy, owners in _NAMES.items():
         for owner, listed in owners.items():
             policies += [(vars(owner)[name], policy) for name in listed.split() if name in vars(owner)]
-    policies += [(lookasides.change_requires_grad, Policy.EAGER)]
-    policies += [(f, Policy.INFERENCE_FLAG) for f in (torch.is_inference_mode_enabled, lookasides.swap_inference_mode)]
-    return {id(member): (member, policy) for member, policy in policies if member not in lookasides.TABLE}
+    policies += [
+        (torch.is_inference_mode_enabled, Policy.INFERENCE_FLAG),
+        (lookasides.swap_inference_mode, Policy.INFERENCE_FLAG),
+        (lookasides.change_requires_grad, Policy.EAGER),
+        (user_autograd.swap_checkpointing, Policy.CHECKPOINT_FLAG),
+        (user_autograd.attach_backward, Policy.EAGER),
+        (user_autograd.expose, Policy.EXPOSE),
+        (user_autograd.HookHandle.attach, Policy.DEFER),
+    ]
+    return {id(member): (member, policy) for member, policy in policies}
 
 
 def classify(callable_: Any) -> Policy:
     if entry := _table().get(id(callable_)):
         return entry[1]
-    return (
-        Policy.RECORD if issubclass(type(callable_), private.OpOverload | private.OpOverloadPacket) else Policy.UNKNOWN
-    )
+    kind = type(callable_)
+    if kind is types.FunctionType and private.is_dynamo_wrapper(callable_):
+        return Policy.WRAPPER
+    return Policy.RECORD if issubclass(kind, private.OpOverload | private.OpOverloadPacket) else Policy.UNKNOWN
 
 
 def is_constant(leaf: object) -> bool:

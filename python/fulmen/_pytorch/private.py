@@ -57,6 +57,12 @@ FunctionBase = C._FunctionBase
 # The namespaces of functions that do nothing but call operators.
 operator_namespaces = (C._VariableFunctions, C._nn, C._linalg, C._fft, C._special)
 
+_DYNAMO_WRAPPERS = {
+    "_disable_dynamo.<locals>.inner",
+    "DisableContext.__call__.<locals>._fn",
+    "_TorchDynamoContext.__call__.<locals>.compile_wrapper",
+}
+
 
 def key_set(*keys: Any) -> Any:
     return functools.reduce(operator.or_, map(C.DispatchKeySet, keys))
@@ -94,6 +100,17 @@ def new_fake_mode() -> Any:
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     return FakeTensorMode(allow_fallback_kernels=False)
+
+
+def is_dynamo_wrapper(function: Any) -> bool:
+    """Whether all that a function does is to turn torch.compile on or off around its `__wrapped__`."""
+    code = function.__code__
+    return code.co_qualname in _DYNAMO_WRAPPERS and "__wrapped__" in vars(function)
+
+
+def source_function(script_function: Any) -> Any:
+    """The Python function that `torch.jit.script` was given."""
+    return script_function._torchdynamo_inline
 
 
 def library_folders() -> list[str]:

@@ -68,6 +68,30 @@ void linear_derivative(Backward& d) {
   d.give(d[2], [&] { return g; });
 }
 
+// A convolution whose windows tile the image is a matrix product, which runs several times faster than cuDNN does on
+// so few channels. In float32 the two follow different TF32 settings, so only half types are rewritten.
+// (input, weight, bias, stride, padding, dilation, transposed, output_padding, groups)
+Value patch_convolution(Builder& b, const Args& args) {
+  const Value& x = args[0].tensor();
+  const Value& weight = args[1].tensor();
+  require(x.rank() == 4 && weight.rank() == 4 && is_half(x.dtype()) && is_contiguous(x.type()) &&
+          is_contiguous(weight.type()));
+  require(suggested_strides(x.type(), x.sizes()) == contiguous_strides(x.sizes()));
+  Shape window = {weight.size(2), weight.size(3)};
+  require(args[3].shape() == window && product(window) > 1 && args[4].shape() == Shape{0, 0} &&
+          args[5].shape() == Shape{1, 1});
+  require(args[6] == Arg(false) && args[8] == Arg(1) && x.size(1) == weight.size(1));
+  Expr rows = floor_div(x.size(2), window[0]);
+  Expr columns = floor_div(x.size(3), window[1]);
+  Expr patch = x.size(1) * product(window);
+  require(rows * window[0] == x.size(2) && columns * window[1] == x.size(3));
+  Value tiles = reshape(b, x, {x.size(0), x.size(1), rows, window[0], columns, window[1]});
+  Value patches = reshape(b, permute(b, tiles, {0, 2, 4, 1, 3, 5}), {x.size(0), rows, columns, patch});
+  Value mixed = b.emit_one(aten("linear"), {patches, reshape(b, weight, {weight.size(0), patch}), args[2]});
+  Value result = permute(b, mixed, {0, 3, 1, 2});
+  return with_strides(b, result, contiguous_strides(result.sizes()));
+}
+
 }  // namespace
 
 void define_matmuls(Registry& r) {
@@ -78,6 +102,7 @@ void define_matmuls(Registry& r) {
     };
     r.library(rank == 2 ? "mm" : "bmm", shape, [](Backward& d) { give_factors(d, d[0].tensor(), d[1].tensor()); });
   }
+  r.computed("convolution", patch_convolution);
   r.library("addmm", addmm_type, addmm_derivative);
   r.library("linear", linear_type, linear_derivative);
 }

@@ -1,0 +1,142 @@
+"""Custom autograd functions, tensor hooks and checkpoints inside compiled code.
+
+The interpreter runs these stand-ins. A user's backward or hook is not traced: PyTorch calls it, as in eager.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd.function import FunctionCtx
+from torch.utils import checkpoint
+
+from fulmen._pytorch import private
+
+
+def swap_checkpointing(enabled: bool) -> bool:
+    """Stands for the tracer's own flag, and is never run."""
+    raise NotImplementedError
+
+
+def expose(tensor: torch.Tensor) -> None:
+    """Stands for a request to the tracer, and is never run."""
+    raise NotImplementedError
+
+
+class _Context(FunctionCtx):
+    """Collects what `forward` puts on its `ctx`."""
+
+    __slots__ = ("needs_input_grad",)
+    needs_input_grad: tuple[bool, ...]
+
+
+# Not an argument of `apply`, since the user's backward returns one gradient for each of those.
+_handover = threading.local()
+
+
+def _replay_forward(ctx: Any, *args: Any) -> Any:
+    function, state, result = vars(_handover).pop("value")
+    ctx.users_function = function
+    for name, value in state.items():
+        setattr(ctx, name, value)
+    return result
+
+
+def _call_backward(ctx: Any, *grads: Any) -> Any:
+    function = ctx.users_function
+    return (function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp)(ctx, *grads)
+
+
+_nodes: weakref.WeakKeyDictionary[type, Any] = weakref.WeakKeyDictionary()
+
+
+def attach_backward(function: type, args: tuple[Any, ...], state: dict[str, Any], result: Any) -> Any:
+    """Gives a result that is already computed the history that `function.apply(*args)` would."""
+    if function not in _nodes:
+        methods = {"forward": staticmethod(_replay_forward), "backward": staticmethod(_call_backward)}
+        _nodes[function] = type(function.__name__, (torch.autograd.Function,), methods)
+    _handover.value = function, state, result
+    return _nodes[function].apply(*args)
+
+
+def _apply(function: Any, /, *args: Any) -> Any:
+    ctx = _Context()
+    tensors = tuple(arg if isinstance(arg, torch.Tensor) else None for arg in args)
+    ctx.needs_input_grad = tuple(tensor is not None and tensor.requires_grad for tensor in tensors)
+    with torch.no_grad():
+        if function.setup_context is torch.autograd.Function.setup_context:
+            result = function.forward(ctx, *args)
+        else:
+            result = function.forward(*args)
+            function.setup_context(ctx, args, result)
+    if not torch.is_grad_enabled() or not any(ctx.needs_input_grad):
+        return result
+    return attach_backward(function, tensors, dict(vars(ctx)), result)
+
+
+class HookHandle:
+    """Registers a hook from the epilogue, where the hook and the tensor are real."""
+
+    __slots__ = ("handle", "hook", "tensor")
+
+    def __init__(self, tensor: torch.Tensor, hook: Callable[..., Any] | None) -> None:
+        expose(tensor)
+        self.tensor: torch.Tensor | None = tensor
+        self.hook = hook
+        self.handle: Any = None
+
+    def attach(self) -> None:
+        tensor, self.tensor = self.tensor, None
+        if tensor is not None:
+            self.handle = tensor.retain_grad() if self.hook is None else tensor.register_hook(self.hook)
+
+    def remove(self) -> None:
+        self.tensor = None
+        if self.handle is not None:
+            self.handle.remove()
+
+
+def _register_hook(tensor: torch.Tensor, hook: Callable[..., Any] | None) -> HookHandle:
+    if not tensor.requires_grad:
+        raise RuntimeError("cannot register a hook on a tensor that doesn't require gradient")
+    handle = HookHandle(tensor, hook)
+    handle.attach()
+    return handle
+
+
+def _retain_grad(tensor: torch.Tensor) -> None:
+    _register_hook(tensor, None)
+
+
+def _checkpoint(
+    function: Callable[..., Any],
+    *args: Any,
+    use_reentrant: bool | None = None,
+    context_fn: object = None,
+    determinism_check: object = None,
+    debug: object = None,
+    early_stop: object = None,
+    preserve_rng_state: object = None,
+    **kwargs: Any,
+) -> Any:
+    is_reentrant = use_reentrant is not False
+    if is_reentrant and kwargs:
+        raise ValueError("Unexpected keyword arguments: " + ",".join(kwargs))
+    # The reentrant kind has a backward pass only if one of its own arguments needs it.
+    tracked = not is_reentrant or any(isinstance(arg, torch.Tensor) and arg.requires_grad for arg in args)
+    outer = swap_checkpointing(True)
+    try:
+        with torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
+            return function(*args, **kwargs)
+    finally:
+        swap_checkpointing(outer)
+
+
+LOOKASIDES: dict[Any, Callable[..., Any]] = {
+    vars(private.FunctionBase)["apply"]: _apply,
+    torch.Tensor.register_hook: _register_hook,
+    private.TensorBase.retain_grad: _retain_grad,
+    checkpoint.checkpoint: _checkpoint,
+}

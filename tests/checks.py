@@ -1,0 +1,84 @@
+"""Comparisons of compiled code with eager."""
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import fulmen
+from fulmen.examine import get_fusions
+
+TOLERANCES = {
+    torch.float64: {"rtol": 1e-9, "atol": 1e-9},
+    torch.float32: {"rtol": 1e-4, "atol": 1e-4},
+    torch.float16: {"rtol": 4e-3, "atol": 4e-3},
+    torch.bfloat16: {"rtol": 3e-2, "atol": 3e-2},
+}
+
+
+def strict(fn, **options):
+    return fulmen.jit(fn, fullgraph=True, **options)
+
+
+def names(trace):
+    return [symbol.sym.name for symbol in trace.bound_symbols]
+
+
+def kernel_count(compiled):
+    return len(get_fusions(fulmen.last_traces(compiled)[-1]))
+
+
+def library_calls(trace):
+    """What a trace leaves to PyTorch."""
+    return [s.sym.name for s in trace.bound_symbols if not s.sym.is_fusion and not s.sym.is_prim]
+
+
+def layout(tensor):
+    return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1 and tensor.numel()]
+
+
+def assert_same(got, want, strides=True, dtype=None):
+    """`dtype` chooses the tolerance, where results were computed in less precision than their own."""
+    for a, b in zip(tree_leaves(got), tree_leaves(want), strict=True):
+        if not isinstance(b, torch.Tensor):
+            assert a == b
+            continue
+        tolerance = TOLERANCES.get(dtype or b.dtype, {}) if b.is_floating_point() else {}
+        torch.testing.assert_close(a, b, equal_nan=True, **tolerance)
+        assert a.requires_grad == b.requires_grad
+        assert not strides or layout(a) == layout(b)
+
+
+def duplicate(tree):
+    def copy(tensor):
+        storage = tensor.untyped_storage().clone()
+        twin = tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+        return twin.requires_grad_(tensor.requires_grad)
+
+    return tree_map_only(torch.Tensor, copy, tree)
+
+
+def gradients(outputs, inputs):
+    """For random cotangents, the same on every call."""
+    outputs = [out for out in tree_leaves(outputs) if isinstance(out, torch.Tensor) and out.requires_grad]
+    inputs = [x for x in tree_leaves(inputs) if isinstance(x, torch.Tensor) and x.requires_grad]
+    if not outputs or not inputs:
+        return []
+    generator = torch.Generator().manual_seed(1)
+    cotangents = [torch.randn(out.shape, generator=generator).to(out) for out in outputs]
+    return torch.autograd.grad(outputs, inputs, cotangents, allow_unused=True)
+
+
+def check(fn, *args, kernels=None, **options):
+    """Compares results, final inputs and gradients with eager's, on a cold call and a warm one."""
+    compiled = strict(fn, **options)
+    for _ in range(2):
+        mine, theirs = duplicate(args), duplicate(args)
+        torch.manual_seed(2)
+        got = compiled(*mine)
+        torch.manual_seed(2)
+        want = fn(*theirs)
+        assert_same(got, want)
+        assert_same(mine, theirs)
+        assert_same(gradients(got, mine), gradients(want, theirs), strides=False)
+    assert (fulmen.cache_misses(compiled), fulmen.cache_hits(compiled)) == (1, 1)
+    assert kernels is None or kernel_count(compiled) == kernels
+    return compiled

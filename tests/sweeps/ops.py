@@ -1,0 +1,168 @@
+"""Compares every entry of PyTorch's OpInfo database with eager, forward and backward.
+
+python -m tests.sweeps.ops [--device cuda] [--samples N] [--workers N] [NAME ...]
+"""
+
+import argparse
+import collections
+import os
+import random
+import sys
+import warnings
+
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import fulmen
+from tests.checks import duplicate, gradients, layout
+from tests.sweeps.parallel import run_jobs
+
+DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.bool)
+ENTRIES = {op.full_name: op for op in op_db}
+TOLERANCES = {torch.float32: 2e-4, torch.bfloat16: 3e-2, torch.float16: 4e-3}
+
+
+def is_dense(x):
+    return isinstance(x, torch.Tensor) and x.layout == torch.strided
+
+
+def call_of(op):
+    """The entry's function. PyTorch's wrapper, which reseeds through its own test helpers, becomes a plain call."""
+    from torch.testing._internal import common_methods_invocations as module
+
+    module.wrapper_set_seed = lambda function, *args, **kwargs: function(*args, **kwargs)
+    return op.op
+
+
+def evaluate(fn, arguments, with_backward):
+    args, kwargs = arguments
+    torch.manual_seed(0)
+    results = fn(*args, **kwargs)
+    if not with_backward:
+        return results, []
+    try:
+        return results, gradients([out for out in tree_leaves(results) if is_dense(out)], arguments)
+    except RuntimeError:
+        return results, ["backward raised"]
+
+
+def distance(a, b):
+    wide = torch.cdouble if a.is_complex() else torch.double
+    a, b = a.detach().to(wide), b.detach().to(wide)
+    gaps = torch.where((a == b) | (a.isnan() & b.isnan()), 0, (a - b).abs()).nan_to_num(torch.inf, torch.inf)
+    return gaps.max().item() / (1 + b.abs().nan_to_num(0, 0, 0).max().item()) if gaps.numel() else 0
+
+
+def difference(got, want, precise, dtype, compares_values, compares_layout):
+    """Rounding may put a result far from eager's, but then no further than eager's from the `precise` one."""
+    got, want = tree_leaves(got), tree_leaves(want)
+    if len(got) != len(want):
+        return f"{len(got)} results, not {len(want)}"
+    for index, (a, b) in enumerate(zip(got, want, strict=True)):
+        if not isinstance(a, torch.Tensor) or not isinstance(b, torch.Tensor):
+            if repr(a) != repr(b):
+                return f"result {index} is {a!r}, not {b!r}"
+            continue
+        kinds = [(x.dtype, x.shape, x.device, x.layout, x.requires_grad) for x in (a, b)]
+        if kinds[0] != kinds[1]:
+            return f"result {index} is {kinds[0]}, not {kinds[1]}"
+        if compares_layout and is_dense(b) and layout(a) != layout(b):
+            return f"result {index} of shape {list(b.shape)} has strides {a.stride()}, not {b.stride()}"
+        a, b = a.to_dense(), b.to_dense()
+        if not compares_values or torch.equal(a, b):
+            continue
+        tolerance = max(TOLERANCES.get(dtype, 2e-4), TOLERANCES.get(b.dtype, 0))
+        if not b.is_floating_point() and not b.is_complex():
+            return f"result {index} has other values"
+        if distance(a, b) > tolerance:
+            exact = precise(index)
+            if exact is None or distance(a, exact) > tolerance + distance(b, exact):
+                return f"result {index} is off by {distance(a, b):.2g}"
+    return None
+
+
+def check_sample(op, sample, dtype, with_backward):
+    """None if it agrees with eager, and otherwise a verdict and its reason."""
+    fn, arguments = call_of(op), ((sample.input, *sample.args), sample.kwargs)
+
+    def copied():
+        return tree_map_only(torch.Tensor, lambda x: duplicate(x.resolve_conj()) if is_dense(x) else x, arguments)
+
+    def in_float64(part):
+        def pick(index):
+            wide = tree_map_only(torch.Tensor, lambda x: x.double() if x.dtype == dtype else x, copied())
+            try:
+                return tree_leaves(evaluate(fn, wide, with_backward)[part])[index]
+            except RuntimeError:
+                return None
+
+        return pick
+
+    try:
+        want = evaluate(fn, copied(), with_backward)
+    except Exception:
+        return None
+    compiled = fulmen.jit(fn, fullgraph=True)
+    for _ in range(2):
+        try:
+            got = evaluate(compiled, copied(), with_backward)
+        except fulmen.CaptureError as error:
+            return "fallback", str(error)
+        except Exception as error:
+            return "wrong", f"{type(error).__name__}: {error}"
+        is_defined = not op.has_nondeterministic_output and "empty" not in op.name
+        for part, name in enumerate(("forward", "backward")):
+            if problem := difference(got[part], want[part], in_float64(part), dtype, is_defined, part == 0):
+                return "wrong", f"{name}: {problem}"
+    return None
+
+
+def check_entry(name, dtype, device, most_samples):
+    """Gives the number of samples checked, and (verdict, reason) for those that are not simply right."""
+    warnings.simplefilter("ignore")
+    op = ENTRIES[name]
+    with_backward = op.supports_autograd and dtype.is_floating_point and dtype in op.supported_backward_dtypes(device)
+    torch.manual_seed(0)
+    samples = list(op.sample_inputs(device, dtype, requires_grad=with_backward))
+    if most_samples and len(samples) > most_samples:
+        samples = random.Random(f"{name}{dtype}").sample(samples, most_samples)
+    problems = []
+    for sample in samples:
+        if problem := check_sample(op, sample, dtype, with_backward):
+            problems.append((problem[0], f"{' '.join(problem[1].split())[:200]} | {sample.summary()[:300]}"))
+    return len(samples), problems
+
+
+def jobs_for(names, device, most_samples):
+    return [
+        (name, dtype, device, most_samples)
+        for name in names
+        for dtype in DTYPES
+        if dtype in ENTRIES[name].supported_dtypes(device)
+    ]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="entries to check (default: all)")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--samples", type=int, default=0, help="at most this many for each entry and dtype")
+    parser.add_argument("--workers", type=int, default=os.cpu_count())
+    options = parser.parse_args()
+    jobs = jobs_for(options.names or ENTRIES, options.device, options.samples)
+    verdicts, total = collections.defaultdict(set), 0
+    for (name, dtype, *_), result in run_jobs(check_entry, jobs, options.workers):
+        count, problems = result or (0, [("wrong", "the process died")])
+        total += count
+        verdicts[name].update(verdict for verdict, _ in problems)
+        for verdict, reason in dict(problems).items():
+            print(f"{verdict} {name} {dtype}: {reason}", flush=True)
+    wrong = sum("wrong" in found for found in verdicts.values())
+    whole = sum(not found for found in verdicts.values())
+    print(f"{len(verdicts)} entries, {total} samples: {whole} compile and agree, {wrong} wrong")
+    return int(wrong > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

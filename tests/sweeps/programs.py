@@ -1,0 +1,181 @@
+"""Generates random tensor programs and compares them with eager, forward and backward.
+
+python -m tests.sweeps.programs [--device cuda] [--first SEED] [--count N] [--workers N]
+"""
+
+import argparse
+import os
+import random
+import sys
+
+import torch
+
+import fulmen
+from tests.checks import assert_same, duplicate, gradients
+from tests.sweeps.parallel import run_jobs
+
+SIZES = (1, 2, 3, 4, 5, 7, 8, 16, 17, 33, 64)
+DTYPES = (torch.float64,) * 4 + (
+    torch.float32,
+    torch.bfloat16,
+    torch.float16,
+    torch.int64,
+    torch.int32,
+    torch.uint8,
+    torch.bool,
+)
+
+# Values start as small integers. These keep them exact in every dtype, or round once as eager does, so that
+# comparisons, ties and conversions cannot go either way. `a` and `b` are tensors, and `d` and `e` dimensions of `a`.
+EXACT = """
+{a} + {b}; {a} - {b}; {a} * {b}; -{a}; {a}.abs(); {a} * 2; 3 - {a}; {a} + 0.5; {a} // 2; {a} % 3; {a}.relu()
+torch.maximum({a}, {b}); {a}.clamp(-1, 2); {a} > {b}; {a} == 1; torch.where({a} > 0, {a}, {b}); {a} & {b}
+{a}.masked_fill({b} > 0, 1); {a}.to({dtype}); {a}.clone(); {a}.contiguous(); {a}.detach(); {a}.sign()
+{a}.transpose({d}, {e}); {a}.movedim({d}, 0); {a}.unsqueeze({d}); {a}.squeeze(); {a}.flatten({d}); {a}.reshape(-1)
+{a}.select({d}, {i}); {a}.narrow({d}, {i}, 1); {a}[..., {i}::2]; {a}[{i}:]; {a}.chunk(2, {d})[-1]; {a}.expand_as({b})
+{a}.unflatten({d}, (2, -1)); {a}.diagonal(0, {d}, {e}); {a}.flip({d}); {a}.tril(); {a}.roll(1, {d})
+torch.cat([{a}, {b}], {d}); torch.stack([{a}, {a} * 2], {d}); torch.nn.functional.pad({a}, (1, {i}))
+{a}.sum({d}); {a}.sum({d}, keepdim=True); {a}.sum(); {a}.amax({d}, keepdim=True); {a}.min({d})[0]; {a}.argmax({d})
+{a}.any({d}); {a}.cumsum({d}); {a}.gather({d}, {a}.argmin({d}, keepdim=True)); torch.zeros_like({a})
+{a}[torch.arange(2, device={a}.device) - 1]; {a} @ {b}.mT; {a} if {b}.sum() > 0 else {a} + 1
+{a}.add_({b}); {a}.mul_(2); {a}.copy_({b}); {a}.zero_(); {a}.clamp_(min=0); {a}.masked_fill_({b} > 0, 2)
+{a}.select({d}, {i}).fill_(3); {a}[{i}:].sub_(1); {a}.narrow({d}, 0, 1).copy_({a}.amax({d}, keepdim=True))
+"""
+
+# These come last, on float64.
+INEXACT = """
+{a}.softmax({d}); {a}.log_softmax({d}); {a}.mean({d}); {a}.tanh() * {a}.sin(); {a}.logsumexp({d}); {a}.sigmoid()
+torch.nn.functional.layer_norm({a}, {a}.shape[-1:]); torch.nn.functional.gelu({a}); {a} / ({a}.abs().sum({d}) + 1).sum()
+"""
+
+
+def templates(text):
+    return [template.strip() for template in text.replace("\n", ";").split(";") if template.strip()]
+
+
+def random_input(rng, shape, device):
+    shape = [size if rng.random() < 0.85 else 1 for size in shape[rng.choice((0, 0, 0, 1)) :]]
+    dtype, order = rng.choice(DTYPES), list(range(len(shape)))
+    if rng.random() < 0.3:
+        rng.shuffle(order)
+    step, start = rng.choice(((1, 0), (1, 0), (1, 1), (2, 0)))
+    count = torch.Size(shape).numel()
+    memory = torch.randint(0 if dtype == torch.uint8 else -3, 4, (start + count * step,)).to(device, dtype)
+    x = memory[start::step].view([shape[dim] for dim in order]).movedim(list(range(len(order))), order)
+    return x.detach().requires_grad_(dtype == torch.float64 and rng.random() < 0.7)
+
+
+def define(lines, inputs, outputs):
+    source = f"def program({', '.join(inputs)}):\n" + "".join(f"    {line}\n" for line in lines)
+    source += f"    return {', '.join(outputs)},\n"
+    namespace = {"torch": torch}
+    exec(source, namespace)
+    return namespace["program"], source
+
+
+def is_tame(x):
+    """Small enough to be quick, and exact in bfloat16."""
+    return x.numel() <= 40_000 and bool(((x.double().abs() <= 64) & (x.double() * 2 % 1 == 0)).all())
+
+
+def generate(seed, device):
+    """Grows a program one line at a time, keeping the lines that eager accepts."""
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    shape = [rng.choice(SIZES) for _ in range(rng.randint(1, 3))]
+    args = [random_input(rng, shape, device) for _ in range(rng.randint(1, 3))]
+    inputs = [f"x{i}" for i in range(len(args))]
+    names, values, lines, length = list(inputs), args, [], rng.randint(2, 14)
+    for _ in range(200):
+        if len(lines) > length:
+            break
+        is_last = len(lines) == length
+        a = max(rng.randrange(len(names)), rng.randrange(len(names)))
+        d, e = (rng.randrange(max(values[a].ndim, 1)) for _ in range(2))
+        template = rng.choice(templates(INEXACT if is_last else EXACT))
+        operand = f"{names[a]}.double()" if is_last else names[a]
+        # A cast of a negative number to uint8 is undefined.
+        dtype = rng.choice([dtype for dtype in DTYPES if dtype != torch.uint8])
+        text = template.format(a=operand, b=rng.choice(names), d=d, e=e, i=rng.randrange(3), dtype=dtype)
+        if ".copy_(" in text and values[a].dtype == torch.uint8:
+            continue
+        line, name = f"v{len(lines)} = {text}", f"v{len(lines)}"
+        try:
+            mine = duplicate(args)
+            found = define([*lines, line], inputs, [*names, name])[0](*mine)
+            gradients(found, [x for x, original in zip(mine, args, strict=True) if original.requires_grad])
+        except (RuntimeError, IndexError, ValueError):
+            continue
+        if "_(" in text and overlaps_itself(found, names, text, found[-1]):
+            continue
+        if is_last or all(map(is_tame, found)):
+            lines, names, values = [*lines, line], [*names, name], found
+    outputs = [*rng.sample(names, min(len(names), rng.randint(0, 2))), names[-1]]
+    return *define(lines, inputs, outputs), args
+
+
+def overlaps_itself(values, names, text, written):
+    """Whether an in-place op reads or writes elements that it also writes elsewhere, so that order matters."""
+    storage = written.untyped_storage().data_ptr()
+    readers = [x for x, name in zip(values, names, strict=False) if f"({name})" in text or f"({name} " in text]
+    return 0 in written.stride() or any(x.untyped_storage().data_ptr() == storage for x in readers)
+
+
+def aliasing(tensors):
+    addresses = [x.untyped_storage().data_ptr() if x.numel() else None for x in tensors]
+    return [
+        [(a is b, p == q) for b, q in zip(tensors, addresses, strict=True)]
+        for a, p in zip(tensors, addresses, strict=True)
+    ]
+
+
+def check_program(seed, device):
+    """An empty string, or the program and what went wrong."""
+    program, source, args = generate(seed, device)
+    compiled = fulmen.jit(program, fullgraph=True)
+
+    def observe(fn):
+        mine = duplicate(args)
+        leaves = [x for x in mine if x.requires_grad]
+        results = fn(*mine)
+        grads = gradients(results, leaves) or [None] * len(leaves)
+        grads = [torch.zeros_like(x) if grad is None else grad for x, grad in zip(leaves, grads, strict=True)]
+        return (results, mine, aliasing([*results, *mine])), grads
+
+    try:
+        for _ in range(2):
+            (got, got_grads), (want, want_grads) = observe(compiled), observe(program)
+            assert_same(got, want)
+            # A gradient may have passed through any dtype that the program converts to.
+            dtypes = {x.dtype for x in args} | {dtype for dtype in DTYPES if str(dtype) in source}
+            coarsest = max(
+                (dtype for dtype in dtypes | {torch.float32} if dtype.is_floating_point),
+                key=lambda t: torch.finfo(t).eps,
+            )
+            for a, b in zip(got_grads, want_grads, strict=True):
+                assert (a - b).abs().max() <= 64 * torch.finfo(coarsest).eps * (1 + b.abs().max()), "gradients differ"
+    except Exception as error:
+        inputs = [f"{x.dtype}{list(x.shape)} strides {x.stride()} grad {x.requires_grad}" for x in args]
+        return f"seed {seed}: {type(error).__name__}: {error}\n{inputs}\n{source}"
+    return ""
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--count", type=int, default=1000)
+    parser.add_argument("--workers", type=int, default=os.cpu_count())
+    options = parser.parse_args()
+    jobs = [(seed, options.device) for seed in range(options.first, options.first + options.count)]
+    failures = 0
+    for (seed, _), problem in run_jobs(check_program, jobs, options.workers):
+        if problem != "":
+            failures += 1
+            print(problem or f"seed {seed}: the process died", flush=True)
+    print(f"{len(jobs)} programs: {failures} wrong")
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,167 @@
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import fulmen
+from checks import assert_same, check, gradients, library_calls, strict
+
+
+def saved_bytes(call):
+    """The size of the activations that autograd keeps for one call."""
+    sizes = {}
+
+    def note(tensor):
+        if not isinstance(tensor, nn.Parameter):
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        result = call()
+    del result
+    return sum(sizes.values())
+
+
+def test_inside_a_larger_autograd_program(device):
+    inner = nn.Sequential(nn.Linear(4, 4), nn.GELU()).to(device)
+    x = torch.randn(3, 4, device=device, requires_grad=True)
+
+    def grads(block):
+        return gradients(block(block(x.sin()) * x).exp(), [x, *inner.parameters()])
+
+    assert_same(grads(strict(inner)), grads(inner))
+
+
+def test_opaque_ops_use_pytorchs_formulas(device):
+    def fn(x, w):
+        return F.max_pool2d(F.conv2d(x, w).relu(), 2).cumprod(-1).sort(1).values
+
+    x, w = (torch.randn(shape, device=device, requires_grad=True) for shape in ((2, 3, 8, 8), (4, 3, 3, 3)))
+    assert "convolution_backward" in library_calls(fulmen.last_backward_traces(check(fn, x, w))[-1])
+
+
+def test_custom_op(device):
+    @torch.library.custom_op(f"fulmen_tests::cube_{device}", mutates_args=())
+    def cube(x: torch.Tensor) -> torch.Tensor:
+        return x**3
+
+    cube.register_fake(torch.empty_like)
+    cube.register_autograd(
+        lambda ctx, grad: 3 * ctx.saved_tensors[0] ** 2 * grad,
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+    )
+    compiled = check(lambda x: cube(x + 1) * 2, torch.randn(5, device=device, requires_grad=True), kernels=2)
+    assert library_calls(fulmen.last_traces(compiled)[-1]) == [f"cube_{device}"]
+
+
+def test_a_missing_derivative_raises_only_in_backward():
+    out = strict(lambda x: torch.igamma(x, x.detach()) * 2)(torch.ones(2, requires_grad=True))
+    with pytest.raises(NotImplementedError):
+        out.sum().backward()
+
+
+def test_frozen_weights_cost_no_backward_work():
+    layer = nn.Linear(4, 4).requires_grad_(False)
+    compiled = strict(layer)
+    compiled(torch.randn(2, 4, requires_grad=True))
+    assert library_calls(fulmen.last_backward_traces(compiled)[-1]) == ["mm"]
+
+
+def test_cheap_values_are_recomputed():
+    x = torch.randn(64, 64, requires_grad=True)
+    assert saved_bytes(lambda: strict(lambda x: x.sin().cos().tanh().sum())(x)) == x.nbytes
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoints_keep_only_their_inputs(reentrant):
+    blocks = [nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 16)) for _ in range(3)]
+
+    def fn(x):
+        for block in blocks:
+            x = checkpoint(block, x, use_reentrant=reentrant)
+        return x
+
+    x = torch.randn(128, 16, requires_grad=True)
+    assert saved_bytes(lambda: strict(fn)(x)) == 3 * x.nbytes
+    want = torch.autograd.grad(nn.Sequential(*blocks)(x).sum(), x)
+    assert_same(torch.autograd.grad(strict(fn)(x).sum(), x), want)
+
+
+def test_saved_tensors_are_freed_by_backward():
+    x = torch.randn(8, requires_grad=True)
+    hidden = x * 2
+    loss, reference = strict(lambda h: h.sin().sum())(hidden), weakref.ref(hidden)
+    del hidden
+    loss.backward()
+    gc.collect()
+    assert reference() is None
+
+
+def test_second_order_with_dropout(device):
+    f, x = strict(lambda x: F.dropout(x, 0.5) * x), torch.ones(64, device=device, requires_grad=True)
+    out = f(x)
+    (slope,) = torch.autograd.grad(out.sum(), x, create_graph=True)
+    assert_same([slope.detach(), *torch.autograd.grad(slope.sum(), x)], [2 * out.detach()] * 2)
+
+
+def test_batched_cotangents():
+    x = torch.randn(3, requires_grad=True)
+    (jacobian,) = torch.autograd.grad(strict(torch.sin)(x), x, torch.eye(3), is_grads_batched=True)
+    torch.testing.assert_close(jacobian, x.cos().diag())
+
+
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(x, y, factor=2.0):
+        return x * factor + y, x.argmax()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.factor = inputs[2]
+        ctx.mark_non_differentiable(output[1])
+
+    @staticmethod
+    def backward(ctx, grad, _):
+        return -grad * ctx.factor, None, None
+
+
+def test_custom_function_with_setup_context(device):
+    x, y = (torch.randn(4, device=device, requires_grad=True) for _ in range(2))
+    check(lambda x, y: Scale.apply(x.sin(), y), x, y)
+    check(lambda x, y: Scale.apply(x.sin(), y), x.detach(), y.detach(), kernels=None)
+
+
+def test_tensor_hooks_and_retained_gradients():
+    def fn(x, seen):
+        hidden = x * 2
+        hidden.register_hook(lambda grad: seen.append(grad.sum().item()) or grad * 10)
+        removed = hidden.register_hook(lambda grad: grad * 0)
+        removed.remove()
+        hidden.retain_grad()
+        return hidden, (hidden * 3).sum()
+
+    def run(f):
+        x, seen = torch.ones(2, requires_grad=True), []
+        hidden, loss = f(x, seen)
+        loss.backward()
+        return x.grad, hidden.grad, seen
+
+    compiled = strict(fn)
+    assert_same([run(compiled), run(compiled)], [run(fn), run(fn)])
+
+
+def test_a_hook_on_a_used_tensor_falls_back():
+    def fn(x):
+        hidden = x * 2
+        out = hidden.sum()
+        hidden.register_hook(lambda grad: -grad)
+        return out
+
+    x = torch.ones(2, requires_grad=True)
+    with pytest.warns(fulmen.FallbackWarning, match="already used"):
+        fulmen.jit(fn)(x).backward()
+    assert x.grad.tolist() == [-2, -2]
