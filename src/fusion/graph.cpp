@@ -26,6 +26,7 @@ struct Usage {
 struct Effort {
   int work = 0;
   bool is_costly = false;
+  bool transposes = false;
 };
 
 void sort_unique(std::vector<int>& items) {
@@ -36,6 +37,21 @@ void sort_unique(std::vector<int>& items) {
 bool reads_whole_operand(const Op& op, size_t position) {
   if (op.is(prims::kSlice)) return false;
   return position != 0 || !(op.is(prims::kGather) || op.is(prims::kUpdateSlice) || op.is(prims::kOverwrite));
+}
+
+// The dimension along which the elements are closest in memory, or -1.
+int innermost_dim(const Value& x) {
+  int innermost = -1;
+  for (int dim = 0; dim < x.rank(); ++dim) {
+    if (x.size(dim) == 1 || x.strides()[dim] == 0) continue;
+    if (innermost < 0 || x.strides()[dim] <= x.strides()[innermost]) innermost = dim;
+  }
+  return innermost;
+}
+
+bool reads_transposed(const Node& node, const Node& operand, const Node& root) {
+  return !node.is_view() && operand.sizes.size() == node.sizes.size() && 2 * root.numel > node.numel &&
+         innermost_dim(operand.value) != innermost_dim(node.value);
 }
 
 // The uses of a view count for its root.
@@ -60,10 +76,8 @@ std::vector<Usage> count_usage(const std::vector<Node>& nodes) {
 int work_of(const OpInfo& op) { return op.is_costly ? kCostlyWork : 1; }
 
 bool reduces_innermost(const Op& reduction) {
-  const Value& x = reduction.args[0].tensor();
-  Dims order = memory_order(x.type());
-  std::erase_if(order, [&](int dim) { return x.size(dim) == 1 || x.strides()[dim] == 0; });
-  return order.empty() || std::ranges::count(reduction.args[1].dims(), order.back()) != 0;
+  int innermost = innermost_dim(reduction.args[0].tensor());
+  return innermost < 0 || std::ranges::count(reduction.args[1].dims(), innermost) != 0;
 }
 
 Graph::Graph(const Trace& trace, const std::function<bool(Device)>& enabled) {
@@ -127,6 +141,7 @@ void Graph::choose_anchors() {
     std::vector<int> operands = node.operands;
     sort_unique(operands);
     for (int operand : operands) {
+      effort.transposes |= reads_transposed(node, nodes_[operand], nodes_[nodes_[operand].root]);
       if (nodes_[operand].is_stored()) {
         node.reads.push_back(operand);
         continue;
@@ -134,6 +149,7 @@ void Graph::choose_anchors() {
       node.reads.insert(node.reads.end(), nodes_[operand].reads.begin(), nodes_[operand].reads.end());
       effort.work += efforts[operand].work;
       effort.is_costly |= efforts[operand].is_costly;
+      effort.transposes |= efforts[operand].transposes;
     }
     sort_unique(node.reads);
     efforts[id] = effort;
@@ -143,7 +159,7 @@ void Graph::choose_anchors() {
     for (int read : node.reads) {
       bytes_read += std::min(nodes_[read].numel, node.numel) * item_size(nodes_[read].value.dtype());
     }
-    bool is_dear_to_repeat = bytes_read >= 2 * node.bytes() || effort.work > kMaxRepeatedWork;
+    bool is_dear_to_repeat = bytes_read >= 2 * node.bytes() || effort.work > kMaxRepeatedWork || effort.transposes;
     bool is_worth_storing = reduces(id) || (usage[id].users > 1 && is_dear_to_repeat) ||
                             (usage[id].is_broadcast && (effort.is_costly || effort.work > kCostlyWork)) ||
                             effort.work > kMaxInlinedWork || node.reads.size() > kMaxInlinedReads;
