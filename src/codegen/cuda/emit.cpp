@@ -16,6 +16,17 @@ using fusion::value_name;
 
 constexpr int64_t kMaxAlignment = 16;
 
+// What a profiler shows, such as fulmen_rows_sum_rsqrt.
+std::string kernel_name(const fusion::Program& program) {
+  std::vector<std::string> words = {"fulmen", program.reduced == 1 ? "pointwise" : program.rows_are_contiguous ? "rows" : "columns"};
+  for (const Instruction& instruction : program.instructions) {
+    const OpInfo* op = instruction.op;
+    if (op == nullptr || (instruction.kind == Instruction::kCompute && !op->is_costly)) continue;
+    if (std::ranges::count(words, op->name) == 0) words.push_back(op->name);
+  }
+  return join(words, "_");
+}
+
 // `x` is a thread's place among those that share a row, and `y` says which of the block's rows that is.
 // Threads beyond the last row repeat it: they store the same values again, and reach every barrier.
 class CudaWriter final : public Writer {
@@ -30,7 +41,7 @@ class CudaWriter final : public Writer {
     write_head();
     program_.folded_rows == 1 ? write_rows() : write_folded_rows();
     close();
-    return {cat(preludes::cuda(), preludes::common()), text_, layout_.blocks, layout_.threads(), alignments_};
+    return {cat(preludes::cuda(), preludes::common()), text_, kernel_name(program_), layout_.blocks, layout_.threads(), alignments_};
   }
 
  private:
@@ -41,7 +52,7 @@ class CudaWriter final : public Writer {
           cat(buffer.is_result ? "" : "const ", memory_type(buffer.dtype), "* __restrict__ b", parameters.size()));
     }
     line("extern \"C\" __global__ void __launch_bounds__(", layout_.threads(), ")");
-    open("kernel(", join(parameters), ")");
+    open(kernel_name(program_), "(", join(parameters), ")");
     int64_t inner = layout_.threads_along_rows ? layout_.row_threads : layout_.block_rows;
     int64_t outer = layout_.threads() / inner;
     line("const i32 ", layout_.threads_along_rows ? "x" : "y", " = threadIdx.x % ", inner, ";");

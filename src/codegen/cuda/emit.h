@@ -4,10 +4,11 @@
 
 namespace fulmen::codegen {
 
-// Defines `extern "C" __global__ void kernel(...)`, which takes one pointer for each buffer.
+// Defines an `extern "C" __global__` function called `name`, which takes one pointer for each buffer.
 struct CudaSource {
   std::string prelude;
   std::string kernel;
+  std::string name;
   int64_t blocks = 0;
   int64_t threads = 0;
   std::vector<int> alignments;  // What it assumes of each buffer's address, in bytes.

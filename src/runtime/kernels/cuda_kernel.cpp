@@ -50,7 +50,7 @@ class CudaKernel final : public Kernel {
     ContextScope scope(driver_, context_);
     CudaDriver::Module module = nullptr;
     driver_.check(driver_.load_module(&module, cubin.data()), "loading a kernel");
-    driver_.check(driver_.module_function(&variant.function, module, "kernel"), "loading a kernel");
+    driver_.check(driver_.module_function(&variant.function, module, variant.source.name.c_str()), "loading a kernel");
     return variant;
   }
 
