@@ -34,6 +34,13 @@ void sort_unique(std::vector<int>& items) {
   items.erase(std::unique(items.begin(), items.end()), items.end());
 }
 
+// An elementwise op reads all its operands at one index, so one that is repeated is computed once.
+std::vector<int> evaluated_operands(const Node& node) {
+  std::vector<int> operands = node.operands;
+  if (node.op->is(Family::kElementwise)) sort_unique(operands);
+  return operands;
+}
+
 bool reads_whole_operand(const Op& op, size_t position) {
   if (op.is(prims::kSlice)) return false;
   return position != 0 || !(op.is(prims::kGather) || op.is(prims::kUpdateSlice) || op.is(prims::kOverwrite));
@@ -64,9 +71,7 @@ std::vector<Usage> count_usage(const std::vector<Node>& nodes) {
       usage[source.root].is_broadcast |= node.numel > source.numel;
     }
     if (node.is_view()) continue;
-    std::vector<int> operands = node.operands;
-    sort_unique(operands);
-    for (int operand : operands) ++usage[nodes[operand].root].users;
+    for (int operand : evaluated_operands(node)) ++usage[nodes[operand].root].users;
   }
   return usage;
 }
@@ -138,9 +143,7 @@ void Graph::choose_anchors() {
     if (node.op == nullptr) continue;
     Effort effort{node.is_view() ? 0 : work_of(*node.op->info), node.op->info->is_costly};
     if (node.op->is(prims::kCat)) effort.work = 4 * static_cast<int>(node.operands.size());
-    std::vector<int> operands = node.operands;
-    sort_unique(operands);
-    for (int operand : operands) {
+    for (int operand : evaluated_operands(node)) {
       effort.transposes |= reads_transposed(node, nodes_[operand], nodes_[nodes_[operand].root]);
       if (nodes_[operand].is_stored()) {
         node.reads.push_back(operand);

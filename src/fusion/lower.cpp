@@ -18,6 +18,7 @@ constexpr size_t kMaxMergedBuffers = 48;
 
 // A kernel that folds rows keeps an accumulator for every column.
 constexpr int64_t kMaxFoldedColumns = 8192;
+constexpr int kMaxFolds = 4;
 
 int dim_of(const Arg& arg) { return static_cast<int>(arg.integer()); }
 
@@ -138,7 +139,7 @@ class Lowering {
     bool may_fold = program_.rows_are_contiguous && operand.numel == program_.kept * program_.reduced &&
                     is_floating(node.value.dtype()) && program_.reduced <= kMaxFoldedColumns &&
                     program_.kept % rows == 0 && (program_.folded_rows == 1 || program_.folded_rows == rows);
-    if (may_fold) {
+    if (may_fold && std::ranges::count(program_.instructions, Instruction::kFold, &Instruction::kind) < kMaxFolds) {
       Index index = domain_->element_index(node.operands[0]);
       Index kept = index;
       Dims dims = node.op->args[1].dims();

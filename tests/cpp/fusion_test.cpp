@@ -3,6 +3,8 @@
 #include "codegen/cuda/emit.h"
 #include "fusion/fuse.h"
 #include "kernel_layers.h"
+#include "runtime/kernel.h"
+#include "runtime/kernels/nvrtc.h"
 
 namespace fulmen::testing {
 namespace {
@@ -83,6 +85,15 @@ TEST_P(Grouping, RepeatedStencilsStaySmall) {
   for (const fusion::Program* program : programs_of(fused)) EXPECT_LT(program->instructions.size(), 500);
 }
 
+TEST_P(Grouping, RepeatedDoublingStaysSmall) {
+  Sketch s({GetParam(), 0});
+  Value x = s.input(DType::kF32, {3});
+  for (int step = 0; step < 24; ++step) x = s.b.emit_one(prims::kCat, {Values{x, x}, 0});
+  s.output(x);
+  Trace fused = s.fused();
+  for (const fusion::Program* program : programs_of(fused)) EXPECT_LT(program->instructions.size(), 500);
+}
+
 FULMEN_ON_EACH_DEVICE(Grouping);
 
 TEST(Fuse, ALibraryOpBetweenTwoKernelsKeepsThemApartAndSaysSo) {
@@ -138,6 +149,24 @@ TEST(CudaSource, RotaryEmbeddingMovesWholeVectors) {
   EXPECT_EQ(source.alignments, std::vector<int>(4, 16));
   EXPECT_EQ(source.kernel.find("b0["), std::string::npos) << source.kernel;
   EXPECT_EQ(codegen::emit_cuda(*programs_of(fused)[0], false).alignments, (std::vector{2, 2, 2, 16}));
+}
+
+TEST(CudaSource, CrossEntropyReadsALongRowOnce) {
+  Sketch s(kGpu);
+  layers::cross_entropy(s, kHalf, 8192, 128256);
+  Trace fused = s.fused();
+  std::string kernel = codegen::emit_cuda(*programs_of(fused)[0], true).kernel;
+  EXPECT_EQ(kernel.find("(b0 + "), kernel.rfind("(b0 + ")) << kernel;
+}
+
+TEST(CudaSource, LayersCompileWithNvrtc) {
+  if (!kernels::has_nvrtc()) GTEST_SKIP() << "no NVRTC";
+  Sketch s;
+  layers::cross_entropy(s, kHalf, 8192, 128256);
+  layers::rms_norm_backward(s, DType::kF16, 8192, 2048);
+  layers::softmax(s, DType::kF64, {1 << 16, 1 << 16}, 1);
+  layers::gelu(s, kHalf, {25216, 3072});
+  EXPECT_EQ(compile_for_cuda(s.trace, "sm_90").size(), 6);
 }
 
 TEST(CudaSource, IndicesAreWideOnlyWhereTheyMustBe) {

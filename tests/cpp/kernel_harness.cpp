@@ -66,7 +66,7 @@ Number decode(uint64_t bits, DType dtype) {
   return (bits & 0x8000) != 0 ? -size : size;
 }
 
-// A tensor's memory. On the CPU it lies against an unmapped page, before or after it by turns.
+// A tensor's memory. On the CPU it lies against an unmapped page, which is before or after it.
 class Memory {
  public:
   Memory(const Value& value, int misalignment)
@@ -77,13 +77,13 @@ class Memory {
       call_cuda("cuMemAlloc_v2", &block_, bytes_ + misalignment * item_);
       data_ = block_ + misalignment * item_;
     } else {
-      static int turn = 0;
+      static std::minstd_rand side;
       auto page = static_cast<size_t>(getpagesize());
       size_t usable = (bytes_ + page - 1) / page * page;
       mapped_ = usable + 2 * page;
       block_ = static_cast<char*>(mmap(nullptr, mapped_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
       mprotect(block_ + page, usable, PROT_READ | PROT_WRITE);
-      data_ = block_ + page + (++turn % 3 == 0 ? 0 : usable - bytes_);
+      data_ = block_ + page + (side() % 3 == 0 ? 0 : usable - bytes_);
     }
     upload(std::string(bytes_, '\x5B'));
   }

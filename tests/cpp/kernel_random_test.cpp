@@ -38,12 +38,14 @@ class Generator {
   Value recent() { return values_[values_.size() - 1 - below(below(3) == 0 ? std::ssize(values_) : 1)]; }
 
   Shape shape() {
+    bool is_large = max_elements_ > 1 << 12;
     Shape sizes;
-    for (int rank = pick({0, 1, 2, 2, 2, 2, 3, 3, 3, 3, 4, 4}); rank > 0; --rank) {
-      int64_t size = below(60) == 0 ? 0 : pick({1, 2, 3, 4, 5, 8, 8, 12, 16, 17, 32, 64, 96, 131, 256, 1031, 2048});
-      if (max_elements_ > 1 << 12 && size < 64) size *= 8;
+    for (int rank = pick({0, 1, 2, 2, 2, 2, 3, 3, 3, 3, 4, 4}) - (is_large ? 1 : 0); rank > 0; --rank) {
+      int64_t size = pick({1, 2, 3, 4, 5, 8, 8, 12, 16, 17, 32, 64, 96, 131, 256, 1031, 2048});
       sizes.emplace_back(product(sizes) * size <= max_elements_ ? size : pick({1, 2, 4}));
     }
+    if (is_large) sizes.push_back(floor_div(max_elements_, product(sizes)) + pick({0, 0, 1}));
+    if (!sizes.empty() && below(24) == 0) sizes[0] = 0;
     std::ranges::shuffle(sizes, random_);
     return sizes;
   }
@@ -109,6 +111,14 @@ class Generator {
     return x(prims::kMaximum, result.to(x.value.dtype()));
   }
 
+  // Along the rows and down the columns at once, as in a norm's backward.
+  Value reduced_both_ways(const Term& x) {
+    if (x.value.rank() < 2) return x;
+    Term small = tamed(x.to(DType::kF32), 8)(prims::kRound);
+    sketch_.output(small.sum(all_dims(x.value.rank() - 1)));
+    return small - small.sum({x.value.rank() - 1});
+  }
+
   Value reshaped(const Value& x) {
     int64_t rest = x.numel().value();
     Shape sizes;
@@ -164,7 +174,7 @@ class Generator {
 
   Value step(const Term& x) {
     const Value& value = x.value;
-    switch (below(value.rank() == 0 ? 8 : 19)) {
+    switch (below(value.rank() == 0 ? 8 : 20)) {
       case 0:
         return converted(x, dtype());
       case 1:
@@ -201,6 +211,8 @@ class Generator {
       case 17:
       case 18:
         return reduced(x);
+      case 19:
+        return reduced_both_ways(x);
       default:
         return elementwise(x);
     }

@@ -154,7 +154,42 @@ TEST_P(Kernels, TiledTransposesMatchTheReference) {
   }
 }
 
+TEST_P(Kernels, LongSumsOfExponentialsHandleInfinitiesAndNan) {
+  constexpr int64_t kWidth = 40000;
+  Elements numbers(5 * kWidth, -INFINITY);
+  numbers[kWidth + 777] = -1000;
+  for (int64_t flat = 2 * kWidth; flat < 5 * kWidth; ++flat) numbers[flat] = static_cast<Number>(flat % kWidth) / 64;
+  numbers[3 * kWidth + 5] = INFINITY;
+  numbers[4 * kWidth + 5] = NAN;
+  Sketch s(device());
+  Term x = s.input(kF32, {5, kWidth}, numbers);
+  s.output((x - ops::reduce(s.b, prims::kAmax, x, {1}, true))(prims::kExp).sum({1}));
+  EXPECT_TRUE(s.matches_reference(1e-6));
+}
+
+TEST_P(Kernels, IndicesMayExceed32Bits) {
+  constexpr int64_t kSide = 1000003;
+  constexpr int64_t kStep = 5000000011;
+  Sketch s(device());
+  Term rows = s.term(ops::positions(s.b, {kSide, kSide}, 0, device()));
+  Term grid = rows * kSide + ops::positions(s.b, {kSide, kSide}, 1, device());
+  s.output(s.term(ops::slice(s.b, ops::reshape(s.b, grid, {kSide * kSide}), 0, 7, 96, kStep)) - 7);
+  Elements found = s.run()[0];
+  for (int64_t flat = 0; flat < 96; ++flat) EXPECT_EQ(found.at(flat), flat * kStep);
+}
+
 FULMEN_ON_EACH_DEVICE(Kernels);
+
+TEST(CpuKernels, PartsShorterThanAVectorAreNotReadPastTheirEnds) {
+  if (!cpu_compiler_available()) GTEST_SKIP() << "no C++ compiler";
+  Sketch s;
+  Term part = s.input(DType::kI32, {5});
+  Term twice = s.term(s.b.emit_one(prims::kCat, {Values{part, part}, 0}));
+  Term x = twice + s.input(DType::kI32, {10});
+  for (int stage = 0; stage < 6; ++stage) x.value = ops::where(x < x.sum({0}), x, twice) * 3;
+  s.output(x.sum({0}));
+  for (int placement = 0; placement < 8; ++placement) EXPECT_TRUE(s.matches_reference());
+}
 
 // On a GPU a bad index ends the context, as it does in eager.
 TEST(CpuKernels, ABadIndexRaisesEvenIfItsElementIsNotUsed) {

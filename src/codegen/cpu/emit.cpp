@@ -113,9 +113,11 @@ class CpuWriter final : public Writer {
            (where.stride > 0 && where.stride * (schedule_.lanes - 1) < program_.buffers[access.buffer].span);
   }
 
+  // No load is conditional. GCC 12 may turn one that is into a blend with a whole vector, read past the tensor's end.
   std::string masked(int id, const Expr& index) const {
     int mask = instruction(id).mask;
-    return mask == kNone ? index_text(index) : cat(value_name(mask), " ? ", index_text(index), " : 0");
+    return mask == kNone ? index_text(index)
+                         : cat("(", index_text(index), ") & -(", index_type(), ")", value_name(mask));
   }
 
   std::string access(int id) const {
@@ -147,7 +149,7 @@ class CpuWriter final : public Writer {
 
   std::string compute(int id) const override {
     const std::vector<int>& operands = instruction(id).operands;
-    bool is_blend = instruction(id).op == &prims::kWhere && placement(id).by_lane && !placement(operands[0]).by_lane;
+    bool is_blend = instruction(id).op == &prims::kWhere && placement(id).by_lane;
     return is_blend ? cat("fm_blend(", join(operands, ", ", value_name), ")") : Writer::compute(id);
   }
 

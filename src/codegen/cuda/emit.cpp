@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "codegen/cuda/exp_sum.h"
 #include "codegen/cuda/layout.h"
 #include "codegen/preludes.h"
 #include "codegen/scalar.h"
@@ -18,7 +19,9 @@ constexpr int64_t kMaxAlignment = 16;
 
 // What a profiler shows, such as fulmen_rows_sum_rsqrt.
 std::string kernel_name(const fusion::Program& program) {
-  std::vector<std::string> words = {"fulmen", program.reduced == 1 ? "pointwise" : program.rows_are_contiguous ? "rows" : "columns"};
+  std::vector<std::string> words = {"fulmen", program.reduced == 1          ? "pointwise"
+                                              : program.rows_are_contiguous ? "rows"
+                                                                            : "columns"};
   for (const Instruction& instruction : program.instructions) {
     const OpInfo* op = instruction.op;
     if (op == nullptr || (instruction.kind == Instruction::kCompute && !op->is_costly)) continue;
@@ -41,7 +44,12 @@ class CudaWriter final : public Writer {
     write_head();
     program_.folded_rows == 1 ? write_rows() : write_folded_rows();
     close();
-    return {cat(preludes::cuda(), preludes::common()), text_, kernel_name(program_), layout_.blocks, layout_.threads(), alignments_};
+    return {cat(preludes::cuda(), preludes::common()),
+            text_,
+            kernel_name(program_),
+            layout_.blocks,
+            layout_.threads(),
+            alignments_};
   }
 
  private:
@@ -122,7 +130,9 @@ class CudaWriter final : public Writer {
 
   void write_total(int id) {
     const Instruction& reduction = instruction(id);
-    if (schedule_.along_rows) {
+    if (reduction.op == &kExpSum) {
+      line("const float ", value_name(id), " = a", id, ".total<", layout_.row_threads, ">(scratch);");
+    } else if (schedule_.along_rows) {
       std::string total = layout_.row_threads == 1 ? cat("a", id, "[0]")
                                                    : cat("fm_across_row<", layout_.row_threads, ">(a", id,
                                                          "[0], scratch, ", combiner_text(reduction), ")");
@@ -134,6 +144,7 @@ class CudaWriter final : public Writer {
   }
 
   void declare_totals(int id, int64_t count) {
+    if (instruction(id).op == &kExpSum) return line("fm_exp_sum<", schedule_.lanes, "> a", id, ";");
     line(value_type(instruction(id).dtype), " a", id, "[", count, "];");
     line("#pragma unroll");
     line("for (i32 l = 0; l < ", count, "; ++l) a", id, "[l] = ", identity_text(instruction(id)), ";");
@@ -222,6 +233,7 @@ class CudaWriter final : public Writer {
   }
 
   void write_accumulation(int id, const std::string& value) override {
+    if (instruction(id).op == &kExpSum) return line("a", id, ".add(l, ", value, ");");
     bool is_fold = instruction(id).kind == Instruction::kFold;
     std::string slot = is_fold ? row_slot(id) : cat("a", id, schedule_.along_rows ? "[0]" : "[l]");
     line(slot, " = ", combine_text(instruction(id), slot, value), ";");
@@ -239,7 +251,12 @@ class CudaWriter final : public Writer {
 
 CudaSource emit_cuda(const fusion::Program& program, bool has_aligned_arguments) {
   CudaLayout layout = lay_out(program);
-  return CudaWriter(program, layout, has_aligned_arguments).write();
+  if (layout.is_unrolled || !program.rows_are_contiguous)
+    return CudaWriter(program, layout, has_aligned_arguments).write();
+  fusion::Program shorter = program;
+  use_exp_sums(shorter);
+  layout = lay_out(shorter);
+  return CudaWriter(shorter, layout, has_aligned_arguments).write();
 }
 
 }  // namespace fulmen::codegen

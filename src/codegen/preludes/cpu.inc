@@ -58,7 +58,7 @@ FM_BUILTIN(sqrt, sqrt)
 FM_BUILTIN2(copysign)
 template <class T> FM_INLINE T fm_rsqrt(T x) { return 1 / fm_sqrt(x); }
 
-// A selection in bits. Given a condition that all lanes share, GCC would branch and then fail to vectorise.
+// A selection in bits. Given `?:`, GCC moves the operands into branches and may then fail to vectorise.
 template <class T> FM_INLINE T fm_blend(bool condition, T a, T b) { return b ^ ((a ^ b) & (T)-(i64)condition); }
 FM_INLINE float fm_blend(bool condition, float a, float b) { return fm_float(fm_blend(condition, fm_bits(a), fm_bits(b))); }
 FM_INLINE double fm_blend(bool condition, double a, double b) {

@@ -111,7 +111,33 @@ FM_INLINE T fm_across_row(T value, u64* scratch, F combine) {
   return value;
 }
 
-// The same for each lane, where a row's threads are `kRows` apart in the block and a power of two in number.
+// One thread's part of sum(exp(x - max(x))), relative to the largest element that it has seen.
+template <int kLanes>
+struct fm_exp_sum {
+  float largest = fm_float(0xFF800000), sum = 0, waiting[kLanes];
+
+  // Lanes are added in order.
+  __device__ void add(int lane, float x) {
+    waiting[lane] = x;
+    if (lane != kLanes - 1) return;
+    float earlier = largest;
+#pragma unroll
+    for (int l = 0; l < kLanes; ++l) largest = fmaxf(largest, waiting[l]);
+    float shift = largest == fm_float(0xFF800000) ? 0 : largest;
+    float part = expf(waiting[0] - shift);
+#pragma unroll
+    for (int l = 1; l < kLanes; ++l) part += expf(waiting[l] - shift);
+    sum = fmaf(sum, expf(earlier - shift), part);
+  }
+
+  template <int kThreads>
+  __device__ float total(u64* scratch) const {
+    float overall = fm_across_row<kThreads>(largest, scratch, [](float x, float y) { return fmaxf(x, y); });
+    return fm_across_row<kThreads>(sum * expf(largest - overall), scratch, [](float x, float y) { return x + y; });
+  }
+};
+
+// The same as fm_across_row for each lane, where a row's threads are `kRows` apart in the block and a power of two in number.
 template <int kThreads, int kRows, int kLanes, class T, class F>
 FM_INLINE void fm_across_column(T (&values)[kLanes], u64* scratch, F combine) {
   T* totals = (T*)scratch;
