@@ -22,9 +22,10 @@ namespace {
 class KernelEnvironment : public ::testing::Environment {
  public:
   void SetUp() override {
-    folder_.emplace(std::filesystem::temp_directory_path());
-    setenv("FULMEN_CACHE_DIR", folder_->path().c_str(), 0);  // NOLINT(concurrency-mt-unsafe)
     dlopen("libgomp.so.1", RTLD_LAZY | RTLD_GLOBAL);
+    if (!kernels::environment("FULMEN_CACHE_DIR").empty()) return;
+    folder_.emplace(std::filesystem::temp_directory_path());
+    setenv("FULMEN_CACHE_DIR", folder_->path().c_str(), 1);  // NOLINT(concurrency-mt-unsafe)
   }
   void TearDown() override { folder_.reset(); }
 

@@ -178,6 +178,27 @@ TEST_P(Kernels, IndicesMayExceed32Bits) {
   for (int64_t flat = 0; flat < 96; ++flat) EXPECT_EQ(found.at(flat), flat * kStep);
 }
 
+TEST_P(Kernels, ABadIndexFailsEvenIfItsElementIsNotUsed) {
+  for (int64_t used : {3, 1}) {
+    Sketch s(device());
+    Value index = s.b.emit_one(prims::kCheckIndex, {s.input(DType::kI64, {3}, {0, 4, 5}), 5, "IndexError"});
+    Value picked = s.b.emit_one(prims::kGather, {s.input(kF32, {5}), 0, index});
+    s.output(s.term(ops::slice(s.b, picked, 0, 0, used)) + 1);
+    if (device().is_cuda()) {
+      // A device assertion ends the context, so it needs a process of its own.
+      GTEST_FLAG_SET(death_test_style, "threadsafe");
+      EXPECT_DEATH([&]() noexcept { s.run(); }(), "index out of range");
+      continue;
+    }
+    try {
+      s.run();
+      ADD_FAILURE() << "nothing was raised";
+    } catch (const KernelFault& fault) {
+      EXPECT_EQ(fault.exception, "IndexError");
+    }
+  }
+}
+
 FULMEN_ON_EACH_DEVICE(Kernels);
 
 TEST(CpuKernels, PartsShorterThanAVectorAreNotReadPastTheirEnds) {
@@ -189,23 +210,6 @@ TEST(CpuKernels, PartsShorterThanAVectorAreNotReadPastTheirEnds) {
   for (int stage = 0; stage < 6; ++stage) x.value = ops::where(x < x.sum({0}), x, twice) * 3;
   s.output(x.sum({0}));
   for (int placement = 0; placement < 8; ++placement) EXPECT_TRUE(s.matches_reference());
-}
-
-// On a GPU a bad index ends the context, as it does in eager.
-TEST(CpuKernels, ABadIndexRaisesEvenIfItsElementIsNotUsed) {
-  if (!cpu_compiler_available()) GTEST_SKIP() << "no C++ compiler";
-  for (int64_t used : {3, 1}) {
-    Sketch s;
-    Value index = s.b.emit_one(prims::kCheckIndex, {s.input(DType::kI64, {3}, {0, 4, 5}), 5, "IndexError"});
-    Value picked = s.b.emit_one(prims::kGather, {s.input(kF32, {5}), 0, index});
-    s.output(s.term(ops::slice(s.b, picked, 0, 0, used)) + 1);
-    try {
-      s.run();
-      ADD_FAILURE() << "nothing was raised";
-    } catch (const KernelFault& fault) {
-      EXPECT_EQ(fault.exception, "IndexError");
-    }
-  }
 }
 
 }  // namespace
