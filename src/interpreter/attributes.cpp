@@ -106,7 +106,7 @@ nb::object Interpreter::bind_natively(nb::handle get, nb::handle attribute, nb::
       owner->tp_name == std::string_view("_collections._tuplegetter")) {
     ledger.pin(attribute);
   } else if (object && owner->tp_descr_set != nullptr && owner != &PyProperty_Type) {
-    throw Unsupported(cat("an attribute is computed by a ", describe(as_handle(owner)), ", which is C code"));
+    throw Unsupported(cat("an attribute is computed by a ", qualified_name(as_handle(owner)), ", which is C code"));
   }
   const auto slot = reinterpret_cast<descrgetfunc>(wrapped_slot(get));
   return checked(slot(attribute.ptr(), object.ptr(), type.ptr()));  // Only binds.
@@ -177,7 +177,7 @@ nb::object Interpreter::find_with(nb::handle getattribute, nb::handle object, nb
   if (PyWeakref_CheckProxy(object.ptr())) {
     return find_attribute(dereference(object), name);
   }
-  throw Unsupported(cat("attributes of a ", describe(object.type()), " are looked up by C code"));
+  throw Unsupported(cat("attributes of a ", qualified_name(object.type()), " are looked up by C code"));
 }
 
 nb::object Interpreter::find_attribute(nb::handle object, nb::handle name) {

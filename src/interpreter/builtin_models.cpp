@@ -145,7 +145,7 @@ nb::object new_class(Interpreter& in, nb::handle callable, Arguments& a) {
   for (PyObject* base : elements(a[2])) {
     if (!PyType_Check(base) || is_singleton(in.ledger.type_attribute(as_type(base), "__init_subclass__"_id))) continue;
     throw Unsupported(
-        cat("a class defined during the call derives from ", describe(base), ", which has __init_subclass__"));
+        cat("a class defined during the call derives from ", qualified_name(base), ", which has __init_subclass__"));
   }
   nb::object type = in.run_native(callable, {{a[0], a[1], a[2], names}, a.keywords}, true);
   in.ledger.note_new_class(type);
@@ -236,7 +236,7 @@ void declare_builtin_models() {
   declare("math", "", "floor", {{}, forward<"__floor__">, 1, 1});
   declare("math", "", "ceil", {{}, forward<"__ceil__">, 1, 1});
   declare("math", "", "trunc", {{}, forward<"__trunc__">, 1, 1});
-  declare("fulmen._lookasides", "", "run_class_body", {{}, [](In& in, H, A& a) { return in.call_function(a[0], {}, a[1]); }, 2, 2});
+  declare("fulmen._lookasides.intrinsics", "", "run_class_body", {{}, [](In& in, H, A& a) { return in.call_function(a[0], {}, a[1]); }, 2, 2});
 
   for (const char* owner : {"int", "float", "str"}) method(owner, "__new__", 1, kAnyCount, construct_scalar);
   for (const char* owner : {"object", "type"}) {

@@ -93,7 +93,7 @@ struct Interpreter::Watch {
     const nb::object code = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
     const auto* fields = reinterpret_cast<PyCodeObject*>(code.ptr());
     const auto refuse = [&](const char* why) {
-      throw Unsupported(cat(describe(callable), " is C code and calls ", text_of(fields->co_qualname), why));
+      throw Unsupported(cat(qualified_name(callable), " is C code and calls ", text_of(fields->co_qualname), why));
     };
     const nb::object locals = checked(PyFrame_GetLocals(frame));
     Arguments arguments;

@@ -183,7 +183,7 @@ nb::object Interpreter::call_function(nb::handle function, Arguments arguments, 
               .names = nb::borrow(names)};
   const auto* code = reinterpret_cast<PyCodeObject*>(frame.code_object.ptr());
   if ((code->co_flags & (CO_COROUTINE | CO_ASYNC_GENERATOR)) != 0) {
-    throw Unsupported(cat(describe(function), " is an async function"));
+    throw Unsupported(cat(qualified_name(function), " is an async function"));
   }
   frame.code = &decode(frame.code_object, frame.globals);
   frame.locals.resize(elements(frame.code->local_names).size());
@@ -206,7 +206,7 @@ nb::object Interpreter::instantiate(nb::handle type, Arguments arguments) {
   if (is_python_class(as_type(type)) && ledger.type_attribute(as_type(type), "__del__"_id)) {
     const nb::handle finalizer = _PyType_Lookup(as_type(type), "__del__"_id.ptr());
     if (PyFunction_Check(finalizer.ptr()))
-      throw Unsupported(cat("the program creates a ", describe(type), ", which has a __del__ method"));
+      throw Unsupported(cat("the program creates a ", qualified_name(type), ", which has a __del__ method"));
   }
   const auto copy = [&] {
     return Arguments{arguments.positional,

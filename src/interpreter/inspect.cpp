@@ -25,7 +25,7 @@ void Interpreter::inspect(nb::handle object, Depth depth, Findings& findings, st
   }
   if (is_singleton(object)) {
     if (PyObject_CheckBuffer(raw) != 0)
-      throw Unsupported(cat("the contents of a ", describe(object.type()), " cannot be guarded"));
+      throw Unsupported(cat("the contents of a ", qualified_name(object.type()), " cannot be guarded"));
     findings.python |= depth == Depth::kCompare && is_python_class(type);
     return;
   }
@@ -38,7 +38,7 @@ void Interpreter::inspect(nb::handle object, Depth depth, Findings& findings, st
     const nb::object hash = special(object, "__hash__"_id);
     const size_t writes = ledger.write_count();
     if (PyFunction_Check(hash.ptr())) call_method(hash, object);
-    if (ledger.write_count() != writes) throw Unsupported(cat(describe(hash), " has side effects"));
+    if (ledger.write_count() != writes) throw Unsupported(cat(qualified_name(hash), " has side effects"));
   } else {
     findings.python |= is_python_class(type);
   }

@@ -71,7 +71,7 @@ class Interpreter {
   nb::object call_function(nb::handle function, Arguments arguments, nb::handle names = {});
   nb::object instantiate(nb::handle type, Arguments arguments);
   nb::object call_method(nb::handle method, nb::handle self, Arguments arguments = {});  // Found on self's class.
-  nb::object call_helper(const char* name, Arguments arguments);                         // From fulmen._lookasides.
+  nb::object call_helper(const char* name, Arguments arguments);                         // An intrinsic.
   nb::object function_field(nb::handle function, nb::handle name);
   nb::object read_cell(nb::handle cell);  // Null if empty.
   void write_cell(nb::handle cell, nb::handle value);

@@ -116,6 +116,7 @@ class Ledger {
   std::string name_for(const Step& step, nb::handle object, const Source* parent) const;
   bool first_read(nb::handle object, nb::handle what) { return reads_.emplace(object.ptr(), what.ptr()).second; }
   bool set_key(Step& step, const Source& source, nb::handle key);
+  void guard_length(const Source& source, Py_ssize_t size);
   void note_write(Source& source);
   void save_copy(Source& source);
   void add_call(nb::handle callable, Arguments arguments, nb::handle result = {});

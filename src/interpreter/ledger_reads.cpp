@@ -160,8 +160,19 @@ void Ledger::read_length(nb::handle container) {
   // After a blind store, the length also depends on whether the key was there.
   if (source->written && PyDict_Check(container.ptr())) return read_keys(container);
   const Py_ssize_t size = container_size(source->written ? source->original_keys : container);
-  track({.load = Load::kLength, .from = source->slot}, nb::int_(size), source);
+  guard_length(*source, size);
   if (size == 0) source->keys_read = source->contents_read = true;
+}
+
+void Ledger::guard_length(const Source& source, Py_ssize_t size) {
+  // A model has thousands of empty tables of hooks, each tested as soon as it is loaded.
+  Step* last = prologue_.steps_.empty() ? nullptr : &prologue_.steps_.back();
+  if (size == 0 && PyDict_Check(source.object.ptr()) && last != nullptr && last->check == Check::kType &&
+      last->to == source.slot) {
+    last->must_be_empty = true;
+  } else {
+    track({.load = Load::kLength, .from = source.slot}, nb::int_(size), &source);
+  }
 }
 
 void Ledger::read_keys(nb::handle container) {
@@ -172,7 +183,7 @@ void Ledger::read_keys(nb::handle container) {
   source->keys_read = true;
   if (is_list || elements(keys).empty()) {
     if (!source->length_read || PyDict_Check(container.ptr())) {
-      track({.load = Load::kLength, .from = source->slot}, nb::int_(elements(keys).size()), source);
+      guard_length(*source, std::ssize(elements(keys)));
     }
     uint32_t index = 0;
     for (PyObject* item : elements(keys)) {
@@ -231,7 +242,8 @@ bool Ledger::can_query(const Arguments& arguments) const {
 
 nb::object Ledger::query(nb::handle callable, const Arguments& arguments) {
   if (!can_query(arguments)) {
-    throw Unsupported(cat(describe(callable), " reads outside state and is given an object made during the call"));
+    throw Unsupported(
+        cat(qualified_name(callable), " reads outside state and is given an object made during the call"));
   }
   std::vector<nb::object> values = arguments.positional;
   Query query;

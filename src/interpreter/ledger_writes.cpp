@@ -81,7 +81,7 @@ void Ledger::store_field(nb::handle object, nb::handle descriptor, nb::handle va
   const bool is_plain = has_type(descriptor, PyMemberDescr_Type) || PyCell_Check(object.ptr()) ||
                         PyFunction_Check(object.ptr()) || PyExceptionInstance_Check(object.ptr());
   if (!is_plain || name.equal("__dict__"_id) || name.equal("__class__"_id)) {
-    throw Unsupported(cat("the program assigns to ", text_of(name), " of an existing ", describe(object.type())));
+    throw Unsupported(cat("the program assigns to ", text_of(name), " of an existing ", qualified_name(object.type())));
   }
   if (!value) field(object, descriptor);
   const nb::object old = nb::steal(Py_TYPE(descriptor.ptr())->tp_descr_get(descriptor.ptr(), object.ptr(), nullptr));

@@ -105,9 +105,19 @@ nb::object substitute(Interpreter& in, nb::handle callable, Arguments& a) {
   return call_with_signature(in, callable, a, PyCallable_Check(a[1].ptr()) != 0 ? "-fd" : "-d");
 }
 
-// A compiled call could not hold the lock around the same work.
-nb::object refuse_lock(Interpreter& /*in*/, nb::handle /*callable*/, Arguments& /*a*/) {
-  throw Unsupported("the program takes a lock");
+// A compiled call does its reads long before its writes, so it cannot keep other threads out of a locked section.
+nb::object acquire(Interpreter& in, nb::handle callable, Arguments& a) {
+  static const nb::handle count_other_threads = find_object("_thread", "_count");
+  if (a.size() > 1 || a.has_keywords()) throw Unsupported("the program tries a lock without waiting for it");
+  if (in.truth(in.ledger.query(count_other_threads, {})))
+    throw Unsupported("the program takes a lock while other threads are running");
+  defer(in, callable, a);
+  return boolean(true);
+}
+
+nb::object release(Interpreter& in, nb::handle callable, Arguments& a) {
+  std::fill(a.positional.begin() + 1, a.positional.end(), nb::none());  // `__exit__` ignores the exception.
+  return defer(in, callable, a);
 }
 
 nb::object refuse_random(Interpreter& /*in*/, nb::handle /*callable*/, Arguments& /*a*/) {
@@ -147,7 +157,7 @@ void declare_library_models() {
   model("functools", "_lru_cache_wrapper", "__call__", 1, kAnyCount, call_cached);
   model("functools", "partial", "__new__", 1, kAnyCount, new_partial);
   model("weakref", "ref", "__new__", 2, 3, new_weak_reference);
-  model("fulmen._lookasides", "", "getter_arguments", 1, 1, query_if_existing);
+  model("fulmen._lookasides.intrinsics", "", "getter_arguments", 1, 1, query_if_existing);
   int operation = kFirstInPlaceOperator;
   for (const char* name : {"iadd", "iand", "ifloordiv", "ilshift", "imatmul", "imul", "imod", "ior", "ipow", "irshift", "isub", "itruediv", "ixor"}) {
     in_place_operators()[find_object("operator", name).ptr()] = operation++;
@@ -167,7 +177,10 @@ void declare_library_models() {
   model("sys", "", "exc_info", 0, 0, exception_info);
   model("sys", "", "exception", 0, 0, [](In& in, H, A&) { return in.handled_exception(); });
 
-  for (const char* owner : {"LockType", "RLock"}) model("_thread", owner, "__enter__ acquire", 0, kAnyCount, refuse_lock);
+  for (const char* owner : {"LockType", "RLock"}) {
+    model("_thread", owner, "__enter__ acquire", 1, kAnyCount, acquire);
+    model("_thread", owner, "__exit__ release", 1, kAnyCount, release);
+  }
   model("sys", "", "_getframe", 0, 1, refuse_traceback);
   model("traceback", "", "format_exc print_exc format_exception print_exception format_tb print_tb extract_tb", 0, kAnyCount, refuse_traceback);
   model("time", "", "time time_ns perf_counter perf_counter_ns monotonic monotonic_ns sleep", 0, 1, refuse_clock);

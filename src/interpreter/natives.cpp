@@ -82,6 +82,15 @@ bool bypasses_order(nb::handle method, Arguments& arguments) {
   return std::ranges::find(kWrites, text_of(PyDescr_NAME(method.ptr()))) != kWrites.end();
 }
 
+[[noreturn]] void refuse(nb::handle callable, Arguments& arguments) {
+  const auto [owner, name] = owner_and_name(callable);
+  if (name == "__next__" || owner == &PyGen_Type)
+    throw Unsupported("the program advances an iterator that existed before the call");
+  std::string what = qualified_name(name == "__new__" || name == "__init__" ? as_handle(owner) : callable);
+  if (what.ends_with(".__call__") && arguments.size() > 0) what = qualified_name(arguments[0]);
+  throw Unsupported(cat(what, " is C code whose effects are unknown"));
+}
+
 // An iterable that C can drain with no unguarded reads.
 nb::object guarded_iterable(Interpreter& in, nb::handle iterable) {
   PyTypeObject* type = Py_TYPE(iterable.ptr());
@@ -143,7 +152,7 @@ nb::object prepare(Interpreter& in, char letter, const nb::object& value, Findin
 }  // namespace
 
 nb::handle helpers() {
-  static const nb::handle module = find_object("fulmen._lookasides", "");
+  static const nb::handle module = find_object("fulmen._lookasides.intrinsics", "");
   return module;
 }
 
@@ -209,7 +218,8 @@ nb::object call_with_signature(Interpreter& in, nb::handle callable, Arguments& 
   }
   if (findings.tensor || findings.python) {
     if (nb::object result = call_general(in, callable, arguments)) return result;
-    if (findings.tensor) throw Unsupported(cat(describe(callable), " is C code that would use a tensor's values"));
+    if (findings.tensor)
+      throw Unsupported(cat(qualified_name(callable), " is C code that would use a tensor's values"));
   }
   const bool writes = signature.front() == 'w' || signature.front() == 'W';
   if (!writes || arguments.size() == 0) return in.run_native(callable, arguments, findings.python);
@@ -243,7 +253,7 @@ nb::object Interpreter::call_native(nb::handle callable, Arguments arguments) {
     return call_natively(callable, arguments);  // Raises TypeError.
   }
   if (is_method_descriptor(callable) && bypasses_order(callable, arguments)) {
-    throw Unsupported(cat("the program changes an OrderedDict through ", describe(callable)));
+    throw Unsupported(cat("the program changes an OrderedDict through ", qualified_name(callable)));
   }
   if (native != nullptr && native->model != nullptr) {
     if (arguments.size() >= native->min_arguments && arguments.size() <= native->max_arguments)
@@ -278,14 +288,7 @@ nb::object Interpreter::call_native(nb::handle callable, Arguments arguments) {
   const std::string_view signature = implied_signature(*this, callable, arguments);
   if (!signature.empty()) return call_with_signature(*this, callable, arguments, signature);
 
-  const auto [owner, name] = owner_and_name(callable);
-  if (name == "__next__" || owner == &PyGen_Type)
-    throw Unsupported("the program advances an iterator that existed before the call");
-  const bool on_class = name == "__new__" || name == "__init__";
-  const std::string what = on_class
-                               ? describe(as_handle(owner))
-                               : (name == "__call__" ? cat("calling ", describe(arguments[0])) : describe(callable));
-  throw Unsupported(cat(what, " is C code whose effects are unknown"));
+  refuse(callable, arguments);
 }
 
 }  // namespace fulmen::interpreter

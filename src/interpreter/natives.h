@@ -37,7 +37,7 @@ void declare_container_models();
 void declare_library_models();
 void declare_numpy_models();  // Once the program has imported NumPy.
 
-// The module fulmen._lookasides.
+// The module fulmen._lookasides.intrinsics.
 nb::handle helpers();
 
 nb::object call_with_signature(Interpreter& in, nb::handle callable, Arguments& arguments, std::string_view signature);

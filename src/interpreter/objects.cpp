@@ -22,17 +22,6 @@ nb::object drain(PyTypeObject* base, nb::handle container) {
   return checked(PySequence_Tuple(checked(base->tp_iter(container.ptr())).ptr()));
 }
 
-std::string qualified_name(nb::handle object) {
-  // The qualified name of a function from a binding library names a helper object that users never see.
-  PyObject* self = PyCFunction_Check(object.ptr()) ? PyCFunction_GET_SELF(object.ptr()) : nullptr;
-  const bool has_helper = self != nullptr && !PyType_Check(self) && !is_atom(self) && is_singleton(self);
-  const nb::object name = nb::getattr(object, has_helper ? "__name__"_id : "__qualname__"_id, nb::none());
-  if (!PyUnicode_Check(name.ptr())) return cat("<", Py_TYPE(object.ptr())->tp_name, ">");
-  const nb::object module = nb::getattr(object, "__module__"_id, nb::none());
-  const bool prefixed = PyUnicode_Check(module.ptr()) && text_of(module) != "builtins";
-  return single_line(prefixed ? cat(text_of(module), ".", text_of(name)) : text_of(name));
-}
-
 }  // namespace
 
 nb::handle find_object(const char* module, std::string_view path) {
@@ -219,6 +208,17 @@ nb::object tuple_of(std::span<const nb::object> items) {
 std::string text_of(nb::handle string) {
   const nb::object bytes = checked(PyUnicode_AsEncodedString(string.ptr(), "utf-8", "backslashreplace"));
   return {PyBytes_AS_STRING(bytes.ptr()), static_cast<size_t>(PyBytes_GET_SIZE(bytes.ptr()))};
+}
+
+std::string qualified_name(nb::handle object) {
+  // The qualified name of a function from a binding library names a helper object that users never see.
+  PyObject* self = PyCFunction_Check(object.ptr()) ? PyCFunction_GET_SELF(object.ptr()) : nullptr;
+  const bool has_helper = self != nullptr && !PyType_Check(self) && !is_atom(self) && is_singleton(self);
+  const nb::object name = nb::getattr(object, has_helper ? "__name__"_id : "__qualname__"_id, nb::none());
+  if (!PyUnicode_Check(name.ptr())) return cat("a ", Py_TYPE(object.ptr())->tp_name);
+  const nb::object module = nb::getattr(object, "__module__"_id, nb::none());
+  const bool prefixed = PyUnicode_Check(module.ptr()) && text_of(module) != "builtins";
+  return single_line(prefixed ? cat(text_of(module), ".", text_of(name)) : text_of(name));
 }
 
 std::string describe(nb::handle object) {

@@ -72,7 +72,8 @@ inline std::span<PyObject* const> elements(nb::handle sequence) {
 nb::object tuple_of(std::span<const nb::object> items);
 
 std::string text_of(nb::handle string);
-// A short Python expression for a constant, or the name of a class or function.
+std::string qualified_name(nb::handle object);  // Of a class or function, for messages.
+// A short Python expression that stands for the object in printed code.
 std::string describe(nb::handle object);
 
 [[noreturn]] void raise_error(PyObject* type, const std::string& message);

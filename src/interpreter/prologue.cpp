@@ -27,9 +27,27 @@ nb::object ask(const Query& query, const Slots& slots) {
       PyObject_Vectorcall(values[0], values.data() + 1, values.size() - 1 - keywords, query.keyword_names.ptr()));
 }
 
+// Most steps look up a name in a dict that has not changed since the last call.
+PyObject* find_name(const Step& step, PyObject* dict) {
+#if PY_VERSION_HEX < 0x030D0000
+  // No two states of any dicts share a version. Later Pythons do not keep it up to date.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+  const uint64_t version = reinterpret_cast<PyDictObject*>(dict)->ma_version_tag;
+#pragma GCC diagnostic pop
+  if (version != step.cached_version) {
+    step.cached_item = dict_find(dict, step.key).ptr();
+    step.cached_version = version;
+  }
+  return step.cached_item;
+#else
+  return dict_find(dict, step.key).ptr();
+#endif
+}
+
 }  // namespace
 
-inline nb::object Prologue::load(const Step& step, const Slots& slots) const {
+nb::object Prologue::load(const Step& step, const Slots& slots) const {
   PyObject* from = step.from == kNoSlot ? nullptr : slots[step.from].ptr();
   const auto key = [&] { return step.key ? step.key.ptr() : slots[step.index].ptr(); };
   switch (step.load) {
@@ -76,7 +94,7 @@ inline bool Prologue::passes(const Step& step, PyObject* object, const Slots& sl
     case Check::kIdentity:
       return object == expected && object != Py_None;
     case Check::kType:
-      return as_handle(Py_TYPE(object)).is(expected);
+      return as_handle(Py_TYPE(object)).is(expected) && (!step.must_be_empty || PyDict_GET_SIZE(object) == 0);
     case Check::kSame:
       return object == slots[step.other].ptr();
     case Check::kTensor:
@@ -109,12 +127,21 @@ bool Prologue::are_distinct(const Slots& slots, GuardFailure* failure) const {
 
 bool Prologue::run(Slots& slots, GuardFailure* failure) const {
   for (const Step& step : steps_) {
-    nb::object object = load(step, slots);
-    if (!passes(step, object.ptr(), slots)) {
+    nb::object owned;
+    PyObject* object = nullptr;
+    if ((step.load == Load::kDictItem || step.load == Load::kContains) && step.key &&
+        PyUnicode_CheckExact(step.key.ptr()) && PyDict_Check(slots[step.from].ptr())) {
+      object = find_name(step, slots[step.from].ptr());
+      if (step.load == Load::kContains) object = object != nullptr ? Py_True : Py_False;
+    } else {
+      owned = load(step, slots);
+      object = owned.ptr();
+    }
+    if (!passes(step, object, slots)) {
       if (failure != nullptr) *failure = {failure_text(step, object), lines_[&step - steps_.data()]};
       return false;
     }
-    if (step.to != kNoSlot) slots[step.to] = std::move(object);
+    if (step.to != kNoSlot) slots[step.to] = nb::borrow(object);
   }
   return are_distinct(slots, failure);
 }

@@ -47,13 +47,18 @@ enum class Check : uint8_t {
 struct Step {
   Load load = Load::kSlot;
   Check check = Check::kPresent;
-  bool weak = false;  // `expected` is a weak reference to the object meant.
+  bool weak = false;           // `expected` is a weak reference to the object meant.
+  bool must_be_empty = false;  // With kType: it is also a dict with no items.
   Slot from = kNoSlot;
   Slot to = kNoSlot;
   uint32_t index = 0;
   uint32_t other = 0;
   nb::object key;
   nb::object expected;
+
+  // The last lookup in a dict, which holds for as long as the dict has that version.
+  mutable uint64_t cached_version = 0;
+  mutable PyObject* cached_item = nullptr;
 };
 
 // A constant, or the object in a slot if `constant` is null.

@@ -92,6 +92,8 @@ std::string Prologue::failure_text(const Step& step, nb::handle found) const {
     case Check::kIdentity:
       return cat(subject, " is no longer the same object (", expected_text(step), ")");
     case Check::kType:
+      if (found.type().is(step.weak ? referent(step.expected) : step.expected.ptr()))
+        return cat(subject, " is no longer empty");
       return cat(subject, " was a ", expected_text(step), " and is now ", found_text(found));
     case Check::kSame:
       return cat(subject, " is no longer the same object as ", slot_text(step.other, true));
@@ -121,7 +123,8 @@ std::string Prologue::print() const {
         text += cat("  check(", subject, " is ", expected_text(step), ")\n");
         break;
       case Check::kType:
-        text += cat("  check(type(", subject, ") is ", expected_text(step), ")\n");
+        text += cat("  check(type(", subject, ") is ", expected_text(step),
+                    step.must_be_empty ? cat(" and not ", subject) : "", ")\n");
         break;
       case Check::kSame:
         text += cat("  check(", subject, " is ", slot_variable(step.other), ")\n");

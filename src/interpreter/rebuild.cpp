@@ -76,7 +76,7 @@ class Rebuilder {
     if (!ledger_.fix_addresses(object)) throw Unsupported("the id() or hash() of a new object outlives the call");
     if (is_value(object)) return remember(object, constant(object));
     if (ledger_.is_new_class(object)) {
-      throw Unsupported(cat("the class ", describe(object), " is defined during the call and outlives it"));
+      throw Unsupported(cat("the class ", qualified_name(object), " is defined during the call and outlives it"));
     }
     if (ledger_.has_source(object) || (PyType_Check(object.ptr()) && is_python_class(as_type(object)))) {
       return {Place::kSlot, ledger_.anchor(object)};

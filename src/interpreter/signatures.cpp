@@ -129,7 +129,7 @@ constexpr auto kRows = std::to_array<Row>({
     {"weakref", "ref", "__eq__ __ne__ __hash__", "h"},
     {"contextvars", "ContextVar", "__hash__", "h"},
     {"re", "Match", "group groups groupdict start end span expand __getitem__", "-n"},
-    {"fulmen._lookasides", "", "sorted_order plain_sum", "d"},
+    {"fulmen._lookasides.intrinsics", "", "sorted_order plain_sum", "d"},
 });
 
 constexpr auto kSetRows = std::to_array<std::pair<const char*, const char*>>({

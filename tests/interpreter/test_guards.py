@@ -57,6 +57,7 @@ CASES = {
     "deque": (lambda x: x[0], collections.deque([1]), collections.deque([1]), collections.deque([2])),
     "attribute": (lambda x: x.a, Thing(a=1), Thing(a=1, b=2), Thing(a=2)),
     "absent attribute": (lambda x: hasattr(x, "a"), Thing(), Thing(b=1), Thing(a=1)),
+    "empty table": (lambda x: bool(x.a), Thing(a={}), Thing(a={}), Thing(a={1: 2})),
     "repr": (lambda x: repr(x), [[1]], [[1]], [[2]]),
     "dataclass repr": (lambda x: repr([x]), Key(1), Key(1), Key(2)),
     "format field": (lambda x: "{0.a}".format(x), Thing(a=1), Thing(a=1), Thing(a=2)),  # noqa: UP030, UP032
@@ -134,6 +135,17 @@ def test_class_attributes_and_overrides():
         assert_noticed(Traced(lambda: instance.get()), functools.partial(setattr, *change))
 
 
+def test_store_by_specialized_bytecode_is_noticed():
+    def store(thing, value):
+        thing.a = value
+
+    thing = Thing(a=1)
+    traced = Traced(lambda x: x.a, thing)
+    for _ in range(100):
+        assert_noticed(traced, lambda: store(thing, 2))
+        store(thing, 1)
+
+
 def test_reordered_ordered_dict():
     table = collections.OrderedDict(a=1, b=2)
     assert_noticed(Traced(lambda: list(table.values())), lambda: table.move_to_end("a"))
@@ -208,7 +220,7 @@ def test_objects_that_are_only_read_may_come_to_alias():
 def test_object_is_pinned_once_its_address_matters():
     thing = Thing()
     assert Traced(lambda x: len({id(x)}), thing).failure(Thing()) is None
-    for program in (id, lambda x, known={id(thing): 1}: known.get(id(x))):  # noqa: B006, B008
+    for program in (id, lambda x, known={id(thing): 1}: known.get(id(x))):  # noqa: B008
         traced = Traced(program, thing)
         assert traced() == program(thing)
         assert traced.failure(Thing())

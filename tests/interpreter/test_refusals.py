@@ -1,5 +1,6 @@
 """What the interpreter cannot trace is refused with its cause, and the program cannot hide that."""
 
+import _thread
 import collections
 import contextlib
 import io
@@ -63,7 +64,7 @@ def recurse():
         (lambda: next(STREAM), "iterator that existed"),
         (lambda: list(STREAM), "iterator that existed"),
         (lambda: BUFFER[0], "C code"),
-        (lambda: LOCK.acquire(), "lock"),
+        (lambda: LOCK.acquire(blocking=False), "lock"),
         (lambda: traceback.format_exc(), "traceback"),
         (lambda: KeyError().__traceback__, "traceback"),
         (lambda: dict.clear(collections.OrderedDict(a=1)), "OrderedDict"),
@@ -86,6 +87,28 @@ def test_c_code_never_sees_a_tensor():
     with pytest.raises(NotImplementedError, match="tensor's values"):
         Traced(lambda x: "%s" % x, Box(1))  # noqa: UP031
     assert Traced(lambda x: (2 in [x], sum([x, x]).value, {x: 1}[x]), Box(2))() == (True, 4, 1)
+
+
+def test_lock_is_traced_only_with_no_other_thread():
+    def program(log):
+        with LOCK:
+            log.append(1)
+
+    if _thread._count():
+        pytest.skip("an earlier test left a thread running")
+    log, done = [], threading.Event()
+    traced = Traced(program, log)
+    traced()
+    assert (log, LOCK.locked()) == ([1], False)
+    thread = threading.Thread(target=done.wait)
+    thread.start()
+    try:
+        assert traced.failure()
+        with pytest.raises(NotImplementedError, match="other threads"):
+            Traced(program, log)
+    finally:
+        done.set()
+        thread.join()
 
 
 def test_refusal_cannot_be_caught():
