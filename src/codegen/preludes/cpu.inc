@@ -60,7 +60,9 @@ template <class T> FM_INLINE T fm_rsqrt(T x) { return 1 / fm_sqrt(x); }
 
 // A selection in bits. Given `?:`, GCC moves the operands into branches and may then fail to vectorise.
 template <class T> FM_INLINE T fm_blend(bool condition, T a, T b) { return b ^ ((a ^ b) & (T)-(i64)condition); }
-FM_INLINE float fm_blend(bool condition, float a, float b) { return fm_float(fm_blend(condition, fm_bits(a), fm_bits(b))); }
+FM_INLINE float fm_blend(bool condition, float a, float b) {
+  return fm_float(fm_blend(condition, fm_bits(a), fm_bits(b)));
+}
 FM_INLINE double fm_blend(bool condition, double a, double b) {
   return fm_double(fm_blend(condition, __builtin_bit_cast(u64, a), __builtin_bit_cast(u64, b)));
 }

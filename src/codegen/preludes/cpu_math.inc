@@ -143,9 +143,9 @@ FM_INLINE double fm_fraction(double x) { return x - __builtin_rint(x); }
 // sin(size + 2 pi phase). The pieces of 1 / 2 pi have 28 bits, so their products with any float are exact.
 FM_INLINE float fm_sine_wave(float size, double phase) {
   double x = size;
-  double turns = fm_fraction(x * 0x1.45f3068p-3) + fm_fraction(x * 0x1.727220ap-29) + fm_fraction(x * 0x1.29fc274p-58) +
-                 fm_fraction(x * 0x1.7d1f534p-86) + fm_fraction(x * 0x1.bb81b68p-115) +
-                 x * 0x1.14acc9e21c820p-141 + phase;
+  double turns = fm_fraction(x * 0x1.45f3068p-3) + fm_fraction(x * 0x1.727220ap-29) +
+                 fm_fraction(x * 0x1.29fc274p-58) + fm_fraction(x * 0x1.7d1f534p-86) +
+                 fm_fraction(x * 0x1.bb81b68p-115) + x * 0x1.14acc9e21c820p-141 + phase;
   double half_turns = __builtin_rint(2 * turns);
   double r = 2 * turns - half_turns;
   float z = (float)(r * r);

@@ -28,7 +28,9 @@ FM_INLINE float fm_round_bf16(float x) { return fm_float(fm_pair_bf16(0, x)); }
 FM_INLINE float fm_round_bf16(float x) {
   return fm_float(x != x ? 0x7FC00000 : (fm_bits(x) + 0x7FFF + (fm_bits(x) >> 16 & 1)) & 0xFFFF0000);
 }
-FM_INLINE u32 fm_pair_bf16(float low, float high) { return fm_bits(fm_round_bf16(high)) | fm_pack_bf16(fm_round_bf16(low)); }
+FM_INLINE u32 fm_pair_bf16(float low, float high) {
+  return fm_bits(fm_round_bf16(high)) | fm_pack_bf16(fm_round_bf16(low));
+}
 #endif
 
 FM_INLINE float fm_unpack_f16(u16 x) {
@@ -137,7 +139,7 @@ struct fm_exp_sum {
   }
 };
 
-// The same as fm_across_row for each lane, where a row's threads are `kRows` apart in the block and a power of two in number.
+// fm_across_row for each lane, where a row's threads are `kRows` apart in the block and a power of two in number.
 template <int kThreads, int kRows, int kLanes, class T, class F>
 FM_INLINE void fm_across_column(T (&values)[kLanes], u64* scratch, F combine) {
   T* totals = (T*)scratch;
