@@ -111,7 +111,7 @@ def check_sample(op, sample, dtype, with_backward):
             return "fallback", str(error)
         except Exception as error:
             return "wrong", f"{type(error).__name__}: {error}"
-        is_defined = not op.has_nondeterministic_output and "empty" not in op.name
+        is_defined = "empty" not in op.name
         for part, name in enumerate(("forward", "backward")):
             if problem := difference(got[part], want[part], in_float64(part), dtype, is_defined, part == 0):
                 return "wrong", f"{name}: {problem}"

@@ -70,7 +70,7 @@ def _still_nested() -> int:
 TABLE: dict[Any, Callable[..., Any]] = {
     **user_autograd.LOOKASIDES,
     **{setter: _guarding_settings(setter) for setter in settings.SETTERS},
-    C.ScriptFunction.__call__.__func__: _call_scripted,
+    getattr(C.ScriptFunction.__call__, "__func__", C.ScriptFunction.__call__): _call_scripted,
     C._functorch.unwrap_if_dead: _same,
     C._InferenceMode: _inference_mode,
     TensorBase.requires_grad_: _requires_grad_,

@@ -123,6 +123,12 @@ void define_activations(Registry& r) {
   activation(r, "hardswish",
              [](const Term& x, const Args&) { return x * between(x + 3, 0, 6) / 6; },
              [](const Point& p) { return where(p.x <= -3, 0, where(p.x < 3, p.g * (p.x / 3 + 0.5), p.g)); });
+  activation(r, "threshold",
+             [](const Term& x, const Args& args) { return where(x <= args[1].number(), args[2].number(), x); },
+             [](const Point& p) { return where(p.x <= p.args[1].number(), 0, p.g); });
+  activation(r, "hardshrink",
+             [](const Term& x, const Args& args) { return where(x(kAbs) <= option(args, 1, 0.5), 0, x); },
+             [](const Point& p) { return where(p.x(kAbs) <= option(p.args, 1, 0.5), 0, p.g); });
   // clang-format on
   activation(r, "elu", elu, elu_gradient);
   activation(r, "softplus", softplus, softplus_gradient);

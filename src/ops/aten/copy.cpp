@@ -132,6 +132,41 @@ void flip_derivative(Backward& d) {
   d.give(d[0], [&] { return flip(d.builder, {d.grad(), d[1]}); });
 }
 
+Value roll(Builder& b, const Args& args) {
+  const Value& input = args[0].tensor();
+  Shape shifts = args[1].shape();
+  Dims dims = args.get(2, Arg::List()).dims();
+  require(input.numel() > 0 && is_contiguous(input.type()) && shifts.size() == std::max<size_t>(dims.size(), 1));
+  Value x = dims.empty() ? reshape(b, input, {input.numel()}) : input;
+  for (size_t i = 0; i < shifts.size(); ++i) {
+    int dim = dims.empty() ? 0 : dimension(dims[i], x.rank());
+    Expr moved = floor_mod(shifts[i], x.size(dim));
+    Expr kept = x.size(dim) - moved;
+    x = concatenate(b, {slice(b, x, dim, kept, moved), slice(b, x, dim, 0, kept)}, dim);
+  }
+  return with_strides(b, reshape(b, x, input.sizes()), contiguous_strides(input.sizes()));
+}
+
+// Moves `factor` squared channels into the height and width, or back.
+Rule pixel_shuffle(bool is_inverse) {
+  return [is_inverse](Builder& b, const Args& args) {
+    const Value& x = args[0].tensor();
+    const Expr& factor = args[1].as<Expr>();
+    require(x.rank() >= 3 && factor > 0 && x.numel() > 0 && is_contiguous(x.type()));
+    Shape sizes(x.sizes().begin(), x.sizes().end() - 3);
+    Expr batch = product(sizes);
+    Expr channels = is_inverse ? x.size(-3) : floor_div(x.size(-3), factor * factor);
+    Expr height = is_inverse ? floor_div(x.size(-2), factor) : x.size(-2);
+    Expr width = is_inverse ? floor_div(x.size(-1), factor) : x.size(-1);
+    Value moved = is_inverse
+        ? permute(b, reshape(b, x, {batch, channels, height, factor, width, factor}), {0, 1, 3, 5, 2, 4})
+        : permute(b, reshape(b, x, {batch, channels, factor, factor, height, width}), {0, 1, 4, 2, 5, 3});
+    Shape image = is_inverse ? Shape{channels * factor * factor, height, width} : Shape{channels, height * factor, width * factor};
+    sizes.insert(sizes.end(), image.begin(), image.end());
+    return with_strides(b, reshape(b, moved, sizes), contiguous_strides(sizes));
+  };
+}
+
 Rule triangle(const OpInfo& keeps) {
   return [&keeps](Builder& b, const Args& args) {
     const Value& x = args[0].tensor();
@@ -165,6 +200,9 @@ void define_copies(Registry& r) {
   r.computed("constant_pad_nd", pad);
   r.computed("repeat", repeat);
   r.computed("flip", flip, flip_derivative);
+  r.computed("roll", roll);
+  r.computed("pixel_shuffle", pixel_shuffle(false));
+  r.computed("pixel_unshuffle", pixel_shuffle(true));
   r.computed("tril", triangle(prims::kLe));
   r.computed("triu", triangle(prims::kGe));
 }

@@ -54,22 +54,45 @@ void nll_loss_derivative(Backward& d) {
   });
 }
 
-Value mse_loss(Builder& b, const Args& args) {
+Value reduce_losses(const Pointwise& p, const Term& losses, const Arg& how) {
+  int64_t reduction = how.is_none() ? int64_t{kMeanReduction} : how.integer();
+  if (reduction == kNoReduction) return p.finish(losses);
+  Dims dims = all_dims(losses.value.rank());
+  return reshape(losses.b, (reduction == kMeanReduction ? losses.mean(dims) : losses.sum(dims)).to(p.dtype()), {});
+}
+
+// (input, target, reduction, ...)
+Rule regression_loss(Term (*loss)(const Term& error, const Args& args)) {
+  return [loss](Builder& b, const Args& args) {
+    Pointwise p(b, {args[0], args[1]});
+    require(is_floating(p.dtype()) && args[0].tensor().dtype() == args[1].tensor().dtype());
+    return reduce_losses(p, loss(p.wide(0) - p.wide(1), args), args[2]);
+  };
+}
+
+Term huber(const Term& error, const Args& args) {
+  double knee = args.get(3, 1.0).number();
+  require(knee > 0);
+  return where(error(kAbs) < knee, error * error * 0.5, (error(kAbs) - 0.5 * knee) * knee);
+}
+
+// (input, target, weight, pos_weight, reduction)
+Value logistic_loss(Builder& b, const Args& args) {
   Pointwise p(b, {args[0], args[1]});
-  require(is_floating(p.dtype()) && args[0].tensor().dtype() == args[1].tensor().dtype());
-  Term error = p.wide(0) - p.wide(1);
-  Term squares = error * error;
-  int64_t reduction = args.get(2, static_cast<int>(kMeanReduction)).integer();
-  if (reduction == kNoReduction) return p.finish(squares);
-  Dims dims = all_dims(squares.value.rank());
-  return reshape(b, (reduction == kMeanReduction ? squares.mean(dims) : squares.sum(dims)).to(p.dtype()), {});
+  require(is_floating(p.dtype()) && args[0].tensor().type() == args[1].tensor().type());
+  require(args[2].is_none() && args[3].is_none());
+  Term x = p.wide(0);
+  return reduce_losses(p, (1 - p.wide(1)) * x - (x(kMinimum, 0) - (-x(kAbs))(kExp)(kLog1p)), args[4]);
 }
 
 }  // namespace
 
 void define_losses(Registry& r) {
   r.computed_many("nll_loss_forward", nll_loss, nll_loss_derivative);
-  r.computed("mse_loss", mse_loss);
+  r.computed("mse_loss", regression_loss([](const Term& error, const Args&) { return error * error; }));
+  r.computed("huber_loss", regression_loss(huber));
+  r.computed("smooth_l1_loss", regression_loss([](const Term& error, const Args& args) { return huber(error, args) / args.get(3, 1.0); }));
+  r.computed("binary_cross_entropy_with_logits", logistic_loss, by_pytorch_formula);
 }
 
 }  // namespace fulmen::ops

@@ -127,6 +127,34 @@ Values variance_and_mean(Builder& b, const Args& args) {
   return {r.finish((deviation * deviation).sum(r.dims) / freedom), r.finish(center)};
 }
 
+Values deviation_and_mean(Builder& b, const Args& args) {
+  Args wide = args;
+  wide.positional[0] = Term{b, args[0].tensor()}.wide();
+  Values results = variance_and_mean(b, wide);
+  DType dtype = args[0].tensor().dtype();
+  return {Term{b, results[0]}(kSqrt).to(dtype), convert(b, results[1], dtype)};
+}
+
+Value nansum(Builder& b, const Args& args) {
+  require_floating(args[0]);
+  Term x{b, args[0].tensor()};
+  Args cleaned = args;
+  cleaned.positional[0] = where(x.is_nan(), 0, x);
+  return accumulation(kSum)(b, cleaned);
+}
+
+Value count_nonzero(Builder& b, const Args& args) {
+  Reduction r(b, args[0], args[1], false);
+  return r.finish(r.apply(kSum, r.x.ne(0).to(DType::kI64)), DType::kI64);
+}
+
+Value dot(Builder& b, const Args& args) {
+  Term x{b, args[0].tensor()};
+  const Value& y = args[1].tensor();
+  require(y.rank() == 1 && x.value.sizes() == y.sizes() && x.value.dtype() == y.dtype() && is_floating(y.dtype()));
+  return squeeze(b, (x.wide() * x.of(y).wide()).sum({0}).to(y.dtype()), {0});
+}
+
 Value logsumexp(Builder& b, const Args& args) {
   Reduction r(b, args);
   require(is_floating(r.x.value.dtype()) && r.count() > 0 && !args[1].dims().empty());
@@ -172,6 +200,11 @@ void define_reductions(Registry& r) {
   r.computed("all all.dim all.dims", truth(kAmin));
   r.computed("var.correction", [](Builder& b, const Args& args) { return variance_and_mean(b, args)[0]; });
   r.computed_many("var_mean.correction", variance_and_mean);
+  r.computed("std.correction", [](Builder& b, const Args& args) { return deviation_and_mean(b, args)[0]; }, by_pytorch_formula);
+  r.computed_many("std_mean.correction", deviation_and_mean, by_pytorch_formula);
+  r.computed("nansum", nansum);
+  r.computed("count_nonzero count_nonzero.dim_IntList", count_nonzero);
+  r.computed("dot vdot", dot);
   r.computed("logsumexp", logsumexp, logsumexp_derivative);
   r.computed("linalg_vector_norm", euclidean_norm, euclidean_norm_derivative);
 }

@@ -13,7 +13,7 @@ namespace {
 const Registry& registry() {
   static const Registry* const kRegistry = [] {
     auto* all = new Registry;
-    for (auto define : {define_unary, define_binary, define_activations, define_views, define_factories, define_copies,
+    for (auto define : {define_unary, define_binary, define_special, define_activations, define_views, define_factories, define_copies,
                         define_indexing, define_reductions, define_normalizations, define_losses, define_matmuls}) {
       define(*all);
     }
@@ -91,6 +91,19 @@ void Registry::view_many(std::string_view overloads, const MultiRule& rule) {
   add(overloads, {.family = Family::kComposite, .decompose = decompose});
 }
 
+void Registry::copies_of_view(std::string_view overloads) {
+  std::istringstream names{std::string(overloads)};
+  for (std::string overload; names >> overload;) {
+    auto take_views = records.at("aten::" + overload).decompose;
+    overload.insert(std::min(overload.find('.'), overload.size()), "_copy");
+    computed_many(overload, [take_views](Builder& b, const Args& args) {
+      Values results = take_views(b, args);
+      for (Value& result : results) result = copy(b, result, contiguous_strides(result.sizes()));
+      return results;
+    });
+  }
+}
+
 void Registry::library(std::string_view overloads, const std::function<TensorType(const Args&)>& shape,
                        const Derivative& derivative) {
   add(overloads, {.shape = [shape](const Args& args) { return std::vector{shape(args)}; }, .derivative = derivative});
@@ -129,26 +142,19 @@ Dims dimensions(const Arg& dims, int rank) {
   return sorted;
 }
 
+double largest_finite(DType dtype) {
+  if (is_half(dtype)) return dtype == DType::kF16 ? 0x1.ffcp15 : 0x1.fep127;
+  return dtype == DType::kF32 ? std::numeric_limits<float>::max() : std::numeric_limits<double>::max();
+}
+
 bool fits(const Arg& number, DType dtype) {
   if (!number.is_number()) return false;
   double value = number.number();
-  auto below = [&](double largest) { return !std::isfinite(value) || std::abs(value) <= largest; };
-  switch (dtype) {
-    case DType::kBool:
-    case DType::kF64:
-      return true;
-    case DType::kF32:
-      return below(std::numeric_limits<float>::max());
-    case DType::kBF16:
-      return below(0x1.fep127);
-    case DType::kF16:
-      return below(0x1.ffcp15);
-    case DType::kU8:
-      return value >= 0 && value <= 255;
-    default:
-      double bound = std::ldexp(1.0, 8 * item_size(dtype) - 1);
-      return (dtype == DType::kI64 && !number.is<double>()) || (value >= -bound && value < bound);
-  }
+  if (is_floating(dtype)) return !std::isfinite(value) || std::abs(value) <= largest_finite(dtype);
+  if (dtype == DType::kBool || (dtype == DType::kI64 && !number.is<double>())) return true;
+  if (dtype == DType::kU8) return value >= 0 && value <= 255;
+  double bound = std::ldexp(1.0, 8 * item_size(dtype) - 1);
+  return value >= -bound && value < bound;
 }
 
 Shape strides_like(const TensorType& x, const Args& args) {

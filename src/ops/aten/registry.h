@@ -24,6 +24,9 @@ class Registry {
   void view(std::string_view overloads, const Rule& rule);
   void view_many(std::string_view overloads, const MultiRule& rule);
 
+  // `view_copy` and its kind: the overloads of a view that is already defined, giving contiguous copies.
+  void copies_of_view(std::string_view overloads);
+
   // Run by PyTorch.
   void library(std::string_view overloads, const std::function<TensorType(const Args&)>& shape,
                const Derivative& derivative = {});
@@ -36,6 +39,7 @@ class Registry {
 
 void define_unary(Registry& registry);
 void define_binary(Registry& registry);
+void define_special(Registry& registry);
 void define_activations(Registry& registry);
 void define_views(Registry& registry);
 void define_factories(Registry& registry);
@@ -46,11 +50,15 @@ void define_normalizations(Registry& registry);
 void define_losses(Registry& registry);
 void define_matmuls(Registry& registry);
 
+inline void require_floating(const Arg& x) { require(is_floating(x.tensor().dtype())); }
+
 // A dimension counted from either end. A tensor with no dimensions declines.
 int dimension(const Arg& dim, int rank);
 
 // Distinct dimensions, ascending. None and the empty list mean all of them.
 Dims dimensions(const Arg& dims, int rank);
+
+double largest_finite(DType dtype);
 
 // Whether PyTorch converts the number to `dtype` without complaint.
 bool fits(const Arg& number, DType dtype);
