@@ -165,3 +165,57 @@ def test_a_hook_on_a_used_tensor_falls_back():
     with pytest.warns(fulmen.FallbackWarning, match="already used"):
         fulmen.jit(fn)(x).backward()
     assert x.grad.tolist() == [-2, -2]
+
+
+def test_independent_outputs_each_allow_one_backward():
+    f = strict(lambda a, b: ((a * 2).sin().sum(), (b * 2).cos().sum()))
+    a, b = (torch.randn(3, requires_grad=True) for _ in range(2))
+    first, second = f(a, b)
+    first.backward()
+    with pytest.raises(RuntimeError, match="second time"):
+        first.backward()
+    second.backward()
+    assert_same([a.grad, b.grad], [2 * (a.detach() * 2).cos(), -2 * (b.detach() * 2).sin()])
+    with pytest.raises(RuntimeError, match="second time"):
+        second.backward()
+
+
+@pytest.mark.parametrize(
+    ("fn", "overwrite", "raises"),
+    [
+        (lambda w, x: (w * (x + 1)).sum(), "input", False),
+        (lambda w, x: (w * x).sum(), "input", True),
+        (lambda w, x: (w + x).exp(), "output", True),
+        (lambda w, x: (y := w @ x.diag(), (y + 1).sin())[::-1], "last output", False),
+    ],
+)
+def test_overwriting_before_backward_raises_only_as_in_eager(fn, overwrite, raises):
+    def run(f):
+        w, x = torch.arange(3.0, requires_grad=True), torch.ones(3)
+        outputs = f(w, x) if overwrite == "last output" else [f(w, x)]
+        (x if overwrite == "input" else outputs[-1].detach()).mul_(5)
+        return torch.autograd.grad(outputs[0].sum(), w)
+
+    if not raises:
+        return assert_same(run(strict(fn)), run(fn))
+    for f in (fn, strict(fn)):
+        with pytest.raises(RuntimeError, match="inplace"):
+            run(f)
+
+
+def test_a_local_function_never_reuses_an_earlier_calls_tensors():
+    def fn(x, scale):
+        class Local(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                return x + 1
+
+            @staticmethod
+            def backward(ctx, grad):
+                return grad * scale
+
+        return Local.apply(x)
+
+    f, x = fulmen.jit(fn), torch.ones(1, requires_grad=True)
+    with pytest.warns(fulmen.FallbackWarning, match="closure"):
+        assert [torch.autograd.grad(f(x, torch.tensor([s])), x)[0].item() for s in (2.0, 3.0)] == [2, 3]

@@ -46,6 +46,8 @@ void bind_graph(nb::module_& module) {
       .def("replay",
            [](const Graph& graph, nb::handle inputs) { return torch::to_list(graph.replay(tensors_from(inputs))); })
       .def("output_requires_grad", &Graph::output_requires_grad)
+      .def("saved_values_read", &Graph::saved_values_read)
+      .def_prop_ro("output_groups", &Graph::output_groups)
       .def("forward_traces", &Graph::forward_traces)
       .def("backward_traces", &Graph::backward_traces)
       .def_prop_ro("output_count", &Graph::output_count)

@@ -127,6 +127,7 @@ nb::object CompiledFunction::trace(Call& call) {
   }
 
   size_t known_stages = call.path.size();
+  size_t corrections_seen = torch::layout_corrections();
   call.journal.spare_no_cost();
   torch::Entered autocast(torch::api("autocast_settings_kept")());
   Trace acquired;
@@ -163,7 +164,12 @@ nb::object CompiledFunction::trace(Call& call) {
   lock.reset();
 
   if (last) {
+    bool can_repeat = last->segment.written.empty();
+    if (can_repeat) last->segment.protect(call.slots, call.journal);
     call.visit(last, call.modes);
+    if (torch::layout_corrections() != corrections_seen && can_repeat && call.journal.can_undo()) {
+      return start_again(call);
+    }
     remember(call, known_stages, segmenter.outcome_slots);
     return finish(call);
   }
@@ -175,6 +181,15 @@ nb::object CompiledFunction::trace(Call& call) {
                                       : fall_back(call, abandoned.cause, abandoned.line);
   if (!tracer.failure) remember_fallback(call, capture.take_prologue(), capture.slot_count());
   return result;
+}
+
+// The trace assumed strides that PyTorch's kernels did not give. The next one knows better.
+nb::object CompiledFunction::start_again(Call& call) {
+  call.journal.undo();
+  call.path.clear();
+  call.slots.resize(kKwargsSlot + 1);
+  --misses_;
+  return trace(call);
 }
 
 void CompiledFunction::remember(Call& call, size_t known_stages, const std::vector<std::vector<Slot>>& outcome_slots) {

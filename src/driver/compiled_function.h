@@ -32,6 +32,7 @@ class CompiledFunction {
   nb::object finish(Call& call);
 
   nb::object trace(Call& call);
+  nb::object start_again(Call& call);
   void remember(Call& call, size_t known_stages, const std::vector<std::vector<Slot>>& outcome_slots);
   void remember_fallback(Call& call, interpreter::Prologue prologue, Slot slot_count);
 

@@ -26,6 +26,7 @@ Graph::Graph(const Trace& acquired, const Values& outputs, const ValueSet& input
   for (size_t i = 0; i < acquired.inputs.size(); ++i) {
     if (inputs_requiring_grad.contains(acquired.inputs[i])) differentiable_inputs_.push_back(i);
   }
+  if (pipeline_.is_differentiable()) output_groups_ = pipeline_.output_groups();
   for (const OpRef& op : pipeline_.forward().last().ops) {
     is_random_ |= op->has(kRandom);
     writes_early_ |= op->has(kWrites) && !op->is(prims::kWrite);
@@ -79,6 +80,16 @@ Tensors Graph::backward(Tensors saved, const Tensors& cotangents) {
   Tensors gradients(pipeline_.functional().inputs.size());
   for (size_t i = 0; i < results.size(); ++i) gradients[variant->compiled.targets[i]] = std::move(results[i]);
   return gradients;
+}
+
+const std::vector<bool>& Graph::saved_values_read(const std::vector<bool>& outputs) {
+  if (auto known = saved_values_read_.find(outputs); known != saved_values_read_.end()) return known->second;
+  Values cotangents = pipeline_.default_cotangents();
+  for (size_t i = 0; i < cotangents.size(); ++i) {
+    if (!outputs.at(i)) cotangents[i] = {};
+  }
+  ModeScope scope(Modes::current(), compilation_modes(Modes::current()));
+  return saved_values_read_.emplace(outputs, pipeline_.saved_values_read(cotangents)).first->second;
 }
 
 std::vector<PassLog::Entry> Graph::backward_traces() {

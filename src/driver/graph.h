@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include "driver/pipeline.h"
 #include "torch/modes.h"
 #include "torch/plan_runner.h"
@@ -32,6 +34,11 @@ class Graph : public std::enable_shared_from_this<Graph> {
   bool output_requires_grad(size_t output) const { return pipeline_.output_requires_grad(output); }
   const std::vector<size_t>& differentiable_inputs() const { return differentiable_inputs_; }
 
+  const std::vector<size_t>& output_groups() const { return output_groups_; }
+
+  // For each saved value, whether the backward passes of these outputs read it.
+  const std::vector<bool>& saved_values_read(const std::vector<bool>& outputs);
+
   // The gradient of each input, null where there is none. Null cotangents are zero.
   Tensors backward(Tensors saved, const Tensors& cotangents);
 
@@ -50,6 +57,8 @@ class Graph : public std::enable_shared_from_this<Graph> {
   Pipeline pipeline_;
   torch::PlanRunner forward_;
   std::vector<size_t> differentiable_inputs_;
+  std::vector<size_t> output_groups_;
+  std::map<std::vector<bool>, std::vector<bool>> saved_values_read_;
   bool is_random_ = false;
   bool writes_early_ = false;
   std::vector<std::shared_ptr<const Variant>> variants_;  // One for each pattern of cotangents seen.

@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "fusion/fuse.h"
+#include "ops/prims.h"
 #include "torch/expansion.h"
+#include "transforms/aliases.h"
 #include "transforms/autodiff.h"
 #include "transforms/cse.h"
 #include "transforms/dce.h"
@@ -15,6 +17,9 @@
 
 namespace fulmen::driver {
 namespace {
+
+// In elements. A second copy of a language model's logits would cost more than it is worth.
+constexpr int64_t kLargestCopiedOutput = 1 << 24;
 
 ValueSet values_requiring_grad(const Trace& trace, ValueSet active) {
   for (const OpRef& op : trace.ops) propagate_requires_grad(*op, active);
@@ -39,13 +44,7 @@ Pipeline::Pipeline(const Trace& acquired, const Values& outputs, ValueSet inputs
   is_differentiable_ = std::ranges::any_of(claimed_->outputs, [&](const Value& out) { return active_.contains(out); });
 
   if (is_differentiable_) {
-    forward_.apply("autodiff and the choice of saved values", [&](const Trace& trace) {
-      JointTrace joint =
-          join_traces(trace, differentiate(trace, active_, default_cotangents(), torch::trace_pytorch_formula));
-      saved_ = choose_saved_values(joint);
-      joint.forward.outputs.insert(joint.forward.outputs.end(), saved_.begin(), saved_.end());
-      return eliminate_dead_code(joint.forward);
-    });
+    forward_.apply("autodiff and the choice of saved values", [&](const Trace& trace) { return augment(trace); });
   } else {
     forward_.apply("decomposition, CSE and removal of dead code", [&](const Trace& trace) {
       // With no kernels to fuse into, one call of PyTorch beats a call for each primitive.
@@ -55,9 +54,49 @@ Pipeline::Pipeline(const Trace& acquired, const Values& outputs, ValueSet inputs
       return eliminate_dead_code(eliminate_common_subexpressions(flatten(trace, keep_whole)));
     });
   }
-  forward_.apply("in-place updates of inputs",
-                 [&](const Trace& trace) { return restore_mutation(own_results(trace, outputs.size())); });
+  forward_.apply("in-place updates of inputs", [&](const Trace& trace) {
+    return restore_mutation(own_results(trace, outputs.size(), saved_as_copies_, false));
+  });
   fuse(forward_);
+}
+
+// The caller may overwrite an input or an output before backward. Eager then raises if it saved that tensor, and is
+// unaffected if it did not. So we save those that the derivative rules read, and only copies of the others.
+Trace Pipeline::augment(const Trace& trace) {
+  Trace reverse = differentiate(trace, active_, default_cotangents(), torch::trace_pytorch_formula);
+  Aliases aliases(trace);
+  ValueSet read;
+  for (const OpRef& op : reverse.ops) {
+    for (const Value& operand : op->args.tensors()) read.insert(aliases.root(operand));
+  }
+  for (const OpRef& op : trace.ops) {
+    if (op->is(prims::kWrite)) {
+      read.erase(op->args[0].tensor());
+    } else if (op->checkpoint != 0) {
+      for (const Value& operand : op->args.tensors()) read.insert(aliases.root(operand));
+    }
+  }
+
+  JointTrace joint = join_traces(trace, reverse);
+  Values watched;
+  auto classify = [&](const Value& original, const Value& value, bool may_copy) {
+    if (read.contains(original)) {
+      watched.push_back(value);
+    } else if (may_copy) {
+      saved_as_copies_.insert(value);
+    }
+  };
+  for (const Value& input : trace.inputs) classify(input, input, true);
+  for (size_t i = 0; i < trace.outputs.size(); ++i) {
+    const Value& output = joint.forward.outputs[i];
+    if (aliases.root(output) != output || std::ranges::count(trace.inputs, output) > 0) continue;  // Gets a copy.
+    classify(trace.outputs[i], output, output.numel() <= kLargestCopiedOutput);
+  }
+  saved_ = choose_saved_values(joint, saved_as_copies_);
+  ValueSet chosen(saved_.begin(), saved_.end());
+  std::ranges::copy_if(watched, std::back_inserter(saved_), [&](const Value& x) { return chosen.insert(x).second; });
+  joint.forward.outputs.insert(joint.forward.outputs.end(), saved_.begin(), saved_.end());
+  return eliminate_dead_code(joint.forward);
 }
 
 Values Pipeline::default_cotangents() const {
@@ -77,10 +116,21 @@ Pipeline::Backward Pipeline::backward(const Values& cotangents) const {
     for (size_t i = 0; i < reverse.outputs.size(); ++i) {
       if (reverse.outputs[i]) result.targets.push_back(i);
     }
-    return own_results(close_backward(join_traces(*claimed_, reverse), saved_), result.targets.size(), true);
+    return own_results(close_backward(join_traces(*claimed_, reverse), saved_), result.targets.size(), {}, true);
   });
   fuse(result.log);
   return result;
+}
+
+std::vector<bool> Pipeline::saved_values_read(const Values& cotangents) const {
+  Trace reverse = differentiate(*claimed_, active_, cotangents, torch::trace_pytorch_formula);
+  ValueSet read;
+  for (const OpRef& op : close_backward(join_traces(*claimed_, reverse), saved_).ops) {
+    for (const Value& operand : op->args.tensors()) read.insert(operand);
+  }
+  std::vector<bool> flags;
+  for (const Value& value : saved_) flags.push_back(read.contains(value));
+  return flags;
 }
 
 void Pipeline::fuse(PassLog& log) const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "executors/executor.h"
+#include "transforms/autodiff.h"
 #include "transforms/pass_log.h"
 
 namespace fulmen::driver {
@@ -21,6 +22,12 @@ class Pipeline {
   };
   Backward backward(const Values& cotangents) const;
 
+  // For each saved value, whether that backward pass reads it.
+  std::vector<bool> saved_values_read(const Values& cotangents) const;
+
+  // A number for each output, the same for those whose backward passes have an op in common.
+  std::vector<size_t> output_groups() const { return connected_outputs(*claimed_, active_); }
+
   // A cotangent for each output that requires a gradient, laid out like that output.
   Values default_cotangents() const;
 
@@ -30,6 +37,7 @@ class Pipeline {
   bool is_differentiable() const { return is_differentiable_; }
 
  private:
+  Trace augment(const Trace& trace);
   void fuse(PassLog& log) const;
 
   Executors executors_;
@@ -39,6 +47,7 @@ class Pipeline {
   ValueSet active_;
   bool is_differentiable_ = false;
   Values saved_;
+  ValueSet saved_as_copies_;
 };
 
 Value make_cotangent(size_t output, TensorType type);

@@ -41,6 +41,8 @@ struct OpInfo {
   // Without a rule, a composite is differentiated through its body and a library op by PyTorch's formula.
   std::function<void(Backward&)> derivative;
 
+  bool has_constant_extras = false;  // Only its first result has a gradient.
+
   // For an op that works on a copy of its first argument: the same op without the copy.
   const OpInfo* in_place = nullptr;
 

@@ -16,6 +16,11 @@ nb::dict keywords_to_python(const Args& args, const TensorSource& tensor);
 // Wraps a Python object that an op passes along.
 Foreign foreign(nb::handle object);
 
+// Kept with an opaque op: the fake tensor that predicted each result. They are shared by all such calls.
+struct Prediction : Attachment {
+  std::vector<Foreign> fakes;
+};
+
 // Picks an op's results out of what its function returned.
 std::vector<nb::object> results_of(const Op& op, nb::handle returned);
 

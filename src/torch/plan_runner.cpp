@@ -13,6 +13,8 @@ using Step = Plan::Step;
 
 constexpr int64_t kLongKernelElements = 1 << 15;
 
+thread_local size_t corrections = 0;
+
 const Arg& argument(const Args& args, size_t index) {
   return index < args.positional.size() ? args.positional[index] : args.keywords[index - args.positional.size()].second;
 }
@@ -22,6 +24,8 @@ void note_line(nb::python_error& error, const Op& op) {
 }
 
 }  // namespace
+
+size_t layout_corrections() { return corrections; }
 
 PreparedCall::PreparedCall(OpRef op) : op_(std::move(op)), function_(function_of(*op_->info)) {
   const Args& args = op_->args;
@@ -108,6 +112,7 @@ class PlanRunner::Frame {
     TensorSpec::Fit fit = spec.fit(tensors_[index], &data_[index]);
     if (fit != TensorSpec::Fit::kOtherLayout) return fit != TensorSpec::Fit::kOtherType;
     const Value& value = runner_.plan_.registers[index];
+    runner_.correct_prediction(index, tensors_[index]);
     tensors_[index] = api("restride")(tensors_[index], to_python(value.strides()));
     return spec.fit(tensors_[index], &data_[index]) <= TensorSpec::Fit::kSameLayout;
   }
@@ -144,6 +149,17 @@ PlanRunner::PlanRunner(const Trace& trace) : plan_(make_plan(trace)) {
       prepared.is_long = std::ranges::any_of(
           step.op->body, [](const OpRef& op) { return op->result().numel().range().high >= kLongKernelElements; });
     }
+  }
+}
+
+void PlanRunner::correct_prediction(int index, nb::handle tensor) const {
+  for (const Step& step : plan_.steps) {
+    auto result = std::ranges::find(step.results, index);
+    if (result == step.results.end()) continue;
+    const auto* prediction = dynamic_cast<const Prediction*>(step.op->attachment.get());
+    if (prediction == nullptr) return;
+    nb::object fake = to_python(prediction->fakes[result - step.results.begin()], {});
+    if (is_true(api("observe_strides")(fake, tensor))) ++corrections;
   }
 }
 

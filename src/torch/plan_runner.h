@@ -24,6 +24,9 @@ class PreparedCall {
   nb::object keyword_names_;
 };
 
+// How often this thread has found that a meta kernel predicted the wrong strides. Each is corrected for later traces.
+size_t layout_corrections();
+
 // Runs a plan on real tensors. The caller turns off autograd and autocast if `calls_pytorch()`.
 class PlanRunner {
  public:
@@ -42,6 +45,8 @@ class PlanRunner {
     nb::object offset;
     bool is_long = false;  // Worth letting other threads run meanwhile.
   };
+
+  void correct_prediction(int index, nb::handle tensor) const;
 
   Plan plan_;
   std::vector<TensorSpec> specs_;  // One for each register.

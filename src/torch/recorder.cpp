@@ -38,6 +38,9 @@ TensorType result_type(const Operator& op, const Args& args, nb::handle fake) {
   std::vector<const TensorType*> types;
   for (const Value& operand : operands) types.push_back(&operand.type());
   if (op.is_elementwise && !types.empty()) type.strides = elementwise_strides(type.sizes, types);
+  if (nb::object seen = api("observed_strides")(fake); !seen.is_none()) {
+    type.strides = args_from(nb::make_tuple(seen), nb::dict(), {})[0].shape();
+  }
   return type;
 }
 
@@ -245,6 +248,8 @@ nb::object Recorder::record_opaque(const Operator& op, const Args& args, nb::han
 
   const Op* reused = reused_ != nullptr && reused_->info == &info ? std::exchange(reused_, nullptr) : nullptr;
   Op recorded = builder_.draft(info, args);
+  auto prediction = std::make_shared<Prediction>();
+  recorded.attachment = prediction;
   std::vector<nb::object> flat = leaves(inferred);
   std::unordered_map<PyObject*, Value> values;
   for (size_t position = 0; position < flat.size(); ++position) {
@@ -254,6 +259,7 @@ nb::object Recorder::record_opaque(const Operator& op, const Args& args, nb::han
         reused != nullptr ? reused->results.at(values.size()) : builder_.new_value(result_type(op, args, fake));
     values[fake.ptr()] = result;
     recorded.results.push_back(result);
+    prediction->fakes.push_back(foreign(fake));
     recorded.result_positions.push_back(static_cast<int>(position));
     if (!requires_grad(fake)) recorded.constant_results.push_back(result);
   }

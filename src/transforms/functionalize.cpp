@@ -83,7 +83,6 @@ class Functionalizer {
     if (view.is(prims::kReshape)) return ops::reshape(b, contents, base.sizes());
     if (view.is(prims::kPermute)) return ops::permute(b, contents, ops::inverse_permutation(view.args[1].dims()));
     FULMEN_CHECK(view.is(prims::kSlice), "cannot write through ", print(view));
-    if (contents.numel() == 0) return rewriter_.lookup(base);
     return b.emit_one(prims::kUpdateSlice,
                       {rewriter_.lookup(base), contents, view.args[1], view.args[2], view.args[4]});
   }

@@ -5,7 +5,7 @@
 
 namespace fulmen {
 
-Trace own_results(const Trace& trace, size_t owned, bool views_allowed) {
+Trace own_results(const Trace& trace, size_t owned, const ValueSet& copied, bool views_allowed) {
   Aliases aliases(trace);
   ValueMap<const Op*> made_by = producers(trace);
   Trace result = trace.without_ops();
@@ -29,7 +29,7 @@ Trace own_results(const Trace& trace, size_t owned, bool views_allowed) {
   for (size_t i = 0; i < trace.outputs.size(); ++i) {
     Value root = aliases.root(trace.outputs[i]);
     bool is_unwanted_view = !views_allowed && root != trace.outputs[i];
-    bool is_shared = i < owned ? is_unwanted_view || !taken.insert(root).second : written.contains(root);
+    bool is_shared = i < owned ? is_unwanted_view || !taken.insert(root).second : copied.contains(root);
     result.outputs[i] = copy_if(is_shared, trace.outputs[i]);
   }
   for (Op& write : writes) {

@@ -84,7 +84,7 @@ JointTrace join_traces(const Trace& forward, const Trace& backward) {
   return joint;
 }
 
-Values choose_saved_values(const JointTrace& joint) {
+Values choose_saved_values(const JointTrace& joint, const ValueSet& copied) {
   ValueSet cheap = recomputable_values(joint.forward);
   MinCut network;
   Values candidates;
@@ -95,7 +95,7 @@ Values choose_saved_values(const JointTrace& joint) {
     network.add_edge(entry[value], network.add_node(), cost);
     if (!cheap.contains(value)) network.add_edge(MinCut::kSource, entry[value], MinCut::kInfinite);
   };
-  for (const Value& input : joint.forward.inputs) add(input, 1);
+  for (const Value& input : joint.forward.inputs) add(input, copied.contains(input) ? bytes(input) + 1 : 1);
   for (const OpRef& op : joint.forward.ops) {
     for (const Value& result : op->results) {
       // A view keeps all of its root alive, so the root is saved instead.

@@ -12,7 +12,8 @@ struct JointTrace {
 JointTrace join_traces(const Trace& forward, const Trace& backward);
 
 // The forward values to keep for backward: a minimum cut by bytes, with cheap ops recomputed behind it.
-Values choose_saved_values(const JointTrace& joint);
+// Keeping an input is free, unless it is among those that must be `copied`.
+Values choose_saved_values(const JointTrace& joint, const ValueSet& copied);
 
 // Backward as a function of the saved values and then the cotangents. Recomputation comes just before its use.
 Trace close_backward(const JointTrace& joint, const Values& saved);

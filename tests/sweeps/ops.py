@@ -69,7 +69,7 @@ def difference(got, want, precise, dtype, compares_values, compares_layout):
             return f"result {index} is {kinds[0]}, not {kinds[1]}"
         if compares_layout and is_dense(b) and layout(a) != layout(b):
             return f"result {index} of shape {list(b.shape)} has strides {a.stride()}, not {b.stride()}"
-        a, b = a.to_dense(), b.to_dense()
+        a, b = (x.to(torch.cfloat) if x.dtype == torch.chalf else x.to_dense() for x in (a, b))
         if not compares_values or torch.equal(a, b):
             continue
         tolerance = max(TOLERANCES.get(dtype, 2e-4), TOLERANCES.get(b.dtype, 0))

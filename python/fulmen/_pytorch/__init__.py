@@ -12,7 +12,7 @@ from fulmen._C import InternalError
 from fulmen._errors import raise_capture_error, warn_of_fallback
 from fulmen._pytorch.autograd_node import apply_graph
 from fulmen._pytorch.formulas import vjp
-from fulmen._pytorch.inference import infer
+from fulmen._pytorch.inference import infer, observe_strides, observed_strides
 from fulmen._pytorch.modes import (
     autocast_dtype,
     autocast_settings_kept,

@@ -39,6 +39,37 @@ class _Replay:
         return gradients(outputs, cotangents, [inputs[i] for i in self.graph.differentiable_inputs], create_graph)
 
 
+class _Leftovers:
+    """Eager can run backward once for each of two outputs that share no history, but autograd frees a node whole."""
+
+    def __init__(self, graph: Any, groups: set[int], saved: list[Any]) -> None:
+        self.groups = groups
+        is_read = graph.saved_values_read([group in groups for group in graph.output_groups])
+        self.saved = [tensor.detach() if read else None for tensor, read in zip(saved, is_read, strict=True)]
+        self.versions = self._versions()
+
+    def _versions(self) -> list[int]:
+        return [private.version_of(tensor) for tensor in self.saved if tensor is not None]
+
+    def take(self) -> list[Any]:
+        if self.versions != self._versions():
+            raise RuntimeError("a tensor needed for gradient computation has been modified by an inplace operation")
+        return list(self.saved)
+
+
+def _take_saved(ctx: Any, cotangents: tuple[Any, ...]) -> list[Any]:
+    graph, leftovers = ctx.graph, ctx.leftovers
+    groups = graph.output_groups
+    used = {group for group, grad in zip(groups, cotangents, strict=True) if grad is not None}
+    saved = leftovers.take() if leftovers and used <= leftovers.groups else list(ctx.saved_tensors)
+    if not private.keeps_graph():
+        left = leftovers.groups if leftovers else {g for i, g in enumerate(groups) if graph.output_requires_grad(i)}
+        ctx.leftovers = _Leftovers(graph, left - used, saved) if left - used else None
+        ctx.replay = None
+        ctx.maybe_clear_saved_tensors()
+    return saved
+
+
 class CompiledGraph(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, graph: Any, inputs: list[torch.Tensor], *tracked: torch.Tensor) -> Any:
@@ -48,7 +79,7 @@ class CompiledGraph(torch.autograd.Function):
         if ctx.replay:
             ctx.replay.note_versions()
         outputs = results[: graph.output_count]
-        ctx.graph = graph
+        ctx.graph, ctx.leftovers = graph, None
         ctx.save_for_backward(*results[len(outputs) :])
         ctx.mark_non_differentiable(*(out for i, out in enumerate(outputs) if not graph.output_requires_grad(i)))
         ctx.set_materialize_grads(False)
@@ -56,14 +87,13 @@ class CompiledGraph(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Any:
-        saved = list(ctx.saved_tensors)
         replay = ctx.replay
-        if not private.keeps_graph():
-            ctx.replay = None
-            ctx.maybe_clear_saved_tensors()
+        saved = _take_saved(ctx, cotangents)
         if torch.is_grad_enabled() or not all(grad is None or is_plain_tensor(grad) for grad in cotangents):
             if replay is None:
-                raise RuntimeError("Fulmen cannot differentiate twice through a call made under saved-tensor hooks")
+                raise RuntimeError(
+                    "Fulmen cannot differentiate twice under saved-tensor hooks, or after a first backward"
+                )
             return None, None, *replay.gradients(cotangents)
         del replay
         found = ctx.graph.backward(saved, cotangents)

@@ -61,6 +61,18 @@ def _run_fake(facts: Facts, args: Any, kwargs: Any, with_grad: bool) -> Any:
     return result
 
 
+def observed_strides(fake: torch.Tensor) -> Any:
+    return vars(fake).get("observed_strides")
+
+
+def observe_strides(fake: torch.Tensor, real: torch.Tensor) -> bool:
+    """Notes that the real kernel disagrees with its meta kernel, and says whether that is news."""
+    if observed_strides(fake) is not None or real.stride() == fake.stride():
+        return False
+    vars(fake)["observed_strides"] = real.stride()
+    return True
+
+
 def infer(facts: Facts, args: Any, kwargs: Any, with_grad: bool) -> Any:
     """What the operator returns, with fake tensors, or NotImplemented if only running it would tell."""
 

@@ -47,7 +47,7 @@ _NAMES = {
         "set_autocast_enabled set_autocast_dtype set_autocast_cache_enabled is_autocast_cpu_enabled "
         "get_autocast_dtype get_autocast_cpu_dtype get_autocast_gpu_dtype is_autocast_cache_enabled",
         torch.Size: "numel __getitem__ __add__ __radd__ __mul__ __rmul__ __repr__",
-        C: "_set_grad_enabled _set_default_dtype _is_any_autocast_enabled _is_autocast_available _get_tracing_state "
+        C: "_infer_size _set_grad_enabled _set_default_dtype _is_any_autocast_enabled _is_autocast_available _get_tracing_state "
         "_is_tracing _are_functorch_transforms_active _len_torch_dispatch_stack _is_torch_function_mode_enabled "
         "_is_torch_function_enabled _get_privateuse1_backend_name _log_api_usage_once _autocast_supported_devices "
         "_dispatch_tls_is_dispatch_key_included _dispatch_tls_is_dispatch_key_excluded _get_dispatch_mode",
@@ -107,6 +107,7 @@ def _table() -> dict[int, tuple[Any, Policy]]:
         (lookasides.change_requires_grad, Policy.EAGER),
         (user_autograd.swap_checkpointing, Policy.CHECKPOINT_FLAG),
         (user_autograd.attach_backward, Policy.EAGER),
+        (user_autograd.backward_of_a_local_function_with_a_closure, Policy.REFUSE),
         (user_autograd.expose, Policy.EXPOSE),
         (user_autograd.HookHandle.attach, Policy.DEFER),
     ]

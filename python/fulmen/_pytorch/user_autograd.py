@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.autograd.function import FunctionCtx
+from torch.autograd.function import FunctionCtx, FunctionMeta
 from torch.utils import checkpoint
 
 from fulmen._pytorch import private
@@ -61,6 +61,16 @@ def attach_backward(function: type, args: tuple[Any, ...], state: dict[str, Any]
     return _nodes[function].apply(*args)
 
 
+def _define_function(function: Any, *definition: object) -> None:
+    """A class made during the trace needs no node type of its own, nor a number from PyTorch's counter."""
+    function.made_while_tracing = True
+
+
+def backward_of_a_local_function_with_a_closure() -> None:
+    """Stands for a refusal by the tracer, and is never run."""
+    raise NotImplementedError
+
+
 def _apply(function: Any, /, *args: Any) -> Any:
     ctx = _Context()
     tensors = tuple(arg if isinstance(arg, torch.Tensor) else None for arg in args)
@@ -73,6 +83,9 @@ def _apply(function: Any, /, *args: Any) -> Any:
             function.setup_context(ctx, args, result)
     if not torch.is_grad_enabled() or not any(ctx.needs_input_grad):
         return result
+    # Later calls would reuse the class, with the tensors of this call in its closure.
+    if getattr(function, "made_while_tracing", False) and (function.backward.__closure__ or function.vjp.__closure__):
+        backward_of_a_local_function_with_a_closure()
     return attach_backward(function, tensors, dict(vars(ctx)), result)
 
 
@@ -136,6 +149,7 @@ def _checkpoint(
 
 LOOKASIDES: dict[Any, Callable[..., Any]] = {
     vars(private.FunctionBase)["apply"]: _apply,
+    FunctionMeta.__init__: _define_function,
     torch.Tensor.register_hook: _register_hook,
     private.TensorBase.retain_grad: _retain_grad,
     checkpoint.checkpoint: _checkpoint,

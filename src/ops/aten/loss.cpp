@@ -43,7 +43,6 @@ Values nll_loss(Builder& b, const Args& args) {
 }
 
 void nll_loss_derivative(Backward& d) {
-  if (!d.grad()) return;
   Builder& b = d.builder;
   d.give(d[0], [&] {
     Likelihood l(b, d.op.args);
@@ -88,10 +87,12 @@ Value logistic_loss(Builder& b, const Args& args) {
 }  // namespace
 
 void define_losses(Registry& r) {
-  r.computed_many("nll_loss_forward", nll_loss, nll_loss_derivative);
+  r.computed_with_extras("nll_loss_forward", nll_loss, nll_loss_derivative);
   r.computed("mse_loss", regression_loss([](const Term& error, const Args&) { return error * error; }));
   r.computed("huber_loss", regression_loss(huber));
-  r.computed("smooth_l1_loss", regression_loss([](const Term& error, const Args& args) { return huber(error, args) / args.get(3, 1.0); }));
+  r.computed("smooth_l1_loss", regression_loss([](const Term& error, const Args& args) {
+               return huber(error, args) / args.get(3, 1.0);
+             }));
   r.computed("binary_cross_entropy_with_logits", logistic_loss, by_pytorch_formula);
 }
 

@@ -119,7 +119,7 @@ Values layer_norm(Builder& b, const Args& args) {
   TrailingNorm n(b, args, true);
   const Value& x = args[0].tensor();
   auto statistic = [&](const Term& kept) {
-    return contiguous(kept.of(b.emit_one(kDetach, {kept})), x.device().is_cuda() ? math_type(x.dtype()) : x.dtype());
+    return contiguous(kept, x.device().is_cuda() ? math_type(x.dtype()) : x.dtype());
   };
   return {contiguous(n.affine(n.core.value), x.dtype()), statistic(n.core.mean), statistic(n.core.scale)};
 }
@@ -132,7 +132,6 @@ Values rms_norm(Builder& b, const Args& args) {
 
 Derivative trailing_norm_derivative(bool centered) {
   return [centered](Backward& d) {
-    if (!d.grad()) return;
     TrailingNorm n(d.builder, d.op.args, centered);
     Term g = Term{d.builder, d.grad()}.wide();
     d.give(d[0], [&] { return n.core.gradient(n.affine.scaled(g)); });
@@ -207,8 +206,8 @@ void define_normalizations(Registry& r) {
         return contiguous(s.shifted - s.total(kLog), s.dtype);
       },
       log_softmax_derivative);
-  r.computed_many("native_layer_norm", layer_norm, trailing_norm_derivative(true));
-  r.computed_many("_fused_rms_norm", rms_norm, trailing_norm_derivative(false));
+  r.computed_with_extras("native_layer_norm", layer_norm, trailing_norm_derivative(true));
+  r.computed_with_extras("_fused_rms_norm", rms_norm, trailing_norm_derivative(false));
   r.computed("batch_norm", batch_norm);
   r.computed("group_norm", group_norm);
 }

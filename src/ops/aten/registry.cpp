@@ -13,8 +13,9 @@ namespace {
 const Registry& registry() {
   static const Registry* const kRegistry = [] {
     auto* all = new Registry;
-    for (auto define : {define_unary, define_binary, define_special, define_activations, define_views, define_factories, define_copies,
-                        define_indexing, define_reductions, define_normalizations, define_losses, define_matmuls}) {
+    for (auto define :
+         {define_unary, define_binary, define_special, define_activations, define_views, define_factories,
+          define_copies, define_indexing, define_reductions, define_normalizations, define_losses, define_matmuls}) {
       define(*all);
     }
     return all;
@@ -75,6 +76,11 @@ void Registry::computed_many(std::string_view overloads, const MultiRule& rule, 
     return results;
   };
   add(overloads, {.family = Family::kComposite, .decompose = decompose, .derivative = derivative});
+}
+
+void Registry::computed_with_extras(std::string_view overload, const MultiRule& rule, const Derivative& derivative) {
+  computed_many(overload, rule, derivative);
+  records.at(cat("aten::", overload)).has_constant_extras = true;
 }
 
 void Registry::view(std::string_view overloads, const Rule& rule) { view_many(overloads, single(rule)); }

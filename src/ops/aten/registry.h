@@ -20,6 +20,9 @@ class Registry {
   void computed(std::string_view overloads, const Rule& rule, const Derivative& derivative = {});
   void computed_many(std::string_view overloads, const MultiRule& rule, const Derivative& derivative = {});
 
+  // The same, where the results after the first are statistics that have no gradient.
+  void computed_with_extras(std::string_view overload, const MultiRule& rule, const Derivative& derivative);
+
   // Results are views of the first argument.
   void view(std::string_view overloads, const Rule& rule);
   void view_many(std::string_view overloads, const MultiRule& rule);

@@ -1,0 +1,75 @@
+import signal
+import sys
+
+import pytest
+import torch
+
+import fulmen
+from checks import strict
+from fulmen._pytorch import policy, private, settings
+
+
+def test_an_endless_trace_names_its_limit():
+    def fn(x):
+        while True:
+            x = x + 1
+
+    with pytest.raises(fulmen.CaptureError, match="limit of 200000 operations"):
+        strict(fn)(torch.ones(1))
+
+
+def test_an_endless_loop_on_values_names_its_limit():
+    def fn(x):
+        while x:
+            pass
+
+    with pytest.raises(fulmen.CaptureError, match="limit of 10000 value reads"):
+        strict(fn)(torch.ones(1))
+
+
+def test_endless_recursion_is_reported():
+    def fn(x):
+        return fn(x + 1)
+
+    with pytest.raises((fulmen.CaptureError, RecursionError), match=r"depth|deep"):
+        strict(fn)(torch.ones(1))
+
+
+def test_ctrl_c_stops_a_compilation_and_undoes_it():
+    def fn(x, log, steps):
+        log.append(1)
+        with torch.no_grad(), torch.autocast("cpu"):
+            for _ in range(steps):
+                x = x + 1
+        return x
+
+    f, log = strict(fn), []
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.2)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            f(torch.zeros(1), log, sys.maxsize)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+    assert (log, torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")) == ([], True, False)
+    assert (f(torch.zeros(1), log, 3).item(), log) == (3, [1])
+
+
+def test_every_known_op_exists_in_pytorch():
+    from fulmen._pytorch.operators import resolve
+
+    targets = fulmen._C.known_targets()
+    assert all(callable(resolve(target)) for target in targets)
+    assert len(targets) >= 250
+
+
+def test_the_private_names_exist_in_this_pytorch():
+    optional = () if torch.backends.cuda.is_built() else ("current_cuda_device", "current_raw_stream")
+    missing = [name for name, value in vars(private).items() if value is None and not name.startswith("__")]
+    assert set(missing) <= set(optional)
+    listed = [
+        (owner, name) for owners in policy._NAMES.values() for owner, text in owners.items() for name in text.split()
+    ]
+    assert [name for owner, name in listed if name not in vars(owner)] == []
+    assert len(settings.SETTERS) >= 14
