@@ -1,6 +1,4 @@
 // The loop that runs one frame.
-#include <ranges>
-
 #include "base/error.h"
 #include "interpreter/interpreter.h"
 
@@ -104,7 +102,7 @@ class Interpreter::Evaluator {
   void call(Arguments arguments) {
     nb::object second = pop();
     nb::object first = pop();
-    if (first && second) arguments.positional.insert(arguments.positional.begin(), std::move(second));
+    if (first && second) arguments.positional.insert(arguments.positional.begin(), second);
     push(in_.call(first ? first : second, std::move(arguments)));
   }
 

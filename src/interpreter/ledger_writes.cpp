@@ -1,5 +1,3 @@
-#include <ranges>
-
 #include "base/error.h"
 #include "interpreter/ledger.h"
 
@@ -187,8 +185,7 @@ void Ledger::reset_context_variable(nb::handle variable, nb::handle token) {
 }
 
 void Ledger::roll_back() {
-  const auto steps = std::exchange(undo_, {});
-  for (const auto& undo : std::views::reverse(steps)) undo();
+  for (auto steps = std::exchange(undo_, {}); !steps.empty(); steps.pop_back()) steps.back()();
 }
 
 }  // namespace fulmen::interpreter

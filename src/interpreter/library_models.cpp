@@ -101,6 +101,13 @@ nb::object exception_info(Interpreter& in, nb::handle /*callable*/, Arguments& /
   return nb::make_tuple(exception.is_none() ? nb::none() : exception.type(), exception, nb::none());
 }
 
+// The signature of a C function is parsed, by C, from text that never changes.
+nb::object parse_signature(Interpreter& in, nb::handle callable, Arguments& a) {
+  static const nb::handle parameter_kinds = find_object("inspect", "_ParameterKind");
+  for (const nb::handle kind : parameter_kinds) in.ledger.anchor(kind);  // The result refers to them.
+  return call_natively(callable, a);
+}
+
 nb::object substitute(Interpreter& in, nb::handle callable, Arguments& a) {
   return call_with_signature(in, callable, a, PyCallable_Check(a[1].ptr()) != 0 ? "-fd" : "-d");
 }
@@ -152,6 +159,7 @@ void declare_library_models() {
   });
   model("re", "Pattern", "sub subn", 2, 4, substitute);
 
+  model("inspect", "", "_signature_fromstr", 3, 4, parse_signature);
   model("abc", "ABCMeta", "__instancecheck__", 2, 2, abstract_instance_check);
   model("_abc", "", "_abc_subclasscheck", 2, 2, abstract_subclass_check);
   model("functools", "_lru_cache_wrapper", "__call__", 1, kAnyCount, call_cached);

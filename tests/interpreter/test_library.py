@@ -227,7 +227,8 @@ def program_copy():
 def program_signature():
     signature = inspect.signature(textwrap.shorten)
     bound = signature.bind("text", width=3, extra=1)
-    return list(signature.parameters), bound.arguments, str(inspect.signature(Lazy.answer.func))
+    of_c_code = [(p.name, p.kind is p.VAR_KEYWORD) for p in inspect.signature(object.__init__).parameters.values()]
+    return list(signature.parameters), of_c_code, bound.arguments, str(inspect.signature(Lazy.answer.func))
 
 
 def program_regular_expressions():
