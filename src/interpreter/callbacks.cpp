@@ -26,9 +26,16 @@ PyObject* advance_target(PyObject* self) {
 
 void deallocate(PyObject* self) {
   PyTypeObject* type = Py_TYPE(self);
+  PyObject_GC_UnTrack(self);
   Py_DECREF(target_of(self));
   type->tp_free(self);
   Py_DECREF(type);
+}
+
+int traverse(PyObject* self, visitproc visit, void* arg) {
+  Py_VISIT(target_of(self));
+  Py_VISIT(Py_TYPE(self));
+  return 0;
 }
 
 // Methods that C calls to hash, compare or show an object, and that are expected to change nothing.
@@ -44,15 +51,17 @@ bool only_observes(std::string_view name) {
 nb::handle callback_target(nb::handle callback) { return target_of(callback.ptr()); }
 
 PyTypeObject* callback_type() {
-  static std::array<PyType_Slot, 5> slots = {{
+  static std::array<PyType_Slot, 6> slots = {{
+      {Py_tp_traverse, reinterpret_cast<void*>(traverse)},
       {Py_tp_dealloc, reinterpret_cast<void*>(deallocate)},
       {Py_tp_call, reinterpret_cast<void*>(call_target)},
       {Py_tp_iter, reinterpret_cast<void*>(PyObject_SelfIter)},
       {Py_tp_iternext, reinterpret_cast<void*>(advance_target)},
   }};
-  static PyType_Spec spec = {"fulmen.Callback", sizeof(Callback), 0,
-                             Py_TPFLAGS_DEFAULT | Py_TPFLAGS_IMMUTABLETYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION,
-                             slots.data()};
+  static PyType_Spec spec = {
+      "fulmen.Callback", sizeof(Callback), 0,
+      Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_IMMUTABLETYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+      slots.data()};
   static PyTypeObject* const type = as_type(checked(PyType_FromSpec(&spec)).release());
   return type;
 }

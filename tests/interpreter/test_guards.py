@@ -269,7 +269,11 @@ def test_printed_code_keeps_keys_as_text():
 def test_recording_keeps_nothing_alive():
     class Local:
         def method(self):
-            self.last = box + 1
+            @functools.cache
+            def cyclic(depth):
+                return cyclic(0) if depth else self
+
+            cyclic(1).last = box + 1
             return self, Local()
 
     box, instance = Box(1), Local()
