@@ -31,7 +31,7 @@ def test_endless_recursion_is_reported():
     def fn(x):
         return fn(x + 1)
 
-    with pytest.raises((fulmen.CaptureError, RecursionError), match=r"depth|deep"):
+    with pytest.raises(fulmen.CaptureError, match="limit of 1000"):
         strict(fn)(torch.ones(1))
 
 
@@ -71,5 +71,5 @@ def test_the_private_names_exist_in_this_pytorch():
     listed = [
         (owner, name) for owners in policy._NAMES.values() for owner, text in owners.items() for name in text.split()
     ]
-    assert [name for owner, name in listed if name not in vars(owner)] == []
+    assert [name for owner, name in listed if not hasattr(owner, name)] == []
     assert len(settings.SETTERS) >= 14

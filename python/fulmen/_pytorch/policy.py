@@ -100,7 +100,7 @@ def _table() -> dict[int, tuple[Any, Policy]]:
     policies += [(setter, Policy.WRITE_SETTING) for setter in settings.SETTERS]
     for policy, owners in _NAMES.items():
         for owner, listed in owners.items():
-            policies += [(vars(owner)[name], policy) for name in listed.split() if name in vars(owner)]
+            policies += [(getattr(owner, name), policy) for name in listed.split() if hasattr(owner, name)]
     policies += [
         (torch.is_inference_mode_enabled, Policy.INFERENCE_FLAG),
         (lookasides.swap_inference_mode, Policy.INFERENCE_FLAG),
