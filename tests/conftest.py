@@ -12,4 +12,5 @@ def device(request):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-    torch.backends.cudnn.allow_tf32 = False
+    # PyTorch's test modules forbid this assignment once they are imported.
+    torch._C._set_cudnn_allow_tf32(False)

@@ -1,3 +1,4 @@
+import runpy
 import signal
 import sys
 
@@ -14,7 +15,7 @@ def test_an_endless_trace_names_its_limit():
         while True:
             x = x + 1
 
-    with pytest.raises(fulmen.CaptureError, match="limit of 200000 operations"):
+    with pytest.raises(fulmen.CaptureError, match="limit of 100000 operations"):
         strict(fn)(torch.ones(1))
 
 
@@ -73,3 +74,9 @@ def test_the_private_names_exist_in_this_pytorch():
     ]
     assert [name for owner, name in listed if not hasattr(owner, name)] == []
     assert len(settings.SETTERS) >= 14
+
+
+def test_an_unknown_python_is_refused_on_import(monkeypatch):
+    monkeypatch.setattr(sys, "version_info", (3, 99, 0))
+    with pytest.raises(ImportError, match=r"3\.11 to 3\.14, and this is cpython 3\.99"):
+        runpy.run_path(fulmen._python_version.__file__)

@@ -122,3 +122,17 @@ def test_scripted_and_torch_compiled_callees_are_inlined():
     compiled, x = strict(lambda x: sum(callee(x) for callee in callees)), torch.ones(2)
     assert compiled(x).tolist() == [6, 6]
     assert len(fulmen.last_traces(compiled)[-1].bound_symbols) == 1
+
+
+def test_vmap_inside(device):
+    def fn(x, w):
+        return torch.vmap(torch.vmap(lambda a, b: (a * b).sum().tanh(), (0, None)), (None, 0))(x, w)
+
+    check(fn, *(torch.randn(n, 4, device=device, requires_grad=True) for n in (3, 5)), kernels=1)
+
+
+def test_a_trace_that_stops_inside_vmap_leaves_it():
+    f = fulmen.jit(lambda x, scale: torch.vmap(lambda row: row * scale.item())(x))
+    with pytest.warns(fulmen.FallbackWarning, match="inside torch.vmap"):
+        assert f(torch.ones(2, 1), torch.tensor(3.0)).tolist() == [[3], [3]]
+    assert not torch._C._are_functorch_transforms_active()

@@ -1,5 +1,6 @@
 """Fulmen: a source-to-source compiler for PyTorch."""
 
+from fulmen import _python_version as _python_version  # isort: skip
 from fulmen import _pytorch as _pytorch  # Connects the extension to PyTorch.
 from fulmen import examine
 from fulmen._api import compile, jit

@@ -138,6 +138,7 @@ nb::object CompiledFunction::trace(Call& call) {
   auto roll_back = [&] {
     capture.roll_back();
     segmenter.restore_settings();
+    torch::api("leave_vmap")();
     torch::restore(call.modes);
   };
 

@@ -9,7 +9,7 @@
 namespace fulmen::driver {
 namespace {
 
-constexpr size_t kMostOps = 200'000;
+constexpr size_t kMostOps = 100'000;
 constexpr size_t kMostStages = 10'000;
 constexpr const char* kDiverged = "the program took another path when it was traced again";
 
@@ -25,7 +25,7 @@ bool is_reserved(const std::string& name) {
 
 std::vector<nb::object> tensors_in(nb::handle args, nb::handle kwargs) {
   std::vector<nb::object> found = torch::leaves(nb::make_tuple(args, kwargs));
-  std::erase_if(found, [](const nb::object& leaf) { return !torch::is_tensor(leaf); });
+  std::erase_if(found, [](const nb::object& leaf) { return !torch::is_tensor(leaf) || torch::is_batched(leaf); });
   return found;
 }
 
@@ -62,6 +62,7 @@ void Segmenter::adopt(nb::handle tensor, Slot slot, const std::string& name) {
 nb::handle Segmenter::proxy_for(nb::handle tensor) const {
   if (is_proxy(tensor)) return tensor;
   auto found = stand_ins_.find(tensor.ptr());
+  if (found == stand_ins_.end() && torch::is_batched(tensor)) return tensor;
   if (found == stand_ins_.end()) throw Unsupported("a tensor came from somewhere that cannot be guarded");
   return found->second;
 }
@@ -185,6 +186,7 @@ nb::object Segmenter::proxies_for(const EagerCall::Outcome& outcome, const std::
 }
 
 void Segmenter::expose(nb::handle proxy) {
+  if (!is_proxy(proxy)) throw Unsupported("it asks for the gradient of a tensor inside torch.vmap");
   if (tracked(proxy).slot != kUnrealized) return;
   for (const OpRef& op : trace_.ops) {
     if (op->no_grad || std::ranges::count(op->args.tensors(), value_of(proxy)) == 0) continue;
@@ -215,6 +217,7 @@ void Segmenter::restore_settings() {
 }
 
 Slot Segmenter::request(nb::handle proxy) {
+  if (!is_proxy(proxy)) throw Unsupported("a batched tensor escapes from torch.vmap");
   Tracked& entry = tracked(proxy);
   if (entry.slot != kUnrealized) return entry.slot;
   entry.is_requested = true;
@@ -242,6 +245,7 @@ std::vector<Slot> Segmenter::request_live_proxies() {
 
 const EagerCall::Outcome& Segmenter::cut(const std::function<void(Stage&)>& add_call) {
   if (stage_index_ > kMostStages) throw Unsupported(cat("the call passed the limit of ", kMostStages, " value reads"));
+  if (torch::Modes::current().obstacle()) throw Unsupported("an operation inside torch.vmap needs real tensors");
   std::vector<Slot> dropped = request_live_proxies();
   StageRef stage = end_stage();
   if (stage) {

@@ -24,6 +24,11 @@ interpreter::TensorGuard Tracer::adopt(nb::handle tensor, Slot slot, const std::
                        requires_grad ? ", requires grad" : "")};
 }
 
+// Inside torch.vmap, PyTorch wraps proxies and its batching rules decide what is recorded.
+bool Tracer::is_proxy(nb::handle object) const {
+  return segmenter_.is_proxy(object) || (has_batched_ && is_tensor(object) && torch::is_batched(object));
+}
+
 nb::handle Tracer::visible_type(nb::handle tensor) const {
   static nb::handle plain = api("Tensor");
   return is_proxy(tensor) ? plain : tensor.type();
@@ -138,7 +143,8 @@ nb::object Tracer::call_on_proxies(Policy policy, nb::handle callable, nb::handl
           ? segmenter_.call(callable, positional, keywords)
           : segmenter_.call_eagerly(callable, positional, keywords, {.is_random = policy == Policy::kEagerSeeding});
   return torch::map_leaves(result, [&](nb::handle leaf) {
-    nb::handle real = is_proxy(leaf) ? segmenter_.real_behind(leaf) : nb::handle();
+    has_batched_ |= is_tensor(leaf) && !segmenter_.is_proxy(leaf);
+    nb::handle real = segmenter_.is_proxy(leaf) ? segmenter_.real_behind(leaf) : nb::handle();
     return nb::borrow(real.is_valid() ? real : leaf);
   });
 }

@@ -10,7 +10,7 @@ class Tracer : public interpreter::TensorTracer {
   explicit Tracer(Segmenter& segmenter) : segmenter_(segmenter) {}
 
   bool is_tensor(nb::handle object) const override { return torch::is_tensor(object); }
-  bool is_proxy(nb::handle object) const override { return segmenter_.is_proxy(object); }
+  bool is_proxy(nb::handle object) const override;
   interpreter::TensorGuard adopt(nb::handle tensor, Slot slot, const std::string& name) override;
   Slot result_slot(nb::handle proxy) override { return segmenter_.request(proxy); }
   nb::object snapshot(nb::handle tensor) override;
@@ -48,6 +48,7 @@ class Tracer : public interpreter::TensorTracer {
 
   Segmenter& segmenter_;
   int checkpoints_ = 0;
+  bool has_batched_ = false;
   std::unordered_map<PyObject*, std::pair<nb::object, Policy>> policies_;
 };
 

@@ -120,6 +120,7 @@ constexpr auto kRows = std::to_array<Row>({
 
     {"types", "", "MethodType MappingProxyType CellType GenericAlias", "-"},
     {"types", "SimpleNamespace", "__new__", "-"},
+    {"types", "GenericAlias", "__new__", "-"},
     {"types", "SimpleNamespace", "__eq__ __ne__ __repr__", "d"},
     {"types", "MethodType", "__eq__ __ne__ __hash__", "h"},
     {"types", "BuiltinFunctionType", "__eq__ __ne__ __hash__", "h"},

@@ -83,6 +83,11 @@ bool is_tensor(nb::handle object) {
   return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr())) != 0;
 }
 
+bool is_batched(nb::handle tensor) {
+  static nb::handle test = api("is_batched");
+  return is_true(test(tensor));
+}
+
 bool requires_grad(nb::handle tensor) {
   static nb::handle descriptor = api("requires_grad_descriptor");
   return is_true(checked(Py_TYPE(descriptor.ptr())->tp_descr_get(descriptor.ptr(), tensor.ptr(), nullptr)));

@@ -6,6 +6,7 @@
 namespace fulmen::torch {
 
 bool is_tensor(nb::handle object);
+bool is_batched(nb::handle tensor);  // By torch.vmap.
 bool requires_grad(nb::handle tensor);
 
 nb::handle to_python(DType dtype);

@@ -44,7 +44,8 @@ def guard_global_rebound(jit):
     """Rebinding a global number or a global function takes effect on the next call."""
     global GAIN, ACTIVATION
     f, x, seen = jit(lambda x: ACTIVATION(x) * GAIN), rand(4), []
-    for GAIN, ACTIVATION in ((2.0, torch.tanh), (5.0, torch.tanh), (5.0, torch.cos), (2.0, torch.tanh)):
+    for setting in ((2.0, torch.tanh), (5.0, torch.tanh), (5.0, torch.cos), (2.0, torch.tanh)):
+        GAIN, ACTIVATION = setting
         seen.append(f(x))
     return seen
 
@@ -106,7 +107,7 @@ def guard_container_contents(jit):
     offsets.append(7.0)
     seen.append(f(x))
     stages["a"] = stages.pop("a")
-    return seen + [f(x)]
+    return [*seen, f(x)]
 
 
 # Module state
@@ -160,7 +161,7 @@ def module_weights_change_between_evals(jit):
         net[0].weight.data = rand(2, 2, 1, seed=1)
         seen.append(f(x))
         net[0].weight = nn.Parameter(rand(2, 2, 1, seed=2))
-        return seen + [f(x)]
+        return [*seen, f(x)]
 
 
 def module_tied_then_untied(jit):
@@ -572,7 +573,7 @@ def numeric_integer_division(jit):
 def numeric_gradient_at_ties(jit):
     """Gradients at kinks and ties follow eager's conventions."""
     ops = (torch.abs, torch.relu, lambda t: t.clamp(0, 1), lambda t: t.amax(0), lambda t: t.maximum(1 - t))
-    f, x = jit(lambda xs: sum(op(t).sum() for op, t in zip(ops, xs))), torch.tensor([0.0, 0.5, 1.0, 1.0])
+    f, x = jit(lambda xs: sum(op(t).sum() for op, t in zip(ops, xs, strict=False))), torch.tensor([0.0, 0.5, 1.0, 1.0])
     batches = [[x.clone().requires_grad_() for _ in ops] for _ in range(2)]
     return [torch.autograd.grad(f(xs), xs) for xs in batches]
 

@@ -46,7 +46,7 @@ def tokens(length=T):
 def text(left=False):
     mask = padding_mask(left=left)
     ids = tokens() * mask
-    return (), dict(input_ids=ids, attention_mask=mask, labels=ids.masked_fill(mask == 0, -100))
+    return (), {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
 
 
 def text_classes():
@@ -58,21 +58,26 @@ def text_pairs():
 
 
 def pixels():
-    return (), dict(pixel_values=torch.randn(B, 3, 32, 32), labels=torch.randint(2, (B,)))
+    return (), {"pixel_values": torch.randn(B, 3, 32, 32), "labels": torch.randint(2, (B,))}
 
 
 def captioned_pixels():
     mask = padding_mask()
     ids = (tokens() * mask).scatter(1, mask.sum(1, keepdim=True) - 1, V - 1)  # V - 1 ends the text
-    return (), dict(input_ids=ids, attention_mask=mask, pixel_values=torch.randn(B, 3, 32, 32), return_loss=True)
+    return (), {
+        "input_ids": ids,
+        "attention_mask": mask,
+        "pixel_values": torch.randn(B, 3, 32, 32),
+        "return_loss": True,
+    }
 
 
 def spectrogram():
-    return (), dict(input_features=torch.randn(B, 8, 16), labels=tokens(5))
+    return (), {"input_features": torch.randn(B, 8, 16), "labels": tokens(5)}
 
 
 def waveform():
-    return (), dict(input_values=torch.randn(B, 200), attention_mask=padding_mask(200), labels=tokens(3))
+    return (), {"input_values": torch.randn(B, 200), "attention_mask": padding_mask(200), "labels": tokens(3)}
 
 
 def image(size=32):
@@ -94,8 +99,8 @@ def hf(name, cls, inputs, base, **overrides):
     add(name, make, inputs)
 
 
-IDS = dict(vocab_size=V, pad_token_id=0, bos_token_id=1, eos_token_id=2)
-CORE = dict(hidden_size=D, intermediate_size=48, num_hidden_layers=1, num_attention_heads=4)
+IDS = {"vocab_size": V, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+CORE = {"hidden_size": D, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 4}
 ENC = dict(CORE, **IDS, max_position_embeddings=64)
 DEC = dict(ENC, num_key_value_heads=2)
 VIS = dict(CORE, image_size=32, patch_size=8)
@@ -313,7 +318,7 @@ class UNet(nn.Module):
 
 def translation():
     pad, future = padding_mask() == 0, torch.ones(5, 5, dtype=torch.bool).triu(1)
-    masks = dict(tgt_mask=future, src_key_padding_mask=pad, memory_key_padding_mask=pad)
+    masks = {"tgt_mask": future, "src_key_padding_mask": pad, "memory_key_padding_mask": pad}
     return (torch.randn(B, T, D), torch.randn(B, 5, D)), masks
 
 

@@ -121,6 +121,7 @@ def check_sample(op, sample, dtype, with_backward):
 def check_entry(name, dtype, device, most_samples):
     """Gives the number of samples checked, and (verdict, reason) for those that are not simply right."""
     warnings.simplefilter("ignore")
+    torch._C._set_cudnn_allow_tf32(False)
     op = ENTRIES[name]
     with_backward = op.supports_autograd and dtype.is_floating_point and dtype in op.supported_backward_dtypes(device)
     torch.manual_seed(0)
@@ -131,6 +132,8 @@ def check_entry(name, dtype, device, most_samples):
     for sample in samples:
         if problem := check_sample(op, sample, dtype, with_backward):
             problems.append((problem[0], f"{' '.join(problem[1].split())[:200]} | {sample.summary()[:300]}"))
+    if device == "cuda":
+        torch.cuda.synchronize()  # Ends a worker whose context is broken.
     return len(samples), problems
 
 

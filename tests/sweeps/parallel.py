@@ -18,7 +18,7 @@ def _serve(run, pipe):
 
 def run_jobs(run, jobs, workers):
     """Yields (job, result) as jobs finish. The result is None if the worker died."""
-    context, pending, busy = multiprocessing.get_context("fork"), list(reversed(jobs)), {}
+    context, pending, busy = multiprocessing.get_context("spawn"), list(reversed(jobs)), {}
 
     def start_worker():
         mine, theirs = context.Pipe()

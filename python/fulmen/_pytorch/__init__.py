@@ -32,6 +32,7 @@ from fulmen._pytorch.private import (
     empty_strided_cpu,
     empty_strided_cuda,
     is_any_autocast_enabled,
+    is_batched,
     library_folders,
     reinterpret_tensor,
     set_grad_enabled,
@@ -40,6 +41,7 @@ from fulmen._pytorch.proxies import RecordingMode, make_proxy, restride_proxy, s
 from fulmen._pytorch.settings import read_settings, same_for_kernels, using_settings, write_settings
 from fulmen._pytorch.snapshots import snapshot_generators, snapshot_tensors
 from fulmen._pytorch.tensors import address_of, describe_tensor, is_plain_tensor, restride, spell, tensor_obstacle
+from fulmen._pytorch.vmap import leave_vmap
 
 getattr = builtins.getattr
 setattr = builtins.setattr

@@ -35,6 +35,7 @@ _NEEDS_REAL_TENSORS = {
     "_pin_memory",
     "record_stream",
     "sym_storage_offset",
+    "mkldnn_rnn_layer",  # It keeps what its backward needs only while autograd is on.
 }
 
 _OUT_OF_PLACE = {

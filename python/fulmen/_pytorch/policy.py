@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fulmen._pytorch import lookasides, private, settings, user_autograd
+from fulmen._pytorch import lookasides, private, settings, user_autograd, vmap
 from fulmen._pytorch.private import C, TensorBase
 
 
@@ -47,7 +47,8 @@ _NAMES = {
         "set_autocast_enabled set_autocast_dtype set_autocast_cache_enabled is_autocast_cpu_enabled "
         "get_autocast_dtype get_autocast_cpu_dtype get_autocast_gpu_dtype is_autocast_cache_enabled",
         torch.Size: "numel __getitem__ __add__ __radd__ __mul__ __rmul__ __repr__",
-        C: "_infer_size _set_grad_enabled _set_default_dtype _is_any_autocast_enabled _is_autocast_available _get_tracing_state "
+        C: "_infer_size _set_grad_enabled _set_default_dtype "
+        "_is_any_autocast_enabled _is_autocast_available _get_tracing_state "
         "_is_tracing _are_functorch_transforms_active _len_torch_dispatch_stack _is_torch_function_mode_enabled "
         "_is_torch_function_enabled _get_privateuse1_backend_name _log_api_usage_once _autocast_supported_devices "
         "_dispatch_tls_is_dispatch_key_included _dispatch_tls_is_dispatch_key_excluded _get_dispatch_mode",
@@ -97,6 +98,9 @@ def _table() -> dict[int, tuple[Any, Policy]]:
     getters = (name for name in dir(C) if name.startswith("_get_") and name.endswith(("_enabled", "_tf32")))
     policies += [(getattr(C, name), Policy.QUERY) for name in getters]
     policies += [(getter, Policy.READ_SETTING) for getter in (*settings.GETTERS, settings.read_settings)]
+    policies += [(function, Policy.RECORD) for function in vmap.RECORDED]
+    policies += [(function, Policy.PURE) for function in vmap.NATIVE]
+    policies += [(vmap.enter_function_mode, Policy.REFUSE)]
     policies += [(setter, Policy.WRITE_SETTING) for setter in settings.SETTERS]
     for policy, owners in _NAMES.items():
         for owner, listed in owners.items():

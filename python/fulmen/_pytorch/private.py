@@ -1,6 +1,7 @@
 """Every private name of PyTorch that Fulmen uses."""
 
 import functools
+import importlib
 import operator
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ reinterpret_tensor = _guards._reinterpret_tensor
 make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 disabled_torch_function = C._disabled_torch_function_impl
 is_functorch_wrapper = C._functorch.is_functorch_wrapped_tensor
+is_batched = C._functorch.is_batchedtensor
 is_legacy_batched = C._functorch.is_legacy_batchedtensor
 is_zero_tensor = torch._is_zerotensor
 
@@ -53,6 +55,10 @@ run_backward = torch.autograd.Variable._execution_engine.run_backward
 keeps_graph = C._autograd._get_current_graph_task_keep_graph
 saved_tensor_hooks = functools.partial(C._autograd._top_saved_tensors_default_hooks, False)
 FunctionBase = C._FunctionBase
+
+# torch.vmap.
+vmap_module: Any = importlib.import_module("torch._functorch.vmap")
+INDEXING_MODE = ("torch._dynamo._trace_wrapped_higher_order_op", "TransformGetItemToIndex")
 
 # The namespaces of functions that do nothing but call operators.
 operator_namespaces = (C._VariableFunctions, C._nn, C._linalg, C._fft, C._special)

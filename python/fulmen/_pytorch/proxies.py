@@ -23,10 +23,10 @@ class Proxy(torch.Tensor):
     __torch_function__ = private.disabled_torch_function
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise RuntimeError("this tensor is a placeholder that Fulmen used while tracing, and has no data")
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Proxy({self.device} {self.dtype}{list(self.shape)})"
 
 

@@ -102,8 +102,12 @@ class HookHandle:
 
     def attach(self) -> None:
         tensor, self.tensor = self.tensor, None
-        if tensor is not None:
-            self.handle = tensor.retain_grad() if self.hook is None else tensor.register_hook(self.hook)
+        if tensor is None:
+            return
+        if self.hook is None:
+            tensor.retain_grad()
+        else:
+            self.handle = tensor.register_hook(self.hook)
 
     def remove(self) -> None:
         self.tensor = None

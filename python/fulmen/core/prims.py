@@ -43,7 +43,8 @@ div = _elementwise(lambda a, b: _torch.div(a, b, rounding_mode=None if a.is_floa
 
 
 def where(condition: _Tensor, a: _Any, b: _Any) -> _Tensor:
-    return _torch.where(condition, *_tensors(a, b)).to((a if isinstance(a, _Tensor) else b).dtype)
+    first, second = _tensors(a, b)
+    return _torch.where(condition, first, second).to((a if isinstance(a, _Tensor) else b).dtype)
 
 
 def convert(x: _Tensor, dtype: _torch.dtype) -> _Tensor:
