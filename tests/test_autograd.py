@@ -219,3 +219,24 @@ def test_a_local_function_never_reuses_an_earlier_calls_tensors():
     f, x = fulmen.jit(fn), torch.ones(1, requires_grad=True)
     with pytest.warns(fulmen.FallbackWarning, match="closure"):
         assert [torch.autograd.grad(f(x, torch.tensor([s])), x)[0].item() for s in (2.0, 3.0)] == [2, 3]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_around_compiled_code(reentrant):
+    def fn(x):
+        return Scale.apply((x * 2).sin(), x)[0].cumsum(0).cos()
+
+    def gradient(f):
+        x = torch.arange(3.0, requires_grad=True)
+        checkpoint(f, x, use_reentrant=reentrant).sum().backward()
+        return x.grad
+
+    compiled = strict(fn)
+    assert_same([gradient(compiled), gradient(compiled)], [gradient(fn)] * 2)
+
+
+def test_sparse_gradients_stay_sparse():
+    table = nn.Embedding(4, 3, sparse=True)
+    strict(lambda ids: table(ids) * 2)(torch.tensor([1])).sum().backward()
+    assert table.weight.grad.is_sparse
+    assert table.weight.grad.to_dense().sum(1).tolist() == [0, 6, 0, 0]

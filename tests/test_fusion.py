@@ -63,6 +63,12 @@ def test_large_reductions(shape, device):
     check(lambda x: (x.sum(), x.amax(0), x.logsumexp(1), x.var(0)), x)
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.float32, torch.float64], ids=str)
+def test_a_mask_that_alternates(dtype, device):
+    x = torch.tensor([[3], [2]], dtype=dtype, device=device)
+    assert strict(lambda x: F.pad(x[1], (1, 1)))(x).tolist() == [0, 2, 0]
+
+
 def test_misaligned_input(device):
     f, pool = strict(lambda x: x * 2), torch.randn(70, device=device)
     for start in (0, 1, 4):

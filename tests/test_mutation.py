@@ -137,3 +137,33 @@ def test_strided_input(device):
     mine = torch.arange(12.0, device=device)
     theirs = mine.clone()
     assert_same((strict(fn)(mine[::3]), mine), (fn(theirs[::3]), theirs))
+
+
+def test_partly_overlapping_operands_raise():
+    with pytest.raises(RuntimeError, match="single memory location"):
+        strict(lambda x: x[1:].add_(x[:-1]))(torch.ones(4))
+
+
+def test_a_write_through_data_keeps_the_version(device):
+    weight = torch.nn.Parameter(torch.ones(2, device=device))
+    f, before = strict(lambda: weight.data.mul_(2) + 1), weight._version
+    assert [f().tolist(), f().tolist(), weight._version] == [[3, 3], [5, 5], before]
+
+
+def test_effects_before_an_error_survive_a_write_in_place():
+    def fn(x, index, log):
+        x[0] += 5
+        log.append("before")
+        return x[index]
+
+    def with_slice(x, index, log):
+        x[:1] = 5
+        log.append("before")
+        return x[index]
+
+    for f in (strict(fn), strict(with_slice)):
+        x, log = torch.zeros(2), []
+        f(x, torch.tensor([0]), log)
+        with pytest.raises(IndexError):
+            f(x.zero_(), torch.tensor([7]), log)
+        assert (x.tolist(), log) == ([5, 0], ["before"] * 2)

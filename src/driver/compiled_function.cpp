@@ -174,7 +174,7 @@ nb::object CompiledFunction::trace(Call& call) {
     remember(call, known_stages, segmenter.outcome_slots);
     return finish(call);
   }
-  if (abandoned.error && !abandoned.error->matches(PyExc_Exception)) {
+  if (abandoned.error && torch::is_interruption(*abandoned.error)) {
     call.journal.undo();
     throw std::move(*abandoned.error);
   }

@@ -29,7 +29,7 @@ Graph::Graph(const Trace& acquired, const Values& outputs, const ValueSet& input
   if (pipeline_.is_differentiable()) output_groups_ = pipeline_.output_groups();
   for (const OpRef& op : pipeline_.forward().last().ops) {
     is_random_ |= op->has(kRandom);
-    writes_early_ |= op->has(kWrites) && !op->is(prims::kWrite);
+    if (op->has(kWrites) && !op->is(prims::kWrite)) early_write_device_ = op->result().device();
   }
 }
 

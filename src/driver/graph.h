@@ -20,8 +20,8 @@ class Graph : public std::enable_shared_from_this<Graph> {
 
   bool is_random() const { return is_random_; }
 
-  // Whether it may fail after it has written to an input.
-  bool writes_early() const { return writes_early_; }
+  // Where it writes to an input before its last op, and so may fail afterwards.
+  std::optional<Device> early_write_device() const { return early_write_device_; }
 
   const std::vector<PassLog::Entry>& forward_traces() const { return pipeline_.forward().traces(); }
 
@@ -60,7 +60,7 @@ class Graph : public std::enable_shared_from_this<Graph> {
   std::vector<size_t> output_groups_;
   std::map<std::vector<bool>, std::vector<bool>> saved_values_read_;
   bool is_random_ = false;
-  bool writes_early_ = false;
+  std::optional<Device> early_write_device_;
   std::vector<std::shared_ptr<const Variant>> variants_;  // One for each pattern of cotangents seen.
   std::shared_ptr<const Variant> last_variant_;
 };

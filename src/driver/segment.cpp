@@ -82,7 +82,7 @@ EagerCall::Outcome EagerCall::run(const Slots& slots, const torch::Modes& curren
     torch::ModeScope scope(current, modes_);
     outcome.result = checked(PyObject_Call(function_.ptr(), arguments[0].ptr(), arguments[1].ptr()));
   } catch (const nb::python_error& error) {
-    if (!error.matches(PyExc_Exception)) throw;
+    if (torch::is_interruption(error)) throw;
     outcome.exception = nb::borrow(error.value());
     outcome.key = cat("raises ", torch::text_of(nb::repr(outcome.exception)));
     return outcome;

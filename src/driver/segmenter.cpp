@@ -131,7 +131,9 @@ nb::object Segmenter::call(nb::handle function, nb::handle args, nb::handle kwar
   if (trace_.ops.size() > kMostOps) throw Unsupported(cat("the trace passed the limit of ", kMostOps, " operations"));
   take_inputs(args, kwargs);
   builder().line = capture_->user_line();
-  nb::object result = record(function, args, kwargs);
+  static nb::handle read_data = torch::api("read_data");
+  nb::object result =
+      function.is(read_data) && is_proxy(args[0]) ? record_data(args[0]) : record(function, args, kwargs);
   if (result.is_valid()) return result;
   return call_eagerly(function, args, kwargs, {.mutates = saw_mutation_, .is_random = saw_randomness_});
 }

@@ -43,9 +43,11 @@ std::optional<nb::object> Tracer::get_attribute(nb::handle tensor, nb::handle na
   if (PySet_Contains(views.ptr(), name.ptr()) == 1) {
     return call_with_policy(Policy::kRecord, read, nb::make_tuple(tensor, name), {});
   }
-  if (!is_proxy(tensor)) return std::nullopt;
-  // Until it requires a gradient, a tensor has no history.
   std::string attribute = text_of(name);
+  if (attribute == "data") return call_with_policy(Policy::kRecord, api("read_data"), nb::make_tuple(tensor), {});
+  if (!is_proxy(tensor)) return std::nullopt;
+  if (attribute.starts_with('_')) throw Unsupported(cat("it reads `", attribute, "` of a tensor that it computed"));
+  // Until it requires a gradient, a tensor has no history.
   if (!torch::requires_grad(proxy) && (attribute == "grad_fn" || attribute == "is_leaf"))
     return nb::getattr(proxy, name);
   return call_with_policy(Policy::kEager, read, nb::make_tuple(tensor, name), {});

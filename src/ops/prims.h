@@ -28,7 +28,7 @@ extern const OpInfo kReshape;  // (x, sizes), where the strides allow it.
 extern const OpInfo kPermute;  // (x, dims)
 extern const OpInfo kExpand;   // (x, sizes), of the same rank.
 extern const OpInfo kSlice;    // (x, dim, start, length, step)
-extern const OpInfo kDetach;   // (x)
+extern const OpInfo kDetach;   // (x), or (x, True) for `x.data`, whose writes autograd does not notice.
 
 // Movement.
 extern const OpInfo kFull;         // (sizes, number, dtype, device)

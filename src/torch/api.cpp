@@ -30,6 +30,11 @@ std::string text_of(nb::handle object) {
   return {PyBytes_AS_STRING(bytes.ptr()), static_cast<size_t>(PyBytes_GET_SIZE(bytes.ptr()))};
 }
 
+bool is_interruption(const nb::python_error& error) {
+  static nb::handle stop = api("StopRecomputation");
+  return !error.matches(PyExc_Exception) || error.matches(stop);
+}
+
 nb::object map_leaves(nb::handle tree, const std::function<nb::object(nb::handle)>& replace) {
   struct Depth {
     Depth() {

@@ -16,6 +16,9 @@ nb::handle api(const char* name);
 inline bool is_true(const nb::object& object) { return object.ptr() == Py_True; }
 std::string text_of(nb::handle object);  // str(object)
 
+// Whether an exception only asks to stop, as Ctrl-C and a checkpoint that has recomputed enough do.
+bool is_interruption(const nb::python_error& error);
+
 // Rebuilds nested tuples, lists, dicts and slices with each leaf replaced.
 nb::object map_leaves(nb::handle tree, const std::function<nb::object(nb::handle)>& replace);
 std::vector<nb::object> leaves(nb::handle tree);

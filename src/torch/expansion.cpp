@@ -66,9 +66,9 @@ std::optional<Values> traced_gradients(Backward& d, const Args& args) {
 }
 
 Values gradients_at_run_time(Backward& d, const Args& args, const Values& wanted) {
-  static const OpInfo& record = define_call({.module = "prims", .name = "vjp"}, api("primitive")("vjp"));
+  static const OpInfo* const kRecord = &define_call({.module = "prims", .name = "vjp"}, api("primitive")("vjp"));
   if (d.op.has(kRandom)) throw Unsupported(cat("the derivative of ", d.op.info->name, " cannot be traced"));
-  Op op = d.builder.draft(record, args);
+  Op op = d.builder.draft(*kRecord, args);
   for (const Value& x : wanted)
     op.results.push_back(d.builder.new_value(contiguous_type(x.dtype(), x.device(), x.sizes())));
   Values gradients = op.results;

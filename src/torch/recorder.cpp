@@ -16,6 +16,16 @@ namespace {
 
 int category(DType dtype) { return is_floating(dtype) ? 2 : static_cast<int>(dtype != DType::kBool); }
 
+// What eager refuses between the target of an in-place op and its operands.
+bool partly_overlap(const Aliases& aliases, const Value& a, const Value& b) {
+  if (aliases.root(a) != aliases.root(b) || !is_dense(a.type()) || !is_dense(b.type())) return false;
+  Expr distance = 0;
+  for (const OpRef& view : aliases.path(b)) distance = distance + prims::view_offset(*view);
+  for (const OpRef& view : aliases.path(a)) distance = distance - prims::view_offset(*view);
+  if (distance == 0 && a.sizes() == b.sizes() && same_layout(a.type(), b.type())) return false;
+  return distance < a.numel() && 0 - distance < b.numel();
+}
+
 // `as_strided_` as composites use it: to choose the strides of dimensions of size one.
 Values restride_ones(Builder& b, const Args& args) {
   const Value& x = args[0].tensor();
@@ -66,7 +76,7 @@ nb::object Recorder::record(nb::handle function, nb::handle args, nb::handle kwa
   try {
     ops = builder_.collect([&] { result = mode_.attr("run")(function, args, kwargs, with_autograd); });
   } catch (const nb::python_error& error) {
-    if (!failure_ && !error.matches(PyExc_Exception)) throw;
+    if (!failure_ && is_interruption(error)) throw;
     is_declined_ = true;
   }
   if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
@@ -120,6 +130,12 @@ nb::object Recorder::record_op(nb::handle overload, nb::handle python_args, nb::
   }
   if (!op.mutates) return record_opaque(op, args, python_args, kwargs);
   return record_composite(op, args, [&] { return record_in_place(op, args, python_args, kwargs); });
+}
+
+nb::object Recorder::record_data(nb::handle proxy) {
+  Value alias;
+  commit([&] { alias = builder_.emit_one(prims::kDetach, {value_of(proxy), true}); });
+  return make_proxy(alias);
 }
 
 nb::object Recorder::record_literal(nb::handle tensor) {
@@ -209,6 +225,7 @@ nb::object Recorder::record_in_place(const Operator& op, const Args& args, nb::h
   if (std::optional<Values> results = try_known(op.known_out_of_place, args)) {
     const Value& target = args[0].tensor();
     const Value& result = results->front();
+    for (const Value& operand : args.tensors()) require(!partly_overlap(aliases_, target, operand));
     require(result.sizes() == target.sizes() && category(result.dtype()) <= category(target.dtype()));
     commit([&] { builder_.emit(prims::kWrite, {target, ops::convert(builder_, result, target.dtype())}); });
     return python_args[0];
@@ -306,6 +323,7 @@ void Recorder::follow_write(const Op& write) {
   require(is_dense(root.type()));
   for (const OpRef& view : aliases_.path(target)) {
     require(view->is(Family::kView) && !view->is(prims::kExpand));
+    require(computed_.contains(root) || !view->is(prims::kDetach) || view->args[1].is_none());
     require(!is_tracked || (!view->no_grad && !view->is(prims::kDetach)));
   }
   require(computed_.contains(root) || (!is_tracked && allow_input_write(root)));

@@ -36,6 +36,9 @@ class Recorder {
   // The value that stands for a tensor literal, which must not be written to.
   virtual Value literal(nb::handle tensor);
 
+  // `tensor.data`, which the dispatcher shows as a plain `detach`.
+  nb::object record_data(nb::handle proxy);
+
   // Whether a root that the recorder did not compute may be written in this trace.
   virtual bool allow_input_write(const Value& /*input*/) { return false; }
 

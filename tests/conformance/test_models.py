@@ -7,6 +7,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 from zoo import ZOO
 
+import fulmen
 from checks import kernel_count, strict
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -54,12 +55,14 @@ def assert_agree(got, want, tolerance):
             assert error <= tolerance * (float(expected.double().abs().max()) + floor), path
 
 
-def check_model(name, device, prepare, context=contextlib.nullcontext, tolerance=1e-3):
+def check_model(name, device, prepare, context=contextlib.nullcontext, tolerance=1e-3, dtype=torch.float32):
     model = prepare(ZOO[name]()[0]).to(device)
     reference = copy.deepcopy(model)
     compiled = strict(model)
     for _ in range(2):
-        inputs = tree_map_only(torch.Tensor, lambda t: t.to(device), ZOO[name].inputs())
+        inputs = tree_map_only(
+            torch.Tensor, lambda t: t.to(device, dtype if t.is_floating_point() else None), ZOO[name].inputs()
+        )
         assert_agree(step(compiled, model, inputs, context), step(reference, reference, inputs, context), tolerance)
     return compiled
 
@@ -72,9 +75,17 @@ def test_evaluation(name, device):
     assert is_recurrent or kernel_count(compiled) > 0
 
 
-@pytest.mark.parametrize("name", ZOO)
+@pytest.mark.parametrize("name", [name for name in ZOO if name != "wav2vec2"])
 def test_training(name, device):
-    check_model(name, device, lambda model: model.train(), tolerance=2e-2)
+    # These normalise over two numbers in their last layers, which leaves nothing of a float32 result.
+    dtype = torch.float64 if name in ("resnet18", "efficientnet_b0") else torch.float32
+    check_model(name, device, lambda model: model.train().to(dtype), tolerance=2e-2, dtype=dtype)
+
+
+def test_wav2vec2_trains_eagerly_since_it_draws_masks_with_numpy():
+    model, args, kwargs = ZOO["wav2vec2"]()
+    with pytest.warns(fulmen.FallbackWarning, match=r"numpy\.random"):
+        assert fulmen.jit(model.train())(*args, **kwargs).loss.isfinite()
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "bert", "t5", "vit", "unet", "nn_transformer"])

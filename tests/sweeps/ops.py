@@ -112,6 +112,8 @@ def check_sample(op, sample, dtype, with_backward):
         except Exception as error:
             return "wrong", f"{type(error).__name__}: {error}"
         is_defined = "empty" not in op.name
+        if op.name.endswith("_attention_forward"):  # Without dropout, the random state that follows is uninitialised.
+            got, want = ((results[:2], grads) for results, grads in (got, want))
         for part, name in enumerate(("forward", "backward")):
             if problem := difference(got[part], want[part], in_float64(part), dtype, is_defined, part == 0):
                 return "wrong", f"{name}: {problem}"

@@ -2,6 +2,7 @@
 
 # ruff: noqa: F401
 import builtins
+import operator
 import sys
 
 import torch
@@ -25,6 +26,7 @@ from fulmen._pytorch.operators import describe_operator, primitive, resolve
 from fulmen._pytorch.outcomes import TENSOR_PLACEHOLDER, describe_outcome, outcome_obstacle
 from fulmen._pytorch.policy import METADATA_ATTRIBUTES, VIEW_ATTRIBUTES, classify, is_constant, name_of
 from fulmen._pytorch.private import (
+    StopRecomputation,
     TensorBase,
     current_cuda_device,
     current_raw_stream,
@@ -45,6 +47,7 @@ from fulmen._pytorch.vmap import leave_vmap
 
 getattr = builtins.getattr
 setattr = builtins.setattr
+read_data = operator.attrgetter("data")
 is_neg = TensorBase.is_neg
 is_conj = TensorBase.is_conj
 requires_grad_descriptor = vars(TensorBase)["requires_grad"]

@@ -81,6 +81,8 @@ def infer(facts: Facts, args: Any, kwargs: Any, with_grad: bool) -> Any:
             return leaf.shape, leaf.stride(), leaf.dtype, leaf.device, with_grad and leaf.requires_grad
         return type(leaf) if isinstance(leaf, torch.Generator) else leaf
 
+    if with_grad and facts.has_sparse_gradient(args, kwargs):
+        return NotImplemented
     key = facts, repr((map_leaves(signature, (args, kwargs)), torch.get_default_dtype()))
     if key not in _remembered:
         if len(_remembered) >= _MOST_REMEMBERED:

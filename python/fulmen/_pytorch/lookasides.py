@@ -51,8 +51,8 @@ def _guarding_settings(setter: Callable[..., Any]) -> Callable[..., Any]:
     return stand_in
 
 
-def _same(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor
+def _same(value: object) -> object:
+    return value
 
 
 def _false(*args: object) -> bool:
@@ -79,6 +79,9 @@ TABLE: dict[Any, Callable[..., Any]] = {
     C._has_torch_function: _false,
     C._has_torch_function_unary: _false,
     C._has_torch_function_variadic: _false,
+    # Fused code has no boundaries for a profiler's ranges.
+    torch.profiler.record_function.__enter__: _same,
+    torch.profiler.record_function.__exit__: _nothing,
     # Compiled code does not use autocast's cache, which is all that these manage.
     torch.autocast_increment_nesting: _still_nested,
     torch.autocast_decrement_nesting: _still_nested,

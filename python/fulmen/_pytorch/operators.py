@@ -38,6 +38,8 @@ _NEEDS_REAL_TENSORS = {
     "mkldnn_rnn_layer",  # It keeps what its backward needs only while autograd is on.
 }
 
+_SPARSE_FLAGS = ("sparse", "sparse_grad")
+
 _OUT_OF_PLACE = {
     "aten::pow_.Scalar": "aten::pow.Tensor_Scalar",
     "aten::pow_.Tensor": "aten::pow.Tensor_Tensor",
@@ -71,6 +73,7 @@ class Facts:
         self._overload = overload
         self._mutated = [(i, arg.name) for i, arg in enumerate(schema.arguments) if _writes(arg)]
         self._dropout = next((i for i, arg in enumerate(schema.arguments) if arg.name == "dropout_p"), None)
+        self._sparse = [(i, arg.name) for i, arg in enumerate(schema.arguments) if arg.name in _SPARSE_FLAGS]
         returns = [str(result.type) for result in schema.returns]
 
         self.returns_tuple = len(returns) > 1
@@ -112,6 +115,9 @@ class Facts:
         if self.may_be_random and self._dropout is not None:
             return self._dropout < len(args) and bool(args[self._dropout] != 0)
         return self.may_be_random
+
+    def has_sparse_gradient(self, args: Any, kwargs: Any) -> bool:
+        return any((args[i] if i < len(args) else kwargs.get(name)) is True for i, name in self._sparse)
 
     def mutated(self, args: Any, kwargs: Any) -> list[Any]:
         return [args[i] if i < len(args) else kwargs.get(name) for i, name in self._mutated]

@@ -54,6 +54,7 @@ has_any_kernel = C._dispatch_has_kernel
 run_backward = torch.autograd.Variable._execution_engine.run_backward
 keeps_graph = C._autograd._get_current_graph_task_keep_graph
 saved_tensor_hooks = functools.partial(C._autograd._top_saved_tensors_default_hooks, False)
+StopRecomputation = importlib.import_module("torch.utils.checkpoint")._StopRecomputationError
 FunctionBase = C._FunctionBase
 
 # torch.vmap.

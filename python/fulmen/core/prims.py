@@ -77,9 +77,12 @@ def check_index(index: _Tensor, size: int, error: str) -> _Tensor:
 reshape = _Tensor.reshape
 permute = _Tensor.permute
 expand = _Tensor.expand
-detach = _Tensor.detach
 cat = _torch.cat
 gather = _torch.gather
+
+
+def detach(x: _Tensor, with_own_version: bool = False) -> _Tensor:
+    return x.data if with_own_version else x.detach()
 
 
 def slice(x: _Tensor, dim: int, start: int, length: int, step: int) -> _Tensor:

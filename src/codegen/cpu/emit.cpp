@@ -29,6 +29,7 @@ class CpuWriter final : public Writer {
       line(pointer, " const b", position, " = (", pointer, ")buffers[", position, "];");
     }
     line("i32 fault = 0;");
+    line("const i32 zero = fm_opaque_zero();");
     program_.folded_rows == 1 ? write_rows() : write_folded_rows();
     line("return fault;");
     close();
@@ -114,10 +115,11 @@ class CpuWriter final : public Writer {
   }
 
   // No load is conditional. GCC 12 may turn one that is into a blend with a whole vector, read past the tensor's end.
+  // The opaque zero keeps GCC 13.3 from taking a mask that goes 0, 1, 0 for a counter, and the index for a stride.
   std::string masked(int id, const Expr& index) const {
     int mask = instruction(id).mask;
     return mask == kNone ? index_text(index)
-                         : cat("(", index_text(index), ") & -(", index_type(), ")", value_name(mask));
+                         : cat("((", index_text(index), ") & -(", index_type(), ")", value_name(mask), ") ^ zero");
   }
 
   std::string access(int id) const {

@@ -58,6 +58,12 @@ FM_BUILTIN(sqrt, sqrt)
 FM_BUILTIN2(copysign)
 template <class T> FM_INLINE T fm_rsqrt(T x) { return 1 / fm_sqrt(x); }
 
+FM_INLINE i32 fm_opaque_zero() {
+  i32 zero = 0;
+  __asm__("" : "+r"(zero));
+  return zero;
+}
+
 // A selection in bits. Given `?:`, GCC moves the operands into branches and may then fail to vectorise.
 template <class T> FM_INLINE T fm_blend(bool condition, T a, T b) { return b ^ ((a ^ b) & (T)-(i64)condition); }
 FM_INLINE float fm_blend(bool condition, float a, float b) {
