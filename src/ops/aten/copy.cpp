@@ -159,9 +159,10 @@ Rule pixel_shuffle(bool is_inverse) {
     Expr height = is_inverse ? floor_div(x.size(-2), factor) : x.size(-2);
     Expr width = is_inverse ? floor_div(x.size(-1), factor) : x.size(-1);
     Value moved = is_inverse
-        ? permute(b, reshape(b, x, {batch, channels, height, factor, width, factor}), {0, 1, 3, 5, 2, 4})
-        : permute(b, reshape(b, x, {batch, channels, factor, factor, height, width}), {0, 1, 4, 2, 5, 3});
-    Shape image = is_inverse ? Shape{channels * factor * factor, height, width} : Shape{channels, height * factor, width * factor};
+                      ? permute(b, reshape(b, x, {batch, channels, height, factor, width, factor}), {0, 1, 3, 5, 2, 4})
+                      : permute(b, reshape(b, x, {batch, channels, factor, factor, height, width}), {0, 1, 4, 2, 5, 3});
+    Shape image = is_inverse ? Shape{channels * factor * factor, height, width}
+                             : Shape{channels, height * factor, width * factor};
     sizes.insert(sizes.end(), image.begin(), image.end());
     return with_strides(b, reshape(b, moved, sizes), contiguous_strides(sizes));
   };

@@ -200,7 +200,9 @@ void define_reductions(Registry& r) {
   r.computed("all all.dim all.dims", truth(kAmin));
   r.computed("var.correction", [](Builder& b, const Args& args) { return variance_and_mean(b, args)[0]; });
   r.computed_many("var_mean.correction", variance_and_mean);
-  r.computed("std.correction", [](Builder& b, const Args& args) { return deviation_and_mean(b, args)[0]; }, by_pytorch_formula);
+  r.computed(
+      "std.correction", [](Builder& b, const Args& args) { return deviation_and_mean(b, args)[0]; },
+      by_pytorch_formula);
   r.computed_many("std_mean.correction", deviation_and_mean, by_pytorch_formula);
   r.computed("nansum", nansum);
   r.computed("count_nonzero count_nonzero.dim_IntList", count_nonzero);

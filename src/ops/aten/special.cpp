@@ -67,7 +67,7 @@ Term celu(const Pointwise& p, const Args& args) {
   Term x = p.wide(0);
   double alpha = args.get(1, 1.0).number();
   require(alpha != 0);
-  return where(x > 0, x, (x / alpha)(kExpm1) * alpha);
+  return where(x > 0, x, (x / alpha)(kExpm1)*alpha);
 }
 
 }  // namespace

@@ -123,8 +123,9 @@ void define_views(Registry& r) {
   r.view("detach", [](Builder& b, const Args& args) { return b.emit_one(prims::kDetach, {args[0]}); });
   r.view_many("split.Tensor split_with_sizes unsafe_split.Tensor unsafe_split_with_sizes", split);
   r.view_many("unbind.int", unbind);
-  r.copies_of_view("view permute transpose.int t expand slice.Tensor select.int unsqueeze squeeze squeeze.dim "
-                   "squeeze.dims alias split.Tensor split_with_sizes unbind.int");
+  r.copies_of_view(
+      "view permute transpose.int t expand slice.Tensor select.int unsqueeze squeeze squeeze.dim "
+      "squeeze.dims alias split.Tensor split_with_sizes unbind.int");
 }
 
 }  // namespace fulmen::ops
