@@ -69,6 +69,14 @@ def test_a_mask_that_alternates(dtype, device):
     assert strict(lambda x: F.pad(x[1], (1, 1)))(x).tolist() == [0, 2, 0]
 
 
+def test_scratch_arrays_in_a_leaf_kernel_are_aligned(device):
+    def fn(*parts):
+        total = sum(parts[1:], parts[0])
+        return total + (-total).sum(0) / 3
+
+    check(fn, *torch.randn(6, 3, 4, device=device).unbind(), kernels=1)
+
+
 def test_misaligned_input(device):
     f, pool = strict(lambda x: x * 2), torch.randn(70, device=device)
     for start in (0, 1, 4):

@@ -7,7 +7,14 @@ import pytest
 from tests.sweeps import ops, programs
 
 # The entries for which a wrong answer was once found, and a sample of the rest.
-PINNED = ["fft.rfft", "masked.amax", "native_layer_norm", "nn.functional.max_unpool2d", "nn.functional.pad.circular"]
+PINNED = [
+    "fft.rfft",
+    "masked.amax",
+    "native_layer_norm",
+    "pca_lowrank",
+    "nn.functional.max_unpool2d",
+    "nn.functional.pad.circular",
+]
 NEVER_COMPILED = ("sparse", "resize", "fft.ifft", "fft.ihfft")
 CANDIDATES = [name for name in ops.ENTRIES if not any(word in name for word in NEVER_COMPILED)]
 

@@ -28,6 +28,7 @@ class CpuWriter final : public Writer {
       std::string pointer = cat(buffer.is_result ? "" : "const ", memory_type(buffer.dtype), "*");
       line(pointer, " const b", position, " = (", pointer, ")buffers[", position, "];");
     }
+    line("fm_align_frame();");
     line("i32 fault = 0;");
     line("const i32 zero = fm_opaque_zero();");
     program_.folded_rows == 1 ? write_rows() : write_folded_rows();

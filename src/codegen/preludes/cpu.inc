@@ -58,6 +58,13 @@ FM_BUILTIN(sqrt, sqrt)
 FM_BUILTIN2(copysign)
 template <class T> FM_INLINE T fm_rsqrt(T x) { return 1 / fm_sqrt(x); }
 
+// When the most aligned array of a leaf function is optimised away, GCC 12 misplaces the others but keeps the aligned
+// stores to them. This one cannot be optimised away.
+FM_INLINE void fm_align_frame() {
+  alignas(64) char anchor[64];
+  __asm__ volatile("" : "=m"(anchor));
+}
+
 FM_INLINE i32 fm_opaque_zero() {
   i32 zero = 0;
   __asm__("" : "+r"(zero));
