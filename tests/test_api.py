@@ -1,8 +1,11 @@
 import copy
 import inspect
 import io
+import os
 import pickle
 import re
+import subprocess
+import sys
 import traceback
 import warnings
 
@@ -162,6 +165,19 @@ def test_decorates_methods_and_inlines_compiled_callees():
     assert kernel_count(Scaler().apply) == 2
     torch.testing.assert_close(got, inner(x) * 3)
     assert Scaler.apply.__doc__ == "Scales."
+
+
+def test_without_a_compiler_pytorch_runs_after_one_warning():
+    program = """
+import torch, fulmen
+for n in (2, 3):
+    f = fulmen.jit(lambda x: x.sin() + 1, fullgraph=True)
+    print(f(torch.zeros(n)).sum().item(), len(fulmen.examine.get_fusions(fulmen.last_traces(f)[-1])))
+"""
+    environment = {**os.environ, "CXX": "no-such-compiler", "PYTHONWARNINGS": "always"}
+    done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
+    assert done.stdout.split() == ["2.0", "0", "3.0", "0"]
+    assert done.stderr.count("Fulmen found no C++ compiler") == 1
 
 
 def test_names_stay_text_in_traces():

@@ -84,6 +84,8 @@ def difference(got, want, precise, dtype, compares_values, compares_layout):
 
 def check_sample(op, sample, dtype, with_backward):
     """None if it agrees with eager, and otherwise a verdict and its reason."""
+    # Eager leaves the gradients of keys outside every sequence uninitialised.
+    with_backward = with_backward and sample.kwargs.get("cu_seqlens_k") is None
     fn, arguments = call_of(op), ((sample.input, *sample.args), sample.kwargs)
 
     def copied():
