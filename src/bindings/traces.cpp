@@ -8,12 +8,6 @@
 namespace fulmen {
 namespace {
 
-std::vector<std::string> names(const Values& values) {
-  std::vector<std::string> found;
-  for (const Value& value : values) found.push_back(value.name());
-  return found;
-}
-
 nb::object fusion_function(const OpRef& fusion) {
   Trace trace{.inputs = fusion->args.tensors(), .ops = {fusion}, .outputs = fusion->results};
   auto runner = std::make_shared<torch::PlanRunner>(trace);
@@ -31,8 +25,6 @@ void bind_traces(nb::module_& module) {
       .def_prop_ro("name", [](const Op& op) { return op.label.empty() ? op.info->name : op.label; })
       .def_prop_ro("module", [](const Op& op) { return op.info->module; })
       .def_prop_ro("is_fusion", [](const Op& op) { return op.is(Family::kFusion); })
-      .def_prop_ro("operands", [](const Op& op) { return names(op.args.tensors()); })
-      .def_prop_ro("results", [](const Op& op) { return names(op.results); })
       .def_ro("body", &Op::body)
       .def("kernel_source", [](const Op& op) { return load_kernels({&op})[0]->source(); })
       .def("fusion_function", &fusion_function)
@@ -41,7 +33,6 @@ void bind_traces(nb::module_& module) {
   nb::class_<Trace>(module, "Trace")
       .def_ro("name", &Trace::name)
       .def_ro("ops", &Trace::ops)
-      .def_prop_ro("inputs", [](const Trace& trace) { return names(trace.inputs); })
       .def("__str__", [](const Trace& trace) { return print(trace); })
       .def("compile_for_cuda", &compile_for_cuda);
 }

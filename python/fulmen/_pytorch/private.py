@@ -1,4 +1,4 @@
-"""Every private name of PyTorch that Fulmen uses."""
+"""The private parts of PyTorch that Fulmen calls. The tracer's tables reach those that it intercepts through `C`."""
 
 import functools
 import importlib
