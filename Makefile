@@ -12,6 +12,10 @@ CPP_FILES := $(shell find src tests -name '*.h' -o -name '*.cpp' -o -name '*.cu'
 
 .PHONY: demo test lint format build configure clean
 
+# Only the C++ tests need GoogleTest.
+TESTS := OFF
+test lint: TESTS := ON
+
 demo: build
 	$(BIN)/python examples/demo.py
 
@@ -39,7 +43,7 @@ build: configure
 
 configure: $(INSTALLED)
 	$(BIN)/cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
-	  -DPython_EXECUTABLE=$(BIN)/python -DFULMEN_IN_PLACE=ON -DFULMEN_TESTS=ON $(CMAKE_ARGS)
+	  -DPython_EXECUTABLE=$(BIN)/python -DFULMEN_IN_PLACE=ON -DFULMEN_TESTS=$(TESTS) $(CMAKE_ARGS)
 
 clean:
 	rm -rf $(BUILD) python/fulmen/_C*.so
