@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "ops/aten/pointwise.h"
 #include "ops/known.h"
 #include "ops/tensor.h"
 #include "torch/arguments.h"
@@ -13,8 +14,6 @@
 
 namespace fulmen::torch {
 namespace {
-
-int category(DType dtype) { return is_floating(dtype) ? 2 : static_cast<int>(dtype != DType::kBool); }
 
 // What eager refuses between the target of an in-place op and its operands.
 bool partly_overlap(const Aliases& aliases, const Value& a, const Value& b) {
@@ -226,7 +225,7 @@ nb::object Recorder::record_in_place(const Operator& op, const Args& args, nb::h
     const Value& target = args[0].tensor();
     const Value& result = results->front();
     for (const Value& operand : args.tensors()) require(!partly_overlap(aliases_, target, operand));
-    require(result.sizes() == target.sizes() && category(result.dtype()) <= category(target.dtype()));
+    require(result.sizes() == target.sizes() && ops::category(result.dtype()) <= ops::category(target.dtype()));
     commit([&] { builder_.emit(prims::kWrite, {target, ops::convert(builder_, result, target.dtype())}); });
     return python_args[0];
   }

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <limits>
 
 #include "ops/aten/registry.h"
 
@@ -39,7 +38,7 @@ struct Softmax {
 Value safe_softmax(Builder& b, const Args& args) {
   require(args[2].is_none());
   Softmax s(b, args);
-  return contiguous(where(s.largest.eq(-std::numeric_limits<double>::infinity()), 0, s.probabilities()), s.dtype);
+  return contiguous(where(s.largest.eq(-kInfinity), 0, s.probabilities()), s.dtype);
 }
 
 void softmax_derivative(Backward& d) {

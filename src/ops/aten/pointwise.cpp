@@ -1,11 +1,8 @@
 #include "ops/aten/pointwise.h"
 
 namespace fulmen::ops {
-namespace {
 
 int category(DType dtype) { return is_floating(dtype) ? 2 : static_cast<int>(dtype != DType::kBool); }
-
-}  // namespace
 
 DType result_type(const Builder& b, const std::vector<Arg>& operands) {
   enum Rank { kDimensioned, kZeroDim, kNumber, kRankCount };

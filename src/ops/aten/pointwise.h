@@ -4,6 +4,9 @@
 
 namespace fulmen::ops {
 
+// Orders bool below the integers, and those below floating point.
+int category(DType dtype);
+
 // torch.result_type: tensors with dimensions outrank those without, which outrank numbers, within a category.
 DType result_type(const Builder& b, const std::vector<Arg>& operands);
 

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <limits>
 
 #include "ops/aten/registry.h"
 
@@ -7,8 +6,6 @@ namespace fulmen::ops {
 namespace {
 
 using namespace prims;
-
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 // The operand of a reduction, with the dimensions to reduce.
 struct Reduction {

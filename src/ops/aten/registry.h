@@ -1,5 +1,6 @@
 #pragma once
 
+#include <limits>
 #include <map>
 
 #include "ops/backward.h"
@@ -7,6 +8,8 @@
 #include "ops/tensor.h"
 
 namespace fulmen::ops {
+
+inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 using Derivative = std::function<void(Backward&)>;
 using Rule = std::function<Value(Builder&, const Args&)>;

@@ -1,5 +1,4 @@
 // The rarer elementwise ops, which are differentiated by PyTorch's formulas, and the ops that such formulas call.
-#include <limits>
 #include <numbers>
 
 #include "ops/aten/pointwise.h"
@@ -8,8 +7,6 @@ namespace fulmen::ops {
 namespace {
 
 using namespace prims;
-
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 // A function of `arity` floating-point operands, in the math type.
 void define(Registry& r, std::string_view overloads, size_t arity, Term (*formula)(const Pointwise&, const Args&)) {

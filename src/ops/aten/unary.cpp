@@ -1,4 +1,3 @@
-#include <limits>
 #include <numbers>
 
 #include "ops/aten/pointwise.h"
@@ -8,8 +7,6 @@ namespace {
 
 using namespace prims;
 using Formula = std::function<Term(const Term&)>;
-
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 Rule floating(const Formula& formula) {
   return [formula](Builder& b, const Args& args) {
