@@ -32,7 +32,11 @@ Arg::Arg(const Shape& items) : data_(List(items.begin(), items.end())) {}
 Arg::Arg(const Dims& items) : data_(List(items.begin(), items.end())) {}
 
 int64_t Arg::integer() const { return is<bool>() ? static_cast<int64_t>(as<bool>()) : as<Expr>().value(); }
-double Arg::number() const { return is<double>() ? as<double>() : static_cast<double>(integer()); }
+
+double Arg::number() const {
+  if (is<SymbolicFloat>()) return std::bit_cast<double>(as<SymbolicFloat>().bits.value());
+  return is<double>() ? as<double>() : static_cast<double>(integer());
+}
 
 Values Arg::tensors() const {
   Values values;
@@ -71,6 +75,7 @@ bool Arg::operator==(const Arg& other) const {
 size_t Arg::hash() const {
   if (is_tensor()) return tensor().hash();
   if (is<Expr>()) return as<Expr>().hash();
+  if (is<SymbolicFloat>()) return as<SymbolicFloat>().bits.hash();
   if (is<double>()) return std::bit_cast<uint64_t>(as<double>());
   size_t seed = data_.index();
   if (is<List>()) {

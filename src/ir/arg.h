@@ -14,11 +14,18 @@ struct Foreign {
   std::shared_ptr<void> object;
 };
 
+// A Python float that changes from call to call. Its symbol holds the bits of the double.
+struct SymbolicFloat {
+  Expr bits;
+  bool operator==(const SymbolicFloat&) const = default;
+};
+
 // An argument of an op: a tensor, a Python constant, or a list of those. The default is None.
 class Arg {
  public:
   using List = std::vector<Arg>;
-  using Variant = std::variant<std::monostate, bool, Expr, double, std::string, DType, Device, Value, List, Foreign>;
+  using Variant =
+      std::variant<std::monostate, bool, Expr, double, SymbolicFloat, std::string, DType, Device, Value, List, Foreign>;
 
   // NOLINTBEGIN(google-explicit-constructor)
   Arg() = default;
@@ -27,6 +34,7 @@ class Arg {
   Arg(int64_t value) : data_(Expr(value)) {}
   Arg(Expr value) : data_(std::move(value)) {}
   Arg(double value) : data_(value) {}
+  Arg(SymbolicFloat value) : data_(std::move(value)) {}
   Arg(const char* value) : data_(std::string(value)) {}
   Arg(std::string value) : data_(std::move(value)) {}
   Arg(DType value) : data_(value) {}
@@ -51,12 +59,14 @@ class Arg {
 
   bool is_none() const { return is<std::monostate>(); }
   bool is_tensor() const { return is<Value>(); }
-  bool is_number() const { return is<bool>() || is<Expr>() || is<double>(); }
+  bool is_number() const { return is<bool>() || is<Expr>() || is_float(); }
+  bool is_float() const { return is<double>() || is<SymbolicFloat>(); }
+  bool is_symbolic() const { return is<SymbolicFloat>() || (is<Expr>() && !as<Expr>().is_constant()); }
 
   const Value& tensor() const { return as<Value>(); }
   Value tensor_or_none() const { return is_none() ? Value() : tensor(); }
-  int64_t integer() const;  // Of a bool or a constant integer.
-  double number() const;    // Of any constant number.
+  int64_t integer() const;  // Of a bool or an integer, which it pins.
+  double number() const;    // Of any number, which it pins.
   Values tensors() const;   // None gives an empty Value.
   Shape shape() const;
   Dims dims() const;

@@ -27,6 +27,7 @@ struct ArgPrinter {
   std::string operator()(bool value) const { return value ? "True" : "False"; }
   std::string operator()(const Expr& value) const { return cat(value); }
   std::string operator()(double value) const { return python_float(value); }
+  std::string operator()(const SymbolicFloat& value) const { return cat(value.bits); }
   std::string operator()(const std::string& value) const { return python_string(value); }
   std::string operator()(DType value) const { return cat("torch.", torch_name(value)); }
   std::string operator()(Device value) const { return cat("torch.device(\"", value, "\")"); }

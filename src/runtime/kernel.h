@@ -10,8 +10,9 @@
 namespace fulmen {
 
 struct LaunchContext {
-  void* stream = nullptr;  // For CUDA.
-  int threads = 1;         // For the CPU.
+  void* stream = nullptr;            // For CUDA.
+  int threads = 1;                   // For the CPU.
+  std::span<const int64_t> numbers;  // The value of each symbol.
 };
 
 // A kernel found an error in its input, which eager reports with the Python exception of this name.

@@ -13,6 +13,8 @@ struct Atom {
   Expr left, right;  // Of the others. A product is one atom times the atom made of its remaining factors.
   Range range;
   size_t hash;
+  int symbol = -1;      // Its index, for a symbol.
+  int64_t example = 0;  // Of a symbol.
 };
 
 using AtomRef = std::shared_ptr<const Atom>;
@@ -29,9 +31,6 @@ bool same_atom(const Atom& a, const Atom& b);
 
 // The atoms whose product this is.
 std::vector<AtomRef> factors(const AtomRef& atom);
-
-// Ranges stop here, which stands for no bound at all.
-inline constexpr int64_t kUnbounded = int64_t{1} << 62;
 
 // A bound on the absolute value of everything computed while evaluating `expr`, in any order.
 int64_t magnitude(const Expr& expr);

@@ -113,7 +113,6 @@ std::optional<Expr> exact_quotient(const Multiple& multiple, const Multiple& div
 
 // The quotient and the remainder for a divisor that is positive wherever the division is carried out.
 std::pair<Expr, Expr> divide_by_symbolic(const Expr& expr, const Expr& divisor) {
-  FULMEN_CHECK(divisor.range().low >= 0, "the divisor ", divisor, " may be negative");
   if (expr == divisor) return {1, 0};
   Expr whole = 0;
   if (divisor.constant_part() == 0 && divisor.multiples().size() == 1) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "symbolic/assumptions.h"
 #include "symbolic/atom.h"
 
 namespace fulmen {
@@ -63,6 +64,8 @@ std::strong_ordering compare(const Atom& a, const Atom& b) {
   std::strong_ordering left = compare(a.left, b.left);
   return std::is_neq(left) ? left : compare(a.right, b.right);
 }
+
+bool is_identical(const Expr& a, const Expr& b) { return a.hash() == b.hash() && std::is_eq(compare(a, b)); }
 
 Expr scale(const Expr& expr, int64_t factor) {
   if (factor == 1) return expr;
@@ -140,6 +143,15 @@ Expr Expr::variable(std::string name, Range range) {
   return to_expr(std::make_shared<const Atom>(Atom{Atom::kVariable, std::move(name), 0, 0, range, hash}));
 }
 
+Expr Expr::symbol(int index, Range range, int64_t example) {
+  Expr plain = variable(cat("s", index), range);
+  if (plain.is_constant()) return plain;
+  Atom atom = *as_atom(plain);
+  atom.symbol = index;
+  atom.example = example;
+  return to_expr(std::make_shared<const Atom>(std::move(atom)));
+}
+
 Expr Expr::sum(int64_t constant, std::vector<Multiple> multiples) {
   std::sort(multiples.begin(), multiples.end(),
             [](const Multiple& a, const Multiple& b) { return std::is_lt(compare(*a.atom, *b.atom)); });
@@ -161,8 +173,9 @@ Expr Expr::sum(int64_t constant, std::vector<Multiple> multiples) {
 }
 
 int64_t Expr::value() const {
-  FULMEN_CHECK(is_constant(), *this, " is not a constant");
-  return constant_;
+  if (is_constant()) return constant_;
+  FULMEN_CHECK(Assumptions::current() != nullptr, *this, " is not a constant");
+  return Assumptions::current()->pin(*this);
 }
 
 Range Expr::range() const {
@@ -208,15 +221,11 @@ Expr operator*(const Expr& a, const Expr& b) {
 }
 
 bool operator==(const Expr& a, const Expr& b) {
-  if (a.constant_ != b.constant_) return false;
-  return a.terms_ == b.terms_ || (a.hash() == b.hash() && std::is_eq(compare(a, b)));
-}
-
-bool operator<(const Expr& a, const Expr& b) {
-  if (a.is_constant() && b.is_constant()) return a.constant_ < b.constant_;
-  Range gap = (b - a).range();
-  FULMEN_CHECK(gap.low > 0 || gap.high <= 0, "cannot decide whether ", a, " < ", b);
-  return gap.low > 0;
+  if (a.terms_ == b.terms_) return a.constant_ == b.constant_;
+  if (is_identical(a, b)) return true;
+  const Assumptions* assumptions = Assumptions::current();
+  return assumptions != nullptr && assumptions->eliminated_count() > 0 &&
+         is_identical(assumptions->simplified(a), assumptions->simplified(b));
 }
 
 Expr substitute(const Expr& expr, const std::function<Expr(const Expr&)>& replace) {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -12,6 +13,12 @@ namespace fulmen {
 struct Range {
   int64_t low, high;  // Both included.
 };
+
+// Ranges stop here, which stands for no bound at all.
+inline constexpr int64_t kUnbounded = int64_t{1} << 62;
+
+// The value of each symbol in one call.
+using Numbers = std::vector<int64_t>;
 
 struct Atom;
 
@@ -31,11 +38,15 @@ class Expr {
   // Variables with the same name and range are the same variable.
   static Expr variable(std::string name, Range range);
 
+  // A variable that is fixed for one call, such as a size. It prints as `s<index>`.
+  static Expr symbol(int index, Range range, int64_t example);
+
   // The sum of a constant and of multiples in any order.
   static Expr sum(int64_t constant, std::vector<Multiple> multiples);
 
   bool is_constant() const { return terms_ == nullptr; }
-  int64_t value() const;  // Of a constant.
+  int64_t value() const;     // Pins its symbols, so that other values need another compilation.
+  int64_t estimate() const;  // Its value in the call that was traced: good for costs, never for correctness.
   Range range() const;
   size_t hash() const;
 
@@ -48,10 +59,10 @@ class Expr {
   friend Expr floor_div(const Expr& a, const Expr& b);
   friend Expr floor_mod(const Expr& a, const Expr& b);
 
-  // Whether the two are the same expression.
+  // Whether the two are the same expression. Others may be equal in some calls: see `decide_equal`.
   friend bool operator==(const Expr& a, const Expr& b);
 
-  // Decided from the ranges. A comparison that they leave open is an internal error.
+  // Decided from the ranges, or else by the thread's `Assumptions`. With none, that is an internal error.
   friend bool operator<(const Expr& a, const Expr& b);
   friend bool operator>(const Expr& a, const Expr& b) { return b < a; }
   friend bool operator<=(const Expr& a, const Expr& b) { return !(b < a); }
@@ -65,6 +76,16 @@ class Expr {
 Expr floor_div(const Expr& a, const Expr& b);
 Expr floor_mod(const Expr& a, const Expr& b);
 
+bool operator<(const Expr& a, const Expr& b);
+
+// No result means an overflow or a division by zero, for which `evaluate` gives 0.
+std::optional<int64_t> try_evaluate(const Expr& expr, std::span<const int64_t> numbers);
+int64_t evaluate(const Expr& expr, std::span<const int64_t> numbers);
+
+int symbol_index(const Expr& expr);              // -1 for anything but a symbol.
+std::vector<Expr> symbols_in(const Expr& expr);  // By index.
+bool has_only_symbols(const Expr& expr);         // And no other variables.
+
 // Replaces each variable, given as an expression, and simplifies again.
 Expr substitute(const Expr& expr, const std::function<Expr(const Expr&)>& replace);
 Expr substitute(const Expr& expr, const Expr& variable, const Expr& replacement);
@@ -76,3 +97,8 @@ bool uses(const Expr& expr, std::string_view name);
 void append(std::string& text, const Expr& expr);
 
 }  // namespace fulmen
+
+template <>
+struct std::hash<fulmen::Expr> {
+  size_t operator()(const fulmen::Expr& expr) const { return expr.hash(); }
+};

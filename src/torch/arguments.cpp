@@ -39,6 +39,7 @@ struct ToPython {
   nb::object operator()(bool value) const { return nb::bool_(value); }
   nb::object operator()(const Expr& value) const { return nb::int_(value.value()); }
   nb::object operator()(double value) const { return nb::float_(value); }
+  nb::object operator()(const SymbolicFloat& value) const { return nb::float_(Arg(value).number()); }
   nb::object operator()(const std::string& value) const { return nb::str(value.data(), value.size()); }
   nb::object operator()(DType value) const { return nb::borrow(to_python(value)); }
   nb::object operator()(Device value) const { return to_python(value); }

@@ -1,0 +1,290 @@
+#include "symbolic/assumptions.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "base/error.h"
+#include "symbolic/atom.h"
+
+namespace fulmen {
+namespace {
+
+constexpr int64_t kSizeWellAboveOne = 4;
+
+thread_local Assumptions* current_assumptions = nullptr;
+
+// Measuring each variable from its least value lets ranges see that `a * b - b` is not negative.
+Range tight_range(const Expr& expr, int64_t least_size = -kUnbounded) {
+  Range plain = expr.range();
+  if (expr.is_constant()) return plain;
+  Range shifted = substitute(expr, [&](const Expr& variable) {
+                    Range range = variable.range();
+                    if (range.low < 0) return variable;
+                    int64_t low = std::min(range.high, std::max(range.low, least_size));
+                    int64_t high = range.high == kUnbounded ? kUnbounded : range.high - low;
+                    return Expr::variable(as_atom(variable)->name + "'", {0, high}) + low;
+                  }).range();
+  return {std::max(plain.low, shifted.low), std::min(plain.high, shifted.high)};
+}
+
+// An expression as `sign * varying + offset`.
+struct Normal {
+  explicit Normal(const Expr& expr)
+      : sign(expr.multiples()[0].factor < 0 ? -1 : 1), offset(expr.constant_part()), varying((expr - offset) * sign) {}
+  int64_t sign, offset;
+  Expr varying;
+
+  int64_t root() const { return -offset * sign; }
+};
+
+Expr without_common_factor(const Expr& expr) {
+  int64_t factor = expr.constant_part();
+  for (const Multiple& multiple : expr.multiples()) factor = std::gcd(factor, multiple.factor);
+  return factor > 1 ? floor_div(expr, factor) : expr;
+}
+
+// Zero exactly when `expr` is: `a * b - a * c` gives `b - c` if `a` is positive.
+Expr without_positive_factors(Expr expr) {
+  for (const Expr& symbol : symbols_in(expr)) {
+    while (symbol.range().low > 0 && !expr.is_constant() && floor_mod(expr, symbol) == 0) {
+      expr = floor_div(expr, symbol);
+    }
+  }
+  return without_common_factor(expr);
+}
+
+const Atom* find_division(const Expr& expr) {
+  for (const Multiple& multiple : expr.multiples()) {
+    const Atom& atom = *multiple.atom;
+    if (const Atom* inner = find_division(atom.left)) return inner;
+    if (const Atom* inner = find_division(atom.right)) return inner;
+    if (atom.kind == Atom::kQuotient || atom.kind == Atom::kRemainder) return &atom;
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+bool Condition::check(Numbers& numbers) const {
+  std::optional<int64_t> value = try_evaluate(expr, numbers);
+  if (!value) return false;
+  if (kind != kDefinition)
+    return kind == kNoOverflow || (kind == kNotNegative ? *value >= 0 : (*value == 0) == (kind == kZero));
+  numbers.resize(std::max<size_t>(numbers.size(), symbol + 1));
+  numbers[symbol] = *value;
+  return true;
+}
+
+void append(std::string& text, const Condition& condition) {
+  if (condition.kind == Condition::kDefinition) return append(text, cat("s", condition.symbol, " = ", condition.expr));
+  if (condition.kind == Condition::kNoOverflow) return append(text, cat("abs(", condition.expr, ") < 2**62"));
+  Expr left = 0;
+  for (const auto& [factor, atom] : condition.expr.multiples())
+    left = left + to_expr(atom) * std::max<int64_t>(factor, 0);
+  bool is_flipped = left.is_constant();
+  if (is_flipped) left = condition.expr.constant_part() - condition.expr;
+  Expr right = is_flipped ? left + condition.expr : left - condition.expr;
+  const char* at_least = is_flipped ? " <= " : " >= ";
+  text += cat(left,
+              condition.kind == Condition::kZero      ? " == "
+              : condition.kind == Condition::kNonZero ? " != "
+                                                      : at_least,
+              right);
+}
+
+Assumptions::Scope::Scope(Assumptions* assumptions) : outer_(std::exchange(current_assumptions, assumptions)) {}
+Assumptions::Scope::~Scope() { current_assumptions = outer_; }
+Assumptions* Assumptions::current() { return current_assumptions; }
+
+Expr Assumptions::new_symbol(int64_t value, Range range) {
+  numbers_.push_back(value);
+  return Expr::symbol(static_cast<int>(numbers_.size()) - 1, range, value);
+}
+
+Expr Assumptions::simplified(const Expr& expr) const {
+  auto is_replaced = [&](const Expr& symbol) { return replacements_.contains(symbol_index(symbol)); };
+  if (expr.is_constant() || replacements_.empty() || std::ranges::none_of(symbols_in(expr), is_replaced)) return expr;
+  return substitute(expr, [&](const Expr& variable) {
+    auto found = replacements_.find(symbol_index(variable));
+    return found == replacements_.end() ? variable : found->second;
+  });
+}
+
+Range Assumptions::range_of(const Expr& expr) const {
+  Range range = tight_range(expr);
+  if (expr.is_constant()) return range;
+  Normal normal(expr);
+  auto found = known_.find(normal.varying);
+  if (found == known_.end()) return range;
+  Range learned = (Expr::variable("x", found->second.range) * normal.sign + normal.offset).range();
+  return {std::max(range.low, learned.low), std::min(range.high, learned.high)};
+}
+
+std::optional<bool> Assumptions::known_less(const Expr& a, const Expr& b) const {
+  Range gap = range_of(without_common_factor(simplified(b - a)));
+  return gap.low > 0 || gap.high <= 0 ? std::optional(gap.low > 0) : std::nullopt;
+}
+
+std::optional<bool> Assumptions::known_equal(const Expr& a, const Expr& b) const {
+  Expr gap = without_positive_factors(simplified(b - a));
+  if (gap.is_constant()) return gap.constant_part() == 0;
+  Range range = range_of(gap);
+  if (range.low > 0 || range.high < 0) return false;
+  Normal normal(gap);
+  if (without_common_factor(normal.varying) != normal.varying) return false;  // As `2 * a == 5`.
+  auto found = known_.find(normal.varying);
+  return found != known_.end() && found->second.excluded.contains(normal.root()) ? std::optional(false) : std::nullopt;
+}
+
+bool Assumptions::decide_less(const Expr& a, const Expr& b) {
+  if (std::optional<bool> answer = known_less(a, b)) return *answer;
+  Expr gap = without_common_factor(simplified(b - a));
+  FULMEN_CHECK(has_only_symbols(gap), "cannot decide whether ", a, " < ", b);
+  bool is_less = evaluate(gap, numbers_) > 0;
+  assume_not_negative(is_less ? gap - 1 : 0 - gap);
+  return is_less;
+}
+
+bool Assumptions::decide_equal(const Expr& a, const Expr& b) {
+  if (std::optional<bool> answer = known_equal(a, b)) return *answer;
+  Expr gap = without_positive_factors(simplified(b - a));
+  FULMEN_CHECK(has_only_symbols(gap), "cannot decide whether ", a, " == ", b);
+  if (evaluate(gap, numbers_) == 0) {
+    assume_zero(simplified(b - a));
+    return true;
+  }
+  add(Condition::kNonZero, gap);
+  Normal normal(gap);
+  Known& facts = known(normal.varying);
+  facts.excluded.insert(normal.root());
+  if (facts.range.low == normal.root()) ++facts.range.low;
+  return false;
+}
+
+int64_t Assumptions::pin(const Expr& expr) {
+  FULMEN_CHECK(has_only_symbols(expr), expr, " is not a constant");
+  int64_t value = evaluate(expr, numbers_);
+  decide_equal(expr, value);
+  return value;
+}
+
+void Assumptions::rule_out_overflow(const Expr& expr) {
+  if (magnitude(expr) >= kUnbounded && bounded_.insert(expr).second) add(Condition::kNoOverflow, expr);
+}
+
+Assumptions::Known& Assumptions::known(const Expr& varying) {
+  return known_.try_emplace(varying, Known{tight_range(varying)}).first->second;
+}
+
+void Assumptions::add(Condition::Kind kind, const Expr& expr, int symbol) {
+  conditions_.push_back({kind, expr, symbol, current_line ? current_line() : SourceLine()});
+}
+
+void Assumptions::assume_not_negative(const Expr& expr) {
+  add(Condition::kNotNegative, expr);
+  Normal normal(expr);
+  Range& range = known(normal.varying).range;
+  (normal.sign > 0 ? range.low : range.high) = normal.root();
+}
+
+// Symbols are eliminated until the equation holds by its form, at worst by pinning them all.
+void Assumptions::assume_zero(const Expr& expr) {
+  for (Expr rest = expr; !rest.is_constant(); rest = simplified(expr)) {
+    if (solve(without_positive_factors(rest)) || take_out_division(rest)) continue;
+    Expr symbol = symbols_in(rest).back();
+    eliminate(symbol, evaluate(symbol, numbers_));
+  }
+}
+
+bool Assumptions::solve(const Expr& zero) {
+  std::vector<Expr> symbols = symbols_in(zero);
+  for (auto symbol = symbols.rbegin(); symbol != symbols.rend(); ++symbol) {
+    for (const auto& [factor, atom] : zero.multiples()) {
+      if (std::abs(factor) != 1 || !same_atom(*atom, *as_atom(*symbol))) continue;
+      Expr solution = *symbol - zero * factor;
+      if (uses(solution, atom->name)) continue;
+      eliminate(*symbol, solution);
+      return true;
+    }
+  }
+  return false;
+}
+
+// Rewrites a symbol under a division by `d` as `d * q + r`, for the remainder that it has in this call.
+bool Assumptions::take_out_division(const Expr& expr) {
+  const Atom* division = find_division(expr);
+  if (division == nullptr) return false;
+  if (!division->right.is_constant()) {
+    pin(Expr(division->right));
+    return true;
+  }
+  int64_t divisor = division->right.constant_part();
+  std::vector<Expr> symbols = symbols_in(division->left);
+  auto is_multiple = [&](const Expr& symbol) { return evaluate(symbol, numbers_) % divisor == 0; };
+  auto found = std::ranges::find_if(symbols, is_multiple);
+  const Expr& symbol = found == symbols.end() ? symbols.back() : *found;
+  int64_t remainder = evaluate(floor_mod(symbol, divisor), numbers_);
+  Expr definition = floor_div(symbol, divisor);
+  Range range = floor_div(symbol + (divisor - 1 - remainder), divisor).range();
+  Expr quotient = new_symbol(evaluate(definition, numbers_), range);
+  add(Condition::kDefinition, definition, static_cast<int>(numbers_.size()) - 1);
+  eliminate(symbol, quotient * divisor + remainder);
+  return true;
+}
+
+void Assumptions::eliminate(const Expr& symbol, const Expr& replacement) {
+  add(Condition::kZero, symbol - replacement);
+  known(symbol);
+  replacements_[symbol_index(symbol)] = replacement;
+  for (auto& [index, expr] : replacements_) expr = simplified(expr);
+  // What was known of the symbol, its range included, now holds for its replacement.
+  for (auto& [varying, facts] : std::exchange(known_, {})) {
+    Expr now = simplified(varying);
+    if (now.is_constant()) continue;
+    Normal normal(now);
+    Range range = ((Expr::variable("x", facts.range) - normal.offset) * normal.sign).range();
+    Known& merged = known(normal.varying);
+    merged.range = {std::max(merged.range.low, range.low), std::min(merged.range.high, range.high)};
+    for (int64_t value : facts.excluded) merged.excluded.insert((value - normal.offset) * normal.sign);
+  }
+}
+
+bool decide_equal(const Expr& a, const Expr& b) {
+  if (a == b) return true;
+  if (a.is_constant() && b.is_constant()) return false;
+  if (current_assumptions != nullptr) return current_assumptions->decide_equal(a, b);
+  FULMEN_CHECK(known_less(a, b) || known_less(b, a), "cannot decide whether ", a, " == ", b);
+  return false;
+}
+
+bool decide_equal(std::span<const Expr> a, std::span<const Expr> b) {
+  if (a.size() != b.size()) return false;
+  // One pair that differs settles it, with no need to tie the other pairs together.
+  for (size_t i = 0; current_assumptions != nullptr && i < a.size(); ++i) {
+    if (evaluate(a[i] - b[i], current_assumptions->numbers()) != 0) return decide_equal(a[i], b[i]);
+  }
+  return std::ranges::equal(a, b, [](const Expr& x, const Expr& y) { return decide_equal(x, y); });
+}
+
+bool known_less(const Expr& a, const Expr& b) {
+  if (a.is_constant() && b.is_constant()) return a.constant_part() < b.constant_part();
+  if (current_assumptions != nullptr) return current_assumptions->known_less(a, b).value_or(false);
+  return tight_range(b - a).low > 0;
+}
+
+bool operator<(const Expr& a, const Expr& b) {
+  if (a.is_constant() && b.is_constant()) return a.constant_part() < b.constant_part();
+  if (current_assumptions != nullptr) return current_assumptions->decide_less(a, b);
+  Range gap = tight_range(b - a);
+  FULMEN_CHECK(gap.low > 0 || gap.high <= 0, "cannot decide whether ", a, " < ", b);
+  return gap.low > 0;
+}
+
+bool stride_less(const Expr& a, const Expr& b) {
+  Expr gap = b - a;
+  Range range =
+      tight_range(current_assumptions != nullptr ? current_assumptions->simplified(gap) : gap, kSizeWellAboveOne);
+  return range.low > 0 || (range.high > 0 && a < b);
+}
+
+}  // namespace fulmen
