@@ -4,16 +4,26 @@
 #include <numeric>
 
 #include "base/text.h"
+#include "symbolic/assumptions.h"
 
 namespace fulmen {
 namespace {
 
+// `stride_less` where a wrong answer does no harm, and so is not worth a guard.
+bool seems_less(const Expr& a, const Expr& b) {
+  std::optional<bool> known = known_stride_less(a, b);
+  return known ? *known : a.estimate() < b.estimate();
+}
+
+bool is_empty(const Shape& sizes) { return std::ranges::count(sizes, 0) > 0; }
+
 // Positive if `outer` should be the inner one of the two dimensions. The first operand with an opinion decides.
 int compare_dims(const Shape& sizes, const std::vector<Shape>& strides, int inner, int outer) {
+  auto less = sizes[inner] == 1 || sizes[outer] == 1 ? seems_less : stride_less;
   for (const Shape& stride : strides) {
     if (stride[inner] == 0 || stride[outer] == 0) continue;
-    if (stride[inner] < stride[outer]) return -1;
-    if (stride[inner] > stride[outer] || sizes[inner] > sizes[outer]) return 1;
+    if (less(stride[inner], stride[outer])) return -1;
+    if (less(stride[outer], stride[inner]) || less(sizes[outer], sizes[inner])) return 1;
   }
   return 0;
 }
@@ -38,6 +48,48 @@ Shape strides_following(const Shape& sizes, const std::vector<Shape>& strides) {
 
 bool has_order(const TensorType& type, const Dims& order) {
   return same_layout(type, {type.dtype, type.device, type.sizes, dense_strides(type.sizes, order)});
+}
+
+Shape current_values(const Shape& shape) {
+  Shape values;
+  for (const Expr& item : shape) values.emplace_back(current_value(item));
+  return values;
+}
+
+// Sizes that both shapes have are set aside, so that only the others are tied together.
+bool decide_same_count(const Shape& a, const Shape& b) {
+  Shape only_a = a;
+  Shape only_b;
+  for (const Expr& size : b) {
+    auto found = std::ranges::find(only_a, size);
+    if (found == only_a.end()) {
+      only_b.push_back(size);
+    } else {
+      only_a.erase(found);
+    }
+  }
+  if (current_value(product(only_a)) == current_value(product(only_b))) decide_equal(product(only_a), product(only_b));
+  return decide_equal(product(a), product(b));
+}
+
+// Makes the coincidences that allow a view in this call into conditions, until its form shows that it is one.
+void assume_runs_of_this_call(const TensorType& type, const Shape& sizes) {
+  auto assume_if_true = [&](const Expr& a, const Expr& b) {
+    if (current_value(a) == current_value(b) && !view_strides(type, sizes)) decide_equal(a, b);
+  };
+  for (const Expr& size : type.sizes) assume_if_true(size, 0);
+  for (const Expr& size : type.sizes) assume_if_true(size, 1);
+  for (int dim = type.rank() - 1, inner = -1; dim >= 0; --dim) {
+    if (type.sizes[dim] == 1) continue;
+    if (inner >= 0) assume_if_true(type.strides[dim], type.strides[inner] * type.sizes[inner]);
+    inner = dim;
+  }
+  for (const Expr& size : sizes) assume_if_true(size, 1);
+  for (auto old_end = type.sizes.begin(); old_end != type.sizes.end(); ++old_end) {
+    for (auto new_end = sizes.begin(); new_end != sizes.end(); ++new_end) {
+      assume_if_true(product({type.sizes.begin(), old_end}), product({sizes.begin(), new_end}));
+    }
+  }
 }
 
 }  // namespace
@@ -71,12 +123,13 @@ TensorType contiguous_type(DType dtype, Device device, Shape sizes) {
 
 Dims memory_order(const TensorType& type) {
   Dims order = all_dims(type.rank());
-  std::stable_sort(order.begin(), order.end(), [&](int a, int b) { return type.strides[a] > type.strides[b]; });
+  std::stable_sort(order.begin(), order.end(),
+                   [&](int a, int b) { return seems_less(type.strides[b], type.strides[a]); });
   return order;
 }
 
 bool same_layout(const TensorType& a, const TensorType& b) {
-  if (a.numel() == 0) return true;
+  if (is_empty(a.sizes)) return true;
   for (int dim = 0; dim < a.rank(); ++dim) {
     if (a.sizes[dim] != 1 && a.strides[dim] != b.strides[dim]) return false;
   }
@@ -84,7 +137,19 @@ bool same_layout(const TensorType& a, const TensorType& b) {
 }
 
 bool is_contiguous(const TensorType& type) { return has_order(type, all_dims(type.rank())); }
-bool is_dense(const TensorType& type) { return has_order(type, memory_order(type)); }
+
+bool is_dense(const TensorType& type) {
+  if (is_empty(type.sizes)) return true;
+  Dims unplaced = all_dims(type.rank());
+  std::erase_if(unplaced, [&](int dim) { return type.sizes[dim] == 1; });
+  for (Expr step = 1; !unplaced.empty();) {
+    auto next = std::ranges::find_if(unplaced, [&](int dim) { return type.strides[dim] == step; });
+    if (next == unplaced.end()) return false;
+    step = step * type.sizes[*next];
+    unplaced.erase(next);
+  }
+  return true;
+}
 
 Shape elementwise_strides(const Shape& sizes, const std::vector<const TensorType*>& operands) {
   auto all = [&](auto test) { return std::all_of(operands.begin(), operands.end(), test); };
@@ -114,7 +179,7 @@ Shape preserved_strides(const TensorType& type) {
 }
 
 std::optional<Shape> view_strides(const TensorType& type, const Shape& sizes) {
-  if (type.numel() == 0) return type.sizes == sizes ? type.strides : contiguous_strides(sizes);
+  if (is_empty(type.sizes)) return type.sizes == sizes ? type.strides : contiguous_strides(sizes);
   if (type.rank() == 0) return Shape(sizes.size(), 1);
   // Each run of dimensions that is contiguous in memory must be covered by a run of the new ones.
   Shape strides(sizes.size());
@@ -124,13 +189,25 @@ std::optional<Shape> view_strides(const TensorType& type, const Shape& sizes) {
     Expr run = type.sizes[dim--];
     while (dim >= 0 && (type.sizes[dim] == 1 || type.strides[dim] == run * step)) run = run * type.sizes[dim--];
     Expr covered = 1;
-    for (; next >= 0 && (covered < run || sizes[next] == 1); --next) {
+    for (; next >= 0 && (covered != run || sizes[next] == 1); --next) {
       strides[next] = covered * step;
       covered = covered * sizes[next];
     }
     if (covered != run) return std::nullopt;
   }
   return next < 0 ? std::optional(strides) : std::nullopt;
+}
+
+std::optional<Shape> decide_view_strides(const TensorType& type, const Shape& sizes) {
+  if (product(sizes) == type.numel()) {
+    if (std::optional<Shape> strides = view_strides(type, sizes)) return strides;
+  }
+  if (!decide_same_count(type.sizes, sizes)) return std::nullopt;
+  if (std::optional<Shape> strides = view_strides(type, sizes)) return strides;
+  TensorType now{type.dtype, type.device, current_values(type.sizes), current_values(type.strides)};
+  if (!view_strides(now, current_values(sizes))) return std::nullopt;
+  assume_runs_of_this_call(type, sizes);
+  return view_strides(type, sizes);
 }
 
 void append(std::string& text, const TensorType& type) {

@@ -33,9 +33,10 @@ Shape dense_strides(const Shape& sizes, const Dims& order);
 Shape contiguous_strides(const Shape& sizes);
 TensorType contiguous_type(DType dtype, Device device, Shape sizes);
 
-// Dimensions from the largest stride to the smallest.
+// Dimensions from the largest stride to the smallest. Where that depends on the call, it is the traced call's order.
 Dims memory_order(const TensorType& type);
 
+// These three never guard: they say no unless the form of the sizes and strides shows otherwise.
 bool is_contiguous(const TensorType& type);
 
 // Whether the elements fill a block of memory exactly once, in any order.
@@ -50,8 +51,11 @@ Shape elementwise_strides(const Shape& sizes, const std::vector<const TensorType
 // The strides of `torch.empty_like`.
 Shape preserved_strides(const TensorType& type);
 
-// The strides of a view with other sizes, if there is one.
+// The strides of a view with other sizes of the same product, if there is one in every call.
 std::optional<Shape> view_strides(const TensorType& type, const Shape& sizes);
+
+// The same, if there is one in this call. It adds the conditions under which `view_strides` finds it from then on.
+std::optional<Shape> decide_view_strides(const TensorType& type, const Shape& sizes);
 
 // cuda:0 f32[4, 2048]
 void append(std::string& text, const TensorType& type);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ops/backward.h"
+#include "symbolic/assumptions.h"
 
 namespace fulmen {
 
@@ -13,6 +14,15 @@ void Backward::give(const Arg& operand, const std::function<Value()>& gradient) 
 }
 
 namespace ops {
+namespace {
+
+// Whether `size` broadcasts to `target`. Sizes that are equal in this call are tied, even if they are 1.
+bool stretches_to(const Expr& size, const Expr& target) {
+  if (size == target || size == 1) return true;
+  return decide_equal(size, current_value(size) == current_value(target) || current_value(size) != 1 ? target : 1);
+}
+
+}  // namespace
 
 Value convert(Builder& b, const Value& x, DType dtype) {
   return x.dtype() == dtype ? x : b.emit_one(prims::kConvert, {x, dtype});
@@ -51,6 +61,7 @@ Value transpose(Builder& b, const Value& x, int first, int second) {
 Value broadcast(Builder& b, const Value& x, const Shape& sizes) {
   require(x.sizes().size() <= sizes.size());
   Value aligned = unsqueeze(b, x, all_dims(static_cast<int>(sizes.size()) - x.rank()));
+  for (int dim = 0; dim < aligned.rank(); ++dim) require(stretches_to(aligned.size(dim), sizes[dim]));
   return aligned.sizes() == sizes ? aligned : b.emit_one(prims::kExpand, {aligned, sizes});
 }
 
@@ -89,7 +100,9 @@ Value sum_to(Builder& b, const Value& x, const Shape& sizes) {
   int added = x.rank() - static_cast<int>(sizes.size());
   Dims dims;
   for (int dim = 0; dim < x.rank(); ++dim) {
-    if (x.size(dim) != (dim < added ? Expr(1) : sizes[dim - added])) dims.push_back(dim);
+    Expr size = dim < added ? Expr(1) : sizes[dim - added];
+    require(stretches_to(size, x.size(dim)));
+    if (x.size(dim) != size) dims.push_back(dim);
   }
   return reshape(b, dims.empty() ? x : reduce(b, prims::kSum, x, dims, false), sizes);
 }
@@ -102,8 +115,9 @@ Shape broadcast_shape(const std::vector<Arg>& operands) {
     if (sizes.size() > result.size()) result.insert(result.begin(), sizes.size() - result.size(), 1);
     for (size_t dim = 0; dim < sizes.size(); ++dim) {
       Expr& size = result[result.size() - sizes.size() + dim];
-      if (size == 1) size = sizes[dim];
-      require(sizes[dim] == 1 || sizes[dim] == size);
+      Expr other = sizes[dim];
+      if (size == 1 || (current_value(size) == 1 && current_value(other) != 1)) std::swap(size, other);
+      require(stretches_to(other, size));
     }
   }
   return result;

@@ -5,13 +5,19 @@
 
 #include "base/error.h"
 #include "symbolic/atom.h"
+#include "symbolic/polynomial.h"
 
 namespace fulmen {
 namespace {
 
 constexpr int64_t kSizeWellAboveOne = 4;
 
+// Below this, the difference of two constants neither wraps nor leaves what ranges can hold.
+constexpr int64_t kHuge = kUnbounded / 2;
+
 thread_local Assumptions* current_assumptions = nullptr;
+
+bool has_huge_constant(const Expr& expr) { return expr.constant_part() >= kHuge || expr.constant_part() <= -kHuge; }
 
 // Measuring each variable from its least value lets ranges see that `a * b - b` is not negative.
 Range tight_range(const Expr& expr, int64_t least_size = -kUnbounded) {
@@ -53,6 +59,15 @@ Expr without_positive_factors(Expr expr) {
   return without_common_factor(expr);
 }
 
+// Of `a * b - a * c`, which is zero in this call, `b - c` if that is zero too.
+Expr vanishing_factor(Expr zero, const Numbers& numbers) {
+  for (const Expr& symbol : symbols_in(zero)) {
+    std::optional<Expr> rest = polynomial_quotient(zero, symbol);
+    if (rest && try_evaluate(*rest, numbers) == 0) zero = *rest;
+  }
+  return without_positive_factors(zero);
+}
+
 const Atom* find_division(const Expr& expr) {
   for (const Multiple& multiple : expr.multiples()) {
     const Atom& atom = *multiple.atom;
@@ -67,7 +82,11 @@ const Atom* find_division(const Expr& expr) {
 
 bool Condition::check(Numbers& numbers) const {
   std::optional<int64_t> value = try_evaluate(expr, numbers);
-  if (!value) return false;
+  if (!value) {
+    // Pinning a symbol to the least int64, which is the bits of -0.0, gives a sum that is zero only by wrapping.
+    int pinned = kind == kZero && expr.constant_part() == INT64_MIN ? symbol_index(expr - INT64_MIN) : -1;
+    return pinned >= 0 && numbers[pinned] == INT64_MIN;
+  }
   if (kind != kDefinition)
     return kind == kNoOverflow || (kind == kNotNegative ? *value >= 0 : (*value == 0) == (kind == kZero));
   numbers.resize(std::max<size_t>(numbers.size(), symbol + 1));
@@ -121,12 +140,20 @@ Range Assumptions::range_of(const Expr& expr) const {
 }
 
 std::optional<bool> Assumptions::known_less(const Expr& a, const Expr& b) const {
-  Range gap = range_of(without_common_factor(simplified(b - a)));
+  Expr left = simplified(a);
+  Expr right = simplified(b);
+  if (left.is_constant() && right.is_constant()) return left.constant_part() < right.constant_part();
+  if (has_huge_constant(left) || has_huge_constant(right)) return std::nullopt;
+  Range gap = range_of(without_common_factor(right - left));
   return gap.low > 0 || gap.high <= 0 ? std::optional(gap.low > 0) : std::nullopt;
 }
 
 std::optional<bool> Assumptions::known_equal(const Expr& a, const Expr& b) const {
-  Expr gap = without_positive_factors(simplified(b - a));
+  Expr left = simplified(a);
+  Expr right = simplified(b);
+  if (left.is_constant() && right.is_constant()) return left.constant_part() == right.constant_part();
+  if (has_huge_constant(left) || has_huge_constant(right)) return std::nullopt;
+  Expr gap = without_positive_factors(right - left);
   if (gap.is_constant()) return gap.constant_part() == 0;
   Range range = range_of(gap);
   if (range.low > 0 || range.high < 0) return false;
@@ -138,8 +165,18 @@ std::optional<bool> Assumptions::known_equal(const Expr& a, const Expr& b) const
 
 bool Assumptions::decide_less(const Expr& a, const Expr& b) {
   if (std::optional<bool> answer = known_less(a, b)) return *answer;
-  Expr gap = without_common_factor(simplified(b - a));
-  FULMEN_CHECK(has_only_symbols(gap), "cannot decide whether ", a, " < ", b);
+  Expr left = simplified(a);
+  Expr right = simplified(b);
+  FULMEN_CHECK(has_only_symbols(right - left), "cannot decide whether ", a, " < ", b);
+  if (right.is_constant() && has_huge_constant(right) && !has_huge_constant(left)) {
+    if (right.constant_part() > 0 ? decide_less(left, kHuge - 1) : decide_less(1 - kHuge, left)) return right > 0;
+  } else if (left.is_constant() && has_huge_constant(left) && !has_huge_constant(right)) {
+    if (left.constant_part() > 0 ? decide_less(right, kHuge - 1) : decide_less(1 - kHuge, right)) return left < 0;
+  }
+  if (has_huge_constant(left) || has_huge_constant(right) || !try_evaluate(right - left, numbers_)) {
+    return pin_symbols(left) < pin_symbols(right);
+  }
+  Expr gap = without_common_factor(right - left);
   bool is_less = evaluate(gap, numbers_) > 0;
   assume_not_negative(is_less ? gap - 1 : 0 - gap);
   return is_less;
@@ -147,12 +184,18 @@ bool Assumptions::decide_less(const Expr& a, const Expr& b) {
 
 bool Assumptions::decide_equal(const Expr& a, const Expr& b) {
   if (std::optional<bool> answer = known_equal(a, b)) return *answer;
-  Expr gap = without_positive_factors(simplified(b - a));
-  FULMEN_CHECK(has_only_symbols(gap), "cannot decide whether ", a, " == ", b);
-  if (evaluate(gap, numbers_) == 0) {
-    assume_zero(simplified(b - a));
+  Expr left = simplified(a);
+  Expr right = simplified(b);
+  FULMEN_CHECK(has_only_symbols(right - left), "cannot decide whether ", a, " == ", b);
+  if (has_huge_constant(left) || has_huge_constant(right) || !try_evaluate(right - left, numbers_)) {
+    bool differ = evaluate(left, numbers_) != evaluate(right, numbers_);
+    return differ ? !decide_less(left, right) && !decide_less(right, left) : pin_symbols(left) == pin_symbols(right);
+  }
+  if (evaluate(right - left, numbers_) == 0) {
+    assume_zero(right - left);
     return true;
   }
+  Expr gap = without_positive_factors(right - left);
   add(Condition::kNonZero, gap);
   Normal normal(gap);
   Known& facts = known(normal.varying);
@@ -166,6 +209,11 @@ int64_t Assumptions::pin(const Expr& expr) {
   int64_t value = evaluate(expr, numbers_);
   decide_equal(expr, value);
   return value;
+}
+
+int64_t Assumptions::pin_symbols(const Expr& expr) {
+  for (const Expr& symbol : symbols_in(simplified(expr))) eliminate(symbol, evaluate(symbol, numbers_));
+  return simplified(expr).constant_part();
 }
 
 void Assumptions::rule_out_overflow(const Expr& expr) {
@@ -190,8 +238,9 @@ void Assumptions::assume_not_negative(const Expr& expr) {
 // Symbols are eliminated until the equation holds by its form, at worst by pinning them all.
 void Assumptions::assume_zero(const Expr& expr) {
   for (Expr rest = expr; !rest.is_constant(); rest = simplified(expr)) {
-    if (solve(without_positive_factors(rest)) || take_out_division(rest)) continue;
-    Expr symbol = symbols_in(rest).back();
+    Expr zero = vanishing_factor(rest, numbers_);
+    if (solve(zero) || tie_equal_symbols(zero) || take_out_division(zero)) continue;
+    Expr symbol = symbols_in(zero.is_constant() ? rest : zero).back();
     eliminate(symbol, evaluate(symbol, numbers_));
   }
 }
@@ -210,12 +259,41 @@ bool Assumptions::solve(const Expr& zero) {
   return false;
 }
 
+// `s0 * s1 == s2 * s3` usually holds because the sizes are equal in pairs. This ties a pair that then cancels.
+bool Assumptions::tie_equal_symbols(const Expr& zero) {
+  std::vector<Expr> symbols = symbols_in(zero);
+  for (size_t later = 1; later < symbols.size(); ++later) {
+    for (size_t earlier = 0; earlier < later; ++earlier) {
+      if (evaluate(symbols[earlier], numbers_) != evaluate(symbols[later], numbers_)) continue;
+      Expr rest = vanishing_factor(substitute(zero, symbols[later], symbols[earlier]), numbers_);
+      if (symbols_in(rest).size() + 1 >= symbols.size()) continue;
+      eliminate(symbols[later], symbols[earlier]);
+      return true;
+    }
+  }
+  return false;
+}
+
 // Rewrites a symbol under a division by `d` as `d * q + r`, for the remainder that it has in this call.
 bool Assumptions::take_out_division(const Expr& expr) {
   const Atom* division = find_division(expr);
   if (division == nullptr) return false;
   if (!division->right.is_constant()) {
-    pin(Expr(division->right));
+    Expr dividend = division->left;
+    Expr divisor = division->right;
+    bool is_whole = symbol_index(dividend) >= 0 && divisor.multiples().size() == 1 && divisor.constant_part() == 0 &&
+                    find_division(divisor) == nullptr && !uses(divisor, as_atom(dividend)->name) &&
+                    try_evaluate(floor_mod(dividend, divisor), numbers_) == 0;
+    if (!is_whole) {
+      pin(divisor);
+      return true;
+    }
+    Expr definition = floor_div(dividend, divisor);
+    Range range = definition.range();
+    if (dividend.range().low > 0) range.low = 1;
+    Expr quotient = new_symbol(evaluate(definition, numbers_), range);
+    add(Condition::kDefinition, definition, static_cast<int>(numbers_.size()) - 1);
+    eliminate(dividend, quotient * divisor);
     return true;
   }
   int64_t divisor = division->right.constant_part();
@@ -280,11 +358,31 @@ bool operator<(const Expr& a, const Expr& b) {
   return gap.low > 0;
 }
 
+int64_t current_value(const Expr& expr) {
+  if (expr.is_constant()) return expr.constant_part();
+  return current_assumptions != nullptr ? evaluate(expr, current_assumptions->numbers()) : expr.estimate();
+}
+
+Expr simplified(const Expr& expr) {
+  return current_assumptions != nullptr ? current_assumptions->simplified(expr) : expr;
+}
+
+std::optional<bool> known_stride_less(const Expr& a, const Expr& b) {
+  if (a.is_constant() && b.is_constant()) return a.constant_part() < b.constant_part();
+  Expr first = simplified(a);
+  Expr second = simplified(b);
+  if (first == 0 || second == 0) return second != 0;
+  // The ratio of two strides is a product of sizes, whatever its range looks like.
+  if (std::optional<Expr> ratio = polynomial_quotient(second, first)) return *ratio != 1;
+  if (polynomial_quotient(first, second)) return false;
+  Range gap = tight_range(second - first, kSizeWellAboveOne);
+  if (gap.low > 0 || gap.high <= 0) return gap.low > 0;
+  return current_assumptions != nullptr ? current_assumptions->known_less(first, second) : std::nullopt;
+}
+
 bool stride_less(const Expr& a, const Expr& b) {
-  Expr gap = b - a;
-  Range range =
-      tight_range(current_assumptions != nullptr ? current_assumptions->simplified(gap) : gap, kSizeWellAboveOne);
-  return range.low > 0 || (range.high > 0 && a < b);
+  std::optional<bool> known = known_stride_less(a, b);
+  return known ? *known : a < b;
 }
 
 }  // namespace fulmen

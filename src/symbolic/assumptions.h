@@ -78,7 +78,9 @@ class Assumptions {
   void assume_not_negative(const Expr& expr);
   void assume_zero(const Expr& expr);
   bool solve(const Expr& zero);
+  bool tie_equal_symbols(const Expr& zero);
   bool take_out_division(const Expr& expr);
+  int64_t pin_symbols(const Expr& expr);
   void eliminate(const Expr& symbol, const Expr& replacement);
 
   Numbers numbers_;
@@ -96,7 +98,14 @@ bool decide_equal(std::span<const Expr> a, std::span<const Expr> b);
 bool known_less(const Expr& a, const Expr& b);
 inline bool known_at_most(const Expr& a, const Expr& b) { return known_less(a, b + 1); }
 
+// For choosing which question to decide. What it says may not hold in the next call.
+int64_t current_value(const Expr& expr);
+
+// Without the symbols that this thread's assumptions have eliminated.
+Expr simplified(const Expr& expr);
+
 // `a < b` for strides. It is asked for sizes well above 1, since the strides of smaller dimensions do not matter.
 bool stride_less(const Expr& a, const Expr& b);
+std::optional<bool> known_stride_less(const Expr& a, const Expr& b);
 
 }  // namespace fulmen

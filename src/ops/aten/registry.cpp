@@ -6,6 +6,7 @@
 #include <sstream>
 
 #include "base/error.h"
+#include "symbolic/assumptions.h"
 
 namespace fulmen::ops {
 namespace {
@@ -40,7 +41,7 @@ bool looks_channels_last(const TensorType& x) {
   Dims order = channels_last_order(x.rank());
   Expr least = 0;
   for (auto dim = order.rbegin(); dim != order.rend(); ++dim) {
-    if (x.strides[*dim] < least || (*dim == 0 && least == x.strides[1])) return false;
+    if (stride_less(x.strides[*dim], least) || (*dim == 0 && least == x.strides[1])) return false;
     least = x.strides[*dim] * x.sizes[*dim];
   }
   return true;

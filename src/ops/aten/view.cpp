@@ -14,6 +14,7 @@ Value view(Builder& b, const Args& args) {
     *open = floor_div(x.numel(), product(sizes));
   }
   for (const Expr& size : sizes) require(size >= 0);
+  require(decide_view_strides(x.type(), sizes).has_value());
   return b.emit_one(prims::kReshape, {x, sizes});
 }
 

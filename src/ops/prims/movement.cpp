@@ -1,5 +1,6 @@
 #include "ops/backward.h"
 #include "ops/tensor.h"
+#include "symbolic/assumptions.h"
 
 namespace fulmen::prims {
 namespace {
@@ -44,7 +45,7 @@ Types expand_type(const Args& args) {
   Shape sizes = args[1].shape();
   for (int dim = 0; dim < type.rank(); ++dim) {
     if (type.sizes[dim] == sizes[dim]) continue;
-    require(type.sizes[dim] == 1 && sizes[dim] >= 0);
+    require(type.sizes[dim] == 1 && !known_less(sizes[dim], 0));
     type.strides[dim] = 0;
   }
   type.sizes = sizes;
@@ -71,7 +72,7 @@ void slice_derivative(Backward& d) {
 }
 
 Types full_type(const Args& args) {
-  for (const Expr& size : args[0].shape()) require(size >= 0);
+  for (const Expr& size : args[0].shape()) require(!known_less(size, 0));
   return {contiguous_type(args[2].as<DType>(), args[3].as<Device>(), args[0].shape())};
 }
 
