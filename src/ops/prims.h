@@ -33,12 +33,12 @@ extern const OpInfo kDetach;   // (x), or (x, True) for `x.data`, whose writes a
 // Movement.
 extern const OpInfo kFull;         // (sizes, number, dtype, device)
 extern const OpInfo kIota;         // (length, device): 0, 1, ... as int64.
-extern const OpInfo kCat;          // (tensors, dim); none is empty along dim.
+extern const OpInfo kCat;          // (tensors, dim); a part may be empty only if its size was symbolic.
 extern const OpInfo kUpdateSlice;  // (base, source, dim, start, step): base with that slice replaced by source.
 extern const OpInfo kGather;       // (x, dim, index): int64 indices, known to be in range; other sizes are equal.
 
 // Reductions: (x, dims), with dims ascending and removed from the result, which is contiguous and of x's dtype.
-// That is never a half type. The reduced size may be zero for kSum and kProd.
+// That is never a half type. Over no elements they give their identity, such as -inf for kAmax.
 extern const OpInfo kSum, kProd, kAmax, kAmin;
 
 // (destination, source), of one shape and dtype, with no result. The only way in which an acquired trace mutates.

@@ -75,6 +75,9 @@ inline Term where(const Term& condition, const Arg& a, const Arg& b) {
 
 Dims inverse_permutation(const Dims& dims);
 
+// How many of 0, `step`, 2 * `step`, ... are below `span`. The step is positive.
+inline Expr steps_within(const Expr& span, const Expr& step) { return floor_div(span - 1, step) + 1; }
+
 // The product of the sizes of some dimensions.
 Expr extent(const Value& x, const Dims& dims);
 

@@ -1,5 +1,7 @@
 #include "transforms/cse.h"
 
+#include <algorithm>
+
 #include "ops/prims.h"
 
 namespace fulmen {
@@ -7,7 +9,11 @@ namespace {
 
 struct SameComputation {
   size_t operator()(const OpRef& op) const { return op->args.hash() ^ std::hash<const void*>()(op->info); }
-  bool operator()(const OpRef& a, const OpRef& b) const { return a->info == b->info && a->args == b->args; }
+  // Layouts of symbolic sizes depend on what was known when each op was recorded.
+  bool operator()(const OpRef& a, const OpRef& b) const {
+    return a->info == b->info && a->args == b->args &&
+           std::ranges::equal(a->results, b->results, same_layout, &Value::type, &Value::type);
+  }
 };
 
 // An earlier value with the same elements as the op's result, if there is an obvious one.

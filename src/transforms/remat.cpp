@@ -17,7 +17,14 @@ namespace {
 // backward would rebuild a whole residual stream from the outputs of the layers.
 constexpr size_t kMostLargeReads = 4;
 
-int64_t bytes(const Value& value) { return value.numel().range().high * item_size(value.dtype()); }
+// A size that happens to be 0 or 1 in the traced call must not make a value look free.
+int64_t elements(const Value& value) {
+  int64_t count = 1;
+  for (const Expr& size : value.sizes()) count *= std::max<int64_t>(size.estimate(), size.is_constant() ? 0 : 2);
+  return count;
+}
+
+int64_t bytes(const Value& value) { return elements(value) * item_size(value.dtype()); }
 
 // The values that one checkpointed region computes for the rest of the trace.
 ValueSet region_results(const Trace& forward) {
@@ -49,7 +56,7 @@ ValueSet recomputable_values(const Trace& forward) {
     Values sources;
     for (const Value& operand : op->args.tensors()) {
       for (const Value& source : cheap.contains(operand) ? reads[operand] : Values{operand}) {
-        bool is_large = source.numel() * 8 >= op->result().numel();
+        bool is_large = elements(source) * 8 >= elements(op->result());
         if (is_large && std::ranges::count(sources, source) == 0) sources.push_back(source);
       }
     }

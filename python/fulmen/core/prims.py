@@ -120,5 +120,21 @@ def prod(x: _Tensor, dims: _Sequence[int]) -> _Tensor:
     return x
 
 
-amax = _torch.amax
-amin = _torch.amin
+def _padded_if_empty(x: _Tensor, dims: _Sequence[int], with_lowest: bool) -> _Tensor:
+    """PyTorch refuses the extreme of no elements, so each empty dimension gets one that any other would beat."""
+    if all(x.shape[dim] for dim in dims):
+        return x
+    limits: tuple[_Any, _Any] = (False, True)
+    if x.is_floating_point():
+        limits = (-_torch.inf, _torch.inf)
+    elif x.dtype != _torch.bool:
+        limits = (_torch.iinfo(x.dtype).min, _torch.iinfo(x.dtype).max)
+    return x.new_full([1 if dim in dims else size for dim, size in enumerate(x.shape)], limits[not with_lowest])
+
+
+def amax(x: _Tensor, dims: _Sequence[int]) -> _Tensor:
+    return _padded_if_empty(x, dims, with_lowest=True).amax(list(dims))
+
+
+def amin(x: _Tensor, dims: _Sequence[int]) -> _Tensor:
+    return _padded_if_empty(x, dims, with_lowest=False).amin(list(dims))

@@ -1,6 +1,8 @@
 #include <numbers>
 
+#include "ops/aten/numbers.h"
 #include "ops/aten/pointwise.h"
+#include "symbolic/assumptions.h"
 
 namespace fulmen::ops {
 namespace {
@@ -28,10 +30,14 @@ void activation(Registry& r, std::string_view name, Function function, Gradient 
   });
 }
 
-double option(const Args& args, size_t position, double fallback) { return args.get(position, fallback).number(); }
+Arg option(const Args& args, size_t position, double fallback) {
+  Arg number = args.get(position, fallback);
+  require(number.is_number());
+  return number;
+}
 
 Term sigmoid(const Term& x) { return 1 / ((-x)(kExp) + 1); }
-Term between(const Term& x, double low, double high) { return x(kMaximum, low)(kMinimum, high); }
+Term between(const Term& x, const Arg& low, const Arg& high) { return x(kMaximum, low)(kMinimum, high); }
 
 constexpr double kRootHalf = std::numbers::sqrt2 / 2;
 constexpr double kRootTwoOverPi = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
@@ -56,14 +62,15 @@ Term gelu_gradient(const Point& p) {
 }
 
 Term elu(const Term& x, const Args& args) {
-  double scale = option(args, 2, 1);
-  return where(x > 0, x * scale, (x * option(args, 3, 1))(kExpm1) * (option(args, 1, 1) * scale));
+  Arg scale = option(args, 2, 1);
+  return where(x > 0, x * scale, (x * option(args, 3, 1))(kExpm1)*arithmetic(x, kMul, option(args, 1, 1), scale));
 }
 
 Term elu_gradient(const Point& p) {
-  double scale = option(p.args, 2, 1);
-  double input_scale = option(p.args, 3, 1);
-  return where(p.x <= 0, p.g * (p.x * input_scale)(kExp) * (input_scale * option(p.args, 1, 1) * scale), p.g * scale);
+  Arg scale = option(p.args, 2, 1);
+  Arg input_scale = option(p.args, 3, 1);
+  Arg slope = arithmetic(p.x, kMul, arithmetic(p.x, kMul, input_scale, option(p.args, 1, 1)), scale);
+  return where(p.x <= 0, p.g * (p.x * input_scale)(kExp)*slope, p.g * scale);
 }
 
 Term softplus(const Term& x, const Args& args) {
@@ -81,7 +88,7 @@ Term mish_gate(const Term& x) { return x(kExp)(kLog1p)(kTanh); }
 Value glu(Builder& b, const Args& args) {
   const Value& x = args[0].tensor();
   int dim = dimension(args.get(1, -1), x.rank());
-  require(is_floating(x.dtype()) && floor_mod(x.size(dim), 2) == 0);
+  require(is_floating(x.dtype()) && decide_equal(floor_mod(x.size(dim), 2), 0));
   Expr half = floor_div(x.size(dim), 2);
   Pointwise p(b, {slice(b, x, dim, 0, half), slice(b, x, dim, half, half)});
   return p.finish(p.wide(0) * sigmoid(p.wide(1)));
@@ -124,8 +131,8 @@ void define_activations(Registry& r) {
              [](const Term& x, const Args&) { return x * between(x + 3, 0, 6) / 6; },
              [](const Point& p) { return where(p.x <= -3, 0, where(p.x < 3, p.g * (p.x / 3 + 0.5), p.g)); });
   activation(r, "threshold",
-             [](const Term& x, const Args& args) { return where(x <= args[1].number(), args[2].number(), x); },
-             [](const Point& p) { return where(p.x <= p.args[1].number(), 0, p.g); });
+             [](const Term& x, const Args& args) { return where(x <= args[1], args[2], x); },
+             [](const Point& p) { return where(p.x <= p.args[1], 0, p.g); });
   activation(r, "hardshrink",
              [](const Term& x, const Args& args) { return where(x(kAbs) <= option(args, 1, 0.5), 0, x); },
              [](const Point& p) { return where(p.x(kAbs) <= option(p.args, 1, 0.5), 0, p.g); });

@@ -1,3 +1,4 @@
+#include "ops/aten/numbers.h"
 #include "ops/aten/pointwise.h"
 
 namespace fulmen::ops {
@@ -14,7 +15,7 @@ Value add_scaled(Builder& b, const OpInfo& prim, const Arg& left, const Arg& rig
   require(&prim == &kAdd || (!is_bool(left) && !is_bool(right)));
   if (is_one(alpha)) return p.finish(apply(b, prim, {p.raw(0), p.raw(1)}));
   require(p.dtype() != DType::kBool && fits(alpha, p.dtype()));
-  require(alpha.is<Expr>() || (alpha.is<double>() && is_floating(p.dtype())));
+  require(alpha.is<Expr>() || (alpha.is_float() && is_floating(p.dtype())));
   return p.finish(p.wide(0)(prim, p.wide(1) * alpha));
 }
 
@@ -23,7 +24,7 @@ Arg alpha_of(const Args& args) { return args.get(2, args.keyword("alpha")); }
 // Integer division by a tensor may have to raise, so PyTorch runs it.
 void require_safe_divisor(const Pointwise& p) {
   require(p.dtype() != DType::kBool);
-  require(is_floating(p.dtype()) || (p.raw(1).is<Expr>() && p.raw(1).integer() != 0 && p.raw(1).integer() != -1));
+  require(is_floating(p.dtype()) || (p.raw(1).is<Expr>() && !equals(p.raw(1), 0) && !equals(p.raw(1), -1)));
 }
 
 // Whether a truncating remainder has the wrong sign for a flooring one.
@@ -66,15 +67,17 @@ Value power(Builder& b, const Args& args) {
   require(p.dtype() != DType::kBool);
   if (args[1].is_number()) {
     Term x = p.wide(0);
-    double exponent = args[1].number();
-    if (exponent == 1) return p.finish(x);
-    if (exponent == 2) return p.finish(x * x);
-    if (exponent == 3) return p.finish(x * x * x);
+    // The general formula agrees with the whole powers, but not with the roots at -0.0 and at minus infinity.
+    bool takes_shortcuts = !args[1].is_symbolic() || !is_floating(p.dtype());
+    auto is_whole = [&](double exponent) { return takes_shortcuts && equals(args[1], exponent); };
+    if (is_whole(1)) return p.finish(x);
+    if (is_whole(2)) return p.finish(x * x);
+    if (is_whole(3)) return p.finish(x * x * x);
     require(is_floating(p.dtype()));
-    if (exponent == 0.5) return p.finish(x(kSqrt));
-    if (exponent == -0.5) return p.finish(x(kRsqrt));
-    if (exponent == -1) return p.finish(1 / x);
-    if (exponent == -2) return p.finish(1 / (x * x));
+    if (equals(args[1], 0.5)) return p.finish(x(kSqrt));
+    if (equals(args[1], -0.5)) return p.finish(x(kRsqrt));
+    if (is_whole(-1)) return p.finish(1 / x);
+    if (is_whole(-2)) return p.finish(1 / (x * x));
   }
   require(is_floating(p.dtype()));
   return p.finish(p[0](kPow, p[1]));
@@ -86,6 +89,10 @@ void power_derivative(Backward& d) {
   Term g = Term{b, d.grad()}.wide();
   d.give(d[0], [&]() -> Value {
     if (d[1].is_tensor()) return where(p.wide(1).eq(0), 0, g * (p.wide(1) * p.wide(0)(kPow, p.wide(1) - 1)));
+    if (d[1].is_symbolic()) {
+      Term lowered = g.of(arithmetic(g, kSub, d[1], 1).tensor());
+      return where(p.wide(1).eq(0), 0, g * (p.wide(0)(kPow, lowered) * p.wide(1)));
+    }
     double exponent = d[1].number();
     if (exponent == 0) return full_like(b, g, 0);
     return g * (g.of(power(b, {p.wide(0), exponent - 1})) * exponent);

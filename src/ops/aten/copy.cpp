@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "ops/aten/registry.h"
+#include "symbolic/assumptions.h"
 
 namespace fulmen::ops {
 namespace {
@@ -45,7 +46,7 @@ Value concatenate(Builder& b, Values parts, const Arg& axis) {
     if (is_placeholder(part)) continue;
     require(part.rank() == first.rank());
     sizes[dim] = part.size(dim);
-    require(part.sizes() == sizes);
+    require(decide_equal(part.sizes(), sizes));
     if (part.size(dim) != 0) filled.push_back(convert(b, part, dtype));
   }
   require(!filled.empty());
@@ -75,7 +76,7 @@ Value stack(Builder& b, const Args& args) {
   int dim = dimension(args.get(1, 0), parts[0].rank() + 1);
   const Shape sizes = parts[0].sizes();
   for (Value& part : parts) {
-    require(part.sizes() == sizes && part.numel() != 0);
+    require(decide_equal(part.sizes(), sizes) && part.numel() != 0);
     part = unsqueeze(b, part, {dim});
   }
   return concatenate(b, parts, dim);
@@ -86,14 +87,16 @@ Value pad(Builder& b, const Args& args) {
   Shape widths = args[1].shape();
   Arg number = args.get(2, 0);
   require(widths.size() % 2 == 0 && widths.size() <= 2 * x.sizes().size() && fits(number, x.dtype()));
-  require(std::ranges::any_of(widths, [](const Expr& width) { return width > 0; }));
+  // Where it only cuts, eager keeps the layout.
+  require(is_contiguous(x.type()) || std::ranges::any_of(widths, [](const Expr& width) { return width > 0; }));
+  auto cut = [](const Expr& width) { return width < 0 ? 0 - width : 0; };
   for (size_t pair = 0; pair < widths.size(); pair += 2) {
     int dim = x.rank() - 1 - static_cast<int>(pair / 2);
     Shape sizes = x.sizes();
     sizes[dim] = sizes[dim] + widths[pair] + widths[pair + 1];
-    Expr cut_before = std::max(0 - widths[pair], Expr(0));
-    Expr kept = x.size(dim) - cut_before - std::max(0 - widths[pair + 1], Expr(0));
-    require(kept > 0);
+    Expr cut_before = cut(widths[pair]);
+    Expr kept = x.size(dim) - cut_before - cut(widths[pair + 1]);
+    require(kept != 0 && kept >= 0);
     x = slice(b, x, dim, cut_before, kept);
     if (kept == sizes[dim]) continue;
     Value border = full(b, sizes, number, x.dtype(), x.device());
@@ -111,6 +114,7 @@ Value repeat(Builder& b, const Args& args) {
   Shape tiled;
   Shape sizes;
   for (int dim = 0; dim < x.rank(); ++dim) {
+    require(counts[dim] >= 0);
     new_dims.push_back(2 * dim);
     tiled.insert(tiled.end(), {counts[dim], x.size(dim)});
     sizes.push_back(counts[dim] * x.size(dim));
@@ -136,11 +140,13 @@ Value roll(Builder& b, const Args& args) {
   const Value& input = args[0].tensor();
   Shape shifts = args[1].shape();
   Dims dims = args.get(2, Arg::List()).dims();
-  require(input.numel() > 0 && is_contiguous(input.type()) && shifts.size() == std::max<size_t>(dims.size(), 1));
+  require(input.numel() != 0 && is_contiguous(input.type()) && shifts.size() == std::max<size_t>(dims.size(), 1));
   Value x = dims.empty() ? reshape(b, input, {input.numel()}) : input;
   for (size_t i = 0; i < shifts.size(); ++i) {
     int dim = dims.empty() ? 0 : dimension(dims[i], x.rank());
-    Expr moved = floor_mod(shifts[i], x.size(dim));
+    require(x.size(dim) > 0);
+    bool is_short_way_back = known_less(shifts[i], 0) && known_at_most(0 - shifts[i], x.size(dim));
+    Expr moved = is_short_way_back ? x.size(dim) + shifts[i] : floor_mod(shifts[i], x.size(dim));
     Expr kept = x.size(dim) - moved;
     x = concatenate(b, {slice(b, x, dim, kept, moved), slice(b, x, dim, 0, kept)}, dim);
   }
@@ -151,13 +157,15 @@ Value roll(Builder& b, const Args& args) {
 Rule pixel_shuffle(bool is_inverse) {
   return [is_inverse](Builder& b, const Args& args) {
     const Value& x = args[0].tensor();
-    const Expr& factor = args[1].as<Expr>();
-    require(x.rank() >= 3 && factor > 0 && x.numel() > 0 && is_contiguous(x.type()));
+    int64_t factor = args[1].integer();
+    require(x.rank() >= 3 && factor > 0 && x.numel() != 0 && is_contiguous(x.type()));
     Shape sizes(x.sizes().begin(), x.sizes().end() - 3);
     Expr batch = product(sizes);
-    Expr channels = is_inverse ? x.size(-3) : floor_div(x.size(-3), factor * factor);
+    Expr channels = is_inverse ? x.size(-3) : floor_div(floor_div(x.size(-3), factor), factor);
     Expr height = is_inverse ? floor_div(x.size(-2), factor) : x.size(-2);
     Expr width = is_inverse ? floor_div(x.size(-1), factor) : x.size(-1);
+    require(is_inverse ? decide_equal(height * factor, x.size(-2)) && decide_equal(width * factor, x.size(-1))
+                       : decide_equal(channels * factor * factor, x.size(-3)));
     Value moved = is_inverse
                       ? permute(b, reshape(b, x, {batch, channels, height, factor, width, factor}), {0, 1, 3, 5, 2, 4})
                       : permute(b, reshape(b, x, {batch, channels, factor, factor, height, width}), {0, 1, 4, 2, 5, 3});

@@ -16,6 +16,12 @@ TensorType options(const Args& args, DType dtype, Device device = {}) {
   return {dtype, device};
 }
 
+Shape requested_sizes(const Arg& arg) {
+  Shape sizes = arg.shape();
+  for (const Expr& size : sizes) require(size >= 0);
+  return sizes;
+}
+
 Value filled(Builder& b, const TensorType& options, const Shape& sizes, const Arg& number) {
   require(fits(number, options.dtype));
   return full(b, sizes, number, options.dtype, options.device);
@@ -25,7 +31,7 @@ Value filled(Builder& b, const TensorType& options, const Shape& sizes, const Ar
 void define_filled(Registry& r, const std::string& name, const std::string& overload, const Arg& number) {
   r.computed(overload, [number](Builder& b, const Args& args) {
     DType dtype = number.is_none() ? result_type(b, {args[1]}) : b.default_dtype;
-    Value result = filled(b, options(args, dtype), args[0].shape(), args.get(1, number));
+    Value result = filled(b, options(args, dtype), requested_sizes(args[0]), args.get(1, number));
     return with_strides(b, result, strides_like(result.type(), args));
   });
   r.computed(name + "_like", [number](Builder& b, const Args& args) {
@@ -35,7 +41,7 @@ void define_filled(Registry& r, const std::string& name, const std::string& over
   });
   r.computed("new_" + name, [number](Builder& b, const Args& args) {
     const Value& x = args[0].tensor();
-    return filled(b, options(args, x.dtype(), x.device()), args[1].shape(), args.get(2, number));
+    return filled(b, options(args, x.dtype(), x.device()), requested_sizes(args[1]), args.get(2, number));
   });
 }
 
@@ -48,8 +54,9 @@ Value arange(Builder& b, const Args& args) {
   require(start.is<Expr>() && end.is<Expr>() && step.is<Expr>() && type.dtype != DType::kBool);
   Expr span = end.as<Expr>() - start.as<Expr>();
   const Expr& stride = step.as<Expr>();
-  require((stride > 0 && span >= 0) || (stride < 0 && span <= 0));
-  Term index{b, b.emit_one(prims::kIota, {0 - floor_div(0 - span, stride), type.device})};
+  int sign = stride > 0 ? 1 : -1;
+  require(stride * sign > 0 && span * sign >= 0);
+  Term index{b, b.emit_one(prims::kIota, {steps_within(span * sign, stride * sign), type.device})};
   Term scaled = stride == 1 ? index : index * step;
   return (start == Arg(0) ? scaled : scaled + start).to(type.dtype);
 }

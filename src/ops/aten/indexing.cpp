@@ -6,7 +6,9 @@ namespace fulmen::ops {
 namespace {
 
 Term checked_index(Builder& b, const Value& index, const Expr& size, const char* error, bool wraps = false) {
-  require((index.dtype() == DType::kI64 || index.dtype() == DType::kI32) && size > 0);
+  require((index.dtype() == DType::kI64 || index.dtype() == DType::kI32) && size != 0);
+  // A bad index reads element 0, which must be there unless the indices run out together with the elements.
+  require(std::ranges::count(index.sizes(), size) > 0 || size > 0);
   Term wide = Term{b, index}.to(DType::kI64);
   return wide.of(b.emit_one(prims::kCheckIndex, {wraps ? where(wide < 0, wide + size, wide) : wide, size, error}));
 }

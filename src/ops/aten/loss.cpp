@@ -1,4 +1,6 @@
+#include "ops/aten/numbers.h"
 #include "ops/aten/pointwise.h"
+#include "symbolic/assumptions.h"
 
 namespace fulmen::ops {
 namespace {
@@ -15,15 +17,16 @@ struct Likelihood {
       : scores{b, args[0].tensor()}, counted(scores), target(scores), weight(scores) {
     const Value& x = scores;
     const Value& labels = args[1].tensor();
-    require(x.rank() == 2 && x.numel() > 0 && is_floating(x.dtype()));
-    require(labels.dtype() == DType::kI64 && labels.sizes() == Shape{x.size(0)} && labels.device() == x.device());
+    require(x.rank() == 2 && x.numel() != 0 && is_floating(x.dtype()) && x.size(1) > 0);
+    require(labels.dtype() == DType::kI64 && labels.device() == x.device());
+    require(decide_equal(labels.sizes(), Shape{x.size(0)}));
     Term column = scores.of(unsqueeze(b, labels, {1}));
     counted.value = column.ne(args[4]);
     target.value = b.emit_one(kCheckIndex, {where(counted, column, 0), x.size(1), "IndexError"});
     weight.value = counted.to(math_type(x.dtype()));
     if (args[2].is_none()) return;
     const Value& classes = args[2].tensor();
-    require(classes.sizes() == Shape{x.size(1)} && classes.dtype() == x.dtype());
+    require(classes.dtype() == x.dtype() && decide_equal(classes.sizes(), Shape{x.size(1)}));
     weight.value = where(counted, at_target(broadcast(b, classes, x.sizes())), 0);
   }
 
@@ -70,9 +73,9 @@ Rule regression_loss(Term (*loss)(const Term& error, const Args& args)) {
 }
 
 Term huber(const Term& error, const Args& args) {
-  double knee = args.get(3, 1.0).number();
-  require(knee > 0);
-  return where(error(kAbs) < knee, error * error * 0.5, (error(kAbs) - 0.5 * knee) * knee);
+  Arg knee = args.get(3, 1.0);
+  require(is_positive(knee));
+  return where(error(kAbs) < knee, error * error * 0.5, (error(kAbs) - arithmetic(error, kMul, 0.5, knee)) * knee);
 }
 
 // (input, target, weight, pos_weight, reduction)

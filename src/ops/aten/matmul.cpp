@@ -1,4 +1,5 @@
 #include "ops/aten/registry.h"
+#include "symbolic/assumptions.h"
 
 namespace fulmen::ops {
 namespace {
@@ -11,8 +12,8 @@ void require_alike(const Args& args) {
 }
 
 TensorType product_type(const Value& left, const Value& right, int rank) {
-  require(left.rank() == rank && right.rank() == rank && left.size(-1) == right.size(-2));
-  require(rank == 2 || left.size(0) == right.size(0));
+  require(left.rank() == rank && right.rank() == rank && decide_equal(left.size(-1), right.size(-2)));
+  require(rank == 2 || decide_equal(left.size(0), right.size(0)));
   Shape sizes = left.sizes();
   sizes.back() = right.size(-1);
   return contiguous_type(left.dtype(), left.device(), sizes);
@@ -50,8 +51,8 @@ TensorType linear_type(const Args& args) {
   require_alike(args);
   const Value& x = args[0].tensor();
   const Value& weight = args[1].tensor();
-  require(x.rank() >= 1 && weight.rank() == 2 && x.size(-1) == weight.size(1) && x.numel() > 0 && weight.numel() > 0);
-  require(args[2].is_none() || args[2].tensor().sizes() == Shape{weight.size(0)});
+  require(x.rank() >= 1 && weight.rank() == 2 && decide_equal(x.size(-1), weight.size(1)));
+  require(args[2].is_none() || decide_equal(args[2].tensor().sizes(), Shape{weight.size(0)}));
   Shape sizes = x.sizes();
   sizes.back() = weight.size(0);
   return contiguous_type(x.dtype(), x.device(), sizes);
@@ -61,7 +62,7 @@ void linear_derivative(Backward& d) {
   Builder& b = d.builder;
   const Value& x = d[0].tensor();
   const Value& weight = d[1].tensor();
-  auto rows = [&](const Value& t) { return reshape(b, t, {floor_div(t.numel(), t.size(-1)), t.size(-1)}); };
+  auto rows = [&](const Value& t) { return reshape(b, t, {extent(t, all_dims(t.rank() - 1)), t.size(-1)}); };
   Value g = rows(d.grad());
   d.give(x, [&] { return reshape(b, b.emit_one(aten("mm"), {g, weight}), x.sizes()); });
   d.give(weight, [&] { return product_like(b, transposed(b, g), rows(x), weight); });
@@ -78,13 +79,14 @@ Value patch_convolution(Builder& b, const Args& args) {
           is_contiguous(weight.type()));
   require(suggested_strides(x.type(), x.sizes()) == contiguous_strides(x.sizes()));
   Shape window = {weight.size(2), weight.size(3)};
-  require(args[3].shape() == window && product(window) > 1 && args[4].shape() == Shape{0, 0} &&
-          args[5].shape() == Shape{1, 1});
-  require(args[6] == Arg(false) && args[8] == Arg(1) && x.size(1) == weight.size(1));
+  require(args[4].shape() == Shape{0, 0} && args[5].shape() == Shape{1, 1} && args[6] == Arg(false) &&
+          args[8] == Arg(1));
+  require(decide_equal(args[3].shape(), window) && product(window) > 1 && decide_equal(x.size(1), weight.size(1)));
   Expr rows = floor_div(x.size(2), window[0]);
   Expr columns = floor_div(x.size(3), window[1]);
   Expr patch = x.size(1) * product(window);
-  require(rows * window[0] == x.size(2) && columns * window[1] == x.size(3));
+  require(decide_equal(rows * window[0], x.size(2)) && decide_equal(columns * window[1], x.size(3)));
+  require(rows > 0 && columns > 0 && x.numel() != 0 && weight.numel() != 0);
   Value tiles = reshape(b, x, {x.size(0), x.size(1), rows, window[0], columns, window[1]});
   Value patches = reshape(b, permute(b, tiles, {0, 2, 4, 1, 3, 5}), {x.size(0), rows, columns, patch});
   Value mixed = b.emit_one(aten("linear"), {patches, reshape(b, weight, {weight.size(0), patch}), args[2]});

@@ -1,6 +1,8 @@
 #include <algorithm>
 
+#include "ops/aten/numbers.h"
 #include "ops/aten/registry.h"
+#include "symbolic/assumptions.h"
 
 namespace fulmen::ops {
 namespace {
@@ -8,7 +10,7 @@ namespace {
 using namespace prims;
 
 Term floating_operand(Builder& b, const Arg& operand) {
-  require(is_floating(operand.tensor().dtype()) && operand.tensor().numel() > 0);
+  require(is_floating(operand.tensor().dtype()) && operand.tensor().numel() != 0);
   return Term{b, operand.tensor()}.wide();
 }
 
@@ -81,7 +83,7 @@ struct Affine {
 
   Term parameter(const Term& like, const Arg& which) const {
     const Value& x = which.tensor();
-    require(x.numel() == product(sizes) && math_type(x.dtype()) == like.value.dtype());
+    require(math_type(x.dtype()) == like.value.dtype() && decide_equal(x.numel(), product(sizes)));
     return like.of(reshape(like.b, x, sizes)).wide();
   }
   Term scaled(const Term& x) const { return weight.is_none() ? x : x * parameter(x, weight); }
@@ -100,15 +102,22 @@ struct TrailingNorm {
 
   TrailingNorm(Builder& b, const Args& args, bool centered)
       : affine{args[2], centered ? args[3] : Arg(), args[1].shape()},
-        core(floating_operand(b, args[0]), trailing_dims(args), args[centered ? 4 : 3].number(), centered) {}
+        core(floating_operand(b, args[0]), trailing_dims(args), epsilon(args[centered ? 4 : 3]), centered) {}
+
+  static const Arg& epsilon(const Arg& given) {
+    require(given.is_number());
+    return given;
+  }
 
   static Dims trailing_dims(const Args& args) {
     const Value& x = args[0].tensor();
     Shape sizes = args[1].shape();
     require(!sizes.empty() && sizes.size() <= x.sizes().size());
-    require(std::equal(sizes.rbegin(), sizes.rend(), x.sizes().rbegin()));
+    require(decide_equal(sizes, std::span(x.sizes()).last(sizes.size())) && product(sizes) > 0);
     Values tensors = args.tensors();
-    for (size_t i = 1; i < tensors.size(); ++i) require(tensors[i].sizes() == sizes && tensors[i].dtype() == x.dtype());
+    for (size_t i = 1; i < tensors.size(); ++i) {
+      require(tensors[i].dtype() == x.dtype() && decide_equal(tensors[i].sizes(), sizes));
+    }
     Dims dims = all_dims(x.rank());
     return {dims.end() - static_cast<ptrdiff_t>(sizes.size()), dims.end()};
   }
@@ -161,17 +170,18 @@ Value batch_norm(Builder& b, const Args& args) {
 
   Dims dims = all_dims(input.rank());
   dims.erase(dims.begin() + 1);
-  auto count = static_cast<double>(extent(input, dims).value());
+  Expr count = extent(input, dims);
   require(count > 1);
   Standardized core(x, dims, args[7]);
   auto update = [&](size_t position, const Term& observed) {
     if (args[position].is_none()) return;
     const Value& buffer = args[position].tensor();
-    Term blended = running(position) * (1 - args[6].number()) + x.of(b.emit_one(kDetach, {observed})) * args[6];
+    Term blended =
+        running(position) * arithmetic(x, kSub, 1, args[6]) + x.of(b.emit_one(kDetach, {observed})) * args[6];
     b.emit(kWrite, {buffer, reshape(b, blended.to(buffer.dtype()), buffer.sizes())});
   };
   update(3, core.mean);
-  update(4, core.variance * (count / (count - 1)));
+  update(4, core.variance * arithmetic(x, kDiv, count, count - 1));
   return finish(core.value);
 }
 
@@ -180,9 +190,12 @@ Value group_norm(Builder& b, const Args& args) {
   const Value& input = args[0].tensor();
   Affine affine = per_channel(input, args[2], args[3]);
   const Expr& groups = args[1].as<Expr>();
-  require(groups > 0 && floor_mod(input.size(1), groups) == 0 && is_contiguous(input.type()));
+  require(groups > 0 && is_contiguous(input.type()));
+  Expr channels = floor_div(input.size(1), groups);
+  Expr members = channels * product({input.sizes().begin() + 2, input.sizes().end()});
+  require(decide_equal(channels * groups, input.size(1)) && members > 0);
   Term x = floating_operand(b, input);
-  Term grouped = x.of(reshape(b, x, {input.size(0), groups, floor_div(input.numel(), input.size(0) * groups)}));
+  Term grouped = x.of(reshape(b, x, {input.size(0), groups, members}));
   Standardized core(grouped, {2}, args.get(4, 1e-5));
   return contiguous(affine(x.of(reshape(b, core.value, input.sizes()))), input.dtype());
 }

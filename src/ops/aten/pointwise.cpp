@@ -11,7 +11,7 @@ DType result_type(const Builder& b, const std::vector<Arg>& operands) {
   for (const Arg& operand : operands) {
     if (operand.is_tensor()) {
       include(operand.tensor().rank() > 0 ? kDimensioned : kZeroDim, operand.tensor().dtype());
-    } else if (operand.is<double>()) {
+    } else if (operand.is_float()) {
       include(kNumber, b.default_dtype);
     } else {
       require(operand.is_number());

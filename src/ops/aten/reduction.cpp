@@ -1,6 +1,9 @@
 #include <algorithm>
+#include <cmath>
 
+#include "ops/aten/numbers.h"
 #include "ops/aten/registry.h"
+#include "symbolic/assumptions.h"
 
 namespace fulmen::ops {
 namespace {
@@ -108,7 +111,7 @@ void extremum_with_position_derivative(Backward& d) {
 Rule truth(const OpInfo& reduction) {
   return [&reduction](Builder& b, const Args& args) {
     Reduction r(b, args);
-    require(r.count() > 0 && args[1] != Arg(Arg::List()));
+    require(r.count() != 0 && args[1] != Arg(Arg::List()));
     return r.finish(r.apply(reduction, r.x.to(DType::kBool)),
                     r.x.value.dtype() == DType::kU8 ? DType::kU8 : DType::kBool);
   };
@@ -116,11 +119,14 @@ Rule truth(const OpInfo& reduction) {
 
 Values variance_and_mean(Builder& b, const Args& args) {
   Reduction r(b, args[0], args[1], args.keyword("keepdim"));
-  const Arg& correction = args.keyword("correction");
-  double freedom = static_cast<double>(r.count().value()) - (correction.is_none() ? 1 : correction.number());
-  require(is_floating(r.x.value.dtype()) && freedom > 0 && r.count() > 0);
+  double correction = args.keyword("correction").is_none() ? 1 : args.keyword("correction").number();
+  require(is_floating(r.x.value.dtype()) && std::abs(correction) < INT32_MAX);
+  auto whole = static_cast<int64_t>(correction);
+  require(r.count() > std::max<int64_t>(whole, 0));  // Otherwise eager warns.
   Term center = r.x.mean(r.dims);
   Term deviation = r.x.wide() - b.emit_one(kDetach, {center});  // The mean's share of the gradient is zero.
+  Arg freedom =
+      correction == std::trunc(correction) ? r.count() - whole : arithmetic(center, kSub, r.count(), correction);
   return {r.finish((deviation * deviation).sum(r.dims) / freedom), r.finish(center)};
 }
 
@@ -148,13 +154,14 @@ Value count_nonzero(Builder& b, const Args& args) {
 Value dot(Builder& b, const Args& args) {
   Term x{b, args[0].tensor()};
   const Value& y = args[1].tensor();
-  require(y.rank() == 1 && x.value.sizes() == y.sizes() && x.value.dtype() == y.dtype() && is_floating(y.dtype()));
+  require(y.rank() == 1 && x.value.dtype() == y.dtype() && is_floating(y.dtype()));
+  require(decide_equal(x.value.sizes(), y.sizes()));
   return squeeze(b, (x.wide() * x.of(y).wide()).sum({0}).to(y.dtype()), {0});
 }
 
 Value logsumexp(Builder& b, const Args& args) {
   Reduction r(b, args);
-  require(is_floating(r.x.value.dtype()) && r.count() > 0 && !args[1].dims().empty());
+  require(is_floating(r.x.value.dtype()) && r.count() != 0 && !args[1].dims().empty());
   Term largest = r.apply(kAmax, r.x);
   Term shift = where(largest(kAbs).eq(kInfinity), 0, largest);
   return r.finish((r.x.wide() - shift)(kExp).sum(r.dims)(kLog) + shift);
@@ -168,8 +175,8 @@ void logsumexp_derivative(Backward& d) {
 
 Value euclidean_norm(Builder& b, const Args& args) {
   Reduction r(b, args[0], args[2], args[3]);
-  require(is_floating(r.x.value.dtype()) && args.get(1, 2).number() == 2 && args.keyword("dtype").is_none());
-  require(r.count() > 1);
+  require(is_floating(r.x.value.dtype()) && equals(args.get(1, 2), 2) && args.keyword("dtype").is_none());
+  require(r.count() != 0 && !decide_equal(r.count(), 1));  // For one element eager takes `abs`, which cannot overflow.
   return r.finish((r.x.wide() * r.x.wide()).sum(r.dims)(kSqrt));
 }
 

@@ -6,6 +6,7 @@
 #include <sstream>
 
 #include "base/error.h"
+#include "ops/aten/numbers.h"
 #include "symbolic/assumptions.h"
 
 namespace fulmen::ops {
@@ -156,12 +157,13 @@ double largest_finite(DType dtype) {
 
 bool fits(const Arg& number, DType dtype) {
   if (!number.is_number()) return false;
+  if (dtype == DType::kBool || dtype == DType::kF64 || (dtype == DType::kI64 && !number.is_float())) return true;
+  double bound = is_floating(dtype) ? largest_finite(dtype) : std::ldexp(1.0, 8 * item_size(dtype) - 1);
+  if (dtype == DType::kU8 && number.is<Expr>()) return number.as<Expr>() >= 0 && number.as<Expr>() <= 255;
+  if (dtype == DType::kU8 ? is_positive(number) && is_within(number, 255) : is_within(number, bound)) return true;
   double value = number.number();
-  if (is_floating(dtype)) return !std::isfinite(value) || std::abs(value) <= largest_finite(dtype);
-  if (dtype == DType::kBool || (dtype == DType::kI64 && !number.is<double>())) return true;
-  if (dtype == DType::kU8) return value >= 0 && value <= 255;
-  double bound = std::ldexp(1.0, 8 * item_size(dtype) - 1);
-  return value >= -bound && value < bound;
+  if (is_floating(dtype)) return !std::isfinite(value) || std::abs(value) == bound;
+  return dtype == DType::kU8 ? value == 0 || value == 255 : value == -bound;
 }
 
 Shape strides_like(const TensorType& x, const Args& args) {

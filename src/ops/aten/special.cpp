@@ -1,6 +1,7 @@
 // The rarer elementwise ops, which are differentiated by PyTorch's formulas, and the ops that such formulas call.
 #include <numbers>
 
+#include "ops/aten/numbers.h"
 #include "ops/aten/pointwise.h"
 
 namespace fulmen::ops {
@@ -22,8 +23,10 @@ void define(Registry& r, std::string_view overloads, size_t arity, Term (*formul
 
 Term logit(const Pointwise& p, const Args& args) {
   Term x = p.wide(0);
-  double margin = args.get(1, -1.0).number();
-  Term clamped = margin < 0 ? x : where(x < margin, margin, where(x > 1 - margin, 1 - margin, x));
+  Arg margin = args.get(1, -1.0);
+  if (!is_positive(margin) && margin.number() < 0) return (x / (1 - x))(kLog);
+  Arg ceiling = arithmetic(x, kSub, 1, margin);
+  Term clamped = where(x < margin, margin, where(x > ceiling, ceiling, x));
   return (clamped / (1 - clamped))(kLog);
 }
 
@@ -55,15 +58,15 @@ Term sinc(const Pointwise& p, const Args& /*args*/) {
 
 Term softshrink(const Pointwise& p, const Args& args) {
   Term x = p.wide(0);
-  double margin = args.get(1, 0.5).number();
-  require(margin >= 0 && fits(margin, p.dtype()));
-  return where(x > margin, x - margin, where(x < -margin, x + margin, x * 0));
+  Arg margin = args.get(1, 0.5);
+  require((is_positive(margin) || margin.number() == 0) && fits(margin, p.dtype()));
+  return where(x > margin, x - margin, where(x < arithmetic(x, kMul, margin, -1), x + margin, x * 0));
 }
 
 Term celu(const Pointwise& p, const Args& args) {
   Term x = p.wide(0);
-  double alpha = args.get(1, 1.0).number();
-  require(alpha != 0);
+  Arg alpha = args.get(1, 1.0);
+  require(!equals(alpha, 0));
   return where(x > 0, x, (x / alpha)(kExpm1)*alpha);
 }
 

@@ -1,19 +1,65 @@
 #include <algorithm>
 
 #include "ops/aten/registry.h"
+#include "symbolic/assumptions.h"
+#include "symbolic/polynomial.h"
 
 namespace fulmen::ops {
 namespace {
 
+// Whether a size is given as -1. Other negative ones decline.
+bool is_left_open(const Expr& size) {
+  if (size >= 0) return false;
+  require(decide_equal(size, -1));
+  return true;
+}
+
+// Divides one of `sizes` by `divisor`, if that is exact in every call.
+bool cancel(Shape& sizes, const Expr& divisor) {
+  return std::ranges::any_of(sizes, [&](Expr& size) {
+    std::optional<Expr> quotient = polynomial_quotient(size, divisor);
+    if (quotient) size = *quotient;
+    return quotient.has_value();
+  });
+}
+
+// Divides as few of the last sizes as this call allows by `divisor`, on condition that it is exact.
+void divide_last(Shape& sizes, const Expr& divisor) {
+  Expr joined = 1;
+  for (; current_value(joined) % current_value(divisor) != 0; sizes.pop_back()) {
+    require(!sizes.empty());
+    joined = joined * sizes.back();
+  }
+  Expr quotient = current_value(joined) == current_value(divisor) ? 1 : floor_div(joined, divisor);
+  require(decide_equal(quotient * divisor, joined));
+  sizes.push_back(simplified(quotient));
+}
+
+// The size that is left for position `open`, where `sizes` has a 1.
+Expr open_size(const Value& x, const Shape& sizes, size_t open) {
+  for (const Expr& size : sizes) require(size > 0);
+  if (auto whole = polynomial_quotient(simplified(x.numel()), simplified(product(sizes)))) return *whole;
+  Shape left;
+  for (const Expr& size : x.sizes()) left.push_back(simplified(size));
+  Expr before = 1;
+  Expr after = 1;
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    Expr& divisor = dim < open ? before : after;
+    if (!cancel(left, simplified(sizes[dim]))) divisor = divisor * sizes[dim];
+  }
+  divide_last(left, after);
+  std::ranges::reverse(left);
+  divide_last(left, before);
+  return product(left);
+}
+
 Value view(Builder& b, const Args& args) {
   const Value& x = args[0].tensor();
   Shape sizes = args[1].shape();
-  if (auto open = std::find(sizes.begin(), sizes.end(), -1); open != sizes.end()) {
+  if (auto open = std::ranges::find_if(sizes, is_left_open); open != sizes.end()) {
     *open = 1;
-    require(product(sizes) > 0);
-    *open = floor_div(x.numel(), product(sizes));
+    *open = open_size(x, sizes, open - sizes.begin());
   }
-  for (const Expr& size : sizes) require(size >= 0);
   require(decide_view_strides(x.type(), sizes).has_value());
   return b.emit_one(prims::kReshape, {x, sizes});
 }
@@ -31,8 +77,10 @@ Value expand(Builder& b, const Args& args) {
   Shape sizes = args[1].shape();
   int added = static_cast<int>(sizes.size()) - x.rank();
   require(added >= 0);
-  for (int dim = 0; dim < x.rank(); ++dim) {
-    if (sizes[added + dim] == -1) sizes[added + dim] = x.size(dim);
+  for (int dim = -added; dim < x.rank(); ++dim) {
+    if (!is_left_open(sizes[added + dim])) continue;
+    require(dim >= 0);
+    sizes[added + dim] = x.size(dim);
   }
   return broadcast(b, x, sizes);
 }
@@ -43,25 +91,29 @@ Value slice_range(Builder& b, const Args& args) {
   const Expr& size = x.size(dim);
   auto position = [&](const Arg& arg) {
     const Expr& index = arg.as<Expr>();
+    if (index.range().low >= kUnbounded) return size;
+    if (index.range().high <= -kUnbounded) return Expr(0);
     return index < 0 ? std::max(index + size, Expr(0)) : std::min(index, size);
   };
-  Expr start = position(args.get(2, 0));
-  Expr end = std::max(position(args.get(3, size)), start);
+  Expr start = args[2].is_none() || args[2] == Arg(0) ? 0 : position(args[2]);
+  Expr end = args[3].is_none() || args[3] == Arg(size) ? size : position(args[3]);
+  if (start != 0 && end != size) end = std::max(end, start);
   Expr step = args.get(4, 1).as<Expr>();
   require(step > 0 && step <= INT32_MAX);
-  return slice(b, x, dim, start, floor_div(end - start + step - 1, step), step);
+  return slice(b, x, dim, start, steps_within(end - start, step), step);
 }
 
 Value select_at(Builder& b, const Value& x, int dim, const Expr& index) {
-  require(0 - x.size(dim) <= index && index < x.size(dim));
-  return squeeze(b, slice(b, x, dim, index < 0 ? index + x.size(dim) : index, 1), {dim});
+  Expr position = index < 0 ? index + x.size(dim) : index;
+  require(0 <= position && position < x.size(dim));
+  return squeeze(b, slice(b, x, dim, position, 1), {dim});
 }
 
 Value squeeze_ones(Builder& b, const Args& args) {
   const Value& x = args[0].tensor();
   if (args[1] == Arg(Arg::List())) return x;
   Dims dims = dimensions(args[1], x.rank());
-  std::erase_if(dims, [&](int dim) { return x.size(dim) != 1; });
+  std::erase_if(dims, [&](int dim) { return !decide_equal(x.size(dim), 1); });
   return squeeze(b, x, dims);
 }
 
@@ -72,20 +124,20 @@ Values split(Builder& b, const Args& args) {
   if (args[1].is<Expr>()) {
     const Expr& most = args[1].as<Expr>();
     require(most > 0);
-    for (Expr left = x.size(dim); left > 0 || lengths.empty(); left = left - most) {
-      lengths.push_back(std::min(most, left));
-    }
+    Expr left = x.size(dim);
+    for (; left > most; left = left - most) lengths.push_back(most);
+    lengths.push_back(left);
   } else {
     lengths = args[1].shape();
+    for (const Expr& length : lengths) require(length >= 0);
   }
   Values parts;
   Expr start = 0;
   for (const Expr& length : lengths) {
-    require(length >= 0);
     parts.push_back(slice(b, x, dim, start, length));
     start = start + length;
   }
-  require(start == x.size(dim));
+  require(decide_equal(start, x.size(dim)));
   return parts;
 }
 
@@ -93,7 +145,8 @@ Values unbind(Builder& b, const Args& args) {
   const Value& x = args[0].tensor();
   int dim = dimension(args.get(1, 0), x.rank());
   Values parts;
-  for (int64_t index = 0; index < x.size(dim); ++index) parts.push_back(select_at(b, x, dim, index));
+  int64_t count = x.size(dim).value();
+  for (int64_t index = 0; index < count; ++index) parts.push_back(select_at(b, x, dim, index));
   return parts;
 }
 
