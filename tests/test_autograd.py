@@ -91,6 +91,15 @@ def test_checkpoints_keep_only_their_inputs(reentrant):
     assert_same(torch.autograd.grad(strict(fn)(x).sum(), x), want)
 
 
+def test_a_checkpointed_region_may_overwrite_its_own_values_after_a_value_guard():
+    def region(x):
+        scores = (x @ x).view(-1)
+        scores += x.flatten() * int(x.isfinite().all())
+        return scores.sin()
+
+    check(lambda x: checkpoint(region, x, use_reentrant=False), torch.randn(3, 3, requires_grad=True))
+
+
 def test_saved_tensors_are_freed_by_backward():
     x = torch.randn(8, requires_grad=True)
     hidden = x * 2

@@ -69,11 +69,15 @@ Trace Pipeline::augment(const Trace& trace) {
   for (const OpRef& op : reverse.ops) {
     for (const Value& operand : op->args.tensors()) read.insert(aliases.root(operand));
   }
+  ValueMap<const Op*> made_by = producers(trace);
   for (const OpRef& op : trace.ops) {
     if (op->is(prims::kWrite)) {
       read.erase(op->args[0].tensor());
-    } else if (op->checkpoint != 0) {
-      for (const Value& operand : op->args.tensors()) read.insert(aliases.root(operand));
+    } else if (op->checkpoint != 0) {  // A region saves what enters it.
+      for (const Value& operand : op->args.tensors()) {
+        auto maker = made_by.find(operand);
+        if (maker == made_by.end() || maker->second->checkpoint != op->checkpoint) read.insert(aliases.root(operand));
+      }
     }
   }
 
