@@ -100,6 +100,7 @@ def _table() -> dict[int, tuple[Any, Policy]]:
     policies += [(getter, Policy.READ_SETTING) for getter in (*settings.GETTERS, settings.read_settings)]
     policies += [(function, Policy.RECORD) for function in vmap.RECORDED]
     policies += [(function, Policy.PURE) for function in vmap.NATIVE]
+    policies += [(lookup, Policy.PURE) for lookup in private.operator_lookups]
     policies += [(vmap.enter_function_mode, Policy.REFUSE)]
     policies += [(setter, Policy.WRITE_SETTING) for setter in settings.SETTERS]
     for policy, owners in _NAMES.items():
