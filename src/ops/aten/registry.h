@@ -55,6 +55,11 @@ void define_reductions(Registry& registry);
 void define_normalizations(Registry& registry);
 void define_losses(Registry& registry);
 void define_matmuls(Registry& registry);
+void define_activation_gradients(Registry& registry);
+void define_classification_losses(Registry& registry);
+void define_partial_updates(Registry& registry);
+void define_image_ops(Registry& registry);
+void define_compounds(Registry& registry);
 
 inline void require_floating(const Arg& x) { require(is_floating(x.tensor().dtype())); }
 
