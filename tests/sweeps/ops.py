@@ -1,15 +1,18 @@
 """Compares every entry of PyTorch's OpInfo database with eager, forward and backward.
 
-python -m tests.sweeps.ops [--device cuda] [--samples N] [--workers N] [NAME ...]
+python -m tests.sweeps.ops [--device cuda] [--samples N] [--workers N] [--log FILE] [NAME ...]
 """
 
 import argparse
 import collections
+import json
 import os
 import random
 import sys
 import warnings
+from pathlib import Path
 
+import numpy as np
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -21,6 +24,14 @@ from tests.sweeps.parallel import run_jobs
 DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.bool)
 ENTRIES = {op.full_name: op for op in op_db}
 TOLERANCES = {torch.float32: 2e-4, torch.bfloat16: 3e-2, torch.float16: 4e-3}
+SAMPLES_PER_JOB = 100
+
+
+def seed_generators():
+    """`torch.manual_seed` takes milliseconds, since it notes a stack trace for each kind of device not in use."""
+    torch.default_generator.manual_seed(0)
+    for generator in torch.cuda.default_generators:
+        generator.manual_seed(0)
 
 
 def is_dense(x):
@@ -37,7 +48,7 @@ def call_of(op):
 
 def evaluate(fn, arguments, with_backward):
     args, kwargs = arguments
-    torch.manual_seed(0)
+    seed_generators()
     results = fn(*args, **kwargs)
     if not with_backward:
         return results, []
@@ -122,18 +133,20 @@ def check_sample(op, sample, dtype, with_backward):
     return None
 
 
-def check_entry(name, dtype, device, most_samples):
-    """Gives the number of samples checked, and (verdict, reason) for those that are not simply right."""
+def check_entry(name, dtype, device, most_samples, first=0):
+    """Gives the number of samples, and (verdict, reason) for those of this job that are not simply right."""
     warnings.simplefilter("ignore")
     torch._C._set_cudnn_allow_tf32(False)
     op = ENTRIES[name]
     with_backward = op.supports_autograd and dtype.is_floating_point and dtype in op.supported_backward_dtypes(device)
-    torch.manual_seed(0)
-    samples = list(op.sample_inputs(device, dtype, requires_grad=with_backward))
+    seed_generators()
+    random.seed(0)
+    np.random.seed(0)
+    samples = list(op.sample_inputs_func(op, device, dtype, with_backward))
     if most_samples and len(samples) > most_samples:
         samples = random.Random(f"{name}{dtype}").sample(samples, most_samples)
     problems = []
-    for sample in samples:
+    for sample in samples[first : first + SAMPLES_PER_JOB]:
         if problem := check_sample(op, sample, dtype, with_backward):
             problems.append((problem[0], f"{' '.join(problem[1].split())[:200]} | {sample.summary()[:300]}"))
     if device == "cuda":
@@ -143,11 +156,37 @@ def check_entry(name, dtype, device, most_samples):
 
 def jobs_for(names, device, most_samples):
     return [
-        (name, dtype, device, most_samples)
+        (name, dtype, device, most_samples, 0)
         for name in names
         for dtype in DTYPES
         if dtype in ENTRIES[name].supported_dtypes(device)
     ]
+
+
+def sweep(jobs, workers, log):
+    """Yields (job, result) for the jobs and for the rest of their samples.
+
+    Each result is added to the file `log` at once. A job that it already holds is run again only if it was wrong.
+    """
+    lines = log.read_text().splitlines(keepends=True) if log.exists() else []
+    logged = dict(json.loads(line) for line in lines if line.endswith("]\n"))
+    pending = collections.deque()
+
+    def continuations(job, count):
+        return [(*job[:-1], first) for first in range(SAMPLES_PER_JOB, count if job[-1] == 0 else 0, SAMPLES_PER_JOB)]
+
+    for job in (queue := list(jobs)):
+        result = logged.get(repr(job))
+        if result is None or "wrong" in dict(result[1]):
+            pending.append(job)
+        else:
+            queue += continuations(job, result[0])
+            yield job, result
+    with log.open("a", buffering=1) as file:
+        for job, result in run_jobs(check_entry, pending, workers):
+            print(json.dumps([repr(job), result]), file=file)
+            pending.extendleft(continuations(job, result[0]) if result else ())
+            yield job, result
 
 
 def main():
@@ -156,12 +195,13 @@ def main():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--samples", type=int, default=0, help="at most this many for each entry and dtype")
     parser.add_argument("--workers", type=int, default=os.cpu_count())
+    parser.add_argument("--log", type=Path, default=Path(os.devnull), help="keeps results, for a later run to resume")
     options = parser.parse_args()
     jobs = jobs_for(options.names or ENTRIES, options.device, options.samples)
     verdicts, total = collections.defaultdict(set), 0
-    for (name, dtype, *_), result in run_jobs(check_entry, jobs, options.workers):
+    for (name, dtype, *_, first), result in sweep(jobs, options.workers, options.log):
         count, problems = result or (0, [("wrong", "the process died")])
-        total += count
+        total += len(range(count)[first : first + SAMPLES_PER_JOB])
         verdicts[name].update(verdict for verdict, _ in problems)
         for verdict, reason in dict(problems).items():
             print(f"{verdict} {name} {dtype}: {reason}", flush=True)

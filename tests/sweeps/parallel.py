@@ -2,6 +2,7 @@
 
 import multiprocessing
 import signal
+from collections import deque
 from multiprocessing.connection import wait
 
 import torch
@@ -11,34 +12,43 @@ TIMEOUT_SECONDS = 300
 
 def _serve(run, pipe):
     torch.set_num_threads(1)
-    while (job := pipe.recv()) is not None:
+    while True:
+        job = pipe.recv()
         signal.alarm(TIMEOUT_SECONDS)
         pipe.send(run(*job))
+        signal.alarm(0)
 
 
 def run_jobs(run, jobs, workers):
-    """Yields (job, result) as jobs finish. The result is None if the worker died."""
-    context, pending, busy = multiprocessing.get_context("spawn"), list(reversed(jobs)), {}
+    """Yields (job, result) as jobs finish. The result is None if the worker died.
+
+    If `jobs` is a deque, the caller may add to it meanwhile.
+    """
+    # Forking saves each worker the imports, but CUDA does not survive it.
+    context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "fork")
+    pending, idle, busy = jobs if isinstance(jobs, deque) else deque(jobs), [], {}
+    processes = []
 
     def start_worker():
         mine, theirs = context.Pipe()
-        context.Process(target=_serve, args=(run, theirs), daemon=True).start()
+        processes.append(context.Process(target=_serve, args=(run, theirs), daemon=True))
+        processes[-1].start()
         theirs.close()
         return mine
 
-    def assign(pipe):
-        pipe.send(pending[-1] if pending else None)
-        if pending:
-            busy[pipe] = pending.pop()
-
-    for _ in range(workers):
-        assign(start_worker())
-    while busy:
-        for pipe in wait(list(busy)):
-            job = busy.pop(pipe)
-            try:
-                yield job, pipe.recv()
-            except EOFError:
-                yield job, None
-                pipe = start_worker()
-            assign(pipe)
+    try:
+        while pending or busy:
+            while pending and len(busy) < workers:
+                pipe = idle.pop() if idle else start_worker()
+                busy[pipe] = pending.popleft()
+                pipe.send(busy[pipe])
+            for pipe in wait(list(busy)):
+                try:
+                    result = pipe.recv()
+                    idle.append(pipe)
+                except (EOFError, ConnectionError):
+                    result = None
+                yield busy.pop(pipe), result
+    finally:
+        for process in processes:
+            process.terminate()
