@@ -1,16 +1,39 @@
 import contextlib
 import copy
+import random
 from collections.abc import Mapping
 
 import pytest
 import torch
 from torch.utils._pytree import tree_map_only
-from zoo import ZOO
+from zoo import CHECKPOINTED, RECURRENT, ZOO
 
 import fulmen
 from checks import kernel_count, strict
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+
+SAMPLED_MODELS = 4
+
+# These normalise over two numbers in their last layers when training, which leaves nothing of a float32 result.
+ILL_CONDITIONED = ("resnet18", "efficientnet_b0", "mobilenet_v3_small")
+
+
+def pytest_generate_tests(metafunc):
+    """A test of a `sampled` model gets a few of its models, or all of them under --whole-matrix."""
+    if "sampled" in metafunc.fixturenames:
+        names = metafunc.function.models
+        if not metafunc.config.getoption("whole_matrix"):
+            names = random.Random(metafunc.function.__name__).sample(names, SAMPLED_MODELS)
+        metafunc.parametrize("sampled", names)
+
+
+def among(names):
+    def mark(test):
+        test.models = list(names)
+        return test
+
+    return mark
 
 
 def tensors(x, path="out"):
@@ -24,12 +47,12 @@ def tensors(x, path="out"):
         yield from tensors(vars(x), path)
 
 
-def step(call, model, inputs, context):
+def step(call, model, inputs, autocast_on=None):
     """Outputs, gradients and buffers after one forward and backward pass."""
     model.zero_grad()
     args, kwargs = copy.deepcopy(inputs)
     torch.manual_seed(3)
-    with context():
+    with torch.autocast(autocast_on, torch.bfloat16) if autocast_on else contextlib.nullcontext():
         found = dict(tensors(call(*args, **kwargs)))
     # Random cotangents, because a plain sum has no gradient through a normalisation.
     generator = torch.Generator().manual_seed(1)
@@ -44,7 +67,8 @@ def step(call, model, inputs, context):
     return {path: t.detach().clone() for path, t in found.items()}
 
 
-def assert_agree(got, want, tolerance):
+def assert_agree(got, want, tolerance, precise=None):
+    """With a `precise` result, twice eager's own distance from it is allowed as well."""
     assert got.keys() == want.keys()
     largest_gradient = max(float(t.abs().max()) for path, t in want.items() if path.startswith("grad."))
     for path, expected in want.items():
@@ -52,10 +76,11 @@ def assert_agree(got, want, tolerance):
         if expected.numel():
             error = float((got[path].double() - expected.double()).abs().max())
             floor = 1e-2 * largest_gradient if path.startswith("grad.") else 1e-3
+            error -= 2 * float((precise[path].double() - expected.double()).abs().max()) if precise else 0
             assert error <= tolerance * (float(expected.double().abs().max()) + floor), path
 
 
-def check_model(name, device, prepare, context=contextlib.nullcontext, tolerance=1e-3, dtype=torch.float32):
+def check_model(name, device, prepare, autocast=False, tolerance=1e-3, dtype=torch.float32):
     model = prepare(ZOO[name]()[0]).to(device)
     reference = copy.deepcopy(model)
     compiled = strict(model)
@@ -63,23 +88,37 @@ def check_model(name, device, prepare, context=contextlib.nullcontext, tolerance
         inputs = tree_map_only(
             torch.Tensor, lambda t: t.to(device, dtype if t.is_floating_point() else None), ZOO[name].inputs()
         )
-        assert_agree(step(compiled, model, inputs, context), step(reference, reference, inputs, context), tolerance)
+        want = step(reference, reference, inputs, autocast and device)
+        got = step(compiled, model, inputs, autocast and device)
+        # In training mode another step would draw other masks, and change the buffers.
+        precise = step(reference, reference, inputs) if autocast and not model.training else None
+        assert_agree(got, want, tolerance, precise)
     return compiled
+
+
+def without_numpy(model):
+    """wav2vec2 draws masks with NumPy, which has a test of its own."""
+    if hasattr(getattr(model, "config", None), "apply_spec_augment"):
+        model.config.apply_spec_augment = False
+    return model
+
+
+def check_training(name, device, prepare=lambda model: model, tolerance=2e-2):
+    dtype = torch.float64 if name in ILL_CONDITIONED else torch.float32
+    check_model(name, device, lambda model: prepare(model).train().to(dtype), tolerance=tolerance, dtype=dtype)
 
 
 @pytest.mark.parametrize("name", ZOO)
 def test_evaluation(name, device):
     # cuDNN differentiates recurrent layers only in training mode.
-    is_recurrent = name in ("lstm", "gru")
+    is_recurrent = name in RECURRENT
     compiled = check_model(name, device, lambda model: model.train(is_recurrent))
     assert is_recurrent or kernel_count(compiled) > 0
 
 
 @pytest.mark.parametrize("name", [name for name in ZOO if name != "wav2vec2"])
 def test_training(name, device):
-    # These normalise over two numbers in their last layers, which leaves nothing of a float32 result.
-    dtype = torch.float64 if name in ("resnet18", "efficientnet_b0") else torch.float32
-    check_model(name, device, lambda model: model.train().to(dtype), tolerance=2e-2, dtype=dtype)
+    check_training(name, device)
 
 
 def test_wav2vec2_trains_eagerly_since_it_draws_masks_with_numpy():
@@ -88,23 +127,58 @@ def test_wav2vec2_trains_eagerly_since_it_draws_masks_with_numpy():
         assert fulmen.jit(model.train())(*args, **kwargs).loss.isfinite()
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "bert", "t5", "vit", "unet", "nn_transformer"])
-def test_autocast(name, device):
-    check_model(name, device, lambda model: model.eval(), lambda: torch.autocast(device, torch.bfloat16), 0.15)
+@among(name for name in ZOO if name not in RECURRENT)
+def test_autocast_in_evaluation(sampled, device):
+    check_model(sampled, device, lambda model: model.eval(), autocast=True, tolerance=0.05)
+
+
+@among(name for name in ZOO if name not in ILL_CONDITIONED)
+def test_autocast_in_training(sampled, device):
+    check_model(sampled, device, lambda model: without_numpy(model).train(), autocast=True, tolerance=0.15)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("name", ["llama", "gpt2", "bert"])
-def test_gradient_checkpointing(name, reentrant, device):
+@among(CHECKPOINTED)
+def test_gradient_checkpointing(sampled, reentrant, device):
     def prepare(model):
+        if not model.supports_gradient_checkpointing:
+            pytest.skip("this version of transformers cannot checkpoint it")
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-        return model.train()
+        return without_numpy(model)
 
-    check_model(name, device, prepare)
+    if (sampled, reentrant) == ("whisper", True) and pytest.importorskip("transformers").__version__.startswith("4."):
+        pytest.skip("eager fails too: the encoder's output enters a reentrant region as a keyword")
+
+    check_training(sampled, device, prepare, tolerance=1e-3)
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "bert"])
-def test_lora_adapter(name, device):
+def test_densenet_checkpoints_itself(device):
+    def prepare(model):
+        for layer in model.modules():
+            layer.memory_efficient = True
+            layer.num_batches_tracked = None  # Eager counts a recomputed batch twice.
+        return model
+
+    check_training("densenet", device, prepare)
+
+
+def adaptable_layers(model):
+    """The linear and convolutional layers, less those that peft cannot adapt: grouped ones, Mamba's and Whisper's."""
+    return [
+        name
+        for name, layer in model.named_modules()
+        if type(layer).__name__ in ("Linear", "FalconLinear", "Conv1D", "Conv1d", "Conv2d")
+        and getattr(layer, "groups", 1) == 1
+        and not name.endswith(("mixer.out_proj", "encoder.conv1", "encoder.conv2"))
+    ]
+
+
+@among(name for name in ZOO if name not in RECURRENT)
+def test_lora_adapter(sampled, device):
     peft = pytest.importorskip("peft")
-    config = peft.LoraConfig(r=4, lora_dropout=0.1, init_lora_weights=False)
-    check_model(name, device, lambda model: peft.get_peft_model(model, config).train())
+
+    def prepare(model):
+        config = peft.LoraConfig(r=4, lora_dropout=0.1, init_lora_weights=False, target_modules=adaptable_layers(model))
+        return peft.get_peft_model(without_numpy(model), config)
+
+    check_training(sampled, device, prepare, tolerance=1e-3)

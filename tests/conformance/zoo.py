@@ -13,6 +13,8 @@ from torch import nn
 
 B, T, V, D = 2, 8, 64, 32  # batch, sequence length, vocabulary, width
 ZOO = {}
+CHECKPOINTED = []  # The models that have `gradient_checkpointing_enable`.
+RECURRENT = ("lstm", "gru")
 
 
 def add(name, make_model, inputs):
@@ -97,6 +99,7 @@ def hf(name, cls, inputs, base, **overrides):
         return model_cls(model_cls.config_class(**copy.deepcopy({**base, **overrides})))
 
     add(name, make, inputs)
+    CHECKPOINTED.append(name)
 
 
 IDS = {"vocab_size": V, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
