@@ -10,7 +10,6 @@
 #include "base/error.h"
 #include "fusion/program_builder.h"
 #include "ops/prims.h"
-#include "symbolic/atom.h"
 
 namespace fulmen::codegen {
 namespace {
@@ -44,13 +43,6 @@ bool is_any(const OpInfo* op, std::initializer_list<const OpInfo*> ops) { return
 bool can_overflow(const Instruction& instruction) {
   return !is_floating(instruction.dtype) && instruction.dtype != DType::kBool &&
          is_any(instruction.op, {&prims::kAdd, &prims::kSub, &prims::kMul, &prims::kNeg});
-}
-
-std::string atom_text(const Atom& atom) {
-  if (atom.kind == Atom::kVariable) return atom.name;
-  FULMEN_CHECK(atom.right.is_constant(), "kernels need constant sizes");
-  return cat(atom.left.range().low < 0 ? "fm_floor_" : "fm_", atom.kind == Atom::kQuotient ? "quot(" : "rem(",
-             index_text(atom.left), ", ", atom.right, ")");
 }
 
 }  // namespace
@@ -120,24 +112,6 @@ std::string combine_text(const Instruction& reduction, const std::string& total,
 
 std::string combiner_text(const Instruction& reduction) {
   return cat("[](auto x, auto y) { return ", combine_text(reduction, "x", "y"), "; }");
-}
-
-std::string index_text(const Expr& index) {
-  std::vector<Multiple> multiples(index.multiples().begin(), index.multiples().end());
-  std::ranges::stable_sort(multiples, std::greater<>(), &Multiple::factor);
-  std::string text;
-  auto add_sign = [&](int64_t factor) {
-    text += text.empty() ? (factor < 0 ? "-" : "") : (factor < 0 ? " - " : " + ");
-  };
-  for (const auto& [factor, atom] : multiples) {
-    add_sign(factor);
-    text += std::abs(factor) == 1 ? atom_text(*atom) : cat(atom_text(*atom), " * ", std::abs(factor));
-  }
-  if (int64_t constant = index.constant_part(); constant != 0 || text.empty()) {
-    add_sign(constant);
-    text += cat(std::abs(constant));
-  }
-  return text;
 }
 
 }  // namespace fulmen::codegen

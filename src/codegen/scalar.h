@@ -25,6 +25,4 @@ std::string identity_text(const fusion::Instruction& reduction);
 std::string combine_text(const fusion::Instruction& reduction, const std::string& total, const std::string& element);
 std::string combiner_text(const fusion::Instruction& reduction);
 
-std::string index_text(const Expr& index);
-
 }  // namespace fulmen::codegen

@@ -12,6 +12,29 @@ using fusion::kNone;
 using fusion::Section;
 using fusion::value_name;
 
+std::vector<Expr> indices_of(const fusion::Program& program, const fusion::Schedule& schedule) {
+  std::vector<Expr> indices = {program.kept, program.reduced};
+  for (size_t id = 0; id < program.instructions.size(); ++id) {
+    if (program.instructions[id].kind != Instruction::kScalar) indices.push_back(schedule.placements[id].index);
+  }
+  return indices;
+}
+
+void Writer::open_folded_rows() {
+  int64_t rows = program_.folded_rows;
+  std::string end = cat("(task + 1) * ", rows);
+  if (floor_mod(program_.kept, rows) != 0)
+    end = cat("fm_minimum<", index_type(), ">(", end, ", ", index_text(program_.kept), ")");
+  open("for (", index_type(), " i = task * ", rows, "; i < ", end, "; ++i)");
+}
+
+void Writer::finish(const std::string& head, const std::function<std::string(int)>& passed) {
+  close();
+  std::string start = head + " {\n";
+  for (const std::string& definition : indices_.definitions(passed)) start += cat("  ", definition, '\n');
+  text_.insert(0, start);
+}
+
 void Writer::close() {
   --depth_;
   line("}");
@@ -81,6 +104,10 @@ std::string Writer::expression(int id) {
   switch (current.kind) {
     case Instruction::kConstant:
       return constant_text(current);
+    case Instruction::kScalar: {
+      std::string bits = indices_.scalar_text(current.index);
+      return is_floating(current.dtype) ? cat("fm_double(", bits, ")") : bits;
+    }
     case Instruction::kIndex:
       return index_text(placement(id).index);
     case Instruction::kTest:
@@ -92,7 +119,7 @@ std::string Writer::expression(int id) {
     case Instruction::kCompute:
       return compute(id);
     case Instruction::kCheck: {
-      std::string is_outside = cat("(u64)", operand, " >= ", current.number, "u");
+      std::string is_outside = cat("(u64)", operand, " >= (u64)(", index_text(placement(id).index), ")");
       write_fault(id, current.mask == kNone ? is_outside : cat(value_name(current.mask), " & (", is_outside, ")"));
       return cat(is_outside, " ? 0 : ", operand);
     }

@@ -1,8 +1,12 @@
 #pragma once
 
+#include "codegen/indices.h"
 #include "fusion/schedule.h"
 
 namespace fulmen::codegen {
+
+// The indices and extents that a kernel computes with.
+std::vector<Expr> indices_of(const fusion::Program& program, const fusion::Schedule& schedule);
 
 // Writes the straight-line parts of a kernel. A back end supplies the loops around them and the memory accesses.
 //
@@ -10,7 +14,8 @@ namespace fulmen::codegen {
 // Instruction 7 has its value in `v7`, and an array or accumulator, if it needs one, in `a7`. Buffer 2 is `b2`.
 class Writer {
  public:
-  Writer(const fusion::Program& program, const fusion::Schedule& schedule) : program_(program), schedule_(schedule) {}
+  Writer(const fusion::Program& program, const fusion::Schedule& schedule)
+      : program_(program), schedule_(schedule), indices_(schedule.needs_wide_indices) {}
   Writer(const Writer&) = delete;
   Writer& operator=(const Writer&) = delete;
   virtual ~Writer() = default;
@@ -47,7 +52,15 @@ class Writer {
   // Whether the section being written computes this instruction itself.
   bool is_computed_here(int id) const;
 
-  std::string_view index_type() const { return schedule_.needs_wide_indices ? "i64" : "i32"; }
+  std::string_view index_type() const { return indices_.type(); }
+  std::string index_text(const Expr& index) const { return indices_.text(index); }
+
+  // Opens the loop over the rows that the variable `task` folds.
+  void open_folded_rows();
+
+  // Puts `head`, which opens the function, and the definitions of its numbers before what has been written.
+  void finish(const std::string& head, const std::function<std::string(int)>& passed);
+
   const fusion::Instruction& instruction(int id) const { return program_.instructions[id]; }
   const fusion::Placement& placement(int id) const { return schedule_.placements[id]; }
 
@@ -65,6 +78,7 @@ class Writer {
 
   const fusion::Program& program_;
   const fusion::Schedule& schedule_;
+  mutable Indices indices_;  // Notes the numbers that printed indices mention.
   std::string text_;
 
  private:
@@ -74,7 +88,7 @@ class Writer {
   void write_instruction(int id);
 
   const fusion::Section* section_ = nullptr;
-  size_t depth_ = 0;
+  size_t depth_ = 1;
 };
 
 }  // namespace fulmen::codegen

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "fusion/graph.h"
-#include "symbolic/atom.h"
+#include "fusion/guess.h"
 
 namespace fulmen::fusion {
 namespace {
@@ -19,28 +19,13 @@ constexpr Prices kCudaPrices{.launch = 6e6, .operation = 0.1, .busy_elements = 2
 // How much more an access costs when neighbouring elements are far apart.
 constexpr double kStridePenalty = 4;
 
-// The value of `index` when the named variable is `position` and the others are zero.
-int64_t value_at(const Expr& index, std::string_view name, int64_t position) {
-  int64_t total = index.constant_part();
-  for (const auto& [factor, atom] : index.multiples()) {
-    Expr left = value_at(atom->left, name, position);
-    Expr right = value_at(atom->right, name, position);
-    Expr part = atom->kind == Atom::kVariable    ? Expr(atom->name == name ? position : 0)
-                : atom->kind == Atom::kQuotient  ? floor_div(left, right)
-                : atom->kind == Atom::kRemainder ? floor_mod(left, right)
-                                                 : left * right;
-    total += factor * part.value();
-  }
-  return total;
-}
-
 }  // namespace
 
 double cost_of(const Program& program) {
   const Prices& prices = program.device.is_cuda() ? kCudaPrices : kCpuPrices;
   const char* fast_axis = program.rows_are_contiguous ? kReducedAxis : kKeptAxis;
-  auto rows = static_cast<double>(program.kept);
-  double elements = rows * static_cast<double>(program.reduced);
+  auto rows = static_cast<double>(guess(program.kept));
+  double elements = rows * static_cast<double>(guess(program.reduced));
   std::vector<bool> in_loop = runs_in_loop(program);
   std::vector<double> accesses(program.buffers.size());
   std::vector<bool> is_strided(program.buffers.size());
@@ -51,19 +36,19 @@ double cost_of(const Program& program) {
     if (instruction.op != nullptr) cost += count * work_of(*instruction.op) * prices.operation;
     if (instruction.buffer == kNone || instruction.kind == Instruction::kCheck) continue;
     accesses[instruction.buffer] += count;
-    if (std::abs(value_at(instruction.index, fast_axis, 1) - value_at(instruction.index, fast_axis, 0)) > 1) {
+    if (std::abs(guess_step(instruction.index, fast_axis)) > 1) {
       is_strided[instruction.buffer] = true;
     }
   }
   // Reading an element again is taken to hit the cache.
   for (size_t position = 0; position < accesses.size(); ++position) {
     const Buffer& buffer = program.buffers[position];
-    cost += std::min(accesses[position], static_cast<double>(buffer.span)) * item_size(buffer.dtype) *
+    cost += std::min(accesses[position], static_cast<double>(guess(buffer.span))) * item_size(buffer.dtype) *
             (is_strided[position] ? kStridePenalty : 1);
   }
   if (program.folded_rows > 1) {
     auto folded_rows = static_cast<double>(program.folded_rows);
-    bool is_serial = !program.device.is_cuda() && program.kept == program.folded_rows && cost > 50 * prices.launch;
+    bool is_serial = !program.device.is_cuda() && rows <= folded_rows && cost > 50 * prices.launch;
     cost *= is_serial ? 2 : std::clamp(prices.busy_elements * folded_rows / elements, 1.0, 1e3);
   }
   return cost + prices.launch;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "fusion/guess.h"
 #include "fusion/program.h"
 
 namespace fulmen::fusion {
@@ -15,19 +16,17 @@ Dims without(const Dims& dims, const Dims& removed) {
 
 }  // namespace
 
-Expr flatten(const Index& index, const Sizes& sizes, const Dims& order) {
+Expr flatten(const Index& index, const Shape& sizes, const Dims& order) {
   Expr position = 0;
   for (int dim : order) position = position * sizes[dim] + index[dim];
   return position;
 }
 
-void unflatten(Expr position, const Sizes& sizes, const Dims& order, Index& index) {
-  int64_t remaining = 1;
-  for (int dim : order) remaining *= sizes[dim];
+void unflatten(Expr position, const Shape& sizes, const Dims& order, Index& index) {
+  auto outermost = std::ranges::find_if(order, [&](int dim) { return sizes[dim] != 1; });
   for (auto dim = order.rbegin(); dim != order.rend(); ++dim) {
-    int64_t size = sizes[*dim];
-    remaining /= size;
-    if (size == 1 || remaining == 1) {
+    const Expr& size = sizes[*dim];
+    if (size == 1 || *dim == *outermost) {
       index[*dim] = size == 1 ? Expr(0) : position;
       continue;
     }
@@ -36,23 +35,24 @@ void unflatten(Expr position, const Sizes& sizes, const Dims& order, Index& inde
   }
 }
 
-Index reshape_index(const Index& index, const Sizes& sizes, const Sizes& source_sizes) {
+Index reshape_index(const Index& index, const Shape& sizes, const Shape& source_sizes) {
   Index source(source_sizes.size());
   // Runs of dimensions with equal products are independent of each other.
   size_t next_source = 0;
   for (size_t next = 0; next < sizes.size();) {
-    int64_t count = sizes[next];
+    Expr count = sizes[next];
     Expr position = count == 1 ? Expr(0) : index[next];
     ++next;
     Dims run;
-    for (int64_t covered = 1; covered != count;) {
-      if (covered < count) {
+    // A wrong guess only makes a run longer than it need be.
+    for (Expr covered = 1; covered != count && (next < sizes.size() || next_source < source.size());) {
+      if (next == sizes.size() || (next_source < source.size() && guess(covered) <= guess(count))) {
         run.push_back(static_cast<int>(next_source));
-        covered *= source_sizes[next_source++];
+        covered = covered * source_sizes[next_source++];
         continue;
       }
       if (sizes[next] != 1) position = position * sizes[next] + index[next];
-      count *= sizes[next++];
+      count = count * sizes[next++];
     }
     unflatten(position, source_sizes, run, source);
   }
@@ -64,10 +64,11 @@ Domain::Domain(const Graph& graph, int leader)
       row_node_(leader),
       element_node_(graph.reduces(leader) ? graph[leader].operands[0] : leader),
       kept_(graph[leader].numel),
-      reduced_(graph[element_node_].numel / kept_) {
+      reduced_(1) {
   const Node& element = graph[element_node_];
-  Dims order = memory_order(element.value.type());
+  Dims order = guess_order(element.value.type());
   Dims reduced_dims = graph.reduces(leader) ? graph[leader].op->args[1].dims() : Dims();
+  for (int dim : reduced_dims) reduced_ = reduced_ * element.sizes[dim];
   Dims kept_order = without(order, reduced_dims);
   element_.resize(element.sizes.size());
   unflatten(axis(kKeptAxis, kept_), element.sizes, kept_order, element_);
@@ -82,7 +83,7 @@ Index Domain::operand_index(int reduction) const {
   Index row = row_index(reduction);
   Index index(operand.sizes.size());
   for (size_t position = 0; position < kept_dims.size(); ++position) index[kept_dims[position]] = row[position];
-  unflatten(axis(kReducedAxis, reduced_), operand.sizes, without(memory_order(operand.value.type()), kept_dims), index);
+  unflatten(axis(kReducedAxis, reduced_), operand.sizes, without(guess_order(operand.value.type()), kept_dims), index);
   return index;
 }
 
@@ -91,7 +92,7 @@ Index Domain::follow(int model, const Index& model_index, int node) const {
   const Node& to = graph_[node];
   if (from.sizes == to.sizes) return model_index;
   Index index(to.sizes.size());
-  unflatten(flatten(model_index, from.sizes, memory_order(from.value.type())), to.sizes, memory_order(to.value.type()),
+  unflatten(flatten(model_index, from.sizes, guess_order(from.value.type())), to.sizes, guess_order(to.value.type()),
             index);
   return index;
 }

@@ -4,9 +4,12 @@
 #include <set>
 
 #include "fusion/group.h"
+#include "fusion/parameters.h"
+#include "fusion/runs.h"
 #include "fusion/split.h"
 #include "fusion/tile.h"
 #include "ops/prims.h"
+#include "symbolic/assumptions.h"
 
 namespace fulmen::fusion {
 namespace {
@@ -37,6 +40,8 @@ OpRef make_fusion(const Graph& graph, Step& step, int number) {
   auto fusion = std::make_shared<Fusion>();
   fusion->program = std::move(step.lowered.program);
   tile_transposed_loads(fusion->program);
+  if (!fusion->program.device.is_cuda()) cut_into_runs(fusion->program);
+  fusion->parameter_values = extract_parameters(fusion->program);
   fusion->refusals = std::move(step.refusals);
   op.attachment = std::move(fusion);
   return std::make_shared<const Op>(std::move(op));
@@ -56,6 +61,7 @@ bool is_fusible(const Op& op) {
 }
 
 Trace fuse(const Trace& trace, const std::function<bool(Device)>& enabled) {
+  Assumptions::Scope none(nullptr);
   Trace source = split_large_ops(trace, enabled);
   Graph graph(source, enabled);
   Trace fused = source.without_ops();

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "fusion/fuse.h"
+#include "fusion/guess.h"
 #include "ops/prims.h"
 
 namespace fulmen::fusion {
@@ -51,13 +52,13 @@ int innermost_dim(const Value& x) {
   int innermost = -1;
   for (int dim = 0; dim < x.rank(); ++dim) {
     if (x.size(dim) == 1 || x.strides()[dim] == 0) continue;
-    if (innermost < 0 || x.strides()[dim] <= x.strides()[innermost]) innermost = dim;
+    if (innermost < 0 || guess(x.strides()[dim]) <= guess(x.strides()[innermost])) innermost = dim;
   }
   return innermost;
 }
 
 bool reads_transposed(const Node& node, const Node& operand, const Node& root) {
-  return !node.is_view() && operand.sizes.size() == node.sizes.size() && 2 * root.numel > node.numel &&
+  return !node.is_view() && operand.sizes.size() == node.sizes.size() && 2 * root.likely_numel > node.likely_numel &&
          innermost_dim(operand.value) != innermost_dim(node.value);
 }
 
@@ -68,7 +69,7 @@ std::vector<Usage> count_usage(const std::vector<Node>& nodes) {
     if (node.op == nullptr) continue;
     if (node.op->is(prims::kExpand) || node.op->is(prims::kGather)) {
       const Node& source = nodes[node.operands[0]];
-      usage[source.root].is_broadcast |= node.numel > source.numel;
+      usage[source.root].is_broadcast |= node.likely_numel > source.likely_numel;
     }
     if (node.is_view()) continue;
     for (int operand : evaluated_operands(node)) ++usage[nodes[operand].root].users;
@@ -104,18 +105,20 @@ Graph::Graph(const Trace& trace, const std::function<bool(Device)>& enabled) {
 
 bool Graph::reduces(int node) const {
   const Node& found = nodes_[node];
-  return found.op != nullptr && found.op->is(Family::kReduction) && nodes_[found.operands[0]].numel > found.numel;
+  if (found.op == nullptr || !found.op->is(Family::kReduction)) return false;
+  const Expr& elements = nodes_[found.operands[0]].numel;
+  return elements != 0 && elements != found.numel;
 }
 
 void Graph::add(const Value& value, const OpRef& op) {
-  Node node{.value = value, .op = op, .numel = value.numel().value(), .root = size()};
-  for (const Expr& extent : value.sizes()) node.sizes.push_back(extent.value());
+  Node node{.value = value, .op = op, .sizes = value.sizes(), .numel = value.numel(), .root = size()};
+  node.likely_numel = guess(node.numel);
   if (op != nullptr) {
     for (const Value& operand : op->args.tensors()) node.operands.push_back(find(operand));
   }
   if (node.is_view()) {
     node.root = nodes_[node.operands[0]].root;
-    node.offset = nodes_[node.operands[0]].offset + prims::view_offset(*op).value();
+    node.offset = nodes_[node.operands[0]].offset + prims::view_offset(*op);
   }
   positions_[value] = size();
   nodes_.push_back(std::move(node));
@@ -160,7 +163,7 @@ void Graph::choose_anchors() {
 
     int64_t bytes_read = 0;
     for (int read : node.reads) {
-      bytes_read += std::min(nodes_[read].numel, node.numel) * item_size(nodes_[read].value.dtype());
+      bytes_read += std::min(nodes_[read].likely_numel, node.likely_numel) * item_size(nodes_[read].value.dtype());
     }
     bool is_dear_to_repeat = bytes_read >= 2 * node.bytes() || effort.work > kMaxRepeatedWork || effort.transposes;
     bool is_worth_storing = reduces(id) || (usage[id].users > 1 && is_dear_to_repeat) ||

@@ -4,18 +4,17 @@
 
 namespace fulmen::fusion {
 
-using Sizes = std::vector<int64_t>;
-
 // A value of the trace, with what fusion needs to know about it.
 struct Node {
   Value value;
   OpRef op;                   // The fusible op that gives it. Null for inputs and for the results of other ops.
   std::vector<int> operands;  // The op's tensors.
-  Sizes sizes;
-  int64_t numel = 0;
+  Shape sizes;
+  Expr numel;
+  int64_t likely_numel = 0;
 
-  int root = 0;        // What it is a view of, or itself.
-  int64_t offset = 0;  // From the first element of the root.
+  int root = 0;  // What it is a view of, or itself.
+  Expr offset;   // From the first element of the root.
 
   bool is_pinned = false;  // Needed in memory whatever is fused.
   bool is_anchor = false;  // Computed by one kernel, and stored if another reads it. The rest are recomputed.
@@ -25,7 +24,7 @@ struct Node {
 
   bool is_stored() const { return op == nullptr || is_anchor; }
   bool is_view() const { return op != nullptr && op->is(Family::kView); }
-  int64_t bytes() const { return numel * item_size(value.dtype()); }
+  int64_t bytes() const { return likely_numel * item_size(value.dtype()); }
 };
 
 // The values of a trace in order of definition, with the choice of anchors made.
@@ -40,7 +39,7 @@ class Graph {
   // Whether the op is computed by kernels.
   bool owns(const Op& op) const { return op.results.size() == 1 && nodes_[find(op.result())].op != nullptr; }
 
-  // Whether the node combines two or more elements into each of its own.
+  // Whether the node may combine two or more elements into each of its own.
   bool reduces(int node) const;
 
  private:

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "fusion/cost.h"
+#include "fusion/guess.h"
 
 namespace fulmen::fusion {
 namespace {
@@ -117,7 +118,7 @@ class Grouper {
   // Sharing a small table is no reason to tie together kernels from different parts of a model.
   bool is_substantial(int read, int reader) const {
     const Program& program = groups_[group_of_node_[reader]].step.lowered.program;
-    return graph_[read].numel * 4 >= program.kept * program.reduced;
+    return graph_[read].likely_numel * 4 >= guess(program.kept) * guess(program.reduced);
   }
 
   bool try_merge(int first, int second) {

@@ -6,8 +6,11 @@
 
 #include "base/error.h"
 #include "fusion/domain.h"
+#include "fusion/guess.h"
+#include "fusion/pieces.h"
 #include "fusion/program_builder.h"
-#include "ops/prims.h"
+#include "ops/tensor.h"
+#include "symbolic/polynomial.h"
 
 namespace fulmen::fusion {
 namespace {
@@ -32,8 +35,8 @@ Expr offset_of(const Value& value, const Index& index) {
 
 Buffer buffer_for(const Node& node, bool is_result) {
   Index last;
-  for (int64_t size : node.sizes) last.emplace_back(size - 1);
-  return {node.value.dtype(), node.numel == 0 ? 0 : offset_of(node.value, last).value() + 1, is_result};
+  for (const Expr& size : node.sizes) last.push_back(size - 1);
+  return {node.value.dtype(), node.numel == 0 ? 0 : offset_of(node.value, last) + 1, is_result};
 }
 
 class Lowering {
@@ -43,7 +46,7 @@ class Lowering {
 
   void run() {
     list_buffers();
-    int leader = choose_leader();
+    int leader = leader_ = choose_leader();
     program_.device = graph_[leader].value.device();
     if (graph_[leader].numel == 0) {
       if (members_.size() > 1) refuse("one of them is empty");
@@ -53,8 +56,11 @@ class Lowering {
     program_.kept = domain_->kept();
     program_.reduced = domain_->reduced();
     program_.rows_are_contiguous = graph_.reduces(leader) && reduces_innermost(*graph_[leader].op);
+    for (Buffer& buffer : program_.buffers) {
+      buffer.is_small = guess(buffer.span) * 8 < guess(program_.kept) * guess(program_.reduced);
+    }
     for (int result : lowered_.results) {
-      if (!fits(result) && !graph_.reduces(result)) refuse("their shapes differ");
+      if (!fits(result) && !graph_.reduces(result) && !fits_pieces(result)) refuse("their shapes differ");
     }
     int buffer = static_cast<int>(lowered_.arguments.size());
     for (int result : lowered_.results) {
@@ -108,41 +114,70 @@ class Lowering {
       if (leader == kNone) leader = member;
     }
     if (leader != kNone) return leader;
-    return *std::ranges::max_element(lowered_.results, {}, [&](int result) { return graph_[result].numel; });
+    return *std::ranges::max_element(lowered_.results, {}, [&](int result) { return graph_[result].likely_numel; });
   }
 
   bool fits(int id) const {
+    if (id == leader_) return true;
     const Node& node = graph_[id];
-    int64_t elements = program_.kept * program_.reduced;
+    Expr elements = program_.kept * program_.reduced;
     if (!graph_.reduces(id)) return node.numel == program_.kept || node.numel == elements;
     return node.numel == program_.kept && graph_[node.operands[0]].numel == elements &&
            reduces_innermost(*node.op) == program_.rows_are_contiguous;
   }
 
+  // The kPieces that a node reduces, if this kernel reads through it.
+  const Node* pieces_of(int id) const {
+    if (!graph_.reduces(id)) return nullptr;
+    const Node& operand = graph_[graph_[id].operands[0]];
+    return !operand.is_stored() && operand.op->is(kPieces) ? &operand : nullptr;
+  }
+
+  // Whether the loops are the node's elements with some padding.
+  bool fits_pieces(int id) const {
+    const Node* pieces = pieces_of(leader_);
+    return pieces != nullptr && !graph_.reduces(id) && graph_[id].numel == graph_[pieces->operands[0]].numel;
+  }
+
   void store(int id, int buffer) {
     const Node& node = graph_[id];
-    if (!fits(id)) return fold(id, buffer);
-    Index index = node.numel == program_.kept ? domain_->row_index(id) : domain_->element_index(id);
-    int value = evaluate(id, place(index), kNone);
+    Index index;
+    int mask = kNone;
+    if (fits(id)) {
+      index = node.numel == program_.kept ? domain_->row_index(id) : domain_->element_index(id);
+    } else if (fits_pieces(id)) {
+      const Node& pieces = *pieces_of(leader_);
+      mask = behind_pieces(pieces, domain_->operand_index(leader_), index);
+      index = domain_->follow(pieces.operands[0], index, id);
+    } else {
+      return fold(id, buffer);
+    }
+    int value = evaluate(id, place(index), mask);
     builder_.add({.kind = Instruction::kStore,
                   .dtype = node.value.dtype(),
                   .operands = {value},
                   .index = offset_of(node.value, index),
+                  .mask = mask,
                   .buffer = buffer});
   }
 
   // A column reduction over a few neighbouring rows can ride along with the row reductions.
   void fold(int id, int buffer) {
     const Node& node = graph_[id];
-    const Node& operand = graph_[node.operands[0]];
-    int64_t rows = operand.numel / node.numel;
-    bool may_fold = program_.rows_are_contiguous && operand.numel == program_.kept * program_.reduced &&
-                    is_floating(node.value.dtype()) && program_.reduced <= kMaxFoldedColumns &&
-                    program_.kept % rows == 0 && (program_.folded_rows == 1 || program_.folded_rows == rows);
+    Dims dims = node.op->args[1].dims();
+    Expr length = ops::extent(graph_[node.operands[0]].value, dims);
+    int64_t rows = length.is_constant() ? length.value() : 0;
+    // The loops stop at the last row, so pieces need no padding.
+    const Node* pieces = pieces_of(id);
+    int source = (pieces != nullptr ? *pieces : node).operands[0];
+    bool may_fold = program_.rows_are_contiguous && graph_[source].numel == program_.kept * program_.reduced &&
+                    is_floating(node.value.dtype()) && program_.reduced.is_constant() &&
+                    program_.reduced.value() <= kMaxFoldedColumns && rows > 1 &&
+                    (pieces != nullptr || content(program_.kept) % rows == 0) &&
+                    (program_.folded_rows == 1 || program_.folded_rows == rows);
     if (may_fold && std::ranges::count(program_.instructions, Instruction::kFold, &Instruction::kind) < kMaxFolds) {
-      Index index = domain_->element_index(node.operands[0]);
-      Index kept = index;
-      Dims dims = node.op->args[1].dims();
+      Index index = domain_->element_index(source);
+      Index kept = pieces != nullptr ? index_in_pieces(*pieces->op, index) : index;
       for (auto dim = dims.rbegin(); dim != dims.rend(); ++dim) kept.erase(kept.begin() + *dim);
       Expr offset =
           floor_div(axis(kKeptAxis, program_.kept), rows) * program_.reduced + axis(kReducedAxis, program_.reduced);
@@ -151,7 +186,7 @@ class Lowering {
         builder_.add({.kind = Instruction::kFold,
                       .dtype = node.value.dtype(),
                       .op = node.op->info,
-                      .operands = {evaluate(node.operands[0], place(index), kNone)},
+                      .operands = {evaluate(source, place(index), kNone)},
                       .index = offset,
                       .buffer = buffer});
         return;
@@ -191,11 +226,33 @@ class Lowering {
       return builder_.add({.kind = Instruction::kIndex, .dtype = DType::kI64, .index = at.index[0]});
     if (op.is(prims::kCat)) return concatenation(node, at.index, mask);
     if (op.is(prims::kUpdateSlice)) return updated_slice(node, at, mask);
+    if (op.is(kPieces)) return padded(node, at.index, mask);
     FULMEN_CHECK(op.is(prims::kGather), "no lowering for ", op.info->name);
     int dim = dim_of(op.args[1]);
+    const Expr& size = graph_[node.operands[0]].sizes[dim];
     Index index = at.index;
-    index[dim] = builder_.bind(evaluate(node.operands[1], at, mask), graph_[node.operands[0]].sizes[dim], mask);
-    return evaluate(node.operands[0], place(index), mask);
+    index[dim] = builder_.bind(evaluate(node.operands[1], at, mask), size, mask);
+    // A bad index is replaced by 0, which is no better if there are no elements.
+    int has_elements = builder_.test(size - 1);
+    if (has_elements == kNever) return number(0, node.value.dtype());
+    return evaluate(node.operands[0], place(index), builder_.both(mask, has_elements));
+  }
+
+  // Sets the index into the operand of a kPieces, and gives the mask outside which there is padding.
+  int behind_pieces(const Node& pieces, const Index& index, Index& source_index) {
+    const Node& source = graph_[pieces.operands[0]];
+    Expr position = index_behind_pieces(*pieces.op, index, source_index);
+    Expr length = ops::extent(source.value, pieces.op->args[1].dims());
+    return source.numel == pieces.numel ? kNone : builder_.test(length - 1 - position);
+  }
+
+  int padded(const Node& node, const Index& index, int mask) {
+    Index source_index;
+    int inside = behind_pieces(node, index, source_index);
+    int element = evaluate(node.operands[0], place(source_index), builder_.both(mask, inside));
+    if (inside == kNone) return element;
+    DType dtype = node.value.dtype();
+    return builder_.compute(prims::kWhere, dtype, {inside, element, number(node.op->args[4], dtype)});
   }
 
   int number(const Arg& value, DType dtype) {
@@ -213,7 +270,7 @@ class Lowering {
 
   Index index_behind_view(const Node& node, const Index& index) const {
     const Op& op = *node.op;
-    const Sizes& source_sizes = graph_[node.operands[0]].sizes;
+    const Shape& source_sizes = graph_[node.operands[0]].sizes;
     if (op.is(prims::kReshape)) return reshape_index(index, node.sizes, source_sizes);
     Index source = index;
     if (op.is(prims::kPermute)) {
@@ -234,7 +291,7 @@ class Lowering {
     if (op.is(prims::kCopy) || op.is(prims::kOverwrite)) return evaluate(node.operands.back(), at, mask);
     if (op.is(prims::kConvert)) return builder_.convert(evaluate(node.operands[0], at, mask), node.value.dtype());
     if (op.is(prims::kCheckIndex)) {
-      return builder_.check(evaluate(node.operands[0], at, mask), {op.args[2].as<std::string>(), op.args[1].integer()},
+      return builder_.check(evaluate(node.operands[0], at, mask), {op.args[2].as<std::string>(), op.args[1].as<Expr>()},
                             mask);
     }
     DType operand_type = graph_[node.operands.back()].value.dtype();
@@ -268,9 +325,9 @@ class Lowering {
   }
 
   // The mask for `0 <= position < length`.
-  int within(const Expr& position, int64_t length) {
+  int within(const Expr& position, const Expr& length) {
     int from_start = builder_.test(position);
-    return builder_.both(from_start, builder_.test(Expr(length - 1) - position));
+    return builder_.both(from_start, builder_.test(length - 1 - position));
   }
 
   int concatenation(const Node& node, const Index& index, int mask) {
@@ -278,7 +335,7 @@ class Lowering {
     Index part_index = index;
     int value = kNone;
     for (int part : node.operands) {
-      int64_t length = graph_[part].sizes[dim];
+      const Expr& length = graph_[part].sizes[dim];
       if (int inside = within(part_index[dim], length); inside != kNever) {
         int element = evaluate(part, place(part_index), builder_.both(mask, inside));
         bool is_only_choice = value == kNone || inside == kNone;
@@ -311,6 +368,7 @@ class Lowering {
   Lowered& lowered_;
   Program& program_;
   ProgramBuilder builder_;
+  int leader_ = kNone;
   std::optional<Domain> domain_;
   std::deque<Place> places_;
 };

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "base/error.h"
+#include "symbolic/bounds.h"
 
 namespace fulmen::fusion {
 
@@ -20,7 +21,7 @@ const Fusion& fusion_of(const Op& op) {
   return *fusion;
 }
 
-Expr axis(std::string name, int64_t size) { return Expr::variable(std::move(name), {0, size - 1}); }
+Expr axis(std::string name, const Expr& size) { return index_variable(std::move(name), size); }
 
 std::string value_name(int instruction) { return cat("v", instruction); }
 
@@ -30,22 +31,28 @@ std::vector<bool> runs_in_loop(const Program& program) {
     auto any_in_loop = [&](const std::vector<int>& inputs) {
       return std::ranges::any_of(inputs, [&](int input) { return in_loop[input]; });
     };
-    bool depends = uses(instruction.index, kReducedAxis) || any_in_loop(instruction.operands) ||
-                   any_in_loop(instruction.variables) || (instruction.mask != kNone && in_loop[instruction.mask]);
+    bool depends = uses(instruction.index, kReducedAxis) || uses(instruction.index, kReducedRun) ||
+                   any_in_loop(instruction.operands) || any_in_loop(instruction.variables) ||
+                   (instruction.mask != kNone && in_loop[instruction.mask]);
     in_loop.push_back(depends && instruction.kind != Instruction::kReduce);
   }
   return in_loop;
 }
 
 std::string print(const Program& program) {
-  static constexpr std::array kKinds = {"constant", "index", "test",   "bind",  "load",
-                                        "compute",  "check", "reduce", "store", "fold"};
+  static constexpr std::array kKinds = {"constant", "scalar", "index",  "test",  "bind", "load",
+                                        "compute",  "check",  "reduce", "store", "fold"};
   std::string text = cat(program.device, " i < ", program.kept, ", j < ", program.reduced,
-                         program.rows_are_contiguous ? ", contiguous rows" : "", ", fold ", program.folded_rows, '\n');
+                         program.rows_are_contiguous ? ", contiguous rows" : "", ", fold ", program.folded_rows,
+                         ", run ", program.run, '\n');
   for (const Buffer& buffer : program.buffers) {
-    text += cat(buffer.is_result ? "result " : "argument ", short_name(buffer.dtype), "[", buffer.span, "]\n");
+    text += cat(buffer.is_result ? "result " : "argument ", short_name(buffer.dtype), "[", buffer.span, "]",
+                buffer.is_small ? " small\n" : "\n");
   }
   for (const Fault& fault : program.faults) text += cat("fault ", fault.exception, " ", fault.size, '\n');
+  for (const Expr& parameter : program.parameters) {
+    text += cat("parameter ", parameter, parameter.range().low < 0 ? "\n" : " >= 0\n");
+  }
   int position = 0;
   for (const Instruction& instruction : program.instructions) {
     text += cat(value_name(position++), ": ", short_name(instruction.dtype), " = ", kKinds[instruction.kind]);

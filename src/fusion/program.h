@@ -7,6 +7,8 @@ namespace fulmen::fusion {
 // The variables of index expressions, besides those that kBind instructions define.
 inline constexpr const char* kKeptAxis = "i";
 inline constexpr const char* kReducedAxis = "j";
+inline constexpr const char* kKeptRun = "ir";
+inline constexpr const char* kReducedRun = "jr";
 inline constexpr const char* kLane = "l";
 
 inline constexpr int kNone = -1;
@@ -15,14 +17,15 @@ inline constexpr int kNone = -1;
 struct Instruction {
   enum Kind : uint8_t {
     kConstant,  // `number`, which for floating types holds the bits of a double.
+    kScalar,    // `index`, which is made of symbols: an int64, or the bits of a double.
     kIndex,     // `index`, as an int64.
     kTest,      // `index >= 0`.
-    kBind,      // Its operand, or 0 outside `mask`, as an index variable named like the instruction.
+    kBind,      // Its operand, or 0 outside `mask`, as a variable in [0, index) named like the instruction.
     kLoad,      // `buffer[index]`. Outside `mask` the index is meaningless, and so is the result.
     kCompute,   // `op` of its operands.
-    kCheck,     // Its operand if that is in [0, number). Otherwise 0, and inside `mask` the fault `buffer`.
+    kCheck,     // Its operand if that is in [0, index). Otherwise 0, and inside `mask` the fault `buffer`.
     kReduce,    // Its operand combined with `op` over the reduced axis.
-    kStore,     // `buffer[index] = operand`.
+    kStore,     // `buffer[index] = operand`, inside `mask`.
     kFold,      // Its operand combined with `op` over `Program::folded_rows` rows, stored as one row of `buffer`.
   };
 
@@ -38,20 +41,23 @@ struct Instruction {
 
   bool operator==(const Instruction&) const = default;
 
+  bool is_access() const { return kind == kLoad || kind == kStore; }
+
   // Every instruction that this one needs.
   std::vector<int> inputs() const;
 };
 
 struct Buffer {
   DType dtype;
-  int64_t span;  // Elements from the first to the last.
+  Expr span;  // Elements from the first to the last. Once parameters are extracted, 0 if that varies.
   bool is_result;
+  bool is_small = false;  // Much smaller than the loops, as a broadcast operand is.
 };
 
 // What a failed kCheck raises.
 struct Fault {
   std::string exception;
-  int64_t size;
+  Expr size;
   bool operator==(const Fault&) const = default;
 };
 
@@ -59,10 +65,13 @@ struct Fault {
 // The elements that share an `i` are a row, however they lie in memory.
 struct Program {
   Device device;
-  int64_t kept = 0;
-  int64_t reduced = 1;
+  Expr kept = 0;
+  Expr reduced = 1;
   bool rows_are_contiguous = false;  // Whether `j` rather than `i` steps through memory.
-  int64_t folded_rows = 1;
+  int64_t folded_rows = 1;           // The last fold has fewer if this does not divide `kept`.
+  Expr run =
+      0;  // If not 0, the variable of the fast axis counts runs of this length, and `ir` or `jr` is the place in one.
+  std::vector<Expr> parameters;  // Its symbols, once they are its own: see `extract_parameters`.
   std::vector<Buffer> buffers;
   std::vector<Instruction> instructions;
   std::vector<Fault> faults;
@@ -71,13 +80,17 @@ struct Program {
 // The attachment of a fusion.
 struct Fusion : Attachment {
   Program program;
-  std::vector<std::string> refusals;  // Why it was not merged with its neighbours.
+  std::vector<Expr> parameter_values;  // In the trace's symbols.
+  std::vector<std::string> refusals;   // Why it was not merged with its neighbours.
 };
 
 const Fusion& fusion_of(const Op& op);
 
 // A variable that runs over [0, size).
-Expr axis(std::string name, int64_t size);
+Expr axis(std::string name, const Expr& size);
+
+inline Expr divide_up(const Expr& count, int64_t unit) { return floor_div(count + (unit - 1), unit); }
+inline int64_t divide_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }
 
 // The name of an instruction's value.
 std::string value_name(int instruction);

@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "ops/prims.h"
+#include "symbolic/bounds.h"
 
 namespace fulmen::fusion {
 namespace {
@@ -52,6 +53,24 @@ Arg identity_of(const OpInfo& reduction, DType dtype) {
   return is_maximum ? -largest - 1 : largest;
 }
 
+Program with_empty_rows(Program program) {
+  std::vector<bool> in_loop = runs_in_loop(program);
+  std::vector<bool> is_needed(in_loop.size());
+  for (size_t id = in_loop.size(); id-- > 0;) {
+    Instruction& instruction = program.instructions[id];
+    if (instruction.kind == Instruction::kReduce) {
+      instruction = make_constant(identity_of(*instruction.op, instruction.dtype), instruction.dtype);
+    } else if (!is_needed[id] && (instruction.kind != Instruction::kStore || in_loop[id])) {
+      instruction = {};
+    }
+    for (int input : instruction.inputs()) is_needed[input] = true;
+  }
+  if (program.rows_are_contiguous) program.run = 0;
+  program.reduced = 1;
+  program.rows_are_contiguous = false;
+  return program;
+}
+
 int ProgramBuilder::add(Instruction instruction) {
   for (int bind : binds_) {
     if (uses(instruction.index, value_name(bind))) instruction.variables.push_back(bind);
@@ -67,7 +86,14 @@ int ProgramBuilder::add(Instruction instruction) {
   return position;
 }
 
-int ProgramBuilder::constant(const Arg& number, DType dtype) { return add(make_constant(number, dtype)); }
+int ProgramBuilder::constant(const Arg& number, DType dtype) {
+  if (!number.is_symbolic()) return add(make_constant(number, dtype));
+  bool is_float = number.is<SymbolicFloat>();
+  int scalar = add({.kind = Instruction::kScalar,
+                    .dtype = is_float ? DType::kF64 : DType::kI64,
+                    .index = is_float ? number.as<SymbolicFloat>().bits : number.as<Expr>()});
+  return convert(scalar, dtype);
+}
 
 int ProgramBuilder::compute(const OpInfo& op, DType dtype, std::vector<int> operands) {
   return add({.kind = Instruction::kCompute, .dtype = dtype, .op = &op, .operands = std::move(operands)});
@@ -78,9 +104,8 @@ int ProgramBuilder::convert(int value, DType dtype) {
 }
 
 int ProgramBuilder::test(const Expr& index) {
-  Range range = index.range();
-  if (range.low >= 0) return kNone;
-  return range.high < 0 ? kNever : add({.kind = Instruction::kTest, .index = index});
+  if (is_never_negative(index)) return kNone;
+  return is_never_negative(-1 - index) ? kNever : add({.kind = Instruction::kTest, .index = index});
 }
 
 int ProgramBuilder::both(int first_mask, int second_mask) {
@@ -89,10 +114,9 @@ int ProgramBuilder::both(int first_mask, int second_mask) {
   return second_mask == kNone ? first_mask : compute(prims::kBitwiseAnd, DType::kBool, {first_mask, second_mask});
 }
 
-Expr ProgramBuilder::bind(int value, int64_t size, int mask) {
-  if (size <= 1) return 0;
-  int bound =
-      add({.kind = Instruction::kBind, .dtype = DType::kI64, .operands = {value}, .mask = mask, .number = size});
+Expr ProgramBuilder::bind(int value, const Expr& size, int mask) {
+  if (size.range().high <= 1) return 0;
+  int bound = add({.kind = Instruction::kBind, .dtype = DType::kI64, .operands = {value}, .index = size, .mask = mask});
   return axis(value_name(bound), size);
 }
 
@@ -103,9 +127,9 @@ int ProgramBuilder::check(int value, const Fault& fault, int mask) {
   return add({.kind = Instruction::kCheck,
               .dtype = DType::kI64,
               .operands = {value},
+              .index = fault.size,
               .mask = mask,
-              .buffer = static_cast<int>(position),
-              .number = fault.size});
+              .buffer = static_cast<int>(position)});
 }
 
 }  // namespace fulmen::fusion

@@ -25,7 +25,7 @@ class ProgramBuilder {
   int both(int first_mask, int second_mask);
 
   // An int64 value as an index into a dimension of this size.
-  Expr bind(int value, int64_t size, int mask);
+  Expr bind(int value, const Expr& size, int mask);
 
   int check(int value, const Fault& fault, int mask);
 
@@ -34,6 +34,9 @@ class ProgramBuilder {
   std::vector<size_t> hashes_;
   std::vector<int> binds_;
 };
+
+// What a program comes to in a call where its rows have no elements.
+Program with_empty_rows(Program program);
 
 // The value that a reduction leaves unchanged.
 Arg identity_of(const OpInfo& reduction, DType dtype);

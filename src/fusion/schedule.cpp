@@ -9,9 +9,6 @@
 namespace fulmen::fusion {
 namespace {
 
-// Leaves room for the threads that overshoot an axis.
-constexpr int64_t kMaxNarrowIndex = (int64_t{1} << 31) - (1 << 20);
-
 void classify(Placement& placement, const Expr& lane, bool has_varying_input) {
   for (const auto& [factor, atom] : placement.index.multiples()) {
     if (atom->name == kLane) placement.stride = factor;
@@ -105,16 +102,26 @@ class StagePlanner {
 Schedule vectorize(const Program& program, Vectorization vectorization) {
   Schedule schedule{vectorization, program.kept, program.reduced};
   const char* name = schedule.along_rows ? kReducedAxis : kKeptAxis;
-  int64_t& extent = schedule.along_rows ? schedule.reduced : schedule.kept;
-  Expr whole = axis(name, extent);
-  extent = divide_up(extent, schedule.lanes);
+  const char* run_name = schedule.along_rows ? kReducedRun : kKeptRun;
+  Expr& extent = schedule.along_rows ? schedule.reduced : schedule.kept;
+  bool has_runs = program.run != 0;
+  Expr run = has_runs ? program.run : extent;
+  Expr run_vectors = divide_up(run, schedule.lanes);
+  extent = has_runs ? floor_div(extent, run) * run_vectors : run_vectors;
+  Expr vector = axis(name, extent);
   Expr lane = axis(kLane, schedule.lanes);
-  Expr in_vectors = axis(name, extent) * schedule.lanes + lane;
+  Expr start = (has_runs ? floor_mod(vector, run_vectors) : vector) * schedule.lanes;
+  schedule.remaining = run - start;
+  Expr in_vectors = start + lane;
+  Expr run_number = has_runs ? floor_div(vector, run_vectors) : 0;
+  auto replace = [&](const Expr& variable) {
+    const std::string& found = as_atom(variable)->name;
+    return found == (has_runs ? run_name : name) ? in_vectors : found == name ? run_number : variable;
+  };
 
   std::vector<bool> in_loop = runs_in_loop(program);
-  int64_t largest = std::max(program.kept, program.reduced);
   for (const Instruction& instruction : program.instructions) {
-    Placement placement{.index = substitute(instruction.index, whole, in_vectors),
+    Placement placement{.index = substitute(instruction.index, replace),
                         .in_loop = in_loop[schedule.placements.size()]};
     if (instruction.kind == Instruction::kTest) {
       // Division keeps the sign, and drops the lane if the boundary falls between vectors.
@@ -130,10 +137,8 @@ Schedule vectorize(const Program& program, Vectorization vectorization) {
       ++placement.stage;
       placement.by_lane = !schedule.along_rows;
     }
-    largest = std::max(largest, magnitude(placement.index));
     schedule.placements.push_back(std::move(placement));
   }
-  schedule.needs_wide_indices = largest > kMaxNarrowIndex;
   return schedule;
 }
 

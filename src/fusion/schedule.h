@@ -39,9 +39,10 @@ struct Vectorization {
 
 // A program arranged into loops over vectors. How those are shared among threads is up to the back end.
 struct Schedule : Vectorization {
-  int64_t kept = 0;     // The extent of `i`,
-  int64_t reduced = 0;  // and of `j`. Where the lanes do not divide an axis, its last vector is short.
-  bool needs_wide_indices = false;
+  Expr kept = 0;       // The extent of `i`,
+  Expr reduced = 0;    // and of `j`. Where the lanes do not divide an axis or a run, its last vector is short.
+  Expr remaining = 0;  // Elements from the current vector's first to the end of its axis or run.
+  bool needs_wide_indices = false;  // For the back end to set.
   std::vector<Placement> placements;
   std::vector<Stage> stages;
 };
@@ -54,7 +55,5 @@ Schedule vectorize(const Program& program, Vectorization vectorization);
 void plan_stages(const Program& program, Schedule& schedule, int min_saved_work);
 
 inline constexpr int kSaveNothing = 1 << 30;
-
-inline int64_t divide_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }
 
 }  // namespace fulmen::fusion

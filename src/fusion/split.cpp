@@ -1,11 +1,16 @@
 #include "fusion/split.h"
 
 #include <algorithm>
+#include <bit>
+#include <numeric>
 
 #include "fusion/fuse.h"
 #include "fusion/graph.h"
+#include "fusion/guess.h"
+#include "fusion/pieces.h"
 #include "fusion/program_builder.h"
 #include "ops/tensor.h"
+#include "symbolic/polynomial.h"
 
 namespace fulmen::fusion {
 namespace {
@@ -28,15 +33,22 @@ constexpr Rule kCudaColumns{1 << 18, 2049, 1 << 17, 1 << 20, 16};
 constexpr Rule kCpuRows{1 << 17, 1 << 17, 16, 64, 1 << 14};
 constexpr Rule kCpuColumns{1 << 17, 256, 1 << 13, 1 << 16, 32};
 
-int64_t count_pieces(const Op& op) {
-  int64_t elements = op.args[0].tensor().numel().value();
-  int64_t results = op.result().numel().value();
+// A symbolic length is split this much sooner, since other calls may have longer ones.
+constexpr int64_t kHeadroom = 4;
+
+const Rule& rule_for(const Op& op) {
   bool by_rows = reduces_innermost(op);
-  const Rule& rule =
-      op.result().device().is_cuda() ? (by_rows ? kCudaRows : kCudaColumns) : (by_rows ? kCpuRows : kCpuColumns);
-  if (elements < rule.min_elements || results >= rule.enough_results) return 1;
-  int64_t length = elements / results;
-  return length < rule.min_length ? 1 : std::min(length / rule.min_piece, rule.wanted_results / results);
+  return op.result().device().is_cuda() ? (by_rows ? kCudaRows : kCudaColumns) : (by_rows ? kCpuRows : kCpuColumns);
+}
+
+int64_t count_pieces(const Op& op, int64_t headroom) {
+  const Rule& rule = rule_for(op);
+  Expr extent = ops::extent(op.args[0].tensor(), op.args[1].dims());
+  int64_t length = guess(extent);
+  int64_t longest = extent.is_constant() ? length : length * headroom;
+  int64_t results = guess(op.result().numel());
+  if (longest * results < rule.min_elements || results >= rule.enough_results || longest < rule.min_length) return 1;
+  return std::clamp<int64_t>(length / rule.min_piece, 2, rule.wanted_results / results);
 }
 
 // A divisor of `size` near `wanted`, or 0. One that leaves a multiple of 8 keeps the pieces aligned.
@@ -90,17 +102,39 @@ Value reduce_in_pieces(Builder& b, const OpInfo& reduction, Value x, Dims dims, 
   return b.emit_one(reduction, {b.emit_one(reduction, {x, dims}), second});
 }
 
+// The same for symbolic sizes, where the pieces have a fixed length and their number varies.
+Value reduce_in_fixed_pieces(Builder& b, const Op& op, const Value& x, const Dims& dims, int64_t pieces) {
+  Expr extent = ops::extent(x, dims);
+  int64_t wanted = std::max(guess(extent) / pieces, rule_for(op).min_piece);
+  auto length = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(wanted)));
+  // Pieces that end with the innermost dimension keep vectors whole.
+  int64_t unit = std::lcm(content(x.size(dims.back())), int64_t{8});
+  if (unit <= length) length = length / unit * unit;
+  Expr columns = product(Shape(x.sizes().begin() + dims.back() + 1, x.sizes().end()));
+  bool interleaves = columns != 1 && columns.is_constant() && columns.value() < kNarrowColumns;
+  Expr count = divide_up(extent, length);
+  Value arranged = b.emit_one(kPieces, {x, dims, interleaves ? Expr(length) : count, interleaves ? count : Expr(length),
+                                        identity_of(*op.info, x.dtype())});
+  int first = dims.back() + 1 - static_cast<int>(dims.size());
+  Value partial = b.emit_one(*op.info, {arranged, Dims{interleaves ? first : first + 1}});
+  return b.emit_one(*op.info, {partial, Dims{first}});
+}
+
 Value split_reduction(Builder& b, const Op& op, int64_t pieces) {
   const Value& x = op.args[0].tensor();
   Dims reduced = op.args[1].dims();
-  Dims order = memory_order(x.type());
+  Dims order = guess_order(x.type());
   Dims dims;
   Dims kept;
   for (int position = 0; position < x.rank(); ++position) {
     bool is_reduced = std::ranges::count(reduced, order[position]) != 0;
     is_reduced ? dims.push_back(position) : kept.push_back(order[position]);
   }
-  Value result = reduce_in_pieces(b, *op.info, ops::permute(b, x, order), dims, pieces);
+  Value ordered = ops::permute(b, x, order);
+  bool is_static =
+      std::ranges::all_of(x.sizes(), &Expr::is_constant) && std::ranges::all_of(x.strides(), &Expr::is_constant);
+  Value result = is_static ? reduce_in_pieces(b, *op.info, ordered, dims, pieces)
+                           : reduce_in_fixed_pieces(b, op, ordered, dims, pieces);
   Dims restore = all_dims(result.rank());
   std::ranges::sort(restore, {}, [&](int dim) { return kept[dim]; });
   return ops::permute(b, result, restore);
@@ -119,8 +153,8 @@ Value split_cat(Builder& b, Values parts, const Arg& dim) {
   return b.emit_one(prims::kCat, {parts, dim});
 }
 
-void append_split(Builder& b, const OpRef& op) {
-  int64_t pieces = op->is(Family::kReduction) ? count_pieces(*op) : 1;
+void append_split(Builder& b, const OpRef& op, int64_t headroom) {
+  int64_t pieces = op->is(Family::kReduction) ? count_pieces(*op, headroom) : 1;
   bool is_long_cat = op->is(prims::kCat) && op->args[0].tensors().size() > kMaxCatParts;
   if (pieces == 1 && !is_long_cat) return b.append(op);
   b.line = op->line;
@@ -137,7 +171,7 @@ void append_split(Builder& b, const OpRef& op) {
   }
   last.results = op->results;
   for (const OpRef& part : parts) b.append(part);
-  append_split(b, std::make_shared<const Op>(std::move(last)));
+  append_split(b, std::make_shared<const Op>(std::move(last)), 1);
 }
 
 }  // namespace
@@ -147,7 +181,7 @@ Trace split_large_ops(const Trace& trace, const std::function<bool(Device)>& ena
   Builder b(result);
   for (const OpRef& op : trace.ops) {
     bool may_split = (op->is(Family::kReduction) || op->is(prims::kCat)) && is_fusible(*op);
-    may_split&& enabled(op->result().device()) ? append_split(b, op) : b.append(op);
+    may_split&& enabled(op->result().device()) ? append_split(b, op, kHeadroom) : b.append(op);
   }
   return result;
 }

@@ -2,7 +2,8 @@
 
 #include <optional>
 
-#include "symbolic/atom.h"
+#include "fusion/guess.h"
+#include "symbolic/polynomial.h"
 
 namespace fulmen::fusion {
 namespace {
@@ -20,14 +21,16 @@ constexpr Tile kCpuTile{32, 64};
 constexpr Tile kCudaTile{16, 128};
 
 // If `index` leaps as `i` advances, but moves by one element every so many steps: that number of steps.
-std::optional<int64_t> transposed_period(const Expr& index, const Expr& kept) {
+std::optional<Expr> transposed_period(const Expr& index, const Expr& kept) {
   bool leaps = false;
-  std::optional<int64_t> period;
-  for (const auto& [factor, atom] : index.multiples()) {
-    if (atom->kind == Atom::kRemainder && atom->left == kept) leaps = factor >= kFarStride;
-    const Atom* quotient = atom->kind == Atom::kRemainder ? as_atom(atom->left) : atom.get();
+  std::optional<Expr> period;
+  for (const auto& [factor, atoms] : collect_indices(index)) {
+    const Atom* atom = as_atom(atoms);
+    if (atom == nullptr) continue;
+    if (atom->kind == Atom::kRemainder && atom->left == kept) leaps = guess(factor) >= kFarStride;
+    const Atom* quotient = atom->kind == Atom::kRemainder ? as_atom(atom->left) : atom;
     if (factor == 1 && quotient != nullptr && quotient->kind == Atom::kQuotient && quotient->left == kept) {
-      period = quotient->right.value();
+      period = quotient->right;
     }
   }
   return leaps ? period : std::nullopt;
@@ -45,19 +48,20 @@ int64_t side_near(int64_t extent, int64_t wanted) {
 }  // namespace
 
 void tile_transposed_loads(Program& program) {
-  if (program.reduced != 1 || program.kept < kMinElements) return;
+  if (program.reduced != 1 || guess(program.kept) < kMinElements) return;
   Expr kept = axis(kKeptAxis, program.kept);
   for (const Instruction& load : program.instructions) {
     if (load.kind != Instruction::kLoad) continue;
-    int64_t columns = transposed_period(load.index, kept).value_or(0);
-    if (columns == 0 || program.kept % columns != 0) continue;
+    Expr columns = transposed_period(load.index, kept).value_or(0);
+    std::optional<Expr> rows = polynomial_quotient(program.kept, columns);
+    if (!rows) continue;
     const Tile& wanted = program.device.is_cuda() ? kCudaTile : kCpuTile;
-    int64_t width = side_near(columns, wanted.width);
-    int64_t height = side_near(program.kept / columns, wanted.height);
+    int64_t width = side_near(content(columns), wanted.width);
+    int64_t height = side_near(content(*rows), wanted.height);
     if (width < 4 || height < 4) continue;
     Expr tile = floor_div(kept, width * height);
-    Expr row = floor_div(tile, columns / width) * height + floor_mod(floor_div(kept, width), height);
-    Expr column = floor_mod(tile, columns / width) * width + floor_mod(kept, width);
+    Expr row = floor_div(tile, floor_div(columns, width)) * height + floor_mod(floor_div(kept, width), height);
+    Expr column = floor_mod(tile, floor_div(columns, width)) * width + floor_mod(kept, width);
     for (Instruction& instruction : program.instructions) {
       instruction.index = substitute(instruction.index, kept, row * columns + column);
     }

@@ -28,9 +28,11 @@ class Kernel {
   virtual ~Kernel() = default;
 
   // `buffers` points at the first element of each of the fusion's arguments, then of each of its results.
-  // Results are aligned to 16 bytes. May be called from any thread.
+  // Results are aligned to 16 bytes. May be called from any thread. Sizes of a kind that it has not met before may
+  // make it compile another variant. Nothing is read from the address of a tensor without elements.
   virtual void launch(void* const* buffers, const LaunchContext& context) const = 0;
 
+  // Of the variant for the sizes that were traced.
   virtual const std::string& source() const = 0;
 };
 

@@ -59,7 +59,8 @@ std::strong_ordering compare(const Atom& a, const Atom& b) {
   if (a.hash != b.hash) return a.hash <=> b.hash;
   if (a.kind != b.kind) return a.kind <=> b.kind;
   if (a.kind == Atom::kVariable) {
-    return std::tie(a.name, a.range.low, a.range.high) <=> std::tie(b.name, b.range.low, b.range.high);
+    auto order = std::tie(a.name, a.range.low, a.range.high) <=> std::tie(b.name, b.range.low, b.range.high);
+    return std::is_neq(order) ? order : compare(a.limit, b.limit);
   }
   std::strong_ordering left = compare(a.left, b.left);
   return std::is_neq(left) ? left : compare(a.right, b.right);
@@ -75,13 +76,20 @@ Expr scale(const Expr& expr, int64_t factor) {
   return Expr::sum(wrapping_multiply(expr.constant_part(), factor), std::move(multiples));
 }
 
-Expr multiply(const AtomRef& a, const AtomRef& b) {
+AtomRef new_atom(Atom::Kind kind, const Expr& left, const Expr& right, Range range) {
+  Atom atom{kind, {}, left, right, range, mix(mix(kind, left.hash()), right.hash())};
+  atom.is_fixed = is_fixed(left) && is_fixed(right);
+  atom.has_symbols = has_symbols(left) || has_symbols(right);
+  return std::make_shared<const Atom>(std::move(atom));
+}
+
+AtomRef multiply(const AtomRef& a, const AtomRef& b) {
   std::vector<AtomRef> all = factors(a);
   std::ranges::copy(factors(b), std::back_inserter(all));
   std::ranges::sort(all, [](const AtomRef& x, const AtomRef& y) { return std::is_gt(compare(*x, *y)); });
-  Expr product = to_expr(all[0]);
+  AtomRef product = all[0];
   for (size_t i = 1; i < all.size(); ++i) {
-    product = make_atom(Atom::kProduct, to_expr(all[i]), product, multiply(all[i]->range, product.range()));
+    product = new_atom(Atom::kProduct, to_expr(all[i]), to_expr(product), multiply(all[i]->range, product->range));
   }
   return product;
 }
@@ -101,9 +109,7 @@ std::string atom_text(const Atom& atom) {
 }  // namespace
 
 Expr make_atom(Atom::Kind kind, const Expr& left, const Expr& right, Range range) {
-  if (range.low == range.high) return range.low;
-  size_t hash = mix(mix(kind, left.hash()), right.hash());
-  return to_expr(std::make_shared<const Atom>(Atom{kind, {}, left, right, range, hash}));
+  return range.low == range.high ? Expr(range.low) : to_expr(new_atom(kind, left, right, range));
 }
 
 Expr to_expr(const AtomRef& atom) { return Expr::sum(0, {{1, atom}}); }
@@ -115,6 +121,14 @@ const Atom* as_atom(const Expr& expr) {
 }
 
 bool same_atom(const Atom& a, const Atom& b) { return std::is_eq(compare(a, b)); }
+
+bool is_fixed(const Expr& expr) {
+  return std::ranges::all_of(expr.multiples(), [](const Multiple& multiple) { return multiple.atom->is_fixed; });
+}
+
+bool has_symbols(const Expr& expr) {
+  return std::ranges::any_of(expr.multiples(), [](const Multiple& multiple) { return multiple.atom->has_symbols; });
+}
 
 std::vector<AtomRef> factors(const AtomRef& atom) {
   if (atom->kind != Atom::kProduct) return {atom};
@@ -149,6 +163,7 @@ Expr Expr::symbol(int index, Range range, int64_t example) {
   Atom atom = *as_atom(plain);
   atom.symbol = index;
   atom.example = example;
+  atom.is_fixed = atom.has_symbols = true;
   return to_expr(std::make_shared<const Atom>(std::move(atom)));
 }
 
@@ -210,14 +225,15 @@ Expr operator-(const Expr& a, const Expr& b) { return a + b * -1; }
 Expr operator*(const Expr& a, const Expr& b) {
   if (a.is_constant()) return b.is_constant() ? wrapping_multiply(a.constant_, b.constant_) : scale(b, a.constant_);
   if (b.is_constant()) return scale(a, b.constant_);
-  Expr product = scale(b, a.constant_);
+  std::vector<Multiple> multiples;
+  for (const Multiple& y : b.multiples()) multiples.push_back({wrapping_multiply(y.factor, a.constant_), y.atom});
   for (const Multiple& x : a.multiples()) {
-    product = product + scale(to_expr(x.atom), wrapping_multiply(x.factor, b.constant_));
+    multiples.push_back({wrapping_multiply(x.factor, b.constant_), x.atom});
     for (const Multiple& y : b.multiples()) {
-      product = product + scale(multiply(x.atom, y.atom), wrapping_multiply(x.factor, y.factor));
+      multiples.push_back({wrapping_multiply(x.factor, y.factor), multiply(x.atom, y.atom)});
     }
   }
-  return product;
+  return join_digits(Expr::sum(wrapping_multiply(a.constant_, b.constant_), std::move(multiples)));
 }
 
 bool operator==(const Expr& a, const Expr& b) {

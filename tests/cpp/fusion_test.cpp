@@ -145,17 +145,17 @@ TEST(CudaSource, RotaryEmbeddingMovesWholeVectors) {
   Sketch s(kGpu);
   layers::rotary(s, kHalf, 4, 2048, 32, 64);
   Trace fused = s.fused();
-  codegen::CudaSource source = codegen::emit_cuda(*programs_of(fused)[0], true);
+  codegen::CudaSource source = codegen::emit_cuda(*programs_of(fused)[0], {}, true);
   EXPECT_EQ(source.alignments, std::vector<int>(4, 16));
   EXPECT_EQ(source.kernel.find("b0["), std::string::npos) << source.kernel;
-  EXPECT_EQ(codegen::emit_cuda(*programs_of(fused)[0], false).alignments, (std::vector{2, 2, 2, 16}));
+  EXPECT_EQ(codegen::emit_cuda(*programs_of(fused)[0], {}, false).alignments, (std::vector{2, 2, 2, 16}));
 }
 
 TEST(CudaSource, CrossEntropyReadsALongRowOnce) {
   Sketch s(kGpu);
   layers::cross_entropy(s, kHalf, 8192, 128256);
   Trace fused = s.fused();
-  std::string kernel = codegen::emit_cuda(*programs_of(fused)[0], true).kernel;
+  std::string kernel = codegen::emit_cuda(*programs_of(fused)[0], {}, true).kernel;
   EXPECT_EQ(kernel.find("(b0 + "), kernel.rfind("(b0 + ")) << kernel;
 }
 
@@ -174,7 +174,7 @@ TEST(CudaSource, IndicesAreWideOnlyWhereTheyMustBe) {
     Sketch s(kGpu);
     layers::softmax(s, kHalf, {rows, 1 << 16}, 1);
     Trace fused = s.fused();
-    std::string kernel = codegen::emit_cuda(*programs_of(fused)[0], true).kernel;
+    std::string kernel = codegen::emit_cuda(*programs_of(fused)[0], {}, true).kernel;
     EXPECT_EQ(kernel.find("const i64 i") != std::string::npos, rows == 1 << 16);
   }
 }

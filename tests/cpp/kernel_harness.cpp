@@ -14,6 +14,7 @@
 #include "runtime/kernel.h"
 #include "runtime/kernels/cuda_driver.h"
 #include "runtime/kernels/files.h"
+#include "symbolic/assumptions.h"
 
 namespace fulmen::testing {
 namespace {
@@ -70,8 +71,8 @@ Number decode(uint64_t bits, DType dtype) {
 // A tensor's memory. On the CPU it lies against an unmapped page, which is before or after it.
 class Memory {
  public:
-  Memory(const Value& value, int misalignment)
-      : type_(value.type()), offsets_(offsets_of(type_.sizes, type_.strides)), item_(item_size(type_.dtype)) {
+  Memory(TensorType type, int misalignment)
+      : type_(std::move(type)), offsets_(offsets_of(type_.sizes, type_.strides)), item_(item_size(type_.dtype)) {
     bytes_ = offsets_.empty() ? 0 : (*std::ranges::max_element(offsets_) + 1) * item_;
     if (bytes_ == 0) return;
     if (type_.device.is_cuda()) {
@@ -135,22 +136,49 @@ class Memory {
   char* data_ = nullptr;
 };
 
-void launch(const Kernel& kernel, const Op& op, ValueMap<Elements>& known, int misalignment) {
+TensorType type_at(const Value& value, const Numbers& numbers) {
+  TensorType type = value.type();
+  for (Shape* shape : {&type.sizes, &type.strides}) {
+    for (Expr& entry : *shape) entry = evaluate(entry, numbers);
+  }
+  return type;
+}
+
+void launch(const Kernel& kernel, const Op& op, const Numbers& numbers, ValueMap<Elements>& known, int misalignment) {
   std::vector<std::unique_ptr<Memory>> tensors;
   for (const Value& argument : op.args.tensors()) {
-    tensors.emplace_back(std::make_unique<Memory>(argument, misalignment))->write(known.at(argument));
+    tensors.emplace_back(std::make_unique<Memory>(type_at(argument, numbers), misalignment))->write(known.at(argument));
   }
   size_t first_result = tensors.size();
-  for (const Value& result : op.results) tensors.push_back(std::make_unique<Memory>(result, 0));
+  for (const Value& result : op.results) tensors.push_back(std::make_unique<Memory>(type_at(result, numbers), 0));
   std::vector<void*> buffers;
   buffers.reserve(tensors.size());
   for (const auto& tensor : tensors) buffers.push_back(tensor->data());
-  kernel.launch(buffers.data(), {.threads = 2});
+  kernel.launch(buffers.data(), {.threads = 2, .numbers = numbers});
   for (const Value& result : op.results) known[result] = tensors[first_result++]->read();
 }
 
-void run_plainly(const Op& op, ValueMap<Elements>& known) {
-  known[op.result()] = op.is(kOpaque) ? known.at(op.args[0].tensor()) : evaluate(op, known);
+// `arg` without symbols. Its tensors are new values, whose elements go into `operands`.
+Arg arg_at(const Arg& arg, const Numbers& numbers, const ValueMap<Elements>& known, ValueMap<Elements>& operands) {
+  if (arg.is<Expr>()) return evaluate(arg.as<Expr>(), numbers);
+  if (arg.is<SymbolicFloat>()) return std::bit_cast<double>(evaluate(arg.as<SymbolicFloat>().bits, numbers));
+  if (arg.is_tensor()) {
+    Value value(arg.tensor().name(), type_at(arg.tensor(), numbers));
+    operands[value] = known.at(arg.tensor());
+    return value;
+  }
+  if (!arg.is<Arg::List>()) return arg;
+  Arg::List items = arg.as<Arg::List>();
+  for (Arg& item : items) item = arg_at(item, numbers, known, operands);
+  return items;
+}
+
+void run_plainly(const Op& op, const Numbers& numbers, ValueMap<Elements>& known) {
+  Op plain = op;
+  ValueMap<Elements> operands;
+  for (Arg& arg : plain.args.positional) arg = arg_at(arg, numbers, known, operands);
+  plain.results = {Value(op.result().name(), type_at(op.result(), numbers))};
+  known[op.result()] = op.is(kOpaque) ? known.at(op.args[0].tensor()) : evaluate(plain, operands);
 }
 
 std::vector<const Op*> fusions_of(const Trace& trace) {
@@ -174,6 +202,11 @@ const OpInfo kOpaque = {.module = "test", .name = "opaque", .shape = [](const Ar
                           return std::vector{contiguous_type(x.dtype(), x.device(), x.sizes())};
                         }};
 
+Expr Sketch::symbol(int64_t example, Range range) {
+  numbers.push_back(example);
+  return Expr::symbol(static_cast<int>(numbers.size()) - 1, range, example);
+}
+
 ops::Term Sketch::input(DType dtype, const Shape& sizes, Elements elements) {
   return input(contiguous_type(dtype, device, sizes), std::move(elements));
 }
@@ -185,26 +218,33 @@ ops::Term Sketch::input(const TensorType& type, Elements elements) {
   return term(value);
 }
 
-void Sketch::draw_inputs() {
+ValueMap<Elements> Sketch::draw_inputs() const {
+  ValueMap<Elements> drawn = inputs_;
   std::mt19937 random(1);
   for (const Value& input : trace.inputs) {
-    Elements& elements = inputs_[input];
+    Elements& elements = drawn[input];
     if (!elements.empty()) continue;
     // Drawn by address, so that elements which share one are equal.
     Elements memory;
     double spread = input.dtype() == DType::kBool ? 1.5 : is_floating(input.dtype()) ? 2 : 100;
     std::uniform_real_distribution<double> distribution(-spread, spread);
-    for (size_t offset : offsets_of(input.sizes(), input.strides())) {
+    TensorType type = type_at(input, numbers);
+    for (size_t offset : offsets_of(type.sizes, type.strides)) {
       while (memory.size() <= offset) memory.push_back(distribution(random));
       elements.push_back(
           rounded(is_floating(input.dtype()) ? memory[offset] : std::trunc(memory[offset]), input.dtype()));
     }
   }
+  return drawn;
 }
 
 Trace Sketch::fused() const {
-  verify(trace);
   Trace result = fusion::fuse(trace, [](Device) { return true; });
+  // Shape rules may ask which of two strides is larger.
+  Assumptions scratch;
+  scratch.set_numbers(numbers);
+  Assumptions::Scope scope(&scratch);
+  verify(trace);
   verify(result);
   return result;
 }
@@ -212,22 +252,20 @@ Trace Sketch::fused() const {
 int Sketch::count_kernels() const { return static_cast<int>(fusions_of(fused()).size()); }
 
 std::vector<Elements> Sketch::run(int misalignment) {
-  draw_inputs();
   Trace plan = fused();
   std::vector<std::shared_ptr<const Kernel>> kernels = load_kernels(fusions_of(plan));
   auto kernel = kernels.begin();
-  ValueMap<Elements> known = inputs_;
+  ValueMap<Elements> known = draw_inputs();
   for (const OpRef& op : plan.ops) {
     FULMEN_CHECK(op->is(Family::kView) || !fusion::is_fusible(*op), print(*op), " is in no kernel");
-    op->is(Family::kFusion) ? launch(**kernel++, *op, known, misalignment) : run_plainly(*op, known);
+    op->is(Family::kFusion) ? launch(**kernel++, *op, numbers, known, misalignment) : run_plainly(*op, numbers, known);
   }
   return outputs_of(plan, known);
 }
 
 std::vector<Elements> Sketch::run_reference() {
-  draw_inputs();
-  ValueMap<Elements> known = inputs_;
-  for (const OpRef& op : trace.ops) run_plainly(*op, known);
+  ValueMap<Elements> known = draw_inputs();
+  for (const OpRef& op : trace.ops) run_plainly(*op, numbers, known);
   return outputs_of(trace, known);
 }
 
@@ -242,9 +280,9 @@ std::vector<Elements> Sketch::run_reference() {
       Number a = found[output].at(flat);
       Number e = expected[output][flat];
       if (a == e || std::abs(a - e) <= tolerance * largest || (std::isnan(a) && std::isnan(e))) continue;
-      return ::testing::AssertionFailure()
-             << trace.outputs[output].name() << "[" << flat << "] is " << a << ", not " << e << "\n"
-             << print(fused());
+      return ::testing::AssertionFailure() << trace.outputs[output].name() << "[" << flat << "] is " << a << ", not "
+                                           << e << " with numbers " << join(numbers) << "\n"
+                                           << print(fused());
     }
   }
   return ::testing::AssertionSuccess();

@@ -17,6 +17,9 @@ class Sketch {
  public:
   explicit Sketch(Device device = {}) : device(device) {}
 
+  // A symbol, whose example is its value in a run until `numbers` is changed.
+  Expr symbol(int64_t example, Range range = {2, kUnbounded});
+
   // With no elements given, random ones are drawn if it runs.
   ops::Term input(DType dtype, const Shape& sizes, Elements elements = {});
   ops::Term input(const TensorType& type, Elements elements = {});
@@ -37,9 +40,10 @@ class Sketch {
   Device device;
   Trace trace;
   Builder b{trace};
+  Numbers numbers;
 
  private:
-  void draw_inputs();
+  ValueMap<Elements> draw_inputs() const;
 
   ValueMap<Elements> inputs_;
 };

@@ -1,10 +1,13 @@
 // Random programs of primitives, compared exactly with the reference. FULMEN_TEST_SEEDS=first:count runs others.
 #include <algorithm>
+#include <bit>
 
 #include "kernel_harness.h"
 #include "runtime/kernel.h"
 #include "runtime/kernels/files.h"
 #include "runtime/kernels/nvrtc.h"
+#include "symbolic/assumptions.h"
+#include "symbolic/polynomial.h"
 
 namespace fulmen::testing {
 namespace {
@@ -14,16 +17,30 @@ using ops::Term;
 // Uses only operations whose results are exactly defined, and reduces only small whole numbers.
 class Generator {
  public:
-  Generator(Sketch& sketch, unsigned seed) : sketch_(sketch), b_(sketch.b), random_(seed) {
-    max_elements_ = seed % 8 == 7 ? 1 << 18 : 1 << 12;
+  Generator(Sketch& sketch, unsigned seed, bool is_symbolic = false) : sketch_(sketch), b_(sketch.b), random_(seed) {
+    bool is_large = seed % (is_symbolic ? 4 : 8) == (is_symbolic ? 3 : 7);
+    max_elements_ = is_large ? 1 << 18 : 1 << 12;
+    if (is_symbolic) {
+      symbols_ = {sketch.symbol(is_large ? 601 : 19), sketch.symbol(is_large ? 112 : 24),
+                  sketch.symbol(is_large ? 523 : 13, {0, kUnbounded})};
+      factor_ = SymbolicFloat{sketch.symbol(std::bit_cast<int64_t>(0.3), {-kUnbounded, kUnbounded})};
+    }
+    // What this learns about the order of strides only lays out results, which is right in any order.
+    Assumptions assumptions;
+    assumptions.set_numbers(sketch.numbers);
+    Assumptions::Scope scope(&assumptions);
     values_.push_back(input(shape(), dtype()));
     for (int64_t steps = 3 + below(14); steps > 0; --steps) {
       Value next = step(sketch.term(recent()));
-      if (next.numel() <= 4 * max_elements_) values_.push_back(next);
+      if (next.numel().estimate() <= 4 * max_elements_) values_.push_back(next);
     }
     sketch.output(values_.back());
     for (int64_t more = below(4); more > 0; --more) sketch.output(values_[below(std::ssize(values_))]);
+    has_tied_symbols = assumptions.eliminated_count() > 0;
   }
+
+  // If so, the program is not valid for other numbers.
+  bool has_tied_symbols = false;
 
  private:
   int64_t below(int64_t count) { return static_cast<int64_t>(random_() % count); }
@@ -37,7 +54,24 @@ class Generator {
   DType dtype() { return below(2) == 0 ? pick({DType::kF32, DType::kBF16}) : static_cast<DType>(below(10)); }
   Value recent() { return values_[values_.size() - 1 - below(below(3) == 0 ? std::ssize(values_) : 1)]; }
 
+  Expr symbolic_size() {
+    const Expr& s = symbols_[below(3)];
+    return pick<Expr>(
+        {s, s, s, s, s, s + 1, s * 4, floor_div(s, 2), symbols_[0] - 1, symbols_[1] - 2, s + symbols_[0]});
+  }
+
+  Shape symbolic_shape() {
+    Shape sizes = {symbolic_size()};
+    for (int rank = pick({1, 2, 2, 2, 3, 3, 3, 4}); rank > 1; --rank) {
+      Expr size = below(2) == 0 ? symbolic_size() : pick({1, 3, 8, 8, 16, 17, 64, 96, 256});
+      sizes.push_back((product(sizes) * size).estimate() <= 2 * max_elements_ ? size : pick({1, 2, 4}));
+    }
+    if (below(2) == 0) std::ranges::shuffle(sizes, random_);
+    return sizes;
+  }
+
   Shape shape() {
+    if (!symbols_.empty()) return symbolic_shape();
     bool is_large = max_elements_ > 1 << 12;
     Shape sizes;
     for (int rank = pick({0, 1, 2, 2, 2, 2, 3, 3, 3, 3, 4, 4}) - (is_large ? 1 : 0); rank > 0; --rank) {
@@ -91,6 +125,8 @@ class Generator {
       return below(3) == 0 ? ~x : x(*pick({&prims::kBitwiseXor, &prims::kAdd, &prims::kMul}), partner(x));
     if (below(4) == 0) return x(*pick({&prims::kNeg, &prims::kAbs, &prims::kSign, &prims::kFloor, &prims::kRound}));
     if (below(4) == 0) return x(*pick({&prims::kDiv, &prims::kFmod, &prims::kMul, &prims::kSub}), pick({3, 7}));
+    if (!symbols_.empty() && below(4) == 0)
+      return is_floating(type) && below(2) == 0 ? x * factor_ : x + symbolic_size();
     if (is_floating(type) && below(4) == 0) return x(prims::kAbs)(prims::kSqrt);
     return x(*pick({&prims::kAdd, &prims::kSub, &prims::kMul, &prims::kMaximum, &prims::kMinimum}), partner(x));
   }
@@ -99,7 +135,7 @@ class Generator {
     Dims dims = below(2) == 0 ? Dims{x.value.rank() - 1} : shuffled_dims(x.value.rank());
     dims.resize(1 + below(std::ssize(dims)));
     std::ranges::sort(dims);
-    const OpInfo* op = x.value.numel() == 0
+    const OpInfo* op = x.value.numel() == 0 || (x.value.numel().range().low <= 0 && !is_floating(x.value.dtype()))
                            ? &prims::kSum
                            : pick({&prims::kSum, &prims::kSum, &prims::kAmax, &prims::kAmin, &prims::kProd});
     Value operand = x;
@@ -119,7 +155,27 @@ class Generator {
     return small - small.sum({x.value.rank() - 1});
   }
 
+  Value regrouped(const Value& x) {
+    Shape factors;
+    for (const Expr& size : x.sizes()) {
+      int64_t unit = content(size) % 4 == 0 && below(2) == 0 ? 4 : 1;
+      factors.push_back(floor_div(size, unit));
+      if (unit > 1) factors.emplace_back(unit);
+    }
+    if (below(3) == 0) std::ranges::shuffle(factors, random_);
+    Shape sizes = {1};
+    for (const Expr& factor : factors) {
+      if (sizes.size() < 4 && sizes.back() != 1 && below(2) == 0) sizes.emplace_back(1);
+      sizes.back() = sizes.back() * factor;
+    }
+    return ops::reshape(b_, x, sizes);
+  }
+
+  // A place in [0, size].
+  Expr somewhere(const Expr& size) { return size.is_constant() ? below(size.value() + 1) : floor_div(size, 3); }
+
   Value reshaped(const Value& x) {
+    if (!x.numel().is_constant()) return regrouped(x);
     int64_t rest = x.numel().value();
     Shape sizes;
     for (int64_t factor : {pick({1, 2, 3, 4, 17}), pick({2, 8, 16, 131})}) {
@@ -134,27 +190,27 @@ class Generator {
 
   struct Cut {
     int dim;
-    int64_t start, length, step;
+    Expr start, length, step;
   };
 
   Cut cut(const Value& x) {
     int dim = any_dim(x);
-    int64_t size = x.size(dim).value();
-    int64_t start = pick({int64_t{0}, size / 2, below(size + 1)});
-    int64_t step = pick({1, 1, 1, 2, 3});
-    int64_t most = (size - start + step - 1) / step;
-    return {dim, start, pick({most, most, (most + 1) / 2, below(most + 1)}), step};
+    const Expr& size = x.size(dim);
+    Expr start = pick<Expr>({0, floor_div(size, 2), somewhere(size)});
+    Expr step = !symbols_.empty() && below(8) == 0 ? symbols_[1] : pick({1, 1, 1, 2, 3});
+    Expr most = floor_div(size - start + step - 1, step);
+    return {dim, start, pick({most, most, floor_div(most + 1, 2), somewhere(most)}), step};
   }
 
   Value joined(const Term& x) {
     int dim = any_dim(x);
-    int64_t size = x.value.size(dim).value();
-    if (size < 2) return x;
+    const Expr& size = x.value.size(dim);
+    if (size.range().high < 2) return x;
     Values parts;
     for (int count = pick({2, 2, 2, 3, 3, 5, 19}); count > 0; --count) {
       Value source = below(2) == 0 ? x.value : ops::broadcast(b_, partner(x), x.value.sizes());
-      int64_t start = pick({int64_t{0}, size / 2, below(size)});
-      parts.push_back(ops::slice(b_, source, dim, start, std::min(size - start, size / pick({1, 2}))));
+      Expr start = pick<Expr>({0, floor_div(size, 2), somewhere(floor_div(size, 2))});
+      parts.push_back(ops::slice(b_, source, dim, start, pick({size - start, floor_div(size, 2)})));
     }
     return b_.emit_one(prims::kCat, {parts, dim});
   }
@@ -163,11 +219,11 @@ class Generator {
     int dim = any_dim(x);
     Shape sizes = x.value.sizes();
     Expr size = std::exchange(sizes[dim], pick({1, 1, 4, 7}));
-    if (size == 0) return x;
+    if (size.range().low <= 0) return x;
     Shape index_sizes = sizes;
     for (Expr& extent : index_sizes) extent = below(2) == 0 ? Expr(1) : extent;
     Term index = input(index_sizes, DType::kI64)(prims::kAbs);
-    if (size < 101) index.value = size == 1 ? index * 0 : index(prims::kFmod, size);
+    if (size.range().low < 101) index.value = size == 1 ? index * 0 : index(prims::kFmod, size);
     Value checked = b_.emit_one(prims::kCheckIndex, {index, size, "IndexError"});
     return b_.emit_one(prims::kGather, {x, dim, ops::broadcast(b_, checked, sizes)});
   }
@@ -223,6 +279,8 @@ class Generator {
   std::mt19937 random_;
   int64_t max_elements_;
   Values values_;
+  Shape symbols_;
+  Arg factor_;
 };
 
 std::pair<unsigned, unsigned> seeds(unsigned usual_count) {
@@ -243,12 +301,29 @@ TEST_P(RandomPrograms, MatchTheReference) {
   }
 }
 
+TEST_P(RandomPrograms, WithSymbolsMatchTheReferenceAtEverySize) {
+  int tested = 0;
+  for (auto [seed, end] = seeds(24); seed < end; ++seed) {
+    SCOPED_TRACE(cat("seed ", seed));
+    Sketch sketch(device());
+    if (Generator(sketch, seed, true).has_tied_symbols) continue;
+    ++tested;
+    auto bits = [](double number) { return std::bit_cast<int64_t>(number); };
+    for (const Numbers& numbers : {Numbers(sketch.numbers), Numbers{2, 2, 0, bits(-2)}, Numbers{2, 3, 1, bits(1e30)},
+                                   Numbers{16, 8, 24, bits(-0.0)}, Numbers{37, 5, 3, bits(1.1)}}) {
+      sketch.numbers = numbers;
+      EXPECT_TRUE(sketch.matches_reference(0, seed % 5 == 4 ? 1 : 0));
+    }
+  }
+  EXPECT_GT(tested, 0);
+}
+
 FULMEN_ON_EACH_DEVICE(RandomPrograms);
 
 TEST(RandomTraces, FuseIntoValidTraces) {
   for (auto [seed, end] = seeds(300); seed < end; ++seed) {
     Sketch sketch({seed % 2 == 0 ? Device::kCpu : Device::kCuda, 0});
-    Generator generator(sketch, seed);
+    if (Generator(sketch, seed, seed % 3 == 0).has_tied_symbols) continue;
     EXPECT_NO_THROW(sketch.fused()) << "seed " << seed;
   }
 }
@@ -257,7 +332,7 @@ TEST(RandomTraces, CompileWithNvrtc) {
   if (!kernels::has_nvrtc()) GTEST_SKIP() << "no NVRTC";
   for (auto [seed, end] = seeds(16); seed < end; ++seed) {
     Sketch sketch;
-    Generator generator(sketch, seed);
+    if (Generator(sketch, seed, seed % 3 == 0).has_tied_symbols) continue;
     EXPECT_NO_THROW(compile_for_cuda(sketch.trace, seed % 4 == 3 ? "sm_75" : "sm_90")) << "seed " << seed;
   }
 }

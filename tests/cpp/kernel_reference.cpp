@@ -116,7 +116,8 @@ Elements reduction(const Op& op, const Elements& source) {
   Shape strides = contiguous_strides(op.result().sizes());
   for (int dim : op.args[1].dims()) strides.insert(strides.begin() + dim, 0);
   std::vector<int64_t> targets = offsets_of(x.sizes(), strides);
-  Elements result(op.result().numel().value(), op.is(prims::kProd) ? 1 : 0);
+  Number of_nothing = op.is(prims::kAmax) ? -INFINITY : op.is(prims::kAmin) ? INFINITY : op.is(prims::kProd) ? 1 : 0;
+  Elements result(op.result().numel().value(), of_nothing);
   std::vector<bool> has_begun(result.size());
   DType wide = is_floating(x.dtype()) ? DType::kF64 : DType::kI64;
   for (size_t flat = 0; flat < source.size(); ++flat) {

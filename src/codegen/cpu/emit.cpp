@@ -7,6 +7,7 @@
 #include "codegen/scalar.h"
 #include "codegen/writer.h"
 #include "fusion/graph.h"
+#include "fusion/program_builder.h"
 #include "ops/prims.h"
 
 namespace fulmen::codegen {
@@ -19,10 +20,10 @@ using fusion::value_name;
 
 class CpuWriter final : public Writer {
  public:
-  using Writer::Writer;
+  CpuWriter(const fusion::Program& program, const CpuLayout& layout)
+      : Writer(program, layout.schedule), saved_vectors_(layout.saved_vectors) {}
 
-  std::string write() {
-    open("extern \"C\" i32 kernel(void* const* buffers, i64 begin, i64 end)");
+  void write(Source& source) {
     for (size_t position = 0; position < program_.buffers.size(); ++position) {
       const fusion::Buffer& buffer = program_.buffers[position];
       std::string pointer = cat(buffer.is_result ? "" : "const ", memory_type(buffer.dtype), "*");
@@ -33,8 +34,10 @@ class CpuWriter final : public Writer {
     line("const i32 zero = fm_opaque_zero();");
     program_.folded_rows == 1 ? write_rows() : write_folded_rows();
     line("return fault;");
-    close();
-    return text_;
+    finish("extern \"C\" i32 kernel(void* const* buffers, const i64* numbers, const void* zeros, i64 begin, i64 end)",
+           [](int position) { return cat("numbers[", position, "]"); });
+    source.kernel = text_;
+    source.indices = indices_;
   }
 
  private:
@@ -46,9 +49,8 @@ class CpuWriter final : public Writer {
 
   void write_folded_rows() {
     open("for (i64 task = begin; task < end; ++task)");
-    for (int id : folds()) declare_totals(id, program_.reduced);
-    open("for (", index_type(), " i = task * ", program_.folded_rows, "; i < (task + 1) * ", program_.folded_rows,
-         "; ++i)");
+    for (int id : folds()) declare_totals(id, program_.reduced.value());
+    open_folded_rows();
     write_row();
     close();
     for (int id : folds()) {
@@ -70,7 +72,7 @@ class CpuWriter final : public Writer {
 
   void write_loop(const fusion::Section& loop) {
     std::vector<int> reductions = of_kind(loop, Instruction::kReduce);
-    declare_saved(loop, schedule_.reduced);
+    declare_saved(loop, saved_vectors_);
     for (int id : reductions) {
       if (schedule_.along_rows) {
         line(total_type(id), " total", id, " = ", identity_text(instruction(id)), ";");
@@ -78,7 +80,7 @@ class CpuWriter final : public Writer {
         declare_totals(id, schedule_.lanes);
       }
     }
-    open("for (", index_type(), " j = 0, k = 0; j < ", schedule_.reduced, "; ++j, ++k)");
+    open("for (", index_type(), " j = 0, k = 0; j < ", index_text(schedule_.reduced), "; ++j, ++k)");
     if (schedule_.along_rows) count_lanes("j", program_.reduced);
     write_section(loop);
     close();
@@ -87,10 +89,14 @@ class CpuWriter final : public Writer {
       line("const ", value_type(instruction(id).dtype), " ", value_name(id), " = total", id, ";");
   }
 
-  void count_lanes(const char* axis, int64_t extent) {
+  void count_lanes(const char* axis, const Expr& extent) {
     int64_t lanes = schedule_.lanes;
-    if (extent % lanes == 0) return line("constexpr i32 lanes = ", lanes, ";");
-    line("const i32 lanes = ", axis, " < ", extent / lanes, " ? ", lanes, " : ", extent % lanes, ";");
+    if (floor_mod(schedule_.remaining, lanes) == 0) return line("constexpr i32 lanes = ", lanes, ";");
+    if (extent.is_constant()) {
+      return line("const i32 lanes = ", axis, " < ", extent.value() / lanes, " ? ", lanes, " : ",
+                  extent.value() % lanes, ";");
+    }
+    line("const i32 lanes = fm_minimum<", index_type(), ">(", index_text(schedule_.remaining), ", ", lanes, ");");
   }
 
   // A long sum of floats is kept as a double, so that its error does not grow with its length.
@@ -105,14 +111,30 @@ class CpuWriter final : public Writer {
     line("for (i32 l = 0; l < ", count, "; ++l) a", id, "[l] = ", identity_text(instruction(id)), ";");
   }
 
-  // Whether the lanes go through a pointer. Outside a mask it points at the start, where they must also fit.
   bool has_pointer(int id) const {
     const Instruction& access = instruction(id);
     const fusion::Placement& where = placement(id);
-    if (access.kind != Instruction::kLoad && access.kind != Instruction::kStore) return false;
-    if (where.access != Access::kContiguous && where.access != Access::kStrided) return false;
-    return access.mask == kNone ||
-           (where.stride > 0 && where.stride * (schedule_.lanes - 1) < program_.buffers[access.buffer].span);
+    if (!access.is_access() || (where.access != Access::kContiguous && where.access != Access::kStrided)) return false;
+    return access.mask == kNone || where.access == Access::kContiguous || fits_at_start(id);
+  }
+
+  // Whether a load outside its mask can take the first elements of its tensor instead.
+  bool fits_at_start(int id) const {
+    int64_t stride = placement(id).stride;
+    return instruction(id).kind == Instruction::kLoad && stride > 0 &&
+           stride * (schedule_.lanes - 1) < program_.buffers[instruction(id).buffer].span.value();
+  }
+
+  void declare_pointer(int id) {
+    const Instruction& access = instruction(id);
+    if (access.mask == kNone || fits_at_start(id)) {
+      return line("auto* const p", id, " = b", access.buffer, " + (", masked(id, placement(id).base), ");");
+    }
+    std::string_view type = memory_type(access.dtype);
+    bool is_load = access.kind == Instruction::kLoad;
+    if (!is_load) line("alignas(64) ", type, " a", id, "[", schedule_.lanes, "];");
+    line("auto* const p", id, " = ", value_name(access.mask), " ? b", access.buffer, " + (",
+         index_text(placement(id).base), ") : ", is_load ? cat("(const ", type, "*)zeros") : cat("a", id), ";");
   }
 
   // No load is conditional. GCC 12 may turn one that is into a blend with a whole vector, read past the tensor's end.
@@ -136,7 +158,7 @@ class CpuWriter final : public Writer {
 
   void before_lanes(int id) override {
     if (has_pointer(id)) {
-      line("auto* const p", id, " = b", instruction(id).buffer, " + (", masked(id, placement(id).base), ");");
+      declare_pointer(id);
     } else if (instruction(id).kind == Instruction::kReduce && schedule_.along_rows) {
       line("alignas(64) ", value_type(instruction(id).dtype), " a", id, "[", schedule_.lanes, "];");
     }
@@ -157,7 +179,11 @@ class CpuWriter final : public Writer {
   }
 
   std::string load(int id) const override { return access(id); }
-  void write_store(int id, const std::string& value) override { line(access(id), " = ", value, ";"); }
+  void write_store(int id, const std::string& value) override {
+    int mask = instruction(id).mask;
+    if (mask == kNone || has_pointer(id)) return line(access(id), " = ", value, ";");
+    line("if (", value_name(mask), ") ", element(id), " = ", value, ";");
+  }
 
   void write_accumulation(int id, const std::string& value) override {
     bool is_fold = instruction(id).kind == Instruction::kFold;
@@ -168,19 +194,27 @@ class CpuWriter final : public Writer {
   void write_fault(int id, const std::string& condition) override {
     line("fault = fm_maximum(fault, ", condition, " ? ", instruction(id).buffer + 1, " : 0);");
   }
+
+  int64_t saved_vectors_;
 };
 
 }  // namespace
 
-CpuSource emit_cpu(const fusion::Program& program) {
-  fusion::Schedule schedule = schedule_for_cpu(program);
-  CpuSource source{.kernel = CpuWriter(program, schedule).write(), .tasks = schedule.kept / program.folded_rows};
+CpuSource emit_cpu(const fusion::Program& general, std::span<const int64_t> parameters) {
+  CpuSource source{{.sizes = SizeClass(parameters)}};
+  fusion::Program program = source.sizes.at_most(general.reduced, 0) ? fusion::with_empty_rows(general) : general;
+  CpuLayout layout = lay_out_for_cpu(program, source.sizes);
+  fusion::Schedule& schedule = layout.schedule;
+  schedule.needs_wide_indices = source.sizes.needs_wide_indices(indices_of(program, schedule));
+  CpuWriter(program, layout).write(source);
+  source.tasks = fusion::divide_up(schedule.kept, program.folded_rows);
   bool needs_math = false;
   for (size_t id = 0; id < program.instructions.size(); ++id) {
     const OpInfo* op = program.instructions[id].op;
     needs_math |= op != nullptr && op->is_costly && op != &prims::kSqrt && op != &prims::kRsqrt;
     bool is_per_element = schedule.placements[id].in_loop || program.instructions[id].kind == Instruction::kReduce;
-    source.work += (op != nullptr ? fusion::work_of(*op) : 1) * program.kept * (is_per_element ? program.reduced : 1);
+    source.work = source.work +
+                  program.kept * (op != nullptr ? fusion::work_of(*op) : 1) * (is_per_element ? program.reduced : 1);
   }
   source.prelude = cat(preludes::cpu(), needs_math ? preludes::cpu_math() : "", preludes::common());
   return source;

@@ -1,18 +1,18 @@
 #pragma once
 
+#include "codegen/source.h"
 #include "fusion/program.h"
 
 namespace fulmen::codegen {
 
-// Defines `extern "C" int kernel(void* const* buffers, long long begin, long long end)`, which runs that range
-// of tasks. It gives 0, or one more than the position of a fault in `Program::faults`.
-struct CpuSource {
-  std::string prelude;
-  std::string kernel;
-  int64_t tasks = 0;
-  int64_t work = 0;  // Scalar operations in all, roughly.
+// Defines `extern "C" int kernel(void* const* buffers, const long long* numbers, const void* zeros, long long begin,
+// long long end)`, which runs that range of tasks. It gives 0, or one more than the position of a fault in
+// `Program::faults`. `zeros` has room for a vector of any type.
+struct CpuSource : Source {
+  Expr work;  // Scalar operations in all, roughly.
 };
 
-CpuSource emit_cpu(const fusion::Program& program);
+// The variant for these values of the program's parameters.
+CpuSource emit_cpu(const fusion::Program& program, std::span<const int64_t> parameters);
 
 }  // namespace fulmen::codegen

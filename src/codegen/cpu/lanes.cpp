@@ -4,7 +4,8 @@
 #include <numeric>
 #include <set>
 
-#include "symbolic/atom.h"
+#include "fusion/runs.h"
+#include "symbolic/polynomial.h"
 
 namespace fulmen::codegen {
 namespace {
@@ -15,25 +16,13 @@ using fusion::Program;
 using fusion::Schedule;
 
 // These keep a vector's arrays in the first-level cache, and a row's arrays on the stack.
-constexpr int64_t kMaxLanes = 1024;
 constexpr int64_t kMaxColumnLanes = 256;
 constexpr int64_t kMaxSavedBytes = 128 << 10;
 
 // Cheaper values are computed again from inputs that are still in the cache.
 constexpr int kMinSavedWork = 10;
 
-constexpr int64_t kShortRow = 8;
 constexpr int64_t kMachineLanes = 8;
-
-// Adds the distances along the axis at which `index` jumps.
-void collect_periods(const Expr& index, const char* axis, std::set<int64_t>& periods) {
-  for (const Multiple& multiple : index.multiples()) {
-    const Atom& atom = *multiple.atom;
-    if (atom.kind == Atom::kVariable || !uses(atom.left, axis)) continue;
-    periods.insert(atom.right.value());
-    collect_periods(atom.left, axis, periods);
-  }
-}
 
 int64_t largest_divisor(int64_t number, int64_t limit) {
   for (int64_t unit : {2 * kMachineLanes, int64_t{1}}) {
@@ -44,14 +33,22 @@ int64_t largest_divisor(int64_t number, int64_t limit) {
   return 1;
 }
 
-std::set<int64_t> candidate_lanes(const Program& program, const char* axis, int64_t extent, int64_t limit) {
+// The distance along the axis at which a test changes its answer, or a constant that divides it.
+int64_t boundary_of(const Expr& test) {
+  Expr offset = 0;
+  for (const auto& [coefficient, atoms] : collect_indices(test)) offset = atoms == 1 ? coefficient : offset;
+  bool is_lower_bound = offset.is_constant() ? offset.value() < 0 : content(offset) > content(offset + 1);
+  return content(is_lower_bound ? offset : offset + 1);
+}
+
+std::set<int64_t> candidate_lanes(const Program& program, const char* axis, const Expr& length, int64_t limit) {
+  int64_t extent = content(length);
   std::set<int64_t> periods = {extent};
+  for (const Expr& period : fusion::periods_of(program, axis)) periods.insert(content(period));
   for (const Instruction& instruction : program.instructions) {
-    collect_periods(instruction.index, axis, periods);
-    int64_t constant = instruction.index.constant_part();
-    if (instruction.kind == Instruction::kTest) periods.insert(constant < 0 ? -constant : constant + 1);
+    if (instruction.kind == Instruction::kTest) periods.insert(boundary_of(instruction.index));
   }
-  std::set<int64_t> candidates = {std::min(extent, limit)};
+  std::set<int64_t> candidates = {length.is_constant() ? std::min(extent, limit) : limit};
   int64_t common = extent;
   for (int64_t period : periods) {
     common = std::gcd(common, period);
@@ -62,7 +59,7 @@ std::set<int64_t> candidate_lanes(const Program& program, const char* axis, int6
 }
 
 // Cycles for each element, roughly.
-double cost_of(const Program& program, const Schedule& schedule, int64_t extent) {
+double cost_of(const Program& program, const Schedule& schedule, const Expr& extent) {
   double per_element = 0;
   double per_vector = 8;
   double per_leftover = 0;
@@ -72,30 +69,32 @@ double cost_of(const Program& program, const Schedule& schedule, int64_t extent)
     if (placement.access == Access::kStrided) per_element += 1;
     if (placement.access == Access::kScattered) per_element += 3;
   }
-  if (extent % schedule.lanes != 0) per_element += 0.05;
+  if (content(extent) % schedule.lanes != 0) per_element += 0.05;
   auto leftovers = static_cast<double>(schedule.lanes % kMachineLanes);
   return per_element + (per_vector + per_leftover * leftovers) / static_cast<double>(schedule.lanes);
 }
 
-int64_t saved_bytes(const Program& program, const Schedule& schedule) {
+int64_t saved_bytes_per_vector(const Program& program, const Schedule& schedule) {
   int64_t bytes = 0;
   for (size_t id = 0; id < program.instructions.size(); ++id) {
     if (!schedule.placements[id].is_saved || !schedule.placements[id].in_loop) continue;
-    bytes += schedule.reduced * schedule.lanes * item_size(math_type(program.instructions[id].dtype));
+    bytes += schedule.lanes * item_size(math_type(program.instructions[id].dtype));
   }
   return bytes;
 }
 
 }  // namespace
 
-Schedule schedule_for_cpu(const Program& program) {
-  bool is_short = program.reduced < kShortRow && program.kept > program.reduced && program.folded_rows == 1;
-  bool along_rows = program.rows_are_contiguous && !is_short;
-  int64_t extent = along_rows ? program.reduced : program.kept;
-  int64_t limit = along_rows || program.reduced == 1 ? kMaxLanes : kMaxColumnLanes;
+CpuLayout lay_out_for_cpu(const Program& program, SizeClass& sizes) {
+  bool along_rows = fusion::has_cpu_vectors_along_rows(program);
+  bool has_runs = program.run != 0;
+  const Expr& extent = has_runs ? program.run : along_rows ? program.reduced : program.kept;
+  const char* axis = along_rows ? (has_runs ? fusion::kReducedRun : fusion::kReducedAxis)
+                                : (has_runs ? fusion::kKeptRun : fusion::kKeptAxis);
+  int64_t limit = along_rows || program.reduced == 1 ? kMaxCpuLanes : kMaxColumnLanes;
   Schedule best;
   double least = 0;
-  for (int64_t lanes : candidate_lanes(program, along_rows ? fusion::kReducedAxis : fusion::kKeptAxis, extent, limit)) {
+  for (int64_t lanes : candidate_lanes(program, axis, extent, limit)) {
     Schedule schedule = fusion::vectorize(program, {along_rows, lanes});
     double cost = cost_of(program, schedule, extent);
     if (!best.placements.empty() && cost >= least) continue;
@@ -104,9 +103,13 @@ Schedule schedule_for_cpu(const Program& program) {
   }
   Schedule saving = best;
   fusion::plan_stages(program, saving, kMinSavedWork);
-  if (saved_bytes(program, saving) <= kMaxSavedBytes) return saving;
+  int64_t bytes = saved_bytes_per_vector(program, saving);
+  if (bytes == 0) return {saving};
+  if (int64_t room = kMaxSavedBytes / bytes; sizes.at_most(saving.reduced, room)) {
+    return {saving, saving.reduced.is_constant() ? saving.reduced.value() : std::max<int64_t>(room, 1)};
+  }
   fusion::plan_stages(program, best, fusion::kSaveNothing);
-  return best;
+  return {best};
 }
 
 }  // namespace fulmen::codegen

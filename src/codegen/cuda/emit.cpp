@@ -7,6 +7,7 @@
 #include "codegen/preludes.h"
 #include "codegen/scalar.h"
 #include "codegen/writer.h"
+#include "fusion/program_builder.h"
 
 namespace fulmen::codegen {
 namespace {
@@ -40,27 +41,35 @@ class CudaWriter final : public Writer {
         has_aligned_arguments_(has_aligned_arguments),
         alignments_(program.buffers.size(), 1) {}
 
-  CudaSource write() {
-    write_head();
+  void write(CudaSource& source) {
+    declare_thread();
     program_.folded_rows == 1 ? write_rows() : write_folded_rows();
-    close();
-    return {cat(preludes::cuda(), preludes::common()),
-            text_,
-            kernel_name(program_),
-            layout_.blocks,
-            layout_.threads(),
-            alignments_};
+    finish(head(), passed);
+    source.prelude = cat(preludes::cuda(), preludes::common());
+    source.kernel = text_;
+    source.indices = indices_;
+    source.tasks = layout_.blocks;
+    source.name = kernel_name(program_);
+    source.threads = layout_.threads();
+    source.alignments = alignments_;
   }
 
  private:
-  void write_head() {
+  static std::string passed(int position) { return cat("number", position); }
+
+  std::string head() const {
     std::vector<std::string> parameters;
     for (const fusion::Buffer& buffer : program_.buffers) {
       parameters.push_back(
           cat(buffer.is_result ? "" : "const ", memory_type(buffer.dtype), "* __restrict__ b", parameters.size()));
     }
-    line("extern \"C\" __global__ void __launch_bounds__(", layout_.threads(), ")");
-    open(kernel_name(program_), "(", join(parameters), ")");
+    for (int position = 0; position < indices_.count_passed(); ++position)
+      parameters.push_back("i64 " + passed(position));
+    return cat("extern \"C\" __global__ void __launch_bounds__(", layout_.threads(), ")\n", kernel_name(program_), "(",
+               join(parameters), ")");
+  }
+
+  void declare_thread() {
     int64_t inner = layout_.threads_along_rows ? layout_.row_threads : layout_.block_rows;
     int64_t outer = layout_.threads() / inner;
     line("const i32 ", layout_.threads_along_rows ? "x" : "y", " = threadIdx.x % ", inner, ";");
@@ -70,10 +79,10 @@ class CudaWriter final : public Writer {
     line("__shared__ u64 scratch[", layout_.threads_along_rows ? 32 : layout_.threads() * schedule_.lanes, "];");
   }
 
-  void declare_task(const char* name, const std::string& turn, int64_t tasks) {
+  void declare_task(const char* name, const std::string& turn, const Expr& tasks) {
     std::string task = cat(turn, " * ", layout_.block_rows, " + y");
     if (layout_.blocks * layout_.repeats * layout_.block_rows != tasks) {
-      task = cat("min(", task, ", (", index_type(), ")", tasks - 1, ")");
+      task = cat("min(", task, ", (", index_type(), ")(", index_text(tasks - 1), "))");
     }
     line("const ", index_type(), " ", name, " = ", task, ";");
   }
@@ -92,10 +101,10 @@ class CudaWriter final : public Writer {
 
   void write_folded_rows() {
     int64_t rows = program_.folded_rows;
-    declare_task("task", cat("(", index_type(), ")blockIdx.x"), program_.kept / rows);
+    declare_task("task", cat("(", index_type(), ")blockIdx.x"), fusion::divide_up(program_.kept, rows));
     for (int id : folds()) declare_totals(id, layout_.steps * schedule_.lanes);
     line("#pragma unroll 1");
-    open("for (", index_type(), " i = task * ", rows, "; i < (task + 1) * ", rows, "; ++i)");
+    open_folded_rows();
     write_row();
     close();
     line("const ", index_type(), " i = task * ", rows, ";");
@@ -159,13 +168,17 @@ class CudaWriter final : public Writer {
     if (layout_.is_unrolled || program_.folded_rows > 1) {
       open_unrolled("k", layout_.steps);
       line("const ", index_type(), " j = k * ", layout_.row_threads, " + x;");
-      if (layout_.steps * layout_.row_threads != schedule_.reduced) line("if (j >= ", schedule_.reduced, ") break;");
+      if (schedule_.reduced != layout_.steps * layout_.row_threads) {
+        line("if (", layout_.whole_steps > 0 ? cat("k >= ", layout_.whole_steps, " && ") : "",
+             "j >= ", index_text(schedule_.reduced), ") break;");
+      }
       return;
     }
     line("#pragma unroll ", schedule_.lanes >= 4 ? 4 : 8);
-    open("for (", index_type(), " k = x; k < ", schedule_.reduced, "; k += ", layout_.row_threads, ")");
+    open("for (", index_type(), " k = x; k < ", index_text(schedule_.reduced), "; k += ", layout_.row_threads, ")");
     // Each pass starts where the last one ended, since that part of the row is still in the cache.
-    line("const ", index_type(), " j = ", passes_++ % 2 == 0 ? "k" : cat(schedule_.reduced - 1, " - k"), ";");
+    line("const ", index_type(), " j = ", passes_++ % 2 == 0 ? "k" : cat(index_text(schedule_.reduced - 1), " - k"),
+         ";");
   }
 
   bool is_vector(int id) const {
@@ -190,7 +203,8 @@ class CudaWriter final : public Writer {
 
   // The threads of a row agree on a value that is outside the loop, so one of them stores it.
   std::string store_guard(int id) const {
-    return placement(id).in_loop || layout_.row_threads == 1 ? "" : "if (x == 0) ";
+    std::string guard = placement(id).in_loop || layout_.row_threads == 1 ? "" : "if (x == 0) ";
+    return instruction(id).mask == kNone ? guard : cat(guard, "if (", value_name(instruction(id).mask), ") ");
   }
 
   void before_lanes_of_access(int id) {
@@ -249,14 +263,17 @@ class CudaWriter final : public Writer {
 
 }  // namespace
 
-CudaSource emit_cuda(const fusion::Program& program, bool has_aligned_arguments) {
-  CudaLayout layout = lay_out(program);
-  if (layout.is_unrolled || !program.rows_are_contiguous)
-    return CudaWriter(program, layout, has_aligned_arguments).write();
-  fusion::Program shorter = program;
-  use_exp_sums(shorter);
-  layout = lay_out(shorter);
-  return CudaWriter(shorter, layout, has_aligned_arguments).write();
+CudaSource emit_cuda(const fusion::Program& general, std::span<const int64_t> parameters, bool has_aligned_arguments) {
+  CudaSource source{{.sizes = SizeClass(parameters)}};
+  fusion::Program program = source.sizes.at_most(general.reduced, 0) ? fusion::with_empty_rows(general) : general;
+  CudaLayout layout = lay_out(program, source.sizes);
+  if (!layout.is_unrolled && program.rows_are_contiguous) {
+    use_exp_sums(program);
+    layout = lay_out(program, source.sizes);
+  }
+  layout.schedule.needs_wide_indices = source.sizes.needs_wide_indices(indices_of(program, layout.schedule));
+  CudaWriter(program, layout, has_aligned_arguments).write(source);
+  return source;
 }
 
 }  // namespace fulmen::codegen

@@ -1,20 +1,18 @@
 #pragma once
 
+#include "codegen/source.h"
 #include "fusion/program.h"
 
 namespace fulmen::codegen {
 
-// Defines an `extern "C" __global__` function called `name`, which takes one pointer for each buffer.
-struct CudaSource {
-  std::string prelude;
-  std::string kernel;
+// Defines an `extern "C" __global__` function called `name`, which takes a pointer for each buffer, then its numbers.
+struct CudaSource : Source {
   std::string name;
-  int64_t blocks = 0;
   int64_t threads = 0;
   std::vector<int> alignments;  // What it assumes of each buffer's address, in bytes.
 };
 
-// Results are always taken to be aligned to 16 bytes.
-CudaSource emit_cuda(const fusion::Program& program, bool has_aligned_arguments);
+// The variant for these values of the program's parameters. Results are always taken to be aligned to 16 bytes.
+CudaSource emit_cuda(const fusion::Program& program, std::span<const int64_t> parameters, bool has_aligned_arguments);
 
 }  // namespace fulmen::codegen

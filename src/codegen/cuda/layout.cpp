@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <bit>
 
+#include "codegen/cuda/lanes.h"
 #include "fusion/graph.h"
 
 namespace fulmen::codegen {
 namespace {
 
-using fusion::Access;
 using fusion::divide_up;
 using fusion::Instruction;
 using fusion::Program;
@@ -17,8 +17,6 @@ using fusion::Schedule;
 constexpr int64_t kWarp = 32;
 constexpr int64_t kBlock = 256;
 constexpr int64_t kMaxBlock = 1024;
-constexpr int64_t kVectorBytes = 16;
-constexpr int64_t kMaxLanes = 8;
 
 // About half of the threads that a large GPU holds.
 constexpr int64_t kBusyThreads = 1 << 17;
@@ -31,66 +29,58 @@ constexpr int64_t kMaxRepeats = 4;
 constexpr int64_t kHeavyWorkPerByte = 4;
 constexpr int64_t kMaxRepeatedWork = 64;  // Beyond this, repeating only lengthens the compilation.
 
+// Rows of a symbolic length are laid out for the first of these that they do not exceed, or else for a power of two.
+constexpr int64_t kShortRow = 128;
+constexpr int64_t kMediumRow = 512;
+
+// Stands for a symbolic extent in the class that has no upper bound.
+constexpr int64_t kVeryMany = int64_t{1} << 24;
+
 int64_t next_power_of_two(int64_t number) { return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(number))); }
 
-bool is_access(const Instruction& instruction) {
-  return instruction.kind == Instruction::kLoad || instruction.kind == Instruction::kStore;
-}
-
-int narrowest_item(const Program& program) {
-  int size = 8;
-  for (const fusion::Buffer& buffer : program.buffers) {
-    if (buffer.span * 8 >= program.kept * program.reduced) size = std::min(size, item_size(buffer.dtype));
+// The longest row of its class.
+int64_t classify_row(const Expr& length, SizeClass& sizes) {
+  if (length.is_constant()) return length.value();
+  if (sizes.at_most(length, kShortRow)) return kShortRow;
+  for (int64_t longest = kMediumRow; longest <= kMaxBlock * kMaxHeldElements; longest *= 2) {
+    if (sizes.at_most(length, longest)) return longest;
   }
-  return size;
+  return kVeryMany;
 }
 
-// The widest vectors that do not turn contiguous accesses into scattered ones.
-Schedule choose_lanes(const Program& program) {
-  bool along_rows = program.rows_are_contiguous;
-  int64_t extent = along_rows ? program.reduced : program.kept;
-  Schedule best;
-  int64_t least = 0;
-  for (int64_t lanes = std::min(kMaxLanes, kVectorBytes / narrowest_item(program)); lanes >= 1; lanes /= 2) {
-    if (extent % lanes != 0) continue;
-    Schedule schedule = fusion::vectorize(program, {along_rows, lanes});
-    // In accesses for each `kMaxLanes` elements. Neighbouring threads cannot share one that is scattered.
-    int64_t cost = 0;
-    bool is_perfect = true;
-    for (size_t id = 0; id < program.instructions.size(); ++id) {
-      if (!is_access(program.instructions[id])) continue;
-      bool is_whole = schedule.placements[id].access <= Access::kContiguous;
-      cost += is_whole ? kMaxLanes / lanes : kMaxLanes + lanes;
-      is_perfect &= is_whole;
-    }
-    if (best.placements.empty() || cost < least) {
-      best = std::move(schedule);
-      least = cost;
-    }
-    if (is_perfect) break;
-  }
-  return best;
+// A number of rows that stands for its class: enough to give each thread several vectors, or too few.
+int64_t classify_tasks(const Expr& tasks, int64_t vectors, SizeClass& sizes) {
+  if (tasks.is_constant()) return tasks.value();
+  int64_t few = std::max(4 * kBusyThreads / vectors - 1, 4 * kBusyThreads / kMaxBlock);
+  return sizes.at_most(tasks, few) ? std::max<int64_t>(2 * kBusyThreads / vectors, 1) : kVeryMany;
 }
 
-void lay_out_rows(const Program& program, CudaLayout& layout) {
+void lay_out_rows(const Program& program, SizeClass& sizes, CudaLayout& layout) {
   const Schedule& schedule = layout.schedule;
-  int64_t tasks = program.kept / program.folded_rows;
-  int64_t steps =
-      std::clamp<int64_t>(tasks * schedule.reduced / (2 * kBusyThreads), 1, kPreferredElements / schedule.lanes);
-  int64_t threads = divide_up(schedule.reduced, steps);
+  int64_t length = classify_row(program.reduced, sizes);
+  int64_t vectors = length / schedule.lanes;
+  Expr all_tasks = divide_up(program.kept, program.folded_rows);
+  // Short rows of varying length have classes enough without another for their number.
+  bool is_short = !program.reduced.is_constant() && !all_tasks.is_constant() && length <= kMediumRow;
+  int64_t tasks = is_short ? kVeryMany : classify_tasks(all_tasks, vectors, sizes);
+  int64_t steps = std::clamp<int64_t>(tasks * vectors / (2 * kBusyThreads), 1, kPreferredElements / schedule.lanes);
+  int64_t threads = divide_up(vectors, steps);
   // A row that one warp can hold needs no barriers.
-  if (steps > 1 && program.reduced <= kWarp * kMaxHeldElements) threads = std::min(threads, kWarp);
+  if (steps > 1 && length <= kWarp * kMaxHeldElements) threads = std::min(threads, kWarp);
   // With many rows, smaller blocks overlap one row's barriers with another's loads.
-  bool needs_full_block =
-      program.reduced > kMaxBlock / 2 * kMaxHeldElements && program.reduced <= kMaxBlock * kMaxHeldElements;
+  bool needs_full_block = length > kMaxBlock / 2 * kMaxHeldElements && length <= kMaxBlock * kMaxHeldElements;
   if (tasks * kMaxBlock > 4 * kBusyThreads && !needs_full_block) threads = std::min(threads, kMaxBlock / 2);
+  // The threads of a warp must take the same number of turns, and the last fold may be short.
+  if (floor_mod(program.kept, program.folded_rows) != 0) threads = std::max(threads, kWarp);
   layout.row_threads =
       threads <= kWarp ? next_power_of_two(threads) : std::min(kMaxBlock, divide_up(threads, kWarp) * kWarp);
   if (layout.row_threads <= kWarp) {
     layout.block_rows =
         std::clamp(next_power_of_two(tasks), kWarp / layout.row_threads, kBlock / 2 / layout.row_threads);
   }
-  layout.blocks = divide_up(tasks, layout.block_rows);
+  layout.blocks = divide_up(all_tasks, layout.block_rows);
+  layout.steps = divide_up(vectors, layout.row_threads);
+  if (!program.reduced.is_constant() && length > kMediumRow) layout.whole_steps = vectors / 2 / layout.row_threads;
 }
 
 // A thread takes several vectors to keep the memory busy, if they are narrow or it computes for long on each.
@@ -101,31 +91,43 @@ int64_t count_repeats(const Program& program, const Schedule& schedule) {
     const Instruction& instruction = program.instructions[id];
     if (schedule.lanes > 1 && !schedule.placements[id].by_lane) continue;
     if (instruction.op != nullptr) work += fusion::work_of(*instruction.op);
-    if (is_access(instruction)) bytes += item_size(instruction.dtype);
+    if (instruction.is_access()) bytes += item_size(instruction.dtype);
   }
   if (work >= kHeavyWorkPerByte * bytes && work <= kMaxRepeatedWork) return kMaxRepeats;
   return std::clamp<int64_t>(kVectorBytes / (schedule.lanes * narrowest_item(program)), 1, kMaxRepeats);
 }
 
-void lay_out_columns(const Program& program, CudaLayout& layout) {
+// A number of vectors that stands for its class, in which the others are within a factor of four.
+int64_t classify_columns(const Expr& vectors, SizeClass& sizes) {
+  if (vectors.is_constant()) return vectors.value();
+  int64_t typical = kBusyThreads;
+  while (typical > kBusyThreads / 64 && sizes.at_most(vectors, typical / 2)) typical /= 4;
+  return typical;
+}
+
+void lay_out_columns(const Program& program, SizeClass& sizes, CudaLayout& layout) {
   const Schedule& schedule = layout.schedule;
+  bool is_pointwise = program.reduced == 1;
+  int64_t kept = is_pointwise && !schedule.kept.is_constant() ? kVeryMany : classify_columns(schedule.kept, sizes);
+  int64_t length = schedule.reduced.is_constant() ? schedule.reduced.value() : kVeryMany;
   // Eight vectors side by side fill a cache line.
-  int64_t min_rows = std::min<int64_t>(8, next_power_of_two(schedule.kept));
-  while (schedule.kept * layout.row_threads < kBusyThreads && layout.row_threads * 4 <= schedule.reduced &&
+  int64_t min_rows = std::min<int64_t>(8, next_power_of_two(kept));
+  while (kept * layout.row_threads < kBusyThreads && layout.row_threads * 4 <= length &&
          layout.row_threads * min_rows < 2 * kBlock) {
     layout.row_threads *= 2;
   }
-  layout.block_rows = std::max(min_rows, std::min(next_power_of_two(schedule.kept), kBlock / layout.row_threads));
-  if (program.reduced == 1 && schedule.kept >= 4 * kBusyThreads) layout.repeats = count_repeats(program, schedule);
+  layout.block_rows = std::max(min_rows, std::min(next_power_of_two(kept), kBlock / layout.row_threads));
+  int64_t repeats = is_pointwise ? count_repeats(program, schedule) : 1;
+  if (repeats > 1 && !sizes.at_most(schedule.kept, 4 * kBusyThreads - 1)) layout.repeats = repeats;
   layout.blocks = divide_up(schedule.kept, layout.block_rows * layout.repeats);
+  layout.steps = divide_up(length, layout.row_threads);
 }
 
 }  // namespace
 
-CudaLayout lay_out(const Program& program) {
-  CudaLayout layout{.schedule = choose_lanes(program), .threads_along_rows = program.rows_are_contiguous};
-  layout.threads_along_rows ? lay_out_rows(program, layout) : lay_out_columns(program, layout);
-  layout.steps = divide_up(layout.schedule.reduced, layout.row_threads);
+CudaLayout lay_out(const Program& program, SizeClass& sizes) {
+  CudaLayout layout{.schedule = vectorize_for_cuda(program, sizes), .threads_along_rows = program.rows_are_contiguous};
+  layout.threads_along_rows ? lay_out_rows(program, sizes, layout) : lay_out_columns(program, sizes, layout);
   layout.is_unrolled = layout.steps * layout.schedule.lanes <= kMaxHeldElements;
   fusion::plan_stages(program, layout.schedule, layout.is_unrolled ? 0 : fusion::kSaveNothing);
   return layout;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "codegen/size_class.h"
 #include "fusion/schedule.h"
 
 namespace fulmen::codegen {
@@ -12,12 +13,13 @@ struct CudaLayout {
   int64_t block_rows = 1;           // Rows, or vectors of rows, that a block works on at once.
   int64_t repeats = 1;              // And how many times it does so.
   int64_t steps = 1;                // Turns that a thread takes in a loop over the row.
+  int64_t whole_steps = 0;          // Of a symbolic row, the first turns, in which every thread has elements.
   bool is_unrolled = false;         // Whether those are few enough to keep values in registers between stages.
-  int64_t blocks = 1;
+  Expr blocks = 1;
 
   int64_t threads() const { return row_threads * block_rows; }
 };
 
-CudaLayout lay_out(const fusion::Program& program);
+CudaLayout lay_out(const fusion::Program& program, SizeClass& sizes);
 
 }  // namespace fulmen::codegen

@@ -28,5 +28,18 @@ FM_INLINE i32 fm_quot(i32 a, u32 b) { return (i32)((u32)a / b); }
 FM_INLINE i32 fm_rem(i32 a, u32 b) { return (i32)((u32)a % b); }
 FM_INLINE i64 fm_quot(i64 a, u64 b) { return (i64)((u64)a / b); }
 FM_INLINE i64 fm_rem(i64 a, u64 b) { return (i64)((u64)a % b); }
-template <class T> FM_INLINE T fm_floor_quot(T a, i64 b) { return a < 0 ? ~fm_quot(~a, b) : fm_quot(a, b); }
+
+// A divisor that is known only at launch.
+template <class T, class U> struct fm_divisor { T value; U multiplier; i32 shift; };
+FM_INLINE fm_divisor<i32, u32> fm_divisor_i32(i32 value, u32 multiplier, i32 shift) { return {value, multiplier, shift}; }
+FM_INLINE fm_divisor<i64, u64> fm_divisor_i64(i64 value, u64 multiplier, i32 shift) { return {value, multiplier, shift}; }
+template <class A, class T, class U> FM_INLINE T fm_quot(A a, fm_divisor<T, U> b) {
+  return (T)(fm_high_product((U)a << 1, b.multiplier) >> b.shift);
+}
+template <class A, class T, class U> FM_INLINE T fm_rem(A a, fm_divisor<T, U> b) { return a - fm_quot(a, b) * b.value; }
+
+template <class T, class D> FM_INLINE T fm_floor_quot(T a, D b) { return a < 0 ? ~fm_quot(~a, b) : fm_quot(a, b); }
 template <class T> FM_INLINE T fm_floor_rem(T a, i64 b) { return a - fm_floor_quot(a, b) * (T)b; }
+template <class A, class T, class U> FM_INLINE T fm_floor_rem(A a, fm_divisor<T, U> b) {
+  return a - fm_floor_quot(a, b) * b.value;
+}

@@ -14,6 +14,9 @@ FM_INLINE u32 fm_bits(float x) { return __float_as_uint(x); }
 FM_INLINE float fm_float(u32 bits) { return __uint_as_float(bits); }
 FM_INLINE double fm_double(u64 bits) { return __longlong_as_double((i64)bits); }
 
+FM_INLINE u32 fm_high_product(u32 a, u32 b) { return __umulhi(a, b); }
+FM_INLINE u64 fm_high_product(u64 a, u64 b) { return __umul64hi(a, b); }
+
 // A half is held as the float of the same value, and is rounded before it is packed.
 FM_INLINE float fm_unpack_bf16(u16 x) { return fm_float((u32)x << 16); }
 FM_INLINE u16 fm_pack_bf16(float x) { return (u16)(fm_bits(x) >> 16); }

@@ -1,12 +1,15 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <optional>
 
 #include "codegen/cpu/emit.h"
+#include "codegen/cpu/lanes.h"
 #include "runtime/kernels/backends.h"
 #include "runtime/kernels/cpu_compiler.h"
+#include "runtime/kernels/variants.h"
 
 namespace fulmen::kernels {
 namespace {
@@ -31,65 +34,76 @@ std::optional<OpenMp> find_openmp() {
   return std::nullopt;
 }
 
-class CpuKernel final : public Kernel {
- public:
-  CpuKernel(codegen::CpuSource source, std::vector<fusion::Fault> faults)
-      : function_(reinterpret_cast<Function>(load_cpu_function(source.prelude + source.kernel))),
-        tasks_(source.tasks),
-        useful_threads_(std::min(source.tasks, source.work / kMinWorkPerThread)),
-        openmp_(find_openmp()),
-        source_(std::move(source.kernel)),
-        faults_(std::move(faults)) {}
+// One launch, and the threads that share it.
+struct Team {
+  using Function = int (*)(void* const* buffers, const int64_t* numbers, const void* zeros, int64_t begin, int64_t end);
 
-  void launch(void* const* buffers, const LaunchContext& context) const override {
-    int fault = 0;
-    if (context.threads > 1 && useful_threads_ > 1 && openmp_) {
-      // The whole team is woken even if some of it idles: GNU OpenMP ends the threads that a smaller team leaves out.
-      Team team{*this, *openmp_, buffers};
-      openmp_->parallel(run_share, &team, context.threads, 0);
-      fault = team.fault;
-    } else {
-      fault = function_(buffers, 0, tasks_);
-    }
-    if (fault == 0) return;
-    const auto& [exception, size] = faults_[fault - 1];
-    throw KernelFault(exception, cat("index out of range for a dimension of size ", size));
+  void run(int64_t begin, int64_t end) {
+    if (int found = function(buffers, numbers, cpu_zeros(), begin, end)) fault = found;
   }
-
-  const std::string& source() const override { return source_; }
-
- private:
-  using Function = int (*)(void* const* buffers, int64_t begin, int64_t end);
-
-  struct Team {
-    const CpuKernel& kernel;
-    const OpenMp& openmp;
-    void* const* buffers;
-    std::atomic<int> fault = 0;
-  };
 
   static void run_share(void* data) {
     Team& team = *static_cast<Team*>(data);
-    const CpuKernel& kernel = team.kernel;
-    int64_t shares = std::min<int64_t>(team.openmp.team_size(), kernel.useful_threads_);
-    int64_t share = team.openmp.thread_number();
-    if (share >= shares) return;
-    int fault = kernel.function_(team.buffers, kernel.tasks_ * share / shares, kernel.tasks_ * (share + 1) / shares);
-    if (fault != 0) team.fault = fault;
+    int64_t shares = std::min<int64_t>(team.openmp->team_size(), team.useful_threads);
+    int64_t share = team.openmp->thread_number();
+    if (share < shares) team.run(team.tasks * share / shares, team.tasks * (share + 1) / shares);
   }
 
-  Function function_;
-  int64_t tasks_;
-  int64_t useful_threads_;
+  Function function;
+  void* const* buffers;
+  const int64_t* numbers;
+  int64_t tasks;
+  int64_t useful_threads;
+  const OpenMp* openmp = nullptr;
+  std::atomic<int> fault = 0;
+};
+
+class CpuBackend final : public Backend {
+ public:
+  explicit CpuBackend(const fusion::Program& program)
+      : variants_([program](std::span<const int64_t> parameters) { return codegen::emit_cpu(program, parameters); },
+                  [](const codegen::CpuSource& source) { return load_cpu_function(source.prelude + source.kernel); }),
+        openmp_(find_openmp()),
+        faults_(program.faults) {}
+
+  void launch(void* const* buffers, std::span<const int64_t> parameters, const LaunchContext& context) override {
+    thread_local Numbers passed;
+    passed.clear();
+    auto [variant, tasks] = variants_.prepare(parameters, passed);
+    Team team{reinterpret_cast<Team::Function>(variant.function), buffers, passed.data(), tasks,
+              std::min(tasks, evaluate(variant.source.work, parameters) / kMinWorkPerThread)};
+    if (context.threads > 1 && team.useful_threads > 1 && openmp_) {
+      // The whole team is woken even if some of it idles: GNU OpenMP ends the threads that a smaller team leaves out.
+      team.openmp = &*openmp_;
+      openmp_->parallel(Team::run_share, &team, context.threads, 0);
+    } else {
+      team.run(0, tasks);
+    }
+    if (team.fault == 0) return;
+    const auto& [exception, size] = faults_[team.fault - 1];
+    throw KernelFault(exception, cat("index out of range for a dimension of size ", evaluate(size, parameters)));
+  }
+
+  const std::string& prepare(std::span<const int64_t> parameters) override {
+    Numbers unused;
+    return variants_.prepare(parameters, unused).variant.source.kernel;
+  }
+
+ private:
+  Variants<codegen::CpuSource> variants_;
   std::optional<OpenMp> openmp_;
-  std::string source_;
   std::vector<fusion::Fault> faults_;
 };
 
 }  // namespace
 
-std::shared_ptr<const Kernel> make_cpu_kernel(const fusion::Program& program) {
-  return std::make_shared<CpuKernel>(codegen::emit_cpu(program), program.faults);
+std::shared_ptr<Backend> make_cpu_backend(const fusion::Program& program) {
+  return std::make_shared<CpuBackend>(program);
+}
+
+void* cpu_zeros() {
+  alignas(64) static std::array<int64_t, codegen::kMaxCpuLanes> zeros{};
+  return zeros.data();
 }
 
 }  // namespace fulmen::kernels

@@ -1,10 +1,11 @@
 #include <array>
-#include <mutex>
+#include <cstring>
 
 #include "codegen/cuda/emit.h"
 #include "runtime/kernels/backends.h"
 #include "runtime/kernels/cuda_driver.h"
 #include "runtime/kernels/nvrtc.h"
+#include "runtime/kernels/variants.h"
 
 namespace fulmen::kernels {
 namespace {
@@ -13,74 +14,86 @@ namespace {
 constexpr uintptr_t kParameterBlock = 1;
 constexpr uintptr_t kParameterBlockSize = 2;
 
-class CudaKernel final : public Kernel {
+constexpr int64_t kMaxBlocks = INT32_MAX;
+
+using CudaVariants = Variants<codegen::CudaSource>;
+
+bool is_aligned(const codegen::CudaSource& source, void* const* buffers) {
+  uintptr_t excess = 0;
+  for (int alignment : source.alignments) excess |= reinterpret_cast<uintptr_t>(*buffers++) & (alignment - 1);
+  return excess == 0;
+}
+
+class CudaBackend final : public Backend {
  public:
-  CudaKernel(const CudaDriver& driver, fusion::Program program)
+  CudaBackend(const CudaDriver& driver, fusion::Program program)
       : driver_(driver),
         program_(std::move(program)),
         context_(driver.primary_context(program_.device.index)),
-        aligned_(build(true)) {}
+        aligned_(variants(true)),
+        unaligned_(variants(false)) {}
 
-  void launch(void* const* buffers, const LaunchContext& context) const override {
-    const Variant& variant = is_aligned(buffers) ? aligned_ : unaligned();
-    size_t size = program_.buffers.size() * sizeof(void*);
-    // NOLINTBEGIN(performance-no-int-to-ptr)
-    std::array<void*, 5> parameters = {reinterpret_cast<void*>(kParameterBlock), const_cast<void**>(buffers),
-                                       reinterpret_cast<void*>(kParameterBlockSize), &size, nullptr};
-    // NOLINTEND(performance-no-int-to-ptr)
-    ContextScope scope(driver_, context_);
-    driver_.check(driver_.launch(variant.function, variant.source.blocks, 1, 1, variant.source.threads, 1, 1, 0,
-                                 context.stream, nullptr, parameters.data()),
-                  "launching a kernel");
+  void launch(void* const* buffers, std::span<const int64_t> parameters, const LaunchContext& context) override {
+    thread_local Numbers block;
+    size_t count = program_.buffers.size();
+    block.resize(count);
+    std::memcpy(block.data(), buffers, count * sizeof(void*));
+    CudaVariants::Launch usual = aligned_.prepare(parameters, block);
+    if (is_aligned(usual.variant.source, buffers)) return start(usual, block, context);
+    block.resize(count);
+    start(unaligned_.prepare(parameters, block), block, context);
   }
 
-  const std::string& source() const override { return aligned_.source.kernel; }
+  const std::string& prepare(std::span<const int64_t> parameters) override {
+    Numbers unused;
+    return aligned_.prepare(parameters, unused).variant.source.kernel;
+  }
 
  private:
-  struct Variant {
-    codegen::CudaSource source;
-    CudaDriver::Function function = nullptr;
-  };
+  CudaVariants variants(bool has_aligned_arguments) const {
+    return {[=, this](std::span<const int64_t> parameters) {
+              return codegen::emit_cuda(program_, parameters, has_aligned_arguments);
+            },
+            [this](const codegen::CudaSource& source) { return load(source); }};
+  }
 
   // The module stays loaded, since a CUDA graph may hold on to its function.
-  Variant build(bool has_aligned_arguments) const {
-    Variant variant{codegen::emit_cuda(program_, has_aligned_arguments)};
+  CudaDriver::Function load(const codegen::CudaSource& source) const {
     std::string arch = cat("sm_", driver_.architecture(program_.device.index));
-    std::string cubin = compile_cubin(variant.source.prelude + variant.source.kernel, arch);
+    std::string cubin = compile_cubin(source.prelude + source.kernel, arch);
     ContextScope scope(driver_, context_);
     CudaDriver::Module module = nullptr;
+    CudaDriver::Function function = nullptr;
     driver_.check(driver_.load_module(&module, cubin.data()), "loading a kernel");
-    driver_.check(driver_.module_function(&variant.function, module, variant.source.name.c_str()), "loading a kernel");
-    return variant;
+    driver_.check(driver_.module_function(&function, module, source.name.c_str()), "loading a kernel");
+    return function;
   }
 
-  bool is_aligned(void* const* buffers) const {
-    uintptr_t excess = 0;
-    for (int alignment : aligned_.source.alignments)
-      excess |= reinterpret_cast<uintptr_t>(*buffers++) & (alignment - 1);
-    return excess == 0;
-  }
-
-  const Variant& unaligned() const {
-    std::scoped_lock lock(mutex_);
-    if (unaligned_.function == nullptr) unaligned_ = build(false);
-    return unaligned_;
+  void start(const CudaVariants::Launch& launch, Numbers& block, const LaunchContext& context) const {
+    if (launch.tasks > kMaxBlocks) throw std::runtime_error("a kernel has more rows than a GPU can launch blocks");
+    size_t size = block.size() * sizeof(int64_t);
+    // NOLINTBEGIN(performance-no-int-to-ptr)
+    std::array<void*, 5> extra = {reinterpret_cast<void*>(kParameterBlock), block.data(),
+                                  reinterpret_cast<void*>(kParameterBlockSize), &size, nullptr};
+    // NOLINTEND(performance-no-int-to-ptr)
+    ContextScope scope(driver_, context_);
+    driver_.check(driver_.launch(launch.variant.function, launch.tasks, 1, 1, launch.variant.source.threads, 1, 1, 0,
+                                 context.stream, nullptr, extra.data()),
+                  "launching a kernel");
   }
 
   const CudaDriver& driver_;
   fusion::Program program_;
   CudaDriver::Context context_;
-  Variant aligned_;
-  mutable std::mutex mutex_;
-  mutable Variant unaligned_;
+  CudaVariants aligned_, unaligned_;
 };
 
 }  // namespace
 
-std::shared_ptr<const Kernel> make_cuda_kernel(const fusion::Program& program) {
+std::shared_ptr<Backend> make_cuda_backend(const fusion::Program& program) {
   const CudaDriver* driver = cuda_driver();
   if (driver == nullptr) throw std::runtime_error("the CUDA driver was not found");
-  return std::make_shared<CudaKernel>(*driver, program);
+  return std::make_shared<CudaBackend>(*driver, program);
 }
 
 }  // namespace fulmen::kernels

@@ -4,47 +4,34 @@
 #include <atomic>
 #include <future>
 #include <mutex>
+#include <set>
 
 #include "codegen/cuda/emit.h"
 #include "fusion/fuse.h"
 #include "runtime/kernels/backends.h"
+#include "runtime/kernels/bound_kernel.h"
 #include "runtime/kernels/cpu_compiler.h"
 #include "runtime/kernels/cuda_driver.h"
 #include "runtime/kernels/nvrtc.h"
+#include "symbolic/assumptions.h"
 
 namespace fulmen {
 namespace {
 
 using KernelRef = std::shared_ptr<const Kernel>;
 
-// For a fusion whose results have no elements.
-class EmptyKernel final : public Kernel {
- public:
-  void launch(void* const* /*buffers*/, const LaunchContext& /*context*/) const override {}
-  const std::string& source() const override { return source_; }
-
- private:
-  std::string source_;
-};
-
-// The kernels of this process, by the text of their programs.
-class KernelTable {
- public:
-  KernelRef find(const std::string& text) {
-    std::scoped_lock lock(mutex_);
-    auto found = kernels_.find(text);
-    return found == kernels_.end() ? nullptr : found->second;
+// Equal programs share their compiled code, for as long as the process lives.
+std::shared_ptr<kernels::Backend> backend_for(const fusion::Program& program) {
+  static std::mutex mutex;
+  static std::unordered_map<std::string, std::shared_ptr<kernels::Backend>> backends;
+  std::string text = fusion::print(program);
+  std::scoped_lock lock(mutex);
+  std::shared_ptr<kernels::Backend>& backend = backends[text];
+  if (backend == nullptr) {
+    backend = program.device.is_cuda() ? kernels::make_cuda_backend(program) : kernels::make_cpu_backend(program);
   }
-
-  void add(const std::string& text, KernelRef kernel) {
-    std::scoped_lock lock(mutex_);
-    kernels_.emplace(text, std::move(kernel));
-  }
-
- private:
-  std::mutex mutex_;
-  std::unordered_map<std::string, KernelRef> kernels_;
-};
+  return backend;
+}
 
 size_t usable_cores() {
   cpu_set_t cores;
@@ -61,11 +48,6 @@ void run_in_parallel(size_t count, const std::function<void(size_t)>& job) {
   while (helpers.size() + 1 < std::min(count, usable_cores())) helpers.push_back(std::async(std::launch::async, work));
   work();
   for (std::future<void>& helper : helpers) helper.get();
-}
-
-KernelRef make_kernel(const fusion::Program& program) {
-  if (program.kept == 0) return std::make_shared<EmptyKernel>();
-  return program.device.is_cuda() ? kernels::make_cuda_kernel(program) : kernels::make_cpu_kernel(program);
 }
 
 // The ops that are not fused are never run, so their arguments that name a device can stay.
@@ -93,24 +75,20 @@ Trace moved_to_gpu(const Trace& trace) {
 }  // namespace
 
 std::vector<KernelRef> load_kernels(const std::vector<const Op*>& fusions) {
-  static KernelTable table;
-  std::vector<std::string> texts;
-  std::vector<size_t> missing;
-  std::unordered_set<std::string> seen;
-  auto program = [&](size_t position) -> const fusion::Program& {
-    return fusion::fusion_of(*fusions[position]).program;
-  };
-  for (size_t position = 0; position < fusions.size(); ++position) {
-    const std::string& text = texts.emplace_back(fusion::print(program(position)));
-    if (seen.insert(text).second && table.find(text) == nullptr) missing.push_back(position);
+  std::vector<KernelRef> loaded;
+  std::vector<size_t> distinct;
+  std::set<std::pair<const kernels::Backend*, Numbers>> seen;
+  for (const Op* op : fusions) {
+    const fusion::Fusion& fusion = fusion::fusion_of(*op);
+    std::shared_ptr<kernels::Backend> backend = backend_for(fusion.program);
+    Numbers likely = kernels::likely_parameters(fusion);
+    if (seen.emplace(backend.get(), likely).second) distinct.push_back(loaded.size());
+    loaded.push_back(kernels::bind(*op, std::move(backend)));
   }
   // The longest start first, so that the threads finish together.
-  std::ranges::sort(missing, std::greater<>(), [&](size_t position) { return texts[position].size(); });
-  run_in_parallel(missing.size(),
-                  [&](size_t job) { table.add(texts[missing[job]], make_kernel(program(missing[job]))); });
-  std::vector<KernelRef> loaded;
-  loaded.reserve(texts.size());
-  for (const std::string& text : texts) loaded.push_back(table.find(text));
+  std::ranges::sort(distinct, std::greater<>(),
+                    [&](size_t position) { return fusion::fusion_of(*fusions[position]).program.instructions.size(); });
+  run_in_parallel(distinct.size(), [&](size_t job) { loaded[distinct[job]]->source(); });
   return loaded;
 }
 
@@ -127,12 +105,14 @@ bool cuda_compiler_available() {
 }
 
 std::vector<std::string> compile_for_cuda(const Trace& flat_cpu_trace, const std::string& arch) {
+  Assumptions::Scope none(nullptr);
   Trace fused = fusion::fuse(moved_to_gpu(flat_cpu_trace), [](Device) { return true; });
   std::vector<std::string> sources;
   std::vector<std::string> distinct;
   for (const OpRef& op : fused.ops) {
     if (!op->is(Family::kFusion) || fusion::fusion_of(*op).program.kept == 0) continue;
-    codegen::CudaSource source = codegen::emit_cuda(fusion::fusion_of(*op).program, true);
+    const fusion::Fusion& fusion = fusion::fusion_of(*op);
+    codegen::CudaSource source = codegen::emit_cuda(fusion.program, kernels::likely_parameters(fusion), true);
     if (std::ranges::count(sources, source.kernel) == 0) distinct.push_back(source.prelude + source.kernel);
     sources.push_back(source.kernel);
   }

@@ -1,0 +1,97 @@
+#include "codegen/cuda/lanes.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "fusion/parameters.h"
+#include "symbolic/polynomial.h"
+
+namespace fulmen::codegen {
+namespace {
+
+using fusion::Access;
+using fusion::Program;
+using fusion::Schedule;
+
+constexpr int64_t kMaxLanes = 8;
+
+int64_t widest_lanes(const Program& program) { return std::min(kMaxLanes, kVectorBytes / narrowest_item(program)); }
+
+std::optional<Schedule> with_lanes(const Program& program, int64_t lanes) {
+  bool along_rows = program.rows_are_contiguous;
+  if (content(along_rows ? program.reduced : program.kept) % lanes != 0) return std::nullopt;
+  return fusion::vectorize(program, {along_rows, lanes});
+}
+
+struct Traffic {
+  int64_t accesses = 0;    // For each `kMaxLanes` elements. Neighbouring threads cannot share one that is scattered.
+  int64_t misaligned = 0;  // How many more it takes because vectors start at odd places.
+  bool is_scattered = false;
+
+  int64_t total() const { return accesses + misaligned; }
+};
+
+Traffic traffic_of(const Program& program, const Schedule& schedule) {
+  Traffic traffic;
+  for (size_t id = 0; id < program.instructions.size(); ++id) {
+    if (!program.instructions[id].is_access()) continue;
+    const fusion::Placement& placement = schedule.placements[id];
+    bool is_whole = placement.access <= Access::kContiguous;
+    traffic.accesses += is_whole ? kMaxLanes / schedule.lanes : kMaxLanes + schedule.lanes;
+    traffic.is_scattered |= !is_whole;
+    if (placement.access != Access::kContiguous) continue;
+    traffic.misaligned += kMaxLanes / std::gcd(content(placement.base), schedule.lanes) - kMaxLanes / schedule.lanes;
+  }
+  return traffic;
+}
+
+Schedule choose_lanes(const Program& program) {
+  Schedule best;
+  int64_t least = 0;
+  for (int64_t lanes = widest_lanes(program); lanes >= 1; lanes /= 2) {
+    std::optional<Schedule> schedule = with_lanes(program, lanes);
+    if (!schedule) continue;
+    Traffic traffic = traffic_of(program, *schedule);
+    if (best.placements.empty() || traffic.accesses < least) {
+      best = std::move(*schedule);
+      least = traffic.accesses;
+    }
+    if (!traffic.is_scattered) break;
+  }
+  return best;
+}
+
+}  // namespace
+
+int narrowest_item(const Program& program) {
+  int size = 8;
+  for (const fusion::Buffer& buffer : program.buffers) {
+    if (!buffer.is_small) size = std::min(size, item_size(buffer.dtype));
+  }
+  return size;
+}
+
+Schedule vectorize_for_cuda(const Program& program, SizeClass& sizes) {
+  Schedule plain = choose_lanes(program);
+  if (program.parameters.empty()) return plain;
+  std::vector<int64_t> units(program.parameters.size(), widest_lanes(program));
+  Schedule best = choose_lanes(fusion::with_multiples(program, units));
+  int64_t least = traffic_of(program, best).total();
+  if (least >= traffic_of(program, plain).total()) return plain;
+  // Each parameter is asked for no more than the best vectors need of it.
+  Expr excess = 0;
+  for (size_t position = 0; position < units.size(); ++position) {
+    int64_t& unit = units[position];
+    int64_t enough = unit;
+    for (unit = 1; unit < enough; unit *= 2) {
+      std::optional<Schedule> schedule = with_lanes(fusion::with_multiples(program, units), best.lanes);
+      if (!schedule || traffic_of(program, *schedule).total() > least) continue;
+      best = std::move(*schedule);
+      break;
+    }
+    excess = excess + floor_mod(program.parameters[position], unit);
+  }
+  return sizes.at_most(excess, 0) ? best : plain;
+}
+
+}  // namespace fulmen::codegen
