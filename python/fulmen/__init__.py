@@ -5,6 +5,7 @@ from fulmen import _pytorch as _pytorch  # Connects the extension to PyTorch.
 from fulmen import examine
 from fulmen._api import compile, jit
 from fulmen._errors import CaptureError, FallbackWarning
+from fulmen._explain import explain
 from fulmen._inspection import (
     cache_hits,
     cache_misses,
@@ -13,6 +14,7 @@ from fulmen._inspection import (
     last_prologue_traces,
     last_traces,
 )
+from fulmen._marks import mark_dynamic, mark_static
 from fulmen._module import ThunderModule
 
 __version__ = "0.1.0"
@@ -25,9 +27,12 @@ __all__ = [
     "cache_misses",
     "compile",
     "examine",
+    "explain",
     "jit",
     "last_backward_traces",
     "last_epilogue_traces",
     "last_prologue_traces",
     "last_traces",
+    "mark_dynamic",
+    "mark_static",
 ]

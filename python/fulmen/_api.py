@@ -9,7 +9,7 @@ from fulmen import _executors
 from fulmen._function import CompiledFunction, Options
 from fulmen._module import ThunderModule
 
-_CACHE_OPTIONS = ("constant values", "same input", "no caching")
+_CACHE_OPTIONS = ("constant values", "same input", "symbolic values", "no caching")
 _RECIPES = ("auto", "default")
 _JIT_KEYWORDS = ("fullgraph", "executors", "cache", "recompile_limit")
 
@@ -36,7 +36,9 @@ def jit(
     Args:
         fullgraph: raise `CaptureError` where Fulmen would warn and run the call eagerly.
         executors: names, in order of priority. PyTorch runs whatever they leave.
-        cache: "constant values" (the default), "same input" (an alias for it) or "no caching".
+        cache: "constant values" (the default) makes a size or a number symbolic once it has changed, and
+            "same input" is an alias for it. "symbolic values" does so for the arguments from the first call.
+            "no caching" compiles every call.
         recompile_limit: how many compilations to keep. Calls that need more run eagerly.
     """
     if unknown:
@@ -49,7 +51,9 @@ def jit(
         raise ValueError(f"recompile_limit must be a positive integer, not {recompile_limit!r}")
     if cache is not None:
         _check_choice("cache", cache, _CACHE_OPTIONS)
-    options = Options(_executors.check_names(executors), fullgraph, cache != "no caching", recompile_limit)
+    options = Options(
+        _executors.check_names(executors), fullgraph, cache != "no caching", recompile_limit, cache == "symbolic values"
+    )
     return ThunderModule(fn, options) if isinstance(fn, torch.nn.Module) else CompiledFunction(fn, options)
 
 

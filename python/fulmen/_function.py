@@ -15,6 +15,7 @@ class Options(NamedTuple):
     fullgraph: bool
     uses_cache: bool
     recompile_limit: int
+    arguments_vary: bool = False
 
 
 class CompiledFunction(_C.CompiledFunction):

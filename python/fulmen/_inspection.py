@@ -8,7 +8,7 @@ from fulmen._module import ThunderModule
 from fulmen._traces import Listing, Trace
 
 
-def _functions(fn: object) -> list[CompiledFunction]:
+def compiled_functions(fn: object) -> list[CompiledFunction]:
     if isinstance(fn, types.MethodType):
         fn = fn.__func__
     if isinstance(fn, ThunderModule):
@@ -19,7 +19,7 @@ def _functions(fn: object) -> list[CompiledFunction]:
 
 
 def _last_stages(fn: object) -> list[Any]:
-    for compiled in _functions(fn):
+    for compiled in compiled_functions(fn):
         if stages := compiled._last_stages:
             return list(stages)
     raise TypeError("there are no traces, since no call has been compiled yet")
@@ -50,9 +50,9 @@ def last_epilogue_traces(fn: object) -> list[Listing]:
 
 def cache_hits(fn: object) -> int:
     """How many calls ran wholly from the cache."""
-    return sum(compiled._hits for compiled in _functions(fn))
+    return sum(compiled._hits for compiled in compiled_functions(fn))
 
 
 def cache_misses(fn: object) -> int:
     """How many calls found no cached code to run."""
-    return sum(compiled._misses for compiled in _functions(fn))
+    return sum(compiled._misses for compiled in compiled_functions(fn))

@@ -22,6 +22,19 @@ torch::Tensors tensors_from(nb::handle sequence) {
   return tensors;
 }
 
+Numbers numbers_from(const nb::bytes& packed) {
+  Numbers numbers(packed.size() / sizeof(int64_t));
+  std::copy_n(packed.c_str(), packed.size(), reinterpret_cast<char*>(numbers.data()));
+  return numbers;
+}
+
+nb::list reasons(const std::vector<GuardFailure>& failures) {
+  nb::list all;
+  for (const auto& [reason, line] : failures)
+    all.append(nb::make_tuple(reason, line.file ? *line.file : "", line.line));
+  return all;
+}
+
 Executor executor_from(nb::handle executor) {
   auto name = nb::cast<std::string>(executor.attr("name"));
   nb::object fuses = executor.attr("_fuses");
@@ -36,15 +49,19 @@ Executor executor_from(nb::handle executor) {
 void bind_graph(nb::module_& module) {
   nb::class_<Graph>(module, "Graph")
       .def("forward",
-           [](const Graph& graph, nb::handle inputs) { return torch::to_list(graph.forward(tensors_from(inputs))); })
+           [](const Graph& graph, nb::handle inputs, const nb::bytes& numbers) {
+             return torch::to_list(graph.forward(tensors_from(inputs), numbers_from(numbers)));
+           })
       .def("backward",
-           [](Graph& graph, nb::list saved, nb::handle cotangents) {
+           [](Graph& graph, nb::list saved, nb::handle cotangents, const nb::bytes& numbers) {
              torch::Tensors tensors = tensors_from(saved);
              saved.clear();  // So that each is freed after its last use.
-             return torch::to_list(graph.backward(std::move(tensors), tensors_from(cotangents)));
+             return torch::to_list(graph.backward(std::move(tensors), tensors_from(cotangents), numbers_from(numbers)));
            })
       .def("replay",
-           [](const Graph& graph, nb::handle inputs) { return torch::to_list(graph.replay(tensors_from(inputs))); })
+           [](const Graph& graph, nb::handle inputs, const nb::bytes& numbers) {
+             return torch::to_list(graph.replay(tensors_from(inputs), numbers_from(numbers)));
+           })
       .def("output_requires_grad", &Graph::output_requires_grad)
       .def("saved_values_read", &Graph::saved_values_read)
       .def_prop_ro("output_groups", &Graph::output_groups)
@@ -80,7 +97,7 @@ void bind_driver(nb::module_& module) {
   bind_graph(module);
   nb::class_<Stage>(module, "Stage")
       .def_prop_ro("graph", [](const Stage& stage) { return stage.segment.graph; })
-      .def_prop_ro("prologue", [](const Stage& stage) { return stage.prologue.print(); })
+      .def_prop_ro("prologue", [](const Stage& stage) { return stage.prologue.print(stage.number_guards.print()); })
       .def_prop_ro("epilogue", [](const Stage& stage) { return stage.epilogue ? stage.epilogue->print() : ""; })
       .def_prop_ro("eager_call", [](const Stage& stage) { return stage.call ? stage.call->name() : ""; });
 
@@ -88,13 +105,16 @@ void bind_driver(nb::module_& module) {
   nb::class_<CompiledFunction>(module, "CompiledFunction", nb::type_slots(kSlots.data()))
       .def("__init__",
            [](CompiledFunction* self, nb::handle executors, nb::dict lookasides, bool fullgraph, bool uses_cache,
-              size_t compilation_limit) {
-             driver::Options options{{}, std::move(lookasides), fullgraph, uses_cache, compilation_limit};
+              size_t compilation_limit, bool arguments_vary) {
+             driver::Options options{{},         std::move(lookasides), fullgraph,
+                                     uses_cache, compilation_limit,     arguments_vary};
              for (nb::handle executor : executors) options.executors.push_back(executor_from(executor));
              new (self) CompiledFunction(std::move(options));
            })
       .def_prop_ro("_hits", &CompiledFunction::hits)
       .def_prop_ro("_misses", &CompiledFunction::misses)
+      .def_prop_ro("_recompilations", [](const CompiledFunction& self) { return reasons(self.recompilations()); })
+      .def_prop_ro("_fallbacks", [](const CompiledFunction& self) { return reasons(self.fallbacks()); })
       .def_prop_ro("_last_stages", &CompiledFunction::last_stages);
 }
 

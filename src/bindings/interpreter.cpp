@@ -24,10 +24,12 @@ class ScriptedTracer final : public interpreter::TensorTracer {
   bool is_proxy(nb::handle object) const override {
     return is_tensor(object) && !adopted_.contains(nb::int_(address(object)));
   }
-  interpreter::TensorGuard adopt(nb::handle tensor, Slot /*slot*/, const std::string& name) override {
+  interpreter::TensorGuard adopt(nb::handle tensor, Slot /*slot*/, const std::string& name,
+                                 const interpreter::Origin& /*origin*/) override {
     adopted_.add(nb::int_(address(tensor)));
     const nb::object matches = script_.attr("adopt")(tensor, name);
-    return {[matches](nb::handle other) { return nb::cast<bool>(matches(other)); }, name};
+    return {[matches](nb::handle other) { return nb::cast<bool>(matches(other)); }, name,
+            [](nb::handle) { return "another tensor"; }};
   }
   Slot result_slot(nb::handle proxy) override {
     return results.emplace_back(capture->new_slot(), nb::borrow(proxy)).first;
@@ -68,14 +70,14 @@ struct Recording {
 
   std::optional<std::string> failure(nb::handle callable, const nb::tuple& args, const nb::dict& kwargs) const {
     Slots slots = inputs(callable, args, kwargs);
-    interpreter::GuardFailure failure;
+    GuardFailure failure;
     if (prologue.run(slots, &failure)) return std::nullopt;
     return cat(failure.reason, " (", failure.line, ")");
   }
 
   nb::object replay(nb::handle callable, const nb::tuple& args, const nb::dict& kwargs) const {
     Slots slots = inputs(callable, args, kwargs);
-    interpreter::GuardFailure failure;
+    GuardFailure failure;
     FULMEN_CHECK(prologue.run(slots, &failure), "a guard failed: ", failure.reason);
     for (const auto& [slot, result] : results) slots[slot] = result;
     return epilogue.run(slots);

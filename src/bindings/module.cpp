@@ -6,6 +6,7 @@
 #include "ops/known.h"
 #include "runtime/kernel.h"
 #include "torch/api.h"
+#include "torch/symbolic_node.h"
 
 NB_MODULE(_C, module) {
   using namespace fulmen;
@@ -16,6 +17,7 @@ NB_MODULE(_C, module) {
   module.def("cpu_compiler_available", &cpu_compiler_available);
   module.def("cuda_compiler_available", &cuda_compiler_available);
   module.def("known_targets", &ops::known_targets);
+  torch::bind_symbolic_node(module);
   bind_traces(module);
   bind_driver(module);
   bind_interpreter(module);

@@ -3,6 +3,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings/bindings.h"
+#include "torch/number_guards.h"
 #include "torch/plan_runner.h"
 
 namespace fulmen {
@@ -11,9 +12,15 @@ namespace {
 nb::object fusion_function(const OpRef& fusion) {
   Trace trace{.inputs = fusion->args.tensors(), .ops = {fusion}, .outputs = fusion->results};
   auto runner = std::make_shared<torch::PlanRunner>(trace);
-  return nb::cpp_function([runner](const nb::args& args) -> nb::object {
+  return nb::cpp_function([runner](const nb::args& args, const nb::kwargs& symbols) -> nb::object {
     if (args.size() != runner->plan().input_count) throw nb::type_error("wrong number of tensors for this fusion");
-    torch::Tensors results = runner->run(torch::leaves(args));
+    Numbers numbers;
+    for (auto [name, number] : symbols) {
+      size_t index = std::stoul(torch::text_of(name).substr(1));
+      numbers.resize(std::max(numbers.size(), index + 1));
+      numbers[index] = torch::symbol_value(number).value_or(0);
+    }
+    torch::Tensors results = runner->run(torch::leaves(args), numbers);
     return results.size() == 1 ? results[0] : nb::tuple(torch::to_list(results));
   });
 }

@@ -59,7 +59,11 @@ nb::object CompiledFunction::call(nb::handle callable, nb::handle args, nb::hand
     nb::object result = run_cached(call);
     return result.is_valid() ? result : trace(call);
   } catch (const SegmentFailed& failure) {
-    return rerun_after_error(call, failure.error, {});
+    if (!failure.error.matches(torch::api("MispredictionError"))) return rerun_after_error(call, failure.error, {});
+    failure.stage->is_retired = true;
+    if (!call.journal.can_undo()) throw failure.error;
+    call.journal.undo();
+    return this->call(callable, args, kwargs);
   }
 }
 
@@ -69,9 +73,9 @@ std::vector<StageRef>* CompiledFunction::candidates(Call& call) {
   auto& [stage, outcome] = call.path.back();
   auto branch = stage->branches.find(outcome.key);
   if (branch == stage->branches.end()) return nullptr;
-  for (size_t i = 0; i < outcome.tensors.size(); ++i) {
+  for (size_t i = 0; i < outcome.parts.size(); ++i) {
     call.reserve(branch->second.results[i] + 1);
-    call.slots[branch->second.results[i]] = outcome.tensors[i];
+    call.slots[branch->second.results[i]] = outcome.parts[i];
   }
   return &branch->second.next;
 }
@@ -83,7 +87,7 @@ StageRef CompiledFunction::match(Call& call) {
     StageRef stage = (*stages)[i];
     if (stage->modes != call.modes) continue;
     call.reserve(stage->slot_count);
-    if (stage->prologue.run(call.slots) && stage->segment.accepts(call.slots)) return stage;
+    if (stage->accepts(call.slots, call.numbers)) return stage;
   }
   return nullptr;
 }
@@ -108,6 +112,25 @@ nb::object CompiledFunction::finish(Call& call) {
   return stage.epilogue->run(call.slots);  // NOLINT(bugprone-unchecked-optional-access)
 }
 
+// Of the stages that the call could not use, the newest tells most.
+void CompiledFunction::note_recompilation(Call& call) {
+  const std::vector<StageRef>* stages = candidates(call);
+  GuardFailure failure;
+  if (stages == nullptr) {
+    const auto& [stage, outcome] = call.path.back();
+    // NOLINTNEXTLINE(bugprone-unchecked-optional-access)
+    failure = {cat(stage->call->name(), " has a new outcome: ", outcome.key), stage->call_line};
+  } else if (stages->empty()) {
+    return;
+  } else if (auto stage = std::ranges::find(stages->rbegin(), stages->rend(), call.modes, &Stage::modes);
+             stage != stages->rend()) {
+    StageRef(*stage)->accepts(call.slots, call.numbers, &failure);
+  } else {
+    failure.reason = "the gradient, inference or autocast mode, or a default dtype or device, has changed";
+  }
+  recompilations_.push_back(std::move(failure));
+}
+
 nb::object CompiledFunction::trace(Call& call) {
   size_t compilations_seen = compilations_;
   std::optional<TracingLock> lock(std::in_place);
@@ -126,12 +149,13 @@ nb::object CompiledFunction::trace(Call& call) {
                      {});
   }
 
+  if (recompilations_.size() < compilations_) note_recompilation(call);
   size_t known_stages = call.path.size();
   size_t corrections_seen = torch::layout_corrections();
   call.journal.spare_no_cost();
   torch::Entered autocast(torch::api("autocast_settings_kept")());
   Trace acquired;
-  Segmenter segmenter(acquired, call, options_.executors);
+  Segmenter segmenter(acquired, call, options_.executors, history_, options_.arguments_vary);
   Tracer tracer(segmenter);
   interpreter::Capture capture(tracer, options_.lookasides);
   segmenter.attach(capture);
@@ -163,6 +187,7 @@ nb::object CompiledFunction::trace(Call& call) {
   abandoned.line = capture.user_line();
   roll_back();
   lock.reset();
+  Assumptions::Scope running(nullptr);
 
   if (last) {
     bool can_repeat = last->segment.written.empty();
@@ -180,7 +205,9 @@ nb::object CompiledFunction::trace(Call& call) {
   }
   nb::object result = abandoned.error ? rerun_after_error(call, *abandoned.error, abandoned.line)
                                       : fall_back(call, abandoned.cause, abandoned.line);
-  if (!tracer.failure) remember_fallback(call, capture.take_prologue(), capture.slot_count());
+  if (!tracer.failure)
+    remember_fallback(call,
+                      {call.modes, capture.slot_count(), capture.take_prologue(), segmenter.take_number_guards()});
   return result;
 }
 
@@ -204,11 +231,10 @@ void CompiledFunction::remember(Call& call, size_t known_stages, const std::vect
   if (known_stages == 0) entries_.push_back(call.path.front().stage);
 }
 
-void CompiledFunction::remember_fallback(Call& call, interpreter::Prologue prologue, Slot slot_count) {
+void CompiledFunction::remember_fallback(Call& call, Stage guards) {
   if (!options_.uses_cache) return;
   ++compilations_;
-  StageRef first = call.path.empty() ? std::make_shared<Stage>(Stage{call.modes, slot_count, std::move(prologue)})
-                                     : call.path.front().stage;
+  StageRef first = call.path.empty() ? std::make_shared<Stage>(std::move(guards)) : call.path.front().stage;
   first->runs_eagerly = true;
   if (std::ranges::count(entries_, first) == 0) entries_.push_back(first);
 }
@@ -235,7 +261,12 @@ nb::object CompiledFunction::rerun_after_error(Call& call, const nb::python_erro
 }
 
 void CompiledFunction::report(const std::string& cause, const SourceLine& line) {
-  if (!options_.fullgraph && !reported_.insert(cat(line, cause)).second) return;
+  auto is_same = [&](const GuardFailure& earlier) { return earlier.reason == cause && cat(earlier.line) == cat(line); };
+  if (std::ranges::none_of(fallbacks_, is_same)) {
+    fallbacks_.push_back({cause, line});
+  } else if (!options_.fullgraph) {
+    return;
+  }
   torch::api(options_.fullgraph ? "raise_capture_error" : "warn_of_fallback")(
       cause.c_str(), line.file ? line.file->c_str() : "", line.line);
 }

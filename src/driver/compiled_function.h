@@ -1,6 +1,7 @@
 #pragma once
 
 #include "driver/stage.h"
+#include "driver/symbolizer.h"
 
 namespace fulmen::driver {
 
@@ -10,6 +11,7 @@ struct Options {
   bool fullgraph = false;
   bool uses_cache = true;
   size_t compilation_limit = 0;
+  bool arguments_vary = false;  // Their sizes and numbers are symbolic from the first call.
 };
 
 // The cache and the call path of one compiled callable. It does not own the callable, so it is in no cycle with it.
@@ -25,16 +27,21 @@ class CompiledFunction {
   // The stages of the last call that ran compiled code to its end.
   const std::vector<StageRef>& last_stages() const { return last_stages_; }
 
+  // Why each call that found compiled code could not use it, and why calls ran eagerly.
+  const std::vector<GuardFailure>& recompilations() const { return recompilations_; }
+  const std::vector<GuardFailure>& fallbacks() const { return fallbacks_; }
+
  private:
   std::vector<StageRef>* candidates(Call& call);
   StageRef match(Call& call);
   nb::object run_cached(Call& call);
   nb::object finish(Call& call);
 
+  void note_recompilation(Call& call);
   nb::object trace(Call& call);
   nb::object start_again(Call& call);
   void remember(Call& call, size_t known_stages, const std::vector<std::vector<Slot>>& outcome_slots);
-  void remember_fallback(Call& call, interpreter::Prologue prologue, Slot slot_count);
+  void remember_fallback(Call& call, Stage guards);
 
   nb::object fall_back(Call& call, const std::string& cause, const SourceLine& line);
   nb::object rerun_after_error(Call& call, const nb::python_error& error, const SourceLine& line);
@@ -43,7 +50,9 @@ class CompiledFunction {
   Options options_;
   std::vector<StageRef> entries_;  // The most recently made come last.
   std::vector<StageRef> last_stages_;
-  std::unordered_set<std::string> reported_;
+  SizeHistory history_;
+  std::vector<GuardFailure> recompilations_;
+  std::vector<GuardFailure> fallbacks_;
   size_t hits_ = 0;
   size_t misses_ = 0;
   size_t compilations_ = 0;

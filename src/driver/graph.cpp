@@ -6,6 +6,7 @@
 
 #include "ops/prims.h"
 #include "torch/arguments.h"
+#include "torch/extrapolate.h"
 #include "transforms/dce.h"
 #include "transforms/flatten.h"
 
@@ -14,15 +15,39 @@ namespace fulmen::driver {
 using torch::Modes;
 using torch::ModeScope;
 
-Modes compilation_modes(const Modes& current) {
-  Modes modes = current.without_autocast().with_grad(true);
-  modes.inference = false;
-  return modes;
+namespace {
+
+// Runs passes, which may trace PyTorch code and add to the assumptions.
+template <class Passes>
+auto under(Assumptions& assumptions, const Passes& passes) {
+  Modes current = Modes::current();
+  Modes wanted = current.without_autocast().with_grad(true);
+  wanted.inference = false;
+  ModeScope modes(current, wanted);
+  Assumptions::Scope scope(&assumptions);
+  assumptions.current_line = {};
+  return passes();
 }
 
+// Backward repeats some of the passes, and must find the same values. So they run until they pin no more sizes.
+Pipeline settled_pipeline(const Trace& acquired, const Values& outputs, const ValueSet& inputs_requiring_grad,
+                          const Executors& executors, Assumptions& assumptions) {
+  while (true) {
+    size_t eliminated = assumptions.eliminated_count();
+    Pipeline pipeline =
+        under(assumptions, [&] { return Pipeline(acquired, outputs, inputs_requiring_grad, executors); });
+    if (assumptions.eliminated_count() == eliminated) return pipeline;
+  }
+}
+
+}  // namespace
+
 Graph::Graph(const Trace& acquired, const Values& outputs, const ValueSet& inputs_requiring_grad,
-             const Executors& executors)
-    : pipeline_(acquired, outputs, inputs_requiring_grad, executors), forward_(pipeline_.forward().last()) {
+             const Executors& executors, Assumptions assumptions)
+    : assumptions_(std::move(assumptions)),
+      pipeline_(settled_pipeline(acquired, outputs, inputs_requiring_grad, executors, assumptions_)),
+      forward_(pipeline_.forward().last()),
+      conditions_(assumptions_.take_conditions()) {
   for (size_t i = 0; i < acquired.inputs.size(); ++i) {
     if (inputs_requiring_grad.contains(acquired.inputs[i])) differentiable_inputs_.push_back(i);
   }
@@ -33,50 +58,67 @@ Graph::Graph(const Trace& acquired, const Values& outputs, const ValueSet& input
   }
 }
 
-Tensors Graph::run(Tensors inputs, const Modes& current, bool in_inference_mode) {
+Tensors Graph::run(Tensors inputs, const Numbers& numbers, const Modes& current, bool in_inference_mode) {
   Modes wanted = forward_.calls_pytorch() ? current.without_autocast().with_grad(false) : current;
   wanted.inference = in_inference_mode;
   wanted.grad |= pipeline_.is_differentiable();
   ModeScope scope(current, wanted);
-  if (!pipeline_.is_differentiable()) return forward(std::move(inputs));
+  if (!pipeline_.is_differentiable()) return forward(std::move(inputs), numbers);
 
   static nb::handle apply = torch::api("apply_graph");
   nb::list tracked;
   for (size_t input : differentiable_inputs_) tracked.append(inputs[input]);
-  return torch::leaves(apply(shared_from_this(), torch::to_list(inputs), *tracked));
+  nb::bytes packed(numbers.data(), numbers.size() * sizeof(int64_t));
+  return torch::leaves(apply(shared_from_this(), torch::to_list(inputs), packed, *tracked));
 }
 
-std::shared_ptr<const Graph::Variant> Graph::variant_for(const Tensors& cotangents) {
-  auto is_given = [&](size_t i) { return cotangents[i].is_valid() && output_requires_grad(i); };
-  for (const auto& variant : variants_) {
-    bool fits = true;
-    for (size_t i = 0; fits && i < cotangents.size(); ++i) {
-      const std::optional<torch::TensorSpec>& spec = variant->cotangents[i];
-      fits = spec ? is_given(i) && spec->fit(cotangents[i]) <= torch::TensorSpec::Fit::kSameLayout : !is_given(i);
-    }
-    if (fits) return variant;
-  }
+// A cotangent whose strides do not follow from its symbolic sizes is copied.
+Values Graph::cotangent_values(const Tensors& cotangents) const {
   Values values(cotangents.size());
-  std::vector<std::optional<torch::TensorSpec>> specs(cotangents.size());
   for (size_t i = 0; i < cotangents.size(); ++i) {
-    if (!is_given(i)) continue;
-    values[i] = make_cotangent(i, torch::type_of(cotangents[i]));
-    specs[i].emplace(values[i].type());
+    if (!cotangents[i].is_valid() || !output_requires_grad(i)) continue;
+    TensorType actual = torch::type_of(cotangents[i]);
+    TensorType type{actual.dtype, actual.device, pipeline_.functional().outputs[i].sizes()};
+    bool is_explained = true;
+    type.strides = torch::explain_strides(type.sizes, actual, [&](int dim) {
+      is_explained = false;
+      return actual.strides[dim];
+    });
+    if (!is_explained && torch::is_symbolic(type)) type.strides = dense_strides(type.sizes, memory_order(actual));
+    values[i] = make_cotangent(i, type);
   }
-  ModeScope scope(Modes::current(), compilation_modes(Modes::current()));
-  Pipeline::Backward compiled = pipeline_.backward(values);
-  torch::PlanRunner runner(compiled.log.last());
-  return variants_.emplace_back(new Variant{std::move(specs), std::move(compiled), std::move(runner)});
+  return values;
 }
 
-Tensors Graph::backward(Tensors saved, const Tensors& cotangents) {
-  std::shared_ptr<const Variant> variant = last_variant_ = variant_for(cotangents);
+std::shared_ptr<const Graph::Variant> Graph::variant_for(const Tensors& cotangents, Numbers& numbers) {
+  Values values = cotangent_values(cotangents);
+  auto is_alike = [&](const Value& a, const Value& b) {
+    if (!a || !b) return !a && !b;
+    return same_layout(torch::evaluate(a.type(), numbers), torch::evaluate(b.type(), numbers));
+  };
+  auto holds = [&](const Condition& condition) { return condition.check(numbers); };
+  for (const auto& variant : variants_) {
+    if (std::ranges::equal(variant->cotangents, values, is_alike) && std::ranges::all_of(variant->conditions, holds))
+      return variant;
+  }
+  Assumptions assumptions = assumptions_;
+  numbers.resize(assumptions.numbers().size());
+  assumptions.set_numbers(numbers);
+  Pipeline::Backward compiled = under(assumptions, [&] { return pipeline_.backward(values); });
+  numbers = assumptions.numbers();
+  torch::PlanRunner runner(compiled.log.last());
+  return variants_.emplace_back(
+      new Variant{std::move(values), assumptions.take_conditions(), std::move(compiled), std::move(runner)});
+}
+
+Tensors Graph::backward(Tensors saved, const Tensors& cotangents, Numbers numbers) {
+  std::shared_ptr<const Variant> variant = last_variant_ = variant_for(cotangents, numbers);
   for (size_t i = 0; i < cotangents.size(); ++i) {
     if (variant->cotangents[i]) saved.push_back(cotangents[i]);
   }
   Modes current = Modes::current();
   ModeScope scope(current, current.without_autocast());
-  Tensors results = variant->runner.run(std::move(saved));
+  Tensors results = variant->runner.run(std::move(saved), numbers);
   Tensors gradients(pipeline_.functional().inputs.size());
   for (size_t i = 0; i < results.size(); ++i) gradients[variant->compiled.targets[i]] = std::move(results[i]);
   return gradients;
@@ -84,22 +126,24 @@ Tensors Graph::backward(Tensors saved, const Tensors& cotangents) {
 
 const std::vector<bool>& Graph::saved_values_read(const std::vector<bool>& outputs) {
   if (auto known = saved_values_read_.find(outputs); known != saved_values_read_.end()) return known->second;
-  Values cotangents = pipeline_.default_cotangents();
-  for (size_t i = 0; i < cotangents.size(); ++i) {
-    if (!outputs.at(i)) cotangents[i] = {};
-  }
-  ModeScope scope(Modes::current(), compilation_modes(Modes::current()));
-  return saved_values_read_.emplace(outputs, pipeline_.saved_values_read(cotangents)).first->second;
+  Assumptions assumptions = assumptions_;
+  return saved_values_read_[outputs] = under(assumptions, [&] {
+           Values cotangents = pipeline_.default_cotangents();
+           for (size_t i = 0; i < cotangents.size(); ++i) {
+             if (!outputs.at(i)) cotangents[i] = {};
+           }
+           return pipeline_.saved_values_read(cotangents);
+         });
 }
 
 std::vector<PassLog::Entry> Graph::backward_traces() {
   if (!pipeline_.is_differentiable()) return {};
   if (last_variant_) return last_variant_->compiled.log.traces();
-  ModeScope scope(Modes::current(), compilation_modes(Modes::current()));
-  return pipeline_.backward(pipeline_.default_cotangents()).log.traces();
+  Assumptions assumptions = assumptions_;
+  return under(assumptions, [&] { return pipeline_.backward(pipeline_.default_cotangents()).log.traces(); });
 }
 
-Tensors Graph::replay(const Tensors& inputs) const {
+Tensors Graph::replay(const Tensors& inputs, const Numbers& numbers) const {
   Trace trace = flatten(pipeline_.functional(), [](const Op& op) { return static_cast<bool>(op.info->derivative); });
   ValueMap<nb::object> tensors;
   for (size_t i = 0; i < inputs.size(); ++i) tensors[trace.inputs[i]] = inputs[i];
@@ -117,7 +161,8 @@ Tensors Graph::replay(const Tensors& inputs) const {
   for (const OpRef& op : eliminate_dead_code(trace).ops) {
     ModeScope scope(current, current.without_autocast().with_grad(!op->no_grad));
     Values operands = op->args.tensors();
-    Tensors results = torch::results_of(*op, torch::PreparedCall(op)([&](size_t i) { return tensor(operands[i]); }));
+    Tensors results =
+        torch::results_of(*op, torch::PreparedCall(op)([&](size_t i) { return tensor(operands[i]); }, numbers));
     for (size_t i = 0; i < results.size(); ++i) tensors[op->results[i]] = results[i];
   }
   Tensors outputs;

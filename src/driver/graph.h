@@ -3,6 +3,7 @@
 #include <map>
 
 #include "driver/pipeline.h"
+#include "symbolic/assumptions.h"
 #include "torch/modes.h"
 #include "torch/plan_runner.h"
 
@@ -13,10 +14,13 @@ using torch::Tensors;
 // One compiled trace, which joins PyTorch's autograd as a single node.
 class Graph : public std::enable_shared_from_this<Graph> {
  public:
-  Graph(const Trace& acquired, const Values& outputs, const ValueSet& inputs_requiring_grad,
-        const Executors& executors);
+  Graph(const Trace& acquired, const Values& outputs, const ValueSet& inputs_requiring_grad, const Executors& executors,
+        Assumptions assumptions);
 
-  Tensors run(Tensors inputs, const torch::Modes& current, bool in_inference_mode);
+  // What the passes assumed about symbols, beyond what they were given.
+  const std::vector<Condition>& conditions() const { return conditions_; }
+
+  Tensors run(Tensors inputs, const Numbers& numbers, const torch::Modes& current, bool in_inference_mode);
 
   bool is_random() const { return is_random_; }
 
@@ -29,7 +33,7 @@ class Graph : public std::enable_shared_from_this<Graph> {
   std::vector<PassLog::Entry> backward_traces();
 
   // For the autograd node.
-  Tensors forward(Tensors inputs) const { return forward_.run(std::move(inputs)); }
+  Tensors forward(Tensors inputs, const Numbers& numbers) const { return forward_.run(std::move(inputs), numbers); }
   size_t output_count() const { return pipeline_.functional().outputs.size(); }
   bool output_requires_grad(size_t output) const { return pipeline_.output_requires_grad(output); }
   const std::vector<size_t>& differentiable_inputs() const { return differentiable_inputs_; }
@@ -40,22 +44,26 @@ class Graph : public std::enable_shared_from_this<Graph> {
   const std::vector<bool>& saved_values_read(const std::vector<bool>& outputs);
 
   // The gradient of each input, null where there is none. Null cotangents are zero.
-  Tensors backward(Tensors saved, const Tensors& cotangents);
+  Tensors backward(Tensors saved, const Tensors& cotangents, Numbers numbers);
 
   // Runs the trace op by op under PyTorch's autograd, leaving out its writes.
-  Tensors replay(const Tensors& inputs) const;
+  Tensors replay(const Tensors& inputs, const Numbers& numbers) const;
 
  private:
   struct Variant {
-    std::vector<std::optional<torch::TensorSpec>> cotangents;
+    Values cotangents;  // Empty where there is none.
+    std::vector<Condition> conditions;
     Pipeline::Backward compiled;
     torch::PlanRunner runner;
   };
 
-  std::shared_ptr<const Variant> variant_for(const Tensors& cotangents);
+  std::shared_ptr<const Variant> variant_for(const Tensors& cotangents, Numbers& numbers);
+  Values cotangent_values(const Tensors& cotangents) const;
 
+  Assumptions assumptions_;
   Pipeline pipeline_;
   torch::PlanRunner forward_;
+  std::vector<Condition> conditions_;
   std::vector<size_t> differentiable_inputs_;
   std::vector<size_t> output_groups_;
   std::map<std::vector<bool>, std::vector<bool>> saved_values_read_;
@@ -64,8 +72,5 @@ class Graph : public std::enable_shared_from_this<Graph> {
   std::vector<std::shared_ptr<const Variant>> variants_;  // One for each pattern of cotangents seen.
   std::shared_ptr<const Variant> last_variant_;
 };
-
-// The modes in which passes may trace PyTorch code.
-torch::Modes compilation_modes(const torch::Modes& current);
 
 }  // namespace fulmen::driver

@@ -14,6 +14,7 @@
 #include "transforms/own_results.h"
 #include "transforms/remat.h"
 #include "transforms/restore_mutation.h"
+#include "transforms/substitute_sizes.h"
 
 namespace fulmen::driver {
 namespace {
@@ -32,9 +33,12 @@ Value make_cotangent(size_t output, TensorType type) { return {cat("grad_output"
 
 Pipeline::Pipeline(const Trace& acquired, const Values& outputs, ValueSet inputs_requiring_grad, Executors executors)
     : executors_(std::move(executors)) {
-  forward_.run("the interpreter", [&] { return acquired; });
+  SizeSubstitution known_sizes;
+  forward_.run("the interpreter", [&] { return known_sizes.apply(acquired); });
+  for (const Value& input : std::exchange(inputs_requiring_grad, {}))
+    inputs_requiring_grad.insert(known_sizes.apply(input));
   functional_ = &forward_.apply("removal of mutation", [&](Trace trace) {
-    trace.outputs = outputs;
+    trace.outputs = known_sizes.apply(outputs);
     return functionalize(trace);
   });
   claimed_ = &forward_.apply("operator executors", [&](const Trace& trace) {
@@ -94,7 +98,7 @@ Trace Pipeline::augment(const Trace& trace) {
   for (size_t i = 0; i < trace.outputs.size(); ++i) {
     const Value& output = joint.forward.outputs[i];
     if (aliases.root(output) != output || std::ranges::count(trace.inputs, output) > 0) continue;  // Gets a copy.
-    classify(trace.outputs[i], output, output.numel() <= kLargestCopiedOutput);
+    classify(trace.outputs[i], output, output.numel().estimate() <= kLargestCopiedOutput);
   }
   saved_ = choose_saved_values(joint, saved_as_copies_);
   ValueSet chosen(saved_.begin(), saved_.end());
@@ -139,7 +143,7 @@ std::vector<bool> Pipeline::saved_values_read(const Values& cotangents) const {
 
 void Pipeline::fuse(PassLog& log) const {
   log.apply("fusion", [&](const Trace& trace) {
-    return fusion::fuse(trace, [&](Device device) { return is_fused(executors_, device); });
+    return fusion::fuse(SizeSubstitution().apply(trace), [&](Device device) { return is_fused(executors_, device); });
   });
 }
 

@@ -3,9 +3,14 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "torch/program_numbers.h"
+#include "torch/scalars.h"
+#include "torch/symbolic_node.h"
 
 namespace fulmen::driver {
 namespace {
+
+constexpr size_t kMostSymbolicResults = 1024;
 
 const nb::object& tensor_of(const Segment::Input& input, const Slots& slots) {
   return input.literal.is_valid() ? input.literal : slots[input.slot];
@@ -43,17 +48,17 @@ void Segment::protect(const Slots& slots, Journal& journal) const {
   if (graph->is_random()) journal.save_generators(generators);
 }
 
-void Segment::run(Slots& slots, const torch::Modes& modes) const {
+void Segment::run(Slots& slots, const Numbers& numbers, const torch::Modes& modes) const {
   Tensors arguments;
   arguments.reserve(inputs.size());
   for (const Input& input : inputs) arguments.push_back(tensor_of(input, slots));
-  Tensors outputs = graph->run(std::move(arguments), modes, in_inference_mode);
+  Tensors outputs = graph->run(std::move(arguments), numbers, modes, in_inference_mode);
   auto at = [&](size_t place) -> const nb::object& {
     return place < inputs.size() ? tensor_of(inputs[place], slots) : outputs[place - inputs.size()];
   };
   for (const View& view : views) {
     torch::ModeScope scope(modes, modes.with_grad(!view.take.op().no_grad));
-    outputs.push_back(view.take([&](size_t /*operand*/) { return at(view.base_place); }));
+    outputs.push_back(view.take([&](size_t /*operand*/) { return at(view.base_place); }, numbers));
   }
   for (const Result& result : results) slots[result.slot] = at(result.place);
 }
@@ -62,16 +67,20 @@ EagerCall::EagerCall(nb::handle function, nb::handle args, nb::handle kwargs,
                      const std::function<Slot(nb::handle)>& slot_of, const torch::Modes& modes, Effects effects)
     : function_(nb::borrow(function)), modes_(modes), effects_(effects) {
   arguments_ = torch::map_leaves(nb::make_tuple(args, kwargs), [&](nb::handle leaf) {
+    if (std::optional<Arg> number = torch::symbolic_from(leaf)) numbers_.push_back(*number);
     if (!torch::is_tensor(leaf)) return nb::borrow(leaf);
     operands_.push_back(slot_of(leaf));
     return nb::borrow(placeholder());
   });
 }
 
-EagerCall::Outcome EagerCall::run(const Slots& slots, const torch::Modes& current, Journal& journal) const {
+EagerCall::Outcome EagerCall::run(const Slots& slots, const Numbers& numbers, const torch::Modes& current,
+                                  Journal& journal) const {
   static nb::handle describe = torch::api("describe_outcome");
   Tensors operands;
+  auto number = numbers_.begin();
   nb::object arguments = torch::map_leaves(arguments_, [&](nb::handle leaf) {
+    if (torch::program_number_type(leaf) != nullptr) return torch::python_number(*number++, numbers);
     return leaf.is(placeholder()) ? operands.emplace_back(slots[operands_[operands.size()]]) : nb::borrow(leaf);
   });
   if (effects_.mutates) journal.save_tensors(operands);
@@ -93,12 +102,16 @@ EagerCall::Outcome EagerCall::run(const Slots& slots, const torch::Modes& curren
     auto is_target = [&](Slot slot) { return target.overlaps(torch::byte_range(slots[slot])); };
     if (std::ranges::any_of(outside_tensors, is_target)) journal.give_up();
   }
-  for (const nb::object& leaf : torch::leaves(outcome.result)) {
-    if (!torch::is_tensor(leaf) || index_in(outcome.tensors, leaf) >= 0) continue;
-    outcome.tensors.push_back(leaf);
+  std::vector<nb::object> leaves = torch::leaves(outcome.result);
+  nb::list kinds;
+  for (const nb::object& leaf : leaves) {
+    bool is_symbolic = leaves.size() <= kMostSymbolicResults && torch::can_be_symbolic(leaf);
+    kinds.append(is_symbolic ? leaf.type() : nb::handle(leaf));
+    if (!is_symbolic && (!torch::is_tensor(leaf) || index_in(outcome.parts, leaf) >= 0)) continue;
+    outcome.parts.push_back(leaf);
     outcome.operands.push_back(index_in(operands, leaf));
   }
-  outcome.key = torch::text_of(describe(outcome.result, torch::to_list(operands)));
+  outcome.key = torch::text_of(describe(outcome.result, kinds, torch::to_list(operands)));
   return outcome;
 }
 

@@ -33,7 +33,7 @@ struct Segment {
   // The graph assumes that what it writes overlaps no other input.
   bool accepts(const Slots& slots) const;
 
-  void run(Slots& slots, const torch::Modes& modes) const;
+  void run(Slots& slots, const Numbers& numbers, const torch::Modes& modes) const;
   void protect(const Slots& slots, Journal& journal) const;
 };
 
@@ -54,10 +54,10 @@ class EagerCall {
     nb::object result;
     nb::object exception;
     std::string key;
-    std::vector<nb::object> tensors;  // The distinct tensors in `result`.
-    std::vector<int> operands;        // For each of those, which operand it is, or -1.
+    std::vector<nb::object> parts;  // The distinct tensors in `result`, and the numbers that `key` leaves open.
+    std::vector<int> operands;      // For each of those, which operand it is, or -1.
   };
-  Outcome run(const Slots& slots, const torch::Modes& current, Journal& journal) const;
+  Outcome run(const Slots& slots, const Numbers& numbers, const torch::Modes& current, Journal& journal) const;
 
   std::string name() const;
 
@@ -67,6 +67,7 @@ class EagerCall {
   nb::object function_;
   nb::object arguments_;  // (args, kwargs), with a placeholder for each tensor.
   std::vector<Slot> operands_;
+  std::vector<Arg> numbers_;  // For each symbolic number in the arguments.
   torch::Modes modes_;
   Effects effects_;
 };

@@ -1,10 +1,12 @@
 #include "driver/segmenter.h"
 
 #include <algorithm>
+#include <deque>
 #include <utility>
 
 #include "base/error.h"
 #include "torch/arguments.h"
+#include "torch/program_numbers.h"
 
 namespace fulmen::driver {
 namespace {
@@ -20,13 +22,21 @@ bool is_reserved(const std::string& name) {
            name.find_first_not_of("0123456789", prefix.size()) == std::string::npos;
   };
   return name == "torch" || name == "ltorch" || name == "prims" || name == "float" || name == "_" ||
-         std::ranges::any_of(std::array{"t", "grad_output", "cpu_fusion", "cuda_fusion"}, is_numbered);
+         std::ranges::any_of(std::array{"t", "s", "grad_output", "cpu_fusion", "cuda_fusion"}, is_numbered);
 }
 
 std::vector<nb::object> tensors_in(nb::handle args, nb::handle kwargs) {
   std::vector<nb::object> found = torch::leaves(nb::make_tuple(args, kwargs));
   std::erase_if(found, [](const nb::object& leaf) { return !torch::is_tensor(leaf) || torch::is_batched(leaf); });
   return found;
+}
+
+nb::handle symbolic_form(nb::handle function, nb::handle args, nb::handle kwargs) {
+  static nb::handle forms = torch::api("SYMBOLIC_FORMS");
+  PyObject* form = PyDict_GetItem(forms.ptr(), function.ptr());
+  auto is_symbolic = [](nb::handle leaf) { return torch::program_number_type(leaf) != nullptr; };
+  return form != nullptr && std::ranges::any_of(torch::leaves(nb::make_tuple(args, kwargs)), is_symbolic) ? form
+                                                                                                          : function;
 }
 
 void collect_generators(const std::vector<OpRef>& ops, std::vector<nb::object>& found) {
@@ -38,25 +48,29 @@ void collect_generators(const std::vector<OpRef>& ops, std::vector<nb::object>& 
 
 }  // namespace
 
-Segmenter::Segmenter(Trace& trace, Call& call, const Executors& executors)
+Segmenter::Segmenter(Trace& trace, Call& call, const Executors& executors, SizeHistory& history, bool arguments_vary)
     : Recorder(trace),
       in_inference_mode(call.modes.inference),
       trace_(trace),
       call_(call),
       executors_(executors),
+      scalars_([this] { return capture_->user_line(); }),
+      symbolizer_(scalars_, history, arguments_vary, [this](const auto& question) { return ask_number(question); }),
       is_inference_segment_(call.modes.inference) {}
 
-void Segmenter::adopt(nb::handle tensor, Slot slot, const std::string& name) {
+const TensorType& Segmenter::adopt(nb::handle tensor, Slot slot, const std::string& name,
+                                   const interpreter::Origin& origin) {
   std::string unique = identifier(name);
   for (int suffix = 1; is_reserved(unique) || !names_.insert(unique).second; ++suffix) {
     unique = cat(identifier(name), "_", suffix);
   }
-  Value value(unique, torch::type_of(tensor));
+  Value value(unique, symbolizer_.input_type(tensor, slot, origin));
   if (ask([&] { return torch::requires_grad(tensor); })) active_.insert(value);
   nb::handle proxy = stand_ins_[tensor.ptr()] = make_proxy(value);
   tracked(proxy) = {.proxy = proxy, .real = tensor, .slot = slot};
   call_.reserve(slot + 1);
   call_.slots[slot] = nb::borrow(tensor);
+  return value_of(proxy).type();
 }
 
 nb::handle Segmenter::proxy_for(nb::handle tensor) const {
@@ -74,9 +88,9 @@ void Segmenter::on_new_proxy(nb::handle proxy) {
   tracked_.push_back({.proxy = proxy});
 }
 
-bool Segmenter::ask(const std::function<bool()>& question) {
+int64_t Segmenter::ask_number(const std::function<int64_t()>& question) {
   if (!is_retracing()) return answers_.emplace_back(question());
-  const std::vector<bool>& earlier = call_.path[stage_index_].stage->answers;
+  const std::vector<int64_t>& earlier = call_.path[stage_index_].stage->answers;
   if (answers_.size() == earlier.size()) throw Unsupported(kDiverged);
   return answers_.emplace_back(earlier[answers_.size()]);
 }
@@ -132,19 +146,25 @@ nb::object Segmenter::call(nb::handle function, nb::handle args, nb::handle kwar
   take_inputs(args, kwargs);
   builder().line = capture_->user_line();
   static nb::handle read_data = torch::api("read_data");
-  nb::object result =
-      function.is(read_data) && is_proxy(args[0]) ? record_data(args[0]) : record(function, args, kwargs);
+  nb::object result = function.is(read_data) && is_proxy(args[0])
+                          ? record_data(args[0])
+                          : record_or_pin(symbolic_form(function, args, kwargs), args, kwargs);
   if (result.is_valid()) return result;
-  return call_eagerly(function, args, kwargs, {.mutates = saw_mutation_, .is_random = saw_randomness_});
+  using enum Symbolizer::Sizing;
+  return call_eagerly(function, args, kwargs, {.mutates = saw_mutation_, .is_random = saw_randomness_},
+                      saw_unknown_sizes_ ? kFromValues
+                      : saw_value_read_  ? kMaybeFromValues
+                                         : kFromSizes);
 }
 
-nb::object Segmenter::call_eagerly(nb::handle function, nb::handle args, nb::handle kwargs,
-                                   EagerCall::Effects effects) {
+nb::object Segmenter::call_eagerly(nb::handle function, nb::handle args, nb::handle kwargs, EagerCall::Effects effects,
+                                   Symbolizer::Sizing sizing) {
   torch::Modes modes = torch::Modes::current();
   modes.inference = in_inference_mode;
   const EagerCall::Outcome& outcome = cut([&](Stage& stage) {
     stage.call.emplace(
         function, args, kwargs, [&](nb::handle proxy) { return tracked(proxy).slot; }, modes, effects);
+    stage.call_line = capture_->user_line();
     for (const Tracked& entry : tracked_) {
       if (entry.real.is_valid()) stage.call->outside_tensors.push_back(entry.slot);
     }
@@ -156,35 +176,51 @@ nb::object Segmenter::call_eagerly(nb::handle function, nb::handle args, nb::han
   std::vector<nb::object> operands = tensors_in(args, kwargs);
   for (const nb::object& proxy : operands) {
     auto was_resized = [&] {
-      return torch::type_of(call_.slots[tracked(proxy).slot]).sizes != value_of(proxy).sizes();
+      return torch::type_of(call_.slots[tracked(proxy).slot]).sizes !=
+             torch::evaluate(value_of(proxy).type(), call_.numbers).sizes;
     };
     if (effects.mutates && ask(was_resized)) throw Unsupported("an `out=` argument is resized");
   }
-  return proxies_for(outcome, operands);
+  std::string name = torch::text_of(torch::api("name_of")(function));
+  return proxies_for(outcome, operands, cat("(", name, " at ", capture_->user_line(), ")"), sizing);
 }
 
-nb::object Segmenter::proxies_for(const EagerCall::Outcome& outcome, const std::vector<nb::object>& operands) {
+nb::object Segmenter::proxies_for(const EagerCall::Outcome& outcome, const std::vector<nb::object>& operands,
+                                  const std::string& subject, Symbolizer::Sizing sizing) {
   if (nb::object obstacle = torch::api("outcome_obstacle")(outcome.result); !obstacle.is_none()) {
     throw Unsupported(torch::text_of(obstacle));
   }
   std::unordered_map<PyObject*, nb::object> proxies;
   std::vector<Slot> slots;
-  for (size_t i = 0; i < outcome.tensors.size(); ++i) {
-    nb::handle tensor = outcome.tensors[i];
+  std::deque<nb::object> numbers;
+  Values operand_values;
+  for (const nb::object& operand : operands) operand_values.push_back(value_of(operand));
+  for (size_t i = 0; i < outcome.parts.size(); ++i) {
+    nb::handle tensor = outcome.parts[i];
+    std::string name = outcome.parts.size() == 1 ? subject : cat(subject, "[", i, "]");
     slots.push_back(capture_->new_slot());
     call_.reserve(slots.back() + 1);
     call_.slots[slots.back()] = nb::borrow(tensor);
+    if (!torch::is_tensor(tensor)) {
+      numbers.push_back(symbolizer_.number(tensor, slots.back(), name));
+      continue;
+    }
     if (outcome.operands[i] >= 0) {
       proxies[tensor.ptr()] = operands[outcome.operands[i]];
       continue;
     }
-    Value value = builder().new_value(torch::type_of(tensor));
+    Value value = builder().new_value(symbolizer_.outcome_type(tensor, slots.back(), name, operand_values, sizing));
     if (ask([&] { return torch::requires_grad(tensor); })) active_.insert(value);
     tracked(proxies[tensor.ptr()] = make_proxy(value)).slot = slots.back();
   }
   outcome_slots.back() = slots;
-  return torch::map_leaves(
-      outcome.result, [&](nb::handle leaf) { return torch::is_tensor(leaf) ? proxies[leaf.ptr()] : nb::borrow(leaf); });
+  return torch::map_leaves(outcome.result, [&](nb::handle leaf) {
+    if (torch::is_tensor(leaf)) return proxies[leaf.ptr()];
+    if (numbers.empty() || !torch::can_be_symbolic(leaf)) return nb::borrow(leaf);
+    nb::object number = numbers.front();
+    numbers.pop_front();
+    return number;
+  });
 }
 
 void Segmenter::expose(nb::handle proxy) {
@@ -226,6 +262,10 @@ Slot Segmenter::request(nb::handle proxy) {
   return entry.slot = capture_->new_slot();
 }
 
+Slot Segmenter::request_number(const Arg& number) {
+  return exported_numbers_.emplace_back(capture_->new_slot(), number).first;
+}
+
 // Whatever the program can still reach may be used on some later path. Gives the slots of the rest.
 std::vector<Slot> Segmenter::request_live_proxies() {
   std::vector<Slot> dropped;
@@ -257,11 +297,19 @@ const EagerCall::Outcome& Segmenter::cut(const std::function<void(Stage&)>& add_
   }
   outcome_slots.emplace_back();
   const EagerCall::Outcome& outcome = call_.path[stage_index_++].outcome;
+  begin_stage();
   // A write may have given any alias a history.
   for (const Tracked& entry : tracked_) {
     set_requires_grad(entry.proxy, ask([&] { return torch::requires_grad(call_.slots[entry.slot]); }));
   }
   return outcome;
+}
+
+// A stage is retraced with the numbers of the call that first traced it, so that every choice comes out the same.
+void Segmenter::begin_stage() {
+  first_numbers_ = is_retracing() ? call_.path[stage_index_].stage->first_numbers : call_.numbers;
+  first_numbers_.resize(scalars_.assumptions.numbers().size());
+  scalars_.assumptions.set_numbers(first_numbers_);
 }
 
 StageRef Segmenter::finish(interpreter::Epilogue epilogue, const torch::Modes& final_modes) {
@@ -271,6 +319,7 @@ StageRef Segmenter::finish(interpreter::Epilogue epilogue, const torch::Modes& f
   }
   StageRef stage = end_stage();
   stage->epilogue = std::move(epilogue);
+  stage->exported_numbers = std::move(exported_numbers_);
   stage->final_modes = final_modes;
   return stage;
 }
@@ -278,16 +327,22 @@ StageRef Segmenter::finish(interpreter::Epilogue epilogue, const torch::Modes& f
 // Null if the stage exists already.
 StageRef Segmenter::end_stage() {
   interpreter::Prologue prologue = capture_->take_prologue();
+  torch::NumberGuards number_guards = scalars_.take_guards();
   StageRef stage;
   if (!is_retracing()) {
     call_.reserve(capture_->slot_count());
     stage = std::make_shared<Stage>(Stage{.modes = call_.modes,
                                           .slot_count = capture_->slot_count(),
                                           .prologue = std::move(prologue),
+                                          .number_guards = std::move(number_guards),
                                           .segment = compile_segment(),
                                           .settings = kernel_settings_,
                                           .answers = answers_,
+                                          .first_numbers = first_numbers_,
                                           .op_count = trace_.ops.size()});
+    call_.numbers = scalars_.assumptions.numbers();
+    stage->number_guards.add(stage->segment.graph->conditions());
+    for (const Condition& condition : stage->segment.graph->conditions()) condition.check(call_.numbers);
   } else if (const Stage& earlier = *call_.path[stage_index_].stage;
              earlier.op_count != trace_.ops.size() || earlier.slot_count != capture_->slot_count()) {
     throw Unsupported(kDiverged);
@@ -337,9 +392,8 @@ Segment Segmenter::compile_segment() {
     }
     segment.results.push_back({result_slots[i], places.at(acquired.outputs[i])});
   }
-  torch::Modes current = torch::Modes::current();
-  torch::ModeScope scope(current, compilation_modes(current));
-  segment.graph = std::make_shared<Graph>(acquired, roots, inputs_requiring_grad, executors_);
+  Assumptions::Scope compiling(nullptr);
+  segment.graph = std::make_shared<Graph>(acquired, roots, inputs_requiring_grad, executors_, scalars_.assumptions);
   return segment;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "driver/stage.h"
+#include "driver/symbolizer.h"
 #include "interpreter/capture.h"
 #include "torch/recorder.h"
 
@@ -10,19 +11,20 @@ namespace fulmen::driver {
 // compiled and run as it ends, except those that the call has been through already.
 class Segmenter : public torch::Recorder {
  public:
-  Segmenter(Trace& trace, Call& call, const Executors& executors);
+  Segmenter(Trace& trace, Call& call, const Executors& executors, SizeHistory& history, bool arguments_vary);
 
   // Must come before anything else.
   void attach(interpreter::Capture& capture) { capture_ = &capture; }
 
   // Makes a proxy that stands in for a tensor from outside, in every call of PyTorch.
-  void adopt(nb::handle tensor, Slot slot, const std::string& name);
+  const TensorType& adopt(nb::handle tensor, Slot slot, const std::string& name, const interpreter::Origin& origin);
   nb::handle proxy_for(nb::handle tensor) const;
   nb::handle real_behind(nb::handle proxy) const;  // Of a stand-in. Null for other proxies.
 
   // Records a call on proxies, or makes it for real between two stages if it cannot be recorded.
   nb::object call(nb::handle function, nb::handle args, nb::handle kwargs);
-  nb::object call_eagerly(nb::handle function, nb::handle args, nb::handle kwargs, EagerCall::Effects effects);
+  nb::object call_eagerly(nb::handle function, nb::handle args, nb::handle kwargs, EagerCall::Effects effects,
+                          Symbolizer::Sizing sizing = Symbolizer::Sizing::kFromSizes);
 
   // Makes a tensor real before it is used any further, so that autograd computes its whole gradient.
   void expose(nb::handle proxy);
@@ -32,14 +34,18 @@ class Segmenter : public torch::Recorder {
   bool has_changed_settings() const { return original_settings_.is_valid(); }
   void restore_settings();
 
-  // Asks the last stage for a proxy's tensor.
+  Symbolizer& symbolizer() { return symbolizer_; }
+  torch::NumberGuards take_number_guards() { return scalars_.take_guards(); }
+
+  // Asks the last stage for a proxy's tensor, or for the value of a symbolic number.
   Slot request(nb::handle proxy);
+  Slot request_number(const Arg& number);
   StageRef finish(interpreter::Epilogue epilogue, const torch::Modes& final_modes);
 
   // Inference mode is only simulated while tracing.
   bool in_inference_mode;
 
-  // For each stage before the last, where the tensors of its outcome went.
+  // For each stage before the last, where the parts of its outcome went.
   std::vector<std::vector<Slot>> outcome_slots;
 
  private:
@@ -59,7 +65,9 @@ class Segmenter : public torch::Recorder {
 
   Tracked& tracked(nb::handle proxy) { return tracked_[positions_.at(proxy.ptr())]; }
   bool is_retracing() const { return stage_index_ < call_.path.size(); }
-  bool ask(const std::function<bool()>& question);
+  int64_t ask_number(const std::function<int64_t()>& question);
+  bool ask(const std::function<bool()>& question) { return ask_number(question) != 0; }
+  void begin_stage();
   bool overlaps(Slot slot, const Values& inputs);
 
   void take_inputs(nb::handle args, nb::handle kwargs);
@@ -67,12 +75,16 @@ class Segmenter : public torch::Recorder {
   const EagerCall::Outcome& cut(const std::function<void(Stage&)>& add_call);
   StageRef end_stage();
   Segment compile_segment();
-  nb::object proxies_for(const EagerCall::Outcome& outcome, const std::vector<nb::object>& operands);
+  nb::object proxies_for(const EagerCall::Outcome& outcome, const std::vector<nb::object>& operands,
+                         const std::string& subject, Symbolizer::Sizing sizing);
 
   Trace& trace_;
   Call& call_;
   const Executors& executors_;
   interpreter::Capture* capture_ = nullptr;
+  torch::Scalars scalars_;
+  Symbolizer symbolizer_;
+  std::vector<std::pair<Slot, Arg>> exported_numbers_;
 
   std::vector<Tracked> tracked_;  // In order of creation, which a second tracing repeats.
   std::unordered_map<PyObject*, size_t> positions_;
@@ -85,7 +97,8 @@ class Segmenter : public torch::Recorder {
   size_t stage_index_ = 0;
   ValueMap<Segment::Input> inputs_;
   Values written_;
-  std::vector<bool> answers_;
+  std::vector<int64_t> answers_;
+  Numbers first_numbers_;
   bool is_inference_segment_;
 };
 

@@ -3,6 +3,7 @@
 #include "driver/segment.h"
 #include "interpreter/epilogue.h"
 #include "interpreter/prologue.h"
+#include "torch/number_guards.h"
 
 namespace fulmen::driver {
 
@@ -11,7 +12,7 @@ using StageRef = std::shared_ptr<Stage>;
 
 // What may follow one outcome of a stage.
 struct Branch {
-  std::vector<Slot> results;  // For the outcome's tensors.
+  std::vector<Slot> results;  // For the outcome's parts.
   std::vector<StageRef> next;
 };
 
@@ -20,20 +21,27 @@ struct Stage {
   torch::Modes modes;  // Of the call.
   Slot slot_count = 0;
   interpreter::Prologue prologue;
-  bool runs_eagerly = false;  // Calls that pass the prologue cannot be compiled.
+  torch::NumberGuards number_guards;
+  bool runs_eagerly = false;  // Calls that pass the guards cannot be compiled.
+  bool is_retired = false;    // It mispredicted a size.
 
   Segment segment;
   nb::object settings;  // Of PyTorch's back ends, or null for the caller's.
   std::optional<EagerCall> call;
+  SourceLine call_line;
   std::vector<Slot> released;  // Tensors that the program can no longer reach.
   std::unordered_map<std::string, Branch> branches;
 
   std::optional<interpreter::Epilogue> epilogue;
+  std::vector<std::pair<Slot, Arg>> exported_numbers;  // For the epilogue.
   torch::Modes final_modes;
 
-  // What the tracer found out about real tensors, so that it can retrace this stage after they are gone.
-  std::vector<bool> answers;
+  // What the tracer found out about the call, so that it can retrace this stage just so in another.
+  std::vector<int64_t> answers;
+  Numbers first_numbers;
   size_t op_count = 0;
+
+  bool accepts(Slots& slots, Numbers& numbers, GuardFailure* failure = nullptr) const;
 };
 
 // A stage that has run.
@@ -45,11 +53,13 @@ struct Visit {
 // Compiled code raised. The program may have handlers, and effects that should have come first.
 struct SegmentFailed {
   nb::python_error error;
+  StageRef stage;
 };
 
 // One call of a compiled function.
 struct Call {
   Slots slots;
+  Numbers numbers;
   torch::Modes modes;
   Journal journal;
   std::vector<Visit> path;

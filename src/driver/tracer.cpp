@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "torch/symbolic_node.h"
 
 namespace fulmen::driver {
 
@@ -10,18 +11,40 @@ using interpreter::CallKind;
 using torch::api;
 using torch::text_of;
 
-interpreter::TensorGuard Tracer::adopt(nb::handle tensor, Slot slot, const std::string& name) {
+namespace {
+
+std::string description(const TensorType& type, bool requires_grad) {
+  return cat(type, is_contiguous(type) ? "" : cat(", strides (", join(type.strides), ")"),
+             requires_grad ? ", requires grad" : "");
+}
+
+std::string describe(nb::handle tensor) {
+  nb::object obstacle = api("tensor_obstacle")(tensor);
+  try {
+    return obstacle.is_none() ? description(torch::type_of(tensor), torch::requires_grad(tensor)) : text_of(obstacle);
+  } catch (const Unsupported& error) {
+    return cat("unsupported: ", error.what());
+  }
+}
+
+}  // namespace
+
+interpreter::TensorGuard Tracer::adopt(nb::handle tensor, Slot slot, const std::string& name,
+                                       const interpreter::Origin& origin) {
   static nb::handle obstacle_of = api("tensor_obstacle");
   if (nb::object obstacle = obstacle_of(tensor); !obstacle.is_none())
     throw Unsupported(cat(name, " is ", text_of(obstacle)));
-  segmenter_.adopt(tensor, slot, name);
-  TensorType type = torch::type_of(tensor);
+  const TensorType& type = segmenter_.adopt(tensor, slot, name, origin);
   bool requires_grad = torch::requires_grad(tensor);
   auto matches = [spec = torch::TensorSpec(type), kind = nb::borrow(tensor.type()), requires_grad](nb::handle other) {
     return other.type().is(kind) && spec.describes(other) && torch::requires_grad(other) == requires_grad;
   };
-  return {matches, cat(type, is_contiguous(type) ? "" : cat(", strides (", join(type.strides), ")"),
-                       requires_grad ? ", requires grad" : "")};
+  return {matches, description(type, requires_grad), describe};
+}
+
+Slot Tracer::result_slot(nb::handle proxy) {
+  std::optional<Arg> number = torch::symbolic_from(proxy);
+  return number ? segmenter_.request_number(*number) : segmenter_.request(proxy);
 }
 
 // Inside torch.vmap, PyTorch wraps proxies and its batching rules decide what is recorded.
@@ -39,7 +62,7 @@ std::optional<nb::object> Tracer::get_attribute(nb::handle tensor, nb::handle na
   static nb::handle views = api("VIEW_ATTRIBUTES");
   static nb::handle read = api("getattr");
   nb::handle proxy = segmenter_.proxy_for(tensor);
-  if (PySet_Contains(metadata.ptr(), name.ptr()) == 1) return nb::getattr(proxy, name);
+  if (PySet_Contains(metadata.ptr(), name.ptr()) == 1) return torch::with_program_numbers(nb::getattr(proxy, name));
   if (PySet_Contains(views.ptr(), name.ptr()) == 1) {
     return call_with_policy(Policy::kRecord, read, nb::make_tuple(tensor, name), {});
   }
@@ -77,6 +100,8 @@ CallKind Tracer::classify(nb::handle callable) {
       return CallKind::kUnknown;
     case Policy::kPure:
       return CallKind::kPure;
+    case Policy::kPureOnSizes:
+      return CallKind::kPureOnSizes;
     case Policy::kQuery:
       return CallKind::kQuery;
     case Policy::kReadSetting:
@@ -135,6 +160,7 @@ nb::object Tracer::call_on_proxies(Policy policy, nb::handle callable, nb::handl
   static nb::handle is_constant = api("is_constant");
   auto to_proxy = [&](nb::handle leaf) {
     if (is_tensor(leaf)) return nb::borrow(segmenter_.proxy_for(leaf));
+    if (std::optional<Arg> number = torch::symbolic_from(leaf)) return torch::to_program(*number);
     if (leaf.is_none() || PyLong_CheckExact(leaf.ptr()) || torch::is_true(is_constant(leaf))) return nb::borrow(leaf);
     throw Unsupported(cat("it passes a `", Py_TYPE(leaf.ptr())->tp_name, "` to ", text_of(api("name_of")(callable))));
   };
@@ -145,6 +171,7 @@ nb::object Tracer::call_on_proxies(Policy policy, nb::handle callable, nb::handl
           ? segmenter_.call(callable, positional, keywords)
           : segmenter_.call_eagerly(callable, positional, keywords, {.is_random = policy == Policy::kEagerSeeding});
   return torch::map_leaves(result, [&](nb::handle leaf) {
+    if (std::optional<Arg> number = torch::symbolic_from(leaf)) return torch::to_program(*number);
     has_batched_ |= is_tensor(leaf) && !segmenter_.is_proxy(leaf);
     nb::handle real = segmenter_.is_proxy(leaf) ? segmenter_.real_behind(leaf) : nb::handle();
     return nb::borrow(real.is_valid() ? real : leaf);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "driver/segmenter.h"
+#include "torch/program_numbers.h"
 
 namespace fulmen::driver {
 
@@ -11,12 +12,24 @@ class Tracer : public interpreter::TensorTracer {
 
   bool is_tensor(nb::handle object) const override { return torch::is_tensor(object); }
   bool is_proxy(nb::handle object) const override;
-  interpreter::TensorGuard adopt(nb::handle tensor, Slot slot, const std::string& name) override;
-  Slot result_slot(nb::handle proxy) override { return segmenter_.request(proxy); }
+  interpreter::TensorGuard adopt(nb::handle tensor, Slot slot, const std::string& name,
+                                 const interpreter::Origin& origin) override;
+  Slot result_slot(nb::handle proxy) override;
   nb::object snapshot(nb::handle tensor) override;
   nb::handle visible_type(nb::handle tensor) const override;
   std::optional<nb::object> get_attribute(nb::handle tensor, nb::handle name) override;
   void set_attribute(nb::handle tensor, nb::handle name, nb::handle value) override;
+  PyTypeObject* number_type(nb::handle object) const override { return torch::program_number_type(object); }
+  bool varies(nb::handle number, const interpreter::Origin& origin) override {
+    return segmenter_.symbolizer().varies(number, origin);
+  }
+  nb::object adopt_number(nb::handle number, Slot slot, const interpreter::Origin& origin) override {
+    return segmenter_.symbolizer().number(number, slot, origin.path);
+  }
+  nb::object pinned(nb::handle object) override { return torch::with_pinned_numbers(object); }
+  nb::object compute(nb::handle function, nb::handle arguments) override {
+    return torch::call_on_numbers(function, arguments);
+  }
   interpreter::CallKind classify(nb::handle callable) override;
   nb::object call(nb::handle callable, nb::handle args, nb::handle kwargs) override;
 
@@ -39,7 +52,8 @@ class Tracer : public interpreter::TensorTracer {
     kInferenceFlag,
     kCheckpointFlag,
     kExpose,
-    kRefuse
+    kRefuse,
+    kPureOnSizes,
   };
 
   Policy policy_of(nb::handle callable);

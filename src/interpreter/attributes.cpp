@@ -41,8 +41,9 @@ PyMethodDef dereference_method = {"referent",
 
 PyTypeObject* Interpreter::class_of(nb::handle object) const {
   PyTypeObject* type = Py_TYPE(object.ptr());
-  if (PyType_HasFeature(type, Py_TPFLAGS_HEAPTYPE) == 0 || !tracer.is_tensor(object)) return type;
-  return as_type(tracer.visible_type(object));
+  if (PyType_HasFeature(type, Py_TPFLAGS_HEAPTYPE) == 0) return type;
+  if (PyTypeObject* number = tracer.number_type(object)) return number;
+  return tracer.is_tensor(object) ? as_type(tracer.visible_type(object)) : type;
 }
 
 nb::handle Interpreter::visible_type(nb::handle object) const {
@@ -182,6 +183,13 @@ nb::object Interpreter::find_with(nb::handle getattribute, nb::handle object, nb
 
 nb::object Interpreter::find_attribute(nb::handle object, nb::handle name) {
   PyTypeObject* type = class_of(object);
+  if (is_symbolic(object)) {
+    const nb::object attribute = ledger.type_attribute(type, name);
+    if (name.is("__class__"_id)) return nb::borrow(as_handle(type));
+    if (attribute && PyType_HasFeature(Py_TYPE(attribute.ptr()), Py_TPFLAGS_METHOD_DESCRIPTOR) != 0)
+      return checked(PyMethod_New(attribute.ptr(), object.ptr()));
+    return attribute ? find_attribute(tracer.pinned(object), name) : nb::object();
+  }
   const nb::object getattribute = ledger.type_attribute(type, "__getattribute__"_id);
   try {
     if (nb::object value = find_with(getattribute, object, name)) return value;
@@ -225,6 +233,7 @@ void Interpreter::raise_no_attribute(nb::handle object, nb::handle name) {
 }
 
 void Interpreter::set_attribute(nb::handle object, nb::handle name, nb::handle value) {
+  if (is_symbolic(object)) return set_attribute(tracer.pinned(object), name, value);
   const nb::object method = special(object, value ? "__setattr__"_id : "__delattr__"_id);
   call_method(method, object, value ? arguments_of(name, value) : arguments_of(name));
 }

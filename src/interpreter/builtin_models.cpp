@@ -54,7 +54,7 @@ nb::object address(Interpreter& in, nb::handle callable, Arguments& a) {
 nb::object hash(Interpreter& in, nb::handle callable, Arguments& a) {
   const nb::object method = in.special(a[0], "__hash__"_id);
   if (method.is_none()) return call_natively(callable, a);
-  const nb::object result = in.call_method(method, a[0]);
+  const nb::object result = in.tracer.pinned(in.call_method(method, a[0]));
   if (!PyLong_Check(result.ptr())) raise_error(PyExc_TypeError, "__hash__ method should return an integer");
   int overflow = 0;
   const bool is_usable = PyLong_AsLongLongAndOverflow(result.ptr(), &overflow) != -1;
@@ -75,7 +75,7 @@ nb::object construct_scalar(Interpreter& in, nb::handle callable, Arguments& a) 
     } else {
       value = in.to_number(value);
     }
-    if (is_class && type == &PyUnicode_Type) return value;
+    if (is_class && (type == &PyUnicode_Type || in.tracer.number_type(value) == type)) return value;
   }
   return call_with_signature(in, callable, a, is_class ? "d" : "-d");
 }
@@ -209,6 +209,11 @@ void declare_builtin_models() {
     return a.has_keywords() ? call_general(in, f, a) : call_with_signature(in, f, a, "d");
   });
   function("next", 1, 2, next);
+  declare("operator", "", "index", {{}, [](In& in, H f, A& a) {
+    const nb::object method = is_atom(a[0]) || PyLong_Check(a[0].ptr()) ? nb::object() : in.special(a[0], "__index__"_id);
+    if (method) a[0] = in.call_method(method, a[0]);
+    return in.tracer.number_type(a[0]) == &PyLong_Type ? a[0] : call_natively(f, a);
+  }, 1, 1});
   function("id", 1, 1, address);
   function("hash", 1, 1, hash);
   function("int float str", 0, kAnyCount, construct_scalar);

@@ -96,10 +96,22 @@ nb::object Interpreter::call_for_tracer(CallKind kind, nb::handle callable, Argu
   const nb::object positional = tuple_of(arguments.positional);
   inspect(positional, Depth::kArgument);
   if (arguments.keywords) inspect(arguments.keywords, Depth::kArgument);
+  if (kind == CallKind::kQuery || kind == CallKind::kPure) pin_numbers(arguments);
   if (kind == CallKind::kQuery) return ledger.query(callable, arguments);
-  if (kind == CallKind::kPure) return call_natively(callable, arguments);
+  if (kind != CallKind::kTraced) return call_natively(callable, arguments);
   ++traced_calls_;
   return tracer.call(callable, positional, arguments.keywords);
+}
+
+void Interpreter::pin_numbers(Arguments& arguments) {
+  const auto pinned = [&](nb::handle value) {
+    return tracer.number_type(value) != nullptr || PyTuple_Check(value.ptr()) ? tracer.pinned(value)
+                                                                              : nb::borrow(value);
+  };
+  for (nb::object& value : arguments.positional) value = pinned(value);
+  if (!arguments.has_keywords()) return;
+  for (const nb::handle name : container_keys(arguments.keywords))
+    dict_store(arguments.keywords, name, pinned(dict_find(arguments.keywords, name)));
 }
 
 nb::object Interpreter::call_method(nb::handle method, nb::handle self, Arguments arguments) {
@@ -121,7 +133,7 @@ nb::object Interpreter::function_field(nb::handle function, nb::handle name) {
 
 nb::object Interpreter::read_cell(nb::handle cell) {
   try {
-    if (ledger.has_source(cell)) ledger.field(cell, _PyType_Lookup(&PyCell_Type, "cell_contents"_id.ptr()));
+    if (ledger.has_source(cell)) return ledger.field(cell, _PyType_Lookup(&PyCell_Type, "cell_contents"_id.ptr()));
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_ValueError)) throw;
   }

@@ -5,8 +5,13 @@
 namespace fulmen::interpreter {
 namespace {
 
-nb::object lookup(Interpreter& in, Arguments& a) {
+void prepare_key(Interpreter& in, Arguments& a) {
+  if (in.is_symbolic(a[1]) || PyTuple_Check(a[1].ptr())) a[1] = in.tracer.pinned(a[1]);
   in.prepare_key(a[0], a[1]);
+}
+
+nb::object lookup(Interpreter& in, Arguments& a) {
+  prepare_key(in, a);
   return in.ledger.dict_item(a[0], a[1]);
 }
 
@@ -23,7 +28,7 @@ nb::object dict_get(Interpreter& in, nb::handle /*callable*/, Arguments& a) {
 }
 
 nb::object dict_setitem(Interpreter& in, nb::handle /*callable*/, Arguments& a) {
-  in.prepare_key(a[0], a[1]);
+  prepare_key(in, a);
   in.ledger.store_item(a[0], a[1], argument(a, 2));
   return nb::none();
 }
@@ -71,7 +76,7 @@ nb::object dict_copy(Interpreter& in, nb::handle /*callable*/, Arguments& a) {
 
 nb::object contains(Interpreter& in, nb::handle callable, Arguments& a) {
   if (PySet_Check(a[1].ptr())) return call_with_signature(in, callable, a, "h");
-  in.prepare_key(a[0], a[1]);
+  prepare_key(in, a);
   return boolean(in.ledger.contains(a[0], a[1]));
 }
 

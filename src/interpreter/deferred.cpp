@@ -11,7 +11,7 @@ class Snapshot {
 
   nb::object of(nb::handle object) {
     if (in_.tracer.is_tensor(object)) return in_.tracer.snapshot(object);
-    if (in_.ledger.has_source(object) || is_constant(object)) return nb::borrow(object);
+    if (in_.ledger.has_source(object) || is_constant(object) || in_.is_symbolic(object)) return nb::borrow(object);
     if (const auto found = copies_.find(object.ptr()); found != copies_.end()) return found->second;
     check_stack();
     if (PyTuple_CheckExact(object.ptr())) return of_each(object);

@@ -19,6 +19,7 @@ void Interpreter::inspect(nb::handle object, Depth depth, Findings& findings, st
       throw Unsupported("the id() or hash() of a new object is used in a tensor operation");
     return;
   }
+  if (is_symbolic(object)) return;  // It guards whatever is asked of it.
   if (tracer.is_tensor(object)) {
     findings.tensor |= depth != Depth::kHash;  // A tensor is hashed by identity.
     return;

@@ -94,8 +94,7 @@ nb::object Interpreter::run(nb::handle callable, nb::handle args, nb::handle kwa
     }
   } const session{std::exchange(current, this)};
   set_handled_exception(nb::none());
-  ledger.add_inputs(callable, args, kwargs, argument_names(callable));
-  Arguments arguments{collect(args), checked(PyDict_Copy(kwargs.ptr()))};
+  Arguments arguments = ledger.add_inputs(callable, args, kwargs, argument_names(callable));
   try {
     nb::object result = call(callable, std::move(arguments));
     rethrow_if_stopped();

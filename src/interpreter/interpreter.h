@@ -72,6 +72,7 @@ class Interpreter {
   nb::object instantiate(nb::handle type, Arguments arguments);
   nb::object call_method(nb::handle method, nb::handle self, Arguments arguments = {});  // Found on self's class.
   nb::object call_helper(const char* name, Arguments arguments);                         // An intrinsic.
+  void pin_numbers(Arguments& arguments);                                                // Also inside tuples.
   nb::object function_field(nb::handle function, nb::handle name);
   nb::object read_cell(nb::handle cell);  // Null if empty.
   void write_cell(nb::handle cell, nb::handle value);
@@ -93,6 +94,7 @@ class Interpreter {
   [[noreturn]] void raise_no_attribute(nb::handle object, nb::handle name);
 
   // operators.cpp
+  bool is_symbolic(nb::handle object) const { return tracer.number_type(object) != nullptr; }
   bool truth(nb::handle object);
   nb::object length(nb::handle object);
   nb::object unary(nb::handle name, nb::handle operand);
@@ -105,7 +107,7 @@ class Interpreter {
   nb::object get_iterator(nb::handle iterable);
   nb::object next(nb::handle iterator);  // Null at the end.
   std::vector<nb::object> collect(nb::handle iterable);
-  nb::object to_number(nb::handle object);  // Through `__index__` or `__float__`, also inside a slice.
+  nb::object to_number(nb::handle object);  // A plain one, through `__index__` or `__float__`. Also in a slice.
   nb::object to_text(nb::handle method_name, nb::handle object);
   nb::object format(nb::handle object, nb::handle specification);
   bool is_instance(nb::handle object, nb::handle classes);

@@ -10,6 +10,7 @@ namespace fulmen::interpreter {
 namespace {
 
 constexpr size_t kMaxPathLength = 200;
+constexpr Py_ssize_t kMaxVaryingTupleSize = 64;
 constexpr size_t kMaxSlots = 2'000'000;
 
 // Holds weakly whatever could keep the user's objects alive.
@@ -40,13 +41,22 @@ Ledger::Ledger(TensorTracer& tracer, std::function<SourceLine()> current_line)
   prologue_.paths_ = paths_;
 }
 
-void Ledger::add_inputs(nb::handle callable, nb::handle args, nb::handle kwargs,
-                        std::vector<std::string> argument_names) {
+Arguments Ledger::add_inputs(nb::handle callable, nb::handle args, nb::handle kwargs,
+                             std::vector<std::string> argument_names) {
   argument_names_ = std::move(argument_names);
   track({.from = kCallableSlot}, callable, nullptr);
-  track({.from = kArgsSlot}, args, nullptr);
+  Arguments arguments{{}, nb::dict()};
+  Source positional{.object = nb::borrow(args), .slot = kArgsSlot, .is_argument = true};
+  track({.load = Load::kLength, .from = kArgsSlot}, nb::int_(Py_SIZE(args.ptr())), &positional);
+  for (PyObject* item : elements(args)) {
+    const Step step{.load = Load::kItem, .from = kArgsSlot, .index = static_cast<uint32_t>(arguments.size())};
+    arguments.positional.push_back(track_item(step, nb::int_(step.index), item, positional));
+  }
   track({.from = kKwargsSlot}, kwargs, nullptr);
-  read_contents(kwargs);
+  find(kwargs)->is_argument = true;
+  read_keys(kwargs);
+  for (const nb::handle name : container_keys(kwargs)) dict_store(arguments.keywords, name, dict_item(kwargs, name));
+  return arguments;
 }
 
 Slot Ledger::new_slot() {
@@ -79,16 +89,17 @@ Slot Ledger::anchor(nb::handle object) {
   return slot;
 }
 
+std::string Ledger::path_of(const Step& step) const {
+  if (step.load == Load::kItem && step.from == kArgsSlot && step.index < argument_names_.size())
+    return argument_names_[step.index];
+  std::string path = prologue_.load_text(step, true);
+  if (path.size() <= kMaxPathLength) return path;
+  const size_t cut = path.find_first_of(".[", path.size() - kMaxPathLength / 2);
+  return cut == std::string::npos ? slot_variable(slot_count()) : cat("(...)", path.substr(cut));
+}
+
 void Ledger::emit(Step step) {
-  if (step.to != kNoSlot) {
-    std::string path = prologue_.load_text(step, true);
-    if (path.size() > kMaxPathLength) {
-      const size_t cut = path.find_first_of(".[", path.size() - kMaxPathLength / 2);
-      path = cut == std::string::npos ? slot_variable(step.to) : cat("(...)", path.substr(cut));
-    }
-    const bool is_argument = step.load == Load::kItem && step.from == kArgsSlot && step.index < argument_names_.size();
-    (*paths_)[step.to] = is_argument ? argument_names_[step.index] : path;
-  }
+  if (step.to != kNoSlot) (*paths_)[step.to] = path_of(step);
   prologue_.steps_.push_back(std::move(step));
   prologue_.lines_.push_back(current_line_());
 }
@@ -143,8 +154,63 @@ void Ledger::track(Step step, nb::handle object, const Source* parent) {
   }
   Source& source = add_source(object, slot, std::move(name));
   source.pinned = singleton;
+  source.is_argument = parent != nullptr && parent->is_argument;
   identities_changed_ = true;
   track_parts(source);
+}
+
+// Tracks a number, or a short tuple of numbers, that may differ in later calls. Gives null for anything else.
+nb::object Ledger::track_varying(const Step& step, nb::handle object, const Source* parent) {
+  const auto is_number = [](PyObject* item) { return PyLong_CheckExact(item) || PyFloat_CheckExact(item); };
+  PyObject* raw = object.ptr();
+  if (raw == nullptr) return {};
+  const bool is_tuple = (PyTuple_CheckExact(raw) || Py_TYPE(raw)->tp_name == std::string_view("torch.Size")) &&
+                        Py_SIZE(raw) <= kMaxVaryingTupleSize;
+  const std::span<PyObject* const> items = is_tuple ? elements(object) : std::span(&raw, 1);
+  if (!std::ranges::all_of(items, is_number)) return {};
+  const bool is_argument = parent->slot == kArgsSlot || parent->slot == kKwargsSlot;
+  const std::string path = path_of(step);
+  const auto origin = [&](size_t i) { return Origin{is_tuple ? cat(path, "[", i, "]") : path, is_argument}; };
+  std::vector<bool> varies;
+  for (size_t i = 0; i < items.size(); ++i) varies.push_back(tracer_.varies(items[i], origin(i)));
+  if (std::ranges::count(varies, true) == 0) return {};
+
+  const auto load = [&](Step loading, nb::handle found) {
+    expect(loading, Check::kType, found.type());
+    const Slot slot = loading.to = new_slot();
+    emit(std::move(loading));
+    return slot;
+  };
+  const Slot slot = load(step, object);
+  if (!is_tuple) return tracer_.adopt_number(object, slot, origin(0));
+  track({.load = Load::kLength, .from = slot}, nb::int_(items.size()), parent);
+  std::vector<nb::object> seen;
+  for (uint32_t i = 0; i < items.size(); ++i) {
+    const Step item{.load = Load::kItem, .from = slot, .index = i};
+    if (!varies[i]) track(item, items[i], parent);
+    seen.push_back(varies[i] ? tracer_.adopt_number(items[i], load(item, items[i]), origin(i)) : nb::borrow(items[i]));
+  }
+  return object.type()(tuple_of(seen));
+}
+
+// Tracks what a container or an object holds under `key`, and gives it as the program is to see it.
+nb::object Ledger::track_item(const Step& step, nb::handle key, nb::handle object, Source& parent) {
+  nb::object symbolic = track_varying(step, object, &parent);
+  if (!symbolic) {
+    track(step, object, &parent);
+    return nb::borrow(object);
+  }
+  if (!parent.stand_ins) parent.stand_ins = nb::dict();
+  dict_store(parent.stand_ins, key, symbolic);
+  return symbolic;
+}
+
+nb::handle Ledger::stand_in(const Source* source, nb::handle key) {
+  return source != nullptr && source->stand_ins ? dict_find(source->stand_ins, key) : nb::handle();
+}
+
+void Ledger::drop_stand_in(Source& source, nb::handle key) {
+  if (stand_in(&source, key)) dict_store(source.stand_ins, key, {});
 }
 
 // Guards at once the parts of an object that C can read with no help from the interpreter.
@@ -178,7 +244,8 @@ void Ledger::track_parts(Source& source) {
     pin(object);  // An instance of a subclass, such as a member of an IntEnum.
   } else if (tracer_.is_tensor(object)) {
     const std::string name = source.name.empty() ? "t" : identifier(source.name);
-    prologue_.tensors_.push_back(tracer_.adopt(object, source.slot, name));
+    prologue_.tensors_.push_back(
+        tracer_.adopt(object, source.slot, name, {(*paths_)[source.slot], source.is_argument}));
     emit({.check = Check::kTensor, .from = source.slot, .other = static_cast<uint32_t>(prologue_.tensors_.size() - 1)});
     source.distinct = true;
   }

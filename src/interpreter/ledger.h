@@ -38,7 +38,9 @@ class Ledger {
   Ledger(TensorTracer& tracer, std::function<SourceLine()> current_line);
 
   // Sources.
-  void add_inputs(nb::handle callable, nb::handle args, nb::handle kwargs, std::vector<std::string> argument_names);
+  // Gives the arguments as the program is to see them.
+  Arguments add_inputs(nb::handle callable, nb::handle args, nb::handle kwargs,
+                       std::vector<std::string> argument_names);
   bool has_source(nb::handle object) const { return sources_.contains(object.ptr()); }
   Slot anchor(nb::handle object);  // Its slot. An object with no source becomes a constant of the prologue.
   Slot new_slot();
@@ -57,7 +59,7 @@ class Ledger {
   void note_new_class(nb::handle type) { new_classes_.emplace(type.ptr(), nb::borrow(type)); }
   bool is_new_class(nb::handle type) const { return new_classes_.contains(type.ptr()); }
 
-  // Reads. A null result means that there is no such thing.
+  // Reads. A null result means that there is no such thing. A number that varies is given as a symbolic number.
   nb::object dict_item(nb::handle dict, nb::handle key);
   bool contains(nb::handle dict_or_set, nb::handle key);
   nb::object instance_dict(nb::handle object);
@@ -98,10 +100,12 @@ class Ledger {
     nb::object known_members;  // The set of keys whose presence was guarded.
     nb::object original_keys;  // Its keys or elements before the first write.
     nb::object last_stores;    // For each key, the index of the effect that stored to it last.
+    nb::object stand_ins;      // For each key or field whose value varies, what the program sees in its place.
     size_t last_refill = 0;    // One past the index of the effect that refilled it last.
     bool length_read = false;
     bool keys_read = false;
     bool contents_read = false;
+    bool is_argument = false;  // Or inside one.
     bool pinned = false;
     bool distinct = false;
     bool written = false;
@@ -113,6 +117,11 @@ class Ledger {
   void emit(Step step);
   void track(Step step, nb::handle object, const Source* parent);
   void track_parts(Source& source);
+  std::string path_of(const Step& step) const;
+  nb::object track_varying(const Step& step, nb::handle object, const Source* parent);
+  nb::object track_item(const Step& step, nb::handle key, nb::handle object, Source& parent);
+  static nb::handle stand_in(const Source* source, nb::handle key);
+  static void drop_stand_in(Source& source, nb::handle key);
   std::string name_for(const Step& step, nb::handle object, const Source* parent) const;
   bool first_read(nb::handle object, nb::handle what) { return reads_.emplace(object.ptr(), what.ptr()).second; }
   bool set_key(Step& step, const Source& source, nb::handle key);

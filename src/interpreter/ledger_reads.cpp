@@ -47,6 +47,7 @@ bool Ledger::set_key(Step& step, const Source& source, nb::handle key) {
 nb::object Ledger::dict_item(nb::handle dict, nb::handle key) {
   nb::object value = nb::borrow(dict_find(dict, key));
   Source* source = find(dict);
+  if (const nb::handle symbolic = stand_in(source, key)) return nb::borrow(symbolic);
   if (source == nullptr || source->contents_read || has(source->known_items, key)) return value;
   if (!value && (source->keys_read || has(source->known_members, key))) return value;
   Step step{.load = Load::kDictItem, .from = source->slot};
@@ -63,8 +64,7 @@ nb::object Ledger::dict_item(nb::handle dict, nb::handle key) {
       prologue_.lines_.pop_back();
     }
   }
-  track(std::move(step), value, source);
-  return value;
+  return track_item(step, key, value, *source);
 }
 
 bool Ledger::contains(nb::handle dict_or_set, nb::handle key) {
@@ -141,6 +141,7 @@ nb::object Ledger::field(nb::handle object, nb::handle descriptor) {
   const auto get = [&] {
     return checked(Py_TYPE(descriptor.ptr())->tp_descr_get(descriptor.ptr(), object.ptr(), object.type().ptr()));
   };
+  if (const nb::handle symbolic = stand_in(find(object), descriptor)) return nb::borrow(symbolic);
   if (!existed || !first_read(object, descriptor)) return get();
   Step step{.load = Load::kField, .from = anchor(object), .key = nb::borrow(descriptor)};
   nb::object value;
@@ -150,6 +151,9 @@ nb::object Ledger::field(nb::handle object, nb::handle descriptor) {
     track(std::move(step), {}, nullptr);
     throw;
   }
+  // Only the interpreter reads cells and slots.
+  if (PyCell_Check(object.ptr()) || is_python_class(PyDescr_TYPE(descriptor.ptr())))
+    return track_item(step, descriptor, value, *find(object));
   track(std::move(step), value, find(object));
   return value;
 }
@@ -203,6 +207,7 @@ void Ledger::read_contents(nb::handle container) {
   if (source == nullptr || source->contents_read) return;
   read_keys(container);
   if (PyDict_Check(container.ptr())) {
+    if (source->stand_ins) tracer_.pinned(std::exchange(source->stand_ins, {}));  // C code sees the real numbers.
     const nb::object keys = container_keys(container);
     for (PyObject* key : elements(keys)) {
       if (!add_new(source->known_items, key)) continue;

@@ -57,6 +57,7 @@ void Ledger::store_item(nb::handle dict, nb::handle key, nb::handle value) {
     undo_.emplace_back([dict = source->object, key = nb::borrow(key), old] { dict_store(dict, key, old); });
   }
   remember(source->known_items, key);
+  drop_stand_in(*source, key);
 
   // A value that nothing saw before it was replaced need not be built.
   if (!source->last_stores) source->last_stores = nb::dict();
@@ -86,6 +87,7 @@ void Ledger::store_field(nb::handle object, nb::handle descriptor, nb::handle va
   if (!old) PyErr_Clear();
   set_field(object, descriptor, value);
   first_read(object, descriptor);
+  drop_stand_in(*source, descriptor);
   note_write(*source);
   undo_.emplace_back(
       [object = source->object, descriptor = nb::borrow(descriptor), old] { set_field(object, descriptor, old); });

@@ -62,6 +62,7 @@ nb::object call_cached(Interpreter& in, nb::handle callable, Arguments& a) {
   const bool sees_tensors = in.inspect(tuple_of(a.positional), Depth::kCompare).tensor ||
                             (a.keywords && in.inspect(a.keywords, Depth::kCompare).tensor);
   const bool caches = !nb::object(nb::object(cache.attr("cache_info")())[2]).equal(nb::int_(0));
+  if (caches && !sees_tensors) in.pin_numbers(a);  // The cache hashes them.
   if (caches && !sees_tensors && in.ledger.can_query(a)) return in.ledger.query(cache, a);
   return in.call(in.get_attribute(cache, "__wrapped__"_id), std::move(a));
 }
@@ -128,7 +129,7 @@ nb::object release(Interpreter& in, nb::handle callable, Arguments& a) {
 }
 
 nb::object refuse_random(Interpreter& /*in*/, nb::handle /*callable*/, Arguments& /*a*/) {
-  throw Unsupported("the program uses Python's random numbers, which differ from call to call");
+  throw Unsupported("the program makes, saves or restores a generator of Python's random numbers");
 }
 
 }  // namespace

@@ -91,6 +91,27 @@ bool bypasses_order(nb::handle method, Arguments& arguments) {
   throw Unsupported(cat(what, " is C code whose effects are unknown"));
 }
 
+bool has_symbolic(const Interpreter& in, const Arguments& arguments) {
+  return std::ranges::any_of(arguments.positional, [&](nb::handle value) { return in.is_symbolic(value); });
+}
+
+// A method of an atom that has a symbolic number among its arguments. Gives null once they are pinned instead.
+nb::object call_on_symbolic(Interpreter& in, nb::handle method, Arguments& arguments) {
+  const auto is_number = [&](nb::handle value) {
+    return in.is_symbolic(value) || PyLong_Check(value.ptr()) || PyFloat_Check(value.ptr());
+  };
+  const bool is_of_number = PyDescr_TYPE(method.ptr()) == &PyLong_Type || PyDescr_TYPE(method.ptr()) == &PyFloat_Type;
+  if (is_of_number && !arguments.has_keywords() && std::ranges::all_of(arguments.positional, is_number)) {
+    return in.tracer.compute(method, tuple_of(arguments.positional));
+  }
+  if (has_type(method, PyWrapperDescr_Type) && arguments.size() == 2 && in.is_symbolic(arguments[0]) && is_of_number &&
+      !PyUnicode_Check(arguments[1].ptr())) {
+    return nb::borrow(Py_NotImplemented);  // An operator, left to the other operand.
+  }
+  in.pin_numbers(arguments);
+  return {};
+}
+
 // An iterable that C can drain with no unguarded reads.
 nb::object guarded_iterable(Interpreter& in, nb::handle iterable) {
   PyTypeObject* type = Py_TYPE(iterable.ptr());
@@ -139,6 +160,7 @@ nb::object prepare(Interpreter& in, char letter, const nb::object& value, Findin
       return value.is_none() ? value : in.wrap(value);
     case 'r':
       if (!is_atom(value)) {
+        if (in.is_symbolic(value)) return value;
         if (const nb::object method = in.special(value, "__float__"_id)) return in.call_method(method, value);
       }
       [[fallthrough]];
@@ -221,6 +243,10 @@ nb::object call_with_signature(Interpreter& in, nb::handle callable, Arguments& 
     if (findings.tensor)
       throw Unsupported(cat(qualified_name(callable), " is C code that would use a tensor's values"));
   }
+  if (signature == "r" && has_symbolic(in, arguments)) {
+    if (!arguments.has_keywords()) return in.tracer.compute(callable, tuple_of(arguments.positional));
+    in.pin_numbers(arguments);
+  }
   const bool writes = signature.front() == 'w' || signature.front() == 'W';
   if (!writes || arguments.size() == 0) return in.run_native(callable, arguments, findings.python);
 
@@ -246,6 +272,10 @@ nb::object Interpreter::run_native(nb::handle callable, const Arguments& argumen
 }
 
 nb::object Interpreter::call_native(nb::handle callable, Arguments arguments) {
+  if (is_method_descriptor(callable) && has_symbolic(*this, arguments) &&
+      (is_atom(arguments[0]) || is_symbolic(arguments[0]))) {
+    if (nb::object result = call_on_symbolic(*this, callable, arguments)) return result;
+  }
   const Native* native = find_native(callable);
   if (native == nullptr) native = find_native(rule_holder(callable));
   if (is_method_descriptor(callable) && !has_type(callable, PyClassMethodDescr_Type) &&

@@ -10,6 +10,10 @@ nb::object compute_scalar(Interpreter& in, nb::handle callable, Arguments& a) {
     const Findings findings = in.inspect(data, Depth::kCompare);
     return !findings.tensor && !findings.python;
   };
+  in.pin_numbers(a);
+  for (nb::object& value : a.positional) {
+    if (PyList_CheckExact(value.ptr()) && is_plain(value)) value = in.tracer.pinned(value);
+  }
   const bool is_method = has_type(callable, PyWrapperDescr_Type);
   if (is_method) in.ledger.pin(a[0]);
   const bool plain = std::all_of(a.positional.begin() + (is_method ? 1 : 0), a.positional.end(), is_plain);

@@ -36,6 +36,14 @@ nb::object method_name(const char* prefix, const char* name) {
   return checked(PyUnicode_InternFromString(cat("__", prefix, name, "__").c_str()));
 }
 
+bool are_numbers(const Interpreter& in, nb::handle left, nb::handle right) {
+  const auto is_number = [&](nb::handle object) {
+    const PyTypeObject* type = in.class_of(object);
+    return type == &PyLong_Type || type == &PyFloat_Type || type == &PyBool_Type;
+  };
+  return is_number(left) && is_number(right);
+}
+
 bool is_answer(const nb::object& result) { return result && !result.is(Py_NotImplemented); }
 
 // `+` and `*` of a built-in sequence come last, after the other operand's reflected method.
@@ -64,7 +72,8 @@ bool Interpreter::truth(nb::handle object) {
 nb::object Interpreter::length(nb::handle object) {
   const nb::object method = special(object, "__len__"_id);
   if (!method) raise_error(PyExc_TypeError, cat("object of type '", class_of(object)->tp_name, "' has no len()"));
-  nb::object size = checked(PyNumber_Index(to_number(call_method(method, object)).ptr()));
+  nb::object size = call_method(method, object);
+  if (tracer.number_type(size) != &PyLong_Type) size = checked(PyNumber_Index(to_number(size).ptr()));
   if (size < nb::int_(0)) raise_error(PyExc_ValueError, "__len__() should return >= 0");
   return size;
 }
@@ -78,7 +87,8 @@ nb::object Interpreter::unary(nb::handle name, nb::handle operand) {
 nb::object Interpreter::binary(int operation, nb::handle left, nb::handle right) {
   const bool in_place = operation >= kFirstInPlaceOperator;
   const BinaryOperator& op = kBinaryOperators[operation % kBinaryOperators.size()];
-  if (is_atom(left) && is_atom(right)) return checked(op.native(left.ptr(), right.ptr()));
+  if ((is_atom(left) && is_atom(right)) || are_numbers(*this, left, right))
+    return checked(op.native(left.ptr(), right.ptr()));
   const auto attempt = [&](const nb::object& method, nb::handle self, nb::handle other) {
     return method ? call_method(method, self, arguments_of(other)) : nb::object();
   };
@@ -100,7 +110,8 @@ nb::object Interpreter::binary(int operation, nb::handle left, nb::handle right)
 }
 
 nb::object Interpreter::compare(int operation, nb::handle left, nb::handle right) {
-  if (is_value(left) && is_value(right)) return checked(PyObject_RichCompare(left.ptr(), right.ptr(), operation));
+  if ((is_value(left) && is_value(right)) || are_numbers(*this, left, right))
+    return checked(PyObject_RichCompare(left.ptr(), right.ptr(), operation));
   static const std::array names{"__lt__"_id, "__le__"_id, "__eq__"_id, "__ne__"_id, "__gt__"_id, "__ge__"_id};
   constexpr std::array kSymbols{"<", "<=", "==", "!=", ">", ">="};
   constexpr std::array kMirrored{Py_GT, Py_GE, Py_EQ, Py_NE, Py_LT, Py_LE};
@@ -119,6 +130,8 @@ nb::object Interpreter::compare(int operation, nb::handle left, nb::handle right
 
 bool Interpreter::identical(nb::handle left, nb::handle right) {
   if (left.is(right)) return true;
+  if ((is_symbolic(left) || is_symbolic(right)) && class_of(left) == class_of(right))
+    return truth(compare(Py_EQ, left, right));
   if (left.type().is(right.type()) && ledger.has_source(left) && ledger.has_source(right)) {
     ledger.keep_distinct(left);
     ledger.keep_distinct(right);
@@ -213,8 +226,9 @@ nb::object Interpreter::to_number(nb::handle object) {
     return checked(PySlice_New(parts[0].ptr(), parts[1].ptr(), parts[2].ptr()));
   }
   if (is_atom(object) || PyLong_Check(raw) || PyFloat_Check(raw)) return nb::borrow(object);
+  if (is_symbolic(object)) return tracer.pinned(object);
   for (const nb::handle name : {"__index__"_id, "__float__"_id}) {
-    if (const nb::object method = special(object, name)) return call_method(method, object);
+    if (const nb::object method = special(object, name)) return tracer.pinned(call_method(method, object));
   }
   return nb::borrow(object);
 }

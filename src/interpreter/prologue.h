@@ -11,11 +11,6 @@ namespace fulmen::interpreter {
 
 inline constexpr Slot kNoSlot = ~Slot{0};
 
-struct GuardFailure {
-  std::string reason;
-  SourceLine line;
-};
-
 // Where a step finds its object, given the one in slot `from`.
 enum class Load : uint8_t {
   kSlot,           // That object itself.
@@ -76,7 +71,7 @@ struct Query {
 class Prologue {
  public:
   bool run(Slots& slots, GuardFailure* failure = nullptr) const;
-  std::string print() const;
+  std::string print(const std::string& further_checks = {}) const;
   size_t size() const { return steps_.size(); }
 
  private:

@@ -98,11 +98,12 @@ std::string Prologue::failure_text(const Step& step, nb::handle found) const {
     case Check::kSame:
       return cat(subject, " is no longer the same object as ", slot_text(step.other, true));
     default:
-      return cat(subject, " is no longer a tensor like ", tensors_[step.other].description);
+      const TensorGuard& guard = tensors_[step.other];
+      return cat(subject, " was ", guard.description, " and is now ", guard.describe(found));
   }
 }
 
-std::string Prologue::print() const {
+std::string Prologue::print(const std::string& further_checks) const {
   std::string text = "def prologue(fn, args, kwargs):\n";
   for (const Step& step : steps_) {
     std::string subject = load_text(step, false);
@@ -138,7 +139,7 @@ std::string Prologue::print() const {
     text += cat("  check_distinct([", join(distinct_, ", ", slot_variable), "], also_from=[",
                 join(bystanders_, ", ", slot_variable), "])\n");
   }
-  return text + "  return True\n";
+  return text + further_checks + "  return True\n";
 }
 
 }  // namespace fulmen::interpreter

@@ -102,7 +102,6 @@ constexpr auto kRows = std::to_array<Row>({
     {"math", "", "acos acosh asin asinh atan atan2 atanh cbrt copysign cos cosh degrees erf erfc exp exp2 expm1 fabs fma fmod "
                  "frexp gamma hypot isclose isfinite isinf isnan ldexp lgamma log log10 log1p log2 modf nextafter pow "
                  "radians remainder sin sinh sqrt tan tanh ulp", "r"},
-    {"operator", "", "index", "n"},
     {"operator", "", "itemgetter attrgetter", "-"},
     {"math", "", "comb factorial gcd isqrt lcm perm", "n"},
     {"math", "", "fsum dist sumprod", "D"},

@@ -53,9 +53,14 @@ void Interpreter::update_dict(nb::handle dict, nb::handle mapping, bool for_call
   };
   if (PyDict_Check(mapping.ptr()) &&
       special(mapping, "__iter__"_id).is(_PyType_Lookup(&PyDict_Type, "__iter__"_id.ptr()))) {
-    ledger.read_contents(mapping);
+    ledger.read_keys(mapping);
+    const bool has_plain_keys = is_value(container_keys(mapping));  // Then each value may stay symbolic.
+    if (!has_plain_keys) ledger.read_contents(mapping);
     const nb::object contents = container_contents(mapping);
-    for (size_t i = 0; i < elements(contents).size(); i += 2) store(elements(contents)[i], elements(contents)[i + 1]);
+    for (size_t i = 0; i < elements(contents).size(); i += 2) {
+      PyObject* key = elements(contents)[i];
+      store(key, has_plain_keys ? ledger.dict_item(mapping, key) : nb::borrow(elements(contents)[i + 1]));
+    }
     return;
   }
   const nb::object keys = try_attribute(mapping, "keys"_id);

@@ -10,17 +10,25 @@ namespace fulmen::interpreter {
 
 // How the interpreter treats a callable.
 enum class CallKind : uint8_t {
-  kUnknown,   // The tracer has no opinion: interpret it, model it, or give up.
-  kTraced,    // Goes to TensorTracer::call, once everything inside its arguments is guarded.
-  kPure,      // Runs natively. Its result depends on its arguments alone.
-  kQuery,     // Runs natively and reads outside state: the prologue repeats the call and guards the result.
-  kDeferred,  // Does not run while tracing and gives None. The epilogue makes the call.
-  kWrapper,   // Adds nothing that matters here to its `__wrapped__`, which is called in its place.
+  kUnknown,      // The tracer has no opinion: interpret it, model it, or give up.
+  kTraced,       // Goes to TensorTracer::call, once everything inside its arguments is guarded.
+  kPure,         // Runs natively. Its result depends on its arguments alone.
+  kPureOnSizes,  // The same, and it may be given symbolic numbers.
+  kQuery,        // Runs natively and reads outside state: the prologue repeats the call and guards the result.
+  kDeferred,     // Does not run while tracing and gives None. The epilogue makes the call.
+  kWrapper,      // Adds nothing that matters here to its `__wrapped__`, which is called in its place.
 };
 
 struct TensorGuard {
   std::function<bool(nb::handle)> matches;
-  std::string description;  // For example `cpu f32[2, 3]`.
+  std::string description;                          // For example `cpu f32[2, 3]`.
+  std::function<std::string(nb::handle)> describe;  // The same of another tensor.
+};
+
+// Where the program found a tensor or a number that existed before the call.
+struct Origin {
+  std::string path;  // As it would spell it.
+  bool is_argument = false;
 };
 
 // All that the interpreter knows about tensors. Tensors that existed before the call stay in place as
@@ -34,9 +42,9 @@ class TensorTracer {
 
   // Announces, once, a tensor that existed before the call and that the prologue loads into `slot`.
   // `name` is what the trace should call it: an argument's name, or `t_0_weight` for `model[0].weight`.
-  virtual TensorGuard adopt(nb::handle tensor, Slot slot, const std::string& name) = 0;
+  virtual TensorGuard adopt(nb::handle tensor, Slot slot, const std::string& name, const Origin& origin) = 0;
 
-  // The slot in which the epilogue finds the real tensor behind a proxy.
+  // The slot in which the epilogue finds the real tensor behind a proxy, or the value of a symbolic number.
   virtual Slot result_slot(nb::handle proxy) = 0;
 
   // A tensor that keeps this one's present value, for a call such as `print` that waits for the epilogue.
@@ -49,6 +57,23 @@ class TensorTracer {
   // No result means outside state, such as `grad`: the prologue loads it with getattr and guards it.
   virtual std::optional<nb::object> get_attribute(nb::handle tensor, nb::handle name) = 0;
   virtual void set_attribute(nb::handle tensor, nb::handle name, nb::handle value) = 0;
+
+  // A symbolic number stands for an int or a float that may differ in later calls. C code can compute with it, compare
+  // it and convert it. This gives `int` or `float` for one, and null for other objects.
+  virtual PyTypeObject* number_type(nb::handle /*object*/) const { return nullptr; }
+
+  // Asked once about each int and float that the program reads. If so, the prologue loads it into a slot for
+  // `adopt_number`.
+  virtual bool varies(nb::handle /*number*/, const Origin& /*origin*/) { return false; }
+  virtual nb::object adopt_number(nb::handle number, Slot /*slot*/, const Origin& /*origin*/) {
+    return nb::borrow(number);
+  }
+
+  // With the symbolic numbers in it, at any depth of tuples, lists, dicts and slices, pinned and made plain.
+  virtual nb::object pinned(nb::handle object) { return nb::borrow(object); }
+
+  // Calls a pure C function of numbers.
+  virtual nb::object compute(nb::handle function, nb::handle arguments) { return function(*arguments); }
 
   // Asked first about every callable, Python functions and classes included. Methods come unbound.
   virtual CallKind classify(nb::handle callable) = 0;

@@ -15,14 +15,19 @@ void collect_tensors(const Arg& arg, Values& found) {
   for (const Arg& item : arg.as<Arg::List>()) collect_tensors(item, found);
 }
 
-void replace_tensors(Arg& arg, const std::function<Value(const Value&)>& replace) {
-  if (arg.is_tensor()) {
-    arg = replace(arg.tensor());
-  } else if (arg.is<Arg::List>()) {
-    Arg::List items = arg.as<Arg::List>();
-    for (Arg& item : items) replace_tensors(item, replace);
-    arg = std::move(items);
-  }
+template <class Change>
+void change_leaves(Arg& arg, const Change& change) {
+  if (!arg.is<Arg::List>()) return change(arg);
+  Arg::List items = arg.as<Arg::List>();
+  for (Arg& item : items) change_leaves(item, change);
+  arg = std::move(items);
+}
+
+template <class Change>
+Args with_changed_leaves(Args args, const Change& change) {
+  for (Arg& arg : args.positional) change_leaves(arg, change);
+  for (auto& [name, arg] : args.keywords) change_leaves(arg, change);
+  return args;
 }
 
 }  // namespace
@@ -107,10 +112,21 @@ Values Args::tensors() const {
 }
 
 Args Args::with_tensors(const std::function<Value(const Value&)>& replace) const {
-  Args copy = *this;
-  for (Arg& arg : copy.positional) replace_tensors(arg, replace);
-  for (auto& [name, arg] : copy.keywords) replace_tensors(arg, replace);
-  return copy;
+  return with_changed_leaves(*this, [&](Arg& arg) {
+    if (arg.is_tensor()) arg = replace(arg.tensor());
+  });
+}
+
+Args Args::with_numbers(const std::function<Expr(const Expr&)>& replace) const {
+  return with_changed_leaves(*this, [&](Arg& arg) {
+    if (!arg.is_symbolic()) return;
+    Expr expr = replace(arg.is_float() ? arg.as<SymbolicFloat>().bits : arg.as<Expr>());
+    if (!arg.is_float()) {
+      arg = expr;
+    } else {
+      arg = expr.is_constant() ? Arg(std::bit_cast<double>(expr.value())) : Arg(SymbolicFloat{expr});
+    }
+  });
 }
 
 size_t Args::hash() const {

@@ -95,6 +95,9 @@ struct Args {
   Values tensors() const;
   Args with_tensors(const std::function<Value(const Value&)>& replace) const;
 
+  // With every symbolic integer replaced, and the bits of every symbolic float.
+  Args with_numbers(const std::function<Expr(const Expr&)>& replace) const;
+
   bool operator==(const Args&) const = default;
   size_t hash() const;
 };

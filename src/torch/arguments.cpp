@@ -3,6 +3,8 @@
 #include <unordered_map>
 
 #include "base/error.h"
+#include "torch/number_guards.h"
+#include "torch/symbolic_node.h"
 #include "torch/tensor.h"
 
 namespace fulmen::torch {
@@ -26,6 +28,7 @@ Arg arg_from(nb::handle object, const std::function<Value(nb::handle)>& value_of
   if (PyUnicode_Check(raw)) return text_of(object);
   if (object.type().is(dtype)) return or_declined(dtype_from(object));
   if (object.type().is(device)) return or_declined(device_from(object));
+  if (std::optional<Arg> number = symbolic_from(object)) return *number;
   if (!PyList_Check(raw) && !PyTuple_Check(raw)) return foreign(object);
   Arg::List items;
   for (nb::handle item : object) items.push_back(arg_from(item, value_of));
@@ -34,12 +37,17 @@ Arg arg_from(nb::handle object, const std::function<Value(nb::handle)>& value_of
 
 struct ToPython {
   const TensorSource& tensor;
+  const Numbers* numbers;
+
+  nb::object number(const Arg& value) const {
+    return numbers != nullptr ? python_number(value, *numbers) : to_symbolic(value);
+  }
 
   nb::object operator()(std::monostate /*none*/) const { return nb::none(); }
   nb::object operator()(bool value) const { return nb::bool_(value); }
-  nb::object operator()(const Expr& value) const { return nb::int_(value.value()); }
+  nb::object operator()(const Expr& value) const { return number(value); }
   nb::object operator()(double value) const { return nb::float_(value); }
-  nb::object operator()(const SymbolicFloat& value) const { return nb::float_(Arg(value).number()); }
+  nb::object operator()(const SymbolicFloat& value) const { return number(value); }
   nb::object operator()(const std::string& value) const { return nb::str(value.data(), value.size()); }
   nb::object operator()(DType value) const { return nb::borrow(to_python(value)); }
   nb::object operator()(Device value) const { return to_python(value); }
@@ -47,7 +55,7 @@ struct ToPython {
   nb::object operator()(const Foreign& value) const { return nb::borrow(static_cast<PyObject*>(value.object.get())); }
   nb::object operator()(const Arg::List& items) const {
     nb::list list;
-    for (const Arg& item : items) list.append(to_python(item, tensor));
+    for (const Arg& item : items) list.append(to_python(item, tensor, numbers));
     return list;
   }
 };
@@ -73,7 +81,9 @@ Args args_from(nb::handle args, nb::handle kwargs, const std::function<Value(nb:
   return result;
 }
 
-nb::object to_python(const Arg& arg, const TensorSource& tensor) { return std::visit(ToPython{tensor}, arg.variant()); }
+nb::object to_python(const Arg& arg, const TensorSource& tensor, const Numbers* numbers) {
+  return std::visit(ToPython{tensor, numbers}, arg.variant());
+}
 
 nb::tuple positional_to_python(const Args& args, const TensorSource& tensor) {
   return nb::tuple(to_python(args.positional, tensor));

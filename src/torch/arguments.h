@@ -9,7 +9,8 @@ namespace fulmen::torch {
 Args args_from(nb::handle args, nb::handle kwargs, const std::function<Value(nb::handle)>& value_of);
 
 using TensorSource = std::function<nb::object(const Value&)>;
-nb::object to_python(const Arg& arg, const TensorSource& tensor);
+// Symbols take their values from `numbers`, or else stay symbolic.
+nb::object to_python(const Arg& arg, const TensorSource& tensor, const Numbers* numbers = nullptr);
 nb::tuple positional_to_python(const Args& args, const TensorSource& tensor);
 nb::dict keywords_to_python(const Args& args, const TensorSource& tensor);
 
@@ -19,6 +20,7 @@ Foreign foreign(nb::handle object);
 // Kept with an opaque op: the fake tensor that predicted each result. They are shared by all such calls.
 struct Prediction : Attachment {
   std::vector<Foreign> fakes;
+  bool is_extrapolated = false;  // Its symbolic sizes were fitted to examples, so each run checks them.
 };
 
 // Picks an op's results out of what its function returned.

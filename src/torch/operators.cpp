@@ -38,6 +38,8 @@ const Operator& Operator::of(nb::handle overload) {
   op.is_elementwise = flag("is_elementwise");
   op.changes_metadata = flag("changes_metadata");
   op.must_run_eagerly = flag("must_run_eagerly");
+  op.reads_values = flag("reads_values");
+  op.has_unknown_sizes = flag("has_unknown_sizes");
   op.returns_list = flag("returns_list");
   op.returns_tuple = flag("returns_tuple");
   op.known = ops::find_known(op.target);

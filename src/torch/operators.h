@@ -15,6 +15,8 @@ struct Operator {
   bool is_elementwise = false;
   bool changes_metadata = false;
   bool must_run_eagerly = false;
+  bool reads_values = false;
+  bool has_unknown_sizes = false;  // They may depend on values.
   bool returns_list = false;
   bool returns_tuple = false;
 

@@ -30,21 +30,26 @@ size_t layout_corrections() { return corrections; }
 PreparedCall::PreparedCall(OpRef op) : op_(std::move(op)), function_(function_of(*op_->info)) {
   const Args& args = op_->args;
   for (size_t i = 0; i < args.positional.size() + args.keywords.size(); ++i) {
-    bool has_tensors = !Args{argument(args, i)}.tensors().empty();
-    constants_.push_back(has_tensors ? nb::object() : to_python(argument(args, i), {}));
+    Args single{argument(args, i)};
+    bool varies = !single.tensors().empty();
+    single.with_numbers([&](const Expr& expr) {
+      varies = true;
+      return expr;
+    });
+    constants_.push_back(varies ? nb::object() : to_python(argument(args, i), {}));
   }
   nb::list names;
   for (const auto& [name, arg] : args.keywords) names.append(name.c_str());
   if (!args.keywords.empty()) keyword_names_ = nb::tuple(names);
 }
 
-nb::object PreparedCall::operator()(const std::function<nb::handle(size_t)>& tensor) const {
+nb::object PreparedCall::operator()(const std::function<nb::handle(size_t)>& tensor, const Numbers& numbers) const {
   static_assert(sizeof(nb::object) == sizeof(PyObject*));
   size_t next = 0;
   TensorSource source = [&](const Value&) { return nb::borrow(tensor(next++)); };
   Tensors arguments = constants_;
   for (size_t i = 0; i < arguments.size(); ++i) {
-    if (!arguments[i].is_valid()) arguments[i] = to_python(argument(op_->args, i), source);
+    if (!arguments[i].is_valid()) arguments[i] = to_python(argument(op_->args, i), source, &numbers);
   }
   return checked(PyObject_Vectorcall(function_.ptr(), reinterpret_cast<PyObject* const*>(arguments.data()),
                                      op_->args.positional.size(), keyword_names_.ptr()));
@@ -53,8 +58,12 @@ nb::object PreparedCall::operator()(const std::function<nb::handle(size_t)>& ten
 // The registers of one run.
 class PlanRunner::Frame {
  public:
-  Frame(const PlanRunner& runner, Tensors inputs)
-      : runner_(runner), tensors_(std::move(inputs)), data_(runner.specs_.size()) {
+  Frame(const PlanRunner& runner, Tensors inputs, const Numbers& numbers)
+      : runner_(runner),
+        numbers_(numbers),
+        tensors_(std::move(inputs)),
+        data_(runner.specs_.size()),
+        symbolic_specs_(runner.symbolic_types_.size()) {
     tensors_.resize(runner.specs_.size());
   }
 
@@ -63,10 +72,13 @@ class PlanRunner::Frame {
       launch(step, prepared);
     } else if (step.kind == Step::kView) {
       data(step.args[0]);
-      tensors_[step.results[0]] = runner_.specs_[step.results[0]].view(tensors_[step.args[0]], prepared.offset);
+      nb::object offset = prepared.offset.is_valid() ? prepared.offset : nb::int_(evaluate(step.offset, numbers_));
+      tensors_[step.results[0]] = spec(step.results[0]).view(tensors_[step.args[0]], offset);
     } else if (prepared.call) {
-      Tensors results = results_of(*step.op, (*prepared.call)([&](size_t i) { return tensors_[step.args[i]]; }));
+      Tensors results =
+          results_of(*step.op, (*prepared.call)([&](size_t i) { return tensors_[step.args[i]]; }, numbers_));
       for (size_t i = 0; i < results.size(); ++i) tensors_[step.results[i]] = std::move(results[i]);
+      if (!prepared.checked.empty()) check_extrapolation(*step.op, prepared.checked);
     }
     for (int index : step.released) tensors_[index].reset();
   }
@@ -78,6 +90,19 @@ class PlanRunner::Frame {
   }
 
  private:
+  const TensorSpec& spec(int index) {
+    int symbolic = runner_.symbolic_type_indices_[index];
+    if (symbolic < 0) return runner_.specs_[index];
+    std::optional<TensorSpec>& found = symbolic_specs_[symbolic];
+    return found ? *found : found.emplace(evaluate(runner_.symbolic_types_[symbolic], numbers_));
+  }
+
+  void check_extrapolation(const Op& op, std::vector<int>& registers) {
+    auto is_wrong = [&](int index) { return spec(index).fit(tensors_[index]) == TensorSpec::Fit::kOtherType; };
+    if (!runner_.has_run_) std::erase_if(registers, is_wrong);
+    if (std::ranges::any_of(registers, is_wrong)) api("report_misprediction")(op.info->target.c_str());
+  }
+
   void launch(const Step& step, const Prepared& prepared) {
     Device device = step.op->result().device();
     std::optional<Entered> on_device;
@@ -85,20 +110,21 @@ class PlanRunner::Frame {
     buffers_.clear();
     for (int index : step.args) buffers_.push_back(data(index));
     for (int index : step.results) {
-      tensors_[index] = runner_.specs_[index].allocate();
+      tensors_[index] = spec(index).allocate();
       buffers_.push_back(data(index));
     }
-    LaunchContext context;
+    LaunchContext context{.numbers = numbers_};
+    bool is_long = evaluate(prepared.elements, numbers_) >= kLongKernelElements;  // Worth letting other threads run.
     if (device.is_cuda()) {
       if (device != stream_device_) stream_ = current_stream(stream_device_ = device);
       context.stream = stream_;
-    } else if (prepared.is_long) {
+    } else if (is_long) {
       static nb::handle get_num_threads = api("get_num_threads");
       context.threads = nb::cast<int>(get_num_threads());
     }
     try {
       std::optional<nb::gil_scoped_release> unlocked;
-      if (prepared.is_long) unlocked.emplace();
+      if (is_long) unlocked.emplace();
       step.kernel->launch(buffers_.data(), context);
     } catch (const KernelFault& fault) {
       PyErr_SetString(fault.exception == "IndexError" ? PyExc_IndexError : PyExc_RuntimeError, fault.what());
@@ -108,13 +134,12 @@ class PlanRunner::Frame {
 
   // Generated code trusts the types in the trace, but PyTorch does not always give the strides that it predicts.
   bool conform(int index) {
-    const TensorSpec& spec = runner_.specs_[index];
-    TensorSpec::Fit fit = spec.fit(tensors_[index], &data_[index]);
+    TensorSpec::Fit fit = spec(index).fit(tensors_[index], &data_[index]);
     if (fit != TensorSpec::Fit::kOtherLayout) return fit != TensorSpec::Fit::kOtherType;
     const Value& value = runner_.plan_.registers[index];
     runner_.correct_prediction(index, tensors_[index]);
-    tensors_[index] = api("restride")(tensors_[index], to_python(value.strides()));
-    return spec.fit(tensors_[index], &data_[index]) <= TensorSpec::Fit::kSameLayout;
+    tensors_[index] = api("restride")(tensors_[index], to_python(value.strides(), {}, &numbers_));
+    return spec(index).fit(tensors_[index], &data_[index]) <= TensorSpec::Fit::kSameLayout;
   }
 
   void* data(int index) {
@@ -127,27 +152,38 @@ class PlanRunner::Frame {
   }
 
   const PlanRunner& runner_;
+  const Numbers& numbers_;
   Tensors tensors_;
   std::vector<void*> data_;  // Null until a tensor's layout has been checked.
+  std::vector<std::optional<TensorSpec>> symbolic_specs_;
   std::vector<void*> buffers_;
   Device stream_device_;
   void* stream_ = nullptr;
 };
 
 PlanRunner::PlanRunner(const Trace& trace) : plan_(make_plan(trace)) {
-  for (const Value& value : plan_.registers) specs_.emplace_back(value.type());
+  for (const Value& value : plan_.registers) {
+    specs_.emplace_back(value.type());
+    auto found = is_symbolic(value.type()) ? std::ranges::find(symbolic_types_, value.type()) : symbolic_types_.end();
+    symbolic_type_indices_.push_back(is_symbolic(value.type()) ? static_cast<int>(found - symbolic_types_.begin())
+                                                               : -1);
+    if (symbolic_type_indices_.back() == std::ssize(symbolic_types_)) symbolic_types_.push_back(value.type());
+  }
   for (const Step& step : plan_.steps) {
     Prepared& prepared = prepared_.emplace_back();
     if (step.kind == Step::kCall) {
       prepared.call.emplace(step.op);
       calls_pytorch_ = true;
+      const auto* prediction = dynamic_cast<const Prediction*>(step.op->attachment.get());
+      if (prediction != nullptr && prediction->is_extrapolated) prepared.checked = step.results;
     } else if (step.kind == Step::kView) {
-      prepared.offset = nb::int_(step.offset.value());
+      if (step.offset.is_constant()) prepared.offset = nb::int_(step.offset.value());
     } else if (step.op->result().device().is_cuda()) {
       gpu_ = gpu_.value_or(step.op->result().device());
     } else {
-      prepared.is_long = std::ranges::any_of(
-          step.op->body, [](const OpRef& op) { return op->result().numel().range().high >= kLongKernelElements; });
+      for (const OpRef& op : step.op->body) {
+        if (op->result().numel().estimate() >= prepared.elements.estimate()) prepared.elements = op->result().numel();
+      }
     }
   }
 }
@@ -163,11 +199,11 @@ void PlanRunner::correct_prediction(int index, nb::handle tensor) const {
   }
 }
 
-Tensors PlanRunner::run(Tensors inputs) const {
+Tensors PlanRunner::run(Tensors inputs, const Numbers& numbers) const {
   static nb::handle current_device = api("current_cuda_device");
   std::optional<Entered> on_device;
   if (gpu_ && nb::cast<int>(current_device()) != gpu_->index) on_device.emplace(api("using_device")(gpu_->index));
-  Frame frame(*this, std::move(inputs));
+  Frame frame(*this, std::move(inputs), numbers);
   for (size_t i = 0; i < prepared_.size(); ++i) {
     try {
       frame.execute(plan_.steps[i], prepared_[i]);
@@ -176,6 +212,7 @@ Tensors PlanRunner::run(Tensors inputs) const {
       throw;
     }
   }
+  has_run_ = true;
   Tensors outputs;
   outputs.reserve(plan_.outputs.size());
   for (int index : plan_.outputs) outputs.push_back(frame.output(index));

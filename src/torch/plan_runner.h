@@ -7,20 +7,20 @@ namespace fulmen::torch {
 
 using Tensors = std::vector<nb::object>;
 
-// A call of PyTorch for an op, with everything but its tensors converted beforehand.
+// A call of PyTorch for an op, with everything but its tensors and symbols converted beforehand.
 class PreparedCall {
  public:
   explicit PreparedCall(OpRef op);
 
   // `tensor(i)` gives the i-th of `op->args.tensors()`.
-  nb::object operator()(const std::function<nb::handle(size_t)>& tensor) const;
+  nb::object operator()(const std::function<nb::handle(size_t)>& tensor, const Numbers& numbers) const;
 
   const Op& op() const { return *op_; }
 
  private:
   OpRef op_;
   nb::handle function_;
-  Tensors constants_;  // One for each argument, null if it holds tensors.
+  Tensors constants_;  // One for each argument, null if it holds tensors or symbols.
   nb::object keyword_names_;
 };
 
@@ -33,7 +33,7 @@ class PlanRunner {
   explicit PlanRunner(const Trace& trace);
 
   // Lets go of each input after its last use.
-  Tensors run(Tensors inputs) const;
+  Tensors run(Tensors inputs, const Numbers& numbers) const;
 
   bool calls_pytorch() const { return calls_pytorch_; }
   const Plan& plan() const { return plan_; }
@@ -42,14 +42,19 @@ class PlanRunner {
   class Frame;
   struct Prepared {
     std::optional<PreparedCall> call;
-    nb::object offset;
-    bool is_long = false;  // Worth letting other threads run meanwhile.
+    nb::object offset;  // Null if it is symbolic.
+    Expr elements;      // Of the largest value in a CPU kernel.
+    // The results whose sizes were extrapolated. The first run drops those that even the meta kernel gets wrong.
+    mutable std::vector<int> checked;
   };
 
   void correct_prediction(int index, nb::handle tensor) const;
 
   Plan plan_;
-  std::vector<TensorSpec> specs_;  // One for each register.
+  std::vector<TensorSpec> specs_;           // One for each register.
+  std::vector<int> symbolic_type_indices_;  // For each register, its place in `symbolic_types_`, or -1.
+  std::vector<TensorType> symbolic_types_;
+  mutable bool has_run_ = false;
   std::vector<Prepared> prepared_;
   std::optional<Device> gpu_;  // The first that it launches on.
   bool calls_pytorch_ = false;

@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "base/source_line.h"
+
 namespace fulmen {
 
 namespace nb = nanobind;
@@ -18,5 +20,10 @@ inline nb::object checked(PyObject* result) {
 // The registers of one call of a compiled function, shared by its prologues, graphs and epilogue.
 using Slot = uint32_t;
 using Slots = std::vector<nb::object>;
+
+struct GuardFailure {
+  std::string reason;
+  SourceLine line;
+};
 
 }  // namespace fulmen

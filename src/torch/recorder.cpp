@@ -9,6 +9,8 @@
 #include "ops/tensor.h"
 #include "torch/arguments.h"
 #include "torch/modes.h"
+#include "torch/scalars.h"
+#include "torch/symbolic_node.h"
 #include "torch/tensor.h"
 #include "transforms/autodiff.h"
 
@@ -41,16 +43,32 @@ const OpInfo kSameElements = {
     .module = "ltorch", .name = "as_strided", .family = Family::kComposite, .decompose = restride_ones};
 
 // Meta kernels get the strides of some elementwise ops wrong.
-TensorType result_type(const Operator& op, const Args& args, nb::handle fake) {
-  TensorType type = type_of(fake);
+TensorType result_type(const Operator& op, const Args& args, nb::handle fake, const Extrapolation::Leaf* leaf) {
+  TensorType actual = type_of(fake);
+  TensorType type = leaf == nullptr ? actual : TensorType{actual.dtype, actual.device, leaf->sizes, leaf->strides};
   Values operands = args.tensors();
   std::vector<const TensorType*> types;
   for (const Value& operand : operands) types.push_back(&operand.type());
   if (op.is_elementwise && !types.empty()) type.strides = elementwise_strides(type.sizes, types);
   if (nb::object seen = api("observed_strides")(fake); !seen.is_none()) {
-    type.strides = args_from(nb::make_tuple(seen), nb::dict(), {})[0].shape();
+    actual.strides = args_from(nb::make_tuple(seen), nb::dict(), {})[0].shape();
+    type.strides = explain_strides(type.sizes, actual, [&](int dim) { return actual.strides[dim]; });
   }
   return type;
+}
+
+nb::object new_proxy(const TensorType& type, bool requires_grad) {
+  static nb::handle make = api("make_proxy");
+  return make(to_python(type.sizes), to_python(type.strides), to_python(type.dtype), to_python(type.device),
+              requires_grad);
+}
+
+bool has_symbols() { return Assumptions::current() != nullptr && !Assumptions::current()->numbers().empty(); }
+
+Expr pinned(const Expr& expr) { return expr.value(); }
+
+void pin_sizes(const Value& value) {
+  for (const Shape* exprs : {&value.sizes(), &value.strides()}) std::ranges::for_each(*exprs, pinned);
 }
 
 }  // namespace
@@ -69,14 +87,14 @@ nb::object Recorder::record(nb::handle function, nb::handle args, nb::handle kwa
   tracks_gradients_ = !with_autograd;
   depth_ = 0;
   just_made_ = {};
-  is_declined_ = saw_mutation_ = saw_randomness_ = false;
+  is_declined_ = has_raised_ = saw_mutation_ = saw_randomness_ = saw_value_read_ = saw_unknown_sizes_ = false;
   nb::object result;
   std::vector<OpRef> ops;
   try {
     ops = builder_.collect([&] { result = mode_.attr("run")(function, args, kwargs, with_autograd); });
   } catch (const nb::python_error& error) {
     if (!failure_ && is_interruption(error)) throw;
-    is_declined_ = true;
+    has_raised_ = !std::exchange(is_declined_, true);
   }
   if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
   if (is_declined_) return {};
@@ -87,6 +105,33 @@ nb::object Recorder::record(nb::handle function, nb::handle args, nb::handle kwa
   }
   for (OpRef& op : ops) builder_.append(std::move(op));
   return result;
+}
+
+nb::object Recorder::record_or_pin(nb::handle function, nb::handle args, nb::handle kwargs, bool with_autograd) {
+  const Op* reused = reused_;
+  nb::object result = record(function, args, kwargs, with_autograd);
+  if (result.is_valid() || !has_raised_ || !has_symbols()) return result;
+  // A proxy keeps its symbolic sizes even once they are known, so a twin takes its place.
+  bool has_changed = false;
+  std::unordered_map<PyObject*, nb::object> twins;
+  nb::object plain = map_leaves(nb::make_tuple(args, kwargs), [&](nb::handle leaf) {
+    std::optional<Arg> number = symbolic_from(leaf);
+    if (!number && (!is_proxy(leaf) || !is_symbolic(value_of(leaf).type()))) return nb::borrow(leaf);
+    has_changed = true;
+    if (number) return pin(*number);
+    pin_sizes(value_of(leaf));
+    nb::object& twin = twins[leaf.ptr()];
+    return twin.is_valid() ? twin : twin = make_proxy(value_of(leaf));
+  });
+  reused_ = reused;
+  if (!has_changed || !(result = record(function, plain[0], plain[1], with_autograd)).is_valid()) return {};
+  for (const auto& [original, twin] : twins) {
+    if (value_of(twin) != value_of(original)) throw Unsupported("a tensor of symbolic size changes its shape in place");
+  }
+  return map_leaves(result, [&](nb::handle leaf) {
+    auto found = std::ranges::find_if(twins, [&](const auto& entry) { return entry.second.is(leaf); });
+    return found == twins.end() ? nb::borrow(leaf) : nb::borrow(found->first);
+  });
 }
 
 nb::object Recorder::dispatch(nb::handle overload, nb::handle args, nb::handle kwargs) {
@@ -107,6 +152,7 @@ nb::object Recorder::record_op(nb::handle overload, nb::handle python_args, nb::
   const Operator& op = Operator::of(overload);
   saw_mutation_ |= op.mutates;
   saw_randomness_ |= op.may_be_random;
+  saw_value_read_ |= op.reads_values;
   require(!op.must_run_eagerly);
   builder_.no_grad = tracks_gradients_ && !is_true(is_grad_enabled());
   if (op.target == "aten::lift_fresh") return record_literal(python_args[0]);
@@ -256,23 +302,58 @@ nb::object Recorder::record_metadata_change(const Operator& op, const Args& args
   return nb::borrow(proxy);
 }
 
-nb::object Recorder::record_opaque(const Operator& op, const Args& args, nb::handle python_args, nb::handle kwargs) {
+Extrapolation Recorder::infer_results(const Operator& op, const Args& args, nb::handle python_args, nb::handle kwargs) {
   static nb::handle infer = api("infer");
+  bool with_grad = tracks_gradients_ && !builder_.no_grad;
+  if (!has_symbols()) return {infer(op.facts, python_args, kwargs, with_grad)};
+  // Only a factory's size may follow from a float.
+  for (const Arg& arg : args.positional) {
+    if (arg.is_float() && args.tensors().empty()) pin(arg);
+  }
+  if (is_true(api("was_mispredicted")(op.target.c_str()))) {
+    args.with_numbers(pinned);
+    std::ranges::for_each(args.tensors(), pin_sizes);
+  }
+  return extrapolate(args, [&](const Numbers& numbers) {
+    bool is_valid = true;
+    nb::object plain = map_leaves(nb::make_tuple(python_args, kwargs), [&](nb::handle leaf) {
+      if (std::optional<Arg> number = symbolic_from(leaf)) return python_number(*number, numbers);
+      if (!is_tensor(leaf)) return nb::borrow(leaf);
+      TensorType type = value_of(leaf).type();
+      for (Shape* exprs : {&type.sizes, &type.strides}) {
+        for (Expr& expr : *exprs) {
+          int64_t value = try_evaluate(Assumptions::current()->simplified(expr), numbers).value_or(-1);
+          is_valid &= value >= 0;
+          expr = value;
+        }
+      }
+      return api("Operand")(to_python(type.sizes), to_python(type.strides), to_python(type.dtype),
+                            to_python(type.device), requires_grad(leaf));
+    });
+    return is_valid ? infer(op.facts, plain[0], plain[1], with_grad) : nb::borrow(Py_NotImplemented);
+  });
+}
+
+nb::object Recorder::record_opaque(const Operator& op, const Args& args, nb::handle python_args, nb::handle kwargs) {
   const OpInfo& info = op.opaque(is_true(op.facts.attr("is_random")(python_args)));
-  nb::object inferred = infer(op.facts, python_args, kwargs, tracks_gradients_ && !builder_.no_grad);
+  Extrapolation found = infer_results(op, args, python_args, kwargs);
+  const nb::object& inferred = found.example;
+  saw_unknown_sizes_ |= inferred.is(Py_NotImplemented) && op.has_unknown_sizes;
   require(!inferred.is(Py_NotImplemented));
+  auto fitted = [&](size_t position) { return found.is_symbolic ? &found.leaves[position] : nullptr; };
 
   const Op* reused = reused_ != nullptr && reused_->info == &info ? std::exchange(reused_, nullptr) : nullptr;
   Op recorded = builder_.draft(info, args);
   auto prediction = std::make_shared<Prediction>();
+  prediction->is_extrapolated = found.is_symbolic;
   recorded.attachment = prediction;
   std::vector<nb::object> flat = leaves(inferred);
   std::unordered_map<PyObject*, Value> values;
   for (size_t position = 0; position < flat.size(); ++position) {
     nb::handle fake = flat[position];
     if (!is_tensor(fake) || values.contains(fake.ptr())) continue;
-    Value result =
-        reused != nullptr ? reused->results.at(values.size()) : builder_.new_value(result_type(op, args, fake));
+    Value result = reused != nullptr ? reused->results.at(values.size())
+                                     : builder_.new_value(result_type(op, args, fake, fitted(position)));
     values[fake.ptr()] = result;
     recorded.results.push_back(result);
     prediction->fakes.push_back(foreign(fake));
@@ -284,7 +365,10 @@ nb::object Recorder::record_opaque(const Operator& op, const Args& args, nb::han
   if (reused == nullptr) commit([&] { builder_.append(std::move(recorded)); });
 
   std::unordered_map<PyObject*, nb::object> proxies;
+  size_t position = 0;
   return map_leaves(inferred, [&](nb::handle leaf) {
+    const Extrapolation::Leaf* fit = fitted(position++);
+    if (fit != nullptr && !fit->integer.is_none()) return to_symbolic(fit->integer);
     if (!is_tensor(leaf)) return nb::borrow(leaf);
     nb::object& proxy = proxies[leaf.ptr()];
     return proxy.is_valid() ? proxy : proxy = make_proxy(values[leaf.ptr()]);
@@ -335,9 +419,7 @@ void Recorder::follow_write(const Op& write) {
 }
 
 nb::object Recorder::make_proxy(const Value& value) {
-  static nb::handle make = api("make_proxy");
-  nb::object proxy = make(to_python(value.sizes()), to_python(value.strides()), to_python(value.dtype()),
-                          to_python(value.device()), active_.contains(value));
+  nb::object proxy = new_proxy(value.type(), active_.contains(value));
   proxies_[proxy.ptr()] = {proxy, value};
   on_new_proxy(proxy);
   return proxy;

@@ -3,6 +3,7 @@
 #include <exception>
 
 #include "ir/builder.h"
+#include "torch/extrapolate.h"
 #include "torch/operators.h"
 #include "transforms/aliases.h"
 
@@ -20,6 +21,9 @@ class Recorder {
   // values or raises, nothing is appended and the result is null.
   // With `with_autograd`, PyTorch tracks gradients itself and the recorder does not.
   nb::object record(nb::handle function, nb::handle args, nb::handle kwargs, bool with_autograd = false);
+
+  // The same, but if PyTorch cannot make the call with symbols, they are pinned and it is tried again.
+  nb::object record_or_pin(nb::handle function, nb::handle args, nb::handle kwargs, bool with_autograd = false);
 
   // The mode's handler.
   nb::object dispatch(nb::handle overload, nb::handle args, nb::handle kwargs);
@@ -59,6 +63,8 @@ class Recorder {
   // Of the last `record`, whether or not it succeeded.
   bool saw_mutation_ = false;
   bool saw_randomness_ = false;
+  bool saw_value_read_ = false;
+  bool saw_unknown_sizes_ = false;
 
  private:
   struct Proxy {
@@ -74,6 +80,7 @@ class Recorder {
   nb::object record_decomposition(const Operator& op, nb::handle args, nb::handle kwargs);
   nb::object record_in_place(const Operator& op, const Args& args, nb::handle python_args, nb::handle kwargs);
   nb::object record_metadata_change(const Operator& op, const Args& args, nb::handle proxy);
+  Extrapolation infer_results(const Operator& op, const Args& args, nb::handle python_args, nb::handle kwargs);
   nb::object record_opaque(const Operator& op, const Args& args, nb::handle python_args, nb::handle kwargs);
 
   // Appends the ops that `build` makes, and follows their views, gradients and writes.
@@ -92,6 +99,8 @@ class Recorder {
   bool is_autocast_live_ = false;
   int depth_ = 0;    // Of decompositions.
   int escapes_ = 0;  // Counts what a composite's body may not do: use a literal, or rebind a proxy.
+
+  bool has_raised_ = false;  // PyTorch did, and not because the recorder declined.
 
   // Both outlast C++ code of PyTorch that swallows exceptions.
   bool is_declined_ = false;

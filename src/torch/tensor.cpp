@@ -5,6 +5,7 @@
 #include <span>
 
 #include "base/error.h"
+#include "torch/symbolic_node.h"
 
 namespace fulmen::torch {
 namespace {
@@ -24,6 +25,7 @@ struct DLPackExchange {
   void *previous, *allocate, *export_managed, *import_managed;
   int (*describe)(void* object, DLTensor* out);
 };
+constexpr int64_t kAny = -1;
 constexpr int kDLCpu = 1, kDLCuda = 2, kDLPinned = 3;
 
 // DLPack's type code for each DType.
@@ -76,6 +78,22 @@ Shape shape_from(nb::handle numbers) {
   return shape;
 }
 
+std::vector<int64_t> constants_of(const Shape& exprs) {
+  std::vector<int64_t> numbers;
+  numbers.reserve(exprs.size());
+  for (const Expr& expr : exprs) numbers.push_back(expr.is_constant() ? expr.constant_part() : kAny);
+  return numbers;
+}
+
+nb::tuple tuple_of(const std::vector<int64_t>& numbers) {
+  auto tuple = nb::steal<nb::tuple>(checked(PyTuple_New(std::ssize(numbers))).release());
+  for (Py_ssize_t i = 0; i < std::ssize(numbers); ++i)
+    PyTuple_SET_ITEM(tuple.ptr(), i, nb::int_(numbers[i]).release().ptr());
+  return tuple;
+}
+
+bool allows(int64_t expected, int64_t found) { return expected == found || expected == kAny; }
+
 }  // namespace
 
 bool is_tensor(nb::handle object) {
@@ -111,7 +129,7 @@ nb::object to_python(Device device) {
 
 nb::tuple to_python(const Shape& sizes) {
   nb::list items;
-  for (const Expr& size : sizes) items.append(size.value());
+  for (const Expr& size : sizes) items.append(to_symbolic(size));
   return nb::tuple(items);
 }
 
@@ -139,6 +157,23 @@ TensorType type_of(nb::handle tensor) {
   return {*dtype, *device, shape_from(tensor.attr("shape")), shape_from(tensor.attr("stride")())};
 }
 
+TensorType evaluate(TensorType type, const Numbers& numbers) {
+  for (Shape* exprs : {&type.sizes, &type.strides}) {
+    for (Expr& expr : *exprs) expr = fulmen::evaluate(expr, numbers);
+  }
+  return type;
+}
+
+bool is_symbolic(const TensorType& type) {
+  return !std::ranges::all_of(type.sizes, &Expr::is_constant) || !std::ranges::all_of(type.strides, &Expr::is_constant);
+}
+
+std::optional<Layout> layout_of(nb::handle tensor) {
+  DLTensor raw{};
+  if (!describe(tensor, raw)) return std::nullopt;
+  return Layout{std::span(raw.shape, raw.ndim), std::span(raw.strides, raw.ndim)};
+}
+
 ByteRange byte_range(nb::handle tensor) {
   DLTensor raw{};
   if (!describe(tensor, raw)) return {};
@@ -154,12 +189,10 @@ ByteRange byte_range(nb::handle tensor) {
 TensorSpec::TensorSpec(const TensorType& type)
     : dtype_(type.dtype),
       device_(type.device),
-      is_empty_(type.numel() == 0),
-      python_sizes_(to_python(type.sizes)),
-      python_strides_(to_python(type.strides)) {
-  for (const Expr& size : type.sizes) sizes_.push_back(size.value());
-  for (const Expr& stride : type.strides) strides_.push_back(stride.value());
-}
+      sizes_(constants_of(type.sizes)),
+      strides_(constants_of(type.strides)),
+      python_sizes_(tuple_of(sizes_)),
+      python_strides_(tuple_of(strides_)) {}
 
 TensorSpec::Fit TensorSpec::fit(nb::handle tensor, void** data) const {
   DLTensor raw{};
@@ -167,15 +200,16 @@ TensorSpec::Fit TensorSpec::fit(nb::handle tensor, void** data) const {
   bool is_on_device = device_.is_cuda() ? raw.device_type == kDLCuda && raw.device_id == device_.index
                                         : raw.device_type == kDLCpu || raw.device_type == kDLPinned;
   if (!is_on_device || raw.code != kCodes[static_cast<int>(dtype_)] || raw.bits != 8 * item_size(dtype_) ||
-      !std::ranges::equal(sizes_, std::span(raw.shape, raw.ndim))) {
+      !std::ranges::equal(sizes_, std::span(raw.shape, raw.ndim), allows)) {
     return Fit::kOtherType;
   }
-  if (raw.data == nullptr && !is_empty_) return Fit::kOtherLayout;  // Lazy zeros, or a wrapper subclass.
+  auto is_empty = [&] { return std::count(raw.shape, raw.shape + raw.ndim, 0) > 0; };
+  if (raw.data == nullptr && !is_empty()) return Fit::kOtherLayout;  // Lazy zeros, or a wrapper subclass.
   if (data != nullptr) *data = static_cast<char*>(raw.data) + raw.byte_offset;
   Fit fit = Fit::kExact;
   for (int dim = 0; dim < raw.ndim; ++dim) {
-    if (raw.strides[dim] == strides_[dim]) continue;
-    if (sizes_[dim] != 1 && !is_empty_) return Fit::kOtherLayout;
+    if (allows(strides_[dim], raw.strides[dim])) continue;
+    if (raw.shape[dim] != 1 && !is_empty()) return Fit::kOtherLayout;
     fit = Fit::kSameLayout;
   }
   return fit;

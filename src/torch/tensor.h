@@ -11,12 +11,22 @@ bool requires_grad(nb::handle tensor);
 
 nb::handle to_python(DType dtype);
 nb::object to_python(Device device);
-nb::tuple to_python(const Shape& sizes);
+nb::tuple to_python(const Shape& sizes);  // With symbols as `torch.SymInt`.
 std::optional<DType> dtype_from(nb::handle dtype);
 std::optional<Device> device_from(nb::handle device);
 
 // Of a real or a fake tensor. Throws Unsupported for a device or a dtype that traces cannot hold.
 TensorType type_of(nb::handle tensor);
+
+// The type that a tensor has in one call.
+TensorType evaluate(TensorType type, const Numbers& numbers);
+bool is_symbolic(const TensorType& type);
+
+// Of a real tensor. It lasts until the tensor changes, or until the thread's next question about a tensor.
+struct Layout {
+  std::span<const int64_t> sizes, strides;
+};
+std::optional<Layout> layout_of(nb::handle tensor);
 
 // Whether two real tensors may have elements in common.
 struct ByteRange {
@@ -26,7 +36,7 @@ struct ByteRange {
 };
 ByteRange byte_range(nb::handle tensor);
 
-// A tensor type, prepared for quick use on every call.
+// A tensor type, prepared for quick use on every call. Any tensor fits its symbolic sizes and strides.
 class TensorSpec {
  public:
   explicit TensorSpec(const TensorType& type);
@@ -44,7 +54,6 @@ class TensorSpec {
   DType dtype_;
   Device device_;
   std::vector<int64_t> sizes_, strides_;
-  bool is_empty_;
   nb::tuple python_sizes_, python_strides_;
 };
 

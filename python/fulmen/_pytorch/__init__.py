@@ -1,19 +1,39 @@
 """All that the extension asks of PyTorch. It looks these names up here."""
 
 # ruff: noqa: F401
-import builtins
 import operator
 import sys
+from builtins import float, getattr, max, min, pow, setattr  # noqa: UP029
+from math import ceil, floor
 
 import torch
-from torch import Tensor, device, dtype, get_default_dtype, get_num_threads, is_grad_enabled, is_inference_mode_enabled
+from torch import (
+    SymFloat,
+    SymInt,
+    Tensor,
+    device,
+    dtype,
+    get_default_dtype,
+    get_num_threads,
+    is_grad_enabled,
+    is_inference_mode_enabled,
+)
+from torch.nn import Parameter
 
 from fulmen import _C
 from fulmen._C import InternalError
 from fulmen._errors import raise_capture_error, warn_of_fallback
 from fulmen._pytorch.autograd_node import apply_graph
 from fulmen._pytorch.formulas import vjp
-from fulmen._pytorch.inference import infer, observe_strides, observed_strides
+from fulmen._pytorch.inference import (
+    MispredictionError,
+    Operand,
+    infer,
+    observe_strides,
+    observed_strides,
+    report_misprediction,
+    was_mispredicted,
+)
 from fulmen._pytorch.modes import (
     autocast_dtype,
     autocast_settings_kept,
@@ -42,11 +62,10 @@ from fulmen._pytorch.private import (
 from fulmen._pytorch.proxies import RecordingMode, make_proxy, restride_proxy, set_proxy_requires_grad
 from fulmen._pytorch.settings import read_settings, same_for_kernels, using_settings, write_settings
 from fulmen._pytorch.snapshots import snapshot_generators, snapshot_tensors
+from fulmen._pytorch.symbols import SYMBOLIC_FORMS, SYMBOLIC_TYPES, size_marks
 from fulmen._pytorch.tensors import address_of, describe_tensor, is_plain_tensor, restride, spell, tensor_obstacle
 from fulmen._pytorch.vmap import leave_vmap
 
-getattr = builtins.getattr
-setattr = builtins.setattr
 read_data = operator.attrgetter("data")
 is_neg = TensorBase.is_neg
 is_conj = TensorBase.is_conj

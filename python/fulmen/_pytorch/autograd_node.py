@@ -13,8 +13,9 @@ from fulmen._pytorch.tensors import is_plain_tensor
 class _Replay:
     """Differentiates a graph with PyTorch, for `create_graph=True` and for cotangents that kernels cannot read."""
 
-    def __init__(self, graph: Any, inputs: list[torch.Tensor]) -> None:
+    def __init__(self, graph: Any, inputs: list[torch.Tensor], numbers: bytes) -> None:
         self.graph = graph
+        self.numbers = numbers
         self.inputs = inputs
         self.versions: list[int] = []
         self.rewind = snapshot_generators([]) if graph.is_random else None
@@ -33,7 +34,7 @@ class _Replay:
             try:
                 if self.rewind:
                     self.rewind()
-                outputs = self.graph.replay(inputs)
+                outputs = self.graph.replay(inputs, self.numbers)
             finally:
                 resume()
         return gradients(outputs, cotangents, [inputs[i] for i in self.graph.differentiable_inputs], create_graph)
@@ -72,14 +73,14 @@ def _take_saved(ctx: Any, cotangents: tuple[Any, ...]) -> list[Any]:
 
 class CompiledGraph(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, graph: Any, inputs: list[torch.Tensor], *tracked: torch.Tensor) -> Any:
+    def forward(ctx: Any, graph: Any, inputs: list[torch.Tensor], numbers: bytes, *tracked: torch.Tensor) -> Any:
         # Saved-tensor hooks are there to free memory, which holding the inputs would defeat.
-        ctx.replay = None if private.saved_tensor_hooks() else _Replay(graph, inputs)
-        results = graph.forward(inputs)
+        ctx.replay = None if private.saved_tensor_hooks() else _Replay(graph, inputs, numbers)
+        results = graph.forward(inputs, numbers)
         if ctx.replay:
             ctx.replay.note_versions()
         outputs = results[: graph.output_count]
-        ctx.graph, ctx.leftovers = graph, None
+        ctx.graph, ctx.numbers, ctx.leftovers = graph, numbers, None
         ctx.save_for_backward(*results[len(outputs) :])
         ctx.mark_non_differentiable(*(out for i, out in enumerate(outputs) if not graph.output_requires_grad(i)))
         ctx.set_materialize_grads(False)
@@ -94,10 +95,10 @@ class CompiledGraph(torch.autograd.Function):
                 raise RuntimeError(
                     "Fulmen cannot differentiate twice under saved-tensor hooks, or after a first backward"
                 )
-            return None, None, *replay.gradients(cotangents)
+            return None, None, None, *replay.gradients(cotangents)
         del replay
-        found = ctx.graph.backward(saved, cotangents)
-        return None, None, *(found[i] for i in ctx.graph.differentiable_inputs)
+        found = ctx.graph.backward(saved, cotangents, ctx.numbers)
+        return None, None, None, *(found[i] for i in ctx.graph.differentiable_inputs)
 
 
 # `Function.apply` adds checks for torch.func, under which nothing is compiled.

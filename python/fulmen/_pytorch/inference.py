@@ -1,11 +1,12 @@
 """The result types of opaque operators, from their meta kernels."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -18,6 +19,34 @@ from fulmen._pytorch.trees import leaves, map_leaves
 _INCLUDED_KEYS = private.key_set(DispatchKey.BackendSelect, DispatchKey.ADInplaceOrView)
 _EXCLUDED_KEYS = private.key_set(DispatchKey.AutocastCPU, DispatchKey.AutocastCUDA)
 _MOST_REMEMBERED = 4096
+
+
+@dataclasses.dataclass
+class Operand:
+    """A tensor at sizes other than its own."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+
+    def stride(self) -> tuple[int, ...]:
+        return self.strides
+
+
+class MispredictionError(RuntimeError):
+    """An operator's result has other sizes than those that a few examples suggested."""
+
+
+_mispredicted: set[str] = set()
+was_mispredicted = _mispredicted.__contains__
+
+
+def report_misprediction(target: str) -> NoReturn:
+    _mispredicted.add(target)
+    raise MispredictionError(f"the sizes of {target}'s results were mispredicted; later compilations will pin them")
+
 
 _fake_mode = functools.cache(private.new_fake_mode)
 _remembered: dict[tuple[Facts, str], Any] = {}
@@ -38,7 +67,7 @@ def _quietly() -> Iterator[None]:
 
 def _run_fake(facts: Facts, args: Any, kwargs: Any, with_grad: bool) -> Any:
     def fake(leaf: Any) -> Any:
-        if not isinstance(leaf, torch.Tensor):
+        if not isinstance(leaf, torch.Tensor | Operand):
             return leaf
         tensor = torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype, device=leaf.device)
         return tensor.requires_grad_(with_grad and leaf.requires_grad)
@@ -67,7 +96,7 @@ def observed_strides(fake: torch.Tensor) -> Any:
 
 def observe_strides(fake: torch.Tensor, real: torch.Tensor) -> bool:
     """Notes that the real kernel disagrees with its meta kernel, and says whether that is news."""
-    if observed_strides(fake) is not None or real.stride() == fake.stride():
+    if observed_strides(fake) is not None or real.shape != fake.shape or real.stride() == fake.stride():
         return False
     vars(fake)["observed_strides"] = real.stride()
     return True
@@ -77,8 +106,8 @@ def infer(facts: Facts, args: Any, kwargs: Any, with_grad: bool) -> Any:
     """What the operator returns, with fake tensors, or NotImplemented if only running it would tell."""
 
     def signature(leaf: Any) -> Any:
-        if isinstance(leaf, torch.Tensor):
-            return leaf.shape, leaf.stride(), leaf.dtype, leaf.device, with_grad and leaf.requires_grad
+        if isinstance(leaf, torch.Tensor | Operand):
+            return tuple(leaf.shape), leaf.stride(), leaf.dtype, leaf.device, with_grad and leaf.requires_grad
         return type(leaf) if isinstance(leaf, torch.Generator) else leaf
 
     if with_grad and facts.has_sparse_gradient(args, kwargs):
@@ -90,5 +119,5 @@ def infer(facts: Facts, args: Any, kwargs: Any, with_grad: bool) -> Any:
         try:
             _remembered[key] = _run_fake(facts, args, kwargs, with_grad)
         except Exception:
-            return NotImplemented
+            _remembered[key] = NotImplemented
     return _remembered[key]

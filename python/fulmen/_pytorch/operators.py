@@ -91,7 +91,9 @@ class Facts:
             self.must_run_eagerly = self.name in _HIDDEN_MUTATION or self.name in _NEEDS_REAL_TENSORS
         else:
             self.must_run_eagerly = any("Tensor" not in kind for kind in returns)
-        self.must_run_eagerly |= torch.Tag.data_dependent_output in overload.tags
+        self.reads_values = torch.Tag.data_dependent_output in overload.tags
+        self.has_unknown_sizes = torch.Tag.dynamic_output_shape in overload.tags or not is_aten
+        self.must_run_eagerly |= self.reads_values
 
         pure_name = self.target.replace(self.name, self.name.removesuffix("_"), 1)
         self.out_of_place_target = _OUT_OF_PLACE.get(self.target, pure_name) if self.name.endswith("_") else ""

@@ -5,22 +5,28 @@ from typing import Any
 import torch
 
 from fulmen._pytorch.policy import is_constant
-from fulmen._pytorch.tensors import describe_tensor, tensor_obstacle
+from fulmen._pytorch.tensors import tensor_obstacle
 from fulmen._pytorch.trees import leaves, map_leaves
 
 TENSOR_PLACEHOLDER = object()
 
 
-def describe_outcome(result: Any, operands: list[torch.Tensor]) -> str:
-    """All that the rest of a trace may assume about a result."""
+def describe_outcome(result: Any, kinds: list[Any], operands: list[torch.Tensor]) -> str:
+    """All that the rest of a trace may assume about a result, apart from sizes and strides.
+
+    `kinds` are its leaves, with a type in place of each number whose value is left open.
+    """
     if not isinstance(result, torch.Tensor | tuple | list):
-        return repr(result)
+        return repr(kinds)
+    remaining = iter(kinds)
     seen = {id(operand): index for index, operand in enumerate(operands)}
 
-    def describe(leaf: Any) -> Any:
+    def describe(_: Any) -> Any:
+        leaf = next(remaining)
         if not isinstance(leaf, torch.Tensor):
             return leaf
-        return seen.setdefault(id(leaf), len(seen) + len(operands)), describe_tensor(leaf)
+        kind = tensor_obstacle(leaf) or (leaf.device, leaf.dtype, leaf.ndim, leaf.requires_grad)
+        return seen.setdefault(id(leaf), len(seen) + len(operands)), kind
 
     return repr(map_leaves(describe, result))
 

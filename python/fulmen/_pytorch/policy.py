@@ -1,8 +1,10 @@
 """How the tracer treats each of PyTorch's callables and tensor attributes."""
 
+import _random
 import enum
 import functools
 import numbers
+import random
 import types
 from typing import Any
 
@@ -27,6 +29,7 @@ class Policy(enum.IntEnum):
     CHECKPOINT_FLAG = 11  # Likewise.
     EXPOSE = 12  # Ends the segment that computes its argument.
     REFUSE = 13
+    PURE_ON_SIZES = 14  # PURE, and it leaves symbolic numbers symbolic.
 
 
 METADATA_ATTRIBUTES = frozenset(
@@ -38,21 +41,21 @@ VIEW_ATTRIBUTES = frozenset({"T", "H", "mT", "mH", "real", "imag"})
 _CONSTANT_TYPES = (
     numbers.Number | str | bytes | range | types.NoneType | types.EllipsisType | types.NotImplementedType,
     torch.autograd.function.FunctionMeta,
-    torch.dtype | torch.device | torch.layout | torch.memory_format | torch.Generator,
+    torch.dtype | torch.device | torch.layout | torch.memory_format | torch.Generator | random.Random,
 )
 
 _NAMES = {
     Policy.PURE: {
-        torch: "device Size finfo iinfo promote_types can_cast get_default_dtype is_grad_enabled is_autocast_enabled "
+        torch: "device finfo iinfo promote_types can_cast get_default_dtype is_grad_enabled is_autocast_enabled "
         "set_autocast_enabled set_autocast_dtype set_autocast_cache_enabled is_autocast_cpu_enabled "
         "get_autocast_dtype get_autocast_cpu_dtype get_autocast_gpu_dtype is_autocast_cache_enabled",
-        torch.Size: "numel __getitem__ __add__ __radd__ __mul__ __rmul__ __repr__",
         C: "_infer_size _set_grad_enabled _set_default_dtype "
         "_is_any_autocast_enabled _is_autocast_available _get_tracing_state "
         "_is_tracing _are_functorch_transforms_active _len_torch_dispatch_stack _is_torch_function_mode_enabled "
         "_is_torch_function_enabled _get_privateuse1_backend_name _log_api_usage_once _autocast_supported_devices "
         "_dispatch_tls_is_dispatch_key_included _dispatch_tls_is_dispatch_key_excluded _get_dispatch_mode",
     },
+    Policy.PURE_ON_SIZES: {torch: "Size", torch.Size: "__getitem__ __add__ __radd__ __mul__ __rmul__ __repr__"},
     Policy.QUERY: {
         torch: "get_num_threads get_default_device is_anomaly_enabled are_deterministic_algorithms_enabled "
         "get_float32_matmul_precision",
@@ -72,6 +75,9 @@ _NAMES = {
         torch.random: "manual_seed get_rng_state set_rng_state",
         torch.cuda: "manual_seed manual_seed_all get_rng_state set_rng_state",
         torch.Generator: "manual_seed get_state set_state",
+        # Python's generator. `_randbelow` loops as often as chance has it.
+        random.Random: "random getrandbits _randbelow",
+        _random.Random: "seed",
     },
     Policy.RECORD: {torch: "Tensor LongTensor FloatTensor BoolTensor IntTensor DoubleTensor"},
     Policy.REFUSE: {

@@ -1,6 +1,9 @@
 """Copies of tensors and generator states, each with a function that puts it back."""
 
-from collections.abc import Callable, Iterable
+import _random
+import functools
+import random
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -25,8 +28,11 @@ def snapshot_tensors(tensors: list[torch.Tensor], at_any_cost: bool) -> Callable
     return restore
 
 
-def snapshot_generators(arguments: Iterable[Any]) -> Callable[[], None]:
-    """The default generators, and any among `arguments`."""
+def snapshot_generators(arguments: Sequence[Any]) -> Callable[[], None]:
+    """A generator of Python's among `arguments`, or else PyTorch's default ones and any among `arguments`."""
+    for argument in arguments:
+        if isinstance(argument, random.Random):
+            return functools.partial(_random.Random.setstate, argument, _random.Random.getstate(argument))
     generators = [torch.default_generator, *torch.cuda.default_generators]
     generators += [argument for argument in arguments if isinstance(argument, torch.Generator)]
     states = [generator.get_state() for generator in generators]
