@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "symbolic/assumptions.h"
 #include "torch/arguments.h"
 #include "torch/modes.h"
 #include "torch/recorder.h"
@@ -59,10 +60,15 @@ std::optional<Values> traced_gradients(Backward& d, const Args& args) {
   Expansion expansion(d.builder, scratch);
   expansion.reuse(d.op);
   auto proxy = [&](const Value& value) { return expansion.proxy(value); };
+  Assumptions* assumptions = Assumptions::current();
+  Assumptions before = *assumptions;
   nb::object gradients =
-      expansion.record(api("vjp"), positional_to_python(args, proxy), keywords_to_python(args, proxy), true);
-  if (!gradients.is_valid()) return std::nullopt;
-  return expansion.splice(leaves(gradients));
+      expansion.record_or_pin(api("vjp"), positional_to_python(args, proxy), keywords_to_python(args, proxy), true);
+  // Running the formula through autograd on every call costs less than compiling for every size.
+  bool has_pinned = assumptions->eliminated_count() > before.eliminated_count();
+  if (gradients.is_valid() && (!has_pinned || d.op.has(kRandom))) return expansion.splice(leaves(gradients));
+  *assumptions = std::move(before);
+  return std::nullopt;
 }
 
 Values gradients_at_run_time(Backward& d, const Args& args, const Values& wanted) {

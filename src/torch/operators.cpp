@@ -33,6 +33,7 @@ const Operator& Operator::of(nb::handle overload) {
   auto flag = [&](const char* name) { return is_true(op.facts.attr(name)); };
   op.target = text_of(op.facts.attr("target"));
   op.decomposition = op.facts.attr("decomposition");
+  op.symbolic_decomposition = op.facts.attr("symbolic_decomposition");
   op.mutates = flag("mutates");
   op.may_be_random = flag("may_be_random");
   op.is_elementwise = flag("is_elementwise");

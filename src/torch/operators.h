@@ -9,7 +9,8 @@ namespace fulmen::torch {
 struct Operator {
   nb::object facts;  // `fulmen._pytorch.operators.Facts`, for what is rarely asked.
   std::string target;
-  nb::object decomposition;  // Or None.
+  nb::object decomposition;           // Or None.
+  nb::object symbolic_decomposition;  // Or None. It comes first if a size is symbolic.
   bool mutates = false;
   bool may_be_random = false;
   bool is_elementwise = false;

@@ -65,6 +65,10 @@ nb::object new_proxy(const TensorType& type, bool requires_grad) {
 
 bool has_symbols() { return Assumptions::current() != nullptr && !Assumptions::current()->numbers().empty(); }
 
+bool has_symbolic_sizes(const Args& args) {
+  return std::ranges::any_of(args.tensors(), [](const Value& operand) { return is_symbolic(operand.type()); });
+}
+
 Expr pinned(const Expr& expr) { return expr.value(); }
 
 void pin_sizes(const Value& value) {
@@ -169,8 +173,10 @@ nb::object Recorder::record_op(nb::handle overload, nb::handle python_args, nb::
     if (op.returns_list) return proxies;
     return op.returns_tuple ? nb::object(nb::tuple(proxies)) : nb::object(proxies[0]);
   }
-  if (!op.decomposition.is_none()) {
-    nb::object result = record_composite(op, args, [&] { return record_decomposition(op, python_args, kwargs); });
+  for (const nb::object* function : {&op.symbolic_decomposition, &op.decomposition}) {
+    if (function->is_none() || (function != &op.decomposition && !has_symbolic_sizes(args))) continue;
+    nb::object result =
+        record_composite(op, args, [&] { return record_decomposition(op, *function, python_args, kwargs); });
     if (!result.is(Py_NotImplemented)) return result;
   }
   if (!op.mutates) return record_opaque(op, args, python_args, kwargs);
@@ -256,11 +262,11 @@ nb::object Recorder::record_composite(const Operator& op, const Args& args,
 }
 
 // In eager, autocast applies beneath an op unless the op itself has an autocast rule.
-nb::object Recorder::record_decomposition(const Operator& op, nb::handle args, nb::handle kwargs) {
+nb::object Recorder::record_decomposition(const Operator& op, nb::handle function, nb::handle args, nb::handle kwargs) {
   bool outer = is_autocast_live_;
   is_autocast_live_ = outer && !is_true(op.facts.attr("has_autocast_rule")(args));
   ++depth_;
-  nb::object result = mode_.attr("decompose")(op.decomposition, args, kwargs, is_autocast_live_);
+  nb::object result = mode_.attr("decompose")(function, args, kwargs, is_autocast_live_);
   --depth_;
   is_autocast_live_ = outer;
   return result;

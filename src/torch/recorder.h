@@ -77,7 +77,7 @@ class Recorder {
   Args with_constants_moved(const Args& args);
   std::optional<Values> try_known(const OpInfo* known, const Args& args);
   nb::object record_composite(const Operator& op, const Args& args, const std::function<nb::object()>& record_body);
-  nb::object record_decomposition(const Operator& op, nb::handle args, nb::handle kwargs);
+  nb::object record_decomposition(const Operator& op, nb::handle function, nb::handle args, nb::handle kwargs);
   nb::object record_in_place(const Operator& op, const Args& args, nb::handle python_args, nb::handle kwargs);
   nb::object record_metadata_change(const Operator& op, const Args& args, nb::handle proxy);
   Extrapolation infer_results(const Operator& op, const Args& args, nb::handle python_args, nb::handle kwargs);

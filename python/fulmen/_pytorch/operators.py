@@ -10,6 +10,7 @@ import torch
 from fulmen._pytorch import private
 from fulmen._pytorch.attention import multi_head_attention
 from fulmen._pytorch.private import DispatchKey
+from fulmen._pytorch.symbolic_composites import symbolic_decomposition
 from fulmen._pytorch.trees import leaves, map_leaves
 
 # These update running statistics without saying so in their schemas.
@@ -99,6 +100,7 @@ class Facts:
         self.out_of_place_target = _OUT_OF_PLACE.get(self.target, pure_name) if self.name.endswith("_") else ""
         self.function = self._run_on_copies if self._mutated else resolve(self.target)
         self.decomposition = _DECOMPOSITIONS.get(self.target) or self._composite_kernel()
+        self.symbolic_decomposition = symbolic_decomposition(self.target)
 
     def _has_kernel(self, key: Any) -> bool:
         return bool(private.has_any_kernel(self.target) and private.has_kernel(self.target, key))
