@@ -116,6 +116,12 @@ def check_sample(op, sample, dtype, with_backward):
         want = evaluate(fn, copied(), with_backward)
     except Exception:
         return None
+
+    def is_repeatable(part):
+        """Atomic additions in bfloat16 can put two of eager's own results far apart."""
+        reruns = (evaluate(fn, copied(), with_backward)[part] for _ in range(4))
+        return not any(difference(rerun, want[part], lambda index: None, dtype, True, False) for rerun in reruns)
+
     compiled = fulmen.jit(fn, fullgraph=True)
     for _ in range(2):
         try:
@@ -128,7 +134,8 @@ def check_sample(op, sample, dtype, with_backward):
         if op.name.endswith("_attention_forward"):  # Without dropout, the random state that follows is uninitialised.
             got, want = ((results[:2], grads) for results, grads in (got, want))
         for part, name in enumerate(("forward", "backward")):
-            if problem := difference(got[part], want[part], in_float64(part), dtype, is_defined, part == 0):
+            problem = difference(got[part], want[part], in_float64(part), dtype, is_defined, part == 0)
+            if problem and ("is off by" not in problem or is_repeatable(part)):
                 return "wrong", f"{name}: {problem}"
     return None
 
