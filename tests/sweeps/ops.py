@@ -93,7 +93,7 @@ def difference(got, want, precise, dtype, compares_values, compares_layout):
     return None
 
 
-def check_sample(op, sample, dtype, with_backward):
+def check_sample(op, sample, dtype, with_backward, compiled=None):
     """None if it agrees with eager, and otherwise a verdict and its reason."""
     # Eager leaves the gradients of keys outside every sequence uninitialised.
     with_backward = with_backward and sample.kwargs.get("cu_seqlens_k") is None
@@ -122,7 +122,7 @@ def check_sample(op, sample, dtype, with_backward):
         reruns = (evaluate(fn, copied(), with_backward)[part] for _ in range(4))
         return not any(difference(rerun, want[part], lambda index: None, dtype, True, False) for rerun in reruns)
 
-    compiled = fulmen.jit(fn, fullgraph=True)
+    compiled = compiled or fulmen.jit(fn, fullgraph=True)
     for _ in range(2):
         try:
             got = evaluate(compiled, copied(), with_backward)

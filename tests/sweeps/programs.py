@@ -79,20 +79,24 @@ def is_tame(x):
 
 
 def generate(seed, device):
-    """Grows a program one line at a time, keeping the lines that eager accepts."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
     shape = [rng.choice(SIZES) for _ in range(rng.randint(1, 3))]
     args = [random_input(rng, shape, device) for _ in range(rng.randint(1, 3))]
-    inputs = [f"x{i}" for i in range(len(args))]
-    names, values, lines, length = list(inputs), args, [], rng.randint(2, 14)
+    return *define(*grow(rng, args, {}, EXACT, INEXACT)), args
+
+
+def grow(rng, args, numbers, exact, inexact):
+    """Grows a program one line at a time, keeping the lines that eager accepts. `numbers` follow `args`, by name."""
+    names = [f"x{i}" for i in range(len(args))]
+    inputs, values, lines, length = [*names, *numbers], args, [], rng.randint(2, 14)
     for _ in range(200):
         if len(lines) > length:
             break
         is_last = len(lines) == length
         a = max(rng.randrange(len(names)), rng.randrange(len(names)))
         d, e = (rng.randrange(max(values[a].ndim, 1)) for _ in range(2))
-        template = rng.choice(templates(INEXACT if is_last else EXACT))
+        template = rng.choice(templates(inexact if is_last else exact))
         operand = f"{names[a]}.double()" if is_last else names[a]
         # A cast of a negative number to uint8 is undefined.
         dtype = rng.choice([dtype for dtype in DTYPES if dtype != torch.uint8])
@@ -102,7 +106,7 @@ def generate(seed, device):
         line, name = f"v{len(lines)} = {text}", f"v{len(lines)}"
         try:
             mine = duplicate(args)
-            found = define([*lines, line], inputs, [*names, name])[0](*mine)
+            found = define([*lines, line], inputs, [*names, name])[0](*mine, **numbers)
             gradients(found, [x for x, original in zip(mine, args, strict=True) if original.requires_grad])
         except (RuntimeError, IndexError, ValueError):
             continue
@@ -111,7 +115,7 @@ def generate(seed, device):
         if is_last or all(map(is_tame, found)):
             lines, names, values = [*lines, line], [*names, name], found
     outputs = [*rng.sample(names, min(len(names), rng.randint(0, 2))), names[-1]]
-    return *define(lines, inputs, outputs), args
+    return lines, inputs, outputs
 
 
 def overlaps_itself(values, names, text, written):
@@ -129,34 +133,43 @@ def aliasing(tensors):
     ]
 
 
+def observe(fn, args):
+    mine = duplicate(args)
+    tensors = [x for x in mine if isinstance(x, torch.Tensor)]
+    leaves = [x for x in tensors if x.requires_grad]
+    results = fn(*mine)
+    grads = gradients(results, leaves) or [None] * len(leaves)
+    grads = [torch.zeros_like(x) if grad is None else grad for x, grad in zip(leaves, grads, strict=True)]
+    return (results, tensors, aliasing([*results, *tensors])), grads
+
+
+def assert_agrees(compiled, program, source, args):
+    (got, got_grads), (want, want_grads) = observe(compiled, args), observe(program, args)
+    assert_same(got, want)
+    # A gradient may have passed through any dtype that the program converts to.
+    dtypes = {x.dtype for x in want[1]} | {dtype for dtype in DTYPES if str(dtype) in source} | {torch.float32}
+    rounding = max(torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point)
+    for a, b in zip(got_grads, want_grads, strict=True):
+        largest = b.nan_to_num(0, 0, 0).abs().max().item() if b.numel() else 0
+        torch.testing.assert_close(a, b, rtol=0, atol=64 * rounding * (1 + largest), equal_nan=True)
+
+
+def describe(args):
+    return [
+        f"{x.dtype}{list(x.shape)} strides {x.stride()} grad {x.requires_grad}" if isinstance(x, torch.Tensor) else x
+        for x in args
+    ]
+
+
 def check_program(seed, device):
     """An empty string, or the program and what went wrong."""
     program, source, args = generate(seed, device)
     compiled = fulmen.jit(program, fullgraph=True)
-
-    def observe(fn):
-        mine = duplicate(args)
-        leaves = [x for x in mine if x.requires_grad]
-        results = fn(*mine)
-        grads = gradients(results, leaves) or [None] * len(leaves)
-        grads = [torch.zeros_like(x) if grad is None else grad for x, grad in zip(leaves, grads, strict=True)]
-        return (results, mine, aliasing([*results, *mine])), grads
-
     try:
         for _ in range(2):
-            (got, got_grads), (want, want_grads) = observe(compiled), observe(program)
-            assert_same(got, want)
-            # A gradient may have passed through any dtype that the program converts to.
-            dtypes = {x.dtype for x in args} | {dtype for dtype in DTYPES if str(dtype) in source}
-            coarsest = max(
-                (dtype for dtype in dtypes | {torch.float32} if dtype.is_floating_point),
-                key=lambda t: torch.finfo(t).eps,
-            )
-            for a, b in zip(got_grads, want_grads, strict=True):
-                assert (a - b).abs().max() <= 64 * torch.finfo(coarsest).eps * (1 + b.abs().max()), "gradients differ"
+            assert_agrees(compiled, program, source, args)
     except Exception as error:
-        inputs = [f"{x.dtype}{list(x.shape)} strides {x.stride()} grad {x.requires_grad}" for x in args]
-        return f"seed {seed}: {type(error).__name__}: {error}\n{inputs}\n{source}"
+        return f"seed {seed}: {type(error).__name__}: {error}\n{describe(args)}\n{source}"
     return ""
 
 

@@ -135,7 +135,9 @@ Values deviation_and_mean(Builder& b, const Args& args) {
   wide.positional[0] = Term{b, args[0].tensor()}.wide();
   Values results = variance_and_mean(b, wide);
   DType dtype = args[0].tensor().dtype();
-  return {Term{b, results[0]}(kSqrt).to(dtype), convert(b, results[1], dtype)};
+  Term variance{b, results[0]};
+  Term root = where(variance.eq(0), 0, variance)(kSqrt);  // The choice stops an infinite gradient, as eager does.
+  return {root.to(dtype), convert(b, results[1], dtype)};
 }
 
 Value nansum(Builder& b, const Args& args) {
@@ -204,10 +206,8 @@ void define_reductions(Registry& r) {
   r.computed("all all.dim all.dims", truth(kAmin));
   r.computed("var.correction", [](Builder& b, const Args& args) { return variance_and_mean(b, args)[0]; });
   r.computed_many("var_mean.correction", variance_and_mean);
-  r.computed(
-      "std.correction", [](Builder& b, const Args& args) { return deviation_and_mean(b, args)[0]; },
-      by_pytorch_formula);
-  r.computed_many("std_mean.correction", deviation_and_mean, by_pytorch_formula);
+  r.computed("std.correction", [](Builder& b, const Args& args) { return deviation_and_mean(b, args)[0]; });
+  r.computed_many("std_mean.correction", deviation_and_mean);
   r.computed("nansum", nansum);
   r.computed("count_nonzero count_nonzero.dim_IntList", count_nonzero);
   r.computed("dot vdot", dot);
