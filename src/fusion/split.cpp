@@ -20,6 +20,9 @@ constexpr size_t kMaxCatParts = 16;
 // Columns narrower than this are widened by interleaving the pieces.
 constexpr int64_t kNarrowColumns = 32;
 
+// Reducing rows shorter than this leaves too much for the second step.
+constexpr int64_t kShortPiece = 64;
+
 // When a reduction is split, and into how many pieces.
 struct Rule {
   int64_t min_elements;
@@ -102,8 +105,16 @@ Value reduce_in_pieces(Builder& b, const OpInfo& reduction, Value x, Dims dims, 
   return b.emit_one(reduction, {b.emit_one(reduction, {x, dims}), second});
 }
 
-// The same for symbolic sizes, where the pieces have a fixed length and their number varies.
-Value reduce_in_fixed_pieces(Builder& b, const Op& op, const Value& x, const Dims& dims, int64_t pieces) {
+// The same for symbolic sizes, where the number of pieces varies from call to call.
+Value reduce_in_varying_pieces(Builder& b, const Op& op, const Value& x, const Dims& dims, int64_t pieces) {
+  // Whole rows make pieces that need no padding, if there are enough of them.
+  for (auto inner = dims.end() - 1; dims.back() == x.rank() - 1 && inner != dims.begin(); --inner) {
+    Dims first(inner, dims.end());
+    Dims second(dims.begin(), inner);
+    if (guess(ops::extent(x, first)) < kShortPiece) continue;
+    if (guess(ops::extent(x, second) * op.result().numel()) < rule_for(op).enough_results) break;
+    return b.emit_one(*op.info, {b.emit_one(*op.info, {x, first}), second});
+  }
   Expr extent = ops::extent(x, dims);
   int64_t wanted = std::max(guess(extent) / pieces, rule_for(op).min_piece);
   auto length = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(wanted)));
@@ -134,7 +145,7 @@ Value split_reduction(Builder& b, const Op& op, int64_t pieces) {
   bool is_static =
       std::ranges::all_of(x.sizes(), &Expr::is_constant) && std::ranges::all_of(x.strides(), &Expr::is_constant);
   Value result = is_static ? reduce_in_pieces(b, *op.info, ordered, dims, pieces)
-                           : reduce_in_fixed_pieces(b, op, ordered, dims, pieces);
+                           : reduce_in_varying_pieces(b, op, ordered, dims, pieces);
   Dims restore = all_dims(result.rank());
   std::ranges::sort(restore, {}, [&](int dim) { return kept[dim]; });
   return ops::permute(b, result, restore);

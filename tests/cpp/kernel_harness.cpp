@@ -83,11 +83,11 @@ class Memory {
       auto page = static_cast<size_t>(getpagesize());
       size_t usable = (bytes_ + page - 1) / page * page;
       mapped_ = usable + 2 * page;
-      block_ = static_cast<char*>(mmap(nullptr, mapped_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+      block_ = static_cast<char*>(mmap(nullptr, mapped_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
       mprotect(block_ + page, usable, PROT_READ | PROT_WRITE);
       data_ = block_ + page + (side() % 3 == 0 ? 0 : usable - bytes_);
     }
-    upload(std::string(bytes_, '\x5B'));
+    if (!is_sparse()) upload(0, std::string(bytes_, '\x5B'));
   }
   Memory(const Memory&) = delete;
   Memory& operator=(const Memory&) = delete;
@@ -100,32 +100,42 @@ class Memory {
 
   void write(const Elements& elements) {
     if (bytes_ == 0) return;
-    std::string image(bytes_, '\x5B');
+    std::string image(is_sparse() ? item_ : bytes_, '\x5B');
     for (size_t flat = 0; flat < offsets_.size(); ++flat) {
       uint64_t bits = encode(elements[flat], type_.dtype);
-      std::memcpy(&image[offsets_[flat] * item_], &bits, item_);
+      std::memcpy(&image[is_sparse() ? 0 : offsets_[flat] * item_], &bits, item_);
+      if (is_sparse()) upload(offsets_[flat] * item_, image);
     }
-    upload(image);
+    if (!is_sparse()) upload(0, image);
   }
 
   Elements read() const {
     if (bytes_ == 0) return {};
-    std::string image(bytes_, '\0');
-    type_.device.is_cuda() ? call_cuda("cuMemcpyDtoH_v2", image.data(), data_, bytes_)
-                           : void(std::memcpy(image.data(), data_, bytes_));
+    std::string image = is_sparse() ? "" : download(0, bytes_);
     Elements elements;
     for (int64_t offset : offsets_) {
+      if (is_sparse()) image = download(offset * item_, item_);
       uint64_t bits = 0;
-      std::memcpy(&bits, &image[offset * item_], item_);
+      std::memcpy(&bits, &image[is_sparse() ? 0 : offset * item_], item_);
       elements.push_back(decode(bits, type_.dtype));
     }
     return elements;
   }
 
  private:
-  void upload(const std::string& image) {
-    type_.device.is_cuda() ? call_cuda("cuMemcpyHtoD_v2", data_, image.data(), bytes_)
-                           : void(std::memcpy(data_, image.data(), bytes_));
+  // A few elements that lie gigabytes apart are moved one by one, and the gaps are never touched.
+  bool is_sparse() const { return bytes_ > 1 << 30; }
+
+  void upload(size_t start, const std::string& image) {
+    type_.device.is_cuda() ? call_cuda("cuMemcpyHtoD_v2", data_ + start, image.data(), image.size())
+                           : void(std::memcpy(data_ + start, image.data(), image.size()));
+  }
+
+  std::string download(size_t start, size_t count) const {
+    std::string image(count, '\0');
+    type_.device.is_cuda() ? call_cuda("cuMemcpyDtoH_v2", image.data(), data_ + start, count)
+                           : void(std::memcpy(image.data(), data_ + start, count));
+    return image;
   }
 
   TensorType type_;
