@@ -8,7 +8,8 @@ namespace fulmen::codegen {
 // 64-bit numbers. A divisor comes with a multiplier and a shift that take the place of the division.
 class Indices {
  public:
-  explicit Indices(bool are_wide = false) : are_wide_(are_wide) {}
+  Indices() = default;
+  explicit Indices(bool are_wide) : are_wide_(are_wide) {}
 
   std::string_view type() const { return are_wide_ ? "i64" : "i32"; }
   std::string text(const Expr& index);
@@ -31,7 +32,7 @@ class Indices {
   std::string name_of(const Input& input);
   std::string atom_text(const Atom& atom);
 
-  bool are_wide_;
+  bool are_wide_ = false;
   std::vector<Input> inputs_;
 };
 

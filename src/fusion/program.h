@@ -10,6 +10,7 @@ inline constexpr const char* kReducedAxis = "j";
 inline constexpr const char* kKeptRun = "ir";
 inline constexpr const char* kReducedRun = "jr";
 inline constexpr const char* kLane = "l";
+inline constexpr const char* kFirstLane = "first";
 
 inline constexpr int kNone = -1;
 

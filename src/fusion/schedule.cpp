@@ -21,6 +21,18 @@ void classify(Placement& placement, const Expr& lane, bool has_varying_input) {
   }
 }
 
+// Makes a test uniform, if it has a symbolic boundary that the lanes cross one by one.
+void cut_at_test(Expr& test, const Expr& lane, Schedule& schedule) {
+  for (int64_t stride : {1, -1}) {
+    Expr base = test - lane * stride;
+    if (!has_symbols(base) || uses(base, kLane)) continue;
+    Expr cut = stride == 1 ? 0 - base : base + 1;
+    if (std::ranges::count(schedule.cuts, cut) == 0) schedule.cuts.push_back(cut);
+    test = base + axis(kFirstLane, schedule.lanes) * stride;
+    return;
+  }
+}
+
 bool has_effect(const Instruction& instruction) {
   return instruction.kind == Instruction::kStore || instruction.kind == Instruction::kFold ||
          instruction.kind == Instruction::kCheck;
@@ -107,13 +119,17 @@ Schedule vectorize(const Program& program, Vectorization vectorization) {
   bool has_runs = program.run != 0;
   Expr run = has_runs ? program.run : extent;
   Expr run_vectors = divide_up(run, schedule.lanes);
-  extent = has_runs ? floor_div(extent, run) * run_vectors : run_vectors;
+  Expr runs = has_runs ? floor_div(extent, run) : 1;
+  extent = runs * run_vectors;
   Expr vector = axis(name, extent);
   Expr lane = axis(kLane, schedule.lanes);
-  Expr start = (has_runs ? floor_mod(vector, run_vectors) : vector) * schedule.lanes;
-  schedule.remaining = run - start;
-  Expr in_vectors = start + lane;
-  Expr run_number = has_runs ? floor_div(vector, run_vectors) : 0;
+  Expr run_number = 0;
+  if (has_runs) {
+    run_number = schedule.goes_in_strips ? floor_mod(vector, runs) : floor_div(vector, run_vectors);
+    vector = schedule.goes_in_strips ? floor_div(vector, runs) : floor_mod(vector, run_vectors);
+  }
+  schedule.remaining = run - vector * schedule.lanes;
+  Expr in_vectors = vector * schedule.lanes + lane;
   auto replace = [&](const Expr& variable) {
     const std::string& found = as_atom(variable)->name;
     return found == (has_runs ? run_name : name) ? in_vectors : found == name ? run_number : variable;
@@ -123,10 +139,13 @@ Schedule vectorize(const Program& program, Vectorization vectorization) {
   for (const Instruction& instruction : program.instructions) {
     Placement placement{.index = substitute(instruction.index, replace),
                         .in_loop = in_loop[schedule.placements.size()]};
-    if (instruction.kind == Instruction::kTest) {
+    if (instruction.kind == Instruction::kTest && uses(placement.index, kLane)) {
       // Division keeps the sign, and drops the lane if the boundary falls between vectors.
-      Expr coarse = floor_div(placement.index, schedule.lanes);
-      if (!uses(coarse, kLane)) placement.index = coarse;
+      if (Expr coarse = floor_div(placement.index, schedule.lanes); !uses(coarse, kLane)) {
+        placement.index = coarse;
+      } else if (schedule.cuts_vectors && instruction.variables.empty() && placement.in_loop == schedule.along_rows) {
+        cut_at_test(placement.index, lane, schedule);
+      }
     }
     auto varies = [&](int input) { return input != kNone && schedule.placements[input].by_lane; };
     classify(placement, lane, varies(instruction.mask) || std::ranges::any_of(instruction.variables, varies));

@@ -35,13 +35,16 @@ struct Stage {
 struct Vectorization {
   bool along_rows = false;  // Whether the lanes run along `j` rather than `i`.
   int64_t lanes = 1;
+  bool cuts_vectors = false;    // Whether a vector is worked on in parts, within which symbolic tests have one answer.
+  bool goes_in_strips = false;  // Whether the first vector of every run comes before the second of any.
 };
 
 // A program arranged into loops over vectors. How those are shared among threads is up to the back end.
 struct Schedule : Vectorization {
-  Expr kept = 0;       // The extent of `i`,
-  Expr reduced = 0;    // and of `j`. Where the lanes do not divide an axis or a run, its last vector is short.
-  Expr remaining = 0;  // Elements from the current vector's first to the end of its axis or run.
+  Expr kept = 0;           // The extent of `i`,
+  Expr reduced = 0;        // and of `j`. Where the lanes do not divide an axis or a run, its last vector is short.
+  Expr remaining = 0;      // Elements from the current vector's first to the end of its axis or run.
+  std::vector<Expr> cuts;  // The lanes at which a new part may start. `first` is where the current one does.
   bool needs_wide_indices = false;  // For the back end to set.
   std::vector<Placement> placements;
   std::vector<Stage> stages;

@@ -45,6 +45,28 @@ int64_t side_near(int64_t extent, int64_t wanted) {
   return wanted;
 }
 
+// A symbolic extent that no side is known to divide gets `fallback`.
+Expr side_for(const Expr& extent, int64_t wanted, const Expr& fallback) {
+  int64_t side = side_near(content(extent), wanted);
+  return extent.is_constant() || side * 2 >= wanted ? side : fallback;
+}
+
+// A tile that overhangs the end goes on at the start, where it stores the same values again.
+struct Cover {
+  Cover(const Expr& extent, const Expr& side) : extent(extent), side(side) {
+    std::optional<Expr> exact = polynomial_quotient(extent, side);
+    overhangs = !exact;
+    tiles = exact ? *exact : floor_div(extent + side - 1, side);
+  }
+
+  Expr position(const Expr& tile, const Expr& within) const {
+    return overhangs ? floor_mod(tile * side + within, extent) : tile * side + within;
+  }
+
+  Expr extent, side, tiles;
+  bool overhangs;
+};
+
 }  // namespace
 
 void tile_transposed_loads(Program& program) {
@@ -55,13 +77,20 @@ void tile_transposed_loads(Program& program) {
     Expr columns = transposed_period(load.index, kept).value_or(0);
     std::optional<Expr> rows = polynomial_quotient(program.kept, columns);
     if (!rows) continue;
-    const Tile& wanted = program.device.is_cuda() ? kCudaTile : kCpuTile;
-    int64_t width = side_near(content(columns), wanted.width);
-    int64_t height = side_near(content(*rows), wanted.height);
-    if (width < 4 || height < 4) continue;
-    Expr tile = floor_div(kept, width * height);
-    Expr row = floor_div(tile, floor_div(columns, width)) * height + floor_mod(floor_div(kept, width), height);
-    Expr column = floor_mod(tile, floor_div(columns, width)) * width + floor_mod(kept, width);
+    bool is_cuda = program.device.is_cuda();
+    const Tile& wanted = is_cuda ? kCudaTile : kCpuTile;
+    // On the CPU nothing overhangs: a tile takes all the rows, and symbolic columns are left to `cut_into_runs`.
+    Expr width = side_for(columns, wanted.width, is_cuda ? wanted.width : 0);
+    Expr height = side_for(*rows, wanted.height, is_cuda ? wanted.height / 2 : *rows);
+    if (width.range().high < 4 || height.range().high < 4) continue;
+    Cover across(columns, width);
+    Cover down(*rows, height);
+    program.kept = across.tiles * width * down.tiles * height;
+    Expr tiled = axis(kKeptAxis, program.kept);
+    Expr tile = floor_div(tiled, width * height);
+    Expr row =
+        down.position(down.tiles == 1 ? 0 : floor_div(tile, across.tiles), floor_mod(floor_div(tiled, width), height));
+    Expr column = across.position(floor_mod(tile, across.tiles), floor_mod(tiled, width));
     for (Instruction& instruction : program.instructions) {
       instruction.index = substitute(instruction.index, kept, row * columns + column);
     }

@@ -2,11 +2,13 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <array>
 #include <random>
 
 #include "base/error.h"
 #include "symbolic/atom.h"
+#include "symbolic/bounds.h"
 
 namespace fulmen {
 namespace {
@@ -120,6 +122,58 @@ TEST(Expr, SymbolicSizesCancel) {
   EXPECT_EQ((length + 1) * batch, batch + batch * length);
   EXPECT_TRUE(length * batch > 1);
   EXPECT_THROW((void)(length < batch), InternalError);
+}
+
+TEST(Expr, DigitsMayHaveSymbolicBases) {
+  Expr s0 = Expr::symbol(0, {2, kUnbounded}, 5);
+  Expr s1 = Expr::symbol(1, {2, kUnbounded}, 7);
+  for (const Expr& base : {s1, s1 - 1, s1 + 1, s0 + s1, s1 - s0, floor_div(s1, 2), s0 * (s1 + 1) * 4}) {
+    SCOPED_TRACE(cat(base));
+    Expr i = index_variable("i", s0);
+    Expr j = index_variable("j", base);
+    EXPECT_EQ(floor_div(i * base + j, base), i);
+    EXPECT_EQ(floor_mod(i * base + j, base), j);
+    EXPECT_EQ(floor_div(i * base + j, base * 3), floor_div(i, 3));
+    Expr flat = index_variable("k", s0 * base * 768);
+    Expr row = floor_div(flat, 768);
+    EXPECT_EQ((floor_div(row, base) * base + floor_mod(row, base)) * 768 + floor_mod(flat, 768), flat);
+    EXPECT_EQ(floor_mod(flat, 768) + floor_mod(row, base) * 768 + floor_div(row, base) * base * 768, flat);
+  }
+}
+
+// Takes a number apart by random sizes and puts it together by others, as a chain of views does.
+TEST(Expr, IndicesWithSymbolicBoundsKeepTheirValues) {
+  Expr s0 = Expr::symbol(0, {2, kUnbounded}, 5);
+  Expr s1 = Expr::symbol(1, {0, kUnbounded}, 7);
+  const std::vector<Expr> choices = {s0, s1, s0 - 1, s1 + 1, s0 + s1, s1 - s0, floor_div(s0, 2), s0 * 4, 2, 3, 8};
+  for (unsigned seed = 0; seed < 150; ++seed) {
+    std::mt19937 random(seed);
+    auto below = [&](int64_t count) { return static_cast<int64_t>(random() % count); };
+    std::vector<Expr> sizes(3);
+    for (Expr& size : sizes) size = choices[below(std::ssize(choices))];
+    Numbers numbers = {2 + below(4), 6 + below(4)};
+    Expr outer = index_variable("i", sizes[0] * sizes[1]);
+    Expr inner = index_variable("j", sizes[2]);
+    const int64_t i = below(evaluate(sizes[0] * sizes[1], numbers));
+    const int64_t j = below(evaluate(sizes[2], numbers));
+    auto at_point = [&](const Expr& variable) {
+      return variable == outer ? i : variable == inner ? j : evaluate(variable, numbers);
+    };
+    Expr index = outer * sizes[2] + inner;
+    Expr expected = substitute(index, at_point);
+    for (int view = 0; view < 2; ++view) {
+      std::ranges::shuffle(sizes, random);
+      int64_t shift = below(4) == 0 ? below(5) - 2 : 0;
+      auto transposed = [&](const Expr& flat, const Expr& a, const Expr& b) {
+        Expr rest = floor_div(flat + shift, a);
+        return floor_div(rest, b) * a * b + floor_mod(flat + shift, a) * b + floor_mod(rest, b);
+      };
+      index = transposed(index, sizes[0], sizes[1]);
+      expected = transposed(expected, evaluate(sizes[0], numbers), evaluate(sizes[1], numbers));
+      ASSERT_EQ(substitute(index, at_point).value(), expected.value()) << "seed " << seed << ": " << cat(index);
+      ASSERT_GE(magnitude(index, numbers), std::abs(expected.value())) << "seed " << seed;
+    }
+  }
 }
 
 TEST(Expr, PrintsAsPython) {

@@ -1,5 +1,6 @@
 #include <set>
 
+#include "codegen/cpu/emit.h"
 #include "codegen/cuda/emit.h"
 #include "fusion/fuse.h"
 #include "kernel_layers.h"
@@ -20,6 +21,18 @@ std::vector<const fusion::Program*> programs_of(const Trace& trace) {
     if (op->is(Family::kFusion)) programs.push_back(&fusion::fusion_of(*op).program);
   }
   return programs;
+}
+
+Numbers parameters_of(const Op& op, const Numbers& numbers) {
+  Numbers parameters;
+  for (const Expr& value : fusion::fusion_of(op).parameter_values) parameters.push_back(evaluate(value, numbers));
+  return parameters;
+}
+
+codegen::Source source_of(const Op& op, const Numbers& numbers) {
+  const fusion::Program& program = fusion::fusion_of(op).program;
+  if (program.device.is_cuda()) return codegen::emit_cuda(program, parameters_of(op, numbers), true);
+  return codegen::emit_cpu(program, parameters_of(op, numbers));
 }
 
 // Grouping needs no device, so both are always tested.
@@ -71,6 +84,57 @@ TEST_P(Grouping, IdenticalLayersGiveIdenticalPrograms) {
   for (const fusion::Program* program : programs_of(fused)) distinct.insert(fusion::print(*program));
   EXPECT_EQ(programs_of(fused).size(), 12);
   EXPECT_EQ(distinct.size(), 1);
+}
+
+TEST_P(Grouping, SymbolicSizesFuseAsStaticOnesDo) {
+  Expr batch = Expr::symbol(0, {2, kUnbounded}, 4);
+  Expr length = Expr::symbol(1, {2, kUnbounded}, 2048);
+  Expr rows = batch * length * 2;
+  EXPECT_EQ(kernels_of(layers::softmax, Shape{batch, 8, length - 1, length + 1}, 3), 1);
+  EXPECT_EQ(kernels_of(layers::residual_rms_norm, rows, 2048), 1);
+  EXPECT_EQ(kernels_of(layers::rms_norm_backward, rows, 2048), 2);
+  EXPECT_EQ(kernels_of(layers::gelu_backward_with_bias, rows, 3072), 2);
+  EXPECT_EQ(kernels_of(layers::rotary, batch, length + 1, 32, 64), 1);
+  EXPECT_EQ(kernels_of(layers::cross_entropy, batch * (length - 1), 128256), 2);
+}
+
+TEST_P(Grouping, AContiguousOpOnSymbolicSizesIsOneFlatLoop) {
+  Sketch s({GetParam(), 0});
+  Expr batch = s.symbol(4);
+  Expr length = s.symbol(100);
+  layers::swiglu(s, kHalf, {batch, length - 1, length + batch, 768});
+  std::string kernel = source_of(*s.fused().ops[0], s.numbers).kernel;
+  EXPECT_EQ(kernel.find("fm_quot"), std::string::npos) << kernel;
+  EXPECT_EQ(kernel.find("fm_rem"), std::string::npos) << kernel;
+}
+
+TEST_P(Grouping, AProgramDoesNotDependOnWhatItsSymbolsAreCalled) {
+  std::set<std::string> distinct;
+  for (int first = 0; first < 12; ++first) {
+    Sketch s({GetParam(), 0});
+    s.numbers.resize(first);
+    Expr batch = s.symbol(4 + first);
+    Expr past = s.symbol(100 + first);
+    layers::grown_cache(s, kHalf, batch, past, s.symbol(30 - first));
+    distinct.insert(fusion::print(*programs_of(s.fused())[0]));
+  }
+  EXPECT_EQ(distinct.size(), 1) << join(distinct, "\n");
+}
+
+TEST_P(Grouping, AStreamOfLengthsNeedsFewVariants) {
+  Sketch s({GetParam(), 0});
+  Expr length = s.symbol(100);
+  layers::softmax(s, kHalf, {32, 12, length, length}, 3);
+  layers::rms_norm_backward(s, kHalf, length * 32, 768);
+  layers::gelu_backward_with_bias(s, kHalf, length * 32, 3072);
+  for (const OpRef& op : s.fused().ops) {
+    std::vector<codegen::Source> variants;
+    for (int64_t value = 2; value <= 512 && op->is(Family::kFusion); ++value) {
+      auto serves = [&](const codegen::Source& source) { return source.sizes.contains(parameters_of(*op, {value})); };
+      if (std::ranges::none_of(variants, serves)) variants.push_back(source_of(*op, {value}));
+    }
+    EXPECT_LE(variants.size(), 4) << print(*op);
+  }
 }
 
 TEST_P(Grouping, RepeatedStencilsStaySmall) {
@@ -149,6 +213,18 @@ TEST(CudaSource, RotaryEmbeddingMovesWholeVectors) {
   EXPECT_EQ(source.alignments, std::vector<int>(4, 16));
   EXPECT_EQ(source.kernel.find("b0["), std::string::npos) << source.kernel;
   EXPECT_EQ(codegen::emit_cuda(*programs_of(fused)[0], {}, false).alignments, (std::vector{2, 2, 2, 16}));
+}
+
+TEST(CudaSource, SymbolicRowsMoveWholeVectorsWhereTheirLengthAllows) {
+  Sketch s(kGpu);
+  Expr rows = s.symbol(64);
+  layers::softmax(s, kHalf, {rows, s.symbol(100) + 1}, 1);
+  Trace fused = s.fused();
+  for (int64_t length : {199, 200}) {
+    codegen::CudaSource source =
+        codegen::emit_cuda(*programs_of(fused)[0], parameters_of(*fused.ops[0], {64, length - 1}), true);
+    EXPECT_EQ(source.alignments[0] == 16, length == 200) << source.kernel;
+  }
 }
 
 TEST(CudaSource, CrossEntropyReadsALongRowOnce) {

@@ -83,7 +83,8 @@ class Memory {
       auto page = static_cast<size_t>(getpagesize());
       size_t usable = (bytes_ + page - 1) / page * page;
       mapped_ = usable + 2 * page;
-      block_ = static_cast<char*>(mmap(nullptr, mapped_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+      block_ =
+          static_cast<char*>(mmap(nullptr, mapped_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
       mprotect(block_ + page, usable, PROT_READ | PROT_WRITE);
       data_ = block_ + page + (side() % 3 == 0 ? 0 : usable - bytes_);
     }

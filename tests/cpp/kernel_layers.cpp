@@ -72,7 +72,7 @@ void grown_cache(Sketch& s, DType dtype, const Expr& batch, const Expr& past, co
 
 void gelu_backward_with_bias(Sketch& s, DType dtype, const Expr& rows, int64_t width) {
   Term x = s.input(dtype, {rows, width}).wide();
-  Term slope = ((x * (1 / std::numbers::sqrt2))(prims::kErf) + 1) * 0.5 + x * (x * x * -0.5)(prims::kExp) * 0.39894228;
+  Term slope = ((x * (1 / std::numbers::sqrt2))(prims::kErf) + 1) * 0.5 + x * (x * x * -0.5)(prims::kExp)*0.39894228;
   Term g = (s.input(dtype, {rows, width}).wide() * slope).to(dtype);
   s.output(g);
   s.output(g.sum({0}).to(dtype));

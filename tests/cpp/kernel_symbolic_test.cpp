@@ -72,6 +72,17 @@ TEST_P(SymbolicKernels, PartsOfACatMayBeEmpty) {
   EXPECT_TRUE(matches_at(s, 0, {{0, 0}, {0, 5}, {5, 0}, {9, 1}, {8, 16}}));
 }
 
+TEST_P(SymbolicKernels, TilesNeedNotDivideATranspose) {
+  for (int fixed_side : {-1, 1, 2}) {
+    Sketch s(device());
+    Shape sizes = {2, s.symbol(512, kAnySize), s.symbol(512, kAnySize)};
+    if (fixed_side > 0) sizes[fixed_side] = 96;
+    Value x = ops::transpose(s.b, s.input(DType::kBF16, sizes), 1, 2);
+    s.output(ops::copy(s.b, x, contiguous_strides(x.sizes())));
+    EXPECT_TRUE(matches_at(s, 0, {{0, 0}, {1, 1}, {72, 136}, {131, 37}}));
+  }
+}
+
 TEST_P(SymbolicKernels, NumbersAreReadAtEachLaunch) {
   Sketch s(device());
   Expr count = s.symbol(3, kAnyNumber);

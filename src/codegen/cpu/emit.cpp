@@ -62,12 +62,13 @@ class CpuWriter final : public Writer {
   }
 
   void write_row() {
-    if (!schedule_.along_rows) count_lanes("i", program_.kept);
+    if (!schedule_.along_rows) open_vector("i", program_.kept);
     for (const fusion::Stage& stage : schedule_.stages) {
       declare_saved(stage.once, 1);
       write_section(stage.once);
       if (!stage.loop.instructions.empty()) write_loop(stage.loop);
     }
+    if (!schedule_.along_rows) close_vector();
   }
 
   void write_loop(const fusion::Section& loop) {
@@ -81,12 +82,26 @@ class CpuWriter final : public Writer {
       }
     }
     open("for (", index_type(), " j = 0, k = 0; j < ", index_text(schedule_.reduced), "; ++j, ++k)");
-    if (schedule_.along_rows) count_lanes("j", program_.reduced);
+    if (schedule_.along_rows) open_vector("j", program_.reduced);
     write_section(loop);
+    if (schedule_.along_rows) close_vector();
     close();
     if (!schedule_.along_rows) return;
     for (int id : reductions)
       line("const ", value_type(instruction(id).dtype), " ", value_name(id), " = total", id, ";");
+  }
+
+  void open_vector(const char* axis, const Expr& extent) {
+    count_lanes(axis, extent);
+    if (schedule_.cuts.empty()) return;
+    open("for (", index_type(), " first = 0, last = 0; first < lanes; first = last)");
+    line("last = lanes;");
+    for (const Expr& cut : schedule_.cuts)
+      line("last = fm_cut<", index_type(), ">(first, ", index_text(cut), ", last);");
+  }
+
+  void close_vector() {
+    if (!schedule_.cuts.empty()) close();
   }
 
   void count_lanes(const char* axis, const Expr& extent) {
@@ -153,7 +168,7 @@ class CpuWriter final : public Writer {
 
   void open_lanes() override {
     line("#pragma omp simd", program_.faults.empty() ? "" : " reduction(max : fault)");
-    open("for (", index_type(), " l = 0; l < lanes; ++l)");
+    open("for (", index_type(), schedule_.cuts.empty() ? " l = 0; l < lanes; ++l)" : " l = first; l < last; ++l)");
   }
 
   void before_lanes(int id) override {
@@ -167,8 +182,8 @@ class CpuWriter final : public Writer {
   void after_lanes(int id) override {
     const Instruction& reduction = instruction(id);
     if (reduction.kind != Instruction::kReduce || !schedule_.along_rows) return;
-    std::string part =
-        cat("fm_across_lanes(a", id, ", lanes, ", identity_text(reduction), ", ", combiner_text(reduction), ")");
+    std::string part = cat("fm_across_lanes(a", id, schedule_.cuts.empty() ? ", lanes, " : " + first, last - first, ",
+                           identity_text(reduction), ", ", combiner_text(reduction), ")");
     line("total", id, " = ", combine_text(reduction, cat("total", id), part), ";");
   }
 

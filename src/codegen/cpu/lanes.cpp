@@ -4,6 +4,7 @@
 #include <numeric>
 #include <set>
 
+#include "fusion/guess.h"
 #include "fusion/runs.h"
 #include "symbolic/polynomial.h"
 
@@ -23,6 +24,17 @@ constexpr int64_t kMaxSavedBytes = 128 << 10;
 constexpr int kMinSavedWork = 10;
 
 constexpr int64_t kMachineLanes = 8;
+
+// The cache lines that a strip of this width reads from stay in the cache until they are used up.
+constexpr int64_t kStripLanes = 32;
+
+// Whether some load takes neighbouring elements for neighbouring runs, and distant ones within a run.
+bool reads_across_runs(const Program& program) {
+  return std::ranges::any_of(program.instructions, [](const Instruction& load) {
+    return load.kind == Instruction::kLoad && fusion::guess_step(load.index, fusion::kKeptAxis) == 1 &&
+           fusion::guess_step(load.index, fusion::kKeptRun) > 1;
+  });
+}
 
 int64_t largest_divisor(int64_t number, int64_t limit) {
   for (int64_t unit : {2 * kMachineLanes, int64_t{1}}) {
@@ -92,10 +104,12 @@ CpuLayout lay_out_for_cpu(const Program& program, SizeClass& sizes) {
   const char* axis = along_rows ? (has_runs ? fusion::kReducedRun : fusion::kReducedAxis)
                                 : (has_runs ? fusion::kKeptRun : fusion::kKeptAxis);
   int64_t limit = along_rows || program.reduced == 1 ? kMaxCpuLanes : kMaxColumnLanes;
+  bool is_transposing = has_runs && program.reduced == 1 && reads_across_runs(program);
+  if (is_transposing) limit = kStripLanes;
   Schedule best;
   double least = 0;
   for (int64_t lanes : candidate_lanes(program, axis, extent, limit)) {
-    Schedule schedule = fusion::vectorize(program, {along_rows, lanes});
+    Schedule schedule = fusion::vectorize(program, {along_rows, lanes, true, is_transposing});
     double cost = cost_of(program, schedule, extent);
     if (!best.placements.empty() && cost >= least) continue;
     best = std::move(schedule);
