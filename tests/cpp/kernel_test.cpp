@@ -94,6 +94,22 @@ TEST_P(Kernels, IntegersWrap) {
   EXPECT_TRUE(s.matches_reference());
 }
 
+TEST_P(Kernels, ExtremaOfNegatedIntegersKeepTheSign) {
+  Sketch s(device());
+  for (DType dtype : {DType::kI8, DType::kI16, DType::kI32}) {
+    auto negated = [&] { return -s.input(dtype, {12, 8}); };
+    for (const OpInfo* op : {&prims::kAmax, &prims::kAmin}) s.output(ops::reduce(s.b, *op, negated(), {1}, false));
+    s.output(negated()(prims::kMaximum, negated())(prims::kMaximum, negated()));
+    Term largest = negated();
+    for (int count = 0; count < 4; ++count) {
+      Term next = negated();
+      largest.value = ops::where(largest > next, largest, next);
+    }
+    s.output(largest);
+  }
+  EXPECT_TRUE(s.matches_reference());
+}
+
 TEST_P(Kernels, ProductsAreRoundedBeforeTheyAreSubtracted) {
   Sketch s(device());
   Term x = s.input(kF32, {64, 100});

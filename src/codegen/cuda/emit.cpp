@@ -8,6 +8,7 @@
 #include "codegen/scalar.h"
 #include "codegen/writer.h"
 #include "fusion/program_builder.h"
+#include "ops/prims.h"
 
 namespace fulmen::codegen {
 namespace {
@@ -229,6 +230,13 @@ class CudaWriter final : public Writer {
 
   void after_lanes(int id) override {
     if (instruction(id).kind == Instruction::kStore) finish_store(id);
+  }
+
+  std::string compute(int id) const override {
+    const Instruction& current = instruction(id);
+    bool is_signed_word = current.dtype == DType::kI8 || current.dtype == DType::kI16 || current.dtype == DType::kI32;
+    bool is_blend = current.op == &prims::kWhere && is_signed_word;
+    return is_blend ? cat("fm_blend(", join(current.operands, ", ", value_name), ")") : Writer::compute(id);
   }
 
   std::string load(int id) const override {

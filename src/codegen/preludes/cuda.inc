@@ -72,6 +72,18 @@ FM_INLINE float fm_minimum(float a, float b) {
 }
 #endif
 
+// A selection in bits, which no compiler takes for a maximum or a minimum. On sm_90 and later, ptxas joins two of
+// those into one instruction of three operands, and then loses the negation of one of them.
+FM_INLINE i32 fm_blend(bool condition, i32 a, i32 b) {
+  i32 mask = -(i32)condition;
+  asm("" : "+r"(mask));
+  return (a & mask) | (b & ~mask);
+}
+#define FM_EXTREMA(T)                                                   \
+  FM_INLINE T fm_maximum(T a, T b) { return (T)fm_blend(a > b, a, b); } \
+  FM_INLINE T fm_minimum(T a, T b) { return (T)fm_blend(a < b, a, b); }
+FM_EXTREMA(i8) FM_EXTREMA(i16) FM_EXTREMA(i32)
+
 // Neighbouring elements, moved in accesses of `kAlignment` bytes. Narrow ones stay packed in registers.
 template <class T, int kLanes, int kAlignment, bool kIsPacked = sizeof(T) < 4 && kAlignment >= 4>
 struct alignas(kAlignment) fm_vector {
