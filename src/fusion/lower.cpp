@@ -319,14 +319,12 @@ class Lowering {
     }
     if (dtype == DType::kBool && op == &prims::kSum) op = &prims::kAmax;
     DType wide = item_size(dtype) < 4 ? DType::kI32 : dtype;
+    int64_t of_nothing = make_constant(identity_of(*node.op->info, dtype), wide).number;
     int element = builder_.convert(evaluate(node.operands[0], place(domain_->operand_index(id)), kNone), wide);
-    int result = builder_.add({.kind = Instruction::kReduce, .dtype = wide, .op = op, .operands = {element}});
-    if (wide != dtype && (op == &prims::kAmax || op == &prims::kAmin) && operand.numel.range().low <= 0) {
-      // An empty row gives the identity of the wide type, which narrowing would change.
-      int identity = builder_.constant(identity_of(*op, dtype), wide);
-      result = builder_.compute(op == &prims::kAmax ? prims::kMaximum : prims::kMinimum, wide, {result, identity});
-    }
-    return builder_.convert(result, dtype);
+    return builder_.convert(
+        builder_.add(
+            {.kind = Instruction::kReduce, .dtype = wide, .op = op, .operands = {element}, .number = of_nothing}),
+        dtype);
   }
 
   // The mask for `0 <= position < length`.

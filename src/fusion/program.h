@@ -25,7 +25,7 @@ struct Instruction {
     kLoad,      // `buffer[index]`. Outside `mask` the index is meaningless, and so is the result.
     kCompute,   // `op` of its operands.
     kCheck,     // Its operand if that is in [0, index). Otherwise 0, and inside `mask` the fault `buffer`.
-    kReduce,    // Its operand combined with `op` over the reduced axis.
+    kReduce,    // Its operand combined with `op` over the reduced axis, or the constant `number` if that is empty.
     kStore,     // `buffer[index] = operand`, inside `mask`.
     kFold,      // Its operand combined with `op` over `Program::folded_rows` rows, stored as one row of `buffer`.
   };

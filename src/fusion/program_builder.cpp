@@ -59,7 +59,7 @@ Program with_empty_rows(Program program) {
   for (size_t id = in_loop.size(); id-- > 0;) {
     Instruction& instruction = program.instructions[id];
     if (instruction.kind == Instruction::kReduce) {
-      instruction = make_constant(identity_of(*instruction.op, instruction.dtype), instruction.dtype);
+      instruction = {.kind = Instruction::kConstant, .dtype = instruction.dtype, .number = instruction.number};
     } else if (!is_needed[id] && (instruction.kind != Instruction::kStore || in_loop[id])) {
       instruction = {};
     }

@@ -117,7 +117,8 @@ Value reduce_in_varying_pieces(Builder& b, const Op& op, const Value& x, const D
   }
   Expr extent = ops::extent(x, dims);
   int64_t wanted = std::max(guess(extent) / pieces, rule_for(op).min_piece);
-  auto length = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(wanted)));
+  // The nearest power of two, so that similar sizes share a kernel.
+  auto length = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(wanted * 3 / 2)));
   // Pieces that end with the innermost dimension keep vectors whole.
   int64_t unit = std::lcm(content(x.size(dims.back())), int64_t{8});
   if (unit <= length) length = length / unit * unit;

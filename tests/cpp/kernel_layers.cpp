@@ -11,7 +11,9 @@ Term largest(const Term& x, int dim) { return x.of(ops::reduce(x.b, prims::kAmax
 Term sigmoid(const Term& x) { return 1 / ((-x)(prims::kExp) + 1); }
 
 Term targets(Sketch& s, const Expr& rows, int64_t classes) {
-  return (s.input(DType::kI64, {rows, 1})(prims::kAbs) * 7919)(prims::kFmod, classes);
+  Elements labels;
+  for (int64_t row = 0; row < rows.estimate(); ++row) labels.push_back(static_cast<Number>(row * 7919 % classes));
+  return s.input(DType::kI64, {rows, 1}, labels);
 }
 
 }  // namespace

@@ -332,7 +332,7 @@ TEST(RandomTraces, CompileWithNvrtc) {
   if (!kernels::has_nvrtc()) GTEST_SKIP() << "no NVRTC";
   for (auto [seed, end] = seeds(16); seed < end; ++seed) {
     Sketch sketch;
-    if (Generator(sketch, seed, seed % 3 == 0).has_tied_symbols) continue;
+    if (Generator(sketch, seed, seed % 2 == 1).has_tied_symbols) continue;
     EXPECT_NO_THROW(compile_for_cuda(sketch.trace, seed % 4 == 3 ? "sm_75" : "sm_90")) << "seed " << seed;
   }
 }

@@ -39,6 +39,16 @@ TEST_P(SymbolicKernels, ColumnsMayHaveAnyLength) {
   EXPECT_TRUE(matches_at(s, 1e-6, {{0, 5}, {5, 0}, {1, 1}, {33, 16}, {300, 7}, {3, 301}}));
 }
 
+TEST_P(SymbolicKernels, ReducingNothingGivesTheIdentity) {
+  Sketch s(device());
+  Term flags = s.input(DType::kBool, {3, s.symbol(5, kAnySize)});
+  for (const OpInfo* op : {&prims::kSum, &prims::kAmax, &prims::kProd, &prims::kAmin}) {
+    s.output(ops::reduce(s.b, *op, flags, {1}, false));
+  }
+  s.numbers = {0};
+  EXPECT_EQ(s.run(), (std::vector<Elements>{{0, 0, 0}, {0, 0, 0}, {1, 1, 1}, {1, 1, 1}}));
+}
+
 TEST_P(SymbolicKernels, TheLastFoldMayBeShort) {
   for (int64_t width : {40, 768}) {
     Sketch s(device());

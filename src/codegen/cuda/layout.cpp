@@ -38,14 +38,15 @@ constexpr int64_t kVeryMany = int64_t{1} << 24;
 
 int64_t next_power_of_two(int64_t number) { return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(number))); }
 
-// The longest row of its class.
-int64_t classify_row(const Expr& length, SizeClass& sizes) {
-  if (length.is_constant()) return length.value();
-  if (sizes.at_most(length, kShortRow)) return kShortRow;
-  for (int64_t longest = kMediumRow; longest <= kMaxBlock * kMaxHeldElements; longest *= 2) {
-    if (sizes.at_most(length, longest)) return longest;
+// The lengths of the rows in its class.
+Range classify_row(const Expr& length, SizeClass& sizes) {
+  if (length.is_constant()) return length.range();
+  Range lengths{1, kShortRow};
+  while (!sizes.at_most(length, lengths.high)) {
+    if (lengths.high >= kMaxBlock * kMaxHeldElements) return {lengths.high + 1, kVeryMany};
+    lengths = {lengths.high + 1, std::max(2 * lengths.high, kMediumRow)};
   }
-  return kVeryMany;
+  return lengths;
 }
 
 // A number of rows that stands for its class: enough to give each thread several vectors, or too few.
@@ -57,7 +58,7 @@ int64_t classify_tasks(const Expr& tasks, int64_t vectors, SizeClass& sizes) {
 
 void lay_out_rows(const Program& program, SizeClass& sizes, CudaLayout& layout) {
   const Schedule& schedule = layout.schedule;
-  int64_t length = classify_row(program.reduced, sizes);
+  auto [shortest, length] = classify_row(program.reduced, sizes);
   int64_t vectors = length / schedule.lanes;
   Expr all_tasks = divide_up(program.kept, program.folded_rows);
   // Short rows of varying length have classes enough without another for their number.
@@ -80,7 +81,7 @@ void lay_out_rows(const Program& program, SizeClass& sizes, CudaLayout& layout) 
   }
   layout.blocks = divide_up(all_tasks, layout.block_rows);
   layout.steps = divide_up(vectors, layout.row_threads);
-  if (!program.reduced.is_constant() && length > kMediumRow) layout.whole_steps = vectors / 2 / layout.row_threads;
+  if (!program.reduced.is_constant()) layout.whole_steps = shortest / schedule.lanes / layout.row_threads;
 }
 
 // A thread takes several vectors to keep the memory busy, if they are narrow or it computes for long on each.
