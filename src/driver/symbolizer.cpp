@@ -45,7 +45,8 @@ Expr Symbolizer::input_size(int64_t value, int dim, const interpreter::Origin& o
   if (is_marked) range = {ask_([&] { return mark->second.low; }), ask_([&] { return mark->second.high; })};
   if (value < range.low || value > range.high || range.low == range.high) return value;
   // Sizes that have always changed together are taken to be one.
-  if (auto same = by_digest_.find(digest); same != by_digest_.end() && !is_marked) return same->second;
+  auto same = is_marked ? by_digest_.end() : by_digest_.find(digest);
+  if (same != by_digest_.end() && current_value(same->second) == value) return same->second;
   Expr symbol = scalars_.new_size(value, range, key);
   if (digest != 0 && !is_marked) by_digest_[digest] = symbol;
   return symbol;
@@ -74,6 +75,15 @@ TensorType Symbolizer::input_type(nb::handle tensor, Slot slot, const interprete
   for (int dim = 0; dim < type.rank(); ++dim)
     type.sizes[dim] = input_size(actual.sizes[dim].value(), dim, origin, may_vary);
   if (!may_vary && !is_symbolic(type.sizes)) return type;
+  // Token ids and masks have no feature dimension, so if one size changes the others are likely to follow.
+  if (!is_differentiable(type.dtype) && is_symbolic(type.sizes)) {
+    for (int dim = 0; dim < type.rank(); ++dim) {
+      std::string key = size_key(origin.path, dim);
+      bool is_open = type.sizes[dim].is_constant() && type.sizes[dim] >= kUsualSizes.low;
+      if (is_open && ask_([&] { return !history_.marks.contains(key); }) != 0)
+        type.sizes[dim] = scalars_.new_size(actual.sizes[dim].value(), kUsualSizes, key);
+    }
+  }
   type.strides = strides(type.sizes, actual, origin.path, arguments_vary_ && is_symbolic(type.sizes));
   bool may_be_small =
       std::ranges::any_of(type.sizes, [](const Expr& size) { return !size.is_constant() && size.range().low < 2; });
@@ -106,7 +116,7 @@ TensorType Symbolizer::outcome_type(nb::handle tensor, Slot slot, const std::str
   TensorType type = actual;
   for (int dim = 0; dim < type.rank(); ++dim) {
     int64_t value = actual.sizes[dim].value();
-    auto is_equal = [&](const Expr& size) { return evaluate(size, scalars_.assumptions.numbers()) == value; };
+    auto is_equal = [&](const Expr& size) { return current_value(size) == value; };
     auto same = std::ranges::find_if(candidates, is_equal);
     int from_end = type.rank() - dim;
     if (!operands.empty() && operands[0].rank() >= from_end && is_equal(operands[0].size(-from_end))) {

@@ -35,14 +35,15 @@ def need(module, name):
 # inputs: every function returns (args, kwargs), with new values and padding on each call
 
 
-def padding_mask(length=T, left=False):
+def padding_mask(length=None, left=False):
+    length = length or T
     mask = torch.ones(B, length, dtype=torch.long)
     mask[1, int(torch.randint(length // 2, length - 1, ())) :] = 0
     return mask.flip(1) if left else mask
 
 
-def tokens(length=T):
-    return torch.randint(3, V - 1, (B, length))
+def tokens(length=None):
+    return torch.randint(3, V - 1, (B, length or T))
 
 
 def text(left=False):

@@ -105,7 +105,7 @@ def _table() -> dict[int, tuple[Any, Policy]]:
     policies += [(getattr(C, name), Policy.QUERY) for name in getters]
     policies += [(getter, Policy.READ_SETTING) for getter in (*settings.GETTERS, settings.read_settings)]
     policies += [(function, Policy.RECORD) for function in vmap.RECORDED]
-    policies += [(function, Policy.PURE) for function in vmap.NATIVE]
+    policies += [(function, Policy.PURE_ON_SIZES) for function in vmap.NATIVE]
     policies += [(lookup, Policy.PURE) for lookup in private.operator_lookups]
     policies += [(vmap.enter_function_mode, Policy.REFUSE)]
     policies += [(setter, Policy.WRITE_SETTING) for setter in settings.SETTERS]
