@@ -17,7 +17,7 @@ class BoundKernel final : public Kernel {
     Values arguments = op.args.tensors();
     for (size_t position = 0; position < arguments.size(); ++position) {
       Expr numel = arguments[position].numel();
-      if (!numel.is_constant() && numel.range().low <= 0) maybe_empty_.emplace_back(position, numel);
+      if (numel.range().low <= 0) maybe_empty_.emplace_back(position, numel);
     }
   }
 
