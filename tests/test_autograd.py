@@ -249,3 +249,10 @@ def test_sparse_gradients_stay_sparse():
     strict(lambda ids: table(ids) * 2)(torch.tensor([1])).sum().backward()
     assert table.weight.grad.is_sparse
     assert table.weight.grad.to_dense().sum(1).tolist() == [0, 6, 0, 0]
+
+
+def test_a_result_that_a_library_made_as_a_view_can_be_written_to(device):
+    layer = torch.nn.Linear(4, 4, device=device)
+    x = torch.randn(2, 3, 4, device=device, requires_grad=True)
+    got, want = (fn(x).mul_(2) for fn in (strict(layer), layer))
+    assert_same(gradients(got, x), gradients(want, x))

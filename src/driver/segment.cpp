@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "torch/arrays.h"
 #include "torch/program_numbers.h"
 #include "torch/scalars.h"
 #include "torch/symbolic_node.h"
@@ -80,6 +81,7 @@ EagerCall::Outcome EagerCall::run(const Slots& slots, const Numbers& numbers, co
   Tensors operands;
   auto number = numbers_.begin();
   nb::object arguments = torch::map_leaves(arguments_, [&](nb::handle leaf) {
+    if (torch::is_array_stand_in(leaf)) return slots[torch::array_slot(leaf)];
     if (torch::program_number_type(leaf) != nullptr) return torch::python_number(*number++, numbers);
     return leaf.is(placeholder()) ? operands.emplace_back(slots[operands_[operands.size()]]) : nb::borrow(leaf);
   });
@@ -106,6 +108,7 @@ EagerCall::Outcome EagerCall::run(const Slots& slots, const Numbers& numbers, co
   nb::list kinds;
   for (const nb::object& leaf : leaves) {
     bool is_symbolic = leaves.size() <= kMostSymbolicResults && torch::can_be_symbolic(leaf);
+    is_symbolic = is_symbolic || (!torch::is_tensor(leaf) && torch::is_array_result(leaf));
     kinds.append(is_symbolic ? leaf.type() : nb::handle(leaf));
     if (!is_symbolic && (!torch::is_tensor(leaf) || index_in(outcome.parts, leaf) >= 0)) continue;
     outcome.parts.push_back(leaf);

@@ -54,8 +54,9 @@ class EagerCall {
     nb::object result;
     nb::object exception;
     std::string key;
-    std::vector<nb::object> parts;  // The distinct tensors in `result`, and the numbers that `key` leaves open.
-    std::vector<int> operands;      // For each of those, which operand it is, or -1.
+    std::vector<nb::object>
+        parts;                  // The distinct tensors in `result`, and the numbers and arrays that `key` leaves open.
+    std::vector<int> operands;  // For each of those, which operand it is, or -1.
   };
   Outcome run(const Slots& slots, const Numbers& numbers, const torch::Modes& current, Journal& journal) const;
 

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "torch/arguments.h"
+#include "torch/arrays.h"
 #include "torch/program_numbers.h"
 
 namespace fulmen::driver {
@@ -192,7 +193,7 @@ nb::object Segmenter::proxies_for(const EagerCall::Outcome& outcome, const std::
   }
   std::unordered_map<PyObject*, nb::object> proxies;
   std::vector<Slot> slots;
-  std::deque<nb::object> numbers;
+  std::deque<std::pair<nb::handle, nb::object>> stand_ins;  // For the other parts, in order.
   Values operand_values;
   for (const nb::object& operand : operands) operand_values.push_back(value_of(operand));
   for (size_t i = 0; i < outcome.parts.size(); ++i) {
@@ -202,7 +203,9 @@ nb::object Segmenter::proxies_for(const EagerCall::Outcome& outcome, const std::
     call_.reserve(slots.back() + 1);
     call_.slots[slots.back()] = nb::borrow(tensor);
     if (!torch::is_tensor(tensor)) {
-      numbers.push_back(symbolizer_.number(tensor, slots.back(), name));
+      nb::object stand_in = torch::is_array_result(tensor) ? torch::api("ArrayStandIn")(tensor.type(), slots.back())
+                                                           : symbolizer_.number(tensor, slots.back(), name);
+      stand_ins.emplace_back(tensor, std::move(stand_in));
       continue;
     }
     if (outcome.operands[i] >= 0) {
@@ -216,10 +219,10 @@ nb::object Segmenter::proxies_for(const EagerCall::Outcome& outcome, const std::
   outcome_slots.back() = slots;
   return torch::map_leaves(outcome.result, [&](nb::handle leaf) {
     if (torch::is_tensor(leaf)) return proxies[leaf.ptr()];
-    if (numbers.empty() || !torch::can_be_symbolic(leaf)) return nb::borrow(leaf);
-    nb::object number = numbers.front();
-    numbers.pop_front();
-    return number;
+    if (stand_ins.empty() || !leaf.is(stand_ins.front().first)) return nb::borrow(leaf);
+    nb::object stand_in = std::move(stand_ins.front().second);
+    stand_ins.pop_front();
+    return stand_in;
   });
 }
 

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "torch/arrays.h"
 #include "torch/symbolic_node.h"
 
 namespace fulmen::driver {
@@ -42,7 +43,12 @@ interpreter::TensorGuard Tracer::adopt(nb::handle tensor, Slot slot, const std::
   return {matches, description(type, requires_grad), describe};
 }
 
+PyTypeObject* Tracer::array_type(nb::handle object) const {
+  return torch::is_array_stand_in(object) ? reinterpret_cast<PyTypeObject*>(object.attr("kind").ptr()) : nullptr;
+}
+
 Slot Tracer::result_slot(nb::handle proxy) {
+  if (torch::is_array_stand_in(proxy)) return torch::array_slot(proxy);
   std::optional<Arg> number = torch::symbolic_from(proxy);
   return number ? segmenter_.request_number(*number) : segmenter_.request(proxy);
 }
@@ -61,6 +67,7 @@ std::optional<nb::object> Tracer::get_attribute(nb::handle tensor, nb::handle na
   static nb::handle metadata = api("METADATA_ATTRIBUTES");
   static nb::handle views = api("VIEW_ATTRIBUTES");
   static nb::handle read = api("getattr");
+  if (torch::is_array_stand_in(tensor)) return call_with_policy(Policy::kEager, read, nb::make_tuple(tensor, name), {});
   nb::handle proxy = segmenter_.proxy_for(tensor);
   if (PySet_Contains(metadata.ptr(), name.ptr()) == 1) return torch::with_program_numbers(nb::getattr(proxy, name));
   if (PySet_Contains(views.ptr(), name.ptr()) == 1) {
@@ -106,6 +113,8 @@ CallKind Tracer::classify(nb::handle callable) {
       return CallKind::kQuery;
     case Policy::kReadSetting:
       return segmenter_.has_changed_settings() ? CallKind::kPure : CallKind::kQuery;
+    case Policy::kArray:
+      return CallKind::kArray;
     case Policy::kWrapper:
       return CallKind::kWrapper;
     case Policy::kDefer:
@@ -150,6 +159,8 @@ nb::object Tracer::call_with_policy(Policy policy, nb::handle callable, nb::hand
 }
 
 nb::object Tracer::snapshot(nb::handle tensor) {
+  if (torch::is_array_stand_in(tensor))
+    return call_with_policy(Policy::kEager, api("copy"), nb::make_tuple(tensor), {});
   // A copy of a leaf would print differently, and only a write under no_grad could change it.
   if (!is_proxy(tensor) && torch::requires_grad(tensor)) return nb::borrow(tensor);
   return call_with_policy(Policy::kRecord, api("torch").attr("clone"), nb::make_tuple(tensor), {});
@@ -161,6 +172,10 @@ nb::object Tracer::call_on_proxies(Policy policy, nb::handle callable, nb::handl
   auto to_proxy = [&](nb::handle leaf) {
     if (is_tensor(leaf)) return nb::borrow(segmenter_.proxy_for(leaf));
     if (std::optional<Arg> number = torch::symbolic_from(leaf)) return torch::to_program(*number);
+    if (torch::is_array_stand_in(leaf)) {
+      if (policy == Policy::kRecord) policy = Policy::kEager;
+      return nb::borrow(leaf);
+    }
     if (leaf.is_none() || PyLong_CheckExact(leaf.ptr()) || torch::is_true(is_constant(leaf))) return nb::borrow(leaf);
     throw Unsupported(cat("it passes a `", Py_TYPE(leaf.ptr())->tp_name, "` to ", text_of(api("name_of")(callable))));
   };
@@ -169,7 +184,9 @@ nb::object Tracer::call_on_proxies(Policy policy, nb::handle callable, nb::handl
   nb::object result =
       policy == Policy::kRecord
           ? segmenter_.call(callable, positional, keywords)
-          : segmenter_.call_eagerly(callable, positional, keywords, {.is_random = policy == Policy::kEagerSeeding});
+          : segmenter_.call_eagerly(callable, positional, keywords,
+                                    {.mutates = policy == Policy::kArray,
+                                     .is_random = policy == Policy::kEagerSeeding || policy == Policy::kArray});
   return torch::map_leaves(result, [&](nb::handle leaf) {
     if (std::optional<Arg> number = torch::symbolic_from(leaf)) return torch::to_program(*number);
     has_batched_ |= is_tensor(leaf) && !segmenter_.is_proxy(leaf);

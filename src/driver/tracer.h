@@ -30,6 +30,7 @@ class Tracer : public interpreter::TensorTracer {
   nb::object compute(nb::handle function, nb::handle arguments) override {
     return torch::call_on_numbers(function, arguments);
   }
+  PyTypeObject* array_type(nb::handle object) const override;
   interpreter::CallKind classify(nb::handle callable) override;
   nb::object call(nb::handle callable, nb::handle args, nb::handle kwargs) override;
 
@@ -54,6 +55,7 @@ class Tracer : public interpreter::TensorTracer {
     kExpose,
     kRefuse,
     kPureOnSizes,
+    kArray,
   };
 
   Policy policy_of(nb::handle callable);

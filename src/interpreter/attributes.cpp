@@ -43,6 +43,7 @@ PyTypeObject* Interpreter::class_of(nb::handle object) const {
   PyTypeObject* type = Py_TYPE(object.ptr());
   if (PyType_HasFeature(type, Py_TPFLAGS_HEAPTYPE) == 0) return type;
   if (PyTypeObject* number = tracer.number_type(object)) return number;
+  if (PyTypeObject* array = tracer.array_type(object)) return array;
   return tracer.is_tensor(object) ? as_type(tracer.visible_type(object)) : type;
 }
 
@@ -183,12 +184,14 @@ nb::object Interpreter::find_with(nb::handle getattribute, nb::handle object, nb
 
 nb::object Interpreter::find_attribute(nb::handle object, nb::handle name) {
   PyTypeObject* type = class_of(object);
-  if (is_symbolic(object)) {
+  if (is_symbolic(object) || tracer.array_type(object) != nullptr) {
     const nb::object attribute = ledger.type_attribute(type, name);
     if (name.is("__class__"_id)) return nb::borrow(as_handle(type));
     if (attribute && PyType_HasFeature(Py_TYPE(attribute.ptr()), Py_TPFLAGS_METHOD_DESCRIPTOR) != 0)
       return checked(PyMethod_New(attribute.ptr(), object.ptr()));
-    return attribute ? find_attribute(tracer.pinned(object), name) : nb::object();
+    if (!attribute) return {};
+    return is_symbolic(object) ? find_attribute(tracer.pinned(object), name)
+                               : tracer.get_attribute(object, name).value_or(nb::object());
   }
   const nb::object getattribute = ledger.type_attribute(type, "__getattribute__"_id);
   try {

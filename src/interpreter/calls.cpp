@@ -73,6 +73,10 @@ nb::object Interpreter::call(nb::handle bound, Arguments arguments) {
   if (const CallKind kind = tracer.classify(callable); kind != CallKind::kUnknown) {
     return call_for_tracer(kind, callable, std::move(arguments));
   }
+  const bool is_c_method = has_type(callable, PyWrapperDescr_Type) || has_type(callable, PyMethodDescr_Type);
+  if (is_c_method && arguments.size() > 0 && tracer.array_type(arguments[0]) != nullptr) {
+    return call_for_tracer(CallKind::kTraced, callable, std::move(arguments));
+  }
   if (find_native(callable) != nullptr) {
     ledger.pin(callable);
     return call_native(callable, std::move(arguments));
@@ -92,6 +96,10 @@ nb::object Interpreter::call_for_tracer(CallKind kind, nb::handle callable, Argu
   }
   ledger.pin(callable);
   if (kind == CallKind::kDeferred) return defer(callable, std::move(arguments));
+  if (kind == CallKind::kArray) {
+    if (nb::object result = call_without_arrays(*this, callable, arguments)) return result;
+    kind = CallKind::kTraced;
+  }
   if (!arguments.has_keywords()) arguments.keywords.reset();
   const nb::object positional = tuple_of(arguments.positional);
   inspect(positional, Depth::kArgument);

@@ -10,7 +10,7 @@ class Snapshot {
   explicit Snapshot(Interpreter& in) : in_(in) {}
 
   nb::object of(nb::handle object) {
-    if (in_.tracer.is_tensor(object)) return in_.tracer.snapshot(object);
+    if (in_.tracer.is_tensor(object) || in_.tracer.array_type(object) != nullptr) return in_.tracer.snapshot(object);
     if (in_.ledger.has_source(object) || is_constant(object) || in_.is_symbolic(object)) return nb::borrow(object);
     if (const auto found = copies_.find(object.ptr()); found != copies_.end()) return found->second;
     check_stack();

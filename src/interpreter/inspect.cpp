@@ -20,6 +20,11 @@ void Interpreter::inspect(nb::handle object, Depth depth, Findings& findings, st
     return;
   }
   if (is_symbolic(object)) return;  // It guards whatever is asked of it.
+  if (tracer.array_type(object) != nullptr) {
+    if (depth == Depth::kHash) throw Unsupported("the program hashes a value that NumPy computed");
+    findings.tensor = true;
+    return;
+  }
   if (tracer.is_tensor(object)) {
     findings.tensor |= depth != Depth::kHash;  // A tensor is hashed by identity.
     return;

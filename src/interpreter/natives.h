@@ -37,6 +37,9 @@ void declare_container_models();
 void declare_library_models();
 void declare_numpy_models();  // Once the program has imported NumPy.
 
+// The result of a call of NumPy that involves only plain numbers. Null for any other.
+nb::object call_without_arrays(Interpreter& in, nb::handle callable, Arguments& arguments);
+
 // The module fulmen._lookasides.intrinsics.
 nb::handle helpers();
 

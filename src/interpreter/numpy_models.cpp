@@ -1,30 +1,45 @@
-// NumPy's arithmetic on plain numbers, as in `np.sqrt(width)` or `np.prod(shape)`. Arrays are not modelled.
+// NumPy's arithmetic on plain numbers, as in `np.sqrt(width)` or `np.prod(shape)`, is done once, while tracing.
+// All else is left to the tracer, which has it done on every call.
 #include "base/error.h"
 #include "interpreter/natives.h"
 
 namespace fulmen::interpreter {
 namespace {
 
-nb::object compute_scalar(Interpreter& in, nb::handle callable, Arguments& a) {
+// Null unless both the arguments and the result are plain.
+nb::object try_scalar(Interpreter& in, nb::handle callable, Arguments& a) {
   const auto is_plain = [&](nb::handle data) {
     const Findings findings = in.inspect(data, Depth::kCompare);
     return !findings.tensor && !findings.python;
   };
-  in.pin_numbers(a);
-  for (nb::object& value : a.positional) {
-    if (PyList_CheckExact(value.ptr()) && is_plain(value)) value = in.tracer.pinned(value);
-  }
   const bool is_method = has_type(callable, PyWrapperDescr_Type);
   if (is_method) in.ledger.pin(a[0]);
   const bool plain = std::all_of(a.positional.begin() + (is_method ? 1 : 0), a.positional.end(), is_plain);
-  if (plain && (!a.keywords || is_plain(a.keywords))) {
-    nb::object result = call_natively(callable, a);
-    if (is_value(result)) return result;
-  }
+  if (!plain || (a.keywords && !is_plain(a.keywords))) return {};
+  for (nb::object& value : a.positional) value = in.tracer.pinned(value);
+  in.pin_numbers(a);
+  nb::object result = call_natively(callable, a);
+  return is_value(result) ? result : nb::object();
+}
+
+nb::object compute_scalar(Interpreter& in, nb::handle callable, Arguments& a) {
+  if (nb::object result = try_scalar(in, callable, a)) return result;
   throw Unsupported("the program computes with NumPy arrays");
 }
 
 }  // namespace
+
+nb::object call_without_arrays(Interpreter& in, nb::handle callable, Arguments& a) {
+  const bool is_method = has_type(callable, PyWrapperDescr_Type) || has_type(callable, PyMethodDescr_Type);
+  if (is_method && a.size() > 0 && is_atom(a[0])) {
+    const auto is_array = [&](nb::handle value) { return in.tracer.array_type(value) != nullptr; };
+    return std::ranges::any_of(a.positional, is_array) ? nb::object() : in.call_native(callable, a);
+  }
+  const Native* native = find_native(callable);
+  if (native == nullptr) native = find_native(_PyType_Lookup(Py_TYPE(callable.ptr()), "__call__"_id.ptr()));
+  return native != nullptr && native->model == compute_scalar && a.size() > 0 ? try_scalar(in, callable, a)
+                                                                              : nb::object();
+}
 
 void declare_numpy_models() {
   static bool declared = false;

@@ -81,7 +81,8 @@ class Rebuilder {
     if (ledger_.has_source(object) || (PyType_Check(object.ptr()) && is_python_class(as_type(object)))) {
       return {Place::kSlot, ledger_.anchor(object)};
     }
-    if (tracer_.number_type(object) != nullptr) return remember(object, {Place::kSlot, tracer_.result_slot(object)});
+    if (tracer_.number_type(object) != nullptr || tracer_.array_type(object) != nullptr)
+      return remember(object, {Place::kSlot, tracer_.result_slot(object)});
     if (tracer_.is_tensor(object)) {
       const Input tensor = remember(object, {Place::kSlot, tracer_.result_slot(object)});
       fill_attributes(tensor, ledger_.proxy_attributes(object));

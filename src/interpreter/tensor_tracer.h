@@ -16,6 +16,7 @@ enum class CallKind : uint8_t {
   kPureOnSizes,  // The same, and it may be given symbolic numbers.
   kQuery,        // Runs natively and reads outside state: the prologue repeats the call and guards the result.
   kDeferred,     // Does not run while tracing and gives None. The epilogue makes the call.
+  kArray,        // NumPy's. As kTraced, unless it computes with plain numbers alone.
   kWrapper,      // Adds nothing that matters here to its `__wrapped__`, which is called in its place.
 };
 
@@ -74,6 +75,10 @@ class TensorTracer {
 
   // Calls a pure C function of numbers.
   virtual nb::object compute(nb::handle function, nb::handle arguments) { return function(*arguments); }
+
+  // The class of the NumPy object that a stand-in represents, or null for any other object. Its attributes go to
+  // `get_attribute`, and its methods to `call`.
+  virtual PyTypeObject* array_type(nb::handle /*object*/) const { return nullptr; }
 
   // Asked first about every callable, Python functions and classes included. Methods come unbound.
   virtual CallKind classify(nb::handle callable) = 0;

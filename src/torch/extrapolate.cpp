@@ -218,15 +218,19 @@ Extrapolation extrapolate(const Args& args, const std::function<nb::object(const
 }
 
 Shape explain_strides(const Shape& sizes, const TensorType& actual, const std::function<Expr(int dim)>& other) {
+  // An empty tensor may have a stride of 0 where a size of 0 is a factor.
+  auto stride_of = [&](int dim) {
+    return std::max<int64_t>(actual.strides[dim].value(), actual.numel() == 0 && is_symbolic({.sizes = sizes}) ? 1 : 0);
+  };
   Dims inner_first = all_dims(actual.rank());
   // A dimension that has one element only in this call lies inside another that has the same stride.
   std::ranges::sort(inner_first, {}, [&](int dim) {
-    return std::tuple(actual.strides[dim].value(), sizes[dim].is_constant() || actual.sizes[dim] > 1, -dim);
+    return std::tuple(stride_of(dim), sizes[dim].is_constant() || actual.sizes[dim] > 1, -dim);
   });
   std::vector<std::pair<int64_t, Expr>> known = {{0, 0}, {1, 1}};
   Shape strides(sizes.size());
   for (int dim : inner_first) {
-    int64_t value = actual.strides[dim].value();
+    int64_t value = stride_of(dim);
     auto found = std::find_if(known.rbegin(), known.rend(), [&](const auto& entry) { return entry.first == value; });
     strides[dim] = found == known.rend() ? other(dim) : found->second;
     known.emplace_back(value, strides[dim]);

@@ -3,12 +3,12 @@ import copy
 import random
 from collections.abc import Mapping
 
+import numpy
 import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 from zoo import CHECKPOINTED, RECURRENT, ZOO
 
-import fulmen
 from checks import kernel_count, strict
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -52,6 +52,7 @@ def step(call, model, inputs, autocast_on=None):
     model.zero_grad()
     args, kwargs = copy.deepcopy(inputs)
     torch.manual_seed(3)
+    numpy.random.seed(3)
     with torch.autocast(autocast_on, torch.bfloat16) if autocast_on else contextlib.nullcontext():
         found = dict(tensors(call(*args, **kwargs)))
     # Random cotangents, because a plain sum has no gradient through a normalisation.
@@ -96,13 +97,6 @@ def check_model(name, device, prepare, autocast=False, tolerance=1e-3, dtype=tor
     return compiled
 
 
-def without_numpy(model):
-    """wav2vec2 draws masks with NumPy, which has a test of its own."""
-    if hasattr(getattr(model, "config", None), "apply_spec_augment"):
-        model.config.apply_spec_augment = False
-    return model
-
-
 def check_training(name, device, prepare=lambda model: model, tolerance=2e-2):
     dtype = torch.float64 if name in ILL_CONDITIONED else torch.float32
     check_model(name, device, lambda model: prepare(model).train().to(dtype), tolerance=tolerance, dtype=dtype)
@@ -116,15 +110,9 @@ def test_evaluation(name, device):
     assert is_recurrent or kernel_count(compiled) > 0
 
 
-@pytest.mark.parametrize("name", [name for name in ZOO if name != "wav2vec2"])
+@pytest.mark.parametrize("name", ZOO)
 def test_training(name, device):
     check_training(name, device)
-
-
-def test_wav2vec2_trains_eagerly_since_it_draws_masks_with_numpy():
-    model, args, kwargs = ZOO["wav2vec2"]()
-    with pytest.warns(fulmen.FallbackWarning, match=r"numpy\.random"):
-        assert fulmen.jit(model.train())(*args, **kwargs).loss.isfinite()
 
 
 @among(name for name in ZOO if name not in RECURRENT)
@@ -134,7 +122,7 @@ def test_autocast_in_evaluation(sampled, device):
 
 @among(name for name in ZOO if name not in ILL_CONDITIONED)
 def test_autocast_in_training(sampled, device):
-    check_model(sampled, device, lambda model: without_numpy(model).train(), autocast=True, tolerance=0.15)
+    check_model(sampled, device, lambda model: model.train(), autocast=True, tolerance=0.15)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -144,7 +132,7 @@ def test_gradient_checkpointing(sampled, reentrant, device):
         if not model.supports_gradient_checkpointing:
             pytest.skip("this version of transformers cannot checkpoint it")
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-        return without_numpy(model)
+        return model
 
     if (sampled, reentrant) == ("whisper", True) and pytest.importorskip("transformers").__version__.startswith("4."):
         pytest.skip("eager fails too: the encoder's output enters a reentrant region as a keyword")
@@ -179,6 +167,6 @@ def test_lora_adapter(sampled, device):
 
     def prepare(model):
         config = peft.LoraConfig(r=4, lora_dropout=0.1, init_lora_weights=False, target_modules=adaptable_layers(model))
-        return peft.get_peft_model(without_numpy(model), config)
+        return peft.get_peft_model(model, config)
 
     check_training(sampled, device, prepare, tolerance=1e-3)

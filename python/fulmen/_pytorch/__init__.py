@@ -4,6 +4,7 @@
 import operator
 import sys
 from builtins import float, getattr, max, min, pow, setattr  # noqa: UP029
+from copy import copy
 from math import ceil, floor
 
 import torch
@@ -23,6 +24,7 @@ from torch.nn import Parameter
 from fulmen import _C
 from fulmen._C import InternalError
 from fulmen._errors import raise_capture_error, warn_of_fallback
+from fulmen._pytorch.arrays import ArrayStandIn, is_array_result
 from fulmen._pytorch.autograd_node import apply_graph
 from fulmen._pytorch.formulas import vjp
 from fulmen._pytorch.inference import (

@@ -79,7 +79,8 @@ class CompiledGraph(torch.autograd.Function):
         results = graph.forward(inputs, numbers)
         if ctx.replay:
             ctx.replay.note_versions()
-        outputs = results[: graph.output_count]
+        # A library may give a view of its own temporary, which autograd would not let the caller write to.
+        outputs = [out.detach() if private.is_view(out) else out for out in results[: graph.output_count]]
         ctx.graph, ctx.numbers, ctx.leftovers = graph, numbers, None
         ctx.save_for_backward(*results[len(outputs) :])
         ctx.mark_non_differentiable(*(out for i, out in enumerate(outputs) if not graph.output_requires_grad(i)))

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fulmen._pytorch import private, settings, symbols, user_autograd, vmap
+from fulmen._pytorch import arrays, private, settings, symbols, user_autograd, vmap
 from fulmen._pytorch.private import C, TensorBase, set_grad_enabled
 
 
@@ -71,6 +71,7 @@ TABLE: dict[Any, Callable[..., Any]] = {
     **user_autograd.LOOKASIDES,
     **vmap.LOOKASIDES,
     **symbols.LOOKASIDES,
+    **arrays.array_lookasides(),
     **{setter: _guarding_settings(setter) for setter in settings.SETTERS},
     getattr(C.ScriptFunction.__call__, "__func__", C.ScriptFunction.__call__): _call_scripted,
     C._functorch.unwrap_if_dead: _same,

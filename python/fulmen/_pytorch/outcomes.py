@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from fulmen._pytorch.arrays import is_array_result
 from fulmen._pytorch.policy import is_constant
 from fulmen._pytorch.tensors import tensor_obstacle
 from fulmen._pytorch.trees import leaves, map_leaves
@@ -36,6 +37,6 @@ def outcome_obstacle(result: Any) -> str | None:
         if isinstance(leaf, torch.Tensor):
             if obstacle := tensor_obstacle(leaf):
                 return f"a result is {obstacle}"
-        elif not is_constant(leaf):
+        elif not is_constant(leaf) and not is_array_result(leaf):
             return f"it needs a `{type(leaf).__name__}` from a tensor"
     return None

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fulmen._pytorch import lookasides, private, settings, user_autograd, vmap
+from fulmen._pytorch import arrays, lookasides, private, settings, user_autograd, vmap
 from fulmen._pytorch.private import C, TensorBase
 
 
@@ -30,6 +30,7 @@ class Policy(enum.IntEnum):
     EXPOSE = 12  # Ends the segment that computes its argument.
     REFUSE = 13
     PURE_ON_SIZES = 14  # PURE, and it leaves symbolic numbers symbolic.
+    ARRAY = 15  # NumPy's. As EAGER, and it may change its arguments and generators.
 
 
 METADATA_ATTRIBUTES = frozenset(
@@ -79,11 +80,12 @@ _NAMES = {
         random.Random: "random getrandbits _randbelow",
         _random.Random: "seed",
     },
+    Policy.ARRAY: {TensorBase: "numpy", torch: "from_numpy"},
     Policy.RECORD: {torch: "Tensor LongTensor FloatTensor BoolTensor IntTensor DoubleTensor"},
     Policy.REFUSE: {
-        torch.Tensor: "backward register_post_accumulate_grad_hook storage share_memory_ __array__",
-        TensorBase: "untyped_storage numpy as_subclass apply_ map_ map2_ _make_subclass _make_wrapper_subclass",
-        torch: "from_numpy frombuffer from_file",
+        torch.Tensor: "backward register_post_accumulate_grad_hook storage share_memory_",
+        TensorBase: "untyped_storage as_subclass apply_ map_ map2_ _make_subclass _make_wrapper_subclass",
+        torch: "frombuffer from_file",
         torch.autograd: "grad backward",
     },
 }
@@ -131,12 +133,15 @@ def classify(callable_: Any) -> Policy:
     kind = type(callable_)
     if kind is types.FunctionType and private.is_dynamo_wrapper(callable_):
         return Policy.WRAPPER
+    if arrays.is_numpy_function(callable_):
+        return Policy.ARRAY
     return Policy.RECORD if issubclass(kind, private.OpOverload | private.OpOverloadPacket) else Policy.UNKNOWN
 
 
 def is_constant(leaf: object) -> bool:
     """Whether an argument or a result that is no tensor can be kept in a trace."""
-    return isinstance(leaf, _CONSTANT_TYPES) or any(leaf is kind for kind in (bool, int, float, complex))
+    is_number_type = any(leaf is kind for kind in (bool, int, float, complex))
+    return is_number_type or isinstance(leaf, _CONSTANT_TYPES) or arrays.is_numpy_constant(leaf)
 
 
 def name_of(function: Any) -> str:

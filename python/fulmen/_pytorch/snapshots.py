@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from fulmen._pytorch.arrays import snapshot_numpy_generator
+
 _MOST_BYTES_ON_A_WARM_CALL = 1 << 20
 
 
@@ -29,8 +31,10 @@ def snapshot_tensors(tensors: list[torch.Tensor], at_any_cost: bool) -> Callable
 
 
 def snapshot_generators(arguments: Sequence[Any]) -> Callable[[], None]:
-    """A generator of Python's among `arguments`, or else PyTorch's default ones and any among `arguments`."""
+    """A generator of Python's or NumPy's among `arguments`, or else PyTorch's default ones and any among `arguments`."""
     for argument in arguments:
+        if restore_numpy := snapshot_numpy_generator(argument):
+            return restore_numpy
         if isinstance(argument, random.Random):
             return functools.partial(_random.Random.setstate, argument, _random.Random.getstate(argument))
     generators = [torch.default_generator, *torch.cuda.default_generators]

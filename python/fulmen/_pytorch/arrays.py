@@ -1,0 +1,79 @@
+"""NumPy inside compiled code. Its functions run for real on every call, and the program holds stand-ins meanwhile."""
+
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+# These reach outside the process, or call back into the program.
+_REFUSED_MODULES = ("numpy.lib._npyio_impl", "numpy.lib.npyio", "numpy.ctypeslib", "numpy.testing")
+_REFUSED_NAMES = ("tofile", "dump", "fromfile", "frombuffer", "set_printoptions", "seterr", "seterrcall")
+
+
+class ArrayStandIn:
+    """Stands for an array, a scalar or a generator that NumPy made during the call."""
+
+    __slots__ = ("kind", "slot")
+
+    def __init__(self, kind: type, slot: int) -> None:
+        self.kind = kind
+        self.slot = slot
+
+
+def _numpy() -> Any:
+    return sys.modules.get("numpy")
+
+
+def _is_generator(value: object) -> bool:
+    random = sys.modules.get("numpy.random")
+    return random is not None and type(value) in (random.RandomState, random.Generator)
+
+
+def is_array_result(value: object) -> bool:
+    """Whether a result is left open, to be read by later calls of NumPy."""
+    if (numpy := _numpy()) is None:
+        return False
+    if type(value) is numpy.ndarray:
+        return not value.dtype.hasobject
+    return isinstance(value, numpy.number) or _is_generator(value)
+
+
+def is_numpy_constant(value: object) -> bool:
+    if (numpy := _numpy()) is None:
+        return False
+    is_scalar_type = isinstance(value, type) and issubclass(value, numpy.generic)
+    return is_scalar_type or isinstance(value, numpy.dtype | numpy.bool_ | numpy.ufunc) or _is_generator(value)
+
+
+def is_numpy_function(function: Any) -> bool:
+    if (numpy := _numpy()) is None:
+        return False
+    if isinstance(function, type):
+        return issubclass(function, numpy.generic)
+    kind = type(function)
+    # Asking anything else for an attribute could run the program's code.
+    if kind.__module__ != "builtins" and not kind.__module__.startswith(("numpy", "_cython")):
+        return False
+    owner = getattr(function, "__objclass__", None) or (function if hasattr(function, "__module__") else kind)
+    if _is_generator(getattr(function, "__self__", None)):
+        owner = type(function.__self__)
+    module = str(getattr(owner, "__module__", ""))
+    is_refused = module in _REFUSED_MODULES or getattr(function, "__name__", "") in _REFUSED_NAMES
+    return module.partition(".")[0] == "numpy" and not is_refused
+
+
+def snapshot_numpy_generator(value: Any) -> Callable[[], None] | None:
+    if not _is_generator(value):
+        return None
+    if hasattr(value, "bit_generator"):
+        state = value.bit_generator.state
+        return lambda: setattr(value.bit_generator, "state", state)
+    state = value.get_state(legacy=False)
+    return lambda: value.set_state(state)
+
+
+def _iterate(array: Any) -> Iterator[Any]:
+    return (array[index] for index in range(len(array)))
+
+
+def array_lookasides() -> dict[Any, Callable[..., Any]]:
+    return {numpy.ndarray.__iter__: _iterate} if (numpy := _numpy()) else {}

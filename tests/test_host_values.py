@@ -1,0 +1,99 @@
+"""Python's random numbers and NumPy, which run on every call between compiled segments."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+import fulmen
+from checks import assert_same, kernel_count, strict
+
+
+def check_calls(fn, x, calls=6):
+    def run(function):
+        random.seed(0)
+        np.random.seed(0)
+        return [function(x) for _ in range(calls)], random.random(), np.random.rand()
+
+    compiled = strict(fn)
+    assert_same(run(compiled), run(fn))
+    assert kernel_count(compiled) > 0
+    return fulmen.cache_misses(compiled)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        random.random,
+        lambda: random.uniform(1, 2),
+        lambda: random.randint(3, 1000),
+        lambda: np.random.rand(),
+        lambda: np.random.uniform(0, 1, 3).sum().item(),
+        lambda: float(np.random.randn(4)[2] * 2),
+        lambda: int(np.random.randint(5, 500)),
+    ],
+)
+def test_a_random_number_is_drawn_on_every_call(draw, device):
+    assert check_calls(lambda x: x * draw() + 1, torch.ones(4, device=device)) == 1
+
+
+def test_a_random_decision_compiles_each_branch_once():
+    assert check_calls(lambda x: x.sin() if random.random() < 0.5 else x.cos(), torch.ones(3), calls=12) == 2
+
+
+def test_arrays_are_made_changed_and_converted(device):
+    def masked(x):
+        mask = np.zeros(x.shape, dtype=bool)
+        for row, start in zip(mask, np.random.choice(x.shape[1] - 2, len(x)), strict=True):
+            row[start : start + 2] = True
+        assert isinstance(mask, np.ndarray)
+        return x.masked_fill(torch.from_numpy(mask).to(x.device), 0) * mask.shape[1], mask.sum(0).tolist()
+
+    assert check_calls(masked, torch.randn(3, 9, device=device)) == 1
+
+
+def test_tensors_pass_through_numpy():
+    def through(x):
+        doubled = x * 2
+        doubled.numpy()[0] = np.random.rand()
+        return doubled + torch.tensor(np.cumsum(doubled.numpy()))
+
+    assert check_calls(through, torch.randn(5)) == 1
+
+
+def test_an_array_is_returned_and_printed_as_it_was(capsys):
+    def show(x):
+        counts = np.arange(3)
+        print(counts)
+        counts += 1
+        return x + 1, counts
+
+    compiled = strict(show)
+    first, second = compiled(torch.ones(2))[1], compiled(torch.ones(2))[1]
+    assert first is not second
+    assert second.tolist() == [1, 2, 3]
+    assert capsys.readouterr().out == "[0 1 2]\n" * 2
+
+
+def test_a_fallback_draws_the_same_numbers_again():
+    def draw_then_fall_back(x):
+        scale = random.random() + np.random.rand()
+        return x * eval("1") * scale
+
+    def run(function):
+        random.seed(1)
+        np.random.seed(1)
+        return function(torch.ones(2))
+
+    with pytest.warns(fulmen.FallbackWarning):
+        assert_same(run(fulmen.jit(draw_then_fall_back)), run(draw_then_fall_back))
+
+
+def test_an_array_from_outside_falls_back():
+    table = np.ones(3, dtype=np.float32)
+    compiled = fulmen.jit(lambda x: x + torch.from_numpy(table * 2))
+    with pytest.warns(fulmen.FallbackWarning, match="ndarray"):
+        compiled(torch.ones(3))
+    table += 1
+    assert compiled(torch.ones(3)).tolist() == [5, 5, 5]
