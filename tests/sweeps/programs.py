@@ -14,6 +14,7 @@ import fulmen
 from tests.checks import assert_same, duplicate, gradients
 from tests.sweeps.parallel import run_jobs
 
+ERRORS = (RuntimeError, IndexError, ValueError, TypeError, ZeroDivisionError)
 SIZES = (1, 2, 3, 4, 5, 7, 8, 16, 17, 33, 64)
 DTYPES = (torch.float64,) * 4 + (
     torch.float32,
@@ -108,7 +109,7 @@ def grow(rng, args, numbers, exact, inexact):
             mine = duplicate(args)
             found = define([*lines, line], inputs, [*names, name])[0](*mine, **numbers)
             gradients(found, [x for x, original in zip(mine, args, strict=True) if original.requires_grad])
-        except (RuntimeError, IndexError, ValueError):
+        except ERRORS:
             continue
         if "_(" in text and overlaps_itself(found, names, text, found[-1]):
             continue

@@ -5,6 +5,7 @@ python -m tests.sweeps.symbolic_ops [--device cuda] [--samples N] [--workers N] 
 
 import argparse
 import collections
+import math
 import os
 import random
 import sys
@@ -21,27 +22,46 @@ from tests.sweeps.parallel import run_jobs
 
 MOST_ELEMENTS = 200_000
 
-# The sample itself, and three others. A compilation for the last means that the entry pins a size or a number.
-GROWTHS = (1, 2, 3, 4)
+# Each gives the new size for one of a sample's sizes. The first three come after the sample itself, to catch a
+# compilation that holds for fewer calls than it claims. If the last needs one of its own, the entry pins something.
+RESIZINGS = (
+    lambda size, sizes: size + 1,
+    lambda size, sizes: max(sizes) + 3 if size == min(sizes) else size,
+    lambda size, sizes: max(size // 2, 2),
+    lambda size, sizes: size * 2,
+    lambda size, sizes: size * 3,
+    lambda size, sizes: size * 4,
+)
 
 
-def grown(sample, growth):
-    """Sizes above 1 are multiplied by repeating the elements, as are lists of such sizes. Floats shrink a little."""
+def resized(sample, resize):
+    """Tensors repeat or drop elements, and shapes follow them. Sizes 0 and 1 stay. None if that is not safe."""
     arguments = (sample.input, sample.args, sample.kwargs)
-    sizes = {size for x in tree_leaves(arguments) if ops.is_dense(x) for size in x.shape if size > 1}
+    tensors = [x for x in tree_leaves(arguments) if ops.is_dense(x)]
+    sizes = {size for x in tensors for size in x.shape if size > 1}
+    new_sizes = {size: resize(size, sizes) for size in sizes}
+    has_indices = any(not x.is_floating_point() and x.dtype != torch.bool for x in tensors)
+    if has_indices and any(new < old for old, new in new_sizes.items()):
+        return None
+    if any(math.prod(new_sizes.get(size, size) for size in x.shape) > MOST_ELEMENTS for x in tensors):
+        return None
 
     def is_shape(item):
-        return isinstance(item, list | tuple) and all(type(n) is int for n in item) and max(item, default=0) >= 4
+        is_list = isinstance(item, list | tuple) and item is not sample.args
+        return is_list and all(type(n) is int for n in item) and max(item, default=0) >= 4
 
-    def grow(item):
+    def change(item):
         if is_shape(item):
-            return type(item)([n * growth if n in sizes else n for n in item])
-        if ops.is_dense(item) and item.ndim > 0 and item.numel() * growth**item.ndim <= MOST_ELEMENTS:
-            repeated = item.detach().repeat([growth if size > 1 else 1 for size in item.shape])
-            return repeated.requires_grad_(item.requires_grad)
-        return item * (1 - growth / 64) if type(item) is float else item
+            return type(item)([new_sizes.get(n, n) for n in item])
+        if not ops.is_dense(item):
+            return item
+        x = item.detach()
+        for dim, size in enumerate(item.shape):
+            if size > 1:
+                x = x.index_select(dim, torch.arange(new_sizes[size], device=x.device) % size)
+        return x.requires_grad_(item.requires_grad)
 
-    first, args, kwargs = tree_map(grow, arguments, is_leaf=lambda item: item is not sample.args and is_shape(item))
+    first, args, kwargs = tree_map(change, arguments, is_leaf=is_shape)
     return SampleInput(first, args=args, kwargs=kwargs)
 
 
@@ -68,8 +88,10 @@ def check_entry(name, dtype, device, most_samples):
     compiled = fulmen.jit(ops.call_of(op), fullgraph=True, cache="symbolic values", recompile_limit=10_000)
     problems, count = [], 0
     for original in samples:
-        for growth in GROWTHS:
-            sample = original if growth == 1 else grown(original, growth)
+        for resize in (None, *RESIZINGS):
+            sample = resized(original, resize) if resize else original
+            if sample is None:
+                continue
             before = len(fulmen.explain(compiled).recompilations)
             if raises(ops.call_of(op), sample):
                 problem = None if raises(compiled, sample) else ("wrong", "only eager raised")
@@ -77,7 +99,7 @@ def check_entry(name, dtype, device, most_samples):
                 count += 1
                 problem = ops.check_sample(op, sample, dtype, with_backward, compiled)
                 recompilations = fulmen.explain(compiled).recompilations[before:]
-                if not problem and growth == GROWTHS[-1] and recompilations:
+                if not problem and resize is RESIZINGS[-1] and recompilations:
                     problem = ("pins", recompilations[0].reason)
             if problem:
                 problems.append((problem[0], f"{' '.join(problem[1].split())[:200]} | {sample.summary()[:300]}"))

@@ -38,8 +38,6 @@ OWN_INEXACT = """
 {a} / {a}.size({d}); torch.nn.functional.mse_loss({a}, {a}.cos()); {a} * {a}.size(-1) ** -0.5
 """
 
-ERRORS = (RuntimeError, IndexError, ValueError, ZeroDivisionError)
-
 SMALL_SIZES = (2, 2, 3, 3, 4, 5, 7, 8, 17)
 SMALL_CALLS = 5
 
@@ -47,8 +45,8 @@ SMALL_CALLS = 5
 ROOMY_SHAPES = ((12, 16, 20), (16, 24, 28), (20, 28, 36), (24, 32, 44))
 MOST_ROOMY_COMPILATIONS = 2
 
-# Lines that take a decision on a value, or on a size that comes from one.
-DECIDING = (" if ", "nonzero", "masked_select", "> 1]", "> 2]", "int(")
+# Lines that decide on a value or on a size that comes from one, and those that may pin a step or a diagonal's length.
+DECIDING = (" if ", "nonzero", "masked_select", "> 1]", "> 2]", "int(", "::n", "diagonal")
 
 
 def make_calls(rng, device):
@@ -84,10 +82,10 @@ def check_call(compiled, program, source, every_value, args):
     try:
         values = every_value(*duplicate(args))
         programs.observe(program, args)
-    except ERRORS as refusal:
+    except programs.ERRORS as refusal:
         try:
             programs.observe(compiled, args)
-        except ERRORS as error:
+        except programs.ERRORS as error:
             assert not isinstance(error, fulmen.CaptureError), error
             return
         assert not reaches_results(source, refusal), f"only eager raised: {refusal}"
