@@ -27,7 +27,7 @@ void add_integers(Shape& parts, const Arg& arg) {
 class Prober {
  public:
   Prober(const Args& args, const std::function<nb::object(const Numbers&)>& infer)
-      : infer_(infer), assumptions_(*Assumptions::current()) {
+      : infer_(infer), assumptions_(*Assumptions::current()), base_(assumptions_.numbers()) {
     for (const Value& operand : args.tensors()) {
       for (const Expr& size : operand.sizes()) add_part(sizes_, size);
       for (const Expr& stride : operand.strides()) add_part(strides_, stride);
@@ -89,7 +89,7 @@ class Prober {
   int64_t now(const Expr& expr) const { return evaluate(expr, assumptions_.numbers()); }
 
   bool try_at(const Shape& symbols, int64_t value) {
-    Numbers numbers = assumptions_.numbers();
+    Numbers numbers = base_;
     for (const Expr& symbol : symbols) numbers[symbol_index(symbol)] = value;
     std::optional<Sample> sample = probe(numbers);
     if (sample) samples_.push_back(*std::move(sample));
@@ -98,7 +98,25 @@ class Prober {
 
   // Doubling keeps what must divide it.
   bool try_near(const Expr& symbol) {
-    return try_at({symbol}, now(symbol) + 1) || try_at({symbol}, now(symbol) * 2 + (now(symbol) == 0 ? 8 : 0));
+    int64_t value = evaluate(symbol, base_);
+    return try_at({symbol}, value + 1) || try_at({symbol}, value * 2 + (value == 0 ? 8 : 0));
+  }
+
+  // A size of 0 or 1 hides the products that it is a factor of, so further samples start from larger ones.
+  void leave_small_sizes() {
+    for (const Expr& symbol : symbols_) {
+      auto is_small = [&](const Expr& size) {
+        int64_t value = evaluate(size, base_);
+        return (value == 0 || value == 1) && std::ranges::count(symbols_in(size), symbol) > 0;
+      };
+      for (int64_t step : {3, 2, 1}) {
+        if (std::ranges::any_of(sizes_, is_small) && try_at({symbol}, evaluate(symbol, base_) + step)) {
+          base_ = samples_.back().numbers;
+        }
+      }
+    }
+    if (base_ == assumptions_.numbers()) return;
+    for (const Expr& symbol : symbols_) try_near(symbol);
   }
 
   bool take_samples() {
@@ -108,9 +126,10 @@ class Prober {
       tie_or_pin(stuck);
       return false;
     }
-    Numbers all_far = assumptions_.numbers();
+    leave_small_sizes();
+    Numbers all_far = base_;
     for (const Expr& symbol : symbols_) {
-      int64_t value = now(symbol);
+      int64_t value = evaluate(symbol, base_);
       int64_t far = value + kFarStep + 2 * symbol_index(symbol);
       if (value > 2 && !known_less(2, symbol)) try_at({symbol}, 2);
       if (known_less(symbol, far) || !(try_at({symbol}, far) || try_at({symbol}, value * kFarStep))) continue;
@@ -181,15 +200,22 @@ class Prober {
       count == 1 ? void(leaf.integer = *value) : leaf.sizes.push_back(*value);
     }
     const int rank = static_cast<int>(leaf.sizes.size());
+    auto is_full = [&](const std::vector<int64_t>& values) {
+      return std::count(values.begin(), values.begin() + rank, 0) == 0;
+    };
+    for (int dim = 0; dim < rank && product(leaf.sizes) != 0; ++dim) {
+      auto shows_strides = [&](const Sample& sample) {
+        return is_full(sample.leaves[position]) && sample.leaves[position][dim] > 1;
+      };
+      if (!leaf.sizes[dim].is_constant() && std::ranges::none_of(samples_, shows_strides))
+        return give_up(position, dim);
+    }
     const std::vector<int64_t> largest = samples_.back().leaves[position];
     Dims inner_first = all_dims(rank);
     std::ranges::sort(inner_first, {}, [&](int dim) { return std::tuple(largest[rank + dim], largest[dim], -dim); });
     Shape parts;
     leaf.strides.resize(rank);
     for (int dim : inner_first) {
-      auto is_full = [&](const std::vector<int64_t>& values) {
-        return std::count(values.begin(), values.begin() + rank, 0) == 0;
-      };
       auto matters = [&](const std::vector<int64_t>& values) { return is_full(values) && values[dim] > 1; };
       Shape all = parts;
       for (const Shape* more : {&strides_, &sizes_}) all.insert(all.end(), more->begin(), more->end());
@@ -204,6 +230,7 @@ class Prober {
 
   const std::function<nb::object(const Numbers&)>& infer_;
   Assumptions& assumptions_;
+  Numbers base_;  // From which each sample differs in a symbol or two.
   Shape symbols_;
   Shape sizes_, strides_;        // The symbolic ones among the arguments.
   std::vector<Sample> samples_;  // This call's comes first.
