@@ -39,6 +39,7 @@ ON_ROWS = {
     "cat": lambda rows, w: torch.cat([rows, w, rows]).cos(),
     "pad": lambda rows, w: F.pad(rows, (1, 1, 0, 2)),
     "rearranged": lambda rows, w: (rows.flip(0), rows.repeat(2, 1), rows.tril(), torch.stack([rows, rows], 1)),
+    "opaque": lambda rows, w: (rows.sort(1)[0], w.index_add(0, labels(rows) % 3, rows)),
     "indexed": lambda rows, w: (w[labels(rows) % 3], rows[torch.arange(len(rows), device=rows.device)]),
 }
 
@@ -63,6 +64,11 @@ ON_SIZES = {
     "rolled": lambda x: x.roll((1, -1), (0, 1)),
     "statistics": lambda x: (x.var(1), x.std((0, 1), correction=0), x.amax(1), x.argmin(0)),
     "batch_norm": lambda x: F.batch_norm(x, None, None, training=True),
+    "soft_labels": lambda x: [
+        F.cross_entropy(x, x.softmax(1), x[0, :, 0].detach(), label_smoothing=s) for s in (0, 0.1)
+    ],
+    "unflattened": lambda x: x.flatten(0, 1).exp().unflatten(0, (x.size(0), -1)).unflatten(2, (-1, 2)),
+    "pooled": lambda x: F.max_pool1d(x, 2),
     "glu": lambda x: F.glu(x),
 }
 
@@ -88,6 +94,13 @@ ON_NUMBERS = {
 def test_numbers_are_not_pinned(name, device):
     x = torch.randn(8, 5, device=device, requires_grad=True)
     assert_compiles(ON_NUMBERS[name], [(x, 3, 0.7), (x, 2, -1.25), (x, 5, 3.0)])
+
+
+@pytest.mark.parametrize("first", [(0, 0), (0, 1), (4, 0), (4, 1)], ids=str)
+def test_an_opaque_result_that_is_traced_empty_or_thin_has_the_right_strides(first, device):
+    compiled, x = strict(torch.narrow_copy, cache="symbolic values"), tensor(3, 4, 5, device=device)
+    for start, length in (first, (2, 2), (1, 4)):
+        assert_same(compiled(x, -1, start, length), torch.narrow_copy(x, -1, start, length))
 
 
 def test_a_cache_is_written_in_place_at_any_position(device):

@@ -22,6 +22,9 @@ from tests.sweeps.parallel import run_jobs
 
 MOST_ELEMENTS = 200_000
 
+# Given sizes that do not fit together, eager writes out of bounds.
+TRUSTS_ITS_SIZES = ("_segment_reduce.lengths", "_segment_reduce.offsets")
+
 # Each gives the new size for one of a sample's sizes. The first three come after the sample itself, to catch a
 # compilation that holds for fewer calls than it claims. If the last needs one of its own, the entry pins something.
 RESIZINGS = (
@@ -88,7 +91,7 @@ def check_entry(name, dtype, device, most_samples):
     compiled = fulmen.jit(ops.call_of(op), fullgraph=True, cache="symbolic values", recompile_limit=10_000)
     problems, count = [], 0
     for original in samples:
-        for resize in (None, *RESIZINGS):
+        for resize in (None, *(() if name in TRUSTS_ITS_SIZES else RESIZINGS)):
             sample = resized(original, resize) if resize else original
             if sample is None:
                 continue

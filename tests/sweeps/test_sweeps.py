@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.sweeps import ops, programs
+from tests.sweeps import ops, programs, symbolic_ops, symbolic_programs
 
 # The entries for which a wrong answer was once found, and a sample of the rest.
 PINNED = [
@@ -29,3 +29,18 @@ def test_opinfo_entry(name, device):
 @pytest.mark.parametrize("seed", range(100))
 def test_random_program(seed, device):
     assert programs.check_program(seed, device) == ""
+
+
+# Again those that were once wrong, and a sample.
+SYMBOLIC = ["narrow_copy", "linalg.norm.subgradients_at_zero", *random.Random(1).sample(CANDIDATES, 20)]
+
+
+@pytest.mark.parametrize("name", SYMBOLIC)
+def test_opinfo_entry_with_symbolic_sizes(name, device):
+    for job in symbolic_ops.jobs_for([name], device, most_samples=2):
+        assert [problem for problem in symbolic_ops.check_entry(*job)[1] if problem[0] != "pins"] == []
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_program_with_symbolic_sizes(seed, device):
+    assert symbolic_programs.check_program(seed, device)[0] == ""

@@ -41,8 +41,55 @@ def _upsample(name: str, image: Tensor, sizes: Any, *options: Any) -> Any:
     return getattr(aten, name).default(image, sizes, *flags, *(scales or ()))
 
 
+def _soft_cross_entropy(
+    scores: Tensor, target: Tensor, weight: Any = None, reduction: int = 1, ignored: Any = -100, smoothing: float = 0.0
+) -> Any:
+    """For targets that are probabilities. With class labels, PyTorch's own decomposition serves."""
+    if not target.is_floating_point() or scores.ndim < 2 or ignored >= 0 or not 0 <= smoothing <= 1:
+        return NotImplemented
+    classes = scores.shape[1]
+    if target.shape != scores.shape or classes == 0 or (weight is not None and weight.shape != (classes,)):
+        return NotImplemented
+    if smoothing > 0:
+        target = target * (1 - smoothing) + smoothing / classes
+    terms = scores.log_softmax(1, dtype=scores.dtype) * target
+    if weight is not None:
+        terms = terms * weight.view(classes, *[1] * (scores.ndim - 2))
+    if reduction == 0:
+        return -terms.sum(1)
+    return -terms.sum() / math.prod((scores.shape[0], *scores.shape[2:])) if reduction == 1 else -terms.sum()
+
+
+def _unflatten(source: Tensor, dim: int, sizes: Any) -> Any:
+    if not sizes or not -source.ndim <= dim < source.ndim:
+        return NotImplemented
+    dim %= source.ndim
+    given = [size for size in sizes if size >= 0 or size != -1]
+    if any(size < 0 for size in given) or len(given) < len(sizes) - 1:
+        return NotImplemented
+    if len(given) < len(sizes):
+        if math.prod(given) == 0:
+            return NotImplemented
+        sizes = [size if size >= 0 else source.shape[dim] // math.prod(given) for size in sizes]
+    if math.prod(sizes) != source.shape[dim]:
+        return NotImplemented
+    return source.view(*source.shape[:dim], *sizes, *source.shape[dim + 1 :])
+
+
+def _max_pool1d(*arguments: Any) -> Any:
+    return aten.max_pool1d_with_indices(*arguments)[0]
+
+
+_DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
+    "aten::matmul": _matmul,
+    "aten::cross_entropy_loss": _soft_cross_entropy,
+    "aten::unflatten.int": _unflatten,
+    "aten::max_pool1d": _max_pool1d,
+}
+
+
 def symbolic_decomposition(target: str) -> Callable[..., Any] | None:
     name, _, overload = target.removeprefix("aten::").partition(".")
     if overload == "vec" and name.startswith(("upsample_", "_upsample_")):
         return functools.partial(_upsample, name)
-    return _matmul if target == "aten::matmul" else None
+    return _DECOMPOSITIONS.get(target)
