@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import fulmen
-from checks import assert_same, check, library_calls, strict
+from checks import assert_same, check, gradients, library_calls, strict
 
 aten = torch.ops.aten
 
@@ -96,6 +96,18 @@ def test_contiguous(name, device):
 def test_mixed_layouts(name, device):
     fn = (IN_ANY_LAYOUT | WITHOUT_GRADIENTS)[name]
     check_fused(fn, device, [torch.channels_last, torch.contiguous_format], name in IN_ANY_LAYOUT)
+
+
+@pytest.mark.parametrize("name", ["glu", "slice_scatter", "diagonal_copy", "upsample", "avg_pool", "max_pool"])
+def test_one_compilation_serves_other_sizes(name, device):
+    fn = IN_ANY_LAYOUT[name]
+    compiled = strict(fn, cache="symbolic values")
+    for shape in [(2, 4, 6, 8), (3, 6, 12, 20)]:
+        args = [torch.randn(shape, device=device, requires_grad=True) for _ in range(2)]
+        got, want = compiled(*args), fn(*args)
+        assert_same(got, want)
+        assert_same(gradients(got, args), gradients(want, args), strides=False)
+    assert (fulmen.cache_misses(compiled), library_calls(fulmen.last_traces(compiled)[-1])) == (1, [])
 
 
 @pytest.mark.parametrize("mode", ["reflect", "replicate"])

@@ -27,7 +27,7 @@ Dims matrix_last(const Args& args) {
 Value diagonal(Builder& b, const Args& args) {
   Value x = permute(b, args[0].tensor(), matrix_last(args));
   Expr offset = args.get(1, 0).as<Expr>();
-  Expr columns = x.size(-1);
+  const Expr& columns = x.size(-1);
   Expr first_row = std::max(0 - offset, Expr(0));
   Expr first_column = first_row + offset;
   Expr length = std::min(x.size(-2) - first_row, columns - first_column);
