@@ -18,6 +18,9 @@ SAMPLED_MODELS = 4
 # These normalise over two numbers in their last layers when training, which leaves nothing of a float32 result.
 ILL_CONDITIONED = ("resnet18", "efficientnet_b0", "mobilenet_v3_small")
 
+# Masks may depend on the dtype, so only these can be trained in float32 as a yardstick for autocast.
+WITHOUT_DROPOUT = ("densenet", "unet", "recommender")
+
 
 def pytest_generate_tests(metafunc):
     """A test of a `sampled` model gets a few of its models, or all of them under --whole-matrix."""
@@ -89,10 +92,10 @@ def check_model(name, device, prepare, autocast=False, tolerance=1e-3, dtype=tor
         inputs = tree_map_only(
             torch.Tensor, lambda t: t.to(device, dtype if t.is_floating_point() else None), ZOO[name].inputs()
         )
+        twin = copy.deepcopy(reference) if autocast and (name in WITHOUT_DROPOUT or not model.training) else None
+        precise = None if twin is None else step(twin, twin, inputs)
         want = step(reference, reference, inputs, autocast and device)
         got = step(compiled, model, inputs, autocast and device)
-        # In training mode another step would draw other masks, and change the buffers.
-        precise = step(reference, reference, inputs) if autocast and not model.training else None
         assert_agree(got, want, tolerance, precise)
     return compiled
 

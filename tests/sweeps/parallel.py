@@ -12,7 +12,8 @@ TIMEOUT_SECONDS = 300
 
 def _serve(run, pipe):
     torch.set_num_threads(1)
-    while True:
+    parent = multiprocessing.parent_process().sentinel
+    while parent not in wait([pipe, parent]):
         job = pipe.recv()
         signal.alarm(TIMEOUT_SECONDS)
         pipe.send(run(*job))
