@@ -7,10 +7,11 @@ import torch
 
 from fulmen import _executors
 from fulmen._function import CompiledFunction, Options
+from fulmen._generation import is_from_transformers
 from fulmen._module import ThunderModule
 
 _CACHE_OPTIONS = ("constant values", "same input", "symbolic values", "no caching")
-_RECIPES = ("auto", "default")
+_RECIPES = ("auto", "default", "hf-transformers")
 _JIT_KEYWORDS = ("fullgraph", "executors", "cache", "recompile_limit")
 
 
@@ -65,10 +66,19 @@ def compile(
     fullgraph: bool = False,
     **unknown: object,
 ) -> Any:
-    """Compile a function or a module with the default settings. `jit` has the finer ones."""
+    """Compile a function or a module with the default settings. `jit` has the finer ones.
+
+    The recipe "hf-transformers" compiles a model's `generate` too. "auto" selects it for the models of transformers
+    and peft, and "default" for anything else.
+    """
     if unknown:
         raise TypeError(f"compile() has no argument {next(iter(unknown))!r}; it accepts recipe, plugins, fullgraph")
     _check_choice("recipe", recipe, _RECIPES)
     if plugins not in (None, [], ()):
         raise ValueError(f"unknown plugins {plugins!r}: this version has none, so plugins must be None or empty")
-    return jit(fn, fullgraph=fullgraph)
+    if recipe == "hf-transformers" and not is_from_transformers(fn):
+        raise TypeError(f'the recipe "hf-transformers" takes a model of transformers or peft, not {type(fn).__name__}')
+    compiled = jit(fn, fullgraph=fullgraph)
+    if recipe != "default" and is_from_transformers(fn):
+        compiled._compile_generate()
+    return compiled

@@ -12,7 +12,7 @@ def compiled_functions(fn: object) -> list[CompiledFunction]:
     if isinstance(fn, types.MethodType):
         fn = fn.__func__
     if isinstance(fn, ThunderModule):
-        return [compiled for compiled in (fn._compiled, fn._compiled_forward) if compiled is not None]
+        return fn._compiled_functions()
     if isinstance(fn, CompiledFunction):
         return [fn]
     raise TypeError(f"expected the result of fulmen.jit or fulmen.compile, not {type(fn).__name__}")

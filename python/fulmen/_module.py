@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fulmen._function import CompiledFunction, Options
+from fulmen._generation import Generation
 
 
 class _CompiledForward:
@@ -24,16 +25,25 @@ class _CompiledForward:
 class ThunderModule(torch.nn.Module):
     """A compiled module. It has no state of its own: attributes and methods are those of the original."""
 
-    __slots__ = ("_compiled", "_compiled_forward", "_model")
+    __slots__ = ("_calls_before_generation", "_compiled", "_compiled_forward", "_generation", "_model")
     _model: Any
     _compiled: CompiledFunction
     _compiled_forward: CompiledFunction | None
+    _generation: Generation | None
+    _calls_before_generation: int
 
-    def __init__(self, model: torch.nn.Module, options: Options) -> None:
+    def __init__(self, model: torch.nn.Module, options: Options, compiles_generate: bool = False) -> None:
         object.__setattr__(self, "_model", model)
         object.__setattr__(self, "_compiled", CompiledFunction(model, options))
         object.__setattr__(self, "_compiled_forward", None)
+        object.__setattr__(self, "_generation", None)
+        object.__setattr__(self, "_calls_before_generation", 0)
         object.__setattr__(self, "__dict__", model.__dict__)
+        if compiles_generate:
+            self._compile_generate()
+
+    def _compile_generate(self) -> None:
+        object.__setattr__(self, "_generation", Generation(self._compiled._options))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._compiled(*args, **kwargs)
@@ -43,6 +53,32 @@ class ThunderModule(torch.nn.Module):
         compiled = self._compiled_forward or CompiledFunction(_CompiledForward(self._model), self._compiled._options)
         object.__setattr__(self, "_compiled_forward", compiled)
         return compiled
+
+    @property
+    def generate(self) -> Any:
+        original = self._model.generate
+        if self._generation is None:
+            return original
+        generation = self._generation
+
+        @functools.wraps(original, updated=())
+        def generate(*args: Any, **kwargs: Any) -> Any:
+            object.__setattr__(self, "_calls_before_generation", self._direct_calls())
+            return generation.bind(self._model, original)(*args, **kwargs)
+
+        return generate
+
+    def _directly_compiled(self) -> list[CompiledFunction]:
+        return [compiled for compiled in (self._compiled, self._compiled_forward) if compiled is not None]
+
+    def _direct_calls(self) -> int:
+        return sum(compiled._hits + compiled._misses for compiled in self._directly_compiled())
+
+    def _compiled_functions(self) -> list[CompiledFunction]:
+        """Those of `generate` come first if it was the last to be called."""
+        direct = self._directly_compiled()
+        generating = self._generation.compiled_functions() if self._generation else []
+        return generating + direct if self._calls_before_generation == self._direct_calls() else direct + generating
 
     def __getattr__(self, name: str) -> Any:
         if name in ThunderModule.__slots__:
@@ -59,7 +95,7 @@ class ThunderModule(torch.nn.Module):
         return dir(self._model)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return ThunderModule, (self._model, self._compiled._options)
+        return ThunderModule, (self._model, self._compiled._options, self._generation is not None)
 
     def __repr__(self) -> str:
         return f"ThunderModule({self._model!r})"

@@ -1,0 +1,45 @@
+"""Tells the compiler which sizes of a forward pass's arguments are lengths, so that it need not see them change."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from fulmen._pytorch.symbols import MARKS
+
+_BY_TOKEN = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids")
+_LENGTH_DIMS = {"cache_position": 0} | {prefix + name: 1 for name in _BY_TOKEN for prefix in ("", "decoder_")}
+
+
+def _cached(cache: Any) -> Iterator[tuple[Any, int]]:
+    for part in ("self_attention_cache", "cross_attention_cache"):
+        if hasattr(cache, part):
+            yield from _cached(getattr(cache, part))
+    for layer in getattr(cache, "layers", ()):
+        if not getattr(layer, "is_compileable", True):
+            yield from ((getattr(layer, name, None), 2) for name in ("keys", "values"))
+
+
+def _lengths(kwargs: Mapping[str, Any]) -> Iterator[tuple[Any, int]]:
+    for name, value in kwargs.items():
+        if name in _LENGTH_DIMS:
+            for tensor in value.values() if isinstance(value, dict) else (value,):
+                yield tensor, 2 if getattr(tensor, "ndim", 0) == 4 else _LENGTH_DIMS[name]
+    yield getattr(kwargs.get("encoder_outputs"), "last_hidden_state", None), 1
+    yield from _cached(kwargs.get("past_key_values"))
+
+
+@contextlib.contextmanager
+def lengths_marked(kwargs: Mapping[str, Any]) -> Iterator[None]:
+    """The marks come off again, since the tensors may be the user's."""
+    marked = []
+    try:
+        for tensor, dim in _lengths(kwargs):
+            if isinstance(tensor, torch.Tensor) and dim < tensor.ndim and MARKS not in vars(tensor):
+                marked.append(tensor)
+                vars(tensor)[MARKS] = {dim: (2, None)}
+        yield
+    finally:
+        for tensor in marked:
+            vars(tensor).pop(MARKS, None)

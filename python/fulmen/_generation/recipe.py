@@ -1,0 +1,61 @@
+"""What a compiled module keeps between calls of `generate`, and how it starts one."""
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fulmen._errors import raise_capture_error, warn_of_fallback
+from fulmen._function import CompiledFunction, Options
+from fulmen._generation.workspace import WorkspacePool
+
+
+def _comes_from(package: str, model: object) -> bool:
+    return any(kind.__module__.partition(".")[0] == package for kind in type(model).__mro__)
+
+
+def is_from_transformers(model: object) -> bool:
+    return isinstance(model, torch.nn.Module) and (_comes_from("transformers", model) or _comes_from("peft", model))
+
+
+class Generation:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.workspaces = WorkspacePool()
+        self._compiled: dict[Callable[..., Any], CompiledFunction] = {}
+        self._latest: CompiledFunction | None = None
+
+    def compiled(self, fn: Callable[..., Any]) -> CompiledFunction:
+        """The compiled form of a function that is about to be called."""
+        compiled = self._compiled.get(fn) or self._compiled.setdefault(fn, CompiledFunction(fn, self.options))
+        self._latest = compiled
+        return compiled
+
+    def compiled_functions(self) -> list[CompiledFunction]:
+        """The one that ran last comes first."""
+        return sorted(self._compiled.values(), key=lambda compiled: compiled is not self._latest)
+
+    def bind(self, model: Any, method: Any) -> Any:
+        """`method`, which is the model's `generate`, made to run compiled for one call."""
+        if getattr(method, "__self__", None) is model:
+            return types.MethodType(method.__func__, self._stand_in(model))
+        if "generate" not in vars(model):
+            return self._stand_in(model).generate
+        report = raise_capture_error if self.options.fullgraph else warn_of_fallback
+        report("the model's `generate` has been replaced by something that is not one of its methods", "", 0)
+        return method
+
+    def _stand_in(self, module: Any) -> Any:
+        """peft's wrappers are copied, so that the copies lead to the stand-in for the model inside them."""
+        from fulmen._generation.stand_in import stand_in_for
+
+        if not _comes_from("peft", module):
+            return stand_in_for(module, self) if _comes_from("transformers", module) else module
+        wrapper = object.__new__(type(module))
+        children = {
+            name: self._stand_in(child) if name in ("base_model", "model") else child
+            for name, child in module._modules.items()
+        }
+        vars(wrapper).update(vars(module), _modules=children)
+        return wrapper

@@ -1,0 +1,387 @@
+import copy
+import gc
+import pickle
+import subprocess
+import sys
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers
+
+import fulmen
+from checks import assert_same, kernel_count
+from fulmen._generation import progress, stand_in, token_loop, workspace
+
+VOCABULARY = 64
+TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
+SHAPE = {
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+}
+FAMILIES = {
+    "llama": SHAPE,
+    "mistral": SHAPE | {"sliding_window": 6},
+    "qwen2": SHAPE,
+    "gemma2": SHAPE | {"sliding_window": 6, "tie_word_embeddings": False},
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 512},
+}
+SAMPLING = {"do_sample": True, "temperature": 1.3, "top_k": 20, "top_p": 0.9, "min_p": 0.02, "repetition_penalty": 1.2}
+
+
+def tiny(device, family="llama", **changes):
+    # Large weights make the tokens depend on the whole context.
+    config = transformers.AutoConfig.for_model(family, **TOKENS | FAMILIES[family] | changes, initializer_range=0.4)
+    return transformers.AutoModelForCausalLM.from_config(config).to(device).eval()
+
+
+def prompts(device, *lengths):
+    """Padded on the left."""
+    mask = torch.arange(max(lengths), 0, -1) <= torch.tensor(lengths)[:, None]
+    tokens = torch.randint(2, VOCABULARY, mask.shape) * mask
+    return {"input_ids": tokens.to(device), "attention_mask": mask.long().to(device)}
+
+
+def strict(model):
+    return fulmen.compile(model, fullgraph=True)
+
+
+def generate_both(compiled, model, **arguments):
+    """Checks the tokens and the state that the generator is left in."""
+    results, draws = [], []
+    for generator, own in ((compiled, {}), (model, {"disable_compile": True})):
+        torch.manual_seed(3)
+        results.append(generator.generate(**arguments, **own))
+        draws.append(torch.rand(4, device=model.device))
+    got, want = (getattr(result, "sequences", result) for result in results)
+    assert got.tolist() == want.tolist()
+    assert (got.dtype, got.device, got.stride()) == (want.dtype, want.device, want.stride())
+    assert torch.equal(*draws)
+    return results
+
+
+def ran_token_loop(compiled):
+    return "workspace" in str(fulmen.last_prologue_traces(compiled)[0])
+
+
+def state_of(model):
+    return [(type(module), dict(vars(module)), dict(module._modules)) for module in model.modules()]
+
+
+class Collector(transformers.generation.BaseStreamer):
+    def __init__(self):
+        self.events = []
+
+    def put(self, value):
+        self.events.append(value)
+
+    def end(self):
+        self.events.append("end")
+
+
+class AvoidsLastToken(transformers.LogitsProcessor):
+    def __call__(self, input_ids, scores):
+        return scores.scatter(1, input_ids[:, -1:], -100.0)
+
+
+class StopsAtSum(transformers.StoppingCriteria):
+    def __call__(self, input_ids, scores, **kwargs):
+        return input_ids.sum(1) > 500
+
+
+@pytest.fixture
+def runs_ahead(monkeypatch):
+    """Makes the CPU learn of the end late, as a GPU does."""
+    monkeypatch.setitem(progress.STEPS_AHEAD, "cpu", 1)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_greedy_search_is_one_compiled_step_for_any_length(device, family):
+    model = tiny(device, family)
+    compiled = strict(model)
+    for length, count, cache in ((8, 12, None), (11, 5, "static"), (140, 30, None)):
+        generate_both(compiled, model, **prompts(device, length), max_new_tokens=count, cache_implementation=cache)
+        assert fulmen.cache_misses(compiled) == 2
+    assert fulmen.cache_hits(compiled) >= 45
+    assert ran_token_loop(compiled)
+    assert len(compiled._compiled_functions()[0]._last_stages) == 1
+    assert kernel_count(compiled) > 0
+    assert not fulmen.explain(compiled).recompilations
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_sampling_of_a_padded_batch_returns_what_eager_does(device, family, runs_ahead):
+    model = tiny(device, family)
+    compiled = strict(model)
+    arguments = prompts(device, 9, 4, 7) | SAMPLING | {"eos_token_id": list(range(2, 14)), "max_new_tokens": 60}
+    arguments |= {"min_new_tokens": 4, "suppress_tokens": [20, 21]}
+    arguments |= {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
+    got, want = generate_both(compiled, model, **arguments)
+    assert ran_token_loop(compiled)
+    assert 9 + 4 < got.sequences.shape[1] < 9 + 60
+    compiled.generate(**arguments | prompts(device, 9, 4, 7))  # Must not touch the first result.
+    assert (type(got), got.keys()) == (type(want), want.keys())
+    assert type(got.past_key_values) is type(want.past_key_values)
+    for mine, theirs in zip(got.scores + got.logits, want.scores + want.logits, strict=True):
+        torch.testing.assert_close(mine, theirs, rtol=1e-3, atol=1e-3)
+    for mine, theirs in zip(got.past_key_values.layers, want.past_key_values.layers, strict=True):
+        torch.testing.assert_close((mine.keys, mine.values), (theirs.keys, theirs.values), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_other_options_use_transformers_loop_with_few_compilations(device, family):
+    model = tiny(device, family)
+    compiled = strict(model)
+    generate_both(compiled, model, **prompts(device, 9, 7), max_new_tokens=8, num_beams=2)
+    custom = {"logits_processor": [AvoidsLastToken()], "stopping_criteria": [StopsAtSum()], "max_new_tokens": 30}
+    got, _ = generate_both(compiled, model, **prompts(device, 11, 8, 9, 10), **custom)
+    assert got.shape[1] < 11 + 30
+    assert not ran_token_loop(compiled)
+    assert 0 < fulmen.cache_misses(compiled) <= 4 < fulmen.cache_hits(compiled)
+
+
+def test_transformers_loop_with_a_static_cache_never_calls_torch_compile(device, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda *args, **kwargs: pytest.fail("torch.compile was called"))
+    model = tiny(device)
+    model.generation_config.compile_config = transformers.CompileConfig()
+    model.generation_config.compile_config._compile_all_devices = True
+    compiled = strict(model)
+    arguments = {"max_new_tokens": 8, "cache_implementation": "static", "logits_processor": [AvoidsLastToken()]}
+    generate_both(compiled, model, **prompts(device, 6), **arguments)
+    assert 0 < fulmen.cache_misses(compiled) <= 2
+
+
+@pytest.mark.parametrize("cache", [None, "static"])
+def test_a_returned_cache_continues_a_conversation(device, cache):
+    model = tiny(device)
+    compiled = strict(model)
+    arguments = {"max_new_tokens": 40, "cache_implementation": cache, "return_dict_in_generate": True}
+    opening = prompts(device, 8)
+    end = model.generate(**opening, max_new_tokens=6)[0, -1].item()
+    got, want = generate_both(compiled, model, **opening, **arguments, eos_token_id=end)
+    assert_same(*([(layer.keys, layer.values) for layer in out.past_key_values.layers] for out in (got, want)), False)
+    tokens = torch.cat([got.sequences, opening["input_ids"][:, :3]], 1)
+    reply = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "max_new_tokens": 5}
+    expected = model.generate(**reply, past_key_values=want.past_key_values, disable_compile=True)
+    assert torch.equal(compiled.generate(**reply, past_key_values=got.past_key_values), expected)
+    assert got.past_key_values.get_seq_length() == expected.shape[1] - 1
+
+
+def test_a_streamer_gets_each_token_once(device, runs_ahead):
+    model = tiny(device)
+    compiled = strict(model)
+    inputs = prompts(device, 8)
+    tokens = model.generate(**inputs, max_new_tokens=9)[0, 8:].tolist()
+    for end in (tokens[0], tokens[4], tokens[7], tokens[8], None):
+        mine, theirs = Collector(), Collector()
+        got = compiled.generate(**inputs, max_new_tokens=9, eos_token_id=end, streamer=mine)
+        assert torch.equal(got, model.generate(**inputs, max_new_tokens=9, eos_token_id=end, streamer=theirs))
+        assert_same(mine.events, theirs.events)
+    assert ran_token_loop(compiled)
+    assert fulmen.cache_misses(compiled) == 2
+
+
+def test_a_step_after_the_end_stays_within_the_embeddings(device, runs_ahead):
+    model = tiny(device, "gpt2", n_positions=9)
+    inputs = prompts(device, 8)
+    end = model.generate(**inputs, max_new_tokens=2)[0, -1].item()
+    generate_both(strict(model), model, **inputs, max_new_tokens=5, eos_token_id=end, pad_token_id=VOCABULARY + 5)
+
+
+def test_buffers_grow_with_the_sequences(device, monkeypatch):
+    monkeypatch.setattr(token_loop, "_FIRST_ROOM", 2)
+    monkeypatch.setattr(workspace, "_LEAST_CAPACITY", 8)
+    model = tiny(device)
+    compiled = strict(model)
+    arguments = {"max_new_tokens": 40, "min_new_tokens": 30, "eos_token_id": list(range(2, 8))}
+    generate_both(compiled, model, **prompts(device, 5, 3), **arguments, repetition_penalty=1.5)
+    assert fulmen.cache_misses(compiled) == 2
+    assert len(compiled._generation.workspaces._idle) == workspace._MOST_IDLE_WORKSPACES
+
+
+def test_buffers_are_reused_and_freed_with_the_compiled_module(device):
+    model = tiny(device)
+    compiled = strict(model)
+    compiled.generate(**prompts(device, 8), max_new_tokens=4)
+    (kept,) = compiled._generation.workspaces._idle
+    for state in kept.states:
+        state.fill_(torch.nan)
+    generate_both(compiled, model, **prompts(device, 5), max_new_tokens=9)
+    assert list(compiled._generation.workspaces._idle) == [kept]
+    with torch.inference_mode():
+        generate_both(compiled, model, **prompts(device, 5), max_new_tokens=9)
+    generate_both(compiled, model, **prompts(device, 5), max_new_tokens=9)
+    reference = weakref.ref(kept.states[0])
+    del compiled, kept, state
+    gc.collect()
+    assert reference() is None
+
+
+def test_large_batches_share_a_compilation(device):
+    model = tiny(device, num_hidden_layers=1)
+    compiled = strict(model)
+    for batch in (17, 20):
+        generate_both(compiled, model, **prompts(device, *[5] * batch), max_new_tokens=4)
+    assert fulmen.cache_misses(compiled) == 2
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_the_model_is_never_changed(device, error):
+    model = tiny(device)
+    compiled = strict(model)
+    before = state_of(model)
+    inputs = prompts(device, 8) | {"max_new_tokens": 9, "cache_implementation": "static"}
+
+    class Fails(Collector):
+        def put(self, value):
+            assert state_of(model) == before
+            super().put(value)
+            if len(self.events) == 4:
+                raise error
+
+    with pytest.raises(error):
+        compiled.generate(**inputs, streamer=Fails())
+    got = compiled.generate(**inputs)
+    assert state_of(model) == before
+    assert not vars(inputs["input_ids"])
+    calls = fulmen.cache_hits(compiled) + fulmen.cache_misses(compiled)
+    assert torch.equal(got, model.generate(**inputs, disable_compile=True))
+    assert fulmen.cache_hits(compiled) + fulmen.cache_misses(compiled) == calls
+
+
+def test_two_threads_generate_at_once(device):
+    model = tiny(device)
+    compiled = strict(model)
+    barrier = threading.Barrier(2, timeout=120)
+
+    class InStep(Collector):
+        def put(self, value):
+            barrier.wait()
+
+    inputs = [prompts(device, length) | {"max_new_tokens": 9} for length in (5, 8)]
+    with ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(lambda arguments: compiled.generate(**arguments, streamer=InStep()), inputs))
+    assert_same(results, [model.generate(**arguments) for arguments in inputs])
+
+
+def test_changed_weights_are_used(device):
+    model = tiny(device)
+    compiled = strict(model)
+    inputs = prompts(device, 8) | {"max_new_tokens": 9}
+    first, _ = generate_both(compiled, model, **inputs)
+    model.load_state_dict(tiny(device).state_dict())
+    second, _ = generate_both(compiled, model, **inputs)
+    assert not torch.equal(first, second)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}], ids=["greedy", "beams"])
+def test_encoder_and_decoder_are_both_compiled(device, options):
+    shape = {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 1, "num_heads": 4, "initializer_factor": 3.0}
+    config = transformers.T5Config(**TOKENS, **shape, decoder_start_token_id=0)
+    model = transformers.T5ForConditionalGeneration(config).to(device).eval()
+    compiled = strict(model)
+    generate_both(compiled, model, **prompts(device, 9, 5), max_new_tokens=8, **options)
+    misses = fulmen.cache_misses(compiled)
+    generate_both(compiled, model, **prompts(device, 12, 5), max_new_tokens=10, **options)
+    assert fulmen.cache_misses(compiled) == misses <= 4
+    assert {function.__name__ for function in compiled._generation.compiled_functions()} == {"encode", "forward"}
+
+
+@pytest.mark.parametrize("method", ["lora", "prompt tuning"])
+def test_peft_models(device, method):
+    peft = pytest.importorskip("peft", exc_type=ImportError)
+    config = {
+        "lora": peft.LoraConfig(task_type="CAUSAL_LM", r=2, init_lora_weights=False, lora_alpha=32),
+        "prompt tuning": peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+    }[method]
+    model = peft.get_peft_model(tiny(device), config).eval()
+    compiled = strict(model)
+    inputs = prompts(device, 8) | {"max_new_tokens": 6}
+    want = model.generate(**inputs)  # peft itself leaves attributes behind on the first call.
+    before = state_of(model)
+    got = compiled.generate(**inputs)
+    assert state_of(model) == before
+    assert torch.equal(got, want)
+    assert ran_token_loop(compiled) == (method == "lora")
+    if method == "lora":
+        with model.disable_adapter():
+            assert not torch.equal(got, generate_both(compiled, model, **inputs)[0])
+
+
+def test_an_unknown_version_keeps_transformers_loop(device, monkeypatch):
+    monkeypatch.setattr(stand_in, "KNOWN_VERSIONS", ())
+    model = tiny(device)
+    compiled = strict(model)
+    generate_both(compiled, model, **prompts(device, 8), max_new_tokens=6)
+    assert not ran_token_loop(compiled)
+    assert 0 < fulmen.cache_misses(compiled) <= 3 <= fulmen.cache_hits(compiled)
+
+
+def test_last_traces_follow_the_last_call():
+    model = tiny("cpu")
+    compiled = strict(model)
+    inputs = prompts("cpu", 8)
+    for _ in range(2):
+        compiled.generate(**inputs, max_new_tokens=3)
+        assert ran_token_loop(compiled)
+        with torch.no_grad():
+            compiled(**inputs)
+        assert not ran_token_loop(compiled)
+
+
+def test_fullgraph_applies_to_generation(tmp_path):
+    model = tiny("cpu")
+    model.lm_head.register_forward_hook(lambda *_: (tmp_path / "log").write_text("called") and None)
+    inputs = prompts("cpu", 8) | {"max_new_tokens": 4}
+    with pytest.raises(fulmen.CaptureError):
+        strict(model).generate(**inputs)
+    compiled = fulmen.compile(model)
+    with pytest.warns(fulmen.FallbackWarning):
+        generate_both(compiled, model, **inputs)
+    assert fulmen.explain(compiled).fallbacks
+
+
+def test_a_replaced_generate_is_not_silently_eager():
+    model = tiny("cpu")
+    model.generate = lambda: "replaced"
+    with pytest.raises(fulmen.CaptureError, match="replaced"):
+        strict(model).generate()
+    with pytest.warns(fulmen.FallbackWarning):
+        assert fulmen.compile(model).generate() == "replaced"
+
+
+def test_which_recipes_compile_generate():
+    model = tiny("cpu")
+    assert fulmen.compile(model, "default").generate == fulmen.jit(model).generate == model.generate
+    chosen = fulmen.compile(model, "hf-transformers")
+    for compiled in (chosen, copy.deepcopy(chosen), pickle.loads(pickle.dumps(chosen))):
+        compiled.generate(**prompts("cpu", 4), max_new_tokens=1)
+        assert fulmen.cache_misses(compiled) == 1
+    assert not hasattr(fulmen.compile(model.model), "generate")
+    with pytest.raises(TypeError, match="Linear"):
+        fulmen.compile(torch.nn.Linear(2, 2), "hf-transformers")
+
+
+def test_other_models_do_not_import_transformers():
+    code = "import sys, torch, fulmen; fulmen.compile(torch.nn.ReLU()); assert 'transformers' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_pretrained_models_give_eagers_tokens(name):
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+        model = transformers.AutoModelForCausalLM.from_pretrained(name).float()
+    except OSError as error:
+        pytest.skip(f"{name} cannot be had: {error}")
+    tokenizer.pad_token = tokenizer.eos_token
+    inputs = tokenizer(["The capital of France is", "A compiler"], return_tensors="pt", padding=True)
+    compiled = strict(model)
+    generate_both(compiled, model, **inputs, max_new_tokens=16, pad_token_id=tokenizer.pad_token_id)
+    assert ran_token_loop(compiled)
