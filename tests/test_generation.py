@@ -314,6 +314,14 @@ def test_peft_models(device, method):
             assert not torch.equal(got, generate_both(compiled, model, **inputs)[0])
 
 
+def test_a_model_that_skips_a_layer_of_its_cache_keeps_transformers_loop(device):
+    model = tiny(device, num_hidden_layers=3)
+    del model.model.layers[1]
+    compiled = strict(model)
+    generate_both(compiled, model, **prompts(device, 8), max_new_tokens=4)
+    assert not ran_token_loop(compiled)
+
+
 def test_an_unknown_version_keeps_transformers_loop(device, monkeypatch):
     monkeypatch.setattr(stand_in, "KNOWN_VERSIONS", ())
     model = tiny(device)

@@ -22,10 +22,12 @@ class PromptCache(Cache):
     def __init__(self, length: int) -> None:
         self.layers: list[_Layer] = []
         self.length = length
+        self.updated: list[int] = []
 
     def update(self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         self.layers += [_Layer() for _ in range(len(self.layers), layer_idx + 1)]
         self.layers[layer_idx] = _Layer(key_states, value_states)
+        self.updated.append(layer_idx)
         return key_states, value_states
 
     def get_seq_length(self, layer_idx: int = 0, *args: Any, **kwargs: Any) -> int:
@@ -35,7 +37,10 @@ class PromptCache(Cache):
         return self.length, 0
 
     def states(self) -> list[torch.Tensor]:
-        return [state for layer in self.layers for state in (layer.keys, layer.values)]
+        """Empty unless each layer was written once, with an entry for each token."""
+        states = [state for layer in self.layers for state in (layer.keys, layer.values)]
+        is_regular = self.updated == list(range(len(self.layers)))
+        return states if is_regular and all(s.ndim == 4 and s.shape[2] == self.length for s in states) else []
 
 
 class StepCache(Cache):

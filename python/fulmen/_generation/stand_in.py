@@ -52,9 +52,8 @@ class _TokenLoopMethods:
         from fulmen._generation import request, token_loop
 
         wanted = request.understand(self, *args, **kwargs) if self._fulmen_makes_cache else None
-        if wanted is None:
-            return type(self._fulmen_model)._sample(self, *args, **kwargs)
-        return token_loop.generate(self._fulmen_generation, self._fulmen_model, wanted)
+        result = wanted and token_loop.generate(self._fulmen_generation, self._fulmen_model, wanted)
+        return type(self._fulmen_model)._sample(self, *args, **kwargs) if result is None else result
 
 
 @functools.lru_cache(maxsize=64)

@@ -92,9 +92,12 @@ def _result(workspace: Workspace, request: Request, choice: Choice, extras: list
 
 
 def generate(generation: Generation, model: Any, request: Request) -> Any:
+    """Returns None, having changed nothing, if the prompt shows that the model uses its cache in some other way."""
     prompt_length, max_length = request.tokens.shape[1], request.length_criterion.max_length
     max_length = max(max_length, prompt_length + 1)
     logits, states = generation.compiled(read_prompt)(model, _prompt_inputs(request))
+    if len(states) < 2 * max(len(request.cache.layers), 1):
+        return None
     workspace = generation.workspaces.take(_layout(logits, states, min(max_length, prompt_length + _FIRST_ROOM)))
     try:
         _start(workspace, request, states)
