@@ -23,21 +23,23 @@ class LlamaShape(NamedTuple):
 
     def shrunk(self) -> "LlamaShape":
         """A tiny model that keeps the grouping of heads and the tying of weights."""
-        return LlamaShape(64, 176, 2, 4, 4 * self.kv_heads // self.heads, 256, self.tied)
+        return LlamaShape(64, 176, 2, 4, max(4 * self.kv_heads // self.heads, 1), 256, self.tied)
 
 
 LLAMA_1B = LlamaShape(2048, 8192, 16, 32, 8, 128256, tied=True)
 LLAMA_7B = LlamaShape(4096, 11008, 32, 32, 32, 32000)
 LLAMA_8B = LlamaShape(4096, 14336, 32, 32, 8, 128256)
+QWEN_1_5B = LlamaShape(1536, 8960, 28, 12, 2, 151936, tied=True)
 LLAMA_NARROW = LlamaShape(64, 176, 8, 4, 4, 1024)
 LLAMA_SHALLOW = LlamaShape(256, 688, 4, 4, 4, 1024)
 
 
-def llama(shape: LlamaShape, dtype: torch.dtype, small: bool) -> nn.Module:
-    from transformers import AutoModelForCausalLM, LlamaConfig
+def llama(shape: LlamaShape, dtype: torch.dtype, small: bool, family: str = "llama") -> nn.Module:
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     shape = shape.shrunk() if small else shape
-    config = LlamaConfig(
+    config = AutoConfig.for_model(
+        family,
         hidden_size=shape.hidden,
         intermediate_size=shape.intermediate,
         num_hidden_layers=shape.layers,
@@ -45,15 +47,14 @@ def llama(shape: LlamaShape, dtype: torch.dtype, small: bool) -> nn.Module:
         num_key_value_heads=shape.kv_heads,
         vocab_size=shape.vocabulary,
         tie_word_embeddings=shape.tied,
-        max_position_embeddings=4096,
+        max_position_embeddings=8192,
         eos_token_id=None,  # Generation never stops early.
     )
     return AutoModelForCausalLM.from_config(config, dtype=dtype)
 
 
-def llama_generation(shape: LlamaShape, dtype: torch.dtype, small: bool) -> Case:
-    model = llama(shape, dtype, small).eval()
-    prompt = torch.randint(model.config.vocab_size, (1, 8))
+def generation(model: nn.Module, batch: int, length: int, small: bool) -> Case:
+    prompt = torch.randint(model.config.vocab_size, (batch, min(length, 32) if small else length))
     inputs = {
         "input_ids": prompt,
         "attention_mask": torch.ones_like(prompt),
@@ -62,7 +63,21 @@ def llama_generation(shape: LlamaShape, dtype: torch.dtype, small: bool) -> Case
         "cache_implementation": "static",
         "disable_compile": True,  # Or transformers calls torch.compile by itself.
     }
-    return Generation(model, inputs)
+    return Generation(model.eval(), inputs)
+
+
+def llama_generation(
+    shape: LlamaShape, dtype: torch.dtype, small: bool, family: str = "llama", batch: int = 1, length: int = 8
+) -> Case:
+    return generation(llama(shape, dtype, small, family), batch, length, small)
+
+
+def gpt2_generation(dtype: torch.dtype, small: bool) -> Case:
+    from transformers import AutoModelForCausalLM, GPT2Config
+
+    sizes = {"n_embd": 64, "n_layer": 2, "n_head": 4, "vocab_size": 256} if small else {}
+    config = GPT2Config(**sizes, bos_token_id=None, eos_token_id=None)
+    return generation(AutoModelForCausalLM.from_config(config, dtype=dtype), 1, 8, small)
 
 
 def llama_training(shape: LlamaShape, batch: int, length: int, dtype: torch.dtype, small: bool) -> Case:

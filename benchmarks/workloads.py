@@ -18,7 +18,7 @@ class Workload:
     dtype: torch.dtype
     compiled_peers: tuple[str, ...] = ("default",)
     plugins: tuple[str, ...] = ()
-    deep: bool = False  # 32 layers, over which eager's own rounding error triples.
+    deep: bool = False  # About 32 layers, over which eager's own rounding error triples.
 
     @property
     def backends(self) -> tuple[str, ...]:
@@ -37,6 +37,7 @@ class Workload:
 
 on_gpu = partial(Workload, device="cuda", dtype=torch.bfloat16)
 on_cpu = partial(Workload, device="cpu", dtype=torch.float32)
+generating = partial(on_gpu, compiled_peers=("graphs", "tuned"))
 
 WORKLOADS = {
     "mlp": on_gpu(models.mlp, dtype=torch.float32, compiled_peers=("default", "graphs")),
@@ -51,6 +52,10 @@ WORKLOADS = {
         plugins=("quantize-int4",),
         deep=True,
     ),
+    "generate-1b-batch": generating(partial(models.llama_generation, models.LLAMA_1B, batch=8)),
+    "generate-1b-long": generating(partial(models.llama_generation, models.LLAMA_1B, length=4096)),
+    "generate-qwen": generating(partial(models.llama_generation, models.QWEN_1_5B, family="qwen2"), deep=True),
+    "generate-gpt2": generating(models.gpt2_generation),
     "train-1b": on_gpu(partial(models.llama_training, models.LLAMA_1B, 4, 2048), compiled_peers=("default", "causal")),
     "train-7b": on_gpu(
         partial(models.llama_training, models.LLAMA_7B, 1, 4096),

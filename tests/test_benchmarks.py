@@ -19,9 +19,6 @@ def small_job(workload, backend, **options):
 @pytest.mark.parametrize("workload", WORKLOADS)
 def test_workload_runs(workload, backend):
     result = measure(small_job(workload, backend))
-    if backend == "fulmen" and workload.startswith("generate"):  # A compiled module's `generate` is the original's.
-        assert (result.status, result.median_seconds) == ("unavailable", None)
-        return
     assert result.status == "ok", result.reason
     assert result.median_seconds is not None
     assert (result.error_against_eager is not None) == (backend == "fulmen")
