@@ -1,6 +1,8 @@
 """Runs OpInfo entries with symbolic sizes. One compiled function serves an entry's samples, each at several sizes.
 
-python -m tests.sweeps.symbolic_ops [--device cuda] [--samples N] [--workers N] [NAME ...]
+With --derived, each size is computed from an argument's, so that the same compiled code also meets sizes 0 and 1.
+
+python -m tests.sweeps.symbolic_ops [--derived] [--device cuda] [--samples N] [--workers N] [NAME ...]
 """
 
 import argparse
@@ -9,6 +11,7 @@ import math
 import os
 import random
 import sys
+import types
 import warnings
 
 import torch
@@ -36,6 +39,39 @@ RESIZINGS = (
     lambda size, sizes: size * 4,
 )
 
+DERIVED_RESIZINGS = (
+    None,
+    lambda size, sizes: 0 if size == min(sizes) else size,
+    lambda size, sizes: 1 if size == min(sizes) else size,
+    lambda size, sizes: 0 if size == max(sizes) else size,
+    lambda size, sizes: 1 if size == max(sizes) else size,
+    lambda size, sizes: size + 1,
+)
+MARGIN = 2
+
+
+def with_margins(x):
+    if not ops.is_dense(x):
+        return x
+    padded = x.new_zeros([size + MARGIN for size in x.shape])
+    padded[(slice(MARGIN, None),) * x.ndim] = x.detach()
+    return padded.requires_grad_(x.requires_grad)
+
+
+def without_margins(item):
+    if type(item) in (list, tuple):
+        return type(item)([without_margins(part) for part in item])
+    return item[(slice(MARGIN, None),) * item.ndim].clone() if ops.is_dense(item) else item
+
+
+def on_derived_sizes(op):
+    function = ops.call_of(op)
+
+    def call(*args, **kwargs):
+        return function(*without_margins(args), **{name: without_margins(item) for name, item in kwargs.items()})
+
+    return types.SimpleNamespace(op=call, name=op.name)
+
 
 def resized(sample, resize):
     """Tensors repeat or drop elements, and shapes follow them. Sizes 0 and 1 stay. None if that is not safe."""
@@ -44,7 +80,8 @@ def resized(sample, resize):
     sizes = {size for x in tensors for size in x.shape if size > 1}
     new_sizes = {size: resize(size, sizes) for size in sizes}
     has_indices = any(not x.is_floating_point() and x.dtype != torch.bool for x in tensors)
-    if has_indices and any(new < old for old, new in new_sizes.items()):
+    shrinks = any(new < old for old, new in new_sizes.items())
+    if has_indices and shrinks and any(x.is_cuda for x in tensors):  # A bad index would break the process.
         return None
     if any(math.prod(new_sizes.get(size, size) for size in x.shape) > MOST_ELEMENTS for x in tensors):
         return None
@@ -59,6 +96,8 @@ def resized(sample, resize):
         if not ops.is_dense(item):
             return item
         x = item.detach()
+        if shrinks and x.dtype in (torch.int32, torch.int64):
+            x = torch.zeros_like(x)
         for dim, size in enumerate(item.shape):
             if size > 1:
                 x = x.index_select(dim, torch.arange(new_sizes[size], device=x.device) % size)
@@ -79,7 +118,19 @@ def raises(fn, sample):
     return False
 
 
-def check_entry(name, dtype, device, most_samples):
+def variations(sample, name, is_derived, rng):
+    """Yields samples, and whether each should need no compilation of its own."""
+    resizings = rng.sample(DERIVED_RESIZINGS, len(DERIVED_RESIZINGS)) if is_derived else (None, *RESIZINGS)
+    for resize in (None,) if name in TRUSTS_ITS_SIZES else resizings:
+        changed = resized(sample, resize) if resize else sample
+        if changed is not None and is_derived:
+            first, args, kwargs = tree_map(with_margins, (changed.input, changed.args, changed.kwargs))
+            changed = SampleInput(first, args=args, kwargs=kwargs)
+        if changed is not None:
+            yield changed, resize is RESIZINGS[-1]
+
+
+def check_entry(name, dtype, device, most_samples, is_derived):
     """Gives the number of calls checked, and (verdict, reason) for the samples that are not simply right."""
     warnings.simplefilter("ignore")
     torch._C._set_cudnn_allow_tf32(False)
@@ -87,14 +138,13 @@ def check_entry(name, dtype, device, most_samples):
     with_backward = op.supports_autograd and dtype.is_floating_point and dtype in op.supported_backward_dtypes(device)
     ops.seed_generators()
     samples = list(op.sample_inputs_func(op, device, dtype, with_backward))
-    samples = random.Random(f"{name}{dtype}").sample(samples, min(most_samples, len(samples)))
+    rng = random.Random(f"{name}{dtype}")
+    samples = rng.sample(samples, min(most_samples, len(samples)))
+    op = on_derived_sizes(op) if is_derived else op
     compiled = fulmen.jit(ops.call_of(op), fullgraph=True, cache="symbolic values", recompile_limit=10_000)
     problems, count = [], 0
     for original in samples:
-        for resize in (None, *(() if name in TRUSTS_ITS_SIZES else RESIZINGS)):
-            sample = resized(original, resize) if resize else original
-            if sample is None:
-                continue
+        for sample, is_familiar in variations(original, name, is_derived, rng):
             before = len(fulmen.explain(compiled).recompilations)
             if raises(ops.call_of(op), sample):
                 problem = None if raises(compiled, sample) else ("wrong", "only eager raised")
@@ -102,7 +152,7 @@ def check_entry(name, dtype, device, most_samples):
                 count += 1
                 problem = ops.check_sample(op, sample, dtype, with_backward, compiled)
                 recompilations = fulmen.explain(compiled).recompilations[before:]
-                if not problem and resize is RESIZINGS[-1] and recompilations:
+                if not problem and is_familiar and recompilations:
                     problem = ("pins", recompilations[0].reason)
             if problem:
                 problems.append((problem[0], f"{' '.join(problem[1].split())[:200]} | {sample.summary()[:300]}"))
@@ -112,22 +162,23 @@ def check_entry(name, dtype, device, most_samples):
     return count, problems
 
 
-def jobs_for(names, device, most_samples):
+def jobs_for(names, device, most_samples, is_derived):
     """One job for each entry, in the first dtype that it takes."""
     firsts = {
         name: next((t for t in ops.DTYPES if ops.ENTRIES[name].supports_dtype(t, device)), None) for name in names
     }
-    return [(name, dtype, device, most_samples) for name, dtype in firsts.items() if dtype]
+    return [(name, dtype, device, most_samples, is_derived) for name, dtype in firsts.items() if dtype]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="entries to check (default: all)")
+    parser.add_argument("--derived", action="store_true")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--samples", type=int, default=8, help="at most this many for each entry")
     parser.add_argument("--workers", type=int, default=os.cpu_count())
     options = parser.parse_args()
-    jobs = jobs_for(options.names or ops.ENTRIES, options.device, options.samples)
+    jobs = jobs_for(options.names or ops.ENTRIES, options.device, options.samples, options.derived)
     entries, total = collections.Counter(), 0
     for (name, *_), result in run_jobs(check_entry, jobs, options.workers):
         count, problems = result or (0, [("wrong", "the process died")])

@@ -35,9 +35,10 @@ def test_random_program(seed, device):
 SYMBOLIC = ["narrow_copy", "linalg.norm.subgradients_at_zero", *random.Random(1).sample(CANDIDATES, 20)]
 
 
+@pytest.mark.parametrize("is_derived", [False, True])
 @pytest.mark.parametrize("name", SYMBOLIC)
-def test_opinfo_entry_with_symbolic_sizes(name, device):
-    for job in symbolic_ops.jobs_for([name], device, most_samples=2):
+def test_opinfo_entry_with_symbolic_sizes(name, is_derived, device):
+    for job in symbolic_ops.jobs_for([name], device, most_samples=2, is_derived=is_derived):
         assert [problem for problem in symbolic_ops.check_entry(*job)[1] if problem[0] != "pins"] == []
 
 
