@@ -25,8 +25,16 @@ from tests.sweeps.parallel import run_jobs
 
 MOST_ELEMENTS = 200_000
 
-# Given sizes that do not fit together, eager writes out of bounds.
-TRUSTS_ITS_SIZES = ("_segment_reduce.lengths", "_segment_reduce.offsets")
+# Eager crashes on some sizes that these are not meant for. On CUDA a bad index does so too.
+TRUSTS_ITS_SIZES = (
+    "_native_batch_norm_legit",
+    "_segment_reduce.lengths",
+    "_segment_reduce.offsets",
+    "linalg.ldl_solve",
+    "nn.functional.embedding_bag",
+    "nn.functional.pdist",
+)
+TRUSTS_ITS_SIZES_ON_CUDA = ("__getitem__", "repeat_interleave")
 
 # Each gives the new size for one of a sample's sizes. The first three come after the sample itself, to catch a
 # compilation that holds for fewer calls than it claims. If the last needs one of its own, the entry pins something.
@@ -118,10 +126,10 @@ def raises(fn, sample):
     return False
 
 
-def variations(sample, name, is_derived, rng):
+def variations(sample, may_resize, is_derived, rng):
     """Yields samples, and whether each should need no compilation of its own."""
     resizings = rng.sample(DERIVED_RESIZINGS, len(DERIVED_RESIZINGS)) if is_derived else (None, *RESIZINGS)
-    for resize in (None,) if name in TRUSTS_ITS_SIZES else resizings:
+    for resize in resizings if may_resize else (None,):
         changed = resized(sample, resize) if resize else sample
         if changed is not None and is_derived:
             first, args, kwargs = tree_map(with_margins, (changed.input, changed.args, changed.kwargs))
@@ -142,9 +150,10 @@ def check_entry(name, dtype, device, most_samples, is_derived):
     samples = rng.sample(samples, min(most_samples, len(samples)))
     op = on_derived_sizes(op) if is_derived else op
     compiled = fulmen.jit(ops.call_of(op), fullgraph=True, cache="symbolic values", recompile_limit=10_000)
+    may_resize = name not in TRUSTS_ITS_SIZES + (TRUSTS_ITS_SIZES_ON_CUDA if device == "cuda" else ())
     problems, count = [], 0
     for original in samples:
-        for sample, is_familiar in variations(original, name, is_derived, rng):
+        for sample, is_familiar in variations(original, may_resize, is_derived, rng):
             before = len(fulmen.explain(compiled).recompilations)
             if raises(ops.call_of(op), sample):
                 problem = None if raises(compiled, sample) else ("wrong", "only eager raised")

@@ -45,8 +45,8 @@ SMALL_CALLS = 5
 ROOMY_SHAPES = ((12, 16, 20), (16, 24, 28), (20, 28, 36), (24, 32, 44))
 MOST_ROOMY_COMPILATIONS = 2
 
-# Lines that decide on a value or on a size that comes from one, and those that may pin a step or a diagonal's length.
-DECIDING = (" if ", "nonzero", "masked_select", "> 1]", "> 2]", "int(", "::n", "diagonal")
+# Lines that decide on a value or on a size that comes from one, and those that may pin a step or a length.
+DECIDING = (" if ", "nonzero", "masked_select", "> 1]", "> 2]", "int(", "::n", "split(n", "diagonal")
 
 
 def make_calls(rng, device):
@@ -71,6 +71,8 @@ def reaches_results(source, error):
     frame = error.__traceback__.tb_next
     if frame.tb_frame.f_code.co_name != "program":
         return True
+    if re.search(r"(zero|fill|copy)_\(", source):  # What the line gave may have been overwritten.
+        return False
     needed = set(re.findall(r"v\d+", lines[-1]))
     for line in reversed(lines[1:-1]):
         if line.split()[0] in needed and not re.search(r"_like|new_ones|size\(|shape| if ", line):

@@ -32,7 +32,13 @@ def test_random_program(seed, device):
 
 
 # Again those that were once wrong, and a sample.
-SYMBOLIC = ["narrow_copy", "linalg.norm.subgradients_at_zero", *random.Random(1).sample(CANDIDATES, 20)]
+SYMBOLIC = [
+    "narrow_copy",
+    "norm",
+    "linalg.norm.subgradients_at_zero",
+    "nn.functional.pixel_unshuffle",
+    *random.Random(1).sample(CANDIDATES, 20),
+]
 
 
 @pytest.mark.parametrize("is_derived", [False, True])

@@ -178,7 +178,8 @@ void logsumexp_derivative(Backward& d) {
 Value euclidean_norm(Builder& b, const Args& args) {
   Reduction r(b, args[0], args[2], args[3]);
   require(is_floating(r.x.value.dtype()) && args.get(1, 2).number() == 2 && args.keyword("dtype").is_none());
-  require(r.count() != 0 && !decide_equal(r.count(), 1));  // For one element eager takes `abs`, which cannot overflow.
+  require(r.count() != 0);
+  if (decide_equal(r.count(), 1)) return r.finish(r.x(kAbs));  // As in eager, so that it cannot overflow.
   return r.finish((r.x.wide() * r.x.wide()).sum(r.dims)(kSqrt));
 }
 
