@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from examples.agreement import check_agreement, take_gradients
+from examples.agreement import check_agreement, check_tokens, take_gradients
 
 
 @dataclass
@@ -48,19 +48,8 @@ class Generation(Case):
         return model.generate(**self.inputs)
 
     def check(self, results: Mapping[str, torch.Tensor], tolerance: float) -> float:
-        """Scores each generated token with eager, given the tokens before it.
-
-        Comparing sequences would not work: rounding decides a near tie, and everything after it differs. A token's
-        error is 0 if it is eager's best and 1 if it is only as good as the average token.
-        """
         tokens, prompt = results["output"], self.inputs["input_ids"]
         start = prompt.shape[1]
         if tokens.shape[1] != start + self.inputs["max_new_tokens"] or not torch.equal(tokens[:, :start], prompt):
             raise AssertionError(f"expected the prompt and {self.inputs['max_new_tokens']} tokens: {tokens.tolist()}")
-        logits = self.model(input_ids=tokens, use_cache=False).logits[:, start - 1 : -1].float()
-        chosen = logits.gather(-1, tokens[:, start:, None]).squeeze(-1)
-        best = logits.amax(-1)
-        error = ((best - chosen) / (best - logits.mean(-1))).max().item()
-        if not error <= tolerance:
-            raise AssertionError(f"a generated token falls {error:.3g} short of eager's best; the limit is {tolerance}")
-        return error
+        return check_tokens(self.model(input_ids=tokens, use_cache=False).logits, tokens, start, tolerance)

@@ -35,6 +35,21 @@ def check_agreement(
     return max(errors.values())
 
 
+def check_tokens(logits: torch.Tensor, tokens: torch.Tensor, start: int, tolerance: float) -> float:
+    """Scores each of the tokens from `start` on with eager's `logits` for the same sequences.
+
+    Comparing sequences would not work: rounding decides a near tie, and everything after it differs. A token's error
+    is 0 if it is eager's best and 1 if it is only as good as the average token. Returns the largest.
+    """
+    logits = logits[:, start - 1 : -1].float()
+    chosen = logits.gather(-1, tokens[:, start:, None]).squeeze(-1)
+    best = logits.amax(-1)
+    error = ((best - chosen) / (best - logits.mean(-1))).max().item()
+    if not error <= tolerance:
+        raise AssertionError(f"a generated token falls {error:.3g} short of eager's best; the limit is {tolerance}")
+    return error
+
+
 def take_gradients(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     """Removes the gradients from the model, so that the next backward pass starts from none."""
     gradients = {f"{name}.grad": p.grad for name, p in model.named_parameters() if p.grad is not None}

@@ -13,6 +13,7 @@ EXAMPLES = sorted({path.stem for path in FOLDER.glob("*.py")} - {"agreement", "c
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_example_matches_eager_with_fused_kernels(name, monkeypatch, capsys):
     monkeypatch.syspath_prepend(FOLDER)
+    monkeypatch.setattr("sys.argv", [name])
     runpy.run_path(str(FOLDER / f"{name}.py"), run_name="__main__")
     assert "matches eager" in capsys.readouterr().out
 
