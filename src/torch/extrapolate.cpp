@@ -92,8 +92,9 @@ class Prober {
     Numbers numbers = base_;
     for (const Expr& symbol : symbols) numbers[symbol_index(symbol)] = value;
     std::optional<Sample> sample = probe(numbers);
-    if (sample) samples_.push_back(*std::move(sample));
-    return sample.has_value();
+    if (!sample) return false;
+    samples_.push_back(*std::move(sample));
+    return true;
   }
 
   // Doubling keeps what must divide it.
