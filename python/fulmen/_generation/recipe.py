@@ -8,6 +8,7 @@ import torch
 
 from fulmen._errors import raise_capture_error, warn_of_fallback
 from fulmen._function import CompiledFunction, Options
+from fulmen._generation.stand_in import forward, stand_in_for
 from fulmen._generation.workspace import WorkspacePool
 
 
@@ -39,22 +40,20 @@ class Generation:
     def bind(self, model: Any, method: Any) -> Any:
         """`method`, which is the model's `generate`, made to run compiled for one call."""
         if getattr(method, "__self__", None) is model:
-            return types.MethodType(method.__func__, self._stand_in(model))
+            return types.MethodType(method.__func__, self.stand_in(model))
         if "generate" not in vars(model):
-            return self._stand_in(model).generate
+            return self.stand_in(model).generate
         report = raise_capture_error if self.options.fullgraph else warn_of_fallback
         report("the model's `generate` has been replaced by something that is not one of its methods", "", 0)
         return method
 
-    def _stand_in(self, module: Any) -> Any:
+    def stand_in(self, module: Any, entry: Callable[..., Any] = forward) -> Any:
         """peft's wrappers are copied, so that the copies lead to the stand-in for the model inside them."""
-        from fulmen._generation.stand_in import stand_in_for
-
         if not _comes_from("peft", module):
-            return stand_in_for(module, self) if _comes_from("transformers", module) else module
+            return stand_in_for(module, self, entry) if _comes_from("transformers", module) else module
         wrapper = object.__new__(type(module))
         children = {
-            name: self._stand_in(child) if name in ("base_model", "model") else child
+            name: self.stand_in(child) if name in ("base_model", "model") else child
             for name, child in module._modules.items()
         }
         vars(wrapper).update(vars(module), _modules=children)

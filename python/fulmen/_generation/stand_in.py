@@ -33,7 +33,7 @@ class _Methods:
 
     def get_encoder(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         encoder = self._fulmen_model.get_encoder(*args, **kwargs)
-        return encoder if encoder is None else stand_in_for(encoder, self._fulmen_generation, encode)
+        return self._fulmen_generation.stand_in(encoder, encode)
 
     # Either of these two keeps transformers from calling torch.compile.
     def _valid_auto_compile_criteria(self: Any, /, *args: Any, **kwargs: Any) -> bool:
@@ -69,7 +69,8 @@ def _subclass(base: type, has_token_loop: bool) -> type:
     return type(base.__name__, (base,), {**namespace, "__slots__": slots, "__module__": base.__module__})
 
 
-def stand_in_for(model: Any, generation: "Generation", entry: Any = forward) -> Any:
+def stand_in_for(model: Any, generation: "Generation", entry: Any) -> Any:
+    """Calling it calls `entry`, compiled, on `model`."""
     transformers = sys.modules["transformers"]
     is_known = transformers.__version__.split(".")[:2] in KNOWN_VERSIONS
     has_token_loop = is_known and getattr(type(model), "_sample", None) is transformers.GenerationMixin._sample
