@@ -37,7 +37,8 @@ SAMPLING = {"do_sample": True, "temperature": 1.3, "top_k": 20, "top_p": 0.9, "m
 
 def tiny(device, family="llama", **changes):
     # Large weights make the tokens depend on the whole context.
-    config = transformers.AutoConfig.for_model(family, **TOKENS | FAMILIES[family] | changes, initializer_range=0.4)
+    settings = TOKENS | FAMILIES[family] | {"initializer_range": 0.4} | changes
+    config = transformers.AutoConfig.for_model(family, **settings)
     return transformers.AutoModelForCausalLM.from_config(config).to(device).eval()
 
 
@@ -146,6 +147,49 @@ def test_other_options_use_transformers_loop_with_few_compilations(device, famil
     assert 0 < fulmen.cache_misses(compiled) <= 4 < fulmen.cache_hits(compiled)
 
 
+@pytest.mark.parametrize(
+    ("options", "is_token_loop"),
+    [
+        ({"do_sample": True, "num_return_sequences": 3, "typical_p": 0.8, "epsilon_cutoff": 0.01}, True),
+        ({"renormalize_logits": True, "remove_invalid_values": True, "min_length": 12, "eos_token_id": 5}, True),
+        ({"use_cache": False}, False),
+        ({"no_repeat_ngram_size": 1}, False),
+        ({"prompt_lookup_num_tokens": 3}, False),
+        ({"output_hidden_states": True, "return_dict_in_generate": True}, False),
+    ],
+    ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
+)
+def test_which_loop_serves_an_option(device, options, is_token_loop):
+    model = tiny(device, num_hidden_layers=1)
+    inputs = prompts(device, 8)
+    with torch.no_grad():  # transformers takes a lock the first time, which no trace can while other threads run.
+        model(**inputs, output_hidden_states=options.get("output_hidden_states"))
+    compiled = strict(model)
+    generate_both(compiled, model, **inputs, max_new_tokens=8, **options)
+    assert ran_token_loop(compiled) == is_token_loop
+
+
+def test_bfloat16_logits_are_as_close_to_float32_as_eagers(device):
+    model = tiny(device, hidden_size=128, head_dim=32, initializer_range=0.05).bfloat16()
+    inputs = prompts(device, 8) | {"max_new_tokens": 40, "return_dict_in_generate": True, "output_logits": True}
+
+    def error(generator):
+        result = generator.generate(**inputs)
+        with torch.no_grad():
+            exact = copy.deepcopy(model).float()(result.sequences).logits[:, 7:-1]
+        return (torch.stack(result.logits, 1) - exact).norm() / exact.norm()
+
+    assert error(strict(model)) <= 1.5 * error(model)
+
+
+def test_a_growing_cache_does_not_recompile_attention_written_with_baddbmm(device):
+    config = transformers.BloomConfig(**TOKENS, hidden_size=32, n_layer=2, n_head=4, initializer_range=0.4)
+    model = transformers.BloomForCausalLM(config).to(device).eval()
+    compiled = strict(model)
+    generate_both(compiled, model, **prompts(device, 9, 7), max_new_tokens=12)
+    assert 0 < fulmen.cache_misses(compiled) <= 3
+
+
 def test_transformers_loop_with_a_static_cache_never_calls_torch_compile(device, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda *args, **kwargs: pytest.fail("torch.compile was called"))
     model = tiny(device)
@@ -195,7 +239,7 @@ def test_a_step_after_the_end_stays_within_the_embeddings(device, runs_ahead):
 
 
 def test_buffers_grow_with_the_sequences(device, monkeypatch):
-    monkeypatch.setattr(token_loop, "_FIRST_ROOM", 2)
+    monkeypatch.setitem(token_loop._ROOM, device, 2)
     monkeypatch.setattr(workspace, "_LEAST_CAPACITY", 8)
     model = tiny(device)
     compiled = strict(model)

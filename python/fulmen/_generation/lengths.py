@@ -30,6 +30,16 @@ def _lengths(kwargs: Mapping[str, Any]) -> Iterator[tuple[Any, int]]:
     yield from _cached(kwargs.get("past_key_values"))
 
 
+def relate_lengths(kwargs: Mapping[str, Any]) -> bool:
+    """Whether the cache and the new tokens add up to the mask. Asking that in compiled code joins their symbols."""
+    tokens: Any = kwargs.get("input_ids")
+    mask: Any = kwargs.get("attention_mask")
+    if getattr(tokens, "ndim", 0) != 2 or getattr(mask, "ndim", 0) != 2:
+        return False
+    states = (state for state, _ in _cached(kwargs.get("past_key_values")) if getattr(state, "ndim", 0) == 4)
+    return all(state.shape[2] + tokens.shape[1] == mask.shape[1] for state in states)
+
+
 @contextlib.contextmanager
 def lengths_marked(kwargs: Mapping[str, Any]) -> Iterator[None]:
     """The marks come off again, since the tensors may be the user's."""

@@ -4,7 +4,7 @@ import functools
 import sys
 from typing import TYPE_CHECKING, Any
 
-from fulmen._generation.lengths import lengths_marked
+from fulmen._generation.lengths import lengths_marked, relate_lengths
 
 if TYPE_CHECKING:
     from fulmen._generation.recipe import Generation
@@ -17,6 +17,7 @@ _DIVERTED = ("_cache", "_previous_max_cache_length", "prepare_inputs_for_generat
 
 
 def forward(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    relate_lengths(kwargs)
     return model(*args, **kwargs)
 
 

@@ -13,8 +13,9 @@ from fulmen._generation.steps import BannedUntil, Choice, choose_token, read_pro
 from fulmen._generation.workspace import Layout, Workspace, capacity_for
 from fulmen._marks import mark_dynamic
 
-# `max_new_tokens` is often far more than is used, so the buffers start with room for this many, and double.
-_FIRST_ROOM = 1024
+# `max_new_tokens` is often far more than is used, so the buffers grow, by at least this many tokens at a time.
+# On a GPU each size costs a CUDA graph, and on the CPU attention reads the empty part too.
+_ROOM = {"cpu": 32, "cuda": 1024}
 
 
 def _prompt_inputs(request: Request) -> dict[str, Any]:
@@ -98,7 +99,8 @@ def generate(generation: Generation, model: Any, request: Request) -> Any:
     logits, states = generation.compiled(read_prompt)(model, _prompt_inputs(request))
     if len(states) < 2 * max(len(request.cache.layers), 1):
         return None
-    workspace = generation.workspaces.take(_layout(logits, states, min(max_length, prompt_length + _FIRST_ROOM)))
+    room = _ROOM[logits.device.type]
+    workspace = generation.workspaces.take(_layout(logits, states, min(max_length, prompt_length + room)))
     try:
         _start(workspace, request, states)
         del states
@@ -112,7 +114,7 @@ def generate(generation: Generation, model: Any, request: Request) -> Any:
                 if progress.has_ended:
                     break
                 if length == workspace.layout.capacity:
-                    layout = workspace.layout._replace(capacity=capacity_for(min(max_length, 2 * length)))
+                    layout = workspace.layout._replace(capacity=capacity_for(min(max_length, length + room)))
                     smaller, workspace = workspace, generation.workspaces.take(layout)
                     workspace.take_over(smaller)
                     generation.workspaces.give_back(smaller)
