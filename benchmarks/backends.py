@@ -12,6 +12,7 @@ TORCH_COMPILE_MODES = {
     "graphs": "reduce-overhead",
     "tuned": "reduce-overhead",
     "causal": "default",
+    "dynamic": "default",
 }
 
 
@@ -20,7 +21,7 @@ class UnavailableError(Exception):
 
 
 def is_fulmen(backend: str) -> bool:
-    return backend.partition("+")[0] == "fulmen"
+    return backend.startswith("fulmen")
 
 
 def plugin_of(backend: str) -> str | None:
@@ -31,15 +32,17 @@ def prepare(backend: str, case: Case) -> Any:
     if backend == "eager":
         return case.model
     if is_fulmen(backend):
-        return with_fulmen(case, plugin_of(backend))
+        return with_fulmen(case, backend)
     return with_torch_compile(case, backend)
 
 
-def with_fulmen(case: Case, plugin: str | None) -> Any:
+def with_fulmen(case: Case, backend: str) -> Any:
     import fulmen
 
     warnings.simplefilter("error", fulmen.FallbackWarning)
-    if plugin is None:
+    if backend == "fulmen-symbolic":
+        return fulmen.jit(case.model, cache="symbolic values")
+    if (plugin := plugin_of(backend)) is None:
         return fulmen.compile(case.model)
     try:
         return fulmen.compile(case.model, plugins=plugin)
@@ -67,7 +70,7 @@ def with_torch_compile(case: Case, backend: str) -> Any:
         modeling_llama.create_causal_mask = lambda *args, **kwargs: None
     mode = TORCH_COMPILE_MODES[backend]
     if not isinstance(case, Generation):
-        return torch.compile(case.model, mode=mode)
+        return torch.compile(case.model, mode=mode, dynamic=backend == "dynamic" or None)
 
     # transformers' own route: it compiles the decoding step and leaves the prompt to eager.
     from transformers import CompileConfig

@@ -1,4 +1,4 @@
-"""The three ways a model is run (inference, a training step, generation), each with its check against eager."""
+"""The ways a model is run (inference, a stream, a training step, generation), each with its check against eager."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -30,6 +30,15 @@ class Case:
 class Inference(Case):
     def run(self, model: Callable[..., Any]) -> Any:
         return model(**self.inputs)
+
+
+class Stream(Case):
+    """One call is a pass over `inputs["batches"]`, whose sizes differ."""
+
+    def run(self, model: Callable[..., Any]) -> Any:
+        for batch in self.inputs["batches"]:
+            output = model(**batch)
+        return output
 
 
 class Training(Case):

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from benchmarks.cases import Case, Generation, Inference, Training
+from benchmarks.cases import Case, Generation, Inference, Stream, Training
 
 
 class LlamaShape(NamedTuple):
@@ -106,6 +106,17 @@ def bert(dtype: torch.dtype, small: bool) -> Case:
     # With some padding, since transformers drops a mask that hides nothing.
     mask = (torch.arange(length) < length * 7 // 8).long().unsqueeze(0)
     return Inference(model, {"input_ids": torch.randint(vocabulary, (1, length)), "attention_mask": mask})
+
+
+def bert_stream(dtype: torch.dtype, small: bool) -> Case:
+    """Padded batches of 8, each as long as its longest text."""
+    model = bert(dtype, small).model
+    batches = []
+    for length in torch.randint(16, 257, (4 if small else 200,)).tolist():
+        mask = (torch.arange(length) < torch.randint(length // 2, length, (8, 1))).long()
+        mask[0] = 1
+        batches.append({"input_ids": torch.randint(model.config.vocab_size, mask.shape), "attention_mask": mask})
+    return Stream(model, {"batches": batches})
 
 
 def vit(dtype: torch.dtype, small: bool) -> Case:

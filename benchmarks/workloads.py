@@ -18,11 +18,13 @@ class Workload:
     dtype: torch.dtype
     compiled_peers: tuple[str, ...] = ("default",)
     plugins: tuple[str, ...] = ()
+    symbolic: bool = False  # Also measured with every size of the inputs symbolic.
     deep: bool = False  # About 32 layers, over which eager's own rounding error triples.
 
     @property
     def backends(self) -> tuple[str, ...]:
-        return ("eager", "fulmen", *(f"fulmen+{plugin}" for plugin in self.plugins), *self.compiled_peers)
+        ours = ["fulmen", *["fulmen-symbolic"] * self.symbolic, *(f"fulmen+{plugin}" for plugin in self.plugins)]
+        return ("eager", *ours, *self.compiled_peers)
 
     @property
     def tolerance(self) -> float:
@@ -42,7 +44,8 @@ generating = partial(on_gpu, compiled_peers=("graphs", "tuned"))
 WORKLOADS = {
     "mlp": on_gpu(models.mlp, dtype=torch.float32, compiled_peers=("default", "graphs")),
     "bert": on_gpu(models.bert, compiled_peers=("default", "graphs")),
-    "vit": on_gpu(models.vit),
+    "bert-stream": on_gpu(models.bert_stream, compiled_peers=("dynamic",)),
+    "vit": on_gpu(models.vit, symbolic=True),
     "generate-1b": on_gpu(
         partial(models.llama_generation, models.LLAMA_1B), compiled_peers=("default", "graphs", "tuned")
     ),
@@ -56,7 +59,9 @@ WORKLOADS = {
     "generate-1b-long": generating(partial(models.llama_generation, models.LLAMA_1B, length=4096)),
     "generate-qwen": generating(partial(models.llama_generation, models.QWEN_1_5B, family="qwen2"), deep=True),
     "generate-gpt2": generating(models.gpt2_generation),
-    "train-1b": on_gpu(partial(models.llama_training, models.LLAMA_1B, 4, 2048), compiled_peers=("default", "causal")),
+    "train-1b": on_gpu(
+        partial(models.llama_training, models.LLAMA_1B, 4, 2048), compiled_peers=("default", "causal"), symbolic=True
+    ),
     "train-7b": on_gpu(
         partial(models.llama_training, models.LLAMA_7B, 1, 4096),
         compiled_peers=("default", "causal"),

@@ -1,10 +1,13 @@
 """Comparisons of compiled code with eager."""
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fulmen
 from fulmen.examine import get_fusions
+
+NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 TOLERANCES = {
     torch.float64: {"rtol": 1e-9, "atol": 1e-9},

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+from checks import NO_GPU
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=NO_GPU)])

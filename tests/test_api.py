@@ -85,7 +85,7 @@ def test_pytorch_runs_what_no_executor_claims(executors, grad):
         (lambda: fulmen.jit(abs, executors=["fast"]), ValueError, "'cuda_fusion'"),
         (lambda: fulmen.jit(abs, recompile_limit=0), ValueError, "positive integer"),
         (lambda: fulmen.compile(abs, recipe="best"), ValueError, "'auto'"),
-        (lambda: fulmen.compile(abs, plugins="warp"), ValueError, "None or empty"),
+        (lambda: fulmen.compile(abs, plugins="warp"), ValueError, "reduce-overhead"),
         (lambda: fulmen.compile(abs, mode="max-autotune"), TypeError, "recipe, plugins"),
         (lambda: fulmen.last_traces(abs), TypeError, "fulmen.jit"),
         (lambda: fulmen.last_traces(fulmen.jit(abs)), TypeError, "no call"),
@@ -114,28 +114,28 @@ def test_errors_keep_their_type_and_the_users_line(body, error):
     assert (__file__, body.__code__.co_firstlineno) in places
 
 
-def through_numpy(x):
-    return torch.from_numpy(x.numpy() + 1)
+def through_storage(x):
+    return x + (x.untyped_storage() is not None)
 
 
 def test_fallback_warns_once_with_line_and_cause():
-    f = fulmen.jit(through_numpy)
+    f = fulmen.jit(through_storage)
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
         assert [f(torch.ones(n)).sum().item() for n in (1, 1, 2)] == [2, 2, 4]
     assert [w.category for w in seen] == [fulmen.FallbackWarning]
-    assert f"{__file__}:{through_numpy.__code__.co_firstlineno + 1}" in str(seen[0].message)
-    assert "Tensor.numpy" in str(seen[0].message)
+    assert f"{__file__}:{through_storage.__code__.co_firstlineno + 1}" in str(seen[0].message)
+    assert "Tensor.untyped_storage" in str(seen[0].message)
 
 
 def test_fullgraph_raises_and_changes_nothing():
     def fn(x, log):
         log.append(1)
         x.add_(torch.rand(1))
-        return through_numpy(x) if x.sum() > 0 else x
+        return through_storage(x) if x.sum() > 0 else x
 
     x, log, state = torch.ones(2), [], torch.get_rng_state()
-    with pytest.raises(fulmen.CaptureError, match=r"Tensor\.numpy"):
+    with pytest.raises(fulmen.CaptureError, match=r"Tensor\.untyped_storage"):
         strict(fn)(x, log)
     assert (x.tolist(), log) == ([1, 1], [])
     assert torch.equal(torch.get_rng_state(), state)
@@ -144,7 +144,7 @@ def test_fullgraph_raises_and_changes_nothing():
 def test_recompile_limit_is_named():
     f = fulmen.jit(lambda x: x + 1, recompile_limit=2)
     with pytest.warns(fulmen.FallbackWarning, match="limit of 2 compilations"):
-        assert [f(torch.ones(n)).sum().item() for n in (1, 2, 3, 1)] == [2, 4, 6, 2]
+        assert [f(torch.ones((2,) * rank)).sum().item() for rank in (1, 2, 3, 1)] == [4, 8, 16, 4]
     assert fulmen.cache_hits(f) == 1
 
 

@@ -1,5 +1,7 @@
+import os
 import runpy
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -80,3 +82,26 @@ def test_an_unknown_python_is_refused_on_import(monkeypatch):
     monkeypatch.setattr(sys, "version_info", (3, 99, 0))
     with pytest.raises(ImportError, match=r"3\.11 to 3\.14, and this is cpython 3\.99"):
         runpy.run_path(fulmen._python_version.__file__)
+
+
+def test_a_long_compilation_shows_progress_on_a_terminal_only(tmp_path):
+    compiler = tmp_path / "slow-compiler"
+    compiler.write_text('#!/bin/sh\n[ -e "$0.slow" ] && rm "$0.slow" && sleep 3\nexec g++ "$@"\n')
+    compiler.chmod(0o755)
+    program = (
+        "import fulmen, os, pathlib, sys, torch\n"
+        "fulmen.jit(torch.sin)(torch.ones(2))\n"
+        "for fn, screen in (torch.cos, sys.argv[1]), (torch.exp, 1):\n"
+        "    os.dup2(int(screen), 2)\n"
+        "    pathlib.Path(os.environ['CXX'] + '.slow').touch()\n"
+        "    fulmen.jit(fn)(torch.ones(2))\n"
+    )
+    reader, terminal = os.openpty()
+    environment = {**os.environ, "CXX": str(compiler), "FULMEN_CACHE_DIR": str(tmp_path / "cache")}
+    command = [sys.executable, "-c", program, str(terminal)]
+    assert subprocess.check_output(command, env=environment, pass_fds=[terminal]) == b""
+    os.close(terminal)
+    shown = os.read(reader, 4096).decode()
+    os.close(reader)
+    assert "Fulmen is compiling (2 s): kernel 1 of 1" in shown
+    assert shown.endswith("\r\033[K")

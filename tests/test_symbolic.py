@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import fulmen
-from checks import assert_same, duplicate, gradients, kernel_count, strict
+from checks import NO_GPU, assert_same, duplicate, gradients, kernel_count, library_calls, strict
 
 SHAPES = [(4, 6), (3, 9), (5, 5), (2, 12), (8, 8), (7, 2)]
 
@@ -372,3 +372,24 @@ def test_a_custom_op_whose_sizes_defeat_extrapolation():
     compiled = strict(lambda x: irregular(x) * 2, cache="symbolic values")
     assert [len(compiled(torch.ones(n))) for n in (4, 6, 17, 9)] == [4, 6, 18, 9]
     assert "mispredicted" in reasons(compiled)[0]
+
+
+@NO_GPU
+@pytest.mark.parametrize("mask", [None, "causal", torch.bool, torch.bfloat16])
+def test_short_attention_of_changing_size_avoids_planning_by_cudnn(mask):
+    def attend(query, key, value, bias):
+        return F.scaled_dot_product_attention(query, key, value, bias, is_causal=mask == "causal")
+
+    def arguments(size, length):
+        tensors = torch.randn(3, size, length, 4, 64, device="cuda", dtype=torch.bfloat16).transpose(2, 3)
+        allowed = torch.rand(size, 1, length, length, device="cuda") > 0.3
+        allowed[..., 0] = True
+        biases = {torch.bool: allowed, torch.bfloat16: torch.where(allowed, 0, -1e4).bfloat16()}
+        return *(tensor.clone().requires_grad_() for tensor in tensors), biases.get(mask)
+
+    compiled = check_symbolic(attend, [arguments(*shape) for shape in [(2, 19), (3, 64), (4, 8), (5, 131)]])
+    if mask is torch.bool:
+        *tensors, allowed = arguments(2, 21)
+        allowed[:, :, 1] = False
+        assert_same(compiled(*tensors, allowed), attend(*tensors, allowed))
+    assert "cudnn" not in str(library_calls(fulmen.last_traces(compiled)[-1]))

@@ -91,7 +91,7 @@ def test_views_and_writes_across_segments(device):
 def test_fallback_after_a_write_repeats_nothing():
     def fn(x):
         x.add_(1)
-        return torch.from_numpy(x.numpy() * 2) if x[0] > 2 else x * 3
+        return x * eval("2") if x[0] > 2 else x * 3
 
     f, x = fulmen.jit(fn), torch.zeros(1)
     with pytest.warns(fulmen.FallbackWarning):
@@ -120,3 +120,21 @@ def test_inference_mode_inside(device):
 
     x = torch.randn(3, device=device, requires_grad=True)
     assert [out.is_inference() for out in check(fn, x)(x)] == [False, True, False]
+
+
+@torch.no_grad()
+def test_a_branch_that_changes_after_many_calls(device):
+    def fn(x, table, index, log):
+        y = x.sin() if x.sum() > 0 else x.cos()
+        y = y * 2 if y.max() > 0.9 else y - 1
+        if index.max() < len(table):
+            y = y + table[index].sum()
+            log += 1
+        return y
+
+    compiled, table = strict(fn), torch.arange(4.0, device=device)
+    mine, theirs = torch.zeros(2, 1, device=device)
+    for value, index in [(1.5, 1), (-1.5, 1), (0.5, 1), (1.5, 9), (1.5, 2), (-0.1, 9), (1.5, 1)]:
+        x, index = torch.full((3,), value, device=device), torch.tensor([index], device=device)
+        for _ in range(4):
+            assert_same((compiled(x, table, index, mine), mine), (fn(x, table, index, theirs), theirs))

@@ -31,7 +31,13 @@ def _fusion_executor(device: str, has_compiler: Callable[[], bool], compiler: st
 
 _CPU_FUSION = _fusion_executor("cpu", _C.cpu_compiler_available, "C++ compiler")
 _CUDA_FUSION = _fusion_executor("cuda", _C.cuda_compiler_available, "NVRTC library")
-_CUDNN = Executor("cudnn", {"aten::scaled_dot_product_attention": attention.cudnn_attention})
+_CUDNN = Executor(
+    "cudnn",
+    {
+        "aten::scaled_dot_product_attention": attention.cudnn_attention,
+        "aten::_scaled_dot_product_cudnn_attention": attention.attention_without_planning,
+    },
+)
 
 # "nvfuser", "sdpa" and "python" are Thunder's names for the same roles.
 _BY_NAME = {

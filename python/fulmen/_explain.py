@@ -24,12 +24,16 @@ class Explanation:
     misses: int
     recompilations: tuple[Event, ...]
     fallbacks: tuple[Event, ...]
+    cuda_graph_captures: int
+    cuda_graph_replays: int
 
     def __repr__(self) -> str:
         lines = [f"Calls run from the cache: {self.hits}. Calls that missed it: {self.misses}."]
         for title, events in (("Recompilations", self.recompilations), ("Fallbacks", self.fallbacks)):
             lines.append(f"{title}:" if events else f"{title}: none.")
             lines += [f"  {number}. {event}" for number, event in enumerate(events, 1)]
+        if self.cuda_graph_captures:
+            lines.append(f"CUDA graphs captured: {self.cuda_graph_captures}. Replays: {self.cuda_graph_replays}.")
         return "\n".join(lines)
 
 
@@ -49,4 +53,5 @@ def explain(fn: object) -> Explanation:
             for reason, file, line in getattr(compiled, name)
         )
 
-    return Explanation(cache_hits(fn), cache_misses(fn), events("_recompilations"), events("_fallbacks"))
+    graphs = (sum(getattr(compiled, name) for compiled in compiled_functions(fn)) for name in ("_captures", "_replays"))
+    return Explanation(cache_hits(fn), cache_misses(fn), events("_recompilations"), events("_fallbacks"), *graphs)

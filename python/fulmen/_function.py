@@ -16,6 +16,7 @@ class Options(NamedTuple):
     uses_cache: bool
     recompile_limit: int
     arguments_vary: bool = False
+    cuda_graphs: bool | None = None
 
 
 class CompiledFunction(_C.CompiledFunction):

@@ -1,3 +1,4 @@
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -49,7 +50,7 @@ Executor executor_from(nb::handle executor) {
 void bind_graph(nb::module_& module) {
   nb::class_<Graph>(module, "Graph")
       .def("forward",
-           [](const Graph& graph, nb::handle inputs, const nb::bytes& numbers) {
+           [](Graph& graph, nb::handle inputs, const nb::bytes& numbers) {
              return torch::to_list(graph.forward(tensors_from(inputs), numbers_from(numbers)));
            })
       .def("backward",
@@ -103,14 +104,22 @@ void bind_driver(nb::module_& module) {
 
   static const std::array<PyType_Slot, 2> kSlots = {{{Py_tp_call, reinterpret_cast<void*>(call_compiled)}, {}}};
   nb::class_<CompiledFunction>(module, "CompiledFunction", nb::type_slots(kSlots.data()))
-      .def("__init__",
-           [](CompiledFunction* self, nb::handle executors, nb::dict lookasides, bool fullgraph, bool uses_cache,
-              size_t compilation_limit, bool arguments_vary) {
-             driver::Options options{{},         std::move(lookasides), fullgraph,
-                                     uses_cache, compilation_limit,     arguments_vary};
-             for (nb::handle executor : executors) options.executors.push_back(executor_from(executor));
-             new (self) CompiledFunction(std::move(options));
-           })
+      .def(
+          "__init__",
+          [](CompiledFunction* self, nb::handle executors, nb::dict lookasides, bool fullgraph, bool uses_cache,
+             size_t compilation_limit, bool arguments_vary, std::optional<bool> cuda_graphs) {
+            driver::Options options{{},         std::move(lookasides), fullgraph,
+                                    uses_cache, compilation_limit,     arguments_vary};
+            for (nb::handle executor : executors) options.backends.executors.push_back(executor_from(executor));
+            using Use = torch::GraphPool::Use;
+            options.backends.cuda_graphs->use = !cuda_graphs   ? Use::kWhereLaunchesDominate
+                                                : *cuda_graphs ? Use::kAlways
+                                                               : Use::kNever;
+            new (self) CompiledFunction(std::move(options));
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def_prop_ro("_captures", [](const CompiledFunction& self) { return self.cuda_graphs().captures; })
+      .def_prop_ro("_replays", [](const CompiledFunction& self) { return self.cuda_graphs().replays; })
       .def_prop_ro("_hits", &CompiledFunction::hits)
       .def_prop_ro("_misses", &CompiledFunction::misses)
       .def_prop_ro("_recompilations", [](const CompiledFunction& self) { return reasons(self.recompilations()); })

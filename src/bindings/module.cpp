@@ -4,7 +4,9 @@
 #include "base/error.h"
 #include "bindings/bindings.h"
 #include "ops/known.h"
+#include "runtime/graph_analysis.h"
 #include "runtime/kernel.h"
+#include "runtime/kernels/cuda_streams.h"
 #include "torch/api.h"
 #include "torch/symbolic_node.h"
 
@@ -17,6 +19,8 @@ NB_MODULE(_C, module) {
   module.def("cpu_compiler_available", &cpu_compiler_available);
   module.def("cuda_compiler_available", &cuda_compiler_available);
   module.def("known_targets", &ops::known_targets);
+  module.def("new_stream", [](int device) { return reinterpret_cast<uintptr_t>(kernels::new_stream(device)); });
+  module.attr("LANE_COUNT") = kLaneCount;
   torch::bind_symbolic_node(module);
   bind_traces(module);
   bind_driver(module);

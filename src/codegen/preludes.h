@@ -6,6 +6,7 @@
 namespace fulmen::codegen::preludes {
 
 std::string_view common();
+std::string_view copies();
 std::string_view cpu();
 std::string_view cpu_math();
 std::string_view cuda();

@@ -4,6 +4,8 @@
 #include <mutex>
 
 #include "base/error.h"
+#include "base/progress.h"
+#include "driver/guesses.h"
 #include "driver/tracer.h"
 
 namespace fulmen::driver {
@@ -94,14 +96,25 @@ StageRef CompiledFunction::match(Call& call) {
 
 // Null if the cache has no way forward.
 nb::object CompiledFunction::run_cached(Call& call) {
-  while (StageRef stage = match(call)) {
+  Guesses guesses(call);
+  while (true) {
+    StageRef stage = match(call);
+    bool is_harmless = stage && !stage->runs_eagerly && stage->segment.graph->is_harmless();
+    if (!is_harmless && !guesses.confirm()) continue;
+    if (!stage) return {};
     if (stage->runs_eagerly) return run_eagerly(call);
-    call.visit(stage, call.modes);
+    try {
+      call.run_segment(stage, call.modes);
+    } catch (const SegmentFailed&) {
+      if (guesses.confirm()) throw;
+      continue;
+    }
+    if (guesses.guess(stage) || !guesses.confirm()) continue;
+    call.conclude(stage, call.modes);
     if (!stage->epilogue) continue;
     ++hits_;
     return finish(call);
   }
-  return {};
 }
 
 nb::object CompiledFunction::finish(Call& call) {
@@ -154,8 +167,9 @@ nb::object CompiledFunction::trace(Call& call) {
   size_t corrections_seen = torch::layout_corrections();
   call.journal.spare_no_cost();
   torch::Entered autocast(torch::api("autocast_settings_kept")());
+  std::optional<Progress> progress(std::in_place);
   Trace acquired;
-  Segmenter segmenter(acquired, call, options_.executors, history_, options_.arguments_vary);
+  Segmenter segmenter(acquired, call, options_.backends, history_, options_.arguments_vary);
   Tracer tracer(segmenter);
   interpreter::Capture capture(tracer, options_.lookasides);
   segmenter.attach(capture);
@@ -187,6 +201,7 @@ nb::object CompiledFunction::trace(Call& call) {
   abandoned.line = capture.user_line();
   roll_back();
   lock.reset();
+  progress.reset();
   Assumptions::Scope running(nullptr);
 
   if (last) {

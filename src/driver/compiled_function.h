@@ -6,7 +6,7 @@
 namespace fulmen::driver {
 
 struct Options {
-  Executors executors;
+  Backends backends;
   nb::dict lookasides;
   bool fullgraph = false;
   bool uses_cache = true;
@@ -23,6 +23,7 @@ class CompiledFunction {
 
   size_t hits() const { return hits_; }
   size_t misses() const { return misses_; }
+  const torch::GraphPool& cuda_graphs() const { return *options_.backends.cuda_graphs; }
 
   // The stages of the last call that ran compiled code to its end.
   const std::vector<StageRef>& last_stages() const { return last_stages_; }

@@ -4,7 +4,9 @@
 
 #include <algorithm>
 
+#include "base/progress.h"
 #include "ops/prims.h"
+#include "runtime/graph_analysis.h"
 #include "torch/arguments.h"
 #include "torch/extrapolate.h"
 #include "transforms/dce.h"
@@ -43,17 +45,20 @@ Pipeline settled_pipeline(const Trace& acquired, const Values& outputs, const Va
 }  // namespace
 
 Graph::Graph(const Trace& acquired, const Values& outputs, const ValueSet& inputs_requiring_grad,
-             const Executors& executors, Assumptions assumptions)
-    : assumptions_(std::move(assumptions)),
-      pipeline_(settled_pipeline(acquired, outputs, inputs_requiring_grad, executors, assumptions_)),
-      forward_(pipeline_.forward().last()),
+             const Backends& backends, Assumptions assumptions)
+    : cuda_graphs_(backends.cuda_graphs),
+      assumptions_(std::move(assumptions)),
+      pipeline_(settled_pipeline(acquired, outputs, inputs_requiring_grad, backends.executors, assumptions_)),
+      forward_(pipeline_.forward().last(), cuda_graphs_),
       conditions_(assumptions_.take_conditions()) {
   for (size_t i = 0; i < acquired.inputs.size(); ++i) {
     if (inputs_requiring_grad.contains(acquired.inputs[i])) differentiable_inputs_.push_back(i);
   }
   if (pipeline_.is_differentiable()) output_groups_ = pipeline_.output_groups();
+  is_harmless_ = !pipeline_.is_differentiable();  // Saving a tensor may call the user's hook.
   for (const OpRef& op : pipeline_.forward().last().ops) {
     is_random_ |= op->has(kRandom);
+    is_harmless_ &= accepts_any_values(*op);
     if (op->has(kWrites) && !op->is(prims::kWrite)) early_write_device_ = op->result().device();
   }
 }
@@ -90,7 +95,7 @@ Values Graph::cotangent_values(const Tensors& cotangents) const {
   return values;
 }
 
-std::shared_ptr<const Graph::Variant> Graph::variant_for(const Tensors& cotangents, Numbers& numbers) {
+std::shared_ptr<Graph::Variant> Graph::variant_for(const Tensors& cotangents, Numbers& numbers) {
   Values values = cotangent_values(cotangents);
   auto is_alike = [&](const Value& a, const Value& b) {
     if (!a || !b) return !a && !b;
@@ -101,18 +106,19 @@ std::shared_ptr<const Graph::Variant> Graph::variant_for(const Tensors& cotangen
     if (std::ranges::equal(variant->cotangents, values, is_alike) && std::ranges::all_of(variant->conditions, holds))
       return variant;
   }
+  Progress progress;
   Assumptions assumptions = assumptions_;
   numbers.resize(assumptions.numbers().size());
   assumptions.set_numbers(numbers);
   Pipeline::Backward compiled = under(assumptions, [&] { return pipeline_.backward(values); });
   numbers = assumptions.numbers();
-  torch::PlanRunner runner(compiled.log.last());
+  torch::GraphedRunner runner(compiled.log.last(), cuda_graphs_);
   return variants_.emplace_back(
       new Variant{std::move(values), assumptions.take_conditions(), std::move(compiled), std::move(runner)});
 }
 
 Tensors Graph::backward(Tensors saved, const Tensors& cotangents, Numbers numbers) {
-  std::shared_ptr<const Variant> variant = last_variant_ = variant_for(cotangents, numbers);
+  std::shared_ptr<Variant> variant = last_variant_ = variant_for(cotangents, numbers);
   for (size_t i = 0; i < cotangents.size(); ++i) {
     if (variant->cotangents[i]) saved.push_back(cotangents[i]);
   }

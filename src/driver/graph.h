@@ -4,17 +4,23 @@
 
 #include "driver/pipeline.h"
 #include "symbolic/assumptions.h"
+#include "torch/graphed_runner.h"
 #include "torch/modes.h"
-#include "torch/plan_runner.h"
 
 namespace fulmen::driver {
 
 using torch::Tensors;
 
+// What runs the traces of one callable.
+struct Backends {
+  Executors executors;
+  std::shared_ptr<torch::GraphPool> cuda_graphs = std::make_shared<torch::GraphPool>();
+};
+
 // One compiled trace, which joins PyTorch's autograd as a single node.
 class Graph : public std::enable_shared_from_this<Graph> {
  public:
-  Graph(const Trace& acquired, const Values& outputs, const ValueSet& inputs_requiring_grad, const Executors& executors,
+  Graph(const Trace& acquired, const Values& outputs, const ValueSet& inputs_requiring_grad, const Backends& backends,
         Assumptions assumptions);
 
   // What the passes assumed about symbols, beyond what they were given.
@@ -23,6 +29,9 @@ class Graph : public std::enable_shared_from_this<Graph> {
   Tensors run(Tensors inputs, const Numbers& numbers, const torch::Modes& current, bool in_inference_mode);
 
   bool is_random() const { return is_random_; }
+
+  // Whether running it on inputs that the program would never give it can have no effect, nor fail an assertion.
+  bool is_harmless() const { return is_harmless_; }
 
   // Where it writes to an input before its last op, and so may fail afterwards.
   std::optional<Device> early_write_device() const { return early_write_device_; }
@@ -33,7 +42,7 @@ class Graph : public std::enable_shared_from_this<Graph> {
   std::vector<PassLog::Entry> backward_traces();
 
   // For the autograd node.
-  Tensors forward(Tensors inputs, const Numbers& numbers) const { return forward_.run(std::move(inputs), numbers); }
+  Tensors forward(Tensors inputs, const Numbers& numbers) { return forward_.run(std::move(inputs), numbers); }
   size_t output_count() const { return pipeline_.functional().outputs.size(); }
   bool output_requires_grad(size_t output) const { return pipeline_.output_requires_grad(output); }
   const std::vector<size_t>& differentiable_inputs() const { return differentiable_inputs_; }
@@ -54,23 +63,25 @@ class Graph : public std::enable_shared_from_this<Graph> {
     Values cotangents;  // Empty where there is none.
     std::vector<Condition> conditions;
     Pipeline::Backward compiled;
-    torch::PlanRunner runner;
+    torch::GraphedRunner runner;
   };
 
-  std::shared_ptr<const Variant> variant_for(const Tensors& cotangents, Numbers& numbers);
+  std::shared_ptr<Variant> variant_for(const Tensors& cotangents, Numbers& numbers);
   Values cotangent_values(const Tensors& cotangents) const;
 
+  std::shared_ptr<torch::GraphPool> cuda_graphs_;
   Assumptions assumptions_;
   Pipeline pipeline_;
-  torch::PlanRunner forward_;
+  torch::GraphedRunner forward_;
   std::vector<Condition> conditions_;
   std::vector<size_t> differentiable_inputs_;
   std::vector<size_t> output_groups_;
   std::map<std::vector<bool>, std::vector<bool>> saved_values_read_;
   bool is_random_ = false;
+  bool is_harmless_ = false;
   std::optional<Device> early_write_device_;
-  std::vector<std::shared_ptr<const Variant>> variants_;  // One for each pattern of cotangents seen.
-  std::shared_ptr<const Variant> last_variant_;
+  std::vector<std::shared_ptr<Variant>> variants_;  // One for each pattern of cotangents seen.
+  std::shared_ptr<Variant> last_variant_;
 };
 
 }  // namespace fulmen::driver

@@ -11,6 +11,7 @@
 #include "transforms/dce.h"
 #include "transforms/flatten.h"
 #include "transforms/functionalize.h"
+#include "transforms/library_products.h"
 #include "transforms/own_results.h"
 #include "transforms/remat.h"
 #include "transforms/restore_mutation.h"
@@ -55,11 +56,13 @@ Pipeline::Pipeline(const Trace& acquired, const Values& outputs, ValueSet inputs
       auto keep_whole = [&](const Op& op) {
         return op.info->decompose && !op.results.empty() && !is_fused(executors_, op.result().device());
       };
-      return eliminate_dead_code(eliminate_common_subexpressions(flatten(trace, keep_whole)));
+      Trace flat = flatten(tunes_cublas() ? fold_activations(trace) : trace, keep_whole);
+      return eliminate_dead_code(eliminate_common_subexpressions(flat));
     });
   }
   forward_.apply("in-place updates of inputs", [&](const Trace& trace) {
-    return restore_mutation(own_results(trace, outputs.size(), saved_as_copies_, false));
+    return restore_mutation(
+        own_results(tunes_cublas() ? split_long_products(trace) : trace, outputs.size(), saved_as_copies_, false));
   });
   fuse(forward_);
 }
@@ -139,6 +142,11 @@ std::vector<bool> Pipeline::saved_values_read(const Values& cotangents) const {
   std::vector<bool> flags;
   for (const Value& value : saved_) flags.push_back(read.contains(value));
   return flags;
+}
+
+bool Pipeline::tunes_cublas() const {
+  auto on_gpu = std::ranges::find_if(claimed_->inputs, [](const Value& input) { return input.device().is_cuda(); });
+  return on_gpu != claimed_->inputs.end() && is_fused(executors_, on_gpu->device());
 }
 
 void Pipeline::fuse(PassLog& log) const {

@@ -38,6 +38,7 @@ class Pipeline {
 
  private:
   Trace augment(const Trace& trace);
+  bool tunes_cublas() const;
   void fuse(PassLog& log) const;
 
   Executors executors_;

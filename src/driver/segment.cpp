@@ -77,7 +77,6 @@ EagerCall::EagerCall(nb::handle function, nb::handle args, nb::handle kwargs,
 
 EagerCall::Outcome EagerCall::run(const Slots& slots, const Numbers& numbers, const torch::Modes& current,
                                   Journal& journal) const {
-  static nb::handle describe = torch::api("describe_outcome");
   Tensors operands;
   auto number = numbers_.begin();
   nb::object arguments = torch::map_leaves(arguments_, [&](nb::handle leaf) {
@@ -104,6 +103,12 @@ EagerCall::Outcome EagerCall::run(const Slots& slots, const Numbers& numbers, co
     auto is_target = [&](Slot slot) { return target.overlaps(torch::byte_range(slots[slot])); };
     if (std::ranges::any_of(outside_tensors, is_target)) journal.give_up();
   }
+  return outcome_of(std::move(outcome.result), operands);
+}
+
+EagerCall::Outcome EagerCall::outcome_of(nb::object result, const Tensors& operands) {
+  static nb::handle describe = torch::api("describe_outcome");
+  Outcome outcome{std::move(result)};
   std::vector<nb::object> leaves = torch::leaves(outcome.result);
   nb::list kinds;
   for (const nb::object& leaf : leaves) {
@@ -116,6 +121,11 @@ EagerCall::Outcome EagerCall::run(const Slots& slots, const Numbers& numbers, co
   }
   outcome.key = torch::text_of(describe(outcome.result, kinds, torch::to_list(operands)));
   return outcome;
+}
+
+bool EagerCall::is_truth_test() const {
+  static nb::handle test = torch::api("truth_of_tensor");
+  return function_.is(test);
 }
 
 std::string EagerCall::name() const { return torch::text_of(torch::api("name_of")(function_)); }

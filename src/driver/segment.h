@@ -60,7 +60,11 @@ class EagerCall {
   };
   Outcome run(const Slots& slots, const Numbers& numbers, const torch::Modes& current, Journal& journal) const;
 
+  static Outcome outcome_of(nb::object result, const Tensors& operands);
+
   std::string name() const;
+  bool is_truth_test() const;
+  nb::handle tested_tensor(const Slots& slots) const { return slots[operands_[0]]; }
 
   std::vector<Slot> outside_tensors;  // Those that existed before the compiled call.
 

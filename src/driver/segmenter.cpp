@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/progress.h"
 #include "torch/arguments.h"
 #include "torch/arrays.h"
 #include "torch/program_numbers.h"
@@ -13,6 +14,7 @@ namespace fulmen::driver {
 namespace {
 
 constexpr size_t kMostOps = 100'000;
+constexpr size_t kOpsForEachReport = 16;
 constexpr size_t kMostStages = 10'000;
 constexpr const char* kDiverged = "the program took another path when it was traced again";
 
@@ -49,12 +51,12 @@ void collect_generators(const std::vector<OpRef>& ops, std::vector<nb::object>& 
 
 }  // namespace
 
-Segmenter::Segmenter(Trace& trace, Call& call, const Executors& executors, SizeHistory& history, bool arguments_vary)
+Segmenter::Segmenter(Trace& trace, Call& call, const Backends& backends, SizeHistory& history, bool arguments_vary)
     : Recorder(trace),
       in_inference_mode(call.modes.inference),
       trace_(trace),
       call_(call),
-      executors_(executors),
+      backends_(backends),
       scalars_([this] { return capture_->user_line(); }),
       symbolizer_(scalars_, history, arguments_vary, [this](const auto& question) { return ask_number(question); }),
       is_inference_segment_(call.modes.inference) {}
@@ -144,6 +146,7 @@ void Segmenter::take_inputs(nb::handle args, nb::handle kwargs) {
 
 nb::object Segmenter::call(nb::handle function, nb::handle args, nb::handle kwargs) {
   if (trace_.ops.size() > kMostOps) throw Unsupported(cat("the trace passed the limit of ", kMostOps, " operations"));
+  if (trace_.ops.size() % kOpsForEachReport == 0) Progress::report(cat("tracing, at operation ", trace_.ops.size()));
   take_inputs(args, kwargs);
   builder().line = capture_->user_line();
   static nb::handle read_data = torch::api("read_data");
@@ -396,7 +399,7 @@ Segment Segmenter::compile_segment() {
     segment.results.push_back({result_slots[i], places.at(acquired.outputs[i])});
   }
   Assumptions::Scope compiling(nullptr);
-  segment.graph = std::make_shared<Graph>(acquired, roots, inputs_requiring_grad, executors_, scalars_.assumptions);
+  segment.graph = std::make_shared<Graph>(acquired, roots, inputs_requiring_grad, backends_, scalars_.assumptions);
   return segment;
 }
 

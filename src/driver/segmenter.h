@@ -11,7 +11,7 @@ namespace fulmen::driver {
 // compiled and run as it ends, except those that the call has been through already.
 class Segmenter : public torch::Recorder {
  public:
-  Segmenter(Trace& trace, Call& call, const Executors& executors, SizeHistory& history, bool arguments_vary);
+  Segmenter(Trace& trace, Call& call, const Backends& backends, SizeHistory& history, bool arguments_vary);
 
   // Must come before anything else.
   void attach(interpreter::Capture& capture) { capture_ = &capture; }
@@ -80,7 +80,7 @@ class Segmenter : public torch::Recorder {
 
   Trace& trace_;
   Call& call_;
-  const Executors& executors_;
+  const Backends& backends_;
   interpreter::Capture* capture_ = nullptr;
   torch::Scalars scalars_;
   Symbolizer symbolizer_;

@@ -1,6 +1,13 @@
 #include "driver/stage.h"
 
 namespace fulmen::driver {
+namespace {
+
+nb::object using_settings(const Stage& stage) {
+  return stage.settings.is_valid() ? torch::api("using_settings")(stage.settings) : nb::object();
+}
+
+}  // namespace
 
 bool Stage::accepts(Slots& slots, Numbers& numbers, GuardFailure* failure) const {
   if (!prologue.run(slots, failure) || !number_guards.run(slots, numbers, failure)) return false;
@@ -10,7 +17,12 @@ bool Stage::accepts(Slots& slots, Numbers& numbers, GuardFailure* failure) const
   return false;
 }
 
-void Call::visit(const StageRef& stage, const torch::Modes& current) {
+void Stage::note_truth(nb::handle truth) {
+  bool value = truth.is(Py_True);
+  truth_repeats = std::exchange(last_truth, value) == value ? truth_repeats + 1 : 1;
+}
+
+void Call::run_segment(const StageRef& stage, const torch::Modes& current) {
   Assumptions::Scope running(nullptr);
   const Segment& segment = stage->segment;
   if (!stage->epilogue) {
@@ -19,16 +31,27 @@ void Call::visit(const StageRef& stage, const torch::Modes& current) {
     // On a GPU a bad index ends the process, so copies would buy little.
     device->is_cuda() ? journal.give_up() : segment.protect(slots, journal);
   }
-  torch::Entered settings(stage->settings.is_valid() ? torch::api("using_settings")(stage->settings) : nb::object());
+  torch::Entered settings(using_settings(*stage));
   try {
     segment.run(slots, numbers, current);
   } catch (nb::python_error& error) {
     if (torch::is_interruption(error)) throw;
     throw SegmentFailed{std::move(error), stage};
   }
+}
+
+void Call::conclude(const StageRef& stage, const torch::Modes& current) {
+  Assumptions::Scope running(nullptr);
+  torch::Entered settings(stage->call ? using_settings(*stage) : nb::object());
   path.push_back({stage, stage->call ? stage->call->run(slots, numbers, current, journal) : EagerCall::Outcome()});
+  if (stage->call && stage->call->is_truth_test() && path.back().outcome.result.is_valid())
+    stage->note_truth(path.back().outcome.result);
   for (const auto& [slot, number] : stage->exported_numbers) slots[slot] = torch::python_number(number, numbers);
-  for (Slot slot : stage->released) slots[slot].reset();
+  release(*stage);
+}
+
+void Call::release(const Stage& stage) {
+  for (Slot slot : stage.released) slots[slot].reset();
 }
 
 }  // namespace fulmen::driver

@@ -29,6 +29,8 @@ struct Stage {
   nb::object settings;  // Of PyTorch's back ends, or null for the caller's.
   std::optional<EagerCall> call;
   SourceLine call_line;
+  bool last_truth = false;     // If the call is `bool(tensor)`,
+  size_t truth_repeats = 0;    // with how many calls in a row it gave that.
   std::vector<Slot> released;  // Tensors that the program can no longer reach.
   std::unordered_map<std::string, Branch> branches;
 
@@ -42,6 +44,7 @@ struct Stage {
   size_t op_count = 0;
 
   bool accepts(Slots& slots, Numbers& numbers, GuardFailure* failure = nullptr) const;
+  void note_truth(nb::handle truth);
 };
 
 // A stage that has run.
@@ -67,7 +70,13 @@ struct Call {
   void reserve(Slot count) { slots.resize(std::max<size_t>(slots.size(), count)); }
 
   // Runs a stage whose guards have passed, up to its epilogue. `current` may differ from `modes` while tracing.
-  void visit(const StageRef& stage, const torch::Modes& current);
+  void visit(const StageRef& stage, const torch::Modes& current) {
+    run_segment(stage, current);
+    conclude(stage, current);
+  }
+  void run_segment(const StageRef& stage, const torch::Modes& current);
+  void conclude(const StageRef& stage, const torch::Modes& current);
+  void release(const Stage& stage);
 };
 
 }  // namespace fulmen::driver

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "base/error.h"
 #include "fusion/fuse.h"
 #include "ops/prims.h"
 
@@ -15,28 +14,38 @@ bool fuses_entirely(const Op& op) {
 }
 
 // Gives the op's own result values, in their own layout, to what an executor computed.
-void bind_results(Builder& b, const Executor& executor, const Op& op, const Values& computed) {
-  FULMEN_CHECK(computed.size() == op.results.size(), executor.name, " gave the wrong number of results for ",
-               print(op));
+void bind_results(Builder& b, const Op& op, const Values& computed) {
   for (size_t i = 0; i < computed.size(); ++i) {
+    if (!computed[i]) continue;
     Op copy = b.draft(prims::kCopy, {computed[i], op.results[i].strides()});
     copy.results = {op.results[i]};
     b.append(std::move(copy));
   }
 }
 
-void claim(Builder& b, const OpRef& op, const Executors& executors, const ValueSet& active) {
+// Adds what ops read, and what leaves a body.
+void add_uses(const std::vector<OpRef>& ops, ValueSet& used) {
+  for (const OpRef& op : ops) {
+    for (const Value& operand : op->args.tensors()) used.insert(operand);
+    if (!op->body.empty()) used.insert(op->results.begin(), op->results.end());
+    add_uses(op->body, used);
+  }
+}
+
+void claim(Builder& b, const OpRef& op, const Executors& executors, const ValueSet& active, const ValueSet& used) {
   b.at(*op);
   for (const Executor& executor : executors) {
     if (op->results.empty()) break;
     if (executor.fuses == op->result().device().kind && fuses_entirely(*op)) return b.append(op);
     if (!executor.implement) continue;
-    if (std::optional<Values> computed = executor.implement(b, *op, active))
-      return bind_results(b, executor, *op, *computed);
+    // It may leave out results that nothing uses.
+    auto is_enough = [&](const Value& computed, const Value& result) { return computed || !used.contains(result); };
+    std::optional<Values> computed = executor.implement(b, *op, active);
+    if (computed && std::ranges::equal(*computed, op->results, is_enough)) return bind_results(b, *op, *computed);
   }
   if (!op->is(Family::kComposite)) return b.append(op);
   std::vector<OpRef> body = b.collect([&] {
-    for (const OpRef& inner : op->body) claim(b, inner, executors, active);
+    for (const OpRef& inner : op->body) claim(b, inner, executors, active, used);
   });
   if (body == op->body) return b.append(op);
   for (const OpRef& inner : body) b.append(inner);
@@ -52,7 +61,9 @@ bool is_fused(const Executors& executors, Device device) {
 Trace claim_operators(const Trace& trace, const Executors& executors, const ValueSet& active) {
   Trace claimed = trace.without_ops();
   Builder b(claimed);
-  for (const OpRef& op : trace.ops) claim(b, op, executors, active);
+  ValueSet used(trace.outputs.begin(), trace.outputs.end());
+  add_uses(trace.ops, used);
+  for (const OpRef& op : trace.ops) claim(b, op, executors, active, used);
   return claimed;
 }
 

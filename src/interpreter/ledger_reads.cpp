@@ -122,7 +122,7 @@ nb::object Ledger::type_attribute(PyTypeObject* type, nb::handle name) {
   if (is_new_class(as_handle(type)) || has(written_class_attributes_, name)) {
     // The prologue cannot repeat this lookup as a whole, so guard it class by class.
     for (PyObject* base : elements(type->tp_mro)) {
-      if (dict_item(class_namespace(base), name)) break;
+      if (nb::object found = dict_item(class_namespace(base), name)) return found;
     }
     return value;
   }

@@ -1,6 +1,3 @@
-#include <algorithm>
-#include <map>
-
 #include "ir/trace.h"
 
 namespace fulmen {
@@ -25,41 +22,22 @@ void print_with_body(std::string& text, const Op& op, const std::string& margin)
   for (const OpRef& child : op.body) print_with_body(text, *child, inner);
 }
 
-using Symbols = std::map<int, Expr>;
-
-void add_symbols(Symbols& symbols, const Op& op, bool with_body) {
-  auto add = [&](const Expr& expr) {
-    for (const Expr& symbol : symbols_in(expr)) symbols.emplace(symbol_index(symbol), symbol);
-    return expr;
-  };
-  op.args.with_numbers(add);
-  if (!with_body) return;
-  for (const Values& values : {op.args.tensors(), op.results}) {
-    for (const Value& value : values) {
-      for (const Shape* exprs : {&value.sizes(), &value.strides()}) std::ranges::for_each(*exprs, add);
-    }
-  }
-  for (const OpRef& inner : op.body) add_symbols(symbols, *inner, true);
-}
-
 // A symbol that no input's size or stride gives is a keyword parameter.
 std::string header(const Trace& trace) {
-  Symbols wanted;
-  for (const OpRef& op : trace.ops) add_symbols(wanted, *op, op->is(Family::kFusion));
+  std::vector<Expr> wanted = symbols_in(trace);
   std::string lines;
   for (const Value& input : trace.inputs) lines += cat("  # ", annotation(input), '\n');
   for (const Value& input : trace.inputs) {
     for (const auto& [exprs, method] : {std::pair(&input.sizes(), "size"), std::pair(&input.strides(), "stride")}) {
       for (size_t dim = 0; dim < exprs->size(); ++dim) {
         const Expr& expr = (*exprs)[dim];
-        if (wanted.erase(symbol_index(expr)) > 0)
-          lines += cat("  ", expr, " = ", input.name(), ".", method, "(", dim, ")\n");
+        if (std::erase(wanted, expr) > 0) lines += cat("  ", expr, " = ", input.name(), ".", method, "(", dim, ")\n");
       }
     }
   }
   std::string parameters = names(trace.inputs);
   if (!wanted.empty()) parameters += parameters.empty() ? "*" : ", *";
-  for (const auto& [index, symbol] : wanted) parameters += cat(", ", symbol);
+  for (const Expr& symbol : wanted) parameters += cat(", ", symbol);
   return cat("def ", trace.name, "(", parameters, "):\n", lines);
 }
 
@@ -87,9 +65,8 @@ std::string print(const Op& op) {
   std::vector<std::string> arguments;
   for (const Arg& arg : op.args.positional) arguments.push_back(print(arg));
   for (const auto& [name, arg] : op.args.keywords) arguments.push_back(cat(identifier(name), "=", print(arg)));
-  Symbols symbols;
-  if (op.is(Family::kFusion)) add_symbols(symbols, op, true);
-  for (const auto& [index, symbol] : symbols) arguments.push_back(cat(symbol, "=", symbol));
+  for (const Expr& symbol : op.is(Family::kFusion) ? symbols_in(op) : Shape())
+    arguments.push_back(cat(symbol, "=", symbol));
   std::string callee = op.label.empty() ? cat(op.info->module, ".", op.info->name) : op.label;
   std::string call = cat(callee, "(", join(arguments), ")");
   if (op.results.empty()) return call;

@@ -30,6 +30,10 @@ struct Trace {
 // The top-level op that gives each value.
 ValueMap<const Op*> producers(const Trace& trace);
 
+// Those in the types and arguments of an op and its body, or of a trace's ops, by index.
+std::vector<Expr> symbols_in(const Op& op);
+std::vector<Expr> symbols_in(const Trace& trace);
+
 // Throws InternalError unless every value is defined once, before its use, with the type that its rule gives.
 void verify(const Trace& trace);
 

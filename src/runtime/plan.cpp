@@ -1,5 +1,9 @@
 #include "runtime/plan.h"
 
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
 #include "ops/prims.h"
 
 namespace fulmen {
@@ -23,6 +27,19 @@ void trim(Plan& plan) {
     kept.push_back(std::move(*step));
   }
   plan.steps.assign(std::make_move_iterator(kept.rbegin()), std::make_move_iterator(kept.rend()));
+}
+
+// A view, and the result of a write, lie in the memory of the step's first argument.
+void find_written_inputs(Plan& plan) {
+  std::vector<int> roots(plan.registers.size());
+  std::iota(roots.begin(), roots.end(), 0);
+  for (const Step& step : plan.steps) {
+    if (step.kind != Step::kView && !step.op->has(kWrites | kAliases)) continue;
+    int root = roots[step.args[0]];
+    for (int result : step.results) roots[result] = root;
+    bool is_new = std::cmp_less(root, plan.input_count) && std::ranges::count(plan.written_inputs, root) == 0;
+    if (step.op->has(kWrites) && is_new) plan.written_inputs.push_back(root);
+  }
 }
 
 void attach_kernels(Plan& plan) {
@@ -65,6 +82,7 @@ Plan make_plan(const Trace& trace) {
     plan.steps.push_back(std::move(step));
   }
   for (const Value& output : trace.outputs) plan.outputs.push_back(registers.at(output));
+  find_written_inputs(plan);
   trim(plan);
   attach_kernels(plan);
   return plan;

@@ -26,6 +26,7 @@ struct Plan {
   size_t input_count = 0;
   std::vector<Step> steps;
   std::vector<int> outputs;
+  std::vector<int> written_inputs;
 };
 
 // Compiles or loads the kernels of the trace's fusions.

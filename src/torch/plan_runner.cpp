@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "runtime/graph_analysis.h"
 #include "torch/arguments.h"
 #include "torch/operators.h"
 
@@ -67,6 +68,39 @@ class PlanRunner::Frame {
     tensors_.resize(runner.specs_.size());
   }
 
+  void execute(size_t position) {
+    const Step& step = runner_.plan_.steps[position];
+    try {
+      execute(step, runner_.prepared_[position]);
+    } catch (nb::python_error& error) {
+      note_line(error, *step.op);
+      throw;
+    }
+  }
+
+  void release(size_t position) {
+    for (int index : runner_.plan_.steps[position].released) tensors_[index].reset();
+  }
+
+  // Nothing is released until the lanes have joined, since the allocator takes each stream to be on its own.
+  void execute(const Batch& batch, nb::handle lanes) {
+    for (size_t i = 0; i < batch.steps.size(); ++i) {
+      size_t lane = i - batch.first_parallel;
+      bool is_parallel = batch.parallel_count > 1 && i >= batch.first_parallel && lane < batch.parallel_count;
+      if (is_parallel) lanes.attr(lane == 0 ? "fork" : "switch")(lane == 0 ? batch.parallel_count : lane);
+      execute(batch.steps[i]);
+      if (is_parallel && lane + 1 == batch.parallel_count) lanes.attr("join")();
+    }
+    for (size_t position : batch.steps) release(position);
+  }
+
+  // Auxiliary results of library ops may differ from their predicted types, and only go back to the library.
+  nb::object output(int index) {
+    if (data_[index] == nullptr) conform(index);
+    return tensors_[index];
+  }
+
+ private:
   void execute(const Step& step, const Prepared& prepared) {
     if (step.kind == Step::kLaunch) {
       launch(step, prepared);
@@ -80,16 +114,8 @@ class PlanRunner::Frame {
       for (size_t i = 0; i < results.size(); ++i) tensors_[step.results[i]] = std::move(results[i]);
       if (!prepared.checked.empty()) check_extrapolation(*step.op, prepared.checked);
     }
-    for (int index : step.released) tensors_[index].reset();
   }
 
-  // Auxiliary results of library ops may differ from their predicted types, and only go back to the library.
-  nb::object output(int index) {
-    if (data_[index] == nullptr) conform(index);
-    return tensors_[index];
-  }
-
- private:
   const TensorSpec& spec(int index) {
     int symbolic = runner_.symbolic_type_indices_[index];
     if (symbolic < 0) return runner_.specs_[index];
@@ -199,17 +225,17 @@ void PlanRunner::correct_prediction(int index, nb::handle tensor) const {
   }
 }
 
-Tensors PlanRunner::run(Tensors inputs, const Numbers& numbers) const {
+Tensors PlanRunner::run(Tensors inputs, const Numbers& numbers, nb::handle lanes) const {
   static nb::handle current_device = api("current_cuda_device");
   std::optional<Entered> on_device;
   if (gpu_ && nb::cast<int>(current_device()) != gpu_->index) on_device.emplace(api("using_device")(gpu_->index));
   Frame frame(*this, std::move(inputs), numbers);
-  for (size_t i = 0; i < prepared_.size(); ++i) {
-    try {
-      frame.execute(plan_.steps[i], prepared_[i]);
-    } catch (nb::python_error& error) {
-      note_line(error, *plan_.steps[i].op);
-      throw;
+  if (lanes.is_valid()) {
+    for (const Batch& batch : batch_steps(plan_)) frame.execute(batch, lanes);
+  } else {
+    for (size_t position = 0; position < prepared_.size(); ++position) {
+      frame.execute(position);
+      frame.release(position);
     }
   }
   has_run_ = true;

@@ -33,7 +33,8 @@ class PlanRunner {
   explicit PlanRunner(const Trace& trace);
 
   // Lets go of each input after its last use.
-  Tensors run(Tensors inputs, const Numbers& numbers) const;
+  // While a CUDA graph is captured, `lanes` switches streams so that independent steps run side by side.
+  Tensors run(Tensors inputs, const Numbers& numbers, nb::handle lanes = {}) const;
 
   bool calls_pytorch() const { return calls_pytorch_; }
   const Plan& plan() const { return plan_; }

@@ -207,6 +207,7 @@ void bind_symbolic_node(nb::module_& module) {
       .def("is_float", [](const Node& x) { return x.number.is_float(); })
       .def("is_bool", [](const Node& x) { return x.number.is_none(); })
       .def("is_symbolic", [](const Node&) { return true; })
+      .def("estimate", [](const Node& x) { return x.number.as<Expr>().estimate(); })
       .def("nested_int", [](const Node&) { return nb::none(); })
       .def("clone", [](const Node& x) { return x; })
       .def("wrap_int", [](const Node&, int64_t value) { return from_arg(value); })

@@ -101,6 +101,8 @@ bool is_tensor(nb::handle object) {
   return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr())) != 0;
 }
 
+bool is_on_gpu(nb::handle object) { return is_tensor(object) && is_true(object.attr("is_cuda")); }
+
 bool is_batched(nb::handle tensor) {
   static nb::handle test = api("is_batched");
   return is_true(test(tensor));
@@ -176,7 +178,7 @@ std::optional<Layout> layout_of(nb::handle tensor) {
 
 ByteRange byte_range(nb::handle tensor) {
   DLTensor raw{};
-  if (!describe(tensor, raw)) return {};
+  if (!is_tensor(tensor) || !describe(tensor, raw)) return {};
   int64_t span = 1;
   for (int dim = 0; dim < raw.ndim; ++dim) {
     if (raw.shape[dim] == 0) return {};

@@ -26,6 +26,7 @@ from fulmen._C import InternalError
 from fulmen._errors import raise_capture_error, warn_of_fallback
 from fulmen._pytorch.arrays import ArrayStandIn, is_array_result
 from fulmen._pytorch.autograd_node import apply_graph
+from fulmen._pytorch.cuda_graphs import GraphPool, can_capture_now, warn_of_failed_capture
 from fulmen._pytorch.formulas import vjp
 from fulmen._pytorch.inference import (
     MispredictionError,
@@ -45,7 +46,7 @@ from fulmen._pytorch.modes import (
     using_modes,
 )
 from fulmen._pytorch.operators import describe_operator, primitive, resolve
-from fulmen._pytorch.outcomes import TENSOR_PLACEHOLDER, describe_outcome, outcome_obstacle
+from fulmen._pytorch.outcomes import TENSOR_PLACEHOLDER, describe_outcome, outcome_obstacle, start_reading_truth
 from fulmen._pytorch.policy import METADATA_ATTRIBUTES, VIEW_ATTRIBUTES, classify, is_constant, name_of
 from fulmen._pytorch.private import (
     StopRecomputation,
@@ -55,6 +56,7 @@ from fulmen._pytorch.private import (
     dlpack_exchange,
     empty_strided_cpu,
     empty_strided_cuda,
+    increment_versions,
     is_any_autocast_enabled,
     is_batched,
     library_folders,
@@ -62,13 +64,20 @@ from fulmen._pytorch.private import (
     set_grad_enabled,
 )
 from fulmen._pytorch.proxies import RecordingMode, make_proxy, restride_proxy, set_proxy_requires_grad
-from fulmen._pytorch.settings import read_settings, same_for_kernels, using_settings, write_settings
+from fulmen._pytorch.settings import (
+    read_library_settings,
+    read_settings,
+    same_for_kernels,
+    using_settings,
+    write_settings,
+)
 from fulmen._pytorch.snapshots import snapshot_generators, snapshot_tensors
 from fulmen._pytorch.symbols import SYMBOLIC_FORMS, SYMBOLIC_TYPES, size_marks
 from fulmen._pytorch.tensors import address_of, describe_tensor, is_plain_tensor, restride, spell, tensor_obstacle
 from fulmen._pytorch.vmap import leave_vmap
 
 read_data = operator.attrgetter("data")
+truth_of_tensor = TensorBase.__bool__
 is_neg = TensorBase.is_neg
 is_conj = TensorBase.is_conj
 requires_grad_descriptor = vars(TensorBase)["requires_grad"]

@@ -28,7 +28,7 @@ def _is_generator(value: object) -> bool:
     return random is not None and type(value) in (random.RandomState, random.Generator)
 
 
-def is_array_result(value: object) -> bool:
+def is_array_result(value: Any) -> bool:
     """Whether a result is left open, to be read by later calls of NumPy."""
     if (numpy := _numpy()) is None:
         return False

@@ -7,6 +7,17 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.backends import cuda
 
+aten = torch.ops.aten
+
+# In multiplications. cuDNN is the fastest, but takes tens of milliseconds to plan for each new shape.
+_LEAST_WORK_FOR_A_NEW_PLAN = 2**31
+_BIAS_ALIGNMENT = 8
+
+
+def _is_short_and_changing(query: Tensor, key: Tensor) -> bool:
+    work: Any = query.numel() * key.shape[-2]
+    return isinstance(work, torch.SymInt) and work.node.estimate() < _LEAST_WORK_FOR_A_NEW_PLAN
+
 
 def cudnn_attention(
     query: Tensor,
@@ -23,13 +34,49 @@ def cudnn_attention(
 
     With a mask or dropout, PyTorch's choice stands: kernels differ on rows that are all masked, and in what they draw.
     """
-    if not query.is_cuda or attn_mask is not None or dropout_p != 0:
+    if not query.is_cuda or attn_mask is not None or dropout_p != 0 or _is_short_and_changing(query, key):
         return NotImplemented
     if not cuda.can_use_cudnn_attention(cuda.SDPAParams(query, key, value, None, 0.0, is_causal, enable_gqa)):
         return NotImplemented
     for_backward = query.requires_grad or key.requires_grad or value.requires_grad
-    kernel = torch.ops.aten._scaled_dot_product_cudnn_attention
+    kernel = aten._scaled_dot_product_cudnn_attention
     return kernel(query, key, value, None, for_backward, 0.0, is_causal, scale=scale)[0]
+
+
+def _aligned(bias: Tensor, query: Tensor, length: int) -> Tensor:
+    distinct = bias[
+        tuple(slice(1) if isinstance(step, int) and step == 0 else slice(None) for step in bias.stride()[:-1])
+    ]
+    padding = (length + _BIAS_ALIGNMENT - 1) // _BIAS_ALIGNMENT * _BIAS_ALIGNMENT - length
+    padded = F.pad(distinct.expand(*distinct.shape[:-1], length), (0, padding))
+    return padded[..., :length].expand(*query.shape[:-1], length)
+
+
+def attention_without_planning(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    compute_log_sumexp: bool,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    return_debug_mask: bool = False,
+    *,
+    scale: float | None = None,
+) -> Any:
+    """Takes the place of a call of cuDNN that PyTorch chose. It gives the first of that call's nine results."""
+    if dropout_p != 0 or (bias is not None and bias.requires_grad) or not _is_short_and_changing(query, key):
+        return NotImplemented
+    problem = cuda.SDPAParams(query, key, value, bias, 0.0, is_causal, query.shape[1] != key.shape[1])
+    if bias is None and query.shape[-1] % 8 == 0 and cuda.can_use_flash_attention(problem):
+        results = aten._scaled_dot_product_flash_attention(query, key, value, 0.0, is_causal, scale=scale)
+    elif cuda.can_use_efficient_attention(problem):
+        bias = None if bias is None else _aligned(bias, query, key.shape[-2])
+        kernel = aten._scaled_dot_product_efficient_attention
+        results = kernel(query, key, value, bias, compute_log_sumexp, 0.0, is_causal, scale=scale)
+    else:
+        return NotImplemented
+    return results[0], *[None] * 8
 
 
 def multi_head_attention(

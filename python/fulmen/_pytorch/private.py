@@ -27,12 +27,14 @@ disabled_torch_function = C._disabled_torch_function_impl
 is_functorch_wrapper = C._functorch.is_functorch_wrapped_tensor
 is_batched = C._functorch.is_batchedtensor
 is_legacy_batched = C._functorch.is_legacy_batchedtensor
+increment_versions = C._increment_version
 is_view = TensorBase._is_view
 is_zero_tensor = torch._is_zerotensor
 
-# CUDA. A build without it has neither.
+# CUDA. A build without it has none of these.
 current_cuda_device: Any = getattr(C, "_cuda_getDevice", None)
 current_raw_stream = getattr(C, "_cuda_getCurrentRawStream", None)
+clear_cublas_workspaces: Any = getattr(C, "_cuda_clearCublasWorkspaces", None)
 
 # Modes.
 set_grad_enabled = C._set_grad_enabled

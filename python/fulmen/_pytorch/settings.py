@@ -1,6 +1,7 @@
 """The process-wide switches of PyTorch's back ends, which a program may flip around some of its code."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -38,6 +39,25 @@ GETTERS, SETTERS = zip(*_FOR_KERNELS, *_FOR_ATTENTION, *_ALIASES, strict=True)
 def read_settings() -> tuple[Any, ...]:
     values = (get() for get, _ in _FOR_KERNELS + _FOR_ATTENTION)
     return tuple(tuple(value) if isinstance(value, list) else value for value in values)
+
+
+def _library_getters() -> list[Any]:
+    names = ["cudnn_enabled", "cudnn_deterministic", "deterministic_algorithms"]
+    names += [f"cublas_allow_{kind}" for kind in ("fp16_accumulation", "fp16_reduced_precision_reduction")]
+    names += ["cublas_allow_bf16_reduced_precision_reduction"]
+    getters = [getattr(C, f"_get_{name}") for name in names if hasattr(C, f"_get_{name}")]
+    # The older getters raise once the newer setter has been used.
+    if precision := getattr(C, "_get_fp32_precision_getter", None):
+        return getters + [functools.partial(precision, "cuda", op) for op in ("matmul", "conv")]
+    return [*getters, C._get_cublas_allow_tf32, C._get_cudnn_allow_tf32]
+
+
+_LIBRARY_GETTERS = _library_getters()
+
+
+def read_library_settings() -> list[Any]:
+    """Those that change what cuBLAS and cuDNN compute, and that a CUDA graph would therefore freeze."""
+    return [get() for get in _LIBRARY_GETTERS]
 
 
 def write_settings(values: tuple[Any, ...]) -> None:

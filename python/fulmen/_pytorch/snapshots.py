@@ -31,7 +31,7 @@ def snapshot_tensors(tensors: list[torch.Tensor], at_any_cost: bool) -> Callable
 
 
 def snapshot_generators(arguments: Sequence[Any]) -> Callable[[], None]:
-    """A generator of Python's or NumPy's among `arguments`, or else PyTorch's default ones and any among `arguments`."""
+    """Python's or NumPy's, if one is among `arguments`. Otherwise PyTorch's: the default ones, and any among those."""
     for argument in arguments:
         if restore_numpy := snapshot_numpy_generator(argument):
             return restore_numpy

@@ -9,7 +9,7 @@ import torch
 from fulmen._pytorch.private import TensorBase
 from fulmen._pytorch.trees import leaves
 
-SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
+SYMBOLIC_TYPES: Any = (torch.SymInt, torch.SymFloat, torch.SymBool)
 MARKS = "_fulmen_size_marks"
 STATIC = (1, 0)  # An empty range.
 

@@ -62,11 +62,9 @@ Window window_between(const Shape& fine, const Shape& coarse, int spatial) {
     int64_t length = current_value(fine.end()[-back]);
     int64_t count = current_value(coarse.end()[-back]);
     require(count > 0 && length >= count && length % count == 0 && length / count <= kMaxWindowElements / elements);
+    // PyTorch takes sizes that divide only by chance, since a guard would recompile for the others.
+    require(fine.end()[-back] == coarse.end()[-back] * (length / count));
     elements *= window.emplace_back(length / count);
-  }
-  // Only now, so that a rule that declines adds no guard.
-  for (int back = spatial; back > 0; --back) {
-    require(decide_equal(fine.end()[-back], coarse.end()[-back] * window.end()[-back]));
   }
   return window;
 }

@@ -35,6 +35,13 @@ std::optional<CudaDriver> open_driver() {
   find(driver.load_module, "cuModuleLoadData");
   find(driver.module_function, "cuModuleGetFunction");
   find(driver.launch, "cuLaunchKernel");
+  find(driver.copy, "cuMemcpyDtoDAsync_v2");
+  find(driver.create_stream, "cuStreamCreate");
+  find(driver.stream_capture_status, "cuStreamIsCapturing");
+  find(driver.create_event, "cuEventCreate");
+  find(driver.destroy_event, "cuEventDestroy_v2");
+  find(driver.record_event, "cuEventRecord");
+  find(driver.wait_for_event, "cuStreamWaitEvent");
   if (!is_complete || initialize(0) != 0) return std::nullopt;
   return driver;
 }

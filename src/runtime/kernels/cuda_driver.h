@@ -22,6 +22,13 @@ struct CudaDriver {
   int (*launch)(Function function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                 unsigned block_y, unsigned block_z, unsigned shared_bytes, void* stream, void** parameters,
                 void** extra);
+  int (*copy)(void* target, const void* source, size_t bytes, void* stream);
+  int (*create_stream)(void** stream, unsigned flags);
+  int (*stream_capture_status)(void* stream, int* status);
+  int (*create_event)(void** event, unsigned flags);
+  int (*destroy_event)(void* event);
+  int (*record_event)(void* event, void* stream);
+  int (*wait_for_event)(void* stream, void* event, unsigned flags);
 
   // Throws std::runtime_error unless `status` is 0.
   void check(int status, const char* action) const;

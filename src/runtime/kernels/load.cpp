@@ -6,6 +6,7 @@
 #include <mutex>
 #include <set>
 
+#include "base/progress.h"
 #include "codegen/cuda/emit.h"
 #include "fusion/fuse.h"
 #include "runtime/kernels/backends.h"
@@ -88,7 +89,10 @@ std::vector<KernelRef> load_kernels(const std::vector<const Op*>& fusions) {
   // The longest start first, so that the threads finish together.
   std::ranges::sort(distinct, std::greater<>(),
                     [&](size_t position) { return fusion::fusion_of(*fusions[position]).program.instructions.size(); });
-  run_in_parallel(distinct.size(), [&](size_t job) { loaded[distinct[job]]->source(); });
+  run_in_parallel(distinct.size(), [&](size_t job) {
+    Progress::report(cat("kernel ", job + 1, " of ", distinct.size()));
+    loaded[distinct[job]]->source();
+  });
   return loaded;
 }
 

@@ -1,0 +1,191 @@
+#include "runtime/graph_analysis.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "base/text.h"
+#include "ops/prims.h"
+
+namespace fulmen {
+namespace {
+
+using Step = Plan::Step;
+
+// Rough figures for a current data-centre GPU and its host, in seconds.
+constexpr double kPerByte = 1 / 2.5e12;
+constexpr double kPerHalfFlop = 1 / 6e14;
+constexpr double kPerFloatFlop = 1 / 4e13;
+constexpr double kShortestKernel = 2e-6;
+constexpr double kHostLaunch = 4e-6;
+constexpr double kHostCall = 12e-6;
+constexpr double kGapSaved = 1.5e-6;
+constexpr double kReplay = 20e-6;
+
+// Unless the host is the limit, a graph must not hold more than this for any one value.
+constexpr double kMostBytesForGaps = 32 << 20;
+
+// The operators that only launch kernels. With and without a final `_`, and in all overloads.
+constexpr std::string_view kCapturable =
+    " mm bmm addmm baddbmm linear mv addmv dot _addmm_activation _scaled_mm convolution convolution_backward"
+    " native_dropout native_dropout_backward bernoulli rand rand_like randn randn_like randint randint_like normal "
+    "uniform"
+    " exponential multinomial embedding embedding_dense_backward index index_put _index_put_impl index_copy index_add"
+    " index_select index_fill gather scatter scatter_add scatter_reduce cumsum cumprod sort topk argmax argmin max min"
+    " max_pool2d_with_indices max_pool2d_with_indices_backward avg_pool2d avg_pool2d_backward _adaptive_avg_pool2d"
+    " _adaptive_avg_pool2d_backward native_batch_norm _native_batch_norm_legit native_batch_norm_backward"
+    " cudnn_batch_norm_backward native_group_norm native_group_norm_backward native_layer_norm "
+    "native_layer_norm_backward"
+    " upsample_nearest2d upsample_nearest2d_backward upsample_bilinear2d upsample_bilinear2d_backward"
+    " upsample_bicubic2d upsample_bicubic2d_backward unfold unfold_backward diagonal diagonal_backward"
+    " write write_slice ";
+
+std::string_view name_of(const Op& op) {
+  std::string_view name = op.info->target;
+  if (name.empty()) return op.info->name;
+  if (!name.starts_with("aten::")) return {};
+  name.remove_prefix(std::string_view("aten::").size());
+  name = name.substr(0, name.find('.'));
+  return name.ends_with('_') ? name.substr(0, name.size() - 1) : name;
+}
+
+bool is_attention(const Op& op) { return name_of(op).starts_with("_scaled_dot_product_"); }
+
+// Its first float is the rate of dropout.
+bool is_attention_without_dropout(const Op& op) {
+  auto rate = std::ranges::find_if(op.args.positional, &Arg::is_float);
+  return is_attention(op) && (rate == op.args.positional.end() || *rate == Arg(0.0));
+}
+
+bool is_product(const Op& op) {
+  std::string_view name = op.is(Family::kLibrary) ? name_of(op) : "";
+  return name == "mm" || name == "bmm" || name == "addmm" || name == "linear" || name == "_addmm_activation";
+}
+
+bool is_capturable_call(const Op& op) {
+  std::string_view name = name_of(op);
+  if (op.has(kExternal) || !op.args.keyword("generator").is_none()) return false;
+  // Its seed is on the GPU if forward is captured, and backward takes it to be there only if it is captured too.
+  if (name.starts_with("_scaled_dot_product_efficient") && !is_attention_without_dropout(op)) return false;
+  // A mask is turned into indices on the host.
+  auto is_mask = [](const Value& value) { return value.dtype() == DType::kBool || value.dtype() == DType::kU8; };
+  if (name.find("index") != std::string_view::npos && std::ranges::any_of(op.args.tensors(), is_mask)) return false;
+  return is_attention(op) || (!name.empty() && kCapturable.find(cat(" ", name, " ")) != std::string_view::npos);
+}
+
+double count(const Expr& expr, const Numbers& numbers) { return static_cast<double>(evaluate(expr, numbers)); }
+
+double bytes(const Value& value, const Numbers& numbers) {
+  double total = item_size(value.dtype());
+  for (int dim = 0; dim < value.rank(); ++dim) total *= value.strides()[dim] == 0 ? 1 : count(value.size(dim), numbers);
+  return total;
+}
+
+double flops(const Step& step, const Numbers& numbers) {
+  Values operands = step.op->args.tensors();
+  std::string_view name = step.kind == Step::kCall ? name_of(*step.op) : "";
+  if (is_product(*step.op)) {
+    const Value& left = operands[name.find("addmm") != std::string_view::npos ? 1 : 0];
+    return 2 * count(step.op->result().numel() * left.size(-1), numbers);
+  }
+  bool is_backward = name.ends_with("backward");
+  if (name.starts_with("convolution")) {
+    const Value& weight = operands[is_backward ? 2 : 1];
+    const Value& image = is_backward ? operands[0] : step.op->result();
+    return (is_backward ? 4 : 2) * count(image.numel(), numbers) * count(weight.numel(), numbers) /
+           std::max(1.0, count(weight.size(0), numbers));
+  }
+  if (step.kind != Step::kCall || !is_attention(*step.op)) return 0;
+  return (is_backward ? 20 : 8) * count(operands[0].numel() * operands[2].size(-2), numbers);
+}
+
+}  // namespace
+
+bool accepts_any_values(const Op& op) {
+  if (op.has(kRandom | kWrites | kExternal) || op.is(prims::kCheckIndex)) return false;
+  if (op.is(Family::kLibrary)) return is_product(op) || is_attention(op) || name_of(op) == "convolution";
+  return std::ranges::all_of(op.body, [](const OpRef& inner) { return accepts_any_values(*inner); });
+}
+
+bool is_unread_seed(const Plan& plan, int input) {
+  const Value& value = plan.registers[input];
+  return value.rank() == 0 && !is_floating(value.dtype()) && std::ranges::count(plan.outputs, input) == 0 &&
+         std::ranges::all_of(plan.steps, [&](const Step& step) {
+           return std::ranges::count(step.args, input) == 0 ||
+                  (step.kind == Step::kCall && is_attention_without_dropout(*step.op));
+         });
+}
+
+std::optional<Device> capturable_device(const Plan& plan) {
+  std::optional<Device> device;
+  for (const Step& step : plan.steps) {
+    if (step.kind == Step::kCall && !is_capturable_call(*step.op)) return std::nullopt;
+    for (const std::vector<int>* registers : {&step.args, &step.results}) {
+      for (int index : *registers) {
+        Device place = plan.registers[index].device();
+        if (!place.is_cuda() && step.kind == Step::kCall && is_attention(*step.op)) continue;
+        if (!place.is_cuda() || device.value_or(place) != place) return std::nullopt;
+        if (step.kind != Step::kView) device = place;
+      }
+    }
+  }
+  return device;
+}
+
+bool is_bound_by_launches(const Plan& plan, const Numbers& numbers) {
+  double host = 0;
+  double gpu = 0;
+  double gaps = 0;
+  double largest = 0;
+  for (const Step& step : plan.steps) {
+    if (step.kind == Step::kView) continue;
+    double moved = 0;
+    double written = 0;
+    for (int index : step.results) written += step.op->has(kWrites) ? 0 : bytes(plan.registers[index], numbers);
+    for (int index : step.args) moved += bytes(plan.registers[index], numbers);
+    // An update touches little of its largest operand.
+    if (step.kind == Step::kCall && step.op->has(kWrites)) moved = 0;
+    bool is_half = !step.args.empty() && item_size(plan.registers[step.args[0]].dtype()) <= 2;
+    gpu += std::max({kShortestKernel, (moved + written) * kPerByte,
+                     flops(step, numbers) * (is_half ? kPerHalfFlop : kPerFloatFlop)});
+    host += step.kind == Step::kCall ? kHostCall : kHostLaunch;
+    gaps += kGapSaved;
+    largest = std::max(largest, written);
+  }
+  double cost = kReplay;
+  for (int output : plan.outputs) {
+    auto makes_it = [&](const Step& step) {
+      return step.kind != Step::kView && !step.op->has(kWrites) && std::ranges::count(step.results, output) > 0;
+    };
+    if (std::ranges::any_of(plan.steps, makes_it)) cost += 2 * bytes(plan.registers[output], numbers) * kPerByte;
+  }
+  return std::max(host - gpu, 0.0) + (host > gpu || largest <= kMostBytesForGaps ? gaps : 0) > cost + gpu / 100;
+}
+
+std::vector<Batch> batch_steps(const Plan& plan) {
+  std::vector<Batch> batches;
+  for (size_t next = 0; next < plan.steps.size();) {
+    std::vector<size_t> before;
+    std::vector<size_t> products;
+    std::vector<size_t> after;
+    std::unordered_set<int> pending;  // The registers that the products give, and views of those.
+    for (; next < plan.steps.size() && products.size() < kLaneCount; ++next) {
+      const Step& step = plan.steps[next];
+      bool waits = std::ranges::any_of(step.args, [&](int index) { return pending.contains(index); });
+      if (step.kind == Step::kView) {
+        (waits ? after : before).push_back(next);
+      } else if (is_product(*step.op) && !waits) {
+        products.push_back(next);
+      } else {
+        if (products.empty()) before.push_back(next++);
+        break;
+      }
+      if (waits || step.kind != Step::kView) pending.insert(step.results.begin(), step.results.end());
+    }
+    Batch& batch = batches.emplace_back(Batch{before, before.size(), products.size()});
+    for (const std::vector<size_t>* more : {&products, &after})
+      batch.steps.insert(batch.steps.end(), more->begin(), more->end());
+  }
+  return batches;
+}
+
+}  // namespace fulmen

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <optional>
+
+#include "runtime/plan.h"
+
+// What can be told from a plan about replaying it as a CUDA graph.
+namespace fulmen {
+
+// The GPU that all of its work is on, unless some step may wait for the GPU, run on the host, or have effects that a
+// replay would miss.
+std::optional<Device> capturable_device(const Plan& plan);
+
+// Whether an input is the seed of attention without dropout, which goes unread and may be on any device.
+bool is_unread_seed(const Plan& plan, int input);
+
+// Whether an op of a fused trace only computes results, whatever its operands hold: it has no effect and no assertion.
+bool accepts_any_values(const Op& op);
+
+// Whether the launches that a graph saves are likely to cost more than copying its results out.
+bool is_bound_by_launches(const Plan& plan, const Numbers& numbers);
+
+// The steps in an order in which they can run, with independent matrix products gathered to run side by side.
+struct Batch {
+  std::vector<size_t> steps;
+  size_t first_parallel = 0, parallel_count = 0;  // A range of `steps`.
+};
+inline constexpr size_t kLaneCount = 3;
+std::vector<Batch> batch_steps(const Plan& plan);
+
+}  // namespace fulmen

@@ -1,0 +1,109 @@
+#include "runtime/kernels/cuda_streams.h"
+
+#include <array>
+#include <map>
+#include <mutex>
+
+#include "base/text.h"
+#include "codegen/preludes.h"
+#include "runtime/kernels/cuda_driver.h"
+#include "runtime/kernels/nvrtc.h"
+
+namespace fulmen::kernels {
+namespace {
+
+constexpr size_t kMostTransfers = 120;  // A kernel's parameters may take 4 KiB.
+constexpr size_t kMostPlainCopies = 2;
+constexpr uint64_t kChunkBytes = 16 << 10;
+constexpr unsigned kThreads = 256;
+constexpr unsigned kNonBlockingStream = 1;
+constexpr unsigned kEventWithoutTiming = 2;
+
+struct ChunkedTransfer {
+  Transfer transfer;
+  uint64_t end_chunk;
+};
+
+const CudaDriver& driver() { return *cuda_driver(); }
+
+ContextScope on_device(int device) {
+  thread_local std::map<int, CudaDriver::Context> contexts;
+  CudaDriver::Context& context = contexts[device];
+  if (context == nullptr) context = driver().primary_context(device);
+  return {driver(), context};
+}
+
+CudaDriver::Function copy_kernel(int device) {
+  static std::mutex mutex;
+  static std::map<int, CudaDriver::Function> functions;
+  std::scoped_lock lock(mutex);
+  CudaDriver::Function& function = functions[device];
+  if (function != nullptr) return function;
+  std::string cubin = compile_cubin(copy_kernel_source(), cat("sm_", driver().architecture(device)));
+  CudaDriver::Module module = nullptr;
+  driver().check(driver().load_module(&module, cubin.data()), "loading a kernel");
+  driver().check(driver().module_function(&function, module, "fulmen_copy_tensors"), "loading a kernel");
+  return function;
+}
+
+}  // namespace
+
+std::string copy_kernel_source() {
+  return cat("#define FM_MOST_TRANSFERS ", kMostTransfers, "\n#define FM_CHUNK_BYTES ", kChunkBytes, "ull\n",
+             codegen::preludes::copies());
+}
+
+void copy_all(std::span<const Transfer> transfers, int device, void* stream) {
+  if (transfers.empty()) return;
+  ContextScope scope = on_device(device);
+  if (transfers.size() <= kMostPlainCopies || !has_nvrtc()) {
+    for (const auto& [source, target, bytes] : transfers)
+      driver().check(driver().copy(target, source, bytes, stream), "copying a tensor");
+    return;
+  }
+  for (size_t first = 0; first < transfers.size(); first += kMostTransfers) {
+    std::array<ChunkedTransfer, kMostTransfers> items{};
+    uint64_t chunks = 0;
+    for (size_t i = 0; i < std::min(kMostTransfers, transfers.size() - first); ++i) {
+      chunks += (transfers[first + i].bytes + kChunkBytes - 1) / kChunkBytes;
+      items[i] = {transfers[first + i], chunks};
+    }
+    void* parameter = items.data();
+    if (chunks == 0) continue;
+    driver().check(driver().launch(copy_kernel(device), chunks, 1, 1, kThreads, 1, 1, 0, stream, &parameter, nullptr),
+                   "copying tensors");
+  }
+}
+
+bool is_capturing(int device, void* stream) {
+  ContextScope scope = on_device(device);
+  int status = 0;
+  return driver().stream_capture_status(stream, &status) != 0 || status != 0;
+}
+
+void* new_stream(int device) {
+  ContextScope scope = on_device(device);
+  void* stream = nullptr;
+  driver().check(driver().create_stream(&stream, kNonBlockingStream), "making a stream");
+  return stream;
+}
+
+Turns::Turns(int device) : device_(device) {
+  ContextScope scope = on_device(device);
+  driver().check(driver().create_event(&event_, kEventWithoutTiming), "making an event");
+}
+
+Turns::~Turns() { driver().destroy_event(event_); }
+
+void Turns::begin(void* stream) {
+  if (stream == last_stream_) return;
+  ContextScope scope = on_device(device_);
+  driver().check(driver().wait_for_event(stream, event_, 0), "waiting for another stream");
+}
+
+void Turns::end(void* stream) {
+  ContextScope scope = on_device(device_);
+  driver().check(driver().record_event(event_, last_stream_ = stream), "recording an event");
+}
+
+}  // namespace fulmen::kernels

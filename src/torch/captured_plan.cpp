@@ -1,0 +1,109 @@
+#include "torch/captured_plan.h"
+
+#include <algorithm>
+
+namespace fulmen::torch {
+namespace {
+
+uint64_t size_of(const ByteRange& range) { return range.end - range.begin; }
+
+}  // namespace
+
+GraphPool::OnDevice::OnDevice(int device) : memory(api("GraphPool")(device)), turns(device) {}
+
+CapturedPlan::CapturedPlan(const PlanRunner& runner, const Tensors& inputs, const Numbers& numbers,
+                           const std::vector<Access>& access, Device device, GraphPool& pool)
+    : device_(device), written_(runner.plan().written_inputs) {
+  nb::object capture = pool.on(device).memory.attr("capture")();
+  Tensors seen = inputs;
+  Tensors outputs;
+  {
+    Entered capturing(capture);
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      if (access[i] == Access::kNone) continue;
+      if (access[i] == Access::kCopied) seen[i] = TensorSpec(type_of(inputs[i])).allocate();
+      ByteRange memory = byte_range(seen[i]);
+      if (size_of(memory) > 0) (access[i] == Access::kCopied ? copied_ : fixed_).push_back({i, memory});
+    }
+    outputs = runner.run(seen, numbers, capture);
+  }
+  graph_ = capture.attr("finish")();
+  launch_ = graph_.attr("replay");
+  bool is_random =
+      std::ranges::any_of(runner.plan().steps, [](const Plan::Step& step) { return step.op->has(kRandom); });
+  for (size_t i = 0; i < outputs.size(); ++i) outputs_.push_back(describe_output(outputs, i, seen, is_random));
+  ++pool.captures;
+}
+
+CapturedPlan::Output CapturedPlan::describe_output(const Tensors& outputs, size_t index, const Tensors& inputs,
+                                                   bool is_random) const {
+  const nb::object& output = outputs[index];
+  auto position_in = [&](const Tensors& tensors) {
+    return static_cast<size_t>(std::ranges::find(tensors, output.ptr(), &nb::object::ptr) - tensors.begin());
+  };
+  if (size_t input = position_in(inputs); input < inputs.size()) return {Output::kInput, input};
+  if (!is_on_gpu(output)) {
+    require(output.is_none() || !is_random);  // Attention gives a seed even when it draws nothing.
+    return {Output::kConstant, 0, output};
+  }
+  if (size_t earlier = position_in(outputs); earlier < index) return {Output::kEarlierOutput, earlier};
+  TensorType type = type_of(output);
+  ByteRange memory = byte_range(output);
+  for (const std::vector<Input>* group : {&fixed_, &copied_}) {
+    for (const Input& input : *group) {
+      if (!memory.overlaps(input.memory) || memory.begin < input.memory.begin || memory.end > input.memory.end)
+        continue;
+      require(type_of(inputs[input.index]).dtype == type.dtype);
+      nb::int_ offset((memory.begin - input.memory.begin) / item_size(type.dtype));
+      return {Output::kViewOfInput, input.index, offset, TensorSpec(type)};
+    }
+  }
+  return {Output::kCopy, 0, {}, TensorSpec(type), memory};
+}
+
+bool CapturedPlan::accepts(const std::vector<void*>& addresses) const {
+  return std::ranges::all_of(fixed_, [&](const Input& input) { return addresses[input.index] == input.memory.begin; });
+}
+
+Tensors CapturedPlan::replay(const Tensors& inputs, const std::vector<void*>& addresses, GraphPool& pool) const {
+  static nb::handle increment_versions = api("increment_versions");
+  void* stream = current_stream(device_);
+  kernels::Turns& turns = pool.on(device_).turns;
+  std::vector<kernels::Transfer> copies_in;
+  for (const auto& [index, memory] : copied_)
+    copies_in.push_back({addresses[index], const_cast<char*>(memory.begin), size_of(memory)});
+
+  // All that may fail for want of memory comes first, since a graph may write to its inputs.
+  Tensors results;
+  std::vector<kernels::Transfer> copies_out;
+  for (const Output& output : outputs_) {
+    if (output.kind == Output::kCopy) {
+      void* target = nullptr;
+      output.spec->fit(results.emplace_back(output.spec->allocate()),
+                       &target);  // NOLINT(bugprone-unchecked-optional-access)
+      if (size_of(output.memory) > 0) copies_out.push_back({output.memory.begin, target, size_of(output.memory)});
+    } else if (output.kind == Output::kViewOfInput) {
+      results.push_back(
+          output.spec->view(inputs[output.index], output.object));  // NOLINT(bugprone-unchecked-optional-access)
+    } else {
+      nb::object same = output.kind == Output::kConstant
+                            ? output.object
+                            : (output.kind == Output::kInput ? inputs : results)[output.index];
+      results.push_back(std::move(same));
+    }
+  }
+  turns.begin(stream);
+  kernels::copy_all(copies_in, device_.index, stream);
+  launch_();
+  kernels::copy_all(copies_out, device_.index, stream);
+  turns.end(stream);
+  if (!written_.empty()) {
+    nb::list written;
+    for (int input : written_) written.append(inputs[input]);
+    increment_versions(written);
+  }
+  ++pool.replays;
+  return results;
+}
+
+}  // namespace fulmen::torch

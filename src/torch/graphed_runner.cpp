@@ -1,0 +1,145 @@
+#include "torch/graphed_runner.h"
+
+#include <algorithm>
+
+#include "runtime/graph_analysis.h"
+
+namespace fulmen::torch {
+namespace {
+
+constexpr size_t kCallsBeforeCapture = 3;
+constexpr size_t kMostGraphs = 64;
+constexpr size_t kMostGraphsForOneSize = 4;
+constexpr size_t kMostEntries = 4096;
+constexpr size_t kCallsUntilStale = 1024;
+constexpr size_t kCallsForEachRareMove = 32;
+constexpr ptrdiff_t kMostCopiedBytes = ptrdiff_t{256} << 20;
+
+class Claim {
+ public:
+  explicit Claim(bool& flag) : flag_(flag = true) {}
+  Claim(const Claim&) = delete;
+  Claim& operator=(const Claim&) = delete;
+  ~Claim() { flag_ = false; }
+
+ private:
+  bool& flag_;
+};
+
+}  // namespace
+
+GraphedRunner::GraphedRunner(const Trace& trace, std::shared_ptr<GraphPool> pool)
+    : runner_(trace), pool_(std::move(pool)) {
+  if (pool_->use != GraphPool::Use::kNever) device_ = capturable_device(runner_.plan());
+  if (!device_) return;
+  for (const Expr& symbol : symbols_in(trace)) symbols_.push_back(symbol_index(symbol));
+  if (symbols_.empty() && !is_worthwhile({})) device_.reset();
+  addresses_.resize(trace.inputs.size());
+  movements_.resize(trace.inputs.size());
+  for (int input = 0; input < std::ssize(trace.inputs); ++input)
+    is_unread_.push_back(is_unread_seed(runner_.plan(), input));
+}
+
+bool GraphedRunner::is_worthwhile(const Numbers& numbers) const {
+  return pool_->use == GraphPool::Use::kAlways || is_bound_by_launches(runner_.plan(), numbers);
+}
+
+GraphedRunner::Entry& GraphedRunner::entry_for(const Numbers& numbers) {
+  Numbers key;
+  for (int symbol : symbols_) key.push_back(numbers[symbol]);
+  if (entries_.size() >= kMostEntries)
+    std::erase_if(entries_, [](const auto& entry) { return entry.second.graphs.empty(); });
+  return entries_[key];
+}
+
+Tensors GraphedRunner::run(Tensors inputs, const Numbers& numbers) {
+  static nb::handle current_device = api("current_cuda_device");
+  if (device_ && !pool_->is_busy && nb::cast<int>(current_device()) == device_->index &&
+      !kernels::is_capturing(device_->index, current_stream(*device_))) {
+    Claim claim(pool_->is_busy);
+    if (const CapturedPlan* graph = graph_for(entry_for(numbers), inputs, numbers))
+      return graph->replay(inputs, addresses_, *pool_);
+  }
+  return runner_.run(std::move(inputs), numbers);
+}
+
+// False if the inputs are laid out in a new way, which starts the entry afresh.
+bool GraphedRunner::find_addresses(Entry& entry, const Tensors& inputs) {
+  static nb::handle read_settings = api("read_library_settings");
+  nb::object settings = runner_.calls_pytorch() ? read_settings() : nb::none();
+  bool is_usual = entry.settings.is_valid() && entry.settings.equal(settings);
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (is_unread_[i]) continue;
+    void* address = nullptr;
+    if (is_usual) {
+      const std::optional<TensorSpec>& spec = entry.specs[i];
+      is_usual = spec ? spec->fit(inputs[i], &address) <= TensorSpec::Fit::kSameLayout : !is_tensor(inputs[i]);
+    }
+    if (!is_usual) address = const_cast<char*>(byte_range(inputs[i]).begin);
+    if (std::exchange(addresses_[i], address) != address && calls_ > 1)
+      movements_[i] = {movements_[i].count + 1, calls_};
+  }
+  if (is_usual) return true;
+  entry = {.settings = settings, .misses = 1, .captures = entry.captures};
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    entry.specs.emplace_back();
+    if (!is_unread_[i] && is_on_gpu(inputs[i])) entry.specs.back().emplace(type_of(inputs[i]));
+  }
+  return false;
+}
+
+bool GraphedRunner::make_room() {
+  size_t count = 0;
+  for (auto& [key, entry] : entries_) {
+    if (entry.last_call + kCallsUntilStale < calls_) entry.graphs.clear();
+    count += entry.graphs.size();
+  }
+  return count < kMostGraphs;
+}
+
+// An input that moved once, as weights do when they are replaced, is expected to stay where it now is.
+std::vector<CapturedPlan::Access> GraphedRunner::choose_access(const Tensors& inputs) const {
+  using enum CapturedPlan::Access;
+  std::vector<CapturedPlan::Access> access(inputs.size(), kInPlace);
+  ptrdiff_t room = kMostCopiedBytes;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    auto [count, last_call] = movements_[i];
+    bool keeps_moving = last_call == calls_ || (count > 1 && count * kCallsForEachRareMove > calls_);
+    if (is_unread_[i] || !is_tensor(inputs[i])) access[i] = kNone;
+    if (!keeps_moving || access[i] == kNone || std::ranges::count(runner_.plan().written_inputs, i) > 0) continue;
+    ByteRange memory = byte_range(inputs[i]);
+    if (memory.end - memory.begin > room) continue;
+    access[i] = kCopied;
+    room -= memory.end - memory.begin;
+  }
+  return access;
+}
+
+const CapturedPlan* GraphedRunner::graph_for(Entry& entry, const Tensors& inputs, const Numbers& numbers) {
+  ++calls_;
+  if (!entry.is_worthwhile || !find_addresses(entry, inputs)) return nullptr;
+  entry.last_call = calls_;
+  for (const CapturedPlan& graph : entry.graphs) {
+    if (graph.accepts(addresses_)) return &graph;
+  }
+  // Addresses that never settle get ever fewer captures.
+  size_t patience = kCallsBeforeCapture << std::min<size_t>(
+                        std::max(entry.captures, kMostGraphsForOneSize) - kMostGraphsForOneSize, 16);
+  if (++entry.misses < patience || !is_true(api("can_capture_now")())) return nullptr;
+  entry.misses = 0;
+  if (entry.graphs.size() == kMostGraphsForOneSize) entry.graphs.erase(entry.graphs.begin());
+  entry.is_worthwhile = is_worthwhile(numbers);
+  if (!entry.is_worthwhile || !make_room()) return nullptr;
+  ++entry.captures;
+  try {
+    return &entry.graphs.emplace_back(runner_, inputs, numbers, choose_access(inputs), *device_, *pool_);
+  } catch (const nb::python_error& error) {
+    if (is_interruption(error)) throw;
+    api("warn_of_failed_capture")(error.value());
+  } catch (const Declined&) {  // NOLINT(bugprone-empty-catch)
+  }
+  device_.reset();
+  return nullptr;
+}
+
+}  // namespace fulmen::torch

@@ -1,0 +1,47 @@
+#pragma once
+
+#include "torch/captured_plan.h"
+
+namespace fulmen::torch {
+
+// Runs a plan, and replays it as a CUDA graph once calls have shown which sizes recur and which inputs stay in place.
+class GraphedRunner {
+ public:
+  GraphedRunner(const Trace& trace, std::shared_ptr<GraphPool> pool);
+
+  Tensors run(Tensors inputs, const Numbers& numbers);
+  bool calls_pytorch() const { return runner_.calls_pytorch(); }
+
+ private:
+  // The calls that have the same sizes and numbers.
+  struct Entry {
+    bool is_worthwhile = true;
+    nb::object settings;                           // Those that choose a library's kernels.
+    std::vector<std::optional<TensorSpec>> specs;  // Nothing for an input that is None or unread.
+    std::vector<CapturedPlan> graphs;              // For different addresses.
+    size_t misses = 0, captures = 0, last_call = 0;
+  };
+
+  bool is_worthwhile(const Numbers& numbers) const;
+  Entry& entry_for(const Numbers& numbers);
+  bool find_addresses(Entry& entry, const Tensors& inputs);
+  bool make_room();
+  const CapturedPlan* graph_for(Entry& entry, const Tensors& inputs, const Numbers& numbers);
+  std::vector<CapturedPlan::Access> choose_access(const Tensors& inputs) const;
+
+  PlanRunner runner_;
+  std::shared_ptr<GraphPool> pool_;
+  std::optional<Device> device_;  // Nothing if it is never to be captured.
+  std::vector<int> symbols_;      // Those that the plan depends on.
+  std::map<Numbers, Entry> entries_;
+
+  struct Movement {
+    size_t count = 0, last_call = 0;
+  };
+  std::vector<void*> addresses_;  // Of the last call's inputs.
+  std::vector<Movement> movements_;
+  std::vector<bool> is_unread_;
+  size_t calls_ = 0;
+};
+
+}  // namespace fulmen::torch
