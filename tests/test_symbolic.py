@@ -151,6 +151,7 @@ def test_a_use_of_a_size_does_not_pin_it(name):
         lambda x: torch.cat(x.chunk(len(x))[::-1]),
         lambda x: F.scaled_dot_product_attention(x, x, x, scale=1 / len(x)),
         lambda x: F.avg_pool1d(x, len(x)),
+        lambda x: x * x.nbytes,
     ],
 )
 def test_a_use_that_needs_the_value_pins_it(fn):

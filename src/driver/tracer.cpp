@@ -65,12 +65,12 @@ nb::handle Tracer::visible_type(nb::handle tensor) const {
 
 std::optional<nb::object> Tracer::get_attribute(nb::handle tensor, nb::handle name) {
   static nb::handle metadata = api("METADATA_ATTRIBUTES");
-  static nb::handle views = api("VIEW_ATTRIBUTES");
+  static nb::handle recorded = api("RECORDED_ATTRIBUTES");
   static nb::handle read = api("getattr");
   if (torch::is_array_stand_in(tensor)) return call_with_policy(Policy::kEager, read, nb::make_tuple(tensor, name), {});
   nb::handle proxy = segmenter_.proxy_for(tensor);
   if (PySet_Contains(metadata.ptr(), name.ptr()) == 1) return torch::with_program_numbers(nb::getattr(proxy, name));
-  if (PySet_Contains(views.ptr(), name.ptr()) == 1) {
+  if (PySet_Contains(recorded.ptr(), name.ptr()) == 1) {
     return call_with_policy(Policy::kRecord, read, nb::make_tuple(tensor, name), {});
   }
   std::string attribute = text_of(name);

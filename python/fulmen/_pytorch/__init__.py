@@ -47,7 +47,7 @@ from fulmen._pytorch.modes import (
 )
 from fulmen._pytorch.operators import describe_operator, primitive, resolve
 from fulmen._pytorch.outcomes import TENSOR_PLACEHOLDER, describe_outcome, outcome_obstacle, start_reading_truth
-from fulmen._pytorch.policy import METADATA_ATTRIBUTES, VIEW_ATTRIBUTES, classify, is_constant, name_of
+from fulmen._pytorch.policy import METADATA_ATTRIBUTES, RECORDED_ATTRIBUTES, classify, is_constant, name_of
 from fulmen._pytorch.private import (
     StopRecomputation,
     TensorBase,

@@ -34,10 +34,10 @@ class Policy(enum.IntEnum):
 
 
 METADATA_ATTRIBUTES = frozenset(
-    {"shape", "dtype", "device", "layout", "ndim", "nbytes", "itemsize", "names", "requires_grad"}
+    {"shape", "dtype", "device", "layout", "ndim", "itemsize", "names", "requires_grad"}
     | {name for name in vars(TensorBase) if name.startswith("is_") and name != "is_leaf"}
 )
-VIEW_ATTRIBUTES = frozenset({"T", "H", "mT", "mH", "real", "imag"})
+RECORDED_ATTRIBUTES = frozenset({"T", "H", "mT", "mH", "real", "imag", "nbytes"})
 
 _CONSTANT_TYPES = (
     numbers.Number | str | bytes | range | types.NoneType | types.EllipsisType | types.NotImplementedType,
