@@ -154,7 +154,7 @@ def test_other_options_use_transformers_loop_with_few_compilations(device, famil
         ({"renormalize_logits": True, "remove_invalid_values": True, "min_length": 12, "eos_token_id": 5}, True),
         ({"use_cache": False}, False),
         ({"no_repeat_ngram_size": 1}, False),
-        ({"prompt_lookup_num_tokens": 3}, False),
+        ({"prompt_lookup_num_tokens": 3, "eos_token_id": 1}, False),
         ({"output_hidden_states": True, "return_dict_in_generate": True}, False),
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
