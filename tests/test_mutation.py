@@ -108,7 +108,8 @@ def test_a_cache_is_written_in_place(update, device):
 
     args = torch.randn(2, 16, 8, device=device), torch.tensor([3], device=device), torch.randn(2, 1, 8, device=device)
     last = fulmen.last_traces(check(fn, *args))[-1]
-    assert update in names(last)
+    assert update in str(last)
+    assert not library_calls(last)
     assert "write" not in names(last)
     assert "on_copies" not in str(last)
 

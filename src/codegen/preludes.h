@@ -10,5 +10,8 @@ std::string_view copies();
 std::string_view cpu();
 std::string_view cpu_math();
 std::string_view cuda();
+std::string_view cuda_attention();
+std::string_view cuda_compound();
+std::string_view cuda_products();
 
 }  // namespace fulmen::codegen::preludes

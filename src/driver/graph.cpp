@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/progress.h"
+#include "fusion/fuse.h"
 #include "ops/prims.h"
 #include "runtime/graph_analysis.h"
 #include "torch/arguments.h"
@@ -59,7 +60,7 @@ Graph::Graph(const Trace& acquired, const Values& outputs, const ValueSet& input
   for (const OpRef& op : pipeline_.forward().last().ops) {
     is_random_ |= op->has(kRandom);
     is_harmless_ &= accepts_any_values(*op);
-    if (op->has(kWrites) && !op->is(prims::kWrite)) early_write_device_ = op->result().device();
+    if (fusion::writes_early(*op)) early_write_device_ = op->result().device();
   }
 }
 

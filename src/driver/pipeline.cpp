@@ -151,7 +151,8 @@ bool Pipeline::tunes_cublas() const {
 
 void Pipeline::fuse(PassLog& log) const {
   log.apply("fusion", [&](const Trace& trace) {
-    return fusion::fuse(SizeSubstitution().apply(trace), [&](Device device) { return is_fused(executors_, device); });
+    auto is_enabled = [&](Device device) { return is_fused(executors_, device); };
+    return fusion::fuse(SizeSubstitution().apply(trace), is_enabled, !is_differentiable_);
   });
 }
 

@@ -1,50 +1,56 @@
 #include "fusion/fuse.h"
 
 #include <algorithm>
-#include <set>
 
-#include "fusion/group.h"
-#include "fusion/parameters.h"
-#include "fusion/runs.h"
+#include "fusion/attention.h"
+#include "fusion/bundle.h"
+#include "fusion/guess.h"
+#include "fusion/in_place.h"
+#include "fusion/products.h"
 #include "fusion/split.h"
-#include "fusion/tile.h"
 #include "ops/prims.h"
 #include "symbolic/assumptions.h"
 
 namespace fulmen::fusion {
 namespace {
 
-const OpInfo kFusion = {.module = "fusion", .name = "kernel", .family = Family::kFusion};
+// In elements. PyTorch copies a larger tensor as fast as a kernel of ours would.
+constexpr int64_t kSmallWrite = 1 << 12;
 
-// The ops between a kernel's arguments and its results.
-std::vector<OpRef> body_of(const Graph& graph, const Step& step) {
-  std::set<int> computed(step.members.begin(), step.members.end());
-  for (std::vector<int> pending = step.members; !pending.empty();) {
-    const Node& node = graph[pending.back()];
-    pending.pop_back();
-    for (int operand : node.operands) {
-      if (!graph[operand].is_stored() && computed.insert(operand).second) pending.push_back(operand);
-    }
+bool is_final_write(const Launch& launch) { return launch.op != nullptr && launch.op->is(prims::kWrite); }
+
+bool is_compound(const Launch& launch) { return launch.program.form != Program::kLoops; }
+
+// Counters and the like are all written by one kernel.
+void fuse_small_writes(Launches& writes, const Trace& trace) {
+  for (Launch& write : writes) {
+    const Value& source = write.op->args[1].tensor();
+    bool is_suitable = source.device().is_cuda() && source.device() == write.op->args[0].tensor().device() &&
+                       is_basic(source.dtype()) && guess(source.numel()) <= kSmallWrite;
+    if (!is_suitable || !write.reads(source)) continue;
+    Trace placed = place_write(*write.op, {.next_name = trace.next_name});
+    write = std::move(list_launches(placed, Graph(placed, [](Device) { return true; }))[0]);
   }
-  std::vector<OpRef> body;
-  body.reserve(computed.size());
-  for (int node : computed) body.push_back(graph[node].op);
-  return body;
+  bundle_small_kernels(writes);
 }
 
-OpRef make_fusion(const Graph& graph, Step& step, int number) {
-  Op op{.info = &kFusion, .body = body_of(graph, step), .line = graph[step.members.back()].op->line};
-  for (int argument : step.lowered.arguments) op.args.positional.emplace_back(graph[argument].value);
-  for (int result : step.lowered.results) op.results.push_back(graph[result].value);
-  op.label = cat(op.result().device().is_cuda() ? "cuda" : "cpu", "_fusion", number);
-  auto fusion = std::make_shared<Fusion>();
-  fusion->program = std::move(step.lowered.program);
-  tile_transposed_loads(fusion->program);
-  if (!fusion->program.device.is_cuda()) cut_into_runs(fusion->program);
-  fusion->parameter_values = extract_parameters(fusion->program);
-  fusion->refusals = std::move(step.refusals);
-  op.attachment = std::move(fusion);
-  return std::make_shared<const Op>(std::move(op));
+Launches arrange(const Trace& trace, const Graph& graph, const std::function<bool(Device)>& enabled,
+                 bool is_inference) {
+  Launches launches = list_launches(trace, graph);
+  if (is_inference) {
+    fuse_attention(launches, graph);
+    fuse_products(launches, graph, trace.outputs, enabled);
+  }
+  auto final_writes = std::ranges::stable_partition(launches, std::not_fn(is_final_write));
+  Launches writes(std::make_move_iterator(final_writes.begin()), std::make_move_iterator(final_writes.end()));
+  launches.erase(final_writes.begin(), final_writes.end());
+  // Such kernels are the sign of a step so small that its time goes into launches.
+  if (std::ranges::any_of(launches, is_compound)) {
+    bundle_small_kernels(launches);
+    fuse_small_writes(writes, trace);
+  }
+  std::ranges::move(writes, std::back_inserter(launches));
+  return launches;
 }
 
 }  // namespace
@@ -60,9 +66,10 @@ bool is_fusible(const Op& op) {
   return is_supported(op.result()) && std::ranges::all_of(op.args.tensors(), is_supported);
 }
 
-Trace fuse(const Trace& trace, const std::function<bool(Device)>& enabled) {
+Trace fuse(const Trace& trace, const std::function<bool(Device)>& enabled, bool is_inference) {
   Assumptions::Scope none(nullptr);
-  Trace source = split_large_ops(trace, enabled);
+  Trace source = place_updates(split_large_ops(trace, enabled), enabled);
+  if (is_inference) source = take_over_attention(open_outer_products(source, enabled), enabled);
   Graph graph(source, enabled);
   Trace fused = source.without_ops();
 
@@ -79,17 +86,20 @@ Trace fuse(const Trace& trace, const std::function<bool(Device)>& enabled) {
 
   int fusions = 0;
   std::vector<OpRef> writes;
-  for (Step& step : group(source, graph)) {
-    if (step.op == nullptr) {
-      fused.ops.push_back(make_fusion(graph, step, fusions++));
-      continue;
-    }
-    show_views(step.op->args.tensors());
-    (step.op->is(prims::kWrite) ? writes : fused.ops).push_back(step.op);
+  for (Launch& launch : arrange(source, graph, enabled, is_inference)) {
+    if (launch.op != nullptr) show_views(launch.op->args.tensors());
+    OpRef op = launch.op != nullptr ? launch.op : make_fusion(std::move(launch), fusions++);
+    (op->has(kWrites) && !writes_early(*op) ? writes : fused.ops).push_back(op);
   }
   show_views(source.outputs);
   fused.ops.insert(fused.ops.end(), writes.begin(), writes.end());
   return fused;
+}
+
+// Only the kernels that stand for final writes keep a kCommit in their bodies.
+bool writes_early(const Op& op) {
+  return op.has(kWrites) && !op.is(prims::kWrite) &&
+         std::ranges::none_of(op.body, [](const OpRef& inner) { return inner->is(kCommit); });
 }
 
 }  // namespace fulmen::fusion

@@ -14,6 +14,12 @@ bool is_fusible(const Op& op);
 // library op or an output needs stay in the trace, and their roots are stored.
 //
 // Sizes that are equal must be the same expression. Nothing is assumed of their values.
-Trace fuse(const Trace& trace, const std::function<bool(Device)>& enabled);
+//
+// A fusion may also do an update of an input in place: see `Fusion::destinations`. For inference on a GPU, fusions
+// take over matrix products of a few rows and attention for a few queries.
+Trace fuse(const Trace& trace, const std::function<bool(Device)>& enabled, bool is_inference = false);
+
+// Whether the op changes an input while other ops, which may fail, are still to run.
+bool writes_early(const Op& op);
 
 }  // namespace fulmen::fusion

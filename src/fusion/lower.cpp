@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "fusion/domain.h"
 #include "fusion/guess.h"
+#include "fusion/in_place.h"
 #include "fusion/pieces.h"
 #include "fusion/program_builder.h"
 #include "ops/tensor.h"
@@ -36,7 +37,10 @@ Expr offset_of(const Value& value, const Index& index) {
 Buffer buffer_for(const Node& node, bool is_result) {
   Index last;
   for (const Expr& size : node.sizes) last.push_back(size - 1);
-  return {node.value.dtype(), node.numel == 0 ? 0 : offset_of(node.value, last) + 1, is_result};
+  return {.dtype = node.value.dtype(),
+          .span = node.numel == 0 ? 0 : offset_of(node.value, last) + 1,
+          .is_result = is_result,
+          .is_in_place = node.op != nullptr && node.op->is(kPlaced)};
 }
 
 class Lowering {
@@ -156,9 +160,18 @@ class Lowering {
     builder_.add({.kind = Instruction::kStore,
                   .dtype = node.value.dtype(),
                   .operands = {value},
-                  .index = offset_of(node.value, index),
+                  .index = node.op->is(kPlaced) ? placed_offset(node, index, mask) : offset_of(node.value, index),
                   .mask = mask,
                   .buffer = buffer});
+  }
+
+  // Where an element of a kPlaced goes in its destination.
+  Expr placed_offset(const Node& node, const Index& index, int mask) {
+    const Args& args = node.op->args;
+    Expr offset = offset_of(Value("", {.sizes = node.sizes, .strides = args[1].shape()}), index);
+    if (!args[2].is_tensor()) return offset + args[2].as<Expr>();
+    int position = evaluate(node.operands[1], place({0}), mask);
+    return offset + builder_.bind(position, args[3].as<Expr>(), mask) * args[4].as<Expr>();
   }
 
   // A column reduction over a few neighbouring rows can ride along with the row reductions.
@@ -226,6 +239,7 @@ class Lowering {
       return builder_.add({.kind = Instruction::kIndex, .dtype = DType::kI64, .index = at.index[0]});
     if (op.is(prims::kCat)) return concatenation(node, at.index, mask);
     if (op.is(prims::kUpdateSlice)) return updated_slice(node, at, mask);
+    if (op.is(kPlaced)) return evaluate(node.operands[0], at, mask);
     if (op.is(kPieces)) return padded(node, at.index, mask);
     FULMEN_CHECK(op.is(prims::kGather), "no lowering for ", op.info->name);
     int dim = dim_of(op.args[1]);

@@ -62,10 +62,7 @@ class Extractor {
   }
 };
 
-}  // namespace
-
-std::vector<Expr> extract_parameters(Program& program) {
-  Extractor extractor;
+void extract(Extractor& extractor, Program& program) {
   for (Expr* extent : {&program.kept, &program.reduced, &program.run}) *extent = extractor.size(*extent);
   for (Instruction& instruction : program.instructions) {
     bool is_scalar = instruction.kind == Instruction::kScalar;
@@ -75,7 +72,22 @@ std::vector<Expr> extract_parameters(Program& program) {
   for (Buffer& buffer : program.buffers) {
     if (!buffer.span.is_constant()) buffer.span = 0;
   }
+  for (Window& window : program.windows) {
+    window.offset = extractor.size(window.offset);
+    for (Shape* entries : {&window.sizes, &window.strides}) {
+      for (Expr& entry : *entries) entry = extractor.size(entry);
+    }
+  }
+  for (Part& part : program.parts) extract(extractor, part.program);
+}
+
+}  // namespace
+
+std::vector<Expr> extract_parameters(Program& program) {
+  Extractor extractor;
+  extract(extractor, program);
   for (const Expr& value : extractor.parameters) program.parameters.push_back(extractor.whole(value));
+  for (Part& part : program.parts) part.program.parameters = program.parameters;
   return std::move(extractor.parameters);
 }
 

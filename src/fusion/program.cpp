@@ -47,7 +47,7 @@ std::string print(const Program& program) {
                          ", run ", program.run, '\n');
   for (const Buffer& buffer : program.buffers) {
     text += cat(buffer.is_result ? "result " : "argument ", short_name(buffer.dtype), "[", buffer.span, "]",
-                buffer.is_small ? " small\n" : "\n");
+                buffer.is_small ? " small" : "", buffer.is_in_place ? " in place\n" : "\n");
   }
   for (const Fault& fault : program.faults) text += cat("fault ", fault.exception, " ", fault.size, '\n');
   for (const Expr& parameter : program.parameters) {
@@ -63,6 +63,15 @@ std::string print(const Program& program) {
     if (instruction.number != 0) text += cat(" #", instruction.number);
     if (instruction.mask != kNone) text += cat(" if ", value_name(instruction.mask));
     text += '\n';
+  }
+  if (program.form != Program::kLoops) text += cat("form ", int{program.form}, " ", python_float(program.scale), '\n');
+  for (const Window& window : program.windows) {
+    text += cat("window ", short_name(window.dtype), " b", window.buffer, " + ", window.offset, " [",
+                join(window.sizes), "] by [", join(window.strides), "]\n");
+  }
+  for (const Part& part : program.parts) {
+    text += cat("part ", int{part.role}, " [", join(part.buffers), "] [", join(part.windows), "] {\n",
+                print(part.program), "}\n");
   }
   return text;
 }

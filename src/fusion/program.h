@@ -52,7 +52,8 @@ struct Buffer {
   DType dtype;
   Expr span;  // Elements from the first to the last. Once parameters are extracted, 0 if that varies.
   bool is_result;
-  bool is_small = false;  // Much smaller than the loops, as a broadcast operand is.
+  bool is_small = false;     // Much smaller than the loops, as a broadcast operand is.
+  bool is_in_place = false;  // A result in the memory of an argument, which may have any alignment.
 };
 
 // What a failed kCheck raises.
@@ -62,9 +63,23 @@ struct Fault {
   bool operator==(const Fault&) const = default;
 };
 
+// A strided view of a buffer, for the schedules that are not made of instructions.
+struct Window {
+  int buffer = kNone;  // None if the tensor is absent, or never leaves the kernel.
+  DType dtype = DType::kBool;
+  Expr offset;
+  Shape sizes, strides;
+};
+
+struct Part;
+
 // What one kernel computes: its instructions, for every `i` in [0, kept) and `j` in [0, reduced).
 // The elements that share an `i` are a row, however they lie in memory.
+//
+// A compound program has parts and windows in place of instructions, and is empty only if `kept` is 0.
 struct Program {
+  enum Form : uint8_t { kLoops, kBundle, kProducts, kAttention };
+
   Device device;
   Expr kept = 0;
   Expr reduced = 1;
@@ -76,6 +91,20 @@ struct Program {
   std::vector<Buffer> buffers;
   std::vector<Instruction> instructions;
   std::vector<Fault> faults;
+
+  Form form = kLoops;
+  std::vector<Part> parts;
+  std::vector<Window> windows;
+  double scale = 1;  // Of attention's scores.
+};
+
+// Loops inside a compound program, whose parameters they share.
+struct Part {
+  enum Role : uint8_t { kIndependent, kPrologue, kEpilogue };
+  Role role = kIndependent;
+  Program program;
+  std::vector<int> buffers;  // For each of its buffers, the compound's, if there is one,
+  std::vector<int> windows;  // and the window that it is handed over as, if it is.
 };
 
 // The attachment of a fusion.
@@ -83,6 +112,7 @@ struct Fusion : Attachment {
   Program program;
   std::vector<Expr> parameter_values;  // In the trace's symbols.
   std::vector<std::string> refusals;   // Why it was not merged with its neighbours.
+  std::vector<int> destinations;       // For each result, the argument that it is written into, or kNone.
 };
 
 const Fusion& fusion_of(const Op& op);

@@ -21,7 +21,7 @@ enum class Family : uint8_t {
 
 enum Effect : uint8_t {
   kRandom = 1,    // Draws from a generator: never merged, dropped, repeated or reordered.
-  kWrites = 2,    // Writes to its first argument. A result is that argument.
+  kWrites = 2,    // Writes to its first argument, and a result is that argument. A fusion lists its own.
   kAliases = 4,   // Its results share memory with its first argument, in a way that only PyTorch knows.
   kExternal = 8,  // Does something besides giving results, such as checking its input.
 };

@@ -80,6 +80,12 @@ double bytes(const Value& value, const Numbers& numbers) {
   return total;
 }
 
+bool allocates(const Step& step, int index) {
+  auto result = std::ranges::find(step.results, index);
+  if (result == step.results.end() || step.kind == Step::kView) return false;
+  return step.kind == Step::kLaunch ? step.destinations[result - step.results.begin()] < 0 : !step.op->has(kWrites);
+}
+
 double flops(const Step& step, const Numbers& numbers) {
   Values operands = step.op->args.tensors();
   std::string_view name = step.kind == Step::kCall ? name_of(*step.op) : "";
@@ -102,7 +108,9 @@ double flops(const Step& step, const Numbers& numbers) {
 
 bool accepts_any_values(const Op& op) {
   if (op.has(kRandom | kWrites | kExternal) || op.is(prims::kCheckIndex)) return false;
-  if (op.is(Family::kLibrary)) return is_product(op) || is_attention(op) || name_of(op) == "convolution";
+  if (op.is(Family::kLibrary)) {
+    return is_product(op) || is_attention(op) || name_of(op) == "convolution" || name_of(op) == "attend";
+  }
   return std::ranges::all_of(op.body, [](const OpRef& inner) { return accepts_any_values(*inner); });
 }
 
@@ -140,9 +148,11 @@ bool is_bound_by_launches(const Plan& plan, const Numbers& numbers) {
     if (step.kind == Step::kView) continue;
     double moved = 0;
     double written = 0;
-    for (int index : step.results) written += step.op->has(kWrites) ? 0 : bytes(plan.registers[index], numbers);
-    for (int index : step.args) moved += bytes(plan.registers[index], numbers);
+    for (int index : step.results) written += allocates(step, index) ? bytes(plan.registers[index], numbers) : 0;
     // An update touches little of its largest operand.
+    for (int index : step.args) {
+      if (std::ranges::count(step.destinations, index) == 0) moved += bytes(plan.registers[index], numbers);
+    }
     if (step.kind == Step::kCall && step.op->has(kWrites)) moved = 0;
     bool is_half = !step.args.empty() && item_size(plan.registers[step.args[0]].dtype()) <= 2;
     gpu += std::max({kShortestKernel, (moved + written) * kPerByte,
@@ -153,9 +163,7 @@ bool is_bound_by_launches(const Plan& plan, const Numbers& numbers) {
   }
   double cost = kReplay;
   for (int output : plan.outputs) {
-    auto makes_it = [&](const Step& step) {
-      return step.kind != Step::kView && !step.op->has(kWrites) && std::ranges::count(step.results, output) > 0;
-    };
+    auto makes_it = [&](const Step& step) { return allocates(step, output); };
     if (std::ranges::any_of(plan.steps, makes_it)) cost += 2 * bytes(plan.registers[output], numbers) * kPerByte;
   }
   return std::max(host - gpu, 0.0) + (host > gpu || largest <= kMostBytesForGaps ? gaps : 0) > cost + gpu / 100;

@@ -4,6 +4,7 @@
 #include <numeric>
 #include <utility>
 
+#include "fusion/program.h"
 #include "ops/prims.h"
 
 namespace fulmen {
@@ -29,16 +30,22 @@ void trim(Plan& plan) {
   plan.steps.assign(std::make_move_iterator(kept.rbegin()), std::make_move_iterator(kept.rend()));
 }
 
-// A view, and the result of a write, lie in the memory of the step's first argument.
+// A view, and the result of a call that writes, lie in the memory of the step's first argument.
 void find_written_inputs(Plan& plan) {
   std::vector<int> roots(plan.registers.size());
   std::iota(roots.begin(), roots.end(), 0);
+  auto note_write = [&](int root) {
+    bool is_new = std::cmp_less(root, plan.input_count) && std::ranges::count(plan.written_inputs, root) == 0;
+    if (is_new) plan.written_inputs.push_back(root);
+  };
   for (const Step& step : plan.steps) {
-    if (step.kind != Step::kView && !step.op->has(kWrites | kAliases)) continue;
+    for (size_t i = 0; i < step.destinations.size(); ++i) {
+      if (step.destinations[i] >= 0) note_write(roots[step.results[i]] = roots[step.destinations[i]]);
+    }
+    if (step.kind == Step::kLaunch || (step.kind == Step::kCall && !step.op->has(kWrites | kAliases))) continue;
     int root = roots[step.args[0]];
     for (int result : step.results) roots[result] = root;
-    bool is_new = std::cmp_less(root, plan.input_count) && std::ranges::count(plan.written_inputs, root) == 0;
-    if (step.op->has(kWrites) && is_new) plan.written_inputs.push_back(root);
+    if (step.op->has(kWrites)) note_write(root);
   }
 }
 
@@ -70,7 +77,10 @@ Plan make_plan(const Trace& trace) {
     Step step{.kind = op->is(Family::kFusion) ? Step::kLaunch : Step::kCall, .op = op};
     for (const Value& operand : op->args.tensors()) step.args.push_back(registers.at(operand));
     for (const Value& result : op->results) step.results.push_back(define(result));
-    if (op->is(Family::kView)) {
+    if (step.kind == Step::kLaunch) {
+      for (int argument : fusion::fusion_of(*op).destinations)
+        step.destinations.push_back(argument < 0 ? -1 : step.args[argument]);
+    } else if (op->is(Family::kView)) {
       step.kind = Step::kView;
       step.offset = prims::view_offset(*op);
       if (auto inner = view_steps.find(op->args[0].tensor()); inner != view_steps.end()) {

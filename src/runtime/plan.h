@@ -20,6 +20,8 @@ struct Plan {
     std::vector<int> released;  // Registers that no later step reads.
     std::shared_ptr<const Kernel> kernel;
     Expr offset;
+    std::vector<int>
+        destinations;  // For each result of a launch, the argument's register that it is written into, or -1.
   };
 
   Values registers;  // The inputs come first.

@@ -135,8 +135,9 @@ class PlanRunner::Frame {
     if (device.is_cuda() && device != runner_.gpu_) on_device.emplace(api("using_device")(device.index));
     buffers_.clear();
     for (int index : step.args) buffers_.push_back(data(index));
-    for (int index : step.results) {
-      tensors_[index] = spec(index).allocate();
+    for (size_t i = 0; i < step.results.size(); ++i) {
+      int index = step.results[i];
+      tensors_[index] = step.destinations[i] < 0 ? spec(index).allocate() : tensors_[step.destinations[i]];
       buffers_.push_back(data(index));
     }
     LaunchContext context{.numbers = numbers_};
@@ -197,6 +198,8 @@ PlanRunner::PlanRunner(const Trace& trace) : plan_(make_plan(trace)) {
   }
   for (const Step& step : plan_.steps) {
     Prepared& prepared = prepared_.emplace_back();
+    std::ranges::copy_if(step.destinations, std::back_inserter(written_by_kernels_),
+                         [](int index) { return index >= 0; });
     if (step.kind == Step::kCall) {
       prepared.call.emplace(step.op);
       calls_pytorch_ = true;
@@ -229,6 +232,12 @@ Tensors PlanRunner::run(Tensors inputs, const Numbers& numbers, nb::handle lanes
   static nb::handle current_device = api("current_cuda_device");
   std::optional<Entered> on_device;
   if (gpu_ && nb::cast<int>(current_device()) != gpu_->index) on_device.emplace(api("using_device")(gpu_->index));
+  if (!written_by_kernels_.empty()) {
+    static nb::handle announce_writes = api("announce_writes");
+    nb::list written;
+    for (int input : written_by_kernels_) written.append(inputs[input]);
+    announce_writes(written);
+  }
   Frame frame(*this, std::move(inputs), numbers);
   if (lanes.is_valid()) {
     for (const Batch& batch : batch_steps(plan_)) frame.execute(batch, lanes);

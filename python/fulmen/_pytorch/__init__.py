@@ -73,7 +73,15 @@ from fulmen._pytorch.settings import (
 )
 from fulmen._pytorch.snapshots import snapshot_generators, snapshot_tensors
 from fulmen._pytorch.symbols import SYMBOLIC_FORMS, SYMBOLIC_TYPES, size_marks
-from fulmen._pytorch.tensors import address_of, describe_tensor, is_plain_tensor, restride, spell, tensor_obstacle
+from fulmen._pytorch.tensors import (
+    address_of,
+    announce_writes,
+    describe_tensor,
+    is_plain_tensor,
+    restride,
+    spell,
+    tensor_obstacle,
+)
 from fulmen._pytorch.vmap import leave_vmap
 
 read_data = operator.attrgetter("data")

@@ -48,6 +48,13 @@ def restride(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     return result
 
 
+def announce_writes(tensors: list[torch.Tensor]) -> None:
+    """Does for generated kernels what PyTorch does around its own in-place ops."""
+    if not torch.is_inference_mode_enabled() and any(map(torch.Tensor.is_inference, tensors)):
+        raise RuntimeError("Inplace update to inference tensor outside InferenceMode is not allowed.")
+    torch.autograd.graph.increment_version(tensors)
+
+
 def describe_tensor(tensor: object) -> str:
     if not isinstance(tensor, torch.Tensor):
         return type(tensor).__name__

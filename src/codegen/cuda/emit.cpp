@@ -2,8 +2,10 @@
 
 #include <algorithm>
 
+#include "codegen/cuda/compound.h"
 #include "codegen/cuda/exp_sum.h"
 #include "codegen/cuda/layout.h"
+#include "codegen/cuda/part.h"
 #include "codegen/preludes.h"
 #include "codegen/scalar.h"
 #include "codegen/writer.h"
@@ -55,6 +57,19 @@ class CudaWriter final : public Writer {
     source.alignments = alignments_;
   }
 
+  PartText write_part(const Surroundings& surroundings, Indices& indices) {
+    surroundings_ = surroundings;
+    indices_ = indices;
+    if (surroundings.block.empty()) {
+      write_row();
+    } else {
+      declare_thread();
+      write_rows();
+    }
+    indices = indices_;
+    return {text_, alignments_};
+  }
+
  private:
   static std::string passed(int position) { return cat("number", position); }
 
@@ -89,7 +104,7 @@ class CudaWriter final : public Writer {
   }
 
   void write_rows() {
-    std::string block = cat("(", index_type(), ")blockIdx.x");
+    std::string block = cat("(", index_type(), ")", surroundings_.block);
     if (layout_.repeats == 1) {
       declare_task("i", block, schedule_.kept);
       return write_row();
@@ -184,7 +199,7 @@ class CudaWriter final : public Writer {
 
   bool is_vector(int id) const {
     return instruction(id).buffer != kNone && instruction(id).kind != Instruction::kCheck &&
-           placement(id).access == fusion::Access::kContiguous;
+           !surroundings_.held.contains(instruction(id).buffer) && placement(id).access == fusion::Access::kContiguous;
   }
 
   // Also notes what that type assumes of the buffer.
@@ -192,7 +207,8 @@ class CudaWriter final : public Writer {
     int position = instruction(id).buffer;
     const fusion::Buffer& buffer = program_.buffers[position];
     int64_t item = item_size(buffer.dtype);
-    int64_t lanes = has_aligned_arguments_ || buffer.is_result ? std::min(schedule_.lanes, kMaxAlignment / item) : 1;
+    bool is_aligned = has_aligned_arguments_ || (buffer.is_result && !buffer.is_in_place);
+    int64_t lanes = is_aligned ? std::min(schedule_.lanes, kMaxAlignment / item) : 1;
     while (floor_mod(placement(id).base, lanes) != 0) lanes /= 2;
     alignments_[position] = std::max(alignments_[position], static_cast<int>(lanes * item));
     return cat("fm_vector<", memory_type(buffer.dtype), ", ", schedule_.lanes, ", ", lanes * item, ">");
@@ -205,6 +221,7 @@ class CudaWriter final : public Writer {
   // The threads of a row agree on a value that is outside the loop, so one of them stores it.
   std::string store_guard(int id) const {
     std::string guard = placement(id).in_loop || layout_.row_threads == 1 ? "" : "if (x == 0) ";
+    if (surroundings_.stored_once.contains(instruction(id).buffer)) guard += "if (blockIdx.x == 0) ";
     return instruction(id).mask == kNone ? guard : cat(guard, "if (", value_name(instruction(id).mask), ") ");
   }
 
@@ -241,6 +258,7 @@ class CudaWriter final : public Writer {
 
   std::string load(int id) const override {
     if (is_vector(id)) return cat("m", id, ".get(l)");
+    if (surroundings_.held.contains(instruction(id).buffer)) return cat("b", instruction(id).buffer);
     int mask = instruction(id).mask;
     return mask == kNone ? element(id) : cat("(", value_name(mask), " ? ", element(id), " : 0)");
   }
@@ -266,12 +284,21 @@ class CudaWriter final : public Writer {
   const CudaLayout& layout_;
   bool has_aligned_arguments_;
   std::vector<int> alignments_;
+  Surroundings surroundings_;
   int passes_ = 0;
 };
 
 }  // namespace
 
-CudaSource emit_cuda(const fusion::Program& general, std::span<const int64_t> parameters, bool has_aligned_arguments) {
+PartText write_part(const fusion::Program& program, const CudaLayout& layout, const Surroundings& surroundings,
+                    bool has_aligned_arguments, Indices& indices) {
+  return CudaWriter(program, layout, has_aligned_arguments).write_part(surroundings, indices);
+}
+
+CudaSource emit_cuda(const fusion::Program& general, std::span<const int64_t> parameters, bool has_aligned_arguments,
+                     int architecture) {
+  if (general.form != fusion::Program::kLoops)
+    return emit_compound(general, parameters, has_aligned_arguments, architecture);
   CudaSource source{{.sizes = SizeClass(parameters)}};
   fusion::Program program = source.sizes.at_most(general.reduced, 0) ? fusion::with_empty_rows(general) : general;
   CudaLayout layout = lay_out(program, source.sizes);

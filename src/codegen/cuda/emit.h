@@ -10,9 +10,12 @@ struct CudaSource : Source {
   std::string name;
   int64_t threads = 0;
   std::vector<int> alignments;  // What it assumes of each buffer's address, in bytes.
+  bool starts_early = false;    // Waits by itself for the kernel before it, and so may be launched while that runs.
 };
 
-// The variant for these values of the program's parameters. Results are always taken to be aligned to 16 bytes.
-CudaSource emit_cuda(const fusion::Program& program, std::span<const int64_t> parameters, bool has_aligned_arguments);
+// The variant for these values of the program's parameters. New results are always taken to be aligned to 16 bytes.
+// `architecture` is 90 for sm_90.
+CudaSource emit_cuda(const fusion::Program& program, std::span<const int64_t> parameters, bool has_aligned_arguments,
+                     int architecture = 90);
 
 }  // namespace fulmen::codegen

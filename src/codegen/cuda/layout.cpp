@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 #include "codegen/cuda/lanes.h"
 #include "fusion/graph.h"
@@ -129,6 +130,22 @@ void lay_out_columns(const Program& program, SizeClass& sizes, CudaLayout& layou
 CudaLayout lay_out(const Program& program, SizeClass& sizes) {
   CudaLayout layout{.schedule = vectorize_for_cuda(program, sizes), .threads_along_rows = program.rows_are_contiguous};
   layout.threads_along_rows ? lay_out_rows(program, sizes, layout) : lay_out_columns(program, sizes, layout);
+  layout.is_unrolled = layout.steps * layout.schedule.lanes <= kMaxHeldElements;
+  fusion::plan_stages(program, layout.schedule, layout.is_unrolled ? 0 : fusion::kSaveNothing);
+  return layout;
+}
+
+CudaLayout lay_out_part(const fusion::Part& part, SizeClass& sizes, int64_t threads) {
+  const Program& program = part.program;
+  bool is_epilogue = part.role == fusion::Part::kEpilogue;
+  CudaLayout layout{.schedule = is_epilogue ? fusion::vectorize(program, {}) : vectorize_for_cuda(program, sizes),
+                    .threads_along_rows = program.rows_are_contiguous};
+  int64_t vectors = layout.schedule.reduced.value();
+  layout.row_threads = vectors <= kWarp ? next_power_of_two(vectors) : threads;
+  layout.block_rows = threads / layout.row_threads;
+  layout.blocks = divide_up(layout.schedule.kept, layout.block_rows);
+  if (part.role == fusion::Part::kPrologue) layout.repeats = std::exchange(layout.blocks, 1).value();
+  layout.steps = divide_up(vectors, layout.row_threads);
   layout.is_unrolled = layout.steps * layout.schedule.lanes <= kMaxHeldElements;
   fusion::plan_stages(program, layout.schedule, layout.is_unrolled ? 0 : fusion::kSaveNothing);
   return layout;

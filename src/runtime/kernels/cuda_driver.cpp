@@ -42,6 +42,11 @@ std::optional<CudaDriver> open_driver() {
   find(driver.destroy_event, "cuEventDestroy_v2");
   find(driver.record_event, "cuEventRecord");
   find(driver.wait_for_event, "cuStreamWaitEvent");
+  int (*read_version)(int*) = nullptr;
+  find(read_version, "cuDriverGetVersion");
+  if (int version = 0; is_complete && read_version(&version) == 0 && version >= 12030) {
+    find(driver.launch_configured, "cuLaunchKernelEx");
+  }
   if (!is_complete || initialize(0) != 0) return std::nullopt;
   return driver;
 }

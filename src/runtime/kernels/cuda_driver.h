@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 
 namespace fulmen::kernels {
@@ -9,6 +10,18 @@ struct CudaDriver {
   using Context = void*;
   using Module = void*;
   using Function = void*;
+
+  struct LaunchAttribute {
+    int kind;
+    alignas(8) std::array<int, 16> value;
+  };
+  struct LaunchConfiguration {
+    std::array<unsigned, 3> grid, block;
+    unsigned shared_bytes;
+    void* stream;
+    LaunchAttribute* attributes;
+    unsigned attribute_count;
+  };
 
   int (*error_string)(int error, const char** text);
   int (*device_count)(int* count);
@@ -29,6 +42,10 @@ struct CudaDriver {
   int (*destroy_event)(void* event);
   int (*record_event)(void* event, void* stream);
   int (*wait_for_event)(void* stream, void* event, unsigned flags);
+
+  // Null before CUDA 12.3, whose graphs are the first to keep the attributes that are used.
+  int (*launch_configured)(const LaunchConfiguration* configuration, Function function, void** parameters,
+                           void** extra);
 
   // Throws std::runtime_error unless `status` is 0.
   void check(int status, const char* action) const;

@@ -14,6 +14,9 @@ namespace {
 constexpr uintptr_t kParameterBlock = 1;
 constexpr uintptr_t kParameterBlockSize = 2;
 
+// The launch attribute that lets a kernel start before the one ahead of it in the stream has finished.
+constexpr int kProgrammaticSerialization = 6;
+
 constexpr int64_t kMaxBlocks = INT32_MAX;
 
 using CudaVariants = Variants<codegen::CudaSource>;
@@ -52,7 +55,8 @@ class CudaBackend final : public Backend {
  private:
   CudaVariants variants(bool has_aligned_arguments) const {
     return {[=, this](std::span<const int64_t> parameters) {
-              return codegen::emit_cuda(program_, parameters, has_aligned_arguments);
+              return codegen::emit_cuda(program_, parameters, has_aligned_arguments,
+                                        driver_.architecture(program_.device.index));
             },
             [this](const codegen::CudaSource& source) { return load(source); }};
   }
@@ -71,12 +75,24 @@ class CudaBackend final : public Backend {
 
   void start(const CudaVariants::Launch& launch, Numbers& block, const LaunchContext& context) const {
     if (launch.tasks > kMaxBlocks) throw std::runtime_error("a kernel has more rows than a GPU can launch blocks");
+    if (launch.tasks == 0) return;
     size_t size = block.size() * sizeof(int64_t);
     // NOLINTBEGIN(performance-no-int-to-ptr)
     std::array<void*, 5> extra = {reinterpret_cast<void*>(kParameterBlock), block.data(),
                                   reinterpret_cast<void*>(kParameterBlockSize), &size, nullptr};
     // NOLINTEND(performance-no-int-to-ptr)
     ContextScope scope(driver_, context_);
+    if (launch.variant.source.starts_early && driver_.launch_configured != nullptr) {
+      CudaDriver::LaunchAttribute early{.kind = kProgrammaticSerialization, .value = {1}};
+      CudaDriver::LaunchConfiguration configuration{
+          .grid = {static_cast<unsigned>(launch.tasks), 1, 1},
+          .block = {static_cast<unsigned>(launch.variant.source.threads), 1, 1},
+          .stream = context.stream,
+          .attributes = &early,
+          .attribute_count = 1};
+      return driver_.check(driver_.launch_configured(&configuration, launch.variant.function, nullptr, extra.data()),
+                           "launching a kernel");
+    }
     driver_.check(driver_.launch(launch.variant.function, launch.tasks, 1, 1, launch.variant.source.threads, 1, 1, 0,
                                  context.stream, nullptr, extra.data()),
                   "launching a kernel");

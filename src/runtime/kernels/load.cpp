@@ -110,13 +110,15 @@ bool cuda_compiler_available() {
 
 std::vector<std::string> compile_for_cuda(const Trace& flat_cpu_trace, const std::string& arch) {
   Assumptions::Scope none(nullptr);
-  Trace fused = fusion::fuse(moved_to_gpu(flat_cpu_trace), [](Device) { return true; });
+  Trace fused = fusion::fuse(
+      moved_to_gpu(flat_cpu_trace), [](Device) { return true; }, true);
   std::vector<std::string> sources;
   std::vector<std::string> distinct;
   for (const OpRef& op : fused.ops) {
     if (!op->is(Family::kFusion) || fusion::fusion_of(*op).program.kept == 0) continue;
     const fusion::Fusion& fusion = fusion::fusion_of(*op);
-    codegen::CudaSource source = codegen::emit_cuda(fusion.program, kernels::likely_parameters(fusion), true);
+    codegen::CudaSource source =
+        codegen::emit_cuda(fusion.program, kernels::likely_parameters(fusion), true, std::stoi(arch.substr(3)));
     if (std::ranges::count(sources, source.kernel) == 0) distinct.push_back(source.prelude + source.kernel);
     sources.push_back(source.kernel);
   }

@@ -1,0 +1,67 @@
+#pragma once
+
+#include "base/text.h"
+#include "codegen/cuda/emit.h"
+#include "codegen/cuda/part.h"
+
+namespace fulmen::codegen {
+
+// The frame of a compound kernel, which the schedule of its form fills in. Its buffer 2 is `p2`.
+//
+// Such a kernel may start while the one before it runs. Until `fm_await_inputs()` it only prefetches.
+class CompoundWriter {
+ public:
+  CompoundWriter(const fusion::Program& program, CudaSource& source, bool has_aligned_arguments, int architecture);
+
+  // Sets the size of a block, and lays out the parts for it.
+  void begin(int64_t threads);
+  void finish(std::string_view attributes = "");
+
+  template <class... Parts>
+  void line(const Parts&... parts) {
+    text_.append(2 * depth_, ' ');
+    text_ += cat(parts..., '\n');
+  }
+
+  template <class... Parts>
+  void open(const Parts&... parts) {
+    line(parts..., sizeof...(parts) == 0 ? "{" : " {");
+    ++depth_;
+  }
+  void close();
+
+  // `handed` names each window that the part exchanges with the schedule.
+  void write_part(size_t position, const Surroundings& surroundings,
+                  const std::function<std::string(int)>& handed = {});
+  const Expr& blocks_of_part(size_t position) const { return layouts_[position].blocks; }
+
+  // Asks for the small arguments of a part, such as the weight of a norm, which are seldom in the cache.
+  void prefetch_arguments(size_t position);
+
+  std::string number(const Expr& value);
+  std::string pointer(const fusion::Window& window);
+
+  // Whether 16-byte vectors along its contiguous dimension are aligned. The kernel then depends on it.
+  bool use_alignment(const fusion::Window& window);
+
+  const fusion::Program& program;
+  CudaSource& source;
+  const int architecture;
+
+ private:
+  bool has_aligned_arguments_;
+  std::vector<CudaLayout> layouts_;
+  std::string text_;
+  size_t depth_ = 1;
+};
+
+// The prelude's name for the elements of a floating type, such as `fm_bf16`.
+std::string element_type(DType dtype);
+
+void write_products(CompoundWriter& writer);
+void write_attention(CompoundWriter& writer);
+
+CudaSource emit_compound(const fusion::Program& program, std::span<const int64_t> parameters,
+                         bool has_aligned_arguments, int architecture);
+
+}  // namespace fulmen::codegen

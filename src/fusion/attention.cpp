@@ -1,0 +1,147 @@
+#include "fusion/attention.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "ops/tensor.h"
+#include "transforms/dce.h"
+
+namespace fulmen::fusion {
+namespace {
+
+// Each query position reads the keys anew.
+constexpr int64_t kMaxQueries = 4;
+
+// A thread holds eight features, and the threads of a key are in one warp.
+constexpr int64_t kFeatureUnit = 8;
+constexpr int64_t kMaxFeatures = 256;
+
+// (queries, keys, values, additive mask or None, scale)
+const OpInfo kAttend = {.module = "fusion", .name = "attend"};
+
+// Where an operator has its arguments. `is_causal` follows the dropout.
+struct Signature {
+  std::string_view target;
+  int mask, dropout;
+};
+constexpr std::array<Signature, 4> kSignatures = {{
+    {"aten::_scaled_dot_product_flash_attention", kNone, 3},
+    {"aten::_scaled_dot_product_flash_attention_for_cpu", kNone, 3},
+    {"aten::_scaled_dot_product_efficient_attention", 3, 5},
+    {"aten::_scaled_dot_product_cudnn_attention", 3, 5},
+}};
+
+bool is_at_most(const Expr& size, int64_t limit) {
+  return size.is_constant() && size.value() > 0 && size.value() <= limit;
+}
+
+bool is_off(const Arg& option) { return option.is_none() || (!option.is_symbolic() && option.number() == 0); }
+
+void require_supported(const Value& q, const Value& k, const Value& v, const Value& result) {
+  require(is_half(q.dtype()) || q.dtype() == DType::kF32);
+  for (const Value& x : {q, k, v, result}) {
+    require(x.rank() == 4 && x.dtype() == q.dtype() && x.device() == q.device());
+    require(x.size(0) == q.size(0) && x.size(1).is_constant() && x.size(1) != 0);
+    require(x.size(3) == q.size(3) && x.strides()[3] == 1);
+  }
+  require(is_at_most(q.size(2), kMaxQueries) && is_at_most(q.size(3), kMaxFeatures));
+  require(q.size(3).value() % kFeatureUnit == 0 && k.sizes() == v.sizes() && result.sizes() == q.sizes());
+  require(q.size(1).value() % k.size(1).value() == 0);
+}
+
+class AttentionRewriter {
+ public:
+  explicit AttentionRewriter(const Trace& trace)
+      : made_by_(producers(trace)), read_(trace.outputs.begin(), trace.outputs.end()) {
+    for (const OpRef& op : trace.ops) {
+      for (const Value& operand : op->args.tensors()) read_.insert(operand);
+    }
+  }
+
+  void rewrite(Builder& b, const Op& op, const Signature& signature) const {
+    const Args& args = op.args;
+    const Value& q = args[0].tensor();
+    Value k = args[1].tensor();
+    Value v = args[2].tensor();
+    require_supported(q, k, v, op.result());
+    require(is_off(args[signature.dropout]) && is_off(args[signature.dropout + 1]) &&
+            !args.keyword("scale").is_symbolic());
+    require(std::none_of(op.results.begin() + 1, op.results.end(), [&](const Value& x) { return read_.contains(x); }));
+    Value mask = (signature.mask == kNone ? args.keyword("attn_mask") : args[signature.mask]).tensor_or_none();
+    if (mask) {
+      Shape scores = {q.size(0), q.size(1), q.size(2), k.size(2)};
+      require(mask.rank() <= 4 && mask.dtype() == q.dtype() && mask.device() == q.device());
+      for (int back = 1; back <= mask.rank(); ++back)
+        require(mask.size(-back) == 1 || mask.size(-back) == scores[4 - back]);
+      mask = ops::broadcast(b, mask, scores);
+    }
+    if (Value keys = repeated(k), values = repeated(v); keys && values && keys.sizes() == values.sizes()) {
+      k = ops::squeeze(b, ops::slice(b, keys, 2, 0, 1), {2});
+      v = ops::squeeze(b, ops::slice(b, values, 2, 0, 1), {2});
+    }
+    double usual_scale = 1 / std::sqrt(static_cast<double>(q.size(3).value()));
+    Op attend = b.draft(
+        kAttend, {q, k, v, mask, args.keyword("scale").is_none() ? usual_scale : args.keyword("scale").number()});
+    attend.results = {op.result()};
+    b.append(std::move(attend));
+  }
+
+ private:
+  Value operand(const Value& x, const OpInfo& maker) const {
+    auto found = x ? made_by_.find(x) : made_by_.end();
+    return found != made_by_.end() && found->second->is(maker) ? found->second->args[0].tensor() : Value();
+  }
+
+  // The [batch, groups, repeats, positions, features] that `x` is a copy of, if all its repeats are the same memory.
+  Value repeated(const Value& x) const {
+    Value grouped = operand(operand(x, prims::kReshape), prims::kCopy);
+    if (!grouped || grouped.rank() != 5 || grouped.strides()[2] != 0 || grouped.strides()[4] != 1) return {};
+    Shape merged = {grouped.size(0), grouped.size(1) * grouped.size(2), grouped.size(3), grouped.size(4)};
+    return merged == x.sizes() ? grouped : Value();
+  }
+
+  ValueMap<const Op*> made_by_;
+  ValueSet read_;
+};
+
+}  // namespace
+
+Trace take_over_attention(const Trace& trace, const std::function<bool(Device)>& enabled) {
+  AttentionRewriter rewriter(trace);
+  Trace result = trace.without_ops();
+  Builder b(result);
+  bool has_changed = false;
+  for (const OpRef& op : trace.ops) {
+    const auto* signature = std::ranges::find(kSignatures, op->info->target, &Signature::target);
+    if (signature == kSignatures.end() || !op->result().device().is_cuda() || !enabled(op->result().device())) {
+      b.append(op);
+      continue;
+    }
+    try {
+      for (const OpRef& part : b.at(*op).collect([&] { rewriter.rewrite(b, *op, *signature); })) b.append(part);
+      has_changed = true;
+    } catch (const Declined&) {
+      b.append(op);
+    }
+  }
+  return has_changed ? eliminate_dead_code(result) : result;
+}
+
+void fuse_attention(Launches& launches, const Graph& graph) {
+  for (Launch& launch : launches) {
+    if (launch.op == nullptr || !launch.op->is(kAttend)) continue;
+    const Args& args = launch.op->args;
+    Launch kernel = join_launches(Program::kAttention, {&launch});
+    for (const Value& value :
+         {args[0].tensor(), args[1].tensor(), args[2].tensor(), args[3].tensor_or_none(), launch.results[0]}) {
+      const Node* view = value ? &graph[graph.find(value)] : nullptr;
+      kernel.program.windows.push_back(view != nullptr ? window_of(kernel, *view, graph[view->root]) : Window());
+    }
+    kernel.program.kept = args[0].tensor().size(0);
+    kernel.program.scale = args[4].number();
+    launch = std::move(kernel);
+  }
+}
+
+}  // namespace fulmen::fusion

@@ -1,0 +1,112 @@
+#include "fusion/in_place.h"
+
+#include <algorithm>
+
+#include "fusion/guess.h"
+#include "ops/tensor.h"
+
+namespace fulmen::fusion {
+namespace {
+
+std::vector<TensorType> placed_type(const Args& args) {
+  TensorType type = args[0].tensor().type();
+  type.strides = args[1].shape();
+  type.strides = dense_strides(type.sizes, guess_order(type));
+  return {type};
+}
+
+std::vector<TensorType> committed_type(const Args& args) { return {args[0].tensor().type()}; }
+
+// (base, source, dim, start, step)
+Value place_slice(Builder& b, const Args& args) {
+  Shape strides = args[0].tensor().strides();
+  Expr& stride = strides[args[2].integer()];
+  Expr offset = args[3].as<Expr>() * stride;
+  stride = stride * args[4].as<Expr>();
+  return b.emit_one(kPlaced, {args[1], strides, offset});
+}
+
+Value place_at(Builder& b, const Value& base, int dim, const Value& index, Value source, bool wraps) {
+  require(index.sizes() == Shape{1} && index.device() == base.device());
+  require(index.dtype() == DType::kI64 || index.dtype() == DType::kI32);
+  require(source.dtype() == base.dtype() && source.device() == base.device() && source.rank() <= base.rank());
+  require(std::ranges::all_of(base.sizes(), [](const Expr& size) { return size.range().low > 0; }));
+  Shape sizes = base.sizes();
+  sizes[dim] = 1;
+  for (int back = -source.rank(); back < 0; ++back) {
+    require(source.size(back) == 1 || source.size(back) == sizes[base.rank() + back]);
+  }
+  source = ops::broadcast(b, source, sizes);
+  ops::Term position = ops::Term{b, index}.to(DType::kI64);
+  const Expr& size = base.size(dim);
+  Value checked = b.emit_one(prims::kCheckIndex,
+                             {wraps ? where(position < 0, position + size, position) : position, size, "IndexError"});
+  return b.emit_one(kPlaced, {source, base.strides(), checked, size, base.strides()[dim]});
+}
+
+// (base, dim, index, source)
+Value place_index_copy(Builder& b, const Args& args) {
+  const Value& base = args[0].tensor();
+  require(base.rank() > 0 && !args[1].is_symbolic() && args[3].tensor().rank() == base.rank());
+  auto dim = static_cast<int>((args[1].integer() + base.rank()) % base.rank());
+  Shape sizes = base.sizes();
+  sizes[dim] = 1;
+  require(args[3].tensor().sizes() == sizes && args[2].tensor().dtype() == DType::kI64);
+  return place_at(b, base, dim, args[2].tensor(), args[3].tensor(), false);
+}
+
+// (base, indices, values, accumulate)
+Value place_index_put(Builder& b, const Args& args) {
+  Values indices = args[1].tensors();
+  auto is_given = [](const Value& index) { return static_cast<bool>(index); };
+  require(args.get(3, false) == Arg(false) && std::ranges::count_if(indices, is_given) == 1);
+  auto index = std::ranges::find_if(indices, is_given);
+  return place_at(b, args[0].tensor(), static_cast<int>(index - indices.begin()), *index, args[2].tensor(), true);
+}
+
+auto* rule_for(const Op& op) {
+  if (op.is(prims::kWriteSlice)) return place_slice;
+  if (op.info->target == "aten::index_copy_") return place_index_copy;
+  return op.info->target == "aten::index_put_" ? place_index_put : nullptr;
+}
+
+void place_update(Builder& b, const OpRef& op) {
+  const Value& base = op->args[0].tensor();
+  require(is_basic(base.dtype()) && same_layout(base.type(), op->result().type()));
+  Value placed;
+  for (const OpRef& part : b.at(*op).collect([&] { placed = rule_for(*op)(b, op->args); })) b.append(part);
+  Op commit = b.draft(kCommit, {base, placed});
+  commit.results = op->results;
+  auto replaced = std::make_shared<Replaced>();
+  replaced->op = op;
+  commit.attachment = std::move(replaced);
+  b.append(std::move(commit));
+}
+
+}  // namespace
+
+const OpInfo kPlaced = {.module = "fusion", .name = "placed", .family = Family::kMovement, .shape = placed_type};
+const OpInfo kCommit = {.module = "fusion", .name = "commit", .effects = kWrites, .shape = committed_type};
+
+Trace place_updates(const Trace& trace, const std::function<bool(Device)>& enabled) {
+  Trace result = trace.without_ops();
+  Builder b(result);
+  for (const OpRef& op : trace.ops) {
+    try {
+      op->has(kWrites) && rule_for(*op) != nullptr&& enabled(op->result().device()) ? place_update(b, op)
+                                                                                    : b.append(op);
+    } catch (const Declined&) {
+      b.append(op);
+    }
+  }
+  return result;
+}
+
+Trace place_write(const Op& write, Trace empty) {
+  empty.inputs = write.args.tensors();
+  Builder b(empty);
+  b.at(write).emit(kCommit, {write.args[0], b.emit_one(kPlaced, {write.args[1], write.args[0].tensor().strides(), 0})});
+  return empty;
+}
+
+}  // namespace fulmen::fusion

@@ -1,0 +1,285 @@
+"""The kernels of a decoding step. Without a GPU, each case is still fused as if for one, and put through NVRTC."""
+
+import copy
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch.utils._pytree import tree_map_only
+
+import fulmen
+from checks import assert_same, check, library_calls, names, strict
+from fulmen.examine import get_fusions
+
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def cuda_kernels(compiled, device):
+    """The names of the CUDA kernels of its last call, in order."""
+    traces = fulmen.last_traces(compiled)
+    if device == "cuda":
+        sources = [op.kernel_source() for segment in traces[-1]._segments for op in segment.ops if op.is_fusion]
+    elif fulmen._C.cuda_compiler_available():
+        sources = [source for segment in traces[-2]._segments for source in segment.compile_for_cuda("sm_90")]
+    else:
+        pytest.skip("needs NVRTC")
+    return [re.search(r"fulmen_(\w+)\(", source)[1] for source in sources]
+
+
+def widened(tree):
+    return tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, tree)
+
+
+def check_against_doubles(compiled, fn, *args):
+    want = fn(*widened(args))
+    dtype = args[0].dtype
+    assert_same(widened(compiled(*args)), want, strides=False, dtype=dtype)
+
+
+def random(*sizes, dtype, device, scale=1.0):
+    return (torch.randn(*sizes, device=device) * scale).to(dtype)
+
+
+def shifted(tensor):
+    """The same values at an address that is not aligned."""
+    return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns", "dtype"),
+    [
+        (1, 2048, 512, BF16),
+        (1, 4360, 77, F16),
+        (3, 8, 1, BF16),
+        (8, 776, 100, F16),
+        (11, 2304, 40, BF16),
+        (4, 1100, 9, F32),
+    ],
+    ids=str,
+)
+def test_linear(rows, depth, columns, dtype, device):
+    x = random(rows, 1, depth, dtype=dtype, device=device)
+    weight = random(columns, depth, dtype=dtype, device=device, scale=depth**-0.5)
+    bias = random(columns, dtype=dtype, device=device)
+    compiled = strict(lambda *args: F.linear(*args))
+    check_against_doubles(compiled, F.linear, x, weight, bias)
+    check_against_doubles(compiled, F.linear, shifted(x), shifted(weight), bias)
+    assert cuda_kernels(compiled, device) == ["product"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns", "dtype"), [(1, 768, 2304, BF16), (4, 1301, 24, F16), (2, 50, 4100, F32)], ids=str
+)
+def test_weights_stored_by_input(rows, depth, columns, dtype, device):
+    def fn(x, weight, bias):
+        return F.gelu(torch.addmm(bias, x, weight), approximate="tanh")
+
+    x = random(rows, depth, dtype=dtype, device=device)
+    weight = random(depth, columns, dtype=dtype, device=device, scale=depth**-0.5)
+    compiled = strict(fn)
+    check_against_doubles(compiled, fn, x, weight, random(rows, columns, dtype=dtype, device=device))
+    assert cuda_kernels(compiled, device) == ["product_epilogue"]
+
+
+def gated(x, w, scale):
+    x = F.rms_norm(x, scale.shape, scale, 1e-5)
+    return F.silu(F.linear(x, w[0])) * F.linear(x, w[1])
+
+
+def siblings(x, w, scale):
+    residual = x + scale
+    x = F.layer_norm(residual, scale.shape)
+    return residual, x, F.linear(x, w[0]), F.linear(x, w[1, :20], scale[:20]), F.linear(x, w[1, 20:])
+
+
+def product_is_also_returned(x, w, scale):
+    y = x @ w[0].T
+    return y, y.tanh() + scale
+
+
+def epilogue_reads_prologue(x, w, scale):
+    x = F.layer_norm(x, scale.shape)
+    return x + F.linear(x, w[0])
+
+
+def consumer_permutes(x, w, scale):
+    return F.linear(x, w[0]).roll(1, -1) * scale
+
+
+def second_weight_comes_later(x, w, scale):
+    first = F.linear(x, w[0])
+    return first, F.linear(x, w[1, :9] * first.mean())
+
+
+@pytest.mark.parametrize(
+    ("fn", "rows", "dtype", "kernels"),
+    [
+        (gated, 1, BF16, ["prologue_products_epilogue"]),
+        (gated, 1, F32, ["prologue_products_epilogue"]),
+        (gated, 5, F16, ["bundle", "products_epilogue"]),
+        (siblings, 1, F16, ["prologue_products"]),
+        (product_is_also_returned, 2, F32, ["product_epilogue"]),
+        (epilogue_reads_prologue, 1, F32, ["bundle", "product_epilogue"]),
+        (consumer_permutes, 1, F32, ["product", "bundle"]),
+        (second_weight_comes_later, 1, F32, ["product", "bundle", "bundle", "product"]),
+    ],
+    ids=lambda value: getattr(value, "__name__", str(value)),
+)
+def test_what_joins_a_product(fn, rows, dtype, kernels, device):
+    x, scale = random(rows, 520, dtype=dtype, device=device), random(520, dtype=dtype, device=device, scale=0.5)
+    compiled = strict(fn)
+    check_against_doubles(compiled, fn, x, random(2, 520, 520, dtype=dtype, device=device, scale=0.04), scale)
+    assert cuda_kernels(compiled, device) == kernels
+
+
+@needs_gpu
+def test_many_rows_and_gradients_stay_with_cublas():
+    weight = torch.randn(32, 32, device="cuda")
+    for x in (torch.randn(32, 32, device="cuda"), torch.randn(1, 32, device="cuda", requires_grad=True)):
+        assert library_calls(fulmen.last_traces(check(lambda x, w: F.linear(x, w), x, weight))[-1]) == ["linear"]
+
+
+def attend(q, k, v, mask):
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    return F.scaled_dot_product_attention(q, k, v, mask)
+
+
+def attention_inputs(batch, heads, groups, queries, length, features, mask, dtype, device):
+    q = random(batch, queries, heads, features, dtype=dtype, device=device, scale=2).transpose(1, 2)
+    k, v = (random(batch, groups, length, features, dtype=dtype, device=device) for _ in range(2))
+    is_open = torch.rand(batch, 1, queries, length, device=device) < 0.7
+    is_open[..., length // 2 + 1 :] = False
+    is_open[..., length // 2] = True
+    masks = {
+        None: None,
+        "bool": is_open,
+        "lowest": torch.where(is_open, 0, torch.finfo(dtype).min).to(dtype),
+        "by head": random(1, heads, queries, length, dtype=dtype, device=device),
+    }
+    return q, k, v, masks[mask]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        (1, 32, 8, 1, 108, 64, "bool", BF16),
+        (2, 32, 8, 1, 1500, 128, "lowest", BF16),
+        (3, 6, 2, 4, 333, 80, "by head", F16),
+        (70, 6, 2, 1, 9, 8, "bool", F32),
+        (1, 4, 1, 2, 700, 256, None, F16),
+        (1, 3, 3, 1, 2000, 32, None, F32),
+    ],
+    ids=str,
+)
+def test_attention(case, device):
+    q, k, v, mask = attention_inputs(*case, device)
+    compiled = strict(attend)
+    check_against_doubles(compiled, attend, q, k, v, mask)
+    check_against_doubles(compiled, attend, q, shifted(k), v, mask)
+    kernels = cuda_kernels(compiled, device)
+    assert kernels[-1] == "attention"
+    assert kernels[:-1] in ([], ["bundle"])  # For the mask.
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)
+@pytest.mark.parametrize("length", [40, 1000])
+def test_attention_with_every_key_masked(length, dtype):
+    q, k, v, mask = attention_inputs(2, 4, 2, 1, length, 64, "bool", dtype, "cuda")
+    mask[0] = False
+    check(attend, q, k, v, mask)
+
+
+def test_attention_serves_every_length(device):
+    compiled = strict(attend)
+    for length in (20, 21, 3, 300, 5000):
+        check_against_doubles(compiled, attend, *attention_inputs(2, 8, 2, 1, length, 64, "bool", BF16, device))
+    assert fulmen.cache_misses(compiled) == 2
+    assert cuda_kernels(compiled, device)[-1] == "attention"
+
+
+def by_index_copy(cache, position, x):
+    cache.index_copy_(1, position, x.cos())
+
+
+def by_index_put(cache, position, x):
+    cache[:, position - 16] = x / x.sum(-1, keepdim=True).abs().add(1)
+
+
+def by_slice(cache, position, x):
+    cache[:, 3:9:2] = x * position
+
+
+@pytest.mark.parametrize("update", [by_index_copy, by_index_put, by_slice])
+def test_a_kernel_writes_the_cache(update, device):
+    cache, x = torch.randn(2, 16, 8, device=device), torch.randn(2, 1, 8, device=device)
+    position = torch.tensor([3], device=device)
+    compiled = check(update, cache, position, x, kernels=1)
+    assert len(names(fulmen.last_traces(compiled)[-1])) == 1
+
+    mine, theirs = shifted(cache), cache.clone()
+    before = mine._version
+    compiled(mine, position + 12, x)
+    update(theirs, position + 12, x)
+    assert_same(mine, theirs)
+    assert mine._version > before
+
+
+@pytest.mark.parametrize("position", [-17, 32])
+@pytest.mark.parametrize("update", [by_index_copy, by_index_put])
+def test_a_bad_position_leaves_the_cache_alone(update, position):
+    cache, x = torch.randn(2, 16, 8), torch.randn(2, 1, 8)
+    compiled = strict(update)
+    compiled(cache, torch.tensor([3]), x)
+    before = cache.clone()
+    with pytest.raises(IndexError):
+        compiled(cache, torch.tensor([position]), x)
+    assert_same(cache, before)
+
+
+def test_an_inference_tensor_is_written_only_in_inference_mode(device):
+    position, x = torch.tensor([3], device=device), torch.randn(2, 1, 8, device=device)
+    compiled = strict(by_index_copy)
+    with torch.inference_mode():
+        cache = torch.zeros(2, 16, 8, device=device)
+        compiled(cache, position, x)
+    assert_same(cache[:, 3:4], x.cos(), strides=False)
+    with pytest.raises(RuntimeError, match="inference tensor"):
+        compiled(cache, position, x)
+
+
+SIZES = {"vocab_size": 200, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+GROUPED = {**SIZES, "intermediate_size": 256, "num_key_value_heads": 2, "head_dim": 32}
+MODELS = {"llama": GROUPED, "qwen2": GROUPED, "qwen3": GROUPED, "gemma": GROUPED, "gpt2": SIZES}
+
+
+def decode(step, model, tokens, prompt_length):
+    cache = transformers.StaticCache(config=model.config, max_cache_len=24)
+    model(tokens[:, :prompt_length], past_key_values=cache)
+    steps = tokens[:, prompt_length:].split(1, 1)
+    return torch.cat([step(token.contiguous(), past_key_values=cache).logits for token in steps], 1).float()
+
+
+@pytest.mark.skipif(int(transformers.__version__.split(".")[0]) < 5, reason="its caches need their positions given")
+@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize("kind", MODELS)
+@torch.no_grad()
+def test_a_model_decodes_in_few_kernels(kind, batch, device):
+    if device == "cpu" and (kind, batch) != ("llama", 1):
+        pytest.skip("one model is enough for NVRTC")
+    config = transformers.AutoConfig.for_model(kind, **MODELS[kind])
+    model = transformers.AutoModelForCausalLM.from_config(config).to(device).eval()
+    tokens = torch.randint(200, (batch, 12), device=device)
+    exact = decode(model, model, tokens, 8)
+    assert_same(decode(compiled := strict(model), model, tokens, 8), exact)
+    kernels = cuda_kernels(compiled, device)
+    assert kernels.count("attention") == 2
+    assert len(kernels) <= 2 * (6 if batch == 1 else 8) + 5
+    if device == "cuda":
+        assert len(get_fusions(fulmen.last_traces(compiled)[-1])) == len(names(fulmen.last_traces(compiled)[-1]))
+        half = copy.deepcopy(model).bfloat16()
+        mine, eager = ((decode(step, half, tokens, 8) - exact).norm() for step in (strict(half), half))
+        assert mine <= 1.5 * eager
