@@ -193,6 +193,38 @@ def test_attention_with_every_key_masked(length, dtype):
     check(attend, q, k, v, mask)
 
 
+@needs_gpu
+@pytest.mark.parametrize("mask", ["bool", "lowest"])
+def test_attention_reads_only_the_filled_part_of_a_cache(mask):
+    q, k, v, _ = attention_inputs(3, 32, 8, 1, 3000, 64, None, BF16, "cuda")
+    position = torch.arange(3000, device="cuda")
+    compiled = strict(attend)
+    for ends in ([1, 128, 129], [1025, 2999, 3000]):
+        is_open = (position < torch.tensor(ends, device="cuda")[:, None]).view(3, 1, 1, 3000)
+        given = is_open if mask == "bool" else torch.where(is_open, 0, torch.finfo(BF16).min).to(BF16)
+        unfilled = [torch.where(is_open.mT, x, torch.nan) for x in (k, v)]
+        want = attend(*widened((q, k, v)), is_open)
+        assert_same(compiled(q, *unfilled, given).double(), want, strides=False, dtype=BF16)
+
+
+@needs_gpu
+def test_a_kernel_that_starts_early_sees_what_came_before():
+    def fn(x, w, kept):
+        for _ in range(8):
+            w = F.linear(x, w).tanh().T * x.sign() / 16 + w.roll(1, 0) / 2
+            x = F.linear(x, w).cumsum(-1).sin()
+        kept.copy_(w)
+        return x
+
+    args = [random(rows, 256, dtype=F32, device="cuda", scale=0.1) for rows in (1, 256, 256)]
+    compiled = strict(fn, cuda_graphs=True)
+    first = strict(fn, cuda_graphs=False)(*args)
+    for _ in range(20):
+        args[0].copy_(args[0].clone())
+        assert torch.equal(compiled(*args), first)
+    assert fulmen.explain(compiled).cuda_graph_replays > 0
+
+
 def test_attention_serves_every_length(device):
     compiled = strict(attend)
     for length in (20, 21, 3, 300, 5000):

@@ -12,6 +12,13 @@ namespace {
 constexpr int64_t kMaxRows = 4;
 constexpr int64_t kMaxTensorCoreRows = 16;
 
+// Each block takes the whole depth of a few columns. That suits neither a deep product of few columns, nor a shallow
+// one of many.
+constexpr int64_t kFewColumns = 1024;
+constexpr int64_t kMaxDepthOfFew = 1 << 14;
+constexpr int64_t kManyColumns = 1 << 14;
+constexpr int64_t kMinDepthOfMany = 512;
+
 constexpr int64_t kVectorBytes = 16;
 constexpr size_t kMaxSiblings = 4;
 constexpr size_t kMaxCombined = 2;
@@ -54,6 +61,10 @@ bool has_fast_kernel(const Product& product) {
   auto is_fixed = [](const Expr& size) { return size.is_constant() && size.value() > 0 && size.value() < (1 << 30); };
   if (!is_half(dtype) && dtype != DType::kF32) return false;
   if (!is_fixed(rows) || !std::ranges::all_of(product.weight.sizes, is_fixed) || product.input.strides[1] != 1)
+    return false;
+  int64_t columns = product.weight.sizes[0].value();
+  int64_t depth = product.weight.sizes[1].value();
+  if ((columns < kFewColumns && depth > kMaxDepthOfFew) || (columns > kManyColumns && depth < kMinDepthOfMany))
     return false;
   int fast = product.has_contiguous_depth() ? 1 : 0;
   if (product.weight.strides[fast] != 1 || product.weight.sizes[fast].value() * item_size(dtype) % kVectorBytes != 0)

@@ -15,6 +15,8 @@ namespace {
 using fusion::kNone;
 
 constexpr int64_t kBundleThreads = 128;
+constexpr int64_t kLongRow = 1024;
+constexpr int64_t kThreadsOfLongRow = 512;
 constexpr int64_t kMaxPrefetchedBytes = 1 << 15;
 constexpr int kFirstWithEarlyStart = 90;
 
@@ -25,7 +27,8 @@ std::string passed(int position) { return cat("number", position); }
 
 void write_bundle(CompoundWriter& writer) {
   writer.source.name = "fulmen_bundle";
-  writer.begin(kBundleThreads);
+  auto has_long_rows = [](const fusion::Part& part) { return part.program.reduced.value() > kLongRow; };
+  writer.begin(std::ranges::any_of(writer.program.parts, has_long_rows) ? kThreadsOfLongRow : kBundleThreads);
   writer.open("if (blockIdx.x == 0)");
   for (size_t part = 0; part < writer.program.parts.size(); ++part) writer.prefetch_arguments(part);
   writer.close();

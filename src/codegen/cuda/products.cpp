@@ -24,6 +24,9 @@ constexpr int64_t kManyTiles = 256;
 // By each block, while the previous kernel runs. More than this holds that kernel up.
 constexpr int64_t kPrefetchedBytes = 1 << 14;
 
+// About as many as find room while the previous kernel runs.
+constexpr int64_t kEarlyBlocks = 512;
+
 // A block computes a tile of columns, for every row. It does so for all the products if an epilogue combines them,
 // and otherwise for one.
 class ProductsWriter {
@@ -105,7 +108,7 @@ class ProductsWriter {
     out_.line(has_contiguous_depth_ ? "fm_row_product" : "fm_column_product", "<E, ", rows_, ", ", depth_, ", ", tile_,
               ", ", together_, ", ", out_.source.threads, ", ", kLoadsInFlight, ", ", int{is_aligned},
               "> product(operands, tile * ", tile_, ", columns);");
-    out_.line("product.prefetch(", kPrefetchedBytes, ");");
+    out_.line("if (blockIdx.x < ", kEarlyBlocks, ") product.prefetch(", kPrefetchedBytes, ");");
   }
 
   // A thread for each element of the tile finishes it.

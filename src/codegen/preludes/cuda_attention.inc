@@ -9,7 +9,7 @@ struct fm_attention {
   typedef fm_strided<const T> Input;
   static constexpr int kVectors = 8 / E::kLanes, kWarps = kThreads / 32;
   static constexpr int kTeam = kFeatures > 128 ? 32 : kFeatures > 64 ? 16 : kFeatures > 32 ? 8 : kFeatures > 16 ? 4 : kFeatures / 8;
-  static constexpr int kTeams = kThreads / kTeam, kRound = kTeams * kKeys;
+  static constexpr int kTeams = kThreads / kTeam, kRound = kTeams * kKeys, kScanned = 8;
 
   // A key with a mask below the first weighs nothing beside one with a mask above the second.
   static constexpr float kClosed = -1e30f, kOpen = -1e29f;
@@ -70,13 +70,40 @@ struct fm_attention {
     return *remote;
   }
 
-  FM_INLINE void finish(const Partial (&of_warps)[kWarps][kHeads], fm_strided<T> out) {
+  // Shortens `length` to the filled part of a cache. Gives false, and leaves it, if no key is clearly open.
+  FM_INLINE bool trim(Input mask, i64& length) {
+    __shared__ i64 of_warps[kWarps];
+    i64 end = 0;
+    bool has_open_key = false;
+#pragma unroll 1
+    for (i64 first = threadIdx.x; first < length; first += kScanned * kThreads) {
+      T items[kScanned];
+#pragma unroll
+      for (int n = 0; n < kScanned; ++n) items[n] = mask.first[min(first + n * kThreads, length - 1) * mask.stride];
+#pragma unroll
+      for (int n = 0; n < kScanned; ++n) {
+        float item = E::widen(items[n]);
+        has_open_key |= item > kOpen;
+        if (!(item < kClosed)) end = first + n * kThreads + 1;
+      }
+    }
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) end = max(end, __shfl_xor_sync(0xFFFFFFFF, end, distance));
+    if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = end;
+    if (!__syncthreads_or(has_open_key)) return false;
+#pragma unroll
+    for (int warp = 0; warp < kWarps; ++warp) end = max(end, of_warps[warp]);
+    length = min(length, end);
+    return true;
+  }
+
+  FM_INLINE void finish(const Partial (&of_warps)[kWarps][kHeads], fm_strided<T> out, bool is_alone) {
     __shared__ Partial of_block[kHeads];
     for (int n = threadIdx.x; n < kHeads * kFeatures; n += kThreads) {
       int head = n / kFeatures, feature = n % kFeatures;
       auto read = [](int warp, const float* address) { return address[warp * kHeads * (kFeatures + 2)]; };
       Merged merged = merge<kWarps>(of_warps[0][head], feature, read);
-      if constexpr (kSplits == 1) {
+      if (is_alone) {
         out.first[head * out.stride + feature] = merged.result();
       } else {
         of_block[head].features[feature] = merged.feature;
@@ -84,6 +111,7 @@ struct fm_attention {
       }
     }
     if constexpr (kSplits > 1) {
+      if (is_alone) return;
       meet_cluster();
       for (int n = blockIdx.x % kSplits * kThreads + threadIdx.x; n < kHeads * kFeatures; n += kSplits * kThreads) {
         int head = n / kFeatures, feature = n % kFeatures;
@@ -102,17 +130,12 @@ struct fm_attention {
 #pragma unroll
     for (int n = 0; n < kKeys; ++n) {
       i64 key = start + n * kTeams + team;
-      if (key >= length || !has_features || feature * sizeof(T) % 32 != 0) continue;
+      if ((start > 0) || key >= length || !has_features || feature * sizeof(T) % 32 != 0) continue;
       fm_prefetch(keys.first + key * keys.stride + feature);
       fm_prefetch(values.first + key * values.stride + feature);
     }
     fm_await_inputs();
 
-    auto mask_at = [&](i64 key) { return key >= length ? lowest() : kHasMask ? E::widen(mask.first[key * mask.stride]) : 0; };
-    float next_masks[kKeys];
-#pragma unroll
-    for (int n = 0; n < kKeys; ++n) next_masks[n] = mask_at(start + n * kTeams + team);
-    bool has_open_key = mask_at(0) > kOpen;
     Eight query[kHeads];
     float tops[kHeads], weights[kHeads] = {}, sums[kHeads][8] = {};
 #pragma unroll
@@ -120,6 +143,14 @@ struct fm_attention {
       query[head] = load(queries.first + head * queries.stride + feature, has_features);
       tops[head] = lowest();
     }
+    const bool has_open_key = kHasMask && length > kRound && trim(mask, length);
+    const bool is_alone = kSplits == 1 || length <= kRound;
+    if (is_alone && start > 0) return;
+
+    auto mask_at = [&](i64 key) { return key >= length ? lowest() : kHasMask ? E::widen(mask.first[key * mask.stride]) : 0; };
+    float next_masks[kKeys];
+#pragma unroll
+    for (int n = 0; n < kKeys; ++n) next_masks[n] = mask_at(start + n * kTeams + team);
 
 #pragma unroll 1
     for (i64 round = start; round < length; round += kSplits * kRound) {
@@ -130,7 +161,6 @@ struct fm_attention {
       for (int n = 0; n < kKeys; ++n) {
         i64 position = round + n * kTeams + team;
         masks[n] = has_open_key && next_masks[n] < kClosed ? lowest() : next_masks[n];
-        has_open_key |= masks[n] > kOpen;
         bool is_read = masks[n] != lowest();
         has_work |= is_read;
         key[n] = load(keys.first + position * keys.stride + feature, is_read && has_features);
@@ -179,6 +209,6 @@ struct fm_attention {
       }
     }
     __syncthreads();
-    finish(of_warps, out);
+    finish(of_warps, out, is_alone);
   }
 };
