@@ -135,11 +135,16 @@ def test_what_joins_a_product(fn, rows, dtype, kernels, device):
     assert cuda_kernels(compiled, device) == kernels
 
 
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(5, 32, 32), (1, 30, 32), (1, 20000, 2), (1, 8, 20000)])
+def test_other_shapes_stay_with_cublas(rows, depth, columns, device):
+    x, weight = (random(count, depth, dtype=F32, device=device, scale=0.1) for count in (rows, columns))
+    assert cuda_kernels(check(lambda x, w: F.linear(x, w), x, weight), device) == []
+
+
 @needs_gpu
-def test_many_rows_and_gradients_stay_with_cublas():
-    weight = torch.randn(32, 32, device="cuda")
-    for x in (torch.randn(32, 32, device="cuda"), torch.randn(1, 32, device="cuda", requires_grad=True)):
-        assert library_calls(fulmen.last_traces(check(lambda x, w: F.linear(x, w), x, weight))[-1]) == ["linear"]
+def test_training_stays_with_cublas():
+    x, weight = torch.randn(1, 32, device="cuda", requires_grad=True), torch.randn(32, 32, device="cuda")
+    assert library_calls(fulmen.last_traces(check(lambda x, w: F.linear(x, w), x, weight))[-1]) == ["linear"]
 
 
 def attend(q, k, v, mask):
@@ -195,16 +200,17 @@ def test_attention_with_every_key_masked(length, dtype):
 
 @needs_gpu
 @pytest.mark.parametrize("mask", ["bool", "lowest"])
-def test_attention_reads_only_the_filled_part_of_a_cache(mask):
-    q, k, v, _ = attention_inputs(3, 32, 8, 1, 3000, 64, None, BF16, "cuda")
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+def test_attention_reads_only_the_filled_part_of_a_cache(dtype, mask):
+    q, k, v, _ = attention_inputs(3, 32, 8, 1, 3000, 64, None, dtype, "cuda")
     position = torch.arange(3000, device="cuda")
     compiled = strict(attend)
     for ends in ([1, 128, 129], [1025, 2999, 3000]):
         is_open = (position < torch.tensor(ends, device="cuda")[:, None]).view(3, 1, 1, 3000)
-        given = is_open if mask == "bool" else torch.where(is_open, 0, torch.finfo(BF16).min).to(BF16)
+        given = is_open if mask == "bool" else torch.where(is_open, 0, torch.finfo(dtype).min).to(dtype)
         unfilled = [torch.where(is_open.mT, x, torch.nan) for x in (k, v)]
         want = attend(*widened((q, k, v)), is_open)
-        assert_same(compiled(q, *unfilled, given).double(), want, strides=False, dtype=BF16)
+        assert_same(compiled(q, *unfilled, given).double(), want, strides=False, dtype=dtype)
 
 
 @needs_gpu

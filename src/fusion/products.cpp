@@ -19,6 +19,9 @@ constexpr int64_t kMaxDepthOfFew = 1 << 14;
 constexpr int64_t kManyColumns = 1 << 14;
 constexpr int64_t kMinDepthOfMany = 512;
 
+// A weight that is contiguous along its columns is read in narrow strips, at two thirds of the memory's speed.
+constexpr int64_t kMaxBytesInStrips = 32 << 20;
+
 constexpr int64_t kVectorBytes = 16;
 constexpr size_t kMaxSiblings = 4;
 constexpr size_t kMaxCombined = 2;
@@ -66,6 +69,7 @@ bool has_fast_kernel(const Product& product) {
   int64_t depth = product.weight.sizes[1].value();
   if ((columns < kFewColumns && depth > kMaxDepthOfFew) || (columns > kManyColumns && depth < kMinDepthOfMany))
     return false;
+  if (!product.has_contiguous_depth() && columns * depth > kMaxBytesInStrips / item_size(dtype)) return false;
   int fast = product.has_contiguous_depth() ? 1 : 0;
   if (product.weight.strides[fast] != 1 || product.weight.sizes[fast].value() * item_size(dtype) % kVectorBytes != 0)
     return false;

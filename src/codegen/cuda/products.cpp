@@ -22,7 +22,7 @@ constexpr int64_t kTensorCoreColumns = 8;
 constexpr int64_t kManyTiles = 256;
 
 // By each block, while the previous kernel runs. More than this holds that kernel up.
-constexpr int64_t kPrefetchedBytes = 1 << 14;
+constexpr int64_t kPrefetchedBytes = 1 << 13;
 
 // About as many as find room while the previous kernel runs.
 constexpr int64_t kEarlyBlocks = 512;

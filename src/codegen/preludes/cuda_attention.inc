@@ -12,7 +12,8 @@ struct fm_attention {
   static constexpr int kTeams = kThreads / kTeam, kRound = kTeams * kKeys, kScanned = 8;
 
   // A key with a mask below the first weighs nothing beside one with a mask above the second.
-  static constexpr float kClosed = -1e30f, kOpen = -1e29f;
+  // Masks close keys with -inf or with the lowest number of a type, which for float16 is only -65504.
+  static constexpr float kClosed = -65000, kOpen = -1000;
 
   struct Eight {
     fm_words vectors[kVectors];
@@ -130,7 +131,7 @@ struct fm_attention {
 #pragma unroll
     for (int n = 0; n < kKeys; ++n) {
       i64 key = start + n * kTeams + team;
-      if ((start > 0) || key >= length || !has_features || feature * sizeof(T) % 32 != 0) continue;
+      if (start > 0 || key >= length || !has_features || feature * sizeof(T) % 32 != 0) continue;
       fm_prefetch(keys.first + key * keys.stride + feature);
       fm_prefetch(values.first + key * values.stride + feature);
     }
