@@ -7,6 +7,7 @@
 #include "fusion/guess.h"
 #include "fusion/in_place.h"
 #include "fusion/products.h"
+#include "fusion/small_products.h"
 #include "fusion/split.h"
 #include "ops/prims.h"
 #include "symbolic/assumptions.h"
@@ -41,9 +42,9 @@ Launches arrange(const Trace& trace, const Graph& graph, const std::function<boo
     fuse_attention(launches, graph);
     fuse_products(launches, graph, trace.outputs, enabled);
   }
-  auto final_writes = std::ranges::stable_partition(launches, std::not_fn(is_final_write));
-  Launches writes(std::make_move_iterator(final_writes.begin()), std::make_move_iterator(final_writes.end()));
-  launches.erase(final_writes.begin(), final_writes.end());
+  auto final_writes = std::stable_partition(launches.begin(), launches.end(), std::not_fn(is_final_write));
+  Launches writes(std::make_move_iterator(final_writes), std::make_move_iterator(launches.end()));
+  launches.erase(final_writes, launches.end());
   // Such kernels are the sign of a step so small that its time goes into launches.
   if (std::ranges::any_of(launches, is_compound)) {
     bundle_small_kernels(launches);

@@ -11,9 +11,6 @@ constexpr int weight_window(int product) { return 1 + 3 * product; }
 constexpr int bias_window(int product) { return 2 + 3 * product; }
 constexpr int result_window(int product) { return 3 + 3 * product; }
 
-// Rewrites CUDA matrix products of depth one, which add nothing up, as multiplications.
-Trace open_outer_products(const Trace& trace, const std::function<bool(Device)>& enabled);
-
 // Makes CUDA kernels of the matrix products that have only a few rows. Products of one input share a kernel, which
 // may also absorb the kernel that computes the input, and a pointwise one that combines the products.
 void fuse_products(Launches& launches, const Graph& graph, const Values& outputs,

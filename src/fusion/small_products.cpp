@@ -1,0 +1,105 @@
+#include "fusion/small_products.h"
+
+#include <algorithm>
+
+#include "ops/tensor.h"
+
+namespace fulmen::fusion {
+namespace {
+
+// With more rows cuBLAS is faster. The larger limit is for the products that run on tensor cores.
+constexpr int64_t kMaxRows = 4;
+constexpr int64_t kMaxTensorCoreRows = 16;
+
+// Each block takes the whole depth of a few columns. That suits neither a deep product of few columns, nor a shallow
+// one of many.
+constexpr int64_t kFewColumns = 1024;
+constexpr int64_t kMaxDepthOfFew = 1 << 14;
+constexpr int64_t kManyColumns = 1 << 14;
+constexpr int64_t kMinDepthOfMany = 512;
+
+// A weight that is contiguous along its columns is read in narrow strips, at two thirds of the memory's speed.
+constexpr int64_t kMaxBytesInStrips = 32 << 20;
+
+constexpr int64_t kVectorBytes = 16;
+
+std::optional<Matrix> as_rows(const Node& x) {
+  Shape sizes = {product(Shape(x.sizes.begin(), x.sizes.end() - 1)), x.sizes.back()};
+  std::optional<Shape> strides = view_strides(x.value.type(), sizes);
+  if (!strides) return std::nullopt;
+  return Matrix{&x, sizes, {sizes[0] == 1 ? 0 : (*strides)[0], (*strides)[1]}};
+}
+
+Matrix broadcast_to(const Node& x, const Shape& sizes) {
+  Matrix matrix{&x, sizes, {0, 0}};
+  for (int back = 1; back <= x.value.rank(); ++back) {
+    if (x.value.size(-back) != 1) matrix.strides[2 - back] = x.value.strides()[x.value.rank() - back];
+  }
+  return matrix;
+}
+
+bool has_fast_kernel(const Product& product) {
+  DType dtype = product.input.view->value.dtype();
+  const Expr& rows = product.input.sizes[0];
+  auto is_fixed = [](const Expr& size) { return size.is_constant() && size.value() > 0 && size.value() < (1 << 30); };
+  if (!is_half(dtype) && dtype != DType::kF32) return false;
+  if (!is_fixed(rows) || !std::ranges::all_of(product.weight.sizes, is_fixed) || product.input.strides[1] != 1)
+    return false;
+  int64_t columns = product.weight.sizes[0].value();
+  int64_t depth = product.weight.sizes[1].value();
+  if ((columns < kFewColumns && depth > kMaxDepthOfFew) || (columns > kManyColumns && depth < kMinDepthOfMany))
+    return false;
+  if (!product.has_contiguous_depth() && columns * depth > kMaxBytesInStrips / item_size(dtype)) return false;
+  int fast = product.has_contiguous_depth() ? 1 : 0;
+  if (product.weight.strides[fast] != 1 || product.weight.sizes[fast].value() * item_size(dtype) % kVectorBytes != 0)
+    return false;
+  return rows.value() <= (product.has_contiguous_depth() && is_half(dtype) ? kMaxTensorCoreRows : kMaxRows);
+}
+
+bool is_outer_product(const Op& op) {
+  if (!op.info->shape || (op.info->target != "aten::mm" && op.info->target != "aten::bmm")) return false;
+  return op.args[0].tensor().size(-1) == 1 && is_basic(op.result().dtype()) && op.result().device().is_cuda();
+}
+
+}  // namespace
+
+std::optional<Product> as_product(const Graph& graph, const Op& op, size_t position) {
+  const std::string& target = op.info->target;
+  bool is_linear = target == "aten::linear";
+  bool is_addmm = target == "aten::addmm";
+  // Only the known ops have had their arguments checked.
+  if (!op.info->shape || !(is_linear || is_addmm || target == "aten::mm")) return std::nullopt;
+  auto node = [&](size_t argument) -> const Node& { return graph[graph.find(op.args[argument].tensor())]; };
+  std::optional<Matrix> input = as_rows(node(is_addmm ? 1 : 0));
+  if (!input || !is_contiguous(op.result().type())) return std::nullopt;
+  const Node& weight = node(is_addmm ? 2 : 1);
+  Product product{position, *input, {&weight, weight.sizes, weight.value.strides()}};
+  if (!is_linear) {
+    std::ranges::reverse(product.weight.sizes);
+    std::ranges::reverse(product.weight.strides);
+  }
+  if (is_addmm || op.args[2].is_tensor()) {
+    product.bias = broadcast_to(node(is_addmm ? 0 : 2), {input->sizes[0], product.weight.sizes[0]});
+  }
+  return has_fast_kernel(product) ? std::optional(product) : std::nullopt;
+}
+
+Trace open_outer_products(const Trace& trace, const std::function<bool(Device)>& enabled) {
+  Trace result = trace.without_ops();
+  Builder b(result);
+  for (const OpRef& op : trace.ops) {
+    if (!is_outer_product(*op) || !enabled(op->result().device())) {
+      b.append(op);
+      continue;
+    }
+    b.at(*op);
+    auto factor = [&](size_t side) { return ops::broadcast(b, op->args[side].tensor(), op->result().sizes()); };
+    // A sum starts from zero, which turns -0 into 0.
+    Op sum = b.draft(prims::kAdd, {b.emit_one(prims::kMul, {factor(0), factor(1)}), 0.0});
+    sum.results = op->results;
+    b.append(std::move(sum));
+  }
+  return result;
+}
+
+}  // namespace fulmen::fusion

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <optional>
+
+#include "fusion/graph.h"
+
+// The matrix products that generated code computes faster than cuBLAS does.
+namespace fulmen::fusion {
+
+// A tensor seen as a matrix.
+struct Matrix {
+  const Node* view = nullptr;
+  Shape sizes, strides;
+};
+
+struct Product {
+  size_t position;  // Among the launches.
+  Matrix input, weight, bias;
+
+  bool has_contiguous_depth() const { return weight.strides[1] == 1; }
+};
+
+// The op's operands, if it is a product of a few rows.
+std::optional<Product> as_product(const Graph& graph, const Op& op, size_t position);
+
+// Rewrites CUDA matrix products of depth one, which add nothing up, as multiplications.
+Trace open_outer_products(const Trace& trace, const std::function<bool(Device)>& enabled);
+
+}  // namespace fulmen::fusion
