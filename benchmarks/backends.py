@@ -1,5 +1,6 @@
 """Turns a backend's name into the callable that is timed. Some peers change process-wide settings."""
 
+import re
 import warnings
 from typing import Any
 
@@ -56,6 +57,14 @@ def require_compiled(compiled: Any) -> None:
 
     if fulmen.cache_misses(compiled) == 0:
         raise UnavailableError("this call runs eagerly, without reaching Fulmen")
+
+
+def require_symbolic(compiled: Any) -> None:
+    """With every size pinned, the row would time static code."""
+    import fulmen
+
+    if not re.search(r"\[s\d+, ", str(fulmen.last_traces(compiled)[-1])):
+        raise AssertionError("the batch size is not symbolic in the compiled code")
 
 
 def with_torch_compile(case: Case, backend: str) -> Any:

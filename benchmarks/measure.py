@@ -41,6 +41,8 @@ def measure_case(job: Job, case: Case) -> Result:
     if backends.is_fulmen(job.backend):
         # Checks a warm call, because that is the path being timed.
         backends.require_compiled(model)
+        if job.backend == "fulmen-symbolic":
+            backends.require_symbolic(model)
         result.error_against_eager = check_fulmen(job, case, step())
 
     gc.collect()

@@ -109,10 +109,10 @@ def bert(dtype: torch.dtype, small: bool) -> Case:
 
 
 def bert_stream(dtype: torch.dtype, small: bool) -> Case:
-    """Padded batches of 8, each as long as its longest text."""
+    """Batches of 8 texts, each padded to a multiple of 8 tokens."""
     model = bert(dtype, small).model
     batches = []
-    for length in torch.randint(16, 257, (4 if small else 200,)).tolist():
+    for length in (8 * torch.randint(2, 33, (4 if small else 100,))).tolist():
         mask = (torch.arange(length) < torch.randint(length // 2, length, (8, 1))).long()
         mask[0] = 1
         batches.append({"input_ids": torch.randint(model.config.vocab_size, mask.shape), "attention_mask": mask})

@@ -24,6 +24,12 @@ def test_workload_runs(workload, backend):
     assert (result.error_against_eager is not None) == (backend == "fulmen")
 
 
+@pytest.mark.parametrize("workload", [name for name, workload in WORKLOADS.items() if workload.symbolic])
+def test_symbolic_row_keeps_its_symbols(workload):
+    result = measure(small_job(workload, "fulmen-symbolic"))
+    assert result.status == "ok", result.reason
+
+
 def test_unknown_plugin_is_unavailable_in_fulmen():
     assert measure(small_job("mlp", "fulmen+no-such-plugin")).status == "unavailable"
 

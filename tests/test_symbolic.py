@@ -1,5 +1,6 @@
 """Sizes and numbers that change from call to call."""
 
+import logging
 import math
 import random
 
@@ -171,6 +172,47 @@ def test_a_use_that_needs_the_value_pins_it(fn):
 def test_images_of_any_size(fn):
     shapes = [(2, 3, 12, 16), (3, 3, 13, 21), (5, 3, 14, 17), (2, 3, 27, 10)]
     check_symbolic(fn, [(torch.randn(shape, requires_grad=True),) for shape in shapes])
+
+
+def test_text_that_is_only_shown_or_never_read_does_not_pin(capsys, caplog):
+    def fn(x, step):
+        message = f"expected two dimensions, got {x.shape} and {len(x)!r}"
+        torch._assert(x.ndim == 3, message)
+        print(f"{step}", f"{f'step {step:03d}'}: {x.sum().item() / len(x):.2f} {{}}", sep=" | ")
+        logging.getLogger(__name__).warning(f"{x.shape[1:]}")
+        return x + 1
+
+    calls = [(torch.ones(*shape, 1), step) for step, shape in enumerate(SHAPES[:3])]
+    check_symbolic(fn, calls)
+    shown = [f"{step} | step {step:03d}: {length:.2f} {{}}" for step, (_, length) in enumerate(SHAPES[:3])]
+    assert capsys.readouterr().out.splitlines()[::2] == shown
+    assert caplog.messages[::2] == caplog.messages[1::2]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda text: text,
+        lambda text: text == "3",
+        lambda text: [text][0] + "!",
+        lambda text: (lambda: text)(),
+        lambda text: locals()["text"],
+        lambda text: f"{text!r:>9}",
+        lambda *texts: texts,
+        len,
+        int,
+    ],
+)
+def test_text_that_is_read_is_right(use):
+    check_calls(lambda x: (x + 1, use(f"{len(x)}")), [(torch.ones(n),) for n in (3, 4, 12, 3)], cache="symbolic values")
+
+
+def test_a_call_that_pins_a_changing_value_comes_to_run_between_segments():
+    def fn(x, rate):
+        return F.unfold(F.dropout(x, rate, training=False).sin()[None], 2).cos() + F.layer_norm(x, [8], eps=rate).sum()
+
+    compiled = check_calls(fn, [(x, 0.1 * len(x)) for (x,) in sequences(shapes=[(n, n + 1) for n in range(2, 9)])])
+    assert (fulmen.cache_misses(compiled), kernel_count(compiled) > 0) == (4, True), str(fulmen.explain(compiled))
 
 
 def test_a_decision_becomes_a_guard_that_explain_shows():

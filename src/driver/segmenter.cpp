@@ -144,17 +144,35 @@ void Segmenter::take_inputs(nb::handle args, nb::handle kwargs) {
   }
 }
 
+Values Segmenter::values_of(const std::vector<nb::object>& proxies) const {
+  Values values;
+  for (const nb::object& proxy : proxies) values.push_back(value_of(proxy));
+  return values;
+}
+
+std::string Segmenter::site_of(nb::handle function) const {
+  return cat("(", torch::text_of(torch::api("name_of")(function)), " at ", capture_->user_line(), ")");
+}
+
 nb::object Segmenter::call(nb::handle function, nb::handle args, nb::handle kwargs) {
   if (trace_.ops.size() > kMostOps) throw Unsupported(cat("the trace passed the limit of ", kMostOps, " operations"));
   if (trace_.ops.size() % kOpsForEachReport == 0) Progress::report(cat("tracing, at operation ", trace_.ops.size()));
   take_inputs(args, kwargs);
   builder().line = capture_->user_line();
   static nb::handle read_data = torch::api("read_data");
-  nb::object result = function.is(read_data) && is_proxy(args[0])
-                          ? record_data(args[0])
-                          : record_or_pin(symbolic_form(function, args, kwargs), args, kwargs);
-  if (result.is_valid()) return result;
+  if (function.is(read_data) && is_proxy(args[0])) return record_data(args[0]);
   using enum Symbolizer::Sizing;
+  if (symbolizer_.would_pin_anew([&] { return site_of(function); }) && !torch::Modes::current().obstacle()) {
+    return call_eagerly(function, args, kwargs, {.mutates = true, .is_random = true}, kMaybeFromValues);
+  }
+  std::vector<int> pinned_before = scalars_.assumptions.pinned_symbols();
+  nb::object result = record_or_pin(symbolic_form(function, args, kwargs), args, kwargs);
+  std::vector<int> pinned = scalars_.assumptions.pinned_symbols();
+  std::erase_if(pinned, [&](int symbol) { return std::ranges::count(pinned_before, symbol) > 0; });
+  bool is_in_place = nb::len(args) > 0 && result.is(args[0]);  // It may change its operand's shape.
+  if (!pinned.empty() && !is_in_place)
+    symbolizer_.note_pins(site_of(function), pinned, values_of(tensors_in(args, kwargs)));
+  if (result.is_valid()) return result;
   return call_eagerly(function, args, kwargs, {.mutates = saw_mutation_, .is_random = saw_randomness_},
                       saw_unknown_sizes_ ? kFromValues
                       : saw_value_read_  ? kMaybeFromValues
@@ -185,8 +203,7 @@ nb::object Segmenter::call_eagerly(nb::handle function, nb::handle args, nb::han
     };
     if (effects.mutates && ask(was_resized)) throw Unsupported("an `out=` argument is resized");
   }
-  std::string name = torch::text_of(torch::api("name_of")(function));
-  return proxies_for(outcome, operands, cat("(", name, " at ", capture_->user_line(), ")"), sizing);
+  return proxies_for(outcome, operands, site_of(function), sizing);
 }
 
 nb::object Segmenter::proxies_for(const EagerCall::Outcome& outcome, const std::vector<nb::object>& operands,
@@ -197,8 +214,7 @@ nb::object Segmenter::proxies_for(const EagerCall::Outcome& outcome, const std::
   std::unordered_map<PyObject*, nb::object> proxies;
   std::vector<Slot> slots;
   std::deque<std::pair<nb::handle, nb::object>> stand_ins;  // For the other parts, in order.
-  Values operand_values;
-  for (const nb::object& operand : operands) operand_values.push_back(value_of(operand));
+  Values operand_values = values_of(operands);
   for (size_t i = 0; i < outcome.parts.size(); ++i) {
     nb::handle tensor = outcome.parts[i];
     std::string name = outcome.parts.size() == 1 ? subject : cat(subject, "[", i, "]");

@@ -70,6 +70,8 @@ class Segmenter : public torch::Recorder {
   void begin_stage();
   bool overlaps(Slot slot, const Values& inputs);
 
+  Values values_of(const std::vector<nb::object>& proxies) const;
+  std::string site_of(nb::handle function) const;
   void take_inputs(nb::handle args, nb::handle kwargs);
   std::vector<Slot> request_live_proxies();
   const EagerCall::Outcome& cut(const std::function<void(Stage&)>& add_call);

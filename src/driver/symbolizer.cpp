@@ -105,6 +105,31 @@ nb::object Symbolizer::number(nb::handle number, Slot slot, const std::string& s
   return torch::to_program(scalars_.read_number(slot, value, PyFloat_Check(number.ptr()), subject));
 }
 
+void Symbolizer::note_pins(const std::string& site, const std::vector<int>& symbols, const Values& operands) {
+  for (int symbol : symbols) {
+    int64_t value = scalars_.assumptions.numbers()[symbol];
+    auto demands_it = [&](const Value& operand) {
+      return std::ranges::any_of(operand.sizes(),
+                                 [&](const Expr& size) { return size.is_constant() && size == value; });
+    };
+    auto origin = scalars_.origins().find(symbol);
+    if (origin != scalars_.origins().end() && std::ranges::none_of(operands, demands_it))
+      history_.pins[site][origin->second.text] = value;
+  }
+}
+
+bool Symbolizer::would_pin_anew(const std::function<std::string()>& site) {
+  return next_symbol() > 0 &&
+         ask_([&] {
+           auto pins = history_.pins.empty() ? history_.pins.end() : history_.pins.find(site());
+           return pins != history_.pins.end() && std::ranges::any_of(scalars_.origins(), [&](const auto& entry) {
+                    auto pin = pins->second.find(entry.second.text);
+                    return pin != pins->second.end() && pin->second != scalars_.assumptions.numbers()[entry.first] &&
+                           !scalars_.assumptions.is_pinned(entry.first);
+                  });
+         }) != 0;
+}
+
 // Each size is taken for one of an operand, or for a constant, until that turns out wrong.
 TensorType Symbolizer::outcome_type(nb::handle tensor, Slot slot, const std::string& subject, const Values& operands,
                                     Sizing sizing) {

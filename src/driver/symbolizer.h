@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include "interpreter/tensor_tracer.h"
 #include "torch/scalars.h"
 
@@ -13,6 +15,9 @@ class SizeHistory {
 
   // What the user last said of a dimension. An empty range pins it.
   std::unordered_map<std::string, Range> marks;
+
+  // For each call site that pinned symbols: what they stood for, and their values.
+  std::unordered_map<std::string, std::map<std::string, int64_t>> pins;
 
  private:
   struct Entry {
@@ -40,6 +45,10 @@ class Symbolizer {
   enum class Sizing : uint8_t { kFromSizes, kMaybeFromValues, kFromValues };
   TensorType outcome_type(nb::handle tensor, Slot slot, const std::string& subject, const Values& operands,
                           Sizing sizing);
+
+  // A call that PyTorch cannot make on symbols pins them once. If they change after all, it is better made for real.
+  void note_pins(const std::string& site, const std::vector<int>& symbols, const Values& operands);
+  bool would_pin_anew(const std::function<std::string()>& site);
 
  private:
   TensorType actual_type(nb::handle tensor);

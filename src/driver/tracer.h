@@ -27,6 +27,7 @@ class Tracer : public interpreter::TensorTracer {
     return segmenter_.symbolizer().number(number, slot, origin.path);
   }
   nb::object pinned(nb::handle object) override { return torch::with_pinned_numbers(object); }
+  nb::object example(nb::handle object) override { return torch::with_current_numbers(object); }
   nb::object compute(nb::handle function, nb::handle arguments) override {
     return torch::call_on_numbers(function, arguments);
   }

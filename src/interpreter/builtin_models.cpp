@@ -100,6 +100,7 @@ nb::object make_super(Interpreter& in, nb::handle callable, Arguments& a) {
   const auto found = std::find(names.end() - code->co_nfreevars, names.end(), "__class__"_id.ptr());
   if (found == names.end()) raise_error(PyExc_RuntimeError, "super(): __class__ cell not found");
   const nb::object self = PyCell_Check(frame->locals[0].ptr()) ? in.read_cell(frame->locals[0]) : frame->locals[0];
+  in.texts.close(self);
   const nb::object type = in.read_cell(frame->locals[found - names.begin()]);
   if (!type || !self) raise_error(PyExc_RuntimeError, "super(): empty __class__ cell");
   return call_natively(callable, arguments_of(type, self));
@@ -114,6 +115,7 @@ nb::object locals(Interpreter& in, nb::handle /*callable*/, Arguments& /*a*/) {
   for (size_t i = 0; i < frame->locals.size(); ++i) {
     const nb::handle name = elements(frame->code->local_names)[i];
     const nb::object& local = frame->locals[i];
+    in.texts.close(local);
     const bool in_cell = local && PyCell_Check(local.ptr()) && PySequence_Contains(cells.ptr(), name.ptr()) == 1;
     if (const nb::object value = in_cell ? in.read_cell(local) : local) dict_store(variables, name, value);
   }
@@ -234,7 +236,7 @@ void declare_builtin_models() {
     if (in.frame() == nullptr) throw Unsupported("globals() is the compiled function");
     return in.frame()->globals;
   });
-  function("print", 0, kAnyCount, print);
+  declare("builtins", "", "print", {{}, print, 0, kAnyCount, true});
   function("type", 0, kAnyCount, [](In& in, H f, A& a) {
     return a.size() == 1 ? nb::borrow(in.visible_type(a[0])) : in.instantiate(f, std::move(a));
   });

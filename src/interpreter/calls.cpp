@@ -111,6 +111,15 @@ nb::object Interpreter::call_for_tracer(CallKind kind, nb::handle callable, Argu
   return tracer.call(callable, positional, arguments.keywords);
 }
 
+bool Interpreter::leaves_texts_open(nb::handle callable) {
+  const nb::handle function = PyMethod_Check(callable.ptr()) ? PyMethod_GET_FUNCTION(callable.ptr()) : callable;
+  if (lookasides_.contains(function.ptr())) return false;
+  if (const Native* native = find_native(function)) return native->only_shows;
+  if (!PyFunction_Check(function.ptr()) || tracer.classify(function) != CallKind::kUnknown) return false;
+  const auto* code = reinterpret_cast<PyCodeObject*>(PyFunction_GET_CODE(function.ptr()));
+  return (code->co_flags & (CO_VARARGS | CO_VARKEYWORDS | CO_GENERATOR)) == 0;
+}
+
 void Interpreter::pin_numbers(Arguments& arguments) {
   const auto pinned = [&](nb::handle value) {
     return tracer.number_type(value) != nullptr || PyTuple_Check(value.ptr()) ? tracer.pinned(value)

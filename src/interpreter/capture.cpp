@@ -19,7 +19,9 @@ nb::object Capture::run(nb::handle callable, nb::handle args, nb::handle kwargs)
 
 Prologue Capture::take_prologue() { return state_->ledger.take_prologue(Interpreter::active() == state_.get()); }
 
-Epilogue Capture::make_epilogue(nb::handle result) { return build_epilogue(state_->ledger, state_->tracer, result); }
+Epilogue Capture::make_epilogue(nb::handle result) {
+  return build_epilogue(state_->ledger, state_->tracer, state_->texts, result);
+}
 
 void Capture::fill(Slots& slots) const { state_->ledger.fill(slots); }
 

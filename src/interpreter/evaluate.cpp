@@ -1,4 +1,6 @@
 // The loop that runs one frame.
+#include <array>
+
 #include "base/error.h"
 #include "interpreter/interpreter.h"
 
@@ -60,13 +62,22 @@ class Interpreter::Evaluator {
   }
 
   void push(nb::object value) { stack_.push_back(std::move(value)); }
-  nb::object& peek(int depth = 1) { return stack_[stack_.size() - depth]; }
+
+  // Whatever takes a value from the stack may look at it, unless it says that it does not.
+  nb::object& peek(int depth = 1) {
+    in_.texts.close(stack_[stack_.size() - depth]);
+    return stack_[stack_.size() - depth];
+  }
   nb::object pop() {
-    nb::object value = std::move(stack_.back());
+    nb::object value = std::move(peek());
     stack_.pop_back();
     return value;
   }
   std::vector<nb::object> pop(int count) {
+    for (int depth = count; depth > 0; --depth) peek(depth);
+    return pop_unread(count);
+  }
+  std::vector<nb::object> pop_unread(int count) {
     std::vector<nb::object> values(std::make_move_iterator(stack_.end() - count),
                                    std::make_move_iterator(stack_.end()));
     stack_.resize(stack_.size() - count);
@@ -103,6 +114,10 @@ class Interpreter::Evaluator {
     nb::object second = pop();
     nb::object first = pop();
     if (first && second) arguments.positional.insert(arguments.positional.begin(), second);
+    const auto is_open = [&](nb::handle value) { return in_.texts.recipe(value) != nullptr; };
+    if (std::ranges::any_of(arguments.positional, is_open) && !in_.leaves_texts_open(first ? first : second)) {
+      for (const nb::object& value : arguments.positional) in_.texts.close(value);
+    }
     push(in_.call(first ? first : second, std::move(arguments)));
   }
 
@@ -111,7 +126,7 @@ class Interpreter::Evaluator {
     nb::dict keywords;
     const std::vector<nb::object> values = pop(static_cast<int>(elements(names).size()));
     for (size_t i = 0; i < values.size(); ++i) dict_store(keywords, elements(names)[i], values[i]);
-    call({pop(count - static_cast<int>(values.size())), std::move(keywords)});
+    call({pop_unread(count - static_cast<int>(values.size())), std::move(keywords)});
   }
 
   void call_unpacked() {
@@ -145,7 +160,27 @@ class Interpreter::Evaluator {
     dict_store(dict, key, value);
   }
 
+  nb::object join_texts(std::vector<nb::object> parts) {
+    static const nb::handle fill_in = find_object("builtins", "str.format");
+    if (std::ranges::none_of(parts, [&](nb::handle part) { return in_.texts.recipe(part) != nullptr; })) {
+      return checked(PyUnicode_Join(""_id.ptr(), tuple_of(parts).ptr()));
+    }
+    for (nb::object& part : parts) part = checked(PyUnicode_FromObject(part.ptr()));
+    parts.insert(parts.begin(), checked(PySequence_Repeat("{}"_id.ptr(), std::ssize(parts))));
+    return in_.texts.make(fill_in, parts);
+  }
+
+  nb::object format(const nb::object& value, const nb::object& specification) {
+    static const nb::handle builtin = find_object("builtins", "format");
+    if (nb::object text = in_.texts.make(builtin, {value, specification})) return text;
+    in_.texts.close(value);
+    return in_.format(value, specification);
+  }
+
   nb::object convert(int conversion, nb::handle value) {
+    static const std::array kBuiltins{find_object("builtins", "str"), find_object("builtins", "repr"),
+                                      find_object("builtins", "ascii")};
+    if (nb::object text = in_.texts.make(kBuiltins[conversion - 1], {nb::borrow(value)})) return text;
     nb::object text = in_.to_text(conversion == 1 ? "__str__"_id : "__repr__"_id, value);
     if (conversion != 3) return text;
     return text.attr("encode")("ascii", "backslashreplace").attr("decode")();
@@ -185,8 +220,8 @@ void Interpreter::Evaluator::execute(const Instruction& instruction) {
     case kLoadFast:
       return push(bound(frame_.locals[argument], argument));
     case kStoreFast:
-      frame_.locals[argument] = pop();
-      return;
+      frame_.locals[argument] = std::move(stack_.back());
+      return stack_.pop_back();
     case kLoadDeref:
       return push(bound(in_.read_cell(frame_.locals[argument]), argument));
     case kLoadGlobal:
@@ -213,7 +248,7 @@ void Interpreter::Evaluator::execute(const Instruction& instruction) {
       result_ = pop();
       return;
     case kCall:
-      return call({pop(argument)});
+      return call({pop_unread(argument)});
     case kCallKeywords:
       return call_with_keywords(argument);
     case kCallUnpacked:
@@ -236,6 +271,7 @@ void Interpreter::Evaluator::execute_rare(const Instruction& instruction) {
       bound(std::exchange(frame_.locals[argument], {}), argument);
       return;
     case kMakeCell:
+      in_.texts.close(frame_.locals[argument]);
       frame_.locals[argument] = checked(PyCell_New(frame_.locals[argument].ptr()));
       return;
     case kStoreDeref:
@@ -330,7 +366,7 @@ void Interpreter::Evaluator::execute_rare(const Instruction& instruction) {
       take(argument);
       return push(checked(PySlice_New(v[0].ptr(), v[1].ptr(), argument == 3 ? v[2].ptr() : nullptr)));
     case kBuildString:
-      return push(checked(PyUnicode_Join(""_id.ptr(), tuple_of(pop(argument)).ptr())));
+      return push(join_texts(pop_unread(argument)));
     case kListAppend:
       take(1);
       return in_.ledger.append(peek(argument), v[0]);
@@ -366,8 +402,8 @@ void Interpreter::Evaluator::execute_rare(const Instruction& instruction) {
     case kConvert:
       return push(convert(argument, pop()));
     case kFormat:
-      take(1 + argument);
-      return push(in_.format(v[0], argument == 1 ? v[1] : ""_id));
+      v.push_back(argument == 1 ? pop() : nb::borrow(""_id));
+      return push(format(pop_unread(1)[0], v[0]));
 
     case kJumpIfTrueOrPop:
     case kJumpIfFalseOrPop:

@@ -4,7 +4,7 @@
 #include <unordered_set>
 
 #include "interpreter/bytecode.h"
-#include "interpreter/ledger.h"
+#include "interpreter/open_texts.h"
 
 namespace fulmen::interpreter {
 
@@ -50,6 +50,7 @@ class Interpreter {
 
   TensorTracer& tracer;
   Ledger ledger;
+  OpenTexts texts{tracer};
 
   // interpreter.cpp
   static Interpreter* active();  // On this thread, or null.
@@ -72,7 +73,9 @@ class Interpreter {
   nb::object instantiate(nb::handle type, Arguments arguments);
   nb::object call_method(nb::handle method, nb::handle self, Arguments arguments = {});  // Found on self's class.
   nb::object call_helper(const char* name, Arguments arguments);                         // An intrinsic.
-  void pin_numbers(Arguments& arguments);                                                // Also inside tuples.
+  // Whether a call puts its arguments nowhere but in an interpreted frame's variables, or in the epilogue's text.
+  bool leaves_texts_open(nb::handle callable);
+  void pin_numbers(Arguments& arguments);  // Also inside tuples.
   nb::object function_field(nb::handle function, nb::handle name);
   nb::object read_cell(nb::handle cell);  // Null if empty.
   void write_cell(nb::handle cell, nb::handle value);

@@ -143,8 +143,7 @@ void declare_library_models() {
     declare(module, owner, names, {{}, function, min, max});
   };
 
-  model("logging", "Logger", "debug info warning warn error critical log", 0, kAnyCount, log);
-  model("logging", "", "debug info warning warn error critical log", 0, kAnyCount, log);
+  for (const char* owner : {"Logger", ""}) declare("logging", owner, "debug info warning warn error critical log", {{}, log, 0, kAnyCount, true});
   model("warnings", "", "warn warn_explicit", 0, kAnyCount, warn);
   model("_warnings", "", "_filters_mutated _filters_mutated_lock_held _acquire_lock _release_lock", 0, 0, defer);
   model("posix", "", "putenv unsetenv", 0, kAnyCount, defer);

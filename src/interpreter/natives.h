@@ -22,6 +22,7 @@ struct Native {
   Model model = nullptr;
   size_t min_arguments = 0;  // With fewer or more positional arguments, the callable itself raises the error.
   size_t max_arguments = 0;
+  bool only_shows = false;  // It hands its positional arguments to the epilogue unread.
 };
 
 inline constexpr size_t kAnyCount = ~size_t{0};

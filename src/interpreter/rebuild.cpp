@@ -7,7 +7,8 @@ namespace fulmen::interpreter {
 
 class Rebuilder {
  public:
-  Rebuilder(Ledger& ledger, TensorTracer& tracer) : ledger_(ledger), tracer_(tracer) {}
+  Rebuilder(Ledger& ledger, TensorTracer& tracer, const OpenTexts& texts)
+      : ledger_(ledger), tracer_(tracer), texts_(texts) {}
 
   Epilogue finish(nb::handle result) {
     for (const Effect& effect : ledger_.effects()) repeat(effect);
@@ -74,6 +75,7 @@ class Rebuilder {
   Input build(nb::handle object) {
     if (const Input* earlier = find(object)) return *earlier;
     if (!ledger_.fix_addresses(object)) throw Unsupported("the id() or hash() of a new object outlives the call");
+    if (const Arguments* recipe = texts_.recipe(object)) return remember(object, call(*recipe));
     if (is_value(object)) return remember(object, constant(object));
     if (ledger_.is_new_class(object)) {
       throw Unsupported(cat("the class ", qualified_name(object), " is defined during the call and outlives it"));
@@ -270,12 +272,13 @@ class Rebuilder {
 
   Ledger& ledger_;
   TensorTracer& tracer_;
+  const OpenTexts& texts_;
   Epilogue epilogue_;
   std::unordered_map<PyObject*, std::pair<nb::object, Input>> built_;
 };
 
-Epilogue build_epilogue(Ledger& ledger, TensorTracer& tracer, nb::handle result) {
-  return Rebuilder(ledger, tracer).finish(result);
+Epilogue build_epilogue(Ledger& ledger, TensorTracer& tracer, const OpenTexts& texts, nb::handle result) {
+  return Rebuilder(ledger, tracer, texts).finish(result);
 }
 
 }  // namespace fulmen::interpreter

@@ -73,6 +73,9 @@ class TensorTracer {
   // With the symbolic numbers in it, at any depth of tuples, lists, dicts and slices, pinned and made plain.
   virtual nb::object pinned(nb::handle object) { return nb::borrow(object); }
 
+  // The same with this call's values, and no guard.
+  virtual nb::object example(nb::handle object) { return nb::borrow(object); }
+
   // Calls a pure C function of numbers.
   virtual nb::object compute(nb::handle function, nb::handle arguments) { return function(*arguments); }
 

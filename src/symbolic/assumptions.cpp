@@ -129,6 +129,14 @@ Expr Assumptions::simplified(const Expr& expr) const {
   });
 }
 
+std::vector<int> Assumptions::pinned_symbols() const {
+  std::vector<int> pinned;
+  for (const auto& [symbol, replacement] : replacements_) {
+    if (replacement.is_constant()) pinned.push_back(symbol);
+  }
+  return pinned;
+}
+
 Range Assumptions::range_of(const Expr& expr) const {
   Range range = tight_range(expr);
   if (expr.is_constant()) return range;

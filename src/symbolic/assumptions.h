@@ -59,6 +59,8 @@ class Assumptions {
 
   // Without the symbols that turned out to equal something else.
   Expr simplified(const Expr& expr) const;
+  bool is_pinned(int symbol) const { return replacements_.contains(symbol) && replacements_.at(symbol).is_constant(); }
+  std::vector<int> pinned_symbols() const;
   size_t eliminated_count() const { return replacements_.size(); }
 
   // Those added since the last take, in order.

@@ -124,7 +124,8 @@ class Prober {
     Shape stuck;
     std::ranges::copy_if(symbols_, std::back_inserter(stuck), [&](const Expr& symbol) { return !try_near(symbol); });
     if (!stuck.empty()) {
-      tie_or_pin(stuck);
+      auto ties = [&](const Expr& symbol) { return tie(symbol, stuck); };
+      if (std::none_of(stuck.rbegin(), stuck.rend(), ties)) assumptions_.pin(stuck.back());
       return false;
     }
     leave_small_sizes();
@@ -147,8 +148,7 @@ class Prober {
   }
 
   // A symbol that cannot change alone may have to equal another size.
-  void tie_or_pin(const Shape& stuck) {
-    const Expr& symbol = stuck.back();
+  bool tie(const Expr& symbol, const Shape& stuck) {
     Shape alike;
     std::ranges::copy_if(stuck, std::back_inserter(alike),
                          [&](const Expr& other) { return now(other) == now(symbol); });
@@ -160,10 +160,10 @@ class Prober {
         for (const Expr& member : group) numbers[symbol_index(member)] = evaluate(size, Numbers(numbers));
         if (!probe(numbers)) continue;
         for (const Expr& member : group) decide_equal(member, size);
-        return;
+        return true;
       }
     }
-    assumptions_.pin(symbol);
+    return false;
   }
 
   std::optional<Expr> fit_value(size_t position, size_t index, const Shape& parts,

@@ -108,6 +108,13 @@ nb::object with_program_numbers(nb::handle tree) {
 
 nb::object with_pinned_numbers(nb::handle tree) { return map_leaves(tree, pinned); }
 
+nb::object with_current_numbers(nb::handle tree) {
+  return map_leaves(tree, [](nb::handle leaf) {
+    std::optional<Arg> number = symbolic_from(leaf);
+    return number ? python_number(*number, Assumptions::current()->numbers()) : nb::borrow(leaf);
+  });
+}
+
 nb::object call_on_numbers(nb::handle function, nb::handle arguments) {
   std::vector<Arg> operands;
   for (nb::handle argument : arguments) {

@@ -15,6 +15,7 @@ nb::object to_program(const Arg& number);
 // Converts each of PyTorch's symbolic numbers in nested tuples, lists, dicts and slices.
 nb::object with_program_numbers(nb::handle tree);
 nb::object with_pinned_numbers(nb::handle tree);
+nb::object with_current_numbers(nb::handle tree);  // With no guard.
 
 // Calls a pure C function, or a method of `int` or `float`, on numbers of which some are symbolic.
 nb::object call_on_numbers(nb::handle function, nb::handle arguments);

@@ -27,6 +27,8 @@ class Scalars {
 
   NumberGuards take_guards();
 
+  const NumberGuards::Origins& origins() const { return *origins_; }
+
  private:
   Arg new_number(int64_t value, bool is_float, std::string origin);
   void add(NumberGuards::Action action, std::string subject = {});

@@ -83,10 +83,10 @@ def test_routing_does_not_recompile(name, experts, device):
     assert fulmen.cache_misses(compiled) <= 2, str(fulmen.explain(compiled))
 
 
-@among(ZOO)
+@among(name for name in ZOO if name != "mamba")  # It loops over the positions in Python.
 def test_changing_sizes(sampled, device, monkeypatch):
     batches = []
-    for size, length in [(2, 8), (3, 11), (4, 13), (6, 10), (5, 9)]:
+    for size, length in [(2, 8), (3, 11), (4, 13), (6, 10), (5, 9), (7, 12)]:
         monkeypatch.setattr(zoo, "B", size)
         monkeypatch.setattr(zoo, "T", length)
         batches.append(ZOO[sampled].inputs())

@@ -327,7 +327,7 @@ def translation():
 
 
 def clicks():
-    offsets = torch.tensor([0, int(torch.randint(1, 9, ()))])
+    offsets = torch.tensor([0, *sorted(torch.randint(1, 9, (B - 1,)).tolist())])
     return (torch.randint(V, (10,)), offsets, torch.randint(V, (B,)), torch.rand(B).round()), {}
 
 

@@ -145,4 +145,8 @@ def is_constant(leaf: object) -> bool:
 
 
 def name_of(function: Any) -> str:
-    return str(getattr(function, "__qualname__", function)).replace("TensorBase", "Tensor")
+    return (
+        str(getattr(function, "__qualname__", function))
+        .replace("TensorBase", "Tensor")
+        .replace("_VariableFunctionsClass", "torch")
+    )
