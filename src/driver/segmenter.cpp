@@ -162,21 +162,21 @@ nb::object Segmenter::call(nb::handle function, nb::handle args, nb::handle kwar
   static nb::handle read_data = torch::api("read_data");
   if (function.is(read_data) && is_proxy(args[0])) return record_data(args[0]);
   using enum Symbolizer::Sizing;
-  if (symbolizer_.would_pin_anew([&] { return site_of(function); }) && !torch::Modes::current().obstacle()) {
-    return call_eagerly(function, args, kwargs, {.mutates = true, .is_random = true}, kMaybeFromValues);
-  }
+  std::optional<EagerCall::Effects> known_effects = symbolizer_.would_pin_anew([&] { return site_of(function); });
+  if (known_effects && !torch::Modes::current().obstacle())
+    return call_eagerly(function, args, kwargs, *known_effects, kMaybeFromValues);
+
   std::vector<int> pinned_before = scalars_.assumptions.pinned_symbols();
   nb::object result = record_or_pin(symbolic_form(function, args, kwargs), args, kwargs);
+  EagerCall::Effects effects{.mutates = saw_mutation_, .is_random = saw_randomness_};
   std::vector<int> pinned = scalars_.assumptions.pinned_symbols();
   std::erase_if(pinned, [&](int symbol) { return std::ranges::count(pinned_before, symbol) > 0; });
-  bool is_in_place = nb::len(args) > 0 && result.is(args[0]);  // It may change its operand's shape.
-  if (!pinned.empty() && !is_in_place)
-    symbolizer_.note_pins(site_of(function), pinned, values_of(tensors_in(args, kwargs)));
+  bool may_reshape_operand = effects.mutates && nb::len(args) > 0 && result.is(args[0]);
+  if (!pinned.empty() && !may_reshape_operand)
+    symbolizer_.note_pins(site_of(function), pinned, values_of(tensors_in(args, kwargs)), effects);
   if (result.is_valid()) return result;
-  return call_eagerly(function, args, kwargs, {.mutates = saw_mutation_, .is_random = saw_randomness_},
-                      saw_unknown_sizes_ ? kFromValues
-                      : saw_value_read_  ? kMaybeFromValues
-                                         : kFromSizes);
+  Symbolizer::Sizing sizing = saw_value_read_ ? kMaybeFromValues : kFromSizes;
+  return call_eagerly(function, args, kwargs, effects, saw_unknown_sizes_ ? kFromValues : sizing);
 }
 
 nb::object Segmenter::call_eagerly(nb::handle function, nb::handle args, nb::handle kwargs, EagerCall::Effects effects,

@@ -105,7 +105,8 @@ nb::object Symbolizer::number(nb::handle number, Slot slot, const std::string& s
   return torch::to_program(scalars_.read_number(slot, value, PyFloat_Check(number.ptr()), subject));
 }
 
-void Symbolizer::note_pins(const std::string& site, const std::vector<int>& symbols, const Values& operands) {
+void Symbolizer::note_pins(const std::string& site, const std::vector<int>& symbols, const Values& operands,
+                           EagerCall::Effects effects) {
   for (int symbol : symbols) {
     int64_t value = scalars_.assumptions.numbers()[symbol];
     auto demands_it = [&](const Value& operand) {
@@ -113,21 +114,24 @@ void Symbolizer::note_pins(const std::string& site, const std::vector<int>& symb
                                  [&](const Expr& size) { return size.is_constant() && size == value; });
     };
     auto origin = scalars_.origins().find(symbol);
-    if (origin != scalars_.origins().end() && std::ranges::none_of(operands, demands_it))
-      history_.pins[site][origin->second.text] = value;
+    if (origin == scalars_.origins().end() || std::ranges::any_of(operands, demands_it)) continue;
+    SizeHistory::Pins& pins = history_.pins[site];
+    pins.values[origin->second.text] = value;
+    pins.effects = {pins.effects.mutates || effects.mutates, pins.effects.is_random || effects.is_random};
   }
 }
 
-bool Symbolizer::would_pin_anew(const std::function<std::string()>& site) {
-  return next_symbol() > 0 &&
-         ask_([&] {
-           auto pins = history_.pins.empty() ? history_.pins.end() : history_.pins.find(site());
-           return pins != history_.pins.end() && std::ranges::any_of(scalars_.origins(), [&](const auto& entry) {
-                    auto pin = pins->second.find(entry.second.text);
-                    return pin != pins->second.end() && pin->second != scalars_.assumptions.numbers()[entry.first] &&
-                           !scalars_.assumptions.is_pinned(entry.first);
-                  });
-         }) != 0;
+std::optional<EagerCall::Effects> Symbolizer::would_pin_anew(const std::function<std::string()>& site) {
+  if (next_symbol() == 0) return std::nullopt;
+  auto pins = history_.pins.empty() ? history_.pins.end() : history_.pins.find(site());
+  auto has_changed = [&](const auto& origin) {
+    auto pin = pins->second.values.find(origin.second.text);
+    return pin != pins->second.values.end() && pin->second != scalars_.assumptions.numbers()[origin.first] &&
+           !scalars_.assumptions.is_pinned(origin.first);
+  };
+  if (ask_([&] { return pins != history_.pins.end() && std::ranges::any_of(scalars_.origins(), has_changed); }) == 0)
+    return std::nullopt;
+  return pins->second.effects;
 }
 
 // Each size is taken for one of an operand, or for a constant, until that turns out wrong.

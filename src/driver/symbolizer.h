@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "driver/segment.h"
 #include "interpreter/tensor_tracer.h"
 #include "torch/scalars.h"
 
@@ -16,8 +17,11 @@ class SizeHistory {
   // What the user last said of a dimension. An empty range pins it.
   std::unordered_map<std::string, Range> marks;
 
-  // For each call site that pinned symbols: what they stood for, and their values.
-  std::unordered_map<std::string, std::map<std::string, int64_t>> pins;
+  struct Pins {
+    std::map<std::string, int64_t> values;  // By what each symbol stood for.
+    EagerCall::Effects effects;
+  };
+  std::unordered_map<std::string, Pins> pins;  // By call site.
 
  private:
   struct Entry {
@@ -47,8 +51,9 @@ class Symbolizer {
                           Sizing sizing);
 
   // A call that PyTorch cannot make on symbols pins them once. If they change after all, it is better made for real.
-  void note_pins(const std::string& site, const std::vector<int>& symbols, const Values& operands);
-  bool would_pin_anew(const std::function<std::string()>& site);
+  void note_pins(const std::string& site, const std::vector<int>& symbols, const Values& operands,
+                 EagerCall::Effects effects);
+  std::optional<EagerCall::Effects> would_pin_anew(const std::function<std::string()>& site);
 
  private:
   TensorType actual_type(nb::handle tensor);
