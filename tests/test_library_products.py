@@ -42,3 +42,8 @@ def test_a_product_that_is_also_used_elsewhere_is_not_repeated():
 def test_a_long_thin_product_is_split(product):
     operands = [tensor.requires_grad_() for tensor in layer(torch.float32, inner=2048, outer=24)]
     assert calls(check(product, *operands)) == ["bmm"]
+
+
+def test_a_long_product_with_few_rows_adds_its_bias_in_the_next_kernel():
+    operands = [tensor.requires_grad_() for tensor in layer(torch.float32, inner=1024, outer=512)]
+    assert calls(check(lambda *args: F.linear(*args).sin(), *operands, kernels=1)) == ["mm"]

@@ -62,7 +62,7 @@ Pipeline::Pipeline(const Trace& acquired, const Values& outputs, ValueSet inputs
   }
   forward_.apply("in-place updates of inputs", [&](const Trace& trace) {
     return restore_mutation(
-        own_results(tunes_cublas() ? split_long_products(trace) : trace, outputs.size(), saved_as_copies_, false));
+        own_results(tunes_cublas() ? reshape_thin_products(trace) : trace, outputs.size(), saved_as_copies_, false));
   });
   fuse(forward_);
 }

@@ -14,7 +14,8 @@ constexpr int64_t kLeastRows = 17;
 constexpr int64_t kEpilogueAlignment = 8;
 
 constexpr int64_t kMostResultsToSplit = 128 * 128;
-constexpr int64_t kLeastLengthToSplit = 1024;
+constexpr int64_t kMostThinRows = 128;
+constexpr int64_t kLeastLength = 1024;
 constexpr int64_t kPieceLength = 128;
 
 Expr row_count(const Value& x) { return extent(x, all_dims(x.rank() - 1)); }
@@ -45,17 +46,27 @@ struct Product {
   bool is_linear;
 };
 
-std::optional<Product> long_product(const Op& op) {
+std::optional<Product> thin_product(const Op& op) {
   std::optional<Product> product;
   if (op.is(aten("linear"))) product = {op.args[0].tensor(), op.args[1].tensor(), op.args[2].tensor_or_none(), true};
   if (op.is(aten("mm"))) product = {op.args[0].tensor(), op.args[1].tensor()};
   if (op.is(aten("addmm"))) product = {op.args[1].tensor(), op.args[2].tensor(), op.args[0].tensor()};
   if (!product || !op.result().device().is_cuda() || op.result().dtype() != DType::kF32) return std::nullopt;
-  const Expr& length = product->left.size(-1);
-  bool is_long = floor_mod(length, kPieceLength) == 0 && length.estimate() >= kLeastLengthToSplit;
-  // A symbolic result may grow until the pieces take too much memory.
-  bool is_small = known_at_most(op.result().numel(), kMostResultsToSplit) && op.result().numel() != 0;
-  return is_long && is_small && row_count(op.result()).estimate() >= kLeastRows ? product : std::nullopt;
+  int64_t rows = row_count(op.result()).estimate();
+  bool is_long = product->left.size(-1).estimate() >= kLeastLength;
+  return is_long && rows >= kLeastRows && rows <= kMostThinRows && op.result().numel() != 0 ? product : std::nullopt;
+}
+
+// A symbolic result could grow until the pieces took too much memory.
+bool is_worth_splitting(const Product& product, const Value& result) {
+  return floor_mod(product.left.size(-1), kPieceLength) == 0 && known_at_most(result.numel(), kMostResultsToSplit);
+}
+
+Value multiply_in_pieces(Builder& b, const Value& left, const Value& right) {
+  Expr pieces = floor_div(left.size(1), kPieceLength);
+  Value lefts = transpose(b, reshape(b, left, {left.size(0), pieces, kPieceLength}), 0, 1);
+  Value rights = reshape(b, right, {pieces, kPieceLength, right.size(1)});
+  return reduce(b, prims::kSum, b.emit_one(aten("bmm"), {lefts, rights}), {0}, false);
 }
 
 }  // namespace
@@ -80,23 +91,21 @@ Trace fold_activations(const Trace& trace) {
   return rewriter.finish();
 }
 
-Trace split_long_products(const Trace& flat) {
+Trace reshape_thin_products(const Trace& flat) {
   Rewriter rewriter(flat);
   for (const OpRef& original : flat.ops) {
     OpRef op = rewriter.rebound(original);
-    std::optional<Product> product = long_product(*op);
     Builder& b = rewriter.at(*op);
-    if (!product) {
+    std::optional<Product> product = thin_product(*op);
+    bool splits = product && is_worth_splitting(*product, op->result());
+    if (!product || (!splits && !product->bias)) {
       b.append(op);
       continue;
     }
     Value left = as_rows(b, product->left);
     Value right = product->is_linear ? transpose(b, product->right, 0, 1) : product->right;
-    Expr pieces = floor_div(left.size(1), kPieceLength);
-    left = transpose(b, reshape(b, left, {left.size(0), pieces, kPieceLength}), 0, 1);
-    right = reshape(b, right, {pieces, kPieceLength, right.size(1)});
-    Term total{b, reshape(b, reduce(b, prims::kSum, b.emit_one(aten("bmm"), {left, right}), {0}, false),
-                          op->result().sizes())};
+    Term total{b, splits ? multiply_in_pieces(b, left, right) : b.emit_one(aten("mm"), {left, right})};
+    total.value = reshape(b, total, op->result().sizes());
     Op result =
         b.draft(prims::kCopy, {product->bias ? (total + product->bias).value : total.value, op->result().strides()});
     result.results = op->results;

@@ -9,7 +9,8 @@ namespace fulmen {
 // composites. The epilogue uses the tanh form, which is within 5e-4 of the other: less than bfloat16's rounding.
 Trace fold_activations(const Trace& trace);
 
-// Cuts a float32 product with few results and a long inner dimension into a batch of short ones, which fills the GPU.
-Trace split_long_products(const Trace& flat);
+// For float32 products with few rows and a long inner dimension. The bias is added afterwards, since cuBLAS picks a
+// much slower kernel with one. If the columns are few too, the product becomes a batch of short ones, to fill the GPU.
+Trace reshape_thin_products(const Trace& flat);
 
 }  // namespace fulmen
