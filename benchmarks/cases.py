@@ -40,6 +40,9 @@ class Stream(Case):
             output = model(**batch)
         return output
 
+    def check(self, results: Mapping[str, torch.Tensor], tolerance: float) -> float:
+        return Inference(self.model, self.inputs["batches"][-1]).check(results, tolerance)
+
 
 class Training(Case):
     def run(self, model: Callable[..., Any]) -> torch.Tensor:

@@ -12,13 +12,13 @@ from pathlib import Path
 from benchmarks.records import Job, Result
 
 ROOT = Path(__file__).resolve().parents[1]
-CACHE_VARIABLES = ("FULMEN_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+CACHE_VARIABLES = ("FULMEN_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 
 
 def cold_environment(scratch: Path) -> dict[str, str]:
     caches = {name: str(scratch / name.lower()) for name in CACHE_VARIABLES}
     # Inductor keeps its precompiled headers under TMPDIR, wherever its cache is.
-    return {**os.environ, **caches, "TMPDIR": str(scratch), "CUDA_CACHE_DISABLE": "1"}
+    return {**os.environ, **caches, "TMPDIR": str(scratch)}
 
 
 def measure_in_fresh_process(job: Job, timeout: float) -> Result:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-WARM_UP_CALLS = 2  # After the first call, torch.compile still has its CUDA graphs to record.
+WARM_UP_CALLS = 4  # After the first call, the compilers still have their CUDA graphs to record.
 MIN_SAMPLES = 3
 SAMPLE_SECONDS = 0.005  # Short calls are timed in batches this long, so that the clock's own cost does not count.
 

@@ -1,9 +1,10 @@
 import json
+from xml.etree import ElementTree
 
 import pytest
 import torch
 
-from benchmarks import backends, report
+from benchmarks import backends, chart, report
 from benchmarks.__main__ import main
 from benchmarks.isolation import measure_in_fresh_process
 from benchmarks.measure import measure
@@ -75,6 +76,13 @@ def test_table_compares_with_the_fastest_peer_of_the_same_workload():
     )
     assert "| bert | fulmen | 2 ms | 1.50x | 4.00x |" in table
     assert "| bert | default | failed: out of memory |" in table
+
+
+def test_chart_draws_each_ratio_and_escapes_names():
+    rows = [("a<b", "fulmen", 0.001), ("a<b", "eager", 0.004), ("a<b", "graphs", 0.003), ("alone", "fulmen", 0.002)]
+    results = [Result(workload, backend, median_seconds=seconds) for workload, backend, seconds in rows]
+    texts = [text.text for text in ElementTree.fromstring(chart.draw(results, "R&D")).findall("{*}text")]
+    assert texts[1:] == ["a<b", "3.00x: 1 ms against 3 ms (graphs)"]
 
 
 def test_row_that_takes_too_long_fails():
