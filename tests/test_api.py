@@ -228,3 +228,14 @@ class TestModule:
         nn.init.zeros_(compiled[2].weight)
         torch.testing.assert_close(twin(x), want)
         assert kernel_count(twin) == 1
+
+
+def test_a_pickle_from_before_newer_options_existed_still_loads():
+    stored = (
+        b"\x80\x04\x95|\x00\x00\x00\x00\x00\x00\x00\x8c\x10fulmen._function\x94\x8c\x10CompiledFunction\x94\x93\x94\x8c\x08builtin"
+        b"s\x94\x8c\x03abs\x94\x93\x94h\x00\x8c\x07Options\x94\x93\x94(\x8c\x05cudnn\x94\x8c\x0bcuda_fusion\x94\x8c\ncpu_fusion\x94"
+        b"\x87\x94\x88\x88K\x80t\x94\x81\x94\x86\x94R\x94."
+    )
+    compiled = pickle.loads(stored)
+    assert compiled(torch.tensor([-2.0])).item() == 2
+    assert kernel_count(compiled) == 1

@@ -10,7 +10,7 @@ namespace {
 constexpr size_t kCallsBeforeCapture = 3;
 constexpr size_t kMostGraphs = 64;
 constexpr size_t kMostGraphsForOneSize = 4;
-constexpr size_t kMostEntries = 4096;
+constexpr size_t kMostEntries = 1024;
 constexpr size_t kCallsUntilStale = 1024;
 constexpr size_t kCallsForEachRareMove = 32;
 constexpr ptrdiff_t kMostCopiedBytes = ptrdiff_t{256} << 20;
@@ -76,11 +76,12 @@ bool GraphedRunner::find_addresses(Entry& entry, const Tensors& inputs) {
       is_usual = spec ? spec->fit(inputs[i], &address) <= TensorSpec::Fit::kSameLayout : !is_tensor(inputs[i]);
     }
     if (!is_usual) address = const_cast<char*>(byte_range(inputs[i]).begin);
-    if (std::exchange(addresses_[i], address) != address && calls_ > 1)
-      movements_[i] = {movements_[i].count + 1, calls_};
+    void* previous = std::exchange(addresses_[i], address);
+    if (previous != address && previous != nullptr) movements_[i] = {movements_[i].count + 1, calls_};
   }
   if (is_usual) return true;
-  entry = {.settings = settings, .misses = 1, .captures = entry.captures};
+  size_t misses = entry.settings.is_valid() ? 1 : entry.misses + 1;
+  entry = {.settings = settings, .misses = misses, .captures = entry.captures};
   for (size_t i = 0; i < inputs.size(); ++i) {
     entry.specs.emplace_back();
     if (!is_unread_[i] && is_on_gpu(inputs[i])) entry.specs.back().emplace(type_of(inputs[i]));
@@ -117,6 +118,11 @@ std::vector<CapturedPlan::Access> GraphedRunner::choose_access(const Tensors& in
 
 const CapturedPlan* GraphedRunner::graph_for(Entry& entry, const Tensors& inputs, const Numbers& numbers) {
   ++calls_;
+  // Most numbers never come again, and are not worth a look at the inputs.
+  if (!symbols_.empty() && !entry.settings.is_valid() && entry.misses == 0) {
+    entry.misses = 1;
+    return nullptr;
+  }
   if (!entry.is_worthwhile || !find_addresses(entry, inputs)) return nullptr;
   entry.last_call = calls_;
   for (const CapturedPlan& graph : entry.graphs) {
