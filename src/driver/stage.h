@@ -42,6 +42,7 @@ struct Stage {
   std::vector<int64_t> answers;
   Numbers first_numbers;
   size_t op_count = 0;
+  size_t eliminated_count = 0;  // Of symbols.
 
   bool accepts(Slots& slots, Numbers& numbers, GuardFailure* failure = nullptr) const;
   void note_truth(nb::handle truth);

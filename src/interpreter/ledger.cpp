@@ -10,17 +10,7 @@ namespace fulmen::interpreter {
 namespace {
 
 constexpr size_t kMaxPathLength = 200;
-constexpr Py_ssize_t kMaxVaryingTupleSize = 64;
 constexpr size_t kMaxSlots = 2'000'000;
-
-// Holds weakly whatever could keep the user's objects alive.
-void expect(Step& step, Check check, nb::handle object) {
-  const bool is_static =
-      PyType_Check(object.ptr()) ? !is_python_class(as_type(object)) : PyCFunction_Check(object.ptr());
-  step.check = check;
-  step.weak = !is_static && PyType_SUPPORTS_WEAKREFS(Py_TYPE(object.ptr())) != 0;
-  step.expected = step.weak ? checked(PyWeakref_NewRef(object.ptr(), nullptr)) : nb::borrow(object);
-}
 
 // Made afresh by each expression that yields it, so only its parts have an identity worth guarding.
 bool is_transparent(nb::handle object) {
@@ -29,6 +19,14 @@ bool is_transparent(nb::handle object) {
 }
 
 }  // namespace
+
+void expect(Step& step, Check check, nb::handle object) {
+  const bool is_static =
+      PyType_Check(object.ptr()) ? !is_python_class(as_type(object)) : PyCFunction_Check(object.ptr());
+  step.check = check;
+  step.weak = !is_static && PyType_SUPPORTS_WEAKREFS(Py_TYPE(object.ptr())) != 0;
+  step.expected = step.weak ? checked(PyWeakref_NewRef(object.ptr(), nullptr)) : nb::borrow(object);
+}
 
 nb::object call_natively(nb::handle callable, const Arguments& arguments) {
   return checked(PyObject_Call(callable.ptr(), tuple_of(arguments.positional).ptr(), arguments.keywords.ptr()));
@@ -157,60 +155,6 @@ void Ledger::track(Step step, nb::handle object, const Source* parent) {
   source.is_argument = parent != nullptr && parent->is_argument;
   identities_changed_ = true;
   track_parts(source);
-}
-
-// Tracks a number, or a short tuple of numbers, that may differ in later calls. Gives null for anything else.
-nb::object Ledger::track_varying(const Step& step, nb::handle object, const Source* parent) {
-  const auto is_number = [](PyObject* item) { return PyLong_CheckExact(item) || PyFloat_CheckExact(item); };
-  PyObject* raw = object.ptr();
-  if (raw == nullptr) return {};
-  const bool is_tuple = (PyTuple_CheckExact(raw) || Py_TYPE(raw)->tp_name == std::string_view("torch.Size")) &&
-                        Py_SIZE(raw) <= kMaxVaryingTupleSize;
-  const std::span<PyObject* const> items = is_tuple ? elements(object) : std::span(&raw, 1);
-  if (!std::ranges::all_of(items, is_number)) return {};
-  const bool is_argument = parent->slot == kArgsSlot || parent->slot == kKwargsSlot;
-  const std::string path = path_of(step);
-  const auto origin = [&](size_t i) { return Origin{is_tuple ? cat(path, "[", i, "]") : path, is_argument}; };
-  std::vector<bool> varies;
-  for (size_t i = 0; i < items.size(); ++i) varies.push_back(tracer_.varies(items[i], origin(i)));
-  if (std::ranges::count(varies, true) == 0) return {};
-
-  const auto load = [&](Step loading, nb::handle found) {
-    expect(loading, Check::kType, found.type());
-    const Slot slot = loading.to = new_slot();
-    emit(std::move(loading));
-    return slot;
-  };
-  const Slot slot = load(step, object);
-  if (!is_tuple) return tracer_.adopt_number(object, slot, origin(0));
-  track({.load = Load::kLength, .from = slot}, nb::int_(items.size()), parent);
-  std::vector<nb::object> seen;
-  for (uint32_t i = 0; i < items.size(); ++i) {
-    const Step item{.load = Load::kItem, .from = slot, .index = i};
-    if (!varies[i]) track(item, items[i], parent);
-    seen.push_back(varies[i] ? tracer_.adopt_number(items[i], load(item, items[i]), origin(i)) : nb::borrow(items[i]));
-  }
-  return object.type()(tuple_of(seen));
-}
-
-// Tracks what a container or an object holds under `key`, and gives it as the program is to see it.
-nb::object Ledger::track_item(const Step& step, nb::handle key, nb::handle object, Source& parent) {
-  nb::object symbolic = track_varying(step, object, &parent);
-  if (!symbolic) {
-    track(step, object, &parent);
-    return nb::borrow(object);
-  }
-  if (!parent.stand_ins) parent.stand_ins = nb::dict();
-  dict_store(parent.stand_ins, key, symbolic);
-  return symbolic;
-}
-
-nb::handle Ledger::stand_in(const Source* source, nb::handle key) {
-  return source != nullptr && source->stand_ins ? dict_find(source->stand_ins, key) : nb::handle();
-}
-
-void Ledger::drop_stand_in(Source& source, nb::handle key) {
-  if (stand_in(&source, key)) dict_store(source.stand_ins, key, {});
 }
 
 // Guards at once the parts of an object that C can read with no help from the interpreter.

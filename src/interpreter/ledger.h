@@ -154,6 +154,9 @@ class Ledger {
   size_t last_deferred_ = 0;                                           // One past the index of that effect.
 };
 
+// Gives a step a check against `object`, held weakly if it could keep the user's objects alive.
+void expect(Step& step, Check check, nb::handle object);
+
 // Calls C or Python with no interpretation.
 nb::object call_natively(nb::handle callable, const Arguments& arguments);
 

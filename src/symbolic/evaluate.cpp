@@ -31,7 +31,8 @@ bool compute(const Expr& expr, const Lookup& lookup, int64_t& total) {
 }
 
 void collect_variables(const Expr& expr, std::vector<Expr>& found) {
-  for (const auto& [factor, atom] : expr.multiples()) {
+  for (const Multiple& multiple : expr.multiples()) {
+    const AtomRef& atom = multiple.atom;
     collect_variables(atom->left, found);
     collect_variables(atom->right, found);
     auto is_this = [&](const Expr& other) { return same_atom(*as_atom(other), *atom); };

@@ -42,37 +42,14 @@ Values restride_ones(Builder& b, const Args& args) {
 const OpInfo kSameElements = {
     .module = "ltorch", .name = "as_strided", .family = Family::kComposite, .decompose = restride_ones};
 
-// Meta kernels get the strides of some elementwise ops wrong.
-TensorType result_type(const Operator& op, const Args& args, nb::handle fake, const Extrapolation::Leaf* leaf) {
-  TensorType actual = type_of(fake);
-  TensorType type = leaf == nullptr ? actual : TensorType{actual.dtype, actual.device, leaf->sizes, leaf->strides};
-  Values operands = args.tensors();
-  std::vector<const TensorType*> types;
-  for (const Value& operand : operands) types.push_back(&operand.type());
-  if (op.is_elementwise && !types.empty()) type.strides = elementwise_strides(type.sizes, types);
-  if (nb::object seen = api("observed_strides")(fake); !seen.is_none()) {
-    actual.strides = args_from(nb::make_tuple(seen), nb::dict(), {})[0].shape();
-    type.strides = explain_strides(type.sizes, actual, [&](int dim) { return actual.strides[dim]; });
-  }
-  return type;
-}
-
 nb::object new_proxy(const TensorType& type, bool requires_grad) {
   static nb::handle make = api("make_proxy");
   return make(to_python(type.sizes), to_python(type.strides), to_python(type.dtype), to_python(type.device),
               requires_grad);
 }
 
-bool has_symbols() { return Assumptions::current() != nullptr && !Assumptions::current()->numbers().empty(); }
-
 bool has_symbolic_sizes(const Args& args) {
   return std::ranges::any_of(args.tensors(), [](const Value& operand) { return is_symbolic(operand.type()); });
-}
-
-Expr pinned(const Expr& expr) { return expr.value(); }
-
-void pin_sizes(const Value& value) {
-  for (const Shape* exprs : {&value.sizes(), &value.strides()}) std::ranges::for_each(*exprs, pinned);
 }
 
 }  // namespace
@@ -123,7 +100,7 @@ nb::object Recorder::record_or_pin(nb::handle function, nb::handle args, nb::han
     if (!number && (!is_proxy(leaf) || !is_symbolic(value_of(leaf).type()))) return nb::borrow(leaf);
     has_changed = true;
     if (number) return pin(*number);
-    pin_sizes(value_of(leaf));
+    pin_sizes(value_of(leaf).type());
     nb::object& twin = twins[leaf.ptr()];
     return twin.is_valid() ? twin : twin = make_proxy(value_of(leaf));
   });
@@ -306,79 +283,6 @@ nb::object Recorder::record_metadata_change(const Operator& op, const Args& args
   api("restride_proxy")(proxy, to_python(value.sizes()), to_python(value.strides()));
   if (tracks_gradients_) set_requires_grad(proxy, active_.contains(value));
   return nb::borrow(proxy);
-}
-
-Extrapolation Recorder::infer_results(const Operator& op, const Args& args, nb::handle python_args, nb::handle kwargs) {
-  static nb::handle infer = api("infer");
-  bool with_grad = tracks_gradients_ && !builder_.no_grad;
-  if (!has_symbols()) return {infer(op.facts, python_args, kwargs, with_grad)};
-  // Only a factory's size may follow from a float.
-  for (const Arg& arg : args.positional) {
-    if (arg.is_float() && args.tensors().empty()) pin(arg);
-  }
-  if (is_true(api("was_mispredicted")(op.target.c_str()))) {
-    args.with_numbers(pinned);
-    std::ranges::for_each(args.tensors(), pin_sizes);
-  }
-  return extrapolate(args, [&](const Numbers& numbers) {
-    bool is_valid = true;
-    nb::object plain = map_leaves(nb::make_tuple(python_args, kwargs), [&](nb::handle leaf) {
-      if (std::optional<Arg> number = symbolic_from(leaf)) return python_number(*number, numbers);
-      if (!is_tensor(leaf)) return nb::borrow(leaf);
-      TensorType type = value_of(leaf).type();
-      for (Shape* exprs : {&type.sizes, &type.strides}) {
-        for (Expr& expr : *exprs) {
-          int64_t value = try_evaluate(Assumptions::current()->simplified(expr), numbers).value_or(-1);
-          is_valid &= value >= 0;
-          expr = value;
-        }
-      }
-      return api("Operand")(to_python(type.sizes), to_python(type.strides), to_python(type.dtype),
-                            to_python(type.device), requires_grad(leaf));
-    });
-    return is_valid ? infer(op.facts, plain[0], plain[1], with_grad) : nb::borrow(Py_NotImplemented);
-  });
-}
-
-nb::object Recorder::record_opaque(const Operator& op, const Args& args, nb::handle python_args, nb::handle kwargs) {
-  const OpInfo& info = op.opaque(is_true(op.facts.attr("is_random")(python_args)));
-  Extrapolation found = infer_results(op, args, python_args, kwargs);
-  const nb::object& inferred = found.example;
-  saw_unknown_sizes_ |= inferred.is(Py_NotImplemented) && op.has_unknown_sizes;
-  require(!inferred.is(Py_NotImplemented));
-  auto fitted = [&](size_t position) { return found.is_symbolic ? &found.leaves[position] : nullptr; };
-
-  const Op* reused = reused_ != nullptr && reused_->info == &info ? std::exchange(reused_, nullptr) : nullptr;
-  Op recorded = builder_.draft(info, args);
-  auto prediction = std::make_shared<Prediction>();
-  prediction->is_extrapolated = found.is_symbolic;
-  recorded.attachment = prediction;
-  std::vector<nb::object> flat = leaves(inferred);
-  std::unordered_map<PyObject*, Value> values;
-  for (size_t position = 0; position < flat.size(); ++position) {
-    nb::handle fake = flat[position];
-    if (!is_tensor(fake) || values.contains(fake.ptr())) continue;
-    Value result = reused != nullptr ? reused->results.at(values.size())
-                                     : builder_.new_value(result_type(op, args, fake, fitted(position)));
-    values[fake.ptr()] = result;
-    recorded.results.push_back(result);
-    prediction->fakes.push_back(foreign(fake));
-    recorded.result_positions.push_back(static_cast<int>(position));
-    if (!requires_grad(fake)) recorded.constant_results.push_back(result);
-  }
-  if (recorded.results.size() == flat.size()) recorded.result_positions.clear();
-  require(!recorded.has(kAliases) || (recorded.results.size() == 1 && args[0].is_tensor()));
-  if (reused == nullptr) commit([&] { builder_.append(std::move(recorded)); });
-
-  std::unordered_map<PyObject*, nb::object> proxies;
-  size_t position = 0;
-  return map_leaves(inferred, [&](nb::handle leaf) {
-    const Extrapolation::Leaf* fit = fitted(position++);
-    if (fit != nullptr && !fit->integer.is_none()) return to_symbolic(fit->integer);
-    if (!is_tensor(leaf)) return nb::borrow(leaf);
-    nb::object& proxy = proxies[leaf.ptr()];
-    return proxy.is_valid() ? proxy : proxy = make_proxy(values[leaf.ptr()]);
-  });
 }
 
 void Recorder::commit(const std::function<void()>& build) {

@@ -117,6 +117,8 @@ std::optional<Arg> Scalars::compute(nb::handle function, const std::vector<Arg>&
   return step.result;
 }
 
+bool has_symbols() { return Assumptions::current() != nullptr && !Assumptions::current()->numbers().empty(); }
+
 // The bits of -0.0 are an integer that cannot be negated.
 bool can_be_symbolic(nb::handle number) {
   return symbol_value(number).value_or(std::numeric_limits<int64_t>::min()) != std::numeric_limits<int64_t>::min();
@@ -134,6 +136,10 @@ nb::object pin(const Arg& number) {
   Arg simple = simplified(number);
   if (simple.is<bool>()) return nb::bool_(simple.as<bool>());
   return simple.is_float() ? nb::object(nb::float_(simple.number())) : nb::object(nb::int_(simple.integer()));
+}
+
+void pin_sizes(const TensorType& type) {
+  for (const Shape* exprs : {&type.sizes, &type.strides}) std::ranges::for_each(*exprs, &Expr::value);
 }
 
 Arg compute(nb::handle function, const std::vector<Arg>& operands, nb::object* other_result) {

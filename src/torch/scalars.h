@@ -40,6 +40,8 @@ class Scalars {
   std::unordered_multimap<size_t, NumberGuards::Compute> computed_;
 };
 
+bool has_symbols();  // On this thread.
+
 // Whether a number can be a symbol's first value.
 bool can_be_symbolic(nb::handle number);
 
@@ -48,6 +50,7 @@ Arg simplified(const Arg& number);
 
 // The plain Python number, with a guard that later calls have the same.
 nb::object pin(const Arg& number);
+void pin_sizes(const TensorType& type);  // And strides.
 
 // A pure Python function of numbers. It is applied on every call if that is possible; otherwise they are pinned.
 Arg compute(nb::handle function, const std::vector<Arg>& operands, nb::object* other_result = nullptr);

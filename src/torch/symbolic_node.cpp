@@ -136,10 +136,12 @@ void bind_arithmetic(nb::class_<Node>& node) {
       {"pow", "pow"}, {"float_pow", "pow"}, {"pow_by_natural", "pow"}});
   // clang-format on
   for (const auto& [method, name] : kOperators) {
-    node.def(method, [name](const Node& a, const Node& b) { return from_arg(operate(name, {a.number, b.number})); });
+    node.def(method, [name = name](const Node& a, const Node& b) {
+      return from_arg(operate(name, {a.number, b.number}));
+    });
   }
   for (const auto& [method, name] : {std::pair("ceil", "ceil"), {"floor", "floor"}, {"sym_float", "float"}}) {
-    node.def(method, [name](const Node& x) { return from_arg(compute(api(name), {x.number})); });
+    node.def(method, [name = name](const Node& x) { return from_arg(compute(api(name), {x.number})); });
   }
   node.def("neg",
            [](const Node& x) {
