@@ -53,6 +53,13 @@ def test_arrays_are_made_changed_and_converted(device):
     assert check_calls(masked, torch.randn(3, 9, device=device)) == 1
 
 
+def test_numpys_constants_are_folded():
+    limits = np.finfo(np.float32), np.iinfo(np.int8)
+    compiled = strict(lambda x: x * np.sqrt(4) + np.finfo(np.float32).eps + np.iinfo(np.int8).max)
+    assert_same(compiled(torch.ones(2)), torch.ones(2) * 2 + limits[0].eps + limits[1].max)
+    assert fulmen.last_traces(compiled)[0].python().count("def computation") == 1
+
+
 def test_tensors_pass_through_numpy():
     def through(x):
         doubled = x * 2

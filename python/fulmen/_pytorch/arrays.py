@@ -1,6 +1,7 @@
 """NumPy inside compiled code. Its functions run for real on every call, and the program holds stand-ins meanwhile."""
 
 import sys
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -50,6 +51,8 @@ def is_numpy_function(function: Any) -> bool:
     if isinstance(function, type):
         return issubclass(function, numpy.generic)
     kind = type(function)
+    if kind is types.FunctionType and "." in function.__qualname__:
+        return False  # A method of a Python class such as `finfo`, which the interpreter can follow.
     # Asking anything else for an attribute could run the program's code.
     if kind.__module__ != "builtins" and not kind.__module__.startswith(("numpy", "_cython")):
         return False
