@@ -92,9 +92,12 @@ Trace place_updates(const Trace& trace, const std::function<bool(Device)>& enabl
   Trace result = trace.without_ops();
   Builder b(result);
   for (const OpRef& op : trace.ops) {
+    if (!op->has(kWrites) || rule_for(*op) == nullptr || !enabled(op->result().device())) {
+      b.append(op);
+      continue;
+    }
     try {
-      op->has(kWrites) && rule_for(*op) != nullptr&& enabled(op->result().device()) ? place_update(b, op)
-                                                                                    : b.append(op);
+      place_update(b, op);
     } catch (const Declined&) {
       b.append(op);
     }

@@ -66,7 +66,6 @@ bool CapturedPlan::accepts(const std::vector<void*>& addresses) const {
 }
 
 Tensors CapturedPlan::replay(const Tensors& inputs, const std::vector<void*>& addresses, GraphPool& pool) const {
-  static nb::handle increment_versions = api("increment_versions");
   void* stream = current_stream(device_);
   kernels::Turns& turns = pool.on(device_).turns;
   std::vector<kernels::Transfer> copies_in;
@@ -92,16 +91,12 @@ Tensors CapturedPlan::replay(const Tensors& inputs, const std::vector<void*>& ad
       results.push_back(std::move(same));
     }
   }
+  announce_writes(inputs, written_);
   turns.begin(stream);
   kernels::copy_all(copies_in, device_.index, stream);
   launch_();
   kernels::copy_all(copies_out, device_.index, stream);
   turns.end(stream);
-  if (!written_.empty()) {
-    nb::list written;
-    for (int input : written_) written.append(inputs[input]);
-    increment_versions(written);
-  }
   ++pool.replays;
   return results;
 }

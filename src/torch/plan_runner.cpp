@@ -28,6 +28,14 @@ void note_line(nb::python_error& error, const Op& op) {
 
 size_t layout_corrections() { return corrections; }
 
+void announce_writes(const Tensors& inputs, const std::vector<int>& written) {
+  static nb::handle announce = api("announce_writes");
+  if (written.empty()) return;
+  nb::list tensors;
+  for (int input : written) tensors.append(inputs[input]);
+  announce(tensors);
+}
+
 PreparedCall::PreparedCall(OpRef op) : op_(std::move(op)), function_(function_of(*op_->info)) {
   const Args& args = op_->args;
   for (size_t i = 0; i < args.positional.size() + args.keywords.size(); ++i) {
@@ -232,12 +240,7 @@ Tensors PlanRunner::run(Tensors inputs, const Numbers& numbers, nb::handle lanes
   static nb::handle current_device = api("current_cuda_device");
   std::optional<Entered> on_device;
   if (gpu_ && nb::cast<int>(current_device()) != gpu_->index) on_device.emplace(api("using_device")(gpu_->index));
-  if (!written_by_kernels_.empty()) {
-    static nb::handle announce_writes = api("announce_writes");
-    nb::list written;
-    for (int input : written_by_kernels_) written.append(inputs[input]);
-    announce_writes(written);
-  }
+  announce_writes(inputs, written_by_kernels_);
   Frame frame(*this, std::move(inputs), numbers);
   if (lanes.is_valid()) {
     for (const Batch& batch : batch_steps(plan_)) frame.execute(batch, lanes);

@@ -27,6 +27,9 @@ class PreparedCall {
 // How often this thread has found that a meta kernel predicted the wrong strides. Each is corrected for later traces.
 size_t layout_corrections();
 
+// Tells autograd of writes to these inputs that PyTorch does not see.
+void announce_writes(const Tensors& inputs, const std::vector<int>& written);
+
 // Runs a plan on real tensors. The caller turns off autograd and autocast if `calls_pytorch()`.
 class PlanRunner {
  public:

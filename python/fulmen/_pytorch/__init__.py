@@ -56,7 +56,6 @@ from fulmen._pytorch.private import (
     dlpack_exchange,
     empty_strided_cpu,
     empty_strided_cuda,
-    increment_versions,
     is_any_autocast_enabled,
     is_batched,
     library_folders,

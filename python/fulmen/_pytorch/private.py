@@ -27,7 +27,6 @@ disabled_torch_function = C._disabled_torch_function_impl
 is_functorch_wrapper = C._functorch.is_functorch_wrapped_tensor
 is_batched = C._functorch.is_batchedtensor
 is_legacy_batched = C._functorch.is_legacy_batchedtensor
-increment_versions = C._increment_version
 is_view = TensorBase._is_view
 is_zero_tensor = torch._is_zerotensor
 
