@@ -436,3 +436,11 @@ def test_short_attention_of_changing_size_avoids_planning_by_cudnn(mask):
         allowed[:, :, 1] = False
         assert_same(compiled(*tensors, allowed), attend(*tensors, allowed))
     assert "cudnn" not in str(library_calls(fulmen.last_traces(compiled)[-1]))
+
+
+def test_a_custom_op_of_unknown_size_may_have_no_tensor_operand():
+    @torch.library.custom_op("fulmen_test::square", mutates_args=())
+    def square(side: int) -> torch.Tensor:
+        return torch.ones(side, side)
+
+    check_calls(lambda x: square(3) * x, [(torch.randn(3),)] * 2)

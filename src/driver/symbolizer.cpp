@@ -152,7 +152,8 @@ TensorType Symbolizer::outcome_type(nb::handle tensor, Slot slot, const std::str
       same = candidates.begin() + (operands[0].rank() - from_end);
     }
     bool is_copied = same != candidates.end();
-    bool counts_dims = sizing == Sizing::kFromValues && dim == 1 && type.rank() == 2 && value == operands.at(0).rank();
+    bool counts_dims = sizing == Sizing::kFromValues && dim == 1 && type.rank() == 2 && !operands.empty() &&
+                       value == operands[0].rank();
     bool is_free = sizing == Sizing::kFromValues && dim == 0;
     is_free |= !is_copied && !counts_dims && value != 1 && (sizing != Sizing::kFromSizes || is_symbolic(candidates));
     if (counts_dims) is_copied = false;
