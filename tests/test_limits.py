@@ -1,3 +1,4 @@
+import itertools
 import os
 import runpy
 import signal
@@ -9,7 +10,7 @@ import torch
 
 import fulmen
 from checks import strict
-from fulmen._pytorch import policy, private, settings
+from fulmen._pytorch import policy, private, proxies, settings
 
 
 def test_an_endless_trace_names_its_limit():
@@ -57,6 +58,33 @@ def test_ctrl_c_stops_a_compilation_and_undoes_it():
         signal.signal(signal.SIGALRM, previous)
     assert (log, torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")) == ([], True, False)
     assert (f(torch.zeros(1), log, 3).item(), log) == (3, [1])
+
+
+def interrupting_after(events):
+    def profile(frame, event, arg):
+        if event in ("call", "c_return") and frame.f_code.co_filename == proxies.__file__ and next(left, None) is None:
+            raise KeyboardInterrupt
+
+    left = iter(range(events))
+    return profile
+
+
+def test_ctrl_c_between_any_two_calls_leaves_no_mode_behind():
+    def fn(x):
+        with torch.autocast("cpu"):
+            return x @ x
+
+    x = torch.ones(2, 2)
+    for events in itertools.count():
+        sys.setprofile(interrupting_after(events))
+        try:
+            strict(fn)(x)
+            break
+        except KeyboardInterrupt:
+            assert (private.dispatch_mode_count(), torch.is_autocast_cache_enabled()) == (0, True)
+        finally:
+            sys.setprofile(None)
+    assert events > 20
 
 
 def test_every_known_op_exists_in_pytorch():

@@ -19,6 +19,11 @@ nb::object map_sequence(nb::handle tree, const std::function<nb::object(nb::hand
   return nb::hasattr(tree, "_make") ? tree.attr("_make")(items) : tree.type()(items);
 }
 
+int interrupt(void* /*unused*/) {
+  PyErr_SetNone(PyExc_KeyboardInterrupt);
+  return -1;
+}
+
 }  // namespace
 
 void set_api_module(nb::handle module) { api_module = module.inc_ref(); }
@@ -74,8 +79,14 @@ Entered::~Entered() {
   if (!manager_.is_valid()) return;
   nb::error_scope pending;
   PyObject* result = PyObject_CallMethod(manager_.ptr(), "__exit__", "OOO", Py_None, Py_None, Py_None);
-  if (result == nullptr) PyErr_WriteUnraisable(manager_.ptr());
-  Py_XDECREF(result);
+  if (result != nullptr) {
+    Py_DECREF(result);
+  } else if (PyErr_ExceptionMatches(PyExc_KeyboardInterrupt) != 0) {
+    PyErr_Clear();
+    Py_AddPendingCall(interrupt, nullptr);  // A destructor cannot throw it.
+  } else {
+    PyErr_WriteUnraisable(manager_.ptr());
+  }
 }
 
 }  // namespace fulmen::torch

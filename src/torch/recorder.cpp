@@ -59,7 +59,11 @@ Recorder::Recorder(Trace& trace) : builder_(trace) {
       [this](nb::handle overload, nb::handle args, nb::handle kwargs) { return dispatch(overload, args, kwargs); }));
 }
 
-Recorder::~Recorder() = default;
+// A traceback may keep the mode alive.
+Recorder::~Recorder() {
+  nb::error_scope pending;
+  if (PyObject_SetAttrString(mode_.ptr(), "_handler", Py_None) != 0) PyErr_Clear();
+}
 
 nb::object Recorder::record(nb::handle function, nb::handle args, nb::handle kwargs, bool with_autograd) {
   Modes modes = Modes::current();
@@ -71,9 +75,12 @@ nb::object Recorder::record(nb::handle function, nb::handle args, nb::handle kwa
   is_declined_ = has_raised_ = saw_mutation_ = saw_randomness_ = saw_value_read_ = saw_unknown_sizes_ = false;
   nb::object result;
   std::vector<OpRef> ops;
+  static nb::handle count_modes = api("dispatch_mode_count");
+  nb::object outer_modes = count_modes();
   try {
     ops = builder_.collect([&] { result = mode_.attr("run")(function, args, kwargs, with_autograd); });
   } catch (const nb::python_error& error) {
+    api("leave_dispatch_modes")(outer_modes);
     if (!failure_ && is_interruption(error)) throw;
     has_raised_ = !std::exchange(is_declined_, true);
   }

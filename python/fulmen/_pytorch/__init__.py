@@ -40,6 +40,7 @@ from fulmen._pytorch.inference import (
 from fulmen._pytorch.modes import (
     autocast_dtype,
     autocast_settings_kept,
+    leave_dispatch_modes,
     set_modes,
     unusual_modes,
     using_device,
@@ -53,6 +54,7 @@ from fulmen._pytorch.private import (
     TensorBase,
     current_cuda_device,
     current_raw_stream,
+    dispatch_mode_count,
     dlpack_exchange,
     empty_strided_cpu,
     empty_strided_cuda,

@@ -74,7 +74,7 @@ def _run_fake(facts: Facts, args: Any, kwargs: Any, with_grad: bool) -> Any:
 
     with (
         private.ForceKeys(_INCLUDED_KEYS, _EXCLUDED_KEYS),
-        torch.inference_mode(False),
+        private.InferenceMode(False),
         private_autograd(),
         _quietly(),
         _fake_mode(),

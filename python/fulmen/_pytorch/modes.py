@@ -31,6 +31,12 @@ def unusual_modes() -> object:
     return _descriptions.setdefault(key, key)
 
 
+def leave_dispatch_modes(kept: int) -> None:
+    """A signal's exception can come between any two lines, so no `finally` is sure to pop a mode."""
+    while private.dispatch_mode_count() > kept:
+        private.pop_dispatch_mode()
+
+
 def autocast_dtype(device: str) -> torch.dtype | None:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 

@@ -48,6 +48,7 @@ jit_tracing_state = C._get_tracing_state
 DisableTorchDispatch = C._DisableTorchDispatch
 DisableTorchFunction = C.DisableTorchFunction
 ExcludeKeys = C._ExcludeDispatchKeyGuard
+InferenceMode = C._InferenceMode
 ForceKeys = C._ForceDispatchKeyGuard
 SetKeyExcluded = C._SetExcludeDispatchKeyGuard
 has_kernel = C._dispatch_has_kernel_for_dispatch_key

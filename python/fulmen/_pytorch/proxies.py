@@ -1,6 +1,5 @@
 """Tensors without data, and the dispatch mode that records what is done to them."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +15,6 @@ _AUTOGRAD_KEYS = private.key_set(
     DispatchKey.AutogradNestedTensor,
     DispatchKey.ADInplaceOrView,
 )
-_AUTOCAST_KEYS = {"cpu": DispatchKey.AutocastCPU, "cuda": DispatchKey.AutocastCUDA}
 
 
 class Proxy(torch.Tensor):
@@ -59,7 +57,7 @@ class RecordingMode:
         if not private.is_any_autocast_enabled():
             with private.ExcludeKeys(_AUTOGRAD_KEYS):
                 return self._call(function, args, kwargs)
-        self._autocast_devices = [device for device in _AUTOCAST_KEYS if torch.is_autocast_enabled(device)]
+        self._autocast_devices = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
         # Its cache would hand out a stale cast after a write, and proxies to later eager code.
         caches = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)
@@ -71,9 +69,12 @@ class RecordingMode:
 
     def decompose(self, function: Callable[..., Any], args: Any, kwargs: Any, with_autocast: bool) -> Any:
         """Records from inside the handler, where PyTorch has turned off the mode and autocast."""
-        with contextlib.ExitStack() as stack:
-            for device in self._autocast_devices if with_autocast else ():
-                stack.enter_context(private.SetKeyExcluded(_AUTOCAST_KEYS[device], False))
+        if not with_autocast:
+            return self._call(function, args, kwargs)
+        with (
+            private.SetKeyExcluded(DispatchKey.AutocastCPU, "cpu" not in self._autocast_devices),
+            private.SetKeyExcluded(DispatchKey.AutocastCUDA, "cuda" not in self._autocast_devices),
+        ):
             return self._call(function, args, kwargs)
 
     def _call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
