@@ -2,7 +2,7 @@
 
 from fulmen import _python_version as _python_version  # isort: skip
 from fulmen import _pytorch as _pytorch  # Connects the extension to PyTorch.
-from fulmen import examine
+from fulmen import examine, plugins, recipes
 from fulmen._api import compile, jit
 from fulmen._errors import CaptureError, FallbackWarning
 from fulmen._explain import explain
@@ -16,13 +16,19 @@ from fulmen._inspection import (
 )
 from fulmen._marks import mark_dynamic, mark_static
 from fulmen._module import ThunderModule
+from fulmen.core.recipe import Plugin, PluginPolicy, Recipe
+from fulmen.core.transform_common import Transform
 
 __version__ = "0.1.0"
 
 __all__ = [
     "CaptureError",
     "FallbackWarning",
+    "Plugin",
+    "PluginPolicy",
+    "Recipe",
     "ThunderModule",
+    "Transform",
     "cache_hits",
     "cache_misses",
     "compile",
@@ -35,4 +41,6 @@ __all__ = [
     "last_traces",
     "mark_dynamic",
     "mark_static",
+    "plugins",
+    "recipes",
 ]

@@ -1,19 +1,20 @@
 """`jit` and `compile`."""
 
+import copy
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 
-from fulmen import _executors
+from fulmen import _executors, recipes
 from fulmen._function import CompiledFunction, Options
-from fulmen._generation import is_from_transformers
+from fulmen._hooks import has_trace_hooks, overrides
 from fulmen._module import ThunderModule
+from fulmen._transformed_modules import restored_on_error
+from fulmen.core.recipe import Lookaside, Plugin, Recipe
+from fulmen.core.transform_common import Transform
 
 _CACHE_OPTIONS = ("constant values", "same input", "symbolic values", "no caching")
-_RECIPES = ("auto", "default", "hf-transformers")
-_JIT_KEYWORDS = ("fullgraph", "executors", "cache", "recompile_limit", "cuda_graphs")
-_PLUGINS = ("reduce-overhead",)
 
 
 def _check_choice(name: str, value: object, choices: Collection[str]) -> None:
@@ -21,12 +22,39 @@ def _check_choice(name: str, value: object, choices: Collection[str]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
+def _check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+
+
+def _instances(name: str, items: object, kind: type) -> tuple[Any, ...]:
+    if not isinstance(items, list | tuple | None) or not all(isinstance(item, kind) for item in items or ()):
+        raise TypeError(f"{name} must be a list of instances of {kind.__name__}, not {items!r}")
+    return tuple(items or ())
+
+
+def _compile_with(fn: Callable[..., Any], options: Options) -> Any:
+    if not isinstance(fn, torch.nn.Module):
+        for transform in options.transforms:
+            if overrides(transform, "transform_module") and not has_trace_hooks(transform):
+                raise TypeError(f"{type(transform).__name__} transforms a torch.nn.Module, not a {type(fn).__name__}")
+        return CompiledFunction(fn, options)
+    module = ThunderModule(fn, options)
+    if options.transforms:
+        with restored_on_error(fn):
+            for transform in options.transforms:
+                transform.transform_module(module)
+    return module
+
+
 def jit(
     fn: Callable[..., Any],
     /,
     *,
     fullgraph: bool = False,
-    executors: Sequence[str] | None = None,
+    executors: Sequence[Any] | None = None,
+    transforms: Sequence[Transform] | None = None,
+    lookasides: Sequence[Lookaside] | None = None,
     cache: str | None = None,
     recompile_limit: int = 128,
     cuda_graphs: bool | None = None,
@@ -38,7 +66,9 @@ def jit(
 
     Args:
         fullgraph: raise `CaptureError` where Fulmen would warn and run the call eagerly.
-        executors: names, in order of priority. PyTorch runs whatever they leave.
+        executors: names or instances, in order of priority. PyTorch runs whatever they leave.
+        transforms: applied in order, to the module at once and to each trace as it is made.
+        lookasides: functions for the interpreter to run in place of others.
         cache: "constant values" (the default) makes a size or a number symbolic once it has changed, and
             "same input" is an alias for it. "symbolic values" does so for the arguments from the first call.
             "no caching" compiles every call.
@@ -46,11 +76,11 @@ def jit(
         cuda_graphs: True uses them wherever they can be used, False never, and None where launches dominate.
     """
     if unknown:
-        raise TypeError(f"jit() has no argument {next(iter(unknown))!r}; it accepts {', '.join(_JIT_KEYWORDS)}")
+        accepted = ", ".join(jit.__kwdefaults__ or ())
+        raise TypeError(f"jit() has no argument {next(iter(unknown))!r}; it accepts {accepted}")
     if not callable(fn):
         raise TypeError(f"Fulmen compiles a function or a torch.nn.Module, not {type(fn).__name__}")
-    if not isinstance(fullgraph, bool):
-        raise TypeError(f"fullgraph must be True or False, not {fullgraph!r}")
+    _check_flag("fullgraph", fullgraph)
     if type(recompile_limit) is not int or not 0 < recompile_limit < 2**31:
         raise ValueError(f"recompile_limit must be a positive integer, not {recompile_limit!r}")
     if cuda_graphs is not None and not isinstance(cuda_graphs, bool):
@@ -64,32 +94,29 @@ def jit(
         recompile_limit,
         cache == "symbolic values",
         cuda_graphs,
+        transforms=_instances("transforms", transforms, Transform),
+        lookasides=_instances("lookasides", lookasides, Lookaside),
     )
-    return ThunderModule(fn, options) if isinstance(fn, torch.nn.Module) else CompiledFunction(fn, options)
+    return _compile_with(fn, options)
 
 
 def compile(
     fn: Callable[..., Any],
-    recipe: str = "auto",
-    plugins: str | Sequence[str] | None = None,
+    recipe: str | Recipe = "auto",
+    plugins: str | Plugin | Sequence[str | Plugin] | None = None,
     *,
     fullgraph: bool = False,
     **unknown: object,
 ) -> Any:
-    """Compile a function or a module with the default settings. `jit` has the finer ones.
+    """Compile a function or a module by a recipe, with plugins. Both are names or instances. `jit` has finer settings.
 
     The recipe "hf-transformers" compiles a model's `generate` too. "auto" selects it for the models of transformers
-    and peft, and "default" for anything else.
+    and peft, and "default" for anything else that no recipe is registered for.
     """
     if unknown:
         raise TypeError(f"compile() has no argument {next(iter(unknown))!r}; it accepts recipe, plugins, fullgraph")
-    _check_choice("recipe", recipe, _RECIPES)
-    names = plugins if isinstance(plugins, list | tuple) else [] if plugins is None else [plugins]
-    for name in names:
-        _check_choice("each of the plugins", name, _PLUGINS)
-    if recipe == "hf-transformers" and not is_from_transformers(fn):
-        raise TypeError(f'the recipe "hf-transformers" takes a model of transformers or peft, not {type(fn).__name__}')
-    compiled = jit(fn, fullgraph=fullgraph, cuda_graphs=True if "reduce-overhead" in names else None)
-    if recipe != "default" and is_from_transformers(fn):
-        compiled._compile_generate()
-    return compiled
+    _check_flag("fullgraph", fullgraph)
+    chosen = copy.copy(recipes._resolve(recipe, fn))  # The caller's does not keep these plugins.
+    chosen.add_plugins(plugins)
+    chosen._fullgraph = fullgraph
+    return chosen.apply(fn)

@@ -49,12 +49,12 @@ _BY_NAME = {
     "sdpa": [],
     "python": [],
 }
-_DEFAULT = ("cudnn", "cuda_fusion", "cpu_fusion")
+defaults: tuple[Any, ...] = ("cudnn", "cuda_fusion", "cpu_fusion")
 
 
 def check_names(names: Sequence[str] | None) -> tuple[str, ...]:
     if names is None:
-        return _DEFAULT
+        return defaults
     accepted = ", ".join(map(repr, _BY_NAME))
     if not isinstance(names, list | tuple):
         raise TypeError(f"executors must be a list or tuple of names from {accepted}, not {names!r}")
@@ -62,6 +62,10 @@ def check_names(names: Sequence[str] | None) -> tuple[str, ...]:
         if not isinstance(name, str) or name not in _BY_NAME:
             raise ValueError(f"unknown executor {name!r}; the executors are {accepted}")
     return tuple(names)
+
+
+def names_of(executors: Sequence[Any]) -> list[Any]:
+    return list(executors)
 
 
 def resolve(names: Sequence[str]) -> list[Executor]:

@@ -11,12 +11,14 @@ from fulmen._pytorch import lookasides
 
 
 class Options(NamedTuple):
-    executors: tuple[str, ...]
+    executors: tuple[Any, ...]
     fullgraph: bool
     uses_cache: bool
     recompile_limit: int
     arguments_vary: bool = False
     cuda_graphs: bool | None = None
+    transforms: tuple[Any, ...] = ()
+    lookasides: tuple[Any, ...] = ()
 
 
 class CompiledFunction(_C.CompiledFunction):
@@ -25,7 +27,8 @@ class CompiledFunction(_C.CompiledFunction):
     __wrapped__: Callable[..., Any]
 
     def __init__(self, fn: Callable[..., Any], options: Options) -> None:
-        super().__init__(_executors.resolve(options.executors), _LOOKASIDES, *options[1:])
+        added = {each.fn: each.replace_with for each in reversed(options.lookasides)}
+        super().__init__(_executors.resolve(options.executors), _LOOKASIDES | added if added else _LOOKASIDES, options)
         functools.update_wrapper(self, fn, updated=())
         self._options = options
 

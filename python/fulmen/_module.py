@@ -2,13 +2,14 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from fulmen._function import CompiledFunction, Options
 from fulmen._generation import Generation
+from fulmen._transformed_modules import convert_state
 
 
 class _CompiledForward:
@@ -67,6 +68,16 @@ class ThunderModule(torch.nn.Module):
             return generation.bind(self._model, original)(*args, **kwargs)
 
         return generate
+
+    def original_state_dict(self) -> dict[str, Any]:
+        """The weights in the form that they had before the transforms."""
+        transforms = self._compiled._options.transforms[::-1]
+        return convert_state(self, self.state_dict(), transforms, "reverse_transform_state_dict_for_submodule")
+
+    def load_original_state_dict(self, state_dict: Mapping[str, Any]) -> Any:
+        """Load weights that were saved from the model as it was before the transforms."""
+        transforms = self._compiled._options.transforms
+        return self.load_state_dict(convert_state(self, state_dict, transforms, "transform_state_dict_for_submodule"))
 
     def _directly_compiled(self) -> list[CompiledFunction]:
         return [compiled for compiled in (self._compiled, self._compiled_forward) if compiled is not None]

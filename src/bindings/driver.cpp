@@ -47,6 +47,22 @@ Executor executor_from(nb::handle executor) {
           }};
 }
 
+// `given` is a `fulmen._function.Options`.
+driver::Options options_from(nb::handle executors, nb::dict lookasides, nb::handle given) {
+  driver::Options options{.lookasides = std::move(lookasides),
+                          .fullgraph = nb::cast<bool>(given.attr("fullgraph")),
+                          .uses_cache = nb::cast<bool>(given.attr("uses_cache")),
+                          .compilation_limit = nb::cast<size_t>(given.attr("recompile_limit")),
+                          .arguments_vary = nb::cast<bool>(given.attr("arguments_vary"))};
+  for (nb::handle executor : executors) options.backends.executors.push_back(executor_from(executor));
+  using Use = torch::GraphPool::Use;
+  auto cuda_graphs = nb::cast<std::optional<bool>>(given.attr("cuda_graphs"));
+  options.backends.cuda_graphs->use = !cuda_graphs   ? Use::kWhereLaunchesDominate
+                                      : *cuda_graphs ? Use::kAlways
+                                                     : Use::kNever;
+  return options;
+}
+
 void bind_graph(nb::module_& module) {
   nb::class_<Graph>(module, "Graph")
       .def("forward",
@@ -104,20 +120,10 @@ void bind_driver(nb::module_& module) {
 
   static const std::array<PyType_Slot, 2> kSlots = {{{Py_tp_call, reinterpret_cast<void*>(call_compiled)}, {}}};
   nb::class_<CompiledFunction>(module, "CompiledFunction", nb::type_slots(kSlots.data()))
-      .def(
-          "__init__",
-          [](CompiledFunction* self, nb::handle executors, nb::dict lookasides, bool fullgraph, bool uses_cache,
-             size_t compilation_limit, bool arguments_vary, std::optional<bool> cuda_graphs) {
-            driver::Options options{{},         std::move(lookasides), fullgraph,
-                                    uses_cache, compilation_limit,     arguments_vary};
-            for (nb::handle executor : executors) options.backends.executors.push_back(executor_from(executor));
-            using Use = torch::GraphPool::Use;
-            options.backends.cuda_graphs->use = !cuda_graphs   ? Use::kWhereLaunchesDominate
-                                                : *cuda_graphs ? Use::kAlways
-                                                               : Use::kNever;
-            new (self) CompiledFunction(std::move(options));
-          },
-          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("__init__",
+           [](CompiledFunction* self, nb::handle executors, nb::dict lookasides, nb::handle options) {
+             new (self) CompiledFunction(options_from(executors, std::move(lookasides), options));
+           })
       .def_prop_ro("_captures", [](const CompiledFunction& self) { return self.cuda_graphs().captures; })
       .def_prop_ro("_replays", [](const CompiledFunction& self) { return self.cuda_graphs().replays; })
       .def_prop_ro("_hits", &CompiledFunction::hits)

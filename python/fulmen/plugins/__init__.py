@@ -1,0 +1,27 @@
+"""The built-in plugins, and the registry of names for `fulmen.compile(plugins=...)`."""
+
+from collections.abc import Callable as _Callable
+
+from fulmen.core.recipe import Plugin as _Plugin
+from fulmen.core.recipe import _plugins
+from fulmen.plugins._reduce_overhead import ReduceOverhead
+
+__all__ = ["ReduceOverhead", "get_plugin", "get_plugin_names", "register_plugin"]
+
+
+def register_plugin(name: str, cls: _Callable[[], _Plugin]) -> None:
+    """Make `name` stand for `cls()`."""
+    if not callable(cls):
+        raise TypeError(f"a plugin is registered by its class, not by {cls!r}")
+    _plugins.add(name, cls)
+
+
+def get_plugin(name: str) -> _Callable[[], _Plugin] | None:
+    return _plugins.find(name)
+
+
+def get_plugin_names() -> list[str]:
+    return _plugins.names()
+
+
+register_plugin("reduce-overhead", ReduceOverhead)
