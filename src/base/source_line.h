@@ -10,6 +10,7 @@ namespace fulmen {
 struct SourceLine {
   std::shared_ptr<const std::string> file;  // Null when unknown.
   int line = 0;
+  std::string_view operation;  // The name of the operator that the program called there. Empty when unknown.
 };
 
 inline void append(std::string& text, const SourceLine& where) {

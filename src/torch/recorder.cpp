@@ -52,6 +52,21 @@ bool has_symbolic_sizes(const Args& args) {
   return std::ranges::any_of(args.tensors(), [](const Value& operand) { return is_symbolic(operand.type()); });
 }
 
+// Whatever is recorded beneath an operator, and later derived from it, keeps that operator's name.
+class OutermostOperation {
+ public:
+  OutermostOperation(SourceLine& line, std::string_view name) : line_(line), outer_(line.operation) {
+    if (outer_.empty()) line.operation = name;
+  }
+  OutermostOperation(const OutermostOperation&) = delete;
+  OutermostOperation& operator=(const OutermostOperation&) = delete;
+  ~OutermostOperation() { line_.operation = outer_; }
+
+ private:
+  SourceLine& line_;
+  std::string_view outer_;
+};
+
 }  // namespace
 
 Recorder::Recorder(Trace& trace) : builder_(trace) {
@@ -124,6 +139,7 @@ nb::object Recorder::record_or_pin(nb::handle function, nb::handle args, nb::han
 
 nb::object Recorder::dispatch(nb::handle overload, nb::handle args, nb::handle kwargs) {
   try {
+    OutermostOperation naming(builder_.line, Operator::of(overload).composite->name);
     return record_op(overload, args, kwargs);
   } catch (const nb::python_error&) {
     throw;
