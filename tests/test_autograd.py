@@ -8,22 +8,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fulmen
+from allocations import saved_bytes
 from checks import assert_same, check, gradients, library_calls, strict
-
-
-def saved_bytes(call):
-    """The size of the activations that autograd keeps for one call."""
-    sizes = {}
-
-    def note(tensor):
-        if not isinstance(tensor, nn.Parameter):
-            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        result = call()
-    del result
-    return sum(sizes.values())
 
 
 def test_inside_a_larger_autograd_program(device):

@@ -1,6 +1,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
 #include <array>
@@ -63,7 +64,19 @@ driver::Options options_from(nb::handle executors, nb::dict lookasides, nb::hand
   return options;
 }
 
+// Empties the list, so that each tensor is freed after its last use.
+torch::Tensors take_tensors(nb::list list) {
+  torch::Tensors tensors = tensors_from(list);
+  list.clear();
+  return tensors;
+}
+
 void bind_graph(nb::module_& module) {
+  nb::class_<driver::BackwardPass>(module, "BackwardPass")
+      .def("could_add_to_total", &driver::BackwardPass::could_add_to_total)
+      .def("finish", [](driver::BackwardPass& pass, const std::vector<size_t>& inputs, nb::handle totals) {
+        return torch::to_list(pass.finish(inputs, tensors_from(totals)));
+      });
   nb::class_<Graph>(module, "Graph")
       .def("forward",
            [](Graph& graph, nb::handle inputs, const nb::bytes& numbers) {
@@ -71,10 +84,15 @@ void bind_graph(nb::module_& module) {
            })
       .def("backward",
            [](Graph& graph, nb::list saved, nb::handle cotangents, const nb::bytes& numbers) {
-             torch::Tensors tensors = tensors_from(saved);
-             saved.clear();  // So that each is freed after its last use.
-             return torch::to_list(graph.backward(std::move(tensors), tensors_from(cotangents), numbers_from(numbers)));
+             return torch::to_list(
+                 graph.backward(take_tensors(std::move(saved)), tensors_from(cotangents), numbers_from(numbers)));
            })
+      .def("start_backward",
+           [](Graph& graph, nb::list saved, nb::handle cotangents, const nb::bytes& numbers) {
+             return graph.start_backward(take_tensors(std::move(saved)), tensors_from(cotangents),
+                                         numbers_from(numbers));
+           })
+      .def_prop_ro("stretches", &Graph::stretches)
       .def("replay",
            [](const Graph& graph, nb::handle inputs, const nb::bytes& numbers) {
              return torch::to_list(graph.replay(tensors_from(inputs), numbers_from(numbers)));

@@ -55,7 +55,10 @@ Graph::Graph(const Trace& acquired, const Values& outputs, const ValueSet& input
   for (size_t i = 0; i < acquired.inputs.size(); ++i) {
     if (inputs_requiring_grad.contains(acquired.inputs[i])) differentiable_inputs_.push_back(i);
   }
-  if (pipeline_.is_differentiable()) output_groups_ = pipeline_.output_groups();
+  if (pipeline_.is_differentiable()) {
+    output_groups_ = pipeline_.output_groups();
+    stretches_ = divide_into_stretches(pipeline_.functional(), differentiable_inputs_);
+  }
   is_harmless_ = !pipeline_.is_differentiable();  // Saving a tensor may call the user's hook.
   for (const OpRef& op : pipeline_.forward().last().ops) {
     is_random_ |= op->has(kRandom);
@@ -72,9 +75,12 @@ Tensors Graph::run(Tensors inputs, const Numbers& numbers, const Modes& current,
   if (!pipeline_.is_differentiable()) return forward(std::move(inputs), numbers);
 
   static nb::handle apply = torch::api("apply_graph");
+  static nb::handle apply_in_stretches = torch::api("apply_graph_in_stretches");
+  nb::bytes packed(numbers.data(), numbers.size() * sizeof(int64_t));
+  if (stretches_.size() > 1 && !replays_backward_)
+    return torch::leaves(apply_in_stretches(shared_from_this(), torch::to_list(inputs), packed));
   nb::list tracked;
   for (size_t input : differentiable_inputs_) tracked.append(inputs[input]);
-  nb::bytes packed(numbers.data(), numbers.size() * sizeof(int64_t));
   return torch::leaves(apply(shared_from_this(), torch::to_list(inputs), packed, *tracked));
 }
 
@@ -118,17 +124,43 @@ std::shared_ptr<Graph::Variant> Graph::variant_for(const Tensors& cotangents, Nu
       new Variant{std::move(values), assumptions.take_conditions(), std::move(compiled), std::move(runner)});
 }
 
-Tensors Graph::backward(Tensors saved, const Tensors& cotangents, Numbers numbers) {
-  std::shared_ptr<Variant> variant = last_variant_ = variant_for(cotangents, numbers);
+// Adds the cotangents to the saved values.
+Graph::Variant& Graph::prepare_backward(Tensors& arguments, const Tensors& cotangents, Numbers& numbers) {
+  last_variant_ = variant_for(cotangents, numbers);
   for (size_t i = 0; i < cotangents.size(); ++i) {
-    if (variant->cotangents[i]) saved.push_back(cotangents[i]);
+    if (last_variant_->cotangents[i]) arguments.push_back(cotangents[i]);
   }
+  return *last_variant_;
+}
+
+Tensors Graph::by_input(const Variant& variant, Tensors results) const {
+  Tensors gradients(pipeline_.functional().inputs.size());
+  for (size_t i = 0; i < results.size(); ++i) gradients[variant.compiled.targets[i]] = std::move(results[i]);
+  return gradients;
+}
+
+Tensors Graph::backward(Tensors saved, const Tensors& cotangents, Numbers numbers) {
+  Variant& variant = prepare_backward(saved, cotangents, numbers);
   Modes current = Modes::current();
   ModeScope scope(current, current.without_autocast());
-  Tensors results = variant->runner.run(std::move(saved), numbers);
-  Tensors gradients(pipeline_.functional().inputs.size());
-  for (size_t i = 0; i < results.size(); ++i) gradients[variant->compiled.targets[i]] = std::move(results[i]);
-  return gradients;
+  std::optional<Tensors> results = variant.runner.replay(saved, numbers);
+  replays_backward_ = results.has_value();
+  return by_input(variant, results ? *std::move(results) : variant.runner.plain().run(std::move(saved), numbers));
+}
+
+std::unique_ptr<BackwardPass> Graph::start_backward(Tensors saved, const Tensors& cotangents, Numbers numbers) {
+  Variant& variant = prepare_backward(saved, cotangents, numbers);
+  Modes current = Modes::current();
+  ModeScope scope(current, current.without_autocast());
+  std::optional<Tensors> results = variant.runner.replay(saved, numbers);
+  replays_backward_ = results.has_value();
+  if (results) return std::make_unique<BackwardPass>(by_input(variant, *std::move(results)));
+  const torch::PlanRunner& runner = variant.runner.plain();
+  if (!variant.milestones)
+    variant.milestones =
+        find_milestones(pipeline_.forward().last(), output_count(), runner.plan(), variant.compiled.targets);
+  return std::make_unique<BackwardPass>(shared_from_this(), runner, *variant.milestones, std::move(saved),
+                                        std::move(numbers));
 }
 
 const std::vector<bool>& Graph::saved_values_read(const std::vector<bool>& outputs) {

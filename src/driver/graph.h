@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "driver/backward_pass.h"
 #include "driver/pipeline.h"
 #include "symbolic/assumptions.h"
 #include "torch/graphed_runner.h"
@@ -17,7 +18,7 @@ struct Backends {
   std::shared_ptr<torch::GraphPool> cuda_graphs = std::make_shared<torch::GraphPool>();
 };
 
-// One compiled trace, which joins PyTorch's autograd as a single node.
+// One compiled trace, which joins PyTorch's autograd as one node, or as a chain with a node for each stretch.
 class Graph : public std::enable_shared_from_this<Graph> {
  public:
   Graph(const Trace& acquired, const Values& outputs, const ValueSet& inputs_requiring_grad, const Backends& backends,
@@ -55,6 +56,10 @@ class Graph : public std::enable_shared_from_this<Graph> {
   // The gradient of each input, null where there is none. Null cotangents are zero.
   Tensors backward(Tensors saved, const Tensors& cotangents, Numbers numbers);
 
+  // The same, with the gradients to be asked for a stretch at a time.
+  std::unique_ptr<BackwardPass> start_backward(Tensors saved, const Tensors& cotangents, Numbers numbers);
+  const Stretches& stretches() const { return stretches_; }
+
   // Runs the trace op by op under PyTorch's autograd, leaving out its writes.
   Tensors replay(const Tensors& inputs, const Numbers& numbers) const;
 
@@ -64,10 +69,13 @@ class Graph : public std::enable_shared_from_this<Graph> {
     std::vector<Condition> conditions;
     Pipeline::Backward compiled;
     torch::GraphedRunner runner;
+    std::optional<Milestones> milestones;
   };
 
   std::shared_ptr<Variant> variant_for(const Tensors& cotangents, Numbers& numbers);
   Values cotangent_values(const Tensors& cotangents) const;
+  Variant& prepare_backward(Tensors& arguments, const Tensors& cotangents, Numbers& numbers);
+  Tensors by_input(const Variant& variant, Tensors results) const;
 
   std::shared_ptr<torch::GraphPool> cuda_graphs_;
   Assumptions assumptions_;
@@ -76,6 +84,8 @@ class Graph : public std::enable_shared_from_this<Graph> {
   std::vector<Condition> conditions_;
   std::vector<size_t> differentiable_inputs_;
   std::vector<size_t> output_groups_;
+  Stretches stretches_;
+  bool replays_backward_ = false;  // As a CUDA graph, which cannot pause.
   std::map<std::vector<bool>, std::vector<bool>> saved_values_read_;
   bool is_random_ = false;
   bool is_harmless_ = false;

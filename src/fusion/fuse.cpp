@@ -85,12 +85,22 @@ Trace fuse(const Trace& trace, const std::function<bool(Device)>& enabled, bool 
     for (const Value& value : values) show_view(graph.find(value));
   };
 
+  // A result is whole as soon as its memory is, which lets a gradient be handed over early.
+  ValueMap<Values> outputs_within;
+  for (const Value& output : source.outputs)
+    outputs_within[graph[graph[graph.find(output)].root].value].push_back(output);
+
   int fusions = 0;
   std::vector<OpRef> writes;
   for (Launch& launch : arrange(source, graph, enabled, is_inference)) {
     if (launch.op != nullptr) show_views(launch.op->args.tensors());
     OpRef op = launch.op != nullptr ? launch.op : make_fusion(std::move(launch), fusions++);
-    (op->has(kWrites) && !writes_early(*op) ? writes : fused.ops).push_back(op);
+    if (op->has(kWrites) && !writes_early(*op)) {
+      writes.push_back(op);
+      continue;
+    }
+    fused.ops.push_back(op);
+    for (const Value& result : op->results) show_views(outputs_within[result]);
   }
   show_views(source.outputs);
   fused.ops.insert(fused.ops.end(), writes.begin(), writes.end());

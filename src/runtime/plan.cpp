@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "fusion/program.h"
+#include "ops/known.h"
 #include "ops/prims.h"
 
 namespace fulmen {
@@ -31,8 +32,9 @@ void trim(Plan& plan) {
 }
 
 // A view, and the result of a call that writes, lie in the memory of the step's first argument.
-void find_written_inputs(Plan& plan) {
-  std::vector<int> roots(plan.registers.size());
+void find_roots_and_writes(Plan& plan) {
+  std::vector<int>& roots = plan.roots;
+  roots.resize(plan.registers.size());
   std::iota(roots.begin(), roots.end(), 0);
   auto note_write = [&](int root) {
     bool is_new = std::cmp_less(root, plan.input_count) && std::ranges::count(plan.written_inputs, root) == 0;
@@ -46,6 +48,24 @@ void find_written_inputs(Plan& plan) {
     int root = roots[step.args[0]];
     for (int result : step.results) roots[result] = root;
     if (step.op->has(kWrites)) note_write(root);
+  }
+}
+
+void add_products_in_place(Plan& plan) {
+  static const OpInfo& mm = ops::aten("mm");
+  static const OpInfo& addmm = ops::aten("addmm");
+  std::vector<int> uses(plan.registers.size());
+  for (int output : plan.outputs) ++uses[output];
+  for (const Step& step : plan.steps) {
+    for (int index : step.args) ++uses[index];
+  }
+  std::vector<bool> is_product(plan.registers.size());
+  for (Step& step : plan.steps) {
+    if (!step.op->is(mm) && !step.op->is(addmm)) continue;
+    int sum = step.args[0];
+    step.adds_in_place = step.op->is(addmm) && is_product[sum] && uses[sum] == 1 &&
+                         plan.registers[sum].type() == step.op->result().type();
+    is_product[step.results[0]] = true;
   }
 }
 
@@ -92,8 +112,9 @@ Plan make_plan(const Trace& trace) {
     plan.steps.push_back(std::move(step));
   }
   for (const Value& output : trace.outputs) plan.outputs.push_back(registers.at(output));
-  find_written_inputs(plan);
+  find_roots_and_writes(plan);
   trim(plan);
+  add_products_in_place(plan);
   attach_kernels(plan);
   return plan;
 }

@@ -21,7 +21,8 @@ struct Plan {
     std::shared_ptr<const Kernel> kernel;
     Expr offset;
     std::vector<int>
-        destinations;  // For each result of a launch, the argument's register that it is written into, or -1.
+        destinations;            // For each result of a launch, the argument's register that it is written into, or -1.
+    bool adds_in_place = false;  // An `addmm` onto an earlier product that nothing else reads.
   };
 
   Values registers;  // The inputs come first.
@@ -29,6 +30,7 @@ struct Plan {
   std::vector<Step> steps;
   std::vector<int> outputs;
   std::vector<int> written_inputs;
+  std::vector<int> roots;  // For each register, the one that owns its memory.
 };
 
 // Compiles or loads the kernels of the trace's fusions.

@@ -53,6 +53,11 @@ GraphedRunner::Entry& GraphedRunner::entry_for(const Numbers& numbers) {
 }
 
 Tensors GraphedRunner::run(Tensors inputs, const Numbers& numbers) {
+  std::optional<Tensors> results = replay(inputs, numbers);
+  return results ? *std::move(results) : runner_.run(std::move(inputs), numbers);
+}
+
+std::optional<Tensors> GraphedRunner::replay(Tensors& inputs, const Numbers& numbers) {
   static nb::handle current_device = api("current_cuda_device");
   if (device_ && !pool_->is_busy && nb::cast<int>(current_device()) == device_->index &&
       !kernels::is_capturing(device_->index, current_stream(*device_))) {
@@ -60,7 +65,7 @@ Tensors GraphedRunner::run(Tensors inputs, const Numbers& numbers) {
     if (const CapturedPlan* graph = graph_for(entry_for(numbers), inputs, numbers))
       return graph->replay(inputs, addresses_, *pool_);
   }
-  return runner_.run(std::move(inputs), numbers);
+  return std::nullopt;
 }
 
 // False if the inputs are laid out in a new way, which starts the entry afresh.

@@ -12,6 +12,10 @@ class GraphedRunner {
   Tensors run(Tensors inputs, const Numbers& numbers);
   bool calls_pytorch() const { return runner_.calls_pytorch(); }
 
+  // The two halves of `run`: a CUDA graph, if there is one for this call, and otherwise the plan.
+  std::optional<Tensors> replay(Tensors& inputs, const Numbers& numbers);
+  const PlanRunner& plain() const { return runner_; }
+
  private:
   // The calls that have the same sizes and numbers.
   struct Entry {

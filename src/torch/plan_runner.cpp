@@ -109,6 +109,13 @@ class PlanRunner::Frame {
   }
 
  private:
+  friend Resumable;
+
+  nb::object add_product(nb::handle total, const Step& step) {
+    static nb::handle add = api("add_product");
+    return add(total, tensors_[step.args[step.args.size() - 2]], tensors_[step.args.back()]);
+  }
+
   void execute(const Step& step, const Prepared& prepared) {
     if (step.kind == Step::kLaunch) {
       launch(step, prepared);
@@ -116,6 +123,8 @@ class PlanRunner::Frame {
       data(step.args[0]);
       nb::object offset = prepared.offset.is_valid() ? prepared.offset : nb::int_(evaluate(step.offset, numbers_));
       tensors_[step.results[0]] = spec(step.results[0]).view(tensors_[step.args[0]], offset);
+    } else if (step.adds_in_place) {
+      tensors_[step.results[0]] = add_product(tensors_[step.args[0]], step);
     } else if (prepared.call) {
       Tensors results =
           results_of(*step.op, (*prepared.call)([&](size_t i) { return tensors_[step.args[i]]; }, numbers_));
@@ -236,10 +245,14 @@ void PlanRunner::correct_prediction(int index, nb::handle tensor) const {
   }
 }
 
-Tensors PlanRunner::run(Tensors inputs, const Numbers& numbers, nb::handle lanes) const {
+void PlanRunner::enter_device(std::optional<Entered>& on_device) const {
   static nb::handle current_device = api("current_cuda_device");
-  std::optional<Entered> on_device;
   if (gpu_ && nb::cast<int>(current_device()) != gpu_->index) on_device.emplace(api("using_device")(gpu_->index));
+}
+
+Tensors PlanRunner::run(Tensors inputs, const Numbers& numbers, nb::handle lanes) const {
+  std::optional<Entered> on_device;
+  enter_device(on_device);
   announce_writes(inputs, written_by_kernels_);
   Frame frame(*this, std::move(inputs), numbers);
   if (lanes.is_valid()) {
@@ -255,6 +268,41 @@ Tensors PlanRunner::run(Tensors inputs, const Numbers& numbers, nb::handle lanes
   outputs.reserve(plan_.outputs.size());
   for (int index : plan_.outputs) outputs.push_back(frame.output(index));
   return outputs;
+}
+
+PlanRunner::Resumable::Resumable(const PlanRunner& runner, Tensors inputs, Numbers numbers)
+    : runner_(runner),
+      numbers_(std::move(numbers)),
+      frame_(std::make_unique<Frame>(runner, std::move(inputs), numbers_)) {}
+
+PlanRunner::Resumable::~Resumable() = default;
+
+void PlanRunner::Resumable::advance(size_t end) {
+  std::optional<Entered> on_device;
+  runner_.enter_device(on_device);
+  std::ranges::fill(frame_->data_, nullptr);  // The code in between may have moved a tensor.
+  for (; position_ < end; ++position_) {
+    const Step& step = runner_.plan_.steps[position_];
+    bool shows_diverted = step.kind == Step::kView && !frame_->tensors_[step.args[0]].is_valid();
+    if (auto total = totals_.extract(position_)) {
+      frame_->add_product(total.mapped(), step);
+    } else if (!shows_diverted) {
+      frame_->execute(position_);
+    }
+    frame_->release(position_);
+  }
+  runner_.has_run_ |= position_ == runner_.prepared_.size();
+}
+
+nb::object PlanRunner::Resumable::take(int index) {
+  if (frame_->tensors_[index].is_valid()) frame_->output(index);
+  return std::exchange(frame_->tensors_[index], {});
+}
+
+void PlanRunner::Resumable::divert(size_t step, nb::object total) { totals_[step] = std::move(total); }
+
+bool PlanRunner::Resumable::fits(int index, nb::handle tensor) {
+  return frame_->spec(index).fit(tensor) <= TensorSpec::Fit::kSameLayout;
 }
 
 }  // namespace fulmen::torch

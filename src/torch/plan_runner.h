@@ -41,6 +41,7 @@ class PlanRunner {
 
   bool calls_pytorch() const { return calls_pytorch_; }
   const Plan& plan() const { return plan_; }
+  class Resumable;
 
  private:
   class Frame;
@@ -53,6 +54,7 @@ class PlanRunner {
   };
 
   void correct_prediction(int index, nb::handle tensor) const;
+  void enter_device(std::optional<Entered>& on_device) const;
 
   Plan plan_;
   std::vector<TensorSpec> specs_;           // One for each register.
@@ -63,6 +65,34 @@ class PlanRunner {
   std::vector<int> written_by_kernels_;  // Inputs whose versions PyTorch does not increment by itself.
   std::optional<Device> gpu_;            // The first that it launches on.
   bool calls_pytorch_ = false;
+};
+
+// One run of a plan that writes to no input, made a stretch at a time with other code in between.
+class PlanRunner::Resumable {
+ public:
+  Resumable(const PlanRunner& runner, Tensors inputs, Numbers numbers);
+  Resumable(const Resumable&) = delete;
+  Resumable& operator=(const Resumable&) = delete;
+  ~Resumable();
+
+  // Runs what is left of the steps before `end`.
+  void advance(size_t end);
+  size_t position() const { return position_; }
+
+  // Gives up a register that no step still needs. Null if `divert` took its place.
+  nb::object take(int index);
+
+  // Has a coming call add its matrix product to `total`, in place of giving a result.
+  void divert(size_t step, nb::object total);
+
+  bool fits(int index, nb::handle tensor);
+
+ private:
+  const PlanRunner& runner_;
+  Numbers numbers_;
+  std::unique_ptr<Frame> frame_;
+  size_t position_ = 0;
+  std::unordered_map<size_t, nb::object> totals_;
 };
 
 }  // namespace fulmen::torch

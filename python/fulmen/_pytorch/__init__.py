@@ -25,6 +25,7 @@ from fulmen import _C
 from fulmen._C import InternalError
 from fulmen._errors import raise_capture_error, warn_of_fallback
 from fulmen._pytorch.arrays import ArrayStandIn, is_array_result
+from fulmen._pytorch.autograd_chain import apply_graph_in_stretches
 from fulmen._pytorch.autograd_node import apply_graph
 from fulmen._pytorch.cuda_graphs import GraphPool, can_capture_now, warn_of_failed_capture
 from fulmen._pytorch.formulas import vjp
@@ -63,6 +64,7 @@ from fulmen._pytorch.private import (
     library_folders,
     reinterpret_tensor,
     set_grad_enabled,
+    version_of,
 )
 from fulmen._pytorch.proxies import RecordingMode, make_proxy, restride_proxy, set_proxy_requires_grad
 from fulmen._pytorch.settings import (
@@ -86,6 +88,7 @@ from fulmen._pytorch.tensors import (
 from fulmen._pytorch.vmap import leave_vmap
 
 read_data = operator.attrgetter("data")
+add_product = TensorBase.addmm_
 truth_of_tensor = TensorBase.__bool__
 is_neg = TensorBase.is_neg
 is_conj = TensorBase.is_conj

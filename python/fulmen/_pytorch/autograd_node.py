@@ -71,6 +71,17 @@ def _take_saved(ctx: Any, cotangents: tuple[Any, ...]) -> list[Any]:
     return saved
 
 
+def begin_backward(ctx: Any, cotangents: tuple[Any, ...]) -> tuple[list[Any], Any]:
+    """The saved tensors, and the gradients of the differentiable inputs if compiled code cannot give them."""
+    replay = ctx.replay
+    saved = _take_saved(ctx, cotangents)
+    if not torch.is_grad_enabled() and all(grad is None or is_plain_tensor(grad) for grad in cotangents):
+        return saved, None
+    if replay is None:
+        raise RuntimeError("Fulmen cannot differentiate twice under saved-tensor hooks, or after a first backward")
+    return saved, replay.gradients(cotangents)
+
+
 class CompiledGraph(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, graph: Any, inputs: list[torch.Tensor], numbers: bytes, *tracked: torch.Tensor) -> Any:
@@ -89,18 +100,16 @@ class CompiledGraph(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Any:
-        replay = ctx.replay
-        saved = _take_saved(ctx, cotangents)
-        if torch.is_grad_enabled() or not all(grad is None or is_plain_tensor(grad) for grad in cotangents):
-            if replay is None:
-                raise RuntimeError(
-                    "Fulmen cannot differentiate twice under saved-tensor hooks, or after a first backward"
-                )
-            return None, None, None, *replay.gradients(cotangents)
-        del replay
+        saved, replayed = begin_backward(ctx, cotangents)
+        if replayed is not None:
+            return None, None, None, *replayed
         found = ctx.graph.backward(saved, cotangents, ctx.numbers)
         return None, None, None, *(found[i] for i in ctx.graph.differentiable_inputs)
 
 
-# `Function.apply` adds checks for torch.func, under which nothing is compiled.
-apply_graph = vars(private.FunctionBase)["apply"].__get__(None, CompiledGraph)
+def plain_apply(function: type[torch.autograd.Function]) -> Any:
+    """`Function.apply` adds checks for torch.func, under which nothing is compiled."""
+    return vars(private.FunctionBase)["apply"].__get__(None, function)
+
+
+apply_graph = plain_apply(CompiledGraph)

@@ -57,6 +57,8 @@ has_any_kernel = C._dispatch_has_kernel
 # Autograd.
 run_backward = torch.autograd.Variable._execution_engine.run_backward
 keeps_graph = C._autograd._get_current_graph_task_keep_graph
+will_run_node = C._will_engine_execute_node
+AccumulateGrad = C._functions.AccumulateGrad
 saved_tensor_hooks = functools.partial(C._autograd._top_saved_tensors_default_hooks, False)
 StopRecomputation = importlib.import_module("torch.utils.checkpoint")._StopRecomputationError
 FunctionBase = C._FunctionBase
@@ -94,6 +96,10 @@ def composite_kernel(overload: Any) -> Any:
 
 def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def forward_ad_level() -> int:
