@@ -131,8 +131,16 @@ def test_vmap_inside(device):
     check(fn, *(torch.randn(n, 4, device=device, requires_grad=True) for n in (3, 5)), kernels=1)
 
 
-def test_a_trace_that_stops_inside_vmap_leaves_it():
-    f = fulmen.jit(lambda x, scale: torch.vmap(lambda row: row * scale.item())(x))
-    with pytest.warns(fulmen.FallbackWarning, match="inside torch.vmap"):
-        assert f(torch.ones(2, 1), torch.tensor(3.0)).tolist() == [[3], [3]]
-    assert not torch._C._are_functorch_transforms_active()
+def test_indexing_by_examples_as_transformers_does_for_masks(device):
+    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+
+    def fn(mask, rows, columns, scale=None):
+        with TransformGetItemToIndex():
+            picked = torch.vmap(torch.vmap(lambda i, j: mask[i, j] & (j <= i), (None, 0)), (0, None))(rows, columns)
+            return picked if scale is None else picked * scale.item()
+
+    args = torch.rand(3, 4, device=device) > 0.3, torch.arange(3, device=device), torch.arange(4, device=device)
+    check(fn, *args, kernels=1)
+    with pytest.warns(fulmen.FallbackWarning, match="needs real tensors"):
+        assert torch.equal(fulmen.jit(fn)(*args, torch.tensor(3)), fn(*args) * 3)
+    assert torch._C._len_torch_function_stack() == 0

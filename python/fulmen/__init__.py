@@ -6,6 +6,7 @@ from fulmen import examine, plugins, recipes
 from fulmen._api import compile, jit
 from fulmen._errors import CaptureError, FallbackWarning
 from fulmen._explain import explain
+from fulmen._func import grad, grad_and_value, jvp, value_and_grad, vjp, vmap
 from fulmen._inspection import (
     cache_hits,
     cache_misses,
@@ -34,7 +35,10 @@ __all__ = [
     "compile",
     "examine",
     "explain",
+    "grad",
+    "grad_and_value",
     "jit",
+    "jvp",
     "last_backward_traces",
     "last_epilogue_traces",
     "last_prologue_traces",
@@ -43,4 +47,7 @@ __all__ = [
     "mark_static",
     "plugins",
     "recipes",
+    "value_and_grad",
+    "vjp",
+    "vmap",
 ]

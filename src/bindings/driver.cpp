@@ -8,6 +8,7 @@
 
 #include "bindings/bindings.h"
 #include "driver/compiled_function.h"
+#include "driver/pullback.h"
 #include "torch/arguments.h"
 #include "torch/expansion.h"
 
@@ -130,6 +131,11 @@ PyObject* call_compiled(PyObject* self, PyObject* args, PyObject* kwargs) {
 
 void bind_driver(nb::module_& module) {
   bind_graph(module);
+  nb::class_<driver::Pullback>(module, "Pullback")
+      .def("copy", [](const driver::Pullback& pullback) { return pullback; })
+      .def("run", [](const driver::Pullback& pullback, nb::handle operands,
+                     nb::handle numbers) { return torch::to_list(pullback.run(tensors_from(operands), numbers)); })
+      .def_rw("compiled", &driver::Pullback::compiled);
   nb::class_<Stage>(module, "Stage")
       .def_prop_ro("graph", [](const Stage& stage) { return stage.segment.graph; })
       .def_prop_ro("prologue", [](const Stage& stage) { return stage.prologue.print(stage.number_guards.print()); })

@@ -49,6 +49,7 @@ struct Abandoned {
   std::string cause;
   SourceLine line;
   std::optional<nb::python_error> error;
+  bool may_be_misuse = false;  // Of a function transform. If eager raises, that is all there is to say.
 };
 
 }  // namespace
@@ -176,7 +177,7 @@ nb::object CompiledFunction::trace(Call& call) {
   auto roll_back = [&] {
     capture.roll_back();
     segmenter.restore_settings();
-    torch::api("leave_vmap")();
+    torch::api("leave_indexing_modes")();
     torch::restore(call.modes);
   };
 
@@ -190,6 +191,7 @@ nb::object CompiledFunction::trace(Call& call) {
     capture.fill(call.slots);
   } catch (const Unsupported& error) {
     abandoned.cause = error.what();
+    abandoned.may_be_misuse = segmenter.is_transforming();
     if (tracer.failure) abandoned.error.emplace(std::move(tracer.failure->error));
   } catch (nb::python_error& error) {
     abandoned.error.emplace(std::move(error));
@@ -219,7 +221,7 @@ nb::object CompiledFunction::trace(Call& call) {
     throw std::move(*abandoned.error);
   }
   nb::object result = abandoned.error ? rerun_after_error(call, *abandoned.error, abandoned.line)
-                                      : fall_back(call, abandoned.cause, abandoned.line);
+                                      : fall_back(call, abandoned.cause, abandoned.line, abandoned.may_be_misuse);
   if (!tracer.failure)
     remember_fallback(call,
                       {call.modes, capture.slot_count(), capture.take_prologue(), segmenter.take_number_guards()});
@@ -254,15 +256,16 @@ void CompiledFunction::remember_fallback(Call& call, Stage guards) {
   if (std::ranges::count(entries_, first) == 0) entries_.push_back(first);
 }
 
-nb::object CompiledFunction::fall_back(Call& call, const std::string& cause, const SourceLine& line) {
+nb::object CompiledFunction::fall_back(Call& call, const std::string& cause, const SourceLine& line, bool runs_first) {
   if (!call.journal.can_undo()) {
     torch::api("raise_capture_error")(
         cat(cause, "; it cannot start again in eager either, having already written to its inputs").c_str(),
         line.file ? line.file->c_str() : "", line.line);
   }
   call.journal.undo();
+  nb::object result = runs_first ? run_eagerly(call) : nb::object();
   report(cause, line);
-  return run_eagerly(call);
+  return runs_first ? result : run_eagerly(call);
 }
 
 // Eager raises the real exception, with the real traceback, after exactly the effects that come before it.

@@ -44,7 +44,7 @@ class CompiledFunction {
   void remember(Call& call, size_t known_stages, const std::vector<std::vector<Slot>>& outcome_slots);
   void remember_fallback(Call& call, Stage guards);
 
-  nb::object fall_back(Call& call, const std::string& cause, const SourceLine& line);
+  nb::object fall_back(Call& call, const std::string& cause, const SourceLine& line, bool runs_first = false);
   nb::object rerun_after_error(Call& call, const nb::python_error& error, const SourceLine& line);
   void report(const std::string& cause, const SourceLine& line);
 

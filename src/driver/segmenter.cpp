@@ -59,7 +59,6 @@ const TensorType& Segmenter::adopt(nb::handle tensor, Slot slot, const std::stri
 nb::handle Segmenter::proxy_for(nb::handle tensor) const {
   if (is_proxy(tensor)) return tensor;
   auto found = stand_ins_.find(tensor.ptr());
-  if (found == stand_ins_.end() && torch::is_batched(tensor)) return tensor;
   if (found == stand_ins_.end()) throw Unsupported("a tensor came from somewhere that cannot be guarded");
   return found->second;
 }
@@ -68,7 +67,13 @@ nb::handle Segmenter::real_behind(nb::handle proxy) const { return tracked_[posi
 
 void Segmenter::on_new_proxy(nb::handle proxy) {
   positions_[proxy.ptr()] = tracked_.size();
-  tracked_.push_back({.proxy = proxy});
+  tracked_.push_back({.proxy = proxy, .depth = regions_.size()});
+}
+
+Segmenter::Tracked& Segmenter::tracked(nb::handle proxy) {
+  auto found = positions_.find(proxy.ptr());
+  if (found == positions_.end()) throw Unsupported("a tensor escapes from a function transform");
+  return tracked_[found->second];
 }
 
 int64_t Segmenter::ask_number(const std::function<int64_t()>& question) {
@@ -106,7 +111,6 @@ bool Segmenter::allow_input_write(const Value& input) {
 bool Segmenter::allow_rebinding(nb::handle proxy) { return tracked(proxy).slot == kUnrealized; }
 
 void Segmenter::expose(nb::handle proxy) {
-  if (!is_proxy(proxy)) throw Unsupported("it asks for the gradient of a tensor inside torch.vmap");
   if (tracked(proxy).slot != kUnrealized) return;
   for (const OpRef& op : trace_.ops) {
     if (op->no_grad || std::ranges::count(op->args.tensors(), value_of(proxy)) == 0) continue;
@@ -137,7 +141,6 @@ void Segmenter::restore_settings() {
 }
 
 Slot Segmenter::request(nb::handle proxy) {
-  if (!is_proxy(proxy)) throw Unsupported("a batched tensor escapes from torch.vmap");
   Tracked& entry = tracked(proxy);
   if (entry.slot != kUnrealized) return entry.slot;
   entry.is_requested = true;
@@ -169,7 +172,7 @@ std::vector<Slot> Segmenter::request_live_proxies() {
 
 const EagerCall::Outcome& Segmenter::cut(const std::function<void(Stage&)>& add_call) {
   if (stage_index_ > kMostStages) throw Unsupported(cat("the call passed the limit of ", kMostStages, " value reads"));
-  if (torch::Modes::current().obstacle()) throw Unsupported("an operation inside torch.vmap needs real tensors");
+  if (is_transforming() || torch::Modes::current().obstacle()) throw Unsupported(kNeedsRealTensors);
   std::vector<Slot> dropped = request_live_proxies();
   StageRef stage = end_stage();
   if (stage) {
@@ -196,6 +199,7 @@ void Segmenter::begin_stage() {
 
 StageRef Segmenter::finish(interpreter::Epilogue epilogue, const torch::Modes& final_modes) {
   if (is_retracing()) throw Unsupported(kDiverged);
+  if (is_transforming()) throw Unsupported(kLeftByException);
   if (has_changed_settings() && !original_settings_.equal(torch::api("read_settings")())) {
     throw Unsupported("it changes one of PyTorch's back-end settings for good");
   }

@@ -29,6 +29,25 @@ class Segmenter : public torch::Recorder {
   // Makes a tensor real before it is used any further, so that autograd computes its whole gradient.
   void expose(nb::handle proxy);
 
+  // The ops of a function under a transform.
+  struct Region {
+    enum Kind : uint8_t { kReverse, kForward, kMapped };
+    Kind kind;
+    size_t start = 0;  // Of the ops that make its arguments, which are views.
+    size_t body = 0;   // Of the function's own.
+    Values arguments;
+  };
+  bool is_transforming() const { return !regions_.empty(); }
+  size_t open_region(Region::Kind kind, const std::function<Values()>& make_arguments);  // Gives its depth.
+  Trace region(size_t depth) const;
+  void close_region(const std::vector<OpRef>& replacement);  // Proxies that this leaves wrong can no longer be used.
+
+  // For appending ops with no call of PyTorch. `use` makes proxies available as their operands.
+  Values use(nb::handle proxies);
+  void append(const std::function<void()>& build);
+  const Aliases& aliases() const { return aliases_; }
+  ValueSet written_roots(const std::vector<OpRef>& ops) const;
+
   // Back-end settings really change while tracing. Those that kernels read go with the segments recorded under them.
   nb::object change_setting(const std::function<nb::object()>& change);
   bool has_changed_settings() const { return original_settings_.is_valid(); }
@@ -50,12 +69,15 @@ class Segmenter : public torch::Recorder {
 
  private:
   static constexpr Slot kUnrealized = ~Slot{0};
+  static constexpr const char* kNeedsRealTensors = "an operation inside a function transform needs real tensors";
+  static constexpr const char* kLeftByException = "it catches an exception that left a function transform";
 
   struct Tracked {
     nb::handle proxy;
     nb::handle real;  // For a stand-in.
     Slot slot = kUnrealized;
     bool is_requested = false;  // Its slot is filled by the current segment.
+    size_t depth = 0;           // How many regions were open when it was made.
   };
 
   Value literal(nb::handle tensor) override;
@@ -63,7 +85,8 @@ class Segmenter : public torch::Recorder {
   bool allow_rebinding(nb::handle proxy) override;
   void on_new_proxy(nb::handle proxy) override;
 
-  Tracked& tracked(nb::handle proxy) { return tracked_[positions_.at(proxy.ptr())]; }
+  Tracked& tracked(nb::handle proxy);
+  std::vector<Tracked> untrack(const std::function<bool(const Tracked&)>& condition);
   bool is_retracing() const { return stage_index_ < call_.path.size(); }
   int64_t ask_number(const std::function<int64_t()>& question);
   bool ask(const std::function<bool()>& question) { return ask_number(question) != 0; }
@@ -80,6 +103,10 @@ class Segmenter : public torch::Recorder {
   nb::object proxies_for(const EagerCall::Outcome& outcome, const std::vector<nb::object>& operands,
                          const std::string& subject, Symbolizer::Sizing sizing);
 
+  bool follows_arguments(const Values& values, bool only_mapped) const;
+  nb::object call_inside_regions(const std::vector<nb::object>& operands, bool only_reads,
+                                 const std::function<nb::object()>& make_call);
+
   Trace& trace_;
   Call& call_;
   const Backends& backends_;
@@ -92,6 +119,7 @@ class Segmenter : public torch::Recorder {
   std::unordered_map<PyObject*, size_t> positions_;
   std::unordered_map<PyObject*, nb::handle> stand_ins_;
   std::unordered_set<std::string> names_;
+  std::vector<Region> regions_;  // The open ones, outermost first.
   nb::object original_settings_;
   nb::object kernel_settings_;  // Null while they are the caller's.
 

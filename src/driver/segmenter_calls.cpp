@@ -17,7 +17,7 @@ constexpr size_t kOpsForEachReport = 16;
 
 std::vector<nb::object> tensors_in(nb::handle args, nb::handle kwargs) {
   std::vector<nb::object> found = torch::leaves(nb::make_tuple(args, kwargs));
-  std::erase_if(found, [](const nb::object& leaf) { return !torch::is_tensor(leaf) || torch::is_batched(leaf); });
+  std::erase_if(found, [](const nb::object& leaf) { return !torch::is_tensor(leaf); });
   return found;
 }
 
@@ -69,7 +69,7 @@ nb::object Segmenter::call(nb::handle function, nb::handle args, nb::handle kwar
   if (function.is(read_data) && is_proxy(args[0])) return record_data(args[0]);
   using enum Symbolizer::Sizing;
   std::optional<EagerCall::Effects> known_effects = symbolizer_.would_pin_anew([&] { return site_of(function); });
-  if (known_effects && !torch::Modes::current().obstacle())
+  if (known_effects && !is_transforming() && !torch::Modes::current().obstacle())
     return call_eagerly(function, args, kwargs, *known_effects, kMaybeFromValues);
 
   std::vector<int> pinned_before = scalars_.assumptions.pinned_symbols();
@@ -87,6 +87,13 @@ nb::object Segmenter::call(nb::handle function, nb::handle args, nb::handle kwar
 
 nb::object Segmenter::call_eagerly(nb::handle function, nb::handle args, nb::handle kwargs, EagerCall::Effects effects,
                                    Symbolizer::Sizing sizing) {
+  if (is_transforming()) {
+    // Other calls ask about a tensor's history or memory, which would not be those that the function sees.
+    static nb::handle to_list = torch::api("TensorBase").attr("tolist");
+    bool only_reads = !effects.mutates && (sizing != Symbolizer::Sizing::kFromSizes || function.is(to_list));
+    return call_inside_regions(tensors_in(args, kwargs), only_reads,
+                               [&] { return call_eagerly(function, args, kwargs, effects, sizing); });
+  }
   torch::Modes modes = torch::Modes::current();
   modes.inference = in_inference_mode;
   const EagerCall::Outcome& outcome = cut([&](Stage& stage) {

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "driver/function_transforms.h"
 #include "torch/arrays.h"
 #include "torch/symbolic_node.h"
 
@@ -53,10 +54,7 @@ Slot Tracer::result_slot(nb::handle proxy) {
   return number ? segmenter_.request_number(*number) : segmenter_.request(proxy);
 }
 
-// Inside torch.vmap, PyTorch wraps proxies and its batching rules decide what is recorded.
-bool Tracer::is_proxy(nb::handle object) const {
-  return segmenter_.is_proxy(object) || (has_batched_ && is_tensor(object) && torch::is_batched(object));
-}
+bool Tracer::is_proxy(nb::handle object) const { return segmenter_.is_proxy(object); }
 
 nb::handle Tracer::visible_type(nb::handle tensor) const {
   static nb::handle plain = api("Tensor");
@@ -149,6 +147,11 @@ nb::object Tracer::call_with_policy(Policy policy, nb::handle callable, nb::hand
       case Policy::kExpose:
         segmenter_.expose(segmenter_.proxy_for(args[0]));
         return nb::none();
+      case Policy::kFunctionTransform:
+        return transform_function(segmenter_, text_of(callable.attr("__name__")),
+                                  torch::map_leaves(args, [&](nb::handle leaf) {
+                                    return nb::borrow(is_tensor(leaf) ? segmenter_.proxy_for(leaf) : leaf);
+                                  }));
       default:
         return call_on_proxies(policy, callable, args, kwargs);
     }
@@ -189,7 +192,6 @@ nb::object Tracer::call_on_proxies(Policy policy, nb::handle callable, nb::handl
                                      .is_random = policy == Policy::kEagerSeeding || policy == Policy::kArray});
   return torch::map_leaves(result, [&](nb::handle leaf) {
     if (std::optional<Arg> number = torch::symbolic_from(leaf)) return torch::to_program(*number);
-    has_batched_ |= is_tensor(leaf) && !segmenter_.is_proxy(leaf);
     nb::handle real = segmenter_.is_proxy(leaf) ? segmenter_.real_behind(leaf) : nb::handle();
     return nb::borrow(real.is_valid() ? real : leaf);
   });

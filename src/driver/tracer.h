@@ -57,6 +57,7 @@ class Tracer : public interpreter::TensorTracer {
     kRefuse,
     kPureOnSizes,
     kArray,
+    kFunctionTransform,
   };
 
   Policy policy_of(nb::handle callable);
@@ -65,7 +66,6 @@ class Tracer : public interpreter::TensorTracer {
 
   Segmenter& segmenter_;
   int checkpoints_ = 0;
-  bool has_batched_ = false;
   std::unordered_map<PyObject*, std::pair<nb::object, Policy>> policies_;
 };
 

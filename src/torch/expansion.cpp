@@ -3,12 +3,14 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "ops/prims.h"
 #include "symbolic/assumptions.h"
 #include "torch/arguments.h"
 #include "torch/modes.h"
 #include "torch/recorder.h"
 #include "torch/tensor.h"
 #include "transforms/autodiff.h"
+#include "transforms/derivatives.h"
 #include "transforms/functionalize.h"
 
 namespace fulmen::torch {
@@ -29,6 +31,16 @@ class Expansion : public Recorder {
     return proxy;
   }
 
+  // Autograd detaches tensors to keep its own graph apart, which is no concern of a transform further out.
+  void ignore_detaching() {
+    for (OpRef& op : scratch_.ops) {
+      if (op->info->target != "aten::detach") continue;
+      Op view = builder().at(*op).draft(prims::kPermute, {op->args[0], all_dims(op->result().rank())});
+      view.results = op->results;
+      op = std::make_shared<const Op>(std::move(view));
+    }
+  }
+
   // Moves what was recorded into the outer trace. Gives the value of each proxy, and an empty one for None.
   Values splice(const std::vector<nb::object>& results) {
     for (const nb::object& result : results) scratch_.outputs.push_back(is_tensor(result) ? value_of(result) : Value());
@@ -43,6 +55,11 @@ class Expansion : public Recorder {
   ValueMap<nb::object> inputs_;
 };
 
+const OpInfo& define_primitive(OpInfo info) {
+  info.module = "prims";
+  return define_call(info, api("primitive")(info.name.c_str()));
+}
+
 Dims result_positions(const Op& op) {
   return op.result_positions.empty() ? all_dims(static_cast<int>(op.results.size())) : op.result_positions;
 }
@@ -55,7 +72,7 @@ Args vjp_args(const Backward& d, const Dims& wanted) {
   return args;
 }
 
-std::optional<Values> traced_gradients(Backward& d, const Args& args) {
+std::optional<Values> traced_gradients(Backward& d, const Args& args, bool is_composable) {
   Trace scratch = d.builder.scratch_trace();
   Expansion expansion(d.builder, scratch);
   expansion.reuse(d.op);
@@ -63,18 +80,21 @@ std::optional<Values> traced_gradients(Backward& d, const Args& args) {
   Assumptions* assumptions = Assumptions::current();
   Assumptions before = *assumptions;
   nb::object gradients =
-      expansion.record_or_pin(api("vjp"), positional_to_python(args, proxy), keywords_to_python(args, proxy), true);
+      expansion.record_or_pin(api(is_composable ? "vjp_with_graph" : "vjp"), positional_to_python(args, proxy),
+                              keywords_to_python(args, proxy), true);
   // Running the formula through autograd on every call costs less than compiling for every size.
   bool has_pinned = assumptions->eliminated_count() > before.eliminated_count();
+  if (is_composable) expansion.ignore_detaching();
   if (gradients.is_valid() && (!has_pinned || d.op.has(kRandom))) return expansion.splice(leaves(gradients));
   *assumptions = std::move(before);
   return std::nullopt;
 }
 
-Values gradients_at_run_time(Backward& d, const Args& args, const Values& wanted) {
-  static const OpInfo* const kRecord = &define_call({.module = "prims", .name = "vjp"}, api("primitive")("vjp"));
+Values gradients_at_run_time(Backward& d, const Args& args, const Values& wanted, bool is_composable) {
+  static const OpInfo& plain = define_primitive({.name = "vjp"});
+  static const OpInfo& composable = define_primitive({.name = "composable_vjp"});
   if (d.op.has(kRandom)) throw Unsupported(cat("the derivative of ", d.op.info->name, " cannot be traced"));
-  Op op = d.builder.draft(*kRecord, args);
+  Op op = d.builder.draft(is_composable ? composable : plain, args);
   for (const Value& x : wanted)
     op.results.push_back(d.builder.new_value(contiguous_type(x.dtype(), x.device(), x.sizes())));
   Values gradients = op.results;
@@ -82,9 +102,7 @@ Values gradients_at_run_time(Backward& d, const Args& args, const Values& wanted
   return gradients;
 }
 
-}  // namespace
-
-void trace_pytorch_formula(Backward& d) {
+void apply_formula(Backward& d, bool is_composable) {
   Values operands = d.op.args.tensors();
   Values wanted;
   Dims indices;
@@ -94,12 +112,72 @@ void trace_pytorch_formula(Backward& d) {
     indices.push_back(static_cast<int>(i));
   }
   Args args = vjp_args(d, indices);
-  std::optional<Values> traced = traced_gradients(d, args);
-  Values gradients = traced ? *traced : gradients_at_run_time(d, args, wanted);
+  std::optional<Values> traced = traced_gradients(d, args, is_composable);
+  Values gradients = traced ? *traced : gradients_at_run_time(d, args, wanted, is_composable);
   for (size_t i = 0; i < wanted.size(); ++i) {
     if (gradients[i]) d.give(wanted[i], [&] { return gradients[i]; });
   }
 }
+
+// `vmap(function, mapped, positions, size, randomness, *args, **kwargs)`, where `mapped` are indices among the tensors.
+Args vmap_args(const MappedOp& m) {
+  Foreign function = foreign(function_of(*m.op.info));
+  function.text = cat(m.op.info->module, ".", m.op.info->name);
+  const char* randomness = m.batch.randomness == Randomness::kDifferent ? "different" : "same";
+  Args args = m.args;
+  args.positional.insert(args.positional.begin(),
+                         {function, m.mapped, result_positions(m.op), m.batch.size, randomness});
+  return args;
+}
+
+std::optional<Values> traced_batch(Builder& b, const MappedOp& m, const Args& args) {
+  Trace scratch = b.scratch_trace();
+  Expansion expansion(b, scratch);
+  auto proxy = [&](const Value& value) { return expansion.proxy(value); };
+  Assumptions* assumptions = Assumptions::current();
+  Assumptions before = *assumptions;
+  nb::object results =
+      expansion.record_or_pin(api("vmap_by_rule"), positional_to_python(args, proxy), keywords_to_python(args, proxy));
+  if (!results.is_valid() || assumptions->eliminated_count() > before.eliminated_count()) {
+    *assumptions = std::move(before);
+    return std::nullopt;
+  }
+  Values values;
+  for (const OpRef& op : with_grad_mode(b.collect([&] { values = expansion.splice(leaves(results)); }), !m.op.no_grad))
+    b.append(op);
+  return values;
+}
+
+Values apply_batching_rule(Builder& b, const MappedOp& m) {
+  static const OpInfo& pure = define_primitive({.name = "vmap"});
+  static const OpInfo& external = define_primitive({.name = "vmap", .effects = kExternal});
+  static const OpInfo& random = define_primitive({.name = "vmap", .effects = kRandom});
+  Args args = vmap_args(m);
+  if (std::optional<Values> traced = traced_batch(b, m, args)) return *traced;
+  Op op = b.draft(m.op.has(kRandom) ? random : m.op.has(kExternal) ? external : pure, args);
+  for (const Value& example : m.op.results) {
+    op.results.push_back(
+        b.new_value(contiguous_type(example.dtype(), example.device(), batched_sizes(m.batch.size, example))));
+    if (std::ranges::count(m.op.constant_results, example) > 0) op.constant_results.push_back(op.results.back());
+  }
+  Values results = op.results;
+  b.append(std::move(op));
+  return results;
+}
+
+Op draft_batched_composite(Builder& b, const MappedOp& m) {
+  static const OpInfo& composite =
+      define_primitive({.name = "vmap", .family = Family::kComposite, .derivative = by_pytorch_formula});
+  return b.draft(composite, vmap_args(m));
+}
+
+}  // namespace
+
+void trace_pytorch_formula(Backward& d) { apply_formula(d, false); }
+
+void trace_composable_formula(Backward& d) { apply_formula(d, true); }
+
+PytorchBatching pytorch_batching() { return {apply_batching_rule, draft_batched_composite}; }
 
 Executor python_executor(std::string name, const nb::dict& implementations) {
   std::unordered_map<std::string, Foreign> table;

@@ -3,6 +3,7 @@
 #include "executors/executor.h"
 #include "ops/backward.h"
 #include "torch/api.h"
+#include "transforms/vmap.h"
 
 // Python functions traced into ops on behalf of a pass.
 namespace fulmen::torch {
@@ -10,6 +11,12 @@ namespace fulmen::torch {
 // Differentiates an op by tracing PyTorch's own formula. If the formula cannot be traced, backward runs the op again
 // under autograd, so that it also raises where eager's backward does.
 void trace_pytorch_formula(Backward& d);
+
+// The same, in a form that can be differentiated and batched in its turn.
+void trace_composable_formula(Backward& d);
+
+// Batches an op by tracing PyTorch's own rule. If that cannot be traced, the op runs under `torch.vmap` on every call.
+PytorchBatching pytorch_batching();
 
 // An operator executor written in Python: `implementations` maps ATen targets to functions of the op's arguments,
 // which may return NotImplemented.

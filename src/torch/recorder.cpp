@@ -102,7 +102,7 @@ nb::object Recorder::record(nb::handle function, nb::handle args, nb::handle kwa
   if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
   if (is_declined_) return {};
   for (const nb::object& leaf : leaves(result)) {
-    if (!is_tensor(leaf) || is_batched(leaf)) continue;
+    if (!is_tensor(leaf)) continue;
     // A factory sets `requires_grad` behind the dispatcher's back.
     if (!is_proxy(leaf) || (tracks_gradients_ && requires_grad(leaf) != active_.contains(value_of(leaf)))) return {};
   }

@@ -54,6 +54,9 @@ class Recorder {
   void set_requires_grad(nb::handle proxy, bool requires_grad);
   void forget(nb::handle proxy) { proxies_.erase(proxy.ptr()); }
 
+  // Appends the ops that `build` makes, and follows their views, gradients and writes.
+  void commit(const std::function<void()>& build);
+
   // Treats every existing value as an input from here on.
   void start_afresh();
 
@@ -83,8 +86,6 @@ class Recorder {
   Extrapolation infer_results(const Operator& op, const Args& args, nb::handle python_args, nb::handle kwargs);
   nb::object record_opaque(const Operator& op, const Args& args, nb::handle python_args, nb::handle kwargs);
 
-  // Appends the ops that `build` makes, and follows their views, gradients and writes.
-  void commit(const std::function<void()>& build);
   void follow(const OpRef& op);
   void follow_write(const Op& write);
 

@@ -1,4 +1,6 @@
 // Recording the ops that PyTorch will run, with the result types that their meta kernels give.
+#include <algorithm>
+
 #include "torch/arguments.h"
 #include "torch/recorder.h"
 #include "torch/scalars.h"
@@ -70,6 +72,9 @@ nb::object Recorder::record_opaque(const Operator& op, const Args& args, nb::han
   auto prediction = std::make_shared<Prediction>();
   prediction->is_extrapolated = found.is_symbolic;
   recorded.attachment = prediction;
+  // Otherwise no result requires a gradient here, which says nothing about a transform that differentiates the op.
+  bool is_tracked = tracks_gradients_ && !builder_.no_grad &&
+                    std::ranges::any_of(args.tensors(), [&](const Value& x) { return active_.contains(x); });
   std::vector<nb::object> flat = leaves(inferred);
   std::unordered_map<PyObject*, Value> values;
   for (size_t position = 0; position < flat.size(); ++position) {
@@ -81,7 +86,7 @@ nb::object Recorder::record_opaque(const Operator& op, const Args& args, nb::han
     recorded.results.push_back(result);
     prediction->fakes.push_back(foreign(fake));
     recorded.result_positions.push_back(static_cast<int>(position));
-    if (!requires_grad(fake)) recorded.constant_results.push_back(result);
+    if (is_tracked && !requires_grad(fake)) recorded.constant_results.push_back(result);
   }
   if (recorded.results.size() == flat.size()) recorded.result_positions.clear();
   require(!recorded.has(kAliases) || (recorded.results.size() == 1 && args[0].is_tensor()));

@@ -103,11 +103,6 @@ bool is_tensor(nb::handle object) {
 
 bool is_on_gpu(nb::handle object) { return is_tensor(object) && is_true(object.attr("is_cuda")); }
 
-bool is_batched(nb::handle tensor) {
-  static nb::handle test = api("is_batched");
-  return is_true(test(tensor));
-}
-
 bool requires_grad(nb::handle tensor) {
   static nb::handle descriptor = api("requires_grad_descriptor");
   return is_true(checked(Py_TYPE(descriptor.ptr())->tp_descr_get(descriptor.ptr(), tensor.ptr(), nullptr)));

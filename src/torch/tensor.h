@@ -6,8 +6,7 @@
 namespace fulmen::torch {
 
 bool is_tensor(nb::handle object);
-bool is_on_gpu(nb::handle object);   // False for anything but a tensor.
-bool is_batched(nb::handle tensor);  // By torch.vmap.
+bool is_on_gpu(nb::handle object);  // False for anything but a tensor.
 bool requires_grad(nb::handle tensor);
 
 nb::handle to_python(DType dtype);

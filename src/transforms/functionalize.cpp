@@ -19,6 +19,7 @@ class Functionalizer {
 
   Trace run() {
     for (const OpRef& op : source_.ops) visit(op);
+    for (const Value& output : source_.outputs) refresh(output);
     for (const Value& input : source_.inputs) {
       auto found = last_write_.find(input);
       if (found != last_write_.end()) rewriter_.at(*found->second).emit(prims::kWrite, {input, refresh(input)});

@@ -28,7 +28,7 @@ from fulmen._pytorch.arrays import ArrayStandIn, is_array_result
 from fulmen._pytorch.autograd_chain import apply_graph_in_stretches
 from fulmen._pytorch.autograd_node import apply_graph
 from fulmen._pytorch.cuda_graphs import GraphPool, can_capture_now, warn_of_failed_capture
-from fulmen._pytorch.formulas import vjp
+from fulmen._pytorch.formulas import vjp, vjp_with_graph
 from fulmen._pytorch.inference import (
     MispredictionError,
     Operand,
@@ -60,7 +60,6 @@ from fulmen._pytorch.private import (
     empty_strided_cpu,
     empty_strided_cuda,
     is_any_autocast_enabled,
-    is_batched,
     library_folders,
     reinterpret_tensor,
     set_grad_enabled,
@@ -85,7 +84,7 @@ from fulmen._pytorch.tensors import (
     spell,
     tensor_obstacle,
 )
-from fulmen._pytorch.vmap import leave_vmap
+from fulmen._pytorch.vmap import leave_indexing_modes, vmap_by_rule
 
 read_data = operator.attrgetter("data")
 add_product = TensorBase.addmm_

@@ -1,5 +1,6 @@
 """PyTorch's own derivative of one operator."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,6 +29,7 @@ def vjp(
     cotangents: Sequence[Any],
     /,
     *args: Any,
+    _create_graph: bool = False,
     **kwargs: Any,
 ) -> Any:
     """The gradients of the `wanted` tensors among the arguments, for cotangents of the results at `positions`."""
@@ -42,7 +44,11 @@ def vjp(
     with torch.enable_grad(), private_autograd():
         args, kwargs = map_leaves(track, (args, kwargs))
         results = leaves(function(*args, **kwargs))
-    return gradients([results[i] for i in positions], cotangents, [operands[i] for i in wanted], create_graph=False)
+    return gradients([results[i] for i in positions], cotangents, [operands[i] for i in wanted], _create_graph)
+
+
+# PyTorch then chooses formulas that have derivatives of their own.
+vjp_with_graph = functools.partial(vjp, _create_graph=True)
 
 
 def dense_vjp(function: Callable[..., Any], wanted: Sequence[int], /, *args: Any, **kwargs: Any) -> Any:
@@ -51,5 +57,33 @@ def dense_vjp(function: Callable[..., Any], wanted: Sequence[int], /, *args: Any
     found = [
         torch.zeros_like(operands[i]) if grad is None else grad.to_dense().resolve_conj().resolve_neg()
         for i, grad in zip(wanted, vjp(function, wanted, *args, **kwargs), strict=True)
+    ]
+    return found[0] if len(found) == 1 else found
+
+
+def composable_vjp(
+    function: Callable[..., Any],
+    wanted: Sequence[int],
+    positions: Sequence[int],
+    cotangents: Sequence[Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """`dense_vjp`, for use under autograd and `torch.vmap`."""
+    operands = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    given = {at: grad for at, grad in zip(positions, cotangents, strict=True) if grad is not None}
+
+    def of_wanted(*primals: torch.Tensor) -> list[torch.Tensor]:
+        replaced = dict(zip(wanted, primals, strict=True))
+        tensors = (replaced.get(i, operand) for i, operand in enumerate(operands))
+        new = map_leaves(lambda leaf: next(tensors) if isinstance(leaf, torch.Tensor) else leaf, (args, kwargs))
+        results = leaves(function(*new[0], **new[1]))
+        return [results[at] for at in given]
+
+    pullback = torch.func.vjp(of_wanted, *(operands[i] for i in wanted))[1]
+    grads = pullback(list(given.values()), create_graph=True)
+    found = [
+        grad.to_dense().resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format) for grad in grads
     ]
     return found[0] if len(found) == 1 else found

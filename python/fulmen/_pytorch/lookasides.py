@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fulmen._pytorch import arrays, private, settings, symbols, user_autograd, vmap
+from fulmen._pytorch import arrays, function_transforms, private, settings, symbols, user_autograd, vmap
 from fulmen._pytorch.private import C, TensorBase, set_grad_enabled
 
 
@@ -70,6 +70,7 @@ def _still_nested() -> int:
 TABLE: dict[Any, Callable[..., Any]] = {
     **user_autograd.LOOKASIDES,
     **vmap.LOOKASIDES,
+    **function_transforms.LOOKASIDES,
     **symbols.LOOKASIDES,
     **arrays.array_lookasides(),
     **{setter: _guarding_settings(setter) for setter in settings.SETTERS},

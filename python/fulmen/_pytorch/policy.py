@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fulmen._pytorch import arrays, lookasides, private, settings, user_autograd, vmap
+from fulmen._pytorch import arrays, function_transforms, lookasides, private, settings, user_autograd, vmap
 from fulmen._pytorch.private import C, TensorBase
 
 
@@ -31,6 +31,7 @@ class Policy(enum.IntEnum):
     REFUSE = 13
     PURE_ON_SIZES = 14  # PURE, and it leaves symbolic numbers symbolic.
     ARRAY = 15  # NumPy's. As EAGER, and it may change its arguments and generators.
+    FUNCTION_TRANSFORM = 16  # A request to `src/driver/function_transforms.cpp`.
 
 
 METADATA_ATTRIBUTES = frozenset(
@@ -106,7 +107,7 @@ def _table() -> dict[int, tuple[Any, Policy]]:
     getters = (name for name in dir(C) if name.startswith("_get_") and name.endswith(("_enabled", "_tf32")))
     policies += [(getattr(C, name), Policy.QUERY) for name in getters]
     policies += [(getter, Policy.READ_SETTING) for getter in (*settings.GETTERS, settings.read_settings)]
-    policies += [(function, Policy.RECORD) for function in vmap.RECORDED]
+    policies += [(request, Policy.FUNCTION_TRANSFORM) for request in function_transforms.REQUESTS]
     policies += [(function, Policy.PURE_ON_SIZES) for function in vmap.NATIVE]
     policies += [(lookup, Policy.PURE) for lookup in private.operator_lookups]
     policies += [(vmap.enter_function_mode, Policy.REFUSE)]
@@ -121,6 +122,7 @@ def _table() -> dict[int, tuple[Any, Policy]]:
         (user_autograd.swap_checkpointing, Policy.CHECKPOINT_FLAG),
         (user_autograd.attach_backward, Policy.EAGER),
         (user_autograd.backward_of_a_local_function_with_a_closure, Policy.REFUSE),
+        (user_autograd.an_autograd_function_inside_a_function_transform, Policy.REFUSE),
         (user_autograd.expose, Policy.EXPOSE),
         (user_autograd.HookHandle.attach, Policy.DEFER),
     ]

@@ -25,7 +25,6 @@ reinterpret_tensor = _guards._reinterpret_tensor
 make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 disabled_torch_function = C._disabled_torch_function_impl
 is_functorch_wrapper = C._functorch.is_functorch_wrapped_tensor
-is_batched = C._functorch.is_batchedtensor
 is_legacy_batched = C._functorch.is_legacy_batchedtensor
 is_view = TensorBase._is_view
 is_zero_tensor = torch._is_zerotensor
@@ -63,7 +62,9 @@ saved_tensor_hooks = functools.partial(C._autograd._top_saved_tensors_default_ho
 StopRecomputation = importlib.import_module("torch.utils.checkpoint")._StopRecomputationError
 FunctionBase = C._FunctionBase
 
-# torch.vmap.
+# torch.func.
+transforms_module: Any = importlib.import_module("torch._functorch.eager_transforms")
+pytree: Any = importlib.import_module("torch.utils._pytree")
 vmap_module: Any = importlib.import_module("torch._functorch.vmap")
 INDEXING_MODE = ("torch._dynamo._trace_wrapped_higher_order_op", "TransformGetItemToIndex")
 

@@ -42,7 +42,7 @@ def address_of(tensor: torch.Tensor) -> int | None:
 
 def restride(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     """A copy with the given strides, which may repeat elements only where the tensor has equal ones."""
-    result = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
+    result = tensor.new_empty_strided(tensor.shape, strides)
     distinct = tuple(slice(1) if stride == 0 else slice(None) for stride in strides)
     result[distinct].copy_(tensor[distinct])
     return result

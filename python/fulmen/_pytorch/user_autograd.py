@@ -13,6 +13,7 @@ from torch.autograd.function import FunctionCtx, FunctionMeta
 from torch.utils import checkpoint
 
 from fulmen._pytorch import private
+from fulmen._pytorch.function_transforms import is_transforming
 
 
 def swap_checkpointing(enabled: bool) -> bool:
@@ -71,7 +72,14 @@ def backward_of_a_local_function_with_a_closure() -> None:
     raise NotImplementedError
 
 
+def an_autograd_function_inside_a_function_transform() -> None:
+    """Stands for a refusal by the tracer, and is never run."""
+    raise NotImplementedError
+
+
 def _apply(function: Any, /, *args: Any) -> Any:
+    if is_transforming():
+        an_autograd_function_inside_a_function_transform()
     ctx = _Context()
     tensors = tuple(arg if isinstance(arg, torch.Tensor) else None for arg in args)
     ctx.needs_input_grad = tuple(tensor is not None and tensor.requires_grad for tensor in tensors)

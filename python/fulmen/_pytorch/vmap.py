@@ -1,11 +1,56 @@
-"""`torch.vmap` inside compiled code. It really runs, on proxies, so what is recorded is already batched."""
+"""PyTorch's own batching of one operator, and the mode that goes with `torch.vmap`."""
 
 import importlib
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import torch
 
 from fulmen._pytorch import private
 from fulmen._pytorch.private import C
+from fulmen._pytorch.trees import leaves, map_leaves
+
+
+def _vmap(
+    function: Callable[..., Any],
+    mapped: Sequence[int],
+    positions: Sequence[int],
+    size: int,
+    randomness: str,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> list[torch.Tensor]:
+    """The results at `positions`, where the `mapped` tensors among the arguments have an extra first dimension."""
+    module = private.vmap_module
+    module.lazy_load_decompositions()
+    indices = itertools.count()
+    with module.vmap_increment_nesting(size, randomness) as level:
+
+        def wrap(leaf: Any) -> Any:
+            is_mapped = isinstance(leaf, torch.Tensor) and next(indices) in mapped
+            return module._add_batch_dim(leaf, 0, level) if is_mapped else leaf
+
+        args, kwargs = map_leaves(wrap, (args, kwargs))
+        results = leaves(function(*args, **kwargs))
+        return [module._remove_batch_dim(results[at], level, size, 0) for at in positions]
+
+
+def vmap_by_rule(*args: Any, **kwargs: Any) -> list[torch.Tensor]:
+    """Raises for an operator without a rule, which PyTorch would call once for each example."""
+    loops = C._functorch._is_vmap_fallback_enabled()
+    C._functorch._set_vmap_fallback_enabled(False)
+    try:
+        return _vmap(*args, **kwargs)
+    finally:
+        C._functorch._set_vmap_fallback_enabled(loops)
+
+
+def dense_vmap(*args: Any, **kwargs: Any) -> Any:
+    """With results that share memory with nothing."""
+    results = [result.clone(memory_format=torch.contiguous_format) for result in _vmap(*args, **kwargs)]
+    return results[0] if len(results) == 1 else results
 
 
 def enter_function_mode() -> None:
@@ -33,24 +78,15 @@ def _pop_mode() -> None:
     _pop_indexing_mode()
 
 
-def leave_vmap() -> None:
-    """After a trace that stopped halfway. Nothing is compiled under the caller's own transforms or modes."""
-    while private.are_functorch_transforms_active():
-        C._functorch._vmap_decrement_nesting()
+def leave_indexing_modes() -> None:
+    """After a trace that stopped halfway. Nothing is compiled under the caller's own modes."""
     while (count := private.function_mode_count()) and not private.default_device_of(
         private.function_mode_at(count - 1)
     ):
         _pop_indexing_mode()
 
 
-RECORDED = [private.vmap_module._add_batch_dim, private.vmap_module._remove_batch_dim]
-NATIVE = [
-    private.vmap_module.lazy_load_decompositions,
-    private.vmap_module._vmap_increment_nesting,
-    private.vmap_module._vmap_decrement_nesting,
-    _push_indexing_mode,
-    _pop_indexing_mode,
-]
+NATIVE = [_push_indexing_mode, _pop_indexing_mode]
 LOOKASIDES: dict[Any, Callable[..., Any]] = {
     C._push_on_torch_function_stack: _push_mode,
     C._pop_torch_function_stack: _pop_mode,

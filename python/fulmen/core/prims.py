@@ -8,8 +8,11 @@ from typing import Any as _Any
 import torch as _torch
 from torch import Tensor as _Tensor
 
+from fulmen._pytorch.formulas import composable_vjp  # noqa: F401
 from fulmen._pytorch.formulas import dense_vjp as vjp  # noqa: F401
+from fulmen._pytorch.private import is_functorch_wrapper as _is_functorch_wrapper
 from fulmen._pytorch.tensors import restride as _restride
+from fulmen._pytorch.vmap import dense_vmap as vmap  # noqa: F401
 
 _HALVES = (_torch.float16, _torch.bfloat16)
 
@@ -107,6 +110,8 @@ def write_slice(base: _Tensor, source: _Tensor, dim: int, start: int, step: int)
 
 
 def update_slice(base: _Tensor, source: _Tensor, dim: int, start: int, step: int) -> _Tensor:
+    if _is_functorch_wrapper(source):  # A batch does not fit into a base that all examples share.
+        return base.slice_scatter(source, dim, start, start + source.shape[dim] * step, step)
     return write_slice(base.clone(), source, dim, start, step)
 
 

@@ -124,7 +124,7 @@ Values variance_and_mean(Builder& b, const Args& args) {
   auto whole = static_cast<int64_t>(correction);
   require(r.count() > std::max<int64_t>(whole, 0));  // Otherwise eager warns.
   Term center = r.x.mean(r.dims);
-  Term deviation = r.x.wide() - b.emit_one(kDetach, {center});  // The mean's share of the gradient is zero.
+  Term deviation = r.x.wide() - center;
   Arg freedom =
       correction == std::trunc(correction) ? r.count() - whole : arithmetic(center, kSub, r.count(), correction);
   return {r.finish((deviation * deviation).sum(r.dims) / freedom), r.finish(center)};

@@ -145,7 +145,7 @@ const OpInfo kFull = record(Family::kMovement, "full", full_type, nullptr);
 const OpInfo kIota = record(Family::kMovement, "iota", iota_type, nullptr);
 const OpInfo kCat = record(Family::kMovement, "cat", cat_type, cat_derivative);
 const OpInfo kUpdateSlice = record(Family::kMovement, "update_slice", update_slice_type, update_slice_derivative);
-const OpInfo kGather = record(Family::kMovement, "gather", gather_type, nullptr);
+const OpInfo kGather = record(Family::kMovement, "gather", gather_type, by_pytorch_formula);
 
 const OpInfo kWrite = {.module = "prims", .name = "write", .effects = kWrites, .shape = no_results};
 const OpInfo kWriteSlice = {.module = "prims", .name = "write_slice", .effects = kWrites, .shape = update_slice_type};

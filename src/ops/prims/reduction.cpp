@@ -46,7 +46,7 @@ void extremum_derivative(Backward& d) {
 }  // namespace
 
 const OpInfo kSum = reduction("sum", "{0} + {1}", sum_derivative);
-const OpInfo kProd = reduction("prod", "{0} * {1}", nullptr);
+const OpInfo kProd = reduction("prod", "{0} * {1}", by_pytorch_formula);
 const OpInfo kAmax = reduction("amax", "fm_maximum({0}, {1})", extremum_derivative);
 const OpInfo kAmin = reduction("amin", "fm_minimum({0}, {1})", extremum_derivative);
 

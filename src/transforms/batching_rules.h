@@ -1,0 +1,10 @@
+#pragma once
+
+#include "transforms/vmap.h"
+
+namespace fulmen {
+
+// Appends the op for a whole batch, if it is a primitive or a known op with a rule for these operands.
+std::optional<Values> apply_batching_rule(Builder& b, const MappedOp& mapped);
+
+}  // namespace fulmen
