@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import func, nn
 
 import fulmen
-from checks import assert_same, duplicate, gradients, kernel_count, library_calls, strict
+from checks import assert_same, duplicate, gradients, kernel_count, library_calls, names, strict
 
 pytestmark = pytest.mark.filterwarnings("error::fulmen.FallbackWarning")
 
@@ -149,6 +149,22 @@ def test_norms_of_per_sample_gradients_need_no_gradient_in_memory(device):
     assert not any("[40, 32, 48]" in str(op) for op in final.bound_symbols)
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("mask_sizes", [None, (5, 5), (1, 2, 5, 5)])
+def test_attention_on_the_cpu_takes_one_call_for_all_examples(mask_sizes):
+    def program(T, query, keys, mask):
+        def loss(query, keys):
+            return F.scaled_dot_product_attention(query, keys, keys * 2, mask).square().sum()
+
+        return T.vmap(T.grad(loss, (0, 1)), (0, None))(query, keys)
+
+    compiled = agree(
+        program, torch.randn(3, 4, 2, 5, 8), torch.randn(4, 2, 5, 8), mask_sizes and torch.randn(mask_sizes)
+    )
+    calls = [name for name in names(fulmen.last_traces(compiled)[-1]) if "attention" in name or name == "vmap"]
+    assert ["backward" in name for name in calls] == [False, True]
+
+
 def test_an_ensemble_trains(device):
     models = [Classifier().to(device) for _ in range(3)]
     stacked, _ = func.stack_module_state(models)
@@ -228,6 +244,22 @@ def test_no_grad_and_detach_inside(device):
         return (y * x).sum()
 
     agree(lambda T, x: T.grad(lambda x: T.grad(fn)(x).sum())(x), torch.randn(3, device=device, requires_grad=True))
+
+
+def test_forward_mode_passes_through_no_grad(device):
+    x = torch.randn(2, 3, device=device)
+    agree(lambda T, x: T.jvp(lambda x: F.cosine_similarity(x, through_no_grad(x)), (x,), (x.cos(),)), x)
+
+
+def test_forward_mode_where_the_gradient_is_not_the_transpose(device):
+    def fn(x):
+        tokens = torch.tensor([0, 1, 1], device=x.device)
+        pooled, places = F.max_pool2d(x[None], 2, 1, return_indices=True)
+        written = x.clone()
+        written[tokens] = x[0].sin()
+        return F.embedding(tokens, x, 0, scale_grad_by_freq=True), F.max_unpool2d(pooled, places, 2, 1), written
+
+    agree(lambda T, x: T.jvp(fn, (x,), (x.cos(),)), torch.randn(3, 4, device=device))
 
 
 def test_writes_inside(device):
@@ -385,7 +417,7 @@ def caught(T, x):
 UNCOMPILED = {
     "autograd_function": lambda T, x: T.vmap(T.grad(lambda x: Reversed.apply(x).sum()))(x),
     "autograd_function ": lambda T, x: T.jvp(Reversed.apply, (x,), (x,)),
-    "hides": lambda T, x: T.jvp(through_no_grad, (x,), (x,)),
+    "hides": lambda T, x: T.grad(lambda x: T.jvp(through_no_grad, (x,), (x,))[1].sum())(x),
     "needs real tensors": lambda T, x: T.grad(lambda x: x[x > 0].sum())(x),
     "catches": caught,
 }

@@ -46,8 +46,11 @@ class Replacement {
 
   // Only reverse mode heeds no_grad, so under it the others must remove writes as if gradients were on.
   void look_through_no_grad() {
-    is_hidden &= !computes_with_grad(function.ops);
-    if (is_hidden) function.ops = with_grad_mode(function.ops, true);
+    auto is_active = [&](const Value& value) { return segmenter_.requires_grad(value); };
+    bool matters =
+        std::ranges::any_of(function.inputs, is_active) || std::ranges::any_of(free_values(function), is_active);
+    is_hidden &= !matters || !computes_with_grad(function.ops);
+    if (is_hidden || !matters) function.ops = with_grad_mode(function.ops, true);
   }
 
   void remove_mutation() {

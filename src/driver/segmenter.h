@@ -46,6 +46,7 @@ class Segmenter : public torch::Recorder {
   Values use(nb::handle proxies);
   void append(const std::function<void()>& build);
   const Aliases& aliases() const { return aliases_; }
+  bool requires_grad(const Value& value) const { return active_.contains(value); }
   ValueSet written_roots(const std::vector<OpRef>& ops) const;
 
   // Back-end settings really change while tracing. Those that kernels read go with the segments recorded under them.

@@ -7,6 +7,7 @@
 #include "transforms/autodiff.h"
 #include "transforms/dce.h"
 #include "transforms/flatten.h"
+#include "transforms/linear_ops.h"
 
 namespace fulmen {
 namespace {
@@ -64,7 +65,7 @@ Trace jvp(const Trace& function, const Values& tangents, const Formula& formula)
   if (!function.ops.empty()) b.line = function.ops.back()->line;
   Values cotangents;
   for (const Value& output : function.outputs) cotangents.push_back(ops::full_like(b, output, 0));
-  Trace linear = reverse(function, cotangents, formula);
+  Trace linear = reverse(with_exact_transposes(function), cotangents, formula);
   linear.inputs = cotangents;
   Trace transposed = reverse(linear, tangents, formula);
   for (const Trace& part : {reveal(linear, free_values(transposed)), transposed}) {

@@ -11,6 +11,28 @@ from fulmen._pytorch import private
 from fulmen._pytorch.private import C
 from fulmen._pytorch.trees import leaves, map_leaves
 
+_CPU_ATTENTION = [
+    private.unwrapped(getattr(torch.ops.aten, f"_scaled_dot_product_flash_attention_for_cpu{suffix}").default)
+    for suffix in ("", "_backward")
+]
+
+
+def _attention(function: Callable[..., Any], mapped: Sequence[int], size: int, args: Any, kwargs: Any) -> list[Any]:
+    """PyTorch has no rule for these. Here the examples join the sequences of one call."""
+    indices = itertools.count()
+    sequences = args[0].shape[-4]
+
+    def fold(leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        batch = leaf if next(indices) in mapped else leaf.unsqueeze(0)
+        if batch.dim() == 3:  # A mask for all sequences and heads.
+            batch = batch[:, None, None]
+        return batch.expand(size, sequences, *batch.shape[2:]).flatten(0, 1)
+
+    args, kwargs = map_leaves(fold, (args, kwargs))
+    return [result.unflatten(0, (size, sequences)) for result in function(*args, **kwargs)]
+
 
 def _vmap(
     function: Callable[..., Any],
@@ -23,6 +45,8 @@ def _vmap(
     **kwargs: Any,
 ) -> list[torch.Tensor]:
     """The results at `positions`, where the `mapped` tensors among the arguments have an extra first dimension."""
+    if function in _CPU_ATTENTION:
+        return _attention(function, mapped, size, args, kwargs)
     module = private.vmap_module
     module.lazy_load_decompositions()
     indices = itertools.count()
