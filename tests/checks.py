@@ -29,6 +29,10 @@ def kernel_count(compiled):
     return len(get_fusions(fulmen.last_traces(compiled)[-1]))
 
 
+def segment_count(compiled):
+    return str(fulmen.last_traces(compiled)[-1]).count("\ndef ")
+
+
 def library_calls(trace):
     """What a trace leaves to PyTorch."""
     return [s.sym.name for s in trace.bound_symbols if not s.sym.is_fusion and not s.sym.is_prim]

@@ -127,7 +127,7 @@ def test_out_argument_and_foreach(device):
         torch._foreach_add_([a, b], [out, out])
 
     compiled = check(fn, *torch.randn(3, 5, device=device).unbind())
-    assert len(library_calls(fulmen.last_traces(compiled)[-1])) == 2
+    assert library_calls(fulmen.last_traces(compiled)[-1]) == ["aten.mul.out"]
 
 
 def test_strided_input(device):

@@ -186,6 +186,7 @@ nb::object CompiledFunction::trace(Call& call) {
   try {
     Slots inputs(call.slots.begin(), call.slots.begin() + kKwargsSlot + 1);
     nb::object result = capture.run(inputs[kCallableSlot], inputs[kArgsSlot], inputs[kKwargsSlot]);
+    tracer.defer_assignments(capture);
     interpreter::Epilogue epilogue = capture.make_epilogue(result);
     last = segmenter.finish(std::move(epilogue), torch::Modes::current());
     capture.fill(call.slots);

@@ -11,6 +11,8 @@
 #include "transforms/dce.h"
 #include "transforms/flatten.h"
 #include "transforms/functionalize.h"
+#include "transforms/gather_updates.h"
+#include "transforms/inline_backward.h"
 #include "transforms/library_products.h"
 #include "transforms/own_results.h"
 #include "transforms/remat.h"
@@ -43,13 +45,19 @@ Pipeline::Pipeline(const Trace& acquired, const Values& outputs, ValueSet inputs
     return functionalize(trace);
   });
   claimed_ = &forward_.apply("operator executors", [&](const Trace& trace) {
-    return claim_operators(trace, executors_, values_requiring_grad(trace, inputs_requiring_grad));
+    Trace claimed = claim_operators(trace, executors_, values_requiring_grad(trace, inputs_requiring_grad));
+    calls_backward_ = calls_backward(claimed);
+    return calls_backward_ ? inline_backward(claimed, torch::trace_pytorch_formula) : claimed;
   });
   active_ = values_requiring_grad(*claimed_, std::move(inputs_requiring_grad));
   is_differentiable_ = std::ranges::any_of(claimed_->outputs, [&](const Value& out) { return active_.contains(out); });
 
   if (is_differentiable_) {
     forward_.apply("autodiff and the choice of saved values", [&](const Trace& trace) { return augment(trace); });
+  } else if (calls_backward_) {
+    forward_.apply("decomposition, CSE and removal of dead code", [](const Trace& trace) {
+      return recompute_in_backward(eliminate_dead_code(eliminate_common_subexpressions(flatten(trace))));
+    });
   } else {
     forward_.apply("decomposition, CSE and removal of dead code", [&](const Trace& trace) {
       // With no kernels to fuse into, one call of PyTorch beats a call for each primitive.
@@ -61,8 +69,8 @@ Pipeline::Pipeline(const Trace& acquired, const Values& outputs, ValueSet inputs
     });
   }
   forward_.apply("in-place updates of inputs", [&](const Trace& trace) {
-    return restore_mutation(
-        own_results(tunes_cublas() ? reshape_thin_products(trace) : trace, outputs.size(), saved_as_copies_, false));
+    return gather_updates(restore_mutation(
+        own_results(tunes_cublas() ? reshape_thin_products(trace) : trace, outputs.size(), saved_as_copies_, false)));
   });
   fuse(forward_);
 }
@@ -107,7 +115,8 @@ Trace Pipeline::augment(const Trace& trace) {
   ValueSet chosen(saved_.begin(), saved_.end());
   std::ranges::copy_if(watched, std::back_inserter(saved_), [&](const Value& x) { return chosen.insert(x).second; });
   joint.forward.outputs.insert(joint.forward.outputs.end(), saved_.begin(), saved_.end());
-  return eliminate_dead_code(joint.forward);
+  Trace augmented = eliminate_dead_code(joint.forward);
+  return calls_backward_ ? recompute_in_backward(augmented) : augmented;
 }
 
 Values Pipeline::default_cotangents() const {

@@ -47,6 +47,7 @@ class Pipeline {
   const Trace* claimed_;
   ValueSet active_;
   bool is_differentiable_ = false;
+  bool calls_backward_ = false;
   Values saved_;
   ValueSet saved_as_copies_;
 };

@@ -53,7 +53,19 @@ void Segment::run(Slots& slots, const Numbers& numbers, const torch::Modes& mode
   Tensors arguments;
   arguments.reserve(inputs.size());
   for (const Input& input : inputs) arguments.push_back(tensor_of(input, slots));
+  std::optional<torch::Entered> versions_kept;
+  if (!unversioned.empty()) {
+    nb::list tensors;
+    for (size_t input : unversioned) tensors.append(arguments[input]);
+    versions_kept.emplace(torch::api("versions_kept")(tensors));
+  }
   Tensors outputs = graph->run(std::move(arguments), numbers, modes, in_inference_mode);
+  versions_kept.reset();
+  for (size_t output : spent) {
+    static nb::handle with_freed_history = torch::api("with_freed_history");
+    torch::ModeScope scope(modes, modes.with_grad(true));
+    outputs[output] = with_freed_history(outputs[output]);
+  }
   auto at = [&](size_t place) -> const nb::object& {
     return place < inputs.size() ? tensor_of(inputs[place], slots) : outputs[place - inputs.size()];
   };
@@ -86,6 +98,13 @@ EagerCall::Outcome EagerCall::run(const Slots& slots, const Numbers& numbers, co
   });
   if (effects_.mutates) journal.save_tensors(operands);
   if (effects_.is_random) journal.save_generators(torch::leaves(arguments));
+  if (effects_.runs_backward) {
+    auto has_history = [&](Slot slot) { return !torch::is_true(slots[slot].attr("is_leaf")); };
+    if (std::ranges::any_of(outside_tensors, has_history)) journal.give_up();
+    Tensors gradients = torch::leaves(arguments[0][0]);
+    std::erase_if(gradients, [](const nb::object& gradient) { return gradient.is_none(); });
+    journal.save_tensors(gradients);
+  }
 
   Outcome outcome;
   try {

@@ -24,7 +24,9 @@ struct Segment {
 
   std::shared_ptr<Graph> graph;
   std::vector<Input> inputs;
-  std::vector<size_t> written;  // Inputs.
+  std::vector<size_t> written;      // Inputs.
+  std::vector<size_t> unversioned;  // Those written only through `data`, which autograd does not notice.
+  std::vector<size_t> spent;  // The graph's outputs that require a gradient, but whose history backward has freed.
   std::vector<View> views;
   std::vector<Result> results;
   std::vector<nb::object> generators;
@@ -43,6 +45,7 @@ class EagerCall {
   struct Effects {
     bool mutates = false;
     bool is_random = false;
+    bool runs_backward = false;  // It adds to the gradients that are its first argument, and frees history.
   };
 
   // `slot_of` gives the slot of each tensor in the arguments.

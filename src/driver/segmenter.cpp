@@ -66,6 +66,7 @@ nb::handle Segmenter::proxy_for(nb::handle tensor) const {
 nb::handle Segmenter::real_behind(nb::handle proxy) const { return tracked_[positions_.at(proxy.ptr())].real; }
 
 void Segmenter::on_new_proxy(nb::handle proxy) {
+  has_open_history_ |= active_.contains(value_of(proxy)) && is_computed(value_of(proxy));
   positions_[proxy.ptr()] = tracked_.size();
   tracked_.push_back({.proxy = proxy, .depth = regions_.size()});
 }
@@ -101,7 +102,10 @@ Value Segmenter::literal(nb::handle tensor) {
   return value;
 }
 
-bool Segmenter::allow_input_write(const Value& input) {
+bool Segmenter::allow_input_write(const Value& input, bool through_data) {
+  // Only an optimizer's write will do. In a forward pass, eager's backward would silently use the new contents.
+  if (through_data && (has_open_history_ || !(has_run_backward_ || builder().no_grad))) return false;
+  if (!through_data) versioned_.insert(input);
   if (std::ranges::count(written_, input) > 0) return true;
   if (overlaps(inputs_.at(input).slot, trace_.inputs)) return false;
   written_.push_back(input);
@@ -111,14 +115,20 @@ bool Segmenter::allow_input_write(const Value& input) {
 bool Segmenter::allow_rebinding(nb::handle proxy) { return tracked(proxy).slot == kUnrealized; }
 
 void Segmenter::expose(nb::handle proxy) {
-  if (tracked(proxy).slot != kUnrealized) return;
+  note_hidden_uses();
+  if (used_in_own_segment_.contains(value_of(proxy)))
+    throw Unsupported("it asks for the gradient of a tensor that it has already used");
+  if (tracked(proxy).slot == kUnrealized) cut([](Stage&) {});
+}
+
+void Segmenter::note_hidden_uses() {
+  auto is_active = [&](const Value& value) { return active_.contains(value); };
   for (const OpRef& op : trace_.ops) {
-    if (op->no_grad || std::ranges::count(op->args.tensors(), value_of(proxy)) == 0) continue;
-    if (std::ranges::any_of(op->results, [&](const Value& result) { return active_.contains(result); })) {
-      throw Unsupported("it asks for the gradient of a tensor that it has already used");
+    if (op->no_grad || std::ranges::none_of(op->results, is_active)) continue;
+    for (const Value& operand : op->args.tensors()) {
+      if (is_active(operand) && !inputs_.contains(operand)) used_in_own_segment_.insert(operand);
     }
   }
-  cut([](Stage&) {});
 }
 
 nb::object Segmenter::change_setting(const std::function<nb::object()>& change) {
@@ -237,6 +247,11 @@ StageRef Segmenter::end_stage() {
     throw Unsupported(kDiverged);
   }
   for (Tracked& entry : tracked_) entry.is_requested = false;
+  note_hidden_uses();
+  written_.empty() && !active_.empty() ? earlier_.add(trace_) : earlier_.forget();
+  host_numbers_ = {};
+  versioned_.clear();
+  has_open_history_ = false;
   trace_.inputs.clear();
   trace_.ops.clear();
   inputs_.clear();
@@ -261,7 +276,10 @@ Segment Segmenter::compile_segment() {
   ValueSet inputs_requiring_grad;
   for (const Value& input : acquired.inputs) {
     const Segment::Input& source = inputs_.at(input);
-    if (std::ranges::count(written_, input) > 0) segment.written.push_back(segment.inputs.size());
+    if (std::ranges::count(written_, input) > 0) {
+      segment.written.push_back(segment.inputs.size());
+      if (!versioned_.contains(input)) segment.unversioned.push_back(segment.inputs.size());
+    }
     if (!source.literal.is_valid() && torch::requires_grad(call_.slots[source.slot]))
       inputs_requiring_grad.insert(input);
     places[input] = segment.inputs.size();
@@ -281,6 +299,7 @@ Segment Segmenter::compile_segment() {
     }
     segment.results.push_back({result_slots[i], places.at(acquired.outputs[i])});
   }
+  segment.spent = detach_spent(acquired, roots);
   Assumptions::Scope compiling(nullptr);
   segment.graph = std::make_shared<Graph>(acquired, roots, inputs_requiring_grad, backends_, scalars_.assumptions);
   return segment;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include "driver/earlier_segments.h"
+#include "driver/host_numbers.h"
 #include "driver/stage.h"
 #include "driver/symbolizer.h"
 #include "interpreter/capture.h"
@@ -49,6 +51,15 @@ class Segmenter : public torch::Recorder {
   bool requires_grad(const Value& value) const { return active_.contains(value); }
   ValueSet written_roots(const std::vector<OpRef>& ops) const;
 
+  // For a backward pass that the program runs: see `fulmen._pytorch.backward`.
+  bool is_leaf(nb::handle proxy);
+  nb::object tensors_requiring_grad();
+  nb::object find_history(nb::handle roots, nb::handle cotangents, nb::handle targets);
+  nb::object record_gradients(nb::handle args);
+
+  // `proxy.item()` without a cut, or None.
+  nb::object number_in(nb::handle proxy);
+
   // Back-end settings really change while tracing. Those that kernels read go with the segments recorded under them.
   nb::object change_setting(const std::function<nb::object()>& change);
   bool has_changed_settings() const { return original_settings_.is_valid(); }
@@ -82,7 +93,7 @@ class Segmenter : public torch::Recorder {
   };
 
   Value literal(nb::handle tensor) override;
-  bool allow_input_write(const Value& input) override;
+  bool allow_input_write(const Value& input, bool through_data) override;
   bool allow_rebinding(nb::handle proxy) override;
   void on_new_proxy(nb::handle proxy) override;
 
@@ -101,6 +112,11 @@ class Segmenter : public torch::Recorder {
   const EagerCall::Outcome& cut(const std::function<void(Stage&)>& add_call);
   StageRef end_stage();
   Segment compile_segment();
+  std::vector<size_t> detach_spent(Trace& acquired, Values& roots);
+  void note_hidden_uses();
+  Values follow_into_earlier_segments(const Values& sources, const ValueMap<nb::handle>& proxies);
+  Values append_gradients(const Values& roots, const Values& cotangents, const Values& targets,
+                          const ValueMap<Value>& earlier, bool keeps_graph);
   nb::object proxies_for(const EagerCall::Outcome& outcome, const std::vector<nb::object>& operands,
                          const std::string& subject, Symbolizer::Sizing sizing);
 
@@ -120,7 +136,13 @@ class Segmenter : public torch::Recorder {
   std::unordered_map<PyObject*, size_t> positions_;
   std::unordered_map<PyObject*, nb::handle> stand_ins_;
   std::unordered_set<std::string> names_;
-  std::vector<Region> regions_;  // The open ones, outermost first.
+  std::vector<Region> regions_;   // The open ones, outermost first.
+  ValueSet used_in_own_segment_;  // Autograd sees only a part of their gradients.
+  EarlierSegments earlier_;
+  bool has_run_backward_ = false;
+  size_t history_stage_ = 0;     // Of the last `find_history`,
+  Values direct_sources_;        // what it reached in its own segment,
+  std::optional<Trace> prefix_;  // and what it went on through in earlier ones.
   nb::object original_settings_;
   nb::object kernel_settings_;  // Null while they are the caller's.
 
@@ -128,6 +150,9 @@ class Segmenter : public torch::Recorder {
   size_t stage_index_ = 0;
   ValueMap<Segment::Input> inputs_;
   Values written_;
+  ValueSet versioned_;             // Those written other than through `data`.
+  bool has_open_history_ = false;  // Some op's backward may still run.
+  HostNumbers host_numbers_;
   std::vector<int64_t> answers_;
   Numbers first_numbers_;
   bool is_inference_segment_;

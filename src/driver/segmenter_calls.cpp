@@ -1,6 +1,7 @@
 // One call of PyTorch: recorded if it can be, and otherwise made for real between two stages.
 #include <algorithm>
 #include <deque>
+#include <limits>
 
 #include "base/error.h"
 #include "base/progress.h"
@@ -85,6 +86,21 @@ nb::object Segmenter::call(nb::handle function, nb::handle args, nb::handle kwar
   return call_eagerly(function, args, kwargs, effects, saw_unknown_sizes_ ? kFromValues : sizing);
 }
 
+nb::object Segmenter::number_in(nb::handle proxy) {
+  auto read = [&](const Value& value) -> std::optional<Arg> {
+    auto input = inputs_.find(value);
+    if (input == inputs_.end() || input->second.literal.is_valid()) return std::nullopt;
+    Slot slot = input->second.slot;
+    int64_t bits = ask_number([&] { return torch::symbol_value(call_.slots[slot].attr("item")()).value_or(0); });
+    // -0.0 cannot be a symbol's first value.
+    if (bits == std::numeric_limits<int64_t>::min()) return std::nullopt;
+    return scalars_.read_number(slot, bits, true, cat(value.name(), ".item()"));
+  };
+  std::optional<Arg> number = host_numbers_.number_in(value_of(proxy), trace_, read);
+  if (!number) return nb::none();
+  return number->is_symbolic() ? torch::to_program(*number) : torch::pin(*number);
+}
+
 nb::object Segmenter::call_eagerly(nb::handle function, nb::handle args, nb::handle kwargs, EagerCall::Effects effects,
                                    Symbolizer::Sizing sizing) {
   if (is_transforming()) {
@@ -104,6 +120,9 @@ nb::object Segmenter::call_eagerly(nb::handle function, nb::handle args, nb::han
       if (entry.real.is_valid()) stage.call->outside_tensors.push_back(entry.slot);
     }
   });
+  // Any call but a read of values may have changed a tensor or its history.
+  if (effects.mutates || sizing == Symbolizer::Sizing::kFromSizes) earlier_.forget();
+  has_run_backward_ |= effects.runs_backward;
   if (outcome.exception.is_valid()) {
     PyErr_SetObject(outcome.exception.type().ptr(), outcome.exception.ptr());
     throw nb::python_error();

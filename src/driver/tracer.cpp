@@ -72,9 +72,14 @@ std::optional<nb::object> Tracer::get_attribute(nb::handle tensor, nb::handle na
     return call_with_policy(Policy::kRecord, read, nb::make_tuple(tensor, name), {});
   }
   std::string attribute = text_of(name);
-  if (attribute == "data") return call_with_policy(Policy::kRecord, api("read_data"), nb::make_tuple(tensor), {});
+  if (attribute == "data") {
+    nb::handle assigned = data_.find(tensor);
+    return call_with_policy(Policy::kRecord, api("read_data"), nb::make_tuple(assigned ? assigned : tensor), {});
+  }
+  if (attribute == "grad") return gradient_of(tensor);
   if (!is_proxy(tensor)) return std::nullopt;
   if (attribute.starts_with('_')) throw Unsupported(cat("it reads `", attribute, "` of a tensor that it computed"));
+  if (attribute == "is_leaf" && !segmenter_.is_transforming()) return nb::bool_(segmenter_.is_leaf(proxy));
   // Until it requires a gradient, a tensor has no history.
   if (!torch::requires_grad(proxy) && (attribute == "grad_fn" || attribute == "is_leaf"))
     return nb::getattr(proxy, name);
@@ -82,6 +87,8 @@ std::optional<nb::object> Tracer::get_attribute(nb::handle tensor, nb::handle na
 }
 
 void Tracer::set_attribute(nb::handle tensor, nb::handle name, nb::handle value) {
+  if (text_of(name) == "grad") return assign_gradient(tensor, value);
+  if (text_of(name) == "data") return assign_data(tensor, value);
   if (text_of(name) != "requires_grad") throw Unsupported(cat("it assigns to a tensor's `", text_of(name), "`"));
   call_with_policy(Policy::kEager, api("setattr"), nb::make_tuple(tensor, name, value), {});
 }
@@ -153,6 +160,8 @@ nb::object Tracer::call_with_policy(Policy policy, nb::handle callable, nb::hand
                                     return nb::borrow(is_tensor(leaf) ? segmenter_.proxy_for(leaf) : leaf);
                                   }));
       default:
+        settle_data_for(args);
+        if (kwargs.is_valid()) settle_data_for(kwargs);
         return call_on_proxies(policy, callable, args, kwargs);
     }
   } catch (SegmentFailed& error) {
@@ -165,6 +174,7 @@ nb::object Tracer::snapshot(nb::handle tensor) {
   if (torch::is_array_stand_in(tensor))
     return call_with_policy(Policy::kEager, api("copy"), nb::make_tuple(tensor), {});
   // A copy of a leaf would print differently, and only a write under no_grad could change it.
+  settle_data_for(tensor);
   if (!is_proxy(tensor) && torch::requires_grad(tensor)) return nb::borrow(tensor);
   return call_with_policy(Policy::kRecord, api("torch").attr("clone"), nb::make_tuple(tensor), {});
 }
@@ -184,12 +194,13 @@ nb::object Tracer::call_on_proxies(Policy policy, nb::handle callable, nb::handl
   };
   nb::object positional = torch::map_leaves(args, to_proxy);
   nb::object keywords = kwargs.is_valid() ? torch::map_leaves(kwargs, to_proxy) : nb::dict();
-  nb::object result =
-      policy == Policy::kRecord
-          ? segmenter_.call(callable, positional, keywords)
-          : segmenter_.call_eagerly(callable, positional, keywords,
-                                    {.mutates = policy == Policy::kArray,
-                                     .is_random = policy == Policy::kEagerSeeding || policy == Policy::kArray});
+  EagerCall::Effects effects{.mutates = policy == Policy::kArray || policy == Policy::kEagerWriting,
+                             .is_random = policy == Policy::kEagerSeeding || policy == Policy::kArray,
+                             .runs_backward = policy == Policy::kEagerBackward};
+  nb::object result = policy == Policy::kRecord   ? segmenter_.call(callable, positional, keywords)
+                      : policy == Policy::kAnswer ? answer(callable, positional)
+                                                  : segmenter_.call_eagerly(callable, positional, keywords, effects);
+  if (result.is(hook_handles_)) return result;
   return torch::map_leaves(result, [&](nb::handle leaf) {
     if (std::optional<Arg> number = torch::symbolic_from(leaf)) return torch::to_program(*number);
     nb::handle real = segmenter_.is_proxy(leaf) ? segmenter_.real_behind(leaf) : nb::handle();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "driver/assigned_field.h"
 #include "driver/segmenter.h"
 #include "torch/program_numbers.h"
 
@@ -35,6 +36,9 @@ class Tracer : public interpreter::TensorTracer {
   interpreter::CallKind classify(nb::handle callable) override;
   nb::object call(nb::handle callable, nb::handle args, nb::handle kwargs) override;
 
+  // Leaves to the epilogue what the program has assigned to tensors' `grad` and `data`.
+  void defer_assignments(interpreter::Capture& capture);
+
   // The error of a stage that ended the tracing.
   std::optional<SegmentFailed> failure;
 
@@ -58,13 +62,26 @@ class Tracer : public interpreter::TensorTracer {
     kPureOnSizes,
     kArray,
     kFunctionTransform,
+    kAnswer,
+    kEagerWriting,
+    kEagerBackward,
   };
 
   Policy policy_of(nb::handle callable);
   nb::object call_with_policy(Policy policy, nb::handle callable, nb::handle args, nb::handle kwargs);
   nb::object call_on_proxies(Policy policy, nb::handle callable, nb::handle args, nb::handle kwargs);
 
+  std::optional<nb::object> gradient_of(nb::handle tensor);
+  void assign_gradient(nb::handle tensor, nb::handle gradient);
+  void assign_data(nb::handle tensor, nb::handle data);
+  void settle_data_for(nb::handle arguments);
+  const TensorType& type_of(nb::handle tensor) const;
+  nb::object answer(nb::handle question, nb::handle args);
+
   Segmenter& segmenter_;
+  AssignedField gradients_;
+  AssignedField data_;
+  nb::list hook_handles_;
   int checkpoints_ = 0;
   std::unordered_map<PyObject*, std::pair<nb::object, Policy>> policies_;
 };

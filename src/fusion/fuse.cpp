@@ -6,11 +6,13 @@
 #include "fusion/bundle.h"
 #include "fusion/guess.h"
 #include "fusion/in_place.h"
+#include "fusion/overwrite.h"
 #include "fusion/products.h"
 #include "fusion/small_products.h"
 #include "fusion/split.h"
 #include "ops/prims.h"
 #include "symbolic/assumptions.h"
+#include "transforms/inline_backward.h"
 
 namespace fulmen::fusion {
 namespace {
@@ -49,7 +51,10 @@ Launches arrange(const Trace& trace, const Graph& graph, const std::function<boo
   if (std::ranges::any_of(launches, is_compound)) {
     bundle_small_kernels(launches);
     fuse_small_writes(writes, trace);
+  } else {
+    overwrite_inputs(launches, writes, trace);
   }
+  std::erase_if(launches, [](const Launch& launch) { return launch.op != nullptr && is_barrier(*launch.op); });
   std::ranges::move(writes, std::back_inserter(launches));
   return launches;
 }
@@ -69,6 +74,7 @@ bool is_fusible(const Op& op) {
 
 Trace fuse(const Trace& trace, const std::function<bool(Device)>& enabled, bool is_inference) {
   Assumptions::Scope none(nullptr);
+  is_inference = is_inference && !calls_backward(trace);
   Trace source = place_updates(split_large_ops(trace, enabled), enabled);
   if (is_inference) source = take_over_attention(open_outer_products(source, enabled), enabled);
   Graph graph(source, enabled);
@@ -94,8 +100,9 @@ Trace fuse(const Trace& trace, const std::function<bool(Device)>& enabled, bool 
   std::vector<OpRef> writes;
   for (Launch& launch : arrange(source, graph, enabled, is_inference)) {
     if (launch.op != nullptr) show_views(launch.op->args.tensors());
+    bool is_final = launch.is_final;
     OpRef op = launch.op != nullptr ? launch.op : make_fusion(std::move(launch), fusions++);
-    if (op->has(kWrites) && !writes_early(*op)) {
+    if (op->has(kWrites) && !writes_early(*op) && !is_final) {
       writes.push_back(op);
       continue;
     }
@@ -109,7 +116,7 @@ Trace fuse(const Trace& trace, const std::function<bool(Device)>& enabled, bool 
 
 // Only the kernels that stand for final writes keep a kCommit in their bodies.
 bool writes_early(const Op& op) {
-  return op.has(kWrites) && !op.is(prims::kWrite) &&
+  return op.has(kWrites) && !op.is(prims::kWrite) && !(op.is(Family::kFusion) && fusion_of(op).is_final) &&
          std::ranges::none_of(op.body, [](const OpRef& inner) { return inner->is(kCommit); });
 }
 

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "fusion/cost.h"
 #include "fusion/guess.h"
+#include "transforms/inline_backward.h"
 
 namespace fulmen::fusion {
 namespace {
@@ -63,7 +64,7 @@ class Grouper {
       if (group_of_node_[read] != kNone) group.needs.push_back(group_of_node_[read]);
     }
     int id = static_cast<int>(groups_.size());
-    group.slot = id;
+    group.slot = static_cast<int>(order_.size());
     order_.push_back(id);
     groups_.push_back(std::move(group));
     return id;
@@ -73,6 +74,7 @@ class Grouper {
     std::vector<int> reads;
     for (const Value& operand : op->args.tensors()) reads.push_back(graph_[graph_.find(operand)].root);
     int id = add({.step = {.op = op}}, reads);
+    if (is_barrier(*op)) order_.insert(order_.end(), kWindow, kNone);  // Out of reach for every merge.
     for (const Value& result : op->results) group_of_node_[graph_.find(result)] = id;
     if (!op->is_effectful()) return;
     if (last_effect != kNone) groups_[id].needs.push_back(last_effect);

@@ -77,17 +77,10 @@ Launch op_launch(const Graph& graph, const OpRef& op) {
   return launch;
 }
 
-// The destination becomes a last argument, which no instruction reads.
 void absorb_commit(Launch& launch, const OpRef& commit) {
   const Value& destination = commit->args[0].tensor();
   const Value& placed = commit->args[1].tensor();
-  auto position = static_cast<int>(launch.arguments.size());
-  for (Instruction& instruction : launch.program.instructions) {
-    if (instruction.kind != Instruction::kCheck && instruction.buffer >= position) ++instruction.buffer;
-  }
-  launch.program.buffers.insert(launch.program.buffers.begin() + position,
-                                {.dtype = destination.dtype(), .is_result = false, .is_small = true});
-  launch.arguments.push_back(destination);
+  add_unread_argument(launch, destination);
   std::ranges::replace(launch.results, placed, commit->result());
   launch.destinations[commit->result()] = destination;
   const auto* replaced = dynamic_cast<const Replaced*>(commit->attachment.get());
@@ -107,6 +100,16 @@ bool Launch::can_be_part() const {
   if (op != nullptr || results.empty() || program.form != Program::kLoops || !program.device.is_cuda()) return false;
   if (program.kept == 0 || program.folded_rows != 1 || !program.reduced.is_constant()) return false;
   return program.reduced == 1 || (program.rows_are_contiguous && program.reduced.value() <= kLongestRowOfPart);
+}
+
+void add_unread_argument(Launch& launch, const Value& destination) {
+  auto position = static_cast<int>(launch.arguments.size());
+  for (Instruction& instruction : launch.program.instructions) {
+    if (instruction.kind != Instruction::kCheck && instruction.buffer >= position) ++instruction.buffer;
+  }
+  launch.program.buffers.insert(launch.program.buffers.begin() + position,
+                                {.dtype = destination.dtype(), .is_result = false, .is_small = true});
+  launch.arguments.push_back(destination);
 }
 
 Launches list_launches(const Trace& trace, const Graph& graph) {
@@ -179,6 +182,7 @@ OpRef make_fusion(Launch launch, int number) {
   auto fusion = std::make_shared<Fusion>();
   fusion->program = std::move(launch.program);
   fusion->parameter_values = extract_parameters(fusion->program);
+  fusion->is_final = launch.is_final;
   fusion->refusals = std::move(launch.refusals);
   for (const Value& result : launch.results) {
     auto found = launch.destinations.find(result);

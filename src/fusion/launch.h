@@ -15,6 +15,7 @@ struct Launch {
   SourceLine line;
   Program program;
   std::vector<std::string> refusals;
+  bool is_final = false;  // As in `Fusion`.
 
   bool reads(const Value& value) const;
   bool needs(const Launch& earlier) const;
@@ -30,6 +31,9 @@ inline constexpr size_t kReach = 24;
 
 // The kernels of a trace and the ops between them, in an order in which they can run.
 Launches list_launches(const Trace& trace, const Graph& graph);
+
+// Gives a kernel a last argument that no instruction reads, for a result to be written into.
+void add_unread_argument(Launch& launch, const Value& destination);
 
 // A compound kernel with the buffers that these members need, given in order. It does not store `hidden` results.
 Launch join_launches(Program::Form form, const std::vector<const Launch*>& members, const ValueSet& hidden = {});

@@ -113,6 +113,7 @@ struct Fusion : Attachment {
   std::vector<Expr> parameter_values;  // In the trace's symbols.
   std::vector<std::string> refusals;   // Why it was not merged with its neighbours.
   std::vector<int> destinations;       // For each result, the argument that it is written into, or kNone.
+  bool is_final = false;               // Only kernels that cannot fail, and writes, come after it.
 };
 
 const Fusion& fusion_of(const Op& op);

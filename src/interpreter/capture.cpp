@@ -23,6 +23,12 @@ Epilogue Capture::make_epilogue(nb::handle result) {
   return build_epilogue(state_->ledger, state_->tracer, state_->texts, result);
 }
 
+void Capture::defer(nb::handle callable, nb::handle args) {
+  Arguments arguments;
+  for (nb::handle argument : args) arguments.positional.push_back(nb::borrow(argument));
+  state_->ledger.defer(callable, std::move(arguments));
+}
+
 void Capture::fill(Slots& slots) const { state_->ledger.fill(slots); }
 
 void Capture::roll_back() { state_->ledger.roll_back(); }

@@ -29,6 +29,9 @@ class Capture {
   // The loads and guards found since the last take. They describe the state before the call.
   Prologue take_prologue();
 
+  // Has the epilogue make a call, after the program's own effects.
+  void defer(nb::handle callable, nb::handle args);
+
   // How to repeat the writes and rebuild `result`. Call it before the last `take_prologue`: it may add guards.
   Epilogue make_epilogue(nb::handle result);
 

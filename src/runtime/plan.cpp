@@ -115,6 +115,8 @@ Plan make_plan(const Trace& trace) {
   find_roots_and_writes(plan);
   trim(plan);
   add_products_in_place(plan);
+  auto is_final = [](const Step& step) { return step.kind == Step::kLaunch && fusion::fusion_of(*step.op).is_final; };
+  plan.first_final_kernel = std::ranges::find_if(plan.steps, is_final) - plan.steps.begin();
   attach_kernels(plan);
   return plan;
 }

@@ -30,7 +30,8 @@ struct Plan {
   std::vector<Step> steps;
   std::vector<int> outputs;
   std::vector<int> written_inputs;
-  std::vector<int> roots;  // For each register, the one that owns its memory.
+  std::vector<int> roots;         // For each register, the one that owns its memory.
+  size_t first_final_kernel = 0;  // Among the steps, or past them.
 };
 
 // Compiles or loads the kernels of the trace's fusions.

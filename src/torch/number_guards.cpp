@@ -40,7 +40,12 @@ struct Runner {
   const Slots& slots;
   Numbers& numbers;
 
-  bool operator()(const NumberGuards::ReadNumber& read) const { return store(read.symbol, slots[read.slot], numbers); }
+  bool operator()(const NumberGuards::ReadNumber& read) const {
+    const nb::object& found = slots[read.slot];
+    bool is_number = PyFloat_CheckExact(found.ptr()) || PyLong_CheckExact(found.ptr());
+    return store(read.symbol, !is_number && is_tensor(found) ? found.attr("item")() : found, numbers);
+  }
+
   bool operator()(const Condition& condition) const { return condition.check(numbers); }
 
   bool operator()(const NumberGuards::Compute& step) const {

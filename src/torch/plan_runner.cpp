@@ -1,6 +1,7 @@
 #include "torch/plan_runner.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/error.h"
 #include "runtime/graph_analysis.h"
@@ -86,6 +87,17 @@ class PlanRunner::Frame {
     }
   }
 
+  // Once the first input has been overwritten, nothing may fail for want of memory.
+  void allocate_ahead(size_t first) {
+    for (const Step& step : std::span(runner_.plan_.steps).subspan(first)) {
+      for (size_t i = 0; i < step.destinations.size(); ++i) {
+        Device device = step.op->results[i].device();
+        if (step.destinations[i] < 0 && (!device.is_cuda() || device == runner_.gpu_))
+          tensors_[step.results[i]] = spec(step.results[i]).allocate();
+      }
+    }
+  }
+
   void release(size_t position) {
     for (int index : runner_.plan_.steps[position].released) tensors_[index].reset();
   }
@@ -154,7 +166,8 @@ class PlanRunner::Frame {
     for (int index : step.args) buffers_.push_back(data(index));
     for (size_t i = 0; i < step.results.size(); ++i) {
       int index = step.results[i];
-      tensors_[index] = step.destinations[i] < 0 ? spec(index).allocate() : tensors_[step.destinations[i]];
+      if (step.destinations[i] >= 0) tensors_[index] = tensors_[step.destinations[i]];
+      if (!tensors_[index].is_valid()) tensors_[index] = spec(index).allocate();
       buffers_.push_back(data(index));
     }
     LaunchContext context{.numbers = numbers_};
@@ -216,7 +229,7 @@ PlanRunner::PlanRunner(const Trace& trace) : plan_(make_plan(trace)) {
   for (const Step& step : plan_.steps) {
     Prepared& prepared = prepared_.emplace_back();
     std::ranges::copy_if(step.destinations, std::back_inserter(written_by_kernels_),
-                         [](int index) { return index >= 0; });
+                         [&](int index) { return index >= 0 && std::cmp_less(index, plan_.input_count); });
     if (step.kind == Step::kCall) {
       prepared.call.emplace(step.op);
       calls_pytorch_ = true;
@@ -259,6 +272,7 @@ Tensors PlanRunner::run(Tensors inputs, const Numbers& numbers, nb::handle lanes
     for (const Batch& batch : batch_steps(plan_)) frame.execute(batch, lanes);
   } else {
     for (size_t position = 0; position < prepared_.size(); ++position) {
+      if (position == plan_.first_final_kernel) frame.allocate_ahead(position);
       frame.execute(position);
       frame.release(position);
     }

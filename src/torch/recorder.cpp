@@ -337,12 +337,13 @@ void Recorder::follow_write(const Op& write) {
   bool is_tracked = !write.no_grad && (active_.contains(target) || active_.contains(write.args[1].tensor()));
   constants_.erase(root);
   require(is_dense(root.type()));
+  bool through_data = false;
   for (const OpRef& view : aliases_.path(target)) {
     require(view->is(Family::kView) && !view->is(prims::kExpand));
-    require(computed_.contains(root) || !view->is(prims::kDetach) || view->args[1].is_none());
+    through_data |= view->is(prims::kDetach) && !view->args[1].is_none();
     require(!is_tracked || (!view->no_grad && !view->is(prims::kDetach)));
   }
-  require(computed_.contains(root) || (!is_tracked && allow_input_write(root)));
+  require(computed_.contains(root) || (!is_tracked && allow_input_write(root, through_data)));
   if (!is_tracked || !active_.insert(root).second) return;
   for (const auto& [object, proxy] : proxies_) {
     if (aliases_.root(proxy.value) != root) continue;

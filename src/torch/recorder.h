@@ -43,8 +43,8 @@ class Recorder {
   // `tensor.data`, which the dispatcher shows as a plain `detach`.
   nb::object record_data(nb::handle proxy);
 
-  // Whether a root that the recorder did not compute may be written in this trace.
-  virtual bool allow_input_write(const Value& /*input*/) { return false; }
+  // Whether a root that the recorder did not compute may be written in this trace, perhaps through its `data`.
+  virtual bool allow_input_write(const Value& /*input*/, bool /*through_data*/) { return false; }
 
   // Whether a proxy may be made to stand for another value, as by `unsqueeze_`.
   virtual bool allow_rebinding(nb::handle /*proxy*/) { return true; }
@@ -52,6 +52,7 @@ class Recorder {
   virtual void on_new_proxy(nb::handle /*proxy*/) {}
 
   void set_requires_grad(nb::handle proxy, bool requires_grad);
+  bool is_computed(const Value& value) const { return computed_.contains(value); }
   void forget(nb::handle proxy) { proxies_.erase(proxy.ptr()); }
 
   // Appends the ops that `build` makes, and follows their views, gradients and writes.

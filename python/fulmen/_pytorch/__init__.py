@@ -28,6 +28,7 @@ from fulmen._pytorch.arrays import ArrayStandIn, is_array_result
 from fulmen._pytorch.autograd_chain import apply_graph_in_stretches
 from fulmen._pytorch.autograd_node import apply_graph
 from fulmen._pytorch.cuda_graphs import GraphPool, can_capture_now, warn_of_failed_capture
+from fulmen._pytorch.engine import assign, assign_data, second_backward_error, with_freed_history
 from fulmen._pytorch.formulas import vjp, vjp_with_graph
 from fulmen._pytorch.inference import (
     MispredictionError,
@@ -48,6 +49,7 @@ from fulmen._pytorch.modes import (
     using_modes,
 )
 from fulmen._pytorch.operators import describe_operator, primitive, resolve
+from fulmen._pytorch.optimizers import round_to_float32
 from fulmen._pytorch.outcomes import TENSOR_PLACEHOLDER, describe_outcome, outcome_obstacle, start_reading_truth
 from fulmen._pytorch.policy import METADATA_ATTRIBUTES, RECORDED_ATTRIBUTES, classify, is_constant, name_of
 from fulmen._pytorch.private import (
@@ -64,6 +66,7 @@ from fulmen._pytorch.private import (
     reinterpret_tensor,
     set_grad_enabled,
     version_of,
+    versions_kept,
 )
 from fulmen._pytorch.proxies import RecordingMode, make_proxy, restride_proxy, set_proxy_requires_grad
 from fulmen._pytorch.settings import (

@@ -9,7 +9,7 @@ from fulmen._pytorch import private
 from fulmen._pytorch.tensors import is_plain_tensor
 
 
-def _has_hooks(node: Any) -> bool:
+def has_hooks(node: Any) -> bool:
     """A node does not list its hooks, but the handle of a new one does."""
     for register in (node.register_prehook, node.register_hook):
         with register(lambda *grads: None) as handle:
@@ -44,4 +44,4 @@ def unobserved_total(node: Any) -> torch.Tensor | None:
     is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     if is_distributed or torch.is_anomaly_enabled() or private.has_gradient_hooks(leaf) or _could_race(total):
         return None
-    return total if _will_accumulate(node) and not _has_hooks(node) else None
+    return total if _will_accumulate(node) and not has_hooks(node) else None

@@ -5,7 +5,18 @@ from typing import Any
 
 import torch
 
-from fulmen._pytorch import arrays, function_transforms, private, settings, symbols, user_autograd, vmap
+from fulmen._pytorch import (
+    arrays,
+    backward,
+    foreach,
+    function_transforms,
+    optimizers,
+    private,
+    settings,
+    symbols,
+    user_autograd,
+    vmap,
+)
 from fulmen._pytorch.private import C, TensorBase, set_grad_enabled
 
 
@@ -69,6 +80,9 @@ def _still_nested() -> int:
 
 TABLE: dict[Any, Callable[..., Any]] = {
     **user_autograd.LOOKASIDES,
+    **backward.LOOKASIDES,
+    **foreach.LOOKASIDES,
+    **optimizers.LOOKASIDES,
     **vmap.LOOKASIDES,
     **function_transforms.LOOKASIDES,
     **symbols.LOOKASIDES,

@@ -48,7 +48,17 @@ _OUT_OF_PLACE = {
     "aten::transpose_": "aten::transpose.int",
 }
 
-_DECOMPOSITIONS = {"aten::_native_multi_head_attention": multi_head_attention}
+
+def _running_maximum(peak: torch.Tensor, other: torch.Tensor, *, out: torch.Tensor) -> Any:
+    """As AMSGrad keeps one."""
+    is_plain = out is peak and other.dtype == peak.dtype and not (peak.requires_grad or other.requires_grad)
+    return peak.clamp_min_(other) if is_plain and other.shape == peak.shape else NotImplemented
+
+
+_DECOMPOSITIONS: dict[str, Any] = {
+    "aten::_native_multi_head_attention": multi_head_attention,
+    "aten::maximum.out": _running_maximum,
+}
 
 # Quicker to call than their overloads.
 _BUILTINS: dict[str, Any] = {

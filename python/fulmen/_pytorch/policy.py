@@ -6,11 +6,23 @@ import functools
 import numbers
 import random
 import types
+import typing
 from typing import Any
 
 import torch
 
-from fulmen._pytorch import arrays, function_transforms, lookasides, private, settings, user_autograd, vmap
+from fulmen._pytorch import (
+    arrays,
+    backward,
+    engine,
+    function_transforms,
+    lookasides,
+    optimizers,
+    private,
+    settings,
+    user_autograd,
+    vmap,
+)
 from fulmen._pytorch.private import C, TensorBase
 
 
@@ -32,6 +44,9 @@ class Policy(enum.IntEnum):
     PURE_ON_SIZES = 14  # PURE, and it leaves symbolic numbers symbolic.
     ARRAY = 15  # NumPy's. As EAGER, and it may change its arguments and generators.
     FUNCTION_TRANSFORM = 16  # A request to `src/driver/function_transforms.cpp`.
+    ANSWER = 17  # A question that the tracer answers itself.
+    EAGER_WRITING = 18  # As EAGER, and it changes its arguments.
+    EAGER_BACKWARD = 19  # As EAGER, and it runs autograd's engine.
 
 
 METADATA_ATTRIBUTES = frozenset(
@@ -48,6 +63,7 @@ _CONSTANT_TYPES = (
 
 _NAMES = {
     Policy.PURE: {
+        type(typing.ClassVar): "__getitem__",  # As in `cast(Union[...], x)`, all over PyTorch.
         torch: "device finfo iinfo promote_types can_cast get_default_dtype is_grad_enabled is_autocast_enabled "
         "set_autocast_enabled set_autocast_dtype set_autocast_cache_enabled is_autocast_cpu_enabled "
         "get_autocast_dtype get_autocast_cpu_dtype get_autocast_gpu_dtype is_autocast_cache_enabled",
@@ -66,12 +82,15 @@ _NAMES = {
         torch.amp.autocast_mode: "is_autocast_available",
         torch.distributed: "is_available is_initialized get_rank get_world_size",
         torch.backends.cudnn: "version is_available",
+        torch.xpu: "is_available",
+        engine: "has_settings_of_its_own is_watched_by_autograd",
     },
     Policy.EAGER: {
         TensorBase: "storage_offset data_ptr is_inference is_pinned tolist",
         torch.Tensor: "__repr__ __format__",
         torch: "is_inference initial_seed",
         torch.cuda: "synchronize",
+        engine: "latest_first",
     },
     Policy.EAGER_SEEDING: {
         torch.random: "manual_seed get_rng_state set_rng_state",
@@ -83,11 +102,16 @@ _NAMES = {
     },
     Policy.ARRAY: {TensorBase: "numpy", torch: "from_numpy"},
     Policy.RECORD: {torch: "Tensor LongTensor FloatTensor BoolTensor IntTensor DoubleTensor"},
+    Policy.ANSWER: {
+        backward: "find_history record_gradients tensors_requiring_grad existed_before",
+        optimizers: "number_in",
+        user_autograd: "hook_handles",
+    },
+    Policy.EAGER_BACKWARD: {engine: "run"},
     Policy.REFUSE: {
-        torch.Tensor: "backward register_post_accumulate_grad_hook storage share_memory_",
+        torch.Tensor: "register_post_accumulate_grad_hook storage share_memory_",
         TensorBase: "untyped_storage as_subclass apply_ map_ map2_ _make_subclass _make_wrapper_subclass",
         torch: "frombuffer from_file",
-        torch.autograd: "grad backward",
     },
 }
 

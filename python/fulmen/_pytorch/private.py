@@ -61,6 +61,17 @@ AccumulateGrad = C._functions.AccumulateGrad
 saved_tensor_hooks = functools.partial(C._autograd._top_saved_tensors_default_hooks, False)
 StopRecomputation = importlib.import_module("torch.utils.checkpoint")._StopRecomputationError
 FunctionBase = C._FunctionBase
+engine_entry = torch.autograd.graph._engine_run_backward
+use_count = TensorBase._use_count
+
+# Optimizers.
+foreach_operators = {
+    name.removeprefix("_foreach_"): getattr(torch, name) for name in dir(torch) if name.startswith("_foreach_")
+}
+fused_adam, fused_adamw, fused_sgd = torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_
+group_by_device_and_dtype = C._group_tensors_by_device_and_dtype
+optimizer_number = importlib.import_module("torch.optim.optimizer")._get_value
+unscale_gradients = torch._amp_foreach_non_finite_check_and_unscale_
 
 # torch.func.
 transforms_module: Any = importlib.import_module("torch._functorch.eager_transforms")
@@ -99,8 +110,23 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def versions_kept(tensors: list[torch.Tensor]) -> Any:
+    """A context that puts their version counters back."""
+    return torch.autograd._unsafe_preserve_version_counter(tuple(x for x in tensors if not x.is_inference()))
+
+
+def gradient_hooks(tensor: torch.Tensor) -> tuple[Any, Any]:
+    """The dict of those that see its gradient, and that of those that run after accumulation. Either may be None."""
+    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+
+
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+    return any(gradient_hooks(tensor))
+
+
+def sequence_number(tensor: Any) -> int:
+    """Of its node. One that was made later has a greater number."""
+    return int(tensor.grad_fn._sequence_nr())
 
 
 def forward_ad_level() -> int:

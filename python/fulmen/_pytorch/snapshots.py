@@ -11,19 +11,26 @@ import torch
 from fulmen._pytorch.arrays import snapshot_numpy_generator
 
 _MOST_BYTES_ON_A_WARM_CALL = 1 << 20
+_MOST_BYTES_ON_A_GPU = 1 << 28
+
+
+def _copy(tensor: torch.Tensor, size_of_all: int) -> torch.Tensor:
+    """A GPU may have no room for a second set of parameters and optimizer state."""
+    return tensor.detach().to("cpu" if size_of_all > _MOST_BYTES_ON_A_GPU else tensor.device, copy=True)
 
 
 def snapshot_tensors(tensors: list[torch.Tensor], at_any_cost: bool) -> Callable[[], None] | None:
     """None if that costs too much."""
-    if not at_any_cost and sum(tensor.nbytes for tensor in tensors) > _MOST_BYTES_ON_A_WARM_CALL:
+    size = sum(tensor.nbytes for tensor in tensors)
+    if not at_any_cost and size > _MOST_BYTES_ON_A_WARM_CALL:
         return None
-    copies = [(tensor, tensor.detach(), tensor.detach().clone()) for tensor in tensors]
+    copies = [(tensor, tensor.detach(), _copy(tensor, size)) for tensor in tensors]
 
     def restore() -> None:
         for tensor, memory, copy in copies:
-            if tensor.shape != memory.shape:
+            if tensor.shape != memory.shape or tensor.data_ptr() != memory.data_ptr():
                 tensor.data = memory
-            if not torch.equal(memory, copy):
+            if not torch.equal(memory, copy.to(memory.device)):
                 with torch.inference_mode(tensor.is_inference()):
                     memory.copy_(copy)
 

@@ -26,6 +26,11 @@ def expose(tensor: torch.Tensor) -> None:
     raise NotImplementedError
 
 
+def hook_handles() -> list[Any]:
+    """Stands for the tracer's own list of the hooks that this call has registered, and is never run."""
+    raise NotImplementedError
+
+
 class _Context(FunctionCtx):
     """Collects what `forward` puts on its `ctx`."""
 
@@ -128,6 +133,7 @@ def _register_hook(tensor: torch.Tensor, hook: Callable[..., Any] | None) -> Hoo
         raise RuntimeError("cannot register a hook on a tensor that doesn't require gradient")
     handle = HookHandle(tensor, hook)
     handle.attach()
+    hook_handles().append(handle)
     return handle
 
 

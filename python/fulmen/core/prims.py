@@ -104,6 +104,20 @@ def write(destination: _Tensor, source: _Tensor) -> None:
     destination.copy_(source)
 
 
+def gradients(roots: _Any, cotangents: _Any, targets: _Any, earlier: _Any, keeps_graph: bool) -> _Any:
+    found = _torch.autograd.grad(roots, targets, cotangents, keeps_graph, materialize_grads=True)
+    totals = [new.clone() if old is None else old + new for old, new in zip(earlier, found, strict=True)]
+    return totals[0] if len(totals) == 1 else totals
+
+
+def begin_backward(saved: _Sequence[_Tensor]) -> None:
+    """Only keeps fusion from joining what comes before and after, as does `end_backward`."""
+
+
+def end_backward(gradients: _Sequence[_Tensor]) -> None:
+    pass
+
+
 def write_slice(base: _Tensor, source: _Tensor, dim: int, start: int, step: int) -> _Tensor:
     slice(base, dim, start, source.shape[dim], step).copy_(source)
     return base

@@ -97,10 +97,20 @@ class CudaWriter final : public Writer {
 
   void declare_task(const char* name, const std::string& turn, const Expr& tasks) {
     std::string task = cat(turn, " * ", layout_.block_rows, " + y");
-    if (layout_.blocks * layout_.repeats * layout_.block_rows != tasks) {
+    bool has_spare_threads = layout_.blocks * layout_.repeats * layout_.block_rows != tasks;
+    if (has_spare_threads && updates_in_place()) {
+      line("if (", task, " >= (", index_type(), ")(", index_text(tasks), ")) return;");
+    } else if (has_spare_threads) {
       task = cat("min(", task, ", (", index_type(), ")(", index_text(tasks - 1), "))");
     }
     line("const ", index_type(), " ", name, " = ", task, ";");
+  }
+
+  // Such a kernel is pointwise, and would be wrong if spare threads repeated the last task.
+  bool updates_in_place() const {
+    return std::ranges::any_of(program_.instructions, [&](const Instruction& load) {
+      return load.kind == Instruction::kLoad && program_.buffers[load.buffer].is_result;
+    });
   }
 
   void write_rows() {

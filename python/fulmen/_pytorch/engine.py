@@ -1,0 +1,106 @@
+"""What a backward pass inside compiled code asks of the real autograd, on real tensors."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fulmen._pytorch import private
+from fulmen._pytorch.accumulation import has_hooks
+
+
+class Call(NamedTuple):
+    """The arguments of autograd's engine."""
+
+    roots: tuple[Tensor, ...]
+    cotangents: tuple[Any, ...]
+    keeps_graph: bool
+    creates_graph: bool
+    inputs: tuple[Tensor, ...]
+    allows_unused: bool
+    accumulates: bool
+
+
+def has_settings_of_its_own() -> bool:
+    return torch.is_anomaly_enabled() or private.saved_tensor_hooks() is not None
+
+
+def is_watched_by_autograd(leaf: Tensor) -> bool:
+    """Whether a leaf has a gradient dtype of its own, or hooks on its accumulator node."""
+    if getattr(leaf, "grad_dtype", leaf.dtype) != leaf.dtype:
+        return True
+    # A node that is alive refers to its tensor.
+    if private.use_count(leaf) == 1:
+        return False
+    with torch.enable_grad():
+        return has_hooks(torch.autograd.graph.get_gradient_edge(leaf).node)
+
+
+def latest_first(tensors: Sequence[Tensor]) -> list[int]:
+    """Their positions, in an order in which backward may reach them."""
+    return sorted(range(len(tensors)), key=lambda i: -private.sequence_number(tensors[i]))
+
+
+def _gradients(tensors: Sequence[Tensor]) -> list[Any]:
+    return [tensor.grad if tensor.is_leaf or tensor.retains_grad else None for tensor in tensors]
+
+
+def _instead(replacement: Tensor, gradient: Tensor) -> Tensor:
+    return replacement
+
+
+def run(
+    earlier: Sequence[Any], tensors: Sequence[Tensor], muted: Sequence[Tensor], replaced: Sequence[Any], call: Any
+) -> tuple[Any, list[Any]]:
+    """Runs the engine as if the tensors had the `earlier` gradients and the `muted` ones had no hooks.
+
+    Gives its result and what the tensors' gradients became. They are left with those that they had.
+    """
+    originals = _gradients(tensors)
+    with contextlib.ExitStack() as stack:
+        for hooks in (hooks for tensor in muted for hooks in private.gradient_hooks(tensor) if hooks):
+            stack.callback(hooks.update, dict(hooks))
+            hooks.clear()
+        for tensor, gradient in replaced:
+            stack.enter_context(tensor.register_hook(functools.partial(_instead, gradient)))
+        stack.callback(assign, "grad", tensors, originals)
+        assign("grad", tensors, earlier)
+        return private.run_backward(*call), _gradients(tensors)
+
+
+def assign(name: str, tensors: Sequence[Tensor], values: Sequence[Any]) -> None:
+    for tensor, value in zip(tensors, values, strict=True):
+        setattr(tensor, name, value)
+
+
+def assign_data(values: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
+    assign("data", tensors, values)
+
+
+class FreedGraph(torch.autograd.Function):
+    """The history of a result that compiled code has already run backward through."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, result: list[Tensor]) -> Tensor:
+        return result[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> Any:
+        raise second_backward_error()
+
+
+def second_backward_error() -> RuntimeError:
+    return RuntimeError(
+        "Trying to backward through the graph a second time, after its saved values were freed. "
+        "Pass retain_graph=True to the first call if you need that."
+    )
+
+
+_apply_freed = vars(private.FunctionBase)["apply"].__get__(None, FreedGraph)
+
+
+def with_freed_history(result: Tensor) -> Any:
+    return _apply_freed(torch.empty((), device="cpu", requires_grad=True), [result])

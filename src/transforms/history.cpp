@@ -1,0 +1,79 @@
+#include "transforms/history.h"
+
+#include <algorithm>
+#include <array>
+
+#include "ops/prims.h"
+#include "transforms/autodiff.h"
+#include "transforms/flatten.h"
+
+namespace fulmen {
+namespace {
+
+// Backward can run through these any number of times.
+bool saves_nothing(const Op& op) {
+  static constexpr std::array<std::string_view, 10> kLinear = {"add",  "sub", "rsub",  "neg", "sum",
+                                                               "mean", "cat", "stack", "to",  "clone"};
+  std::string_view name = op.line.operation;
+  return op.is(Family::kView) || op.is(prims::kCopy) || op.is(prims::kOverwrite) || op.is(prims::kConvert) ||
+         std::ranges::count(kLinear, name.ends_with('_') ? name.substr(0, name.size() - 1) : name) > 0;
+}
+
+}  // namespace
+
+const OpInfo kGradients = {.module = "prims", .name = "gradients"};
+
+Trace open_for_autodiff(const Trace& trace) {
+  return flatten(trace, [](const Op& op) { return static_cast<bool>(op.info->derivative); });
+}
+
+History::History(const Trace& opened, const Values& roots, const Values& sources)
+    : active(sources.begin(), sources.end()) {
+  ValueSet is_source = active;
+  for (const OpRef& op : opened.ops) propagate_requires_grad(*op, active);
+  ValueSet needed;
+  auto need = [&](const Value& value) {
+    if (!active.contains(value)) return false;
+    needed.insert(value);
+    if (is_source.contains(value)) reached.push_back(value);
+    return true;
+  };
+  std::ranges::for_each(roots, need);
+  for (auto op = opened.ops.rbegin(); op != opened.ops.rend(); ++op) {
+    if ((*op)->no_grad || (*op)->is(prims::kDetach)) continue;
+    if (std::ranges::none_of((*op)->results, [&](const Value& result) { return needed.contains(result); })) continue;
+    if (std::ranges::count_if((*op)->args.tensors(), need) > 0) ops.push_back(*op);
+  }
+  std::ranges::reverse(ops);
+  // A gradient is complete at the source's first use.
+  std::ranges::reverse(reached);
+  std::erase_if(reached, [&](const Value& source) { return is_source.erase(source) == 0; });
+  std::ranges::reverse(reached);
+}
+
+Values before_overwrites(const Trace& opened, Values values) {
+  ValueMap<Value> overwritten;
+  ValueMap<Value> originals;
+  auto original = [&](const Value& value) { return originals.contains(value) ? originals[value] : value; };
+  for (const OpRef& op : opened.ops) {
+    if (op->is(prims::kOverwrite)) overwritten[op->result()] = original(op->args[0].tensor());
+    auto found = op->is(prims::kCopy) ? overwritten.find(op->args[0].tensor()) : overwritten.end();
+    if (found != overwritten.end()) originals[op->result()] = found->second;
+  }
+  std::ranges::transform(values, values.begin(), original);
+  return values;
+}
+
+ValueSet spent_values(const Trace& opened) {
+  ValueSet spent;
+  for (const OpRef& call : opened.ops) {
+    if (!call->is(kGradients) || call->args[4] == Arg(true)) continue;
+    History history(opened, call->args[0].tensors(), before_overwrites(opened, call->args[2].tensors()));
+    for (const OpRef& op : history.ops) {
+      if (!saves_nothing(*op)) spent.insert(op->results.begin(), op->results.end());
+    }
+  }
+  return spent;
+}
+
+}  // namespace fulmen
