@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fulmen import _executors, recipes
+from fulmen._budget import checked_budget
 from fulmen._function import CompiledFunction, Options
 from fulmen._hooks import has_trace_hooks, overrides
 from fulmen._module import ThunderModule
@@ -58,6 +59,7 @@ def jit(
     cache: str | None = None,
     recompile_limit: int = 128,
     cuda_graphs: bool | None = None,
+    memory_budget: float | None = None,
     **unknown: object,
 ) -> Any:
     """Compile a function or a module, on its first call and whenever something that it read has changed.
@@ -74,6 +76,8 @@ def jit(
             "no caching" compiles every call.
         recompile_limit: how many compilations to keep. Calls that need more run eagerly.
         cuda_graphs: True uses them wherever they can be used, False never, and None where launches dominate.
+        memory_budget: how much to keep for backward, which recomputes the rest. From 0 to 1 it is a fraction of
+            what is kept by default, and above that a number of bytes.
     """
     if unknown:
         accepted = ", ".join(jit.__kwdefaults__ or ())
@@ -96,6 +100,7 @@ def jit(
         cuda_graphs,
         transforms=_instances("transforms", transforms, Transform),
         lookasides=_instances("lookasides", lookasides, Lookaside),
+        memory_budget=None if memory_budget is None else checked_budget("memory_budget", memory_budget),
     )
     return _compile_with(fn, options)
 

@@ -19,6 +19,7 @@ class Options(NamedTuple):
     cuda_graphs: bool | None = None
     transforms: tuple[Any, ...] = ()
     lookasides: tuple[Any, ...] = ()
+    memory_budget: float | None = None
 
 
 class CompiledFunction(_C.CompiledFunction):

@@ -57,6 +57,7 @@ driver::Options options_from(nb::handle executors, nb::dict lookasides, nb::hand
                           .compilation_limit = nb::cast<size_t>(given.attr("recompile_limit")),
                           .arguments_vary = nb::cast<bool>(given.attr("arguments_vary"))};
   for (nb::handle executor : executors) options.backends.executors.push_back(executor_from(executor));
+  options.backends.memory_budget = nb::cast<std::optional<double>>(given.attr("memory_budget"));
   using Use = torch::GraphPool::Use;
   auto cuda_graphs = nb::cast<std::optional<bool>>(given.attr("cuda_graphs"));
   options.backends.cuda_graphs->use = !cuda_graphs   ? Use::kWhereLaunchesDominate

@@ -34,11 +34,12 @@ auto under(Assumptions& assumptions, const Passes& passes) {
 
 // Backward repeats some of the passes, and must find the same values. So they run until they pin no more sizes.
 Pipeline settled_pipeline(const Trace& acquired, const Values& outputs, const ValueSet& inputs_requiring_grad,
-                          const Executors& executors, Assumptions& assumptions) {
+                          const Backends& backends, Assumptions& assumptions) {
   while (true) {
     size_t eliminated = assumptions.eliminated_count();
-    Pipeline pipeline =
-        under(assumptions, [&] { return Pipeline(acquired, outputs, inputs_requiring_grad, executors); });
+    Pipeline pipeline = under(assumptions, [&] {
+      return Pipeline(acquired, outputs, inputs_requiring_grad, backends.executors, backends.memory_budget);
+    });
     if (assumptions.eliminated_count() == eliminated) return pipeline;
   }
 }
@@ -49,7 +50,7 @@ Graph::Graph(const Trace& acquired, const Values& outputs, const ValueSet& input
              const Backends& backends, Assumptions assumptions)
     : cuda_graphs_(backends.cuda_graphs),
       assumptions_(std::move(assumptions)),
-      pipeline_(settled_pipeline(acquired, outputs, inputs_requiring_grad, backends.executors, assumptions_)),
+      pipeline_(settled_pipeline(acquired, outputs, inputs_requiring_grad, backends, assumptions_)),
       forward_(pipeline_.forward().last(), cuda_graphs_),
       conditions_(assumptions_.take_conditions()) {
   for (size_t i = 0; i < acquired.inputs.size(); ++i) {

@@ -16,6 +16,7 @@ using torch::Tensors;
 struct Backends {
   Executors executors;
   std::shared_ptr<torch::GraphPool> cuda_graphs = std::make_shared<torch::GraphPool>();
+  std::optional<double> memory_budget;
 };
 
 // One compiled trace, which joins PyTorch's autograd as one node, or as a chain with a node for each stretch.

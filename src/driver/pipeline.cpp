@@ -7,6 +7,7 @@
 #include "torch/expansion.h"
 #include "transforms/aliases.h"
 #include "transforms/autodiff.h"
+#include "transforms/chunk_losses.h"
 #include "transforms/cse.h"
 #include "transforms/dce.h"
 #include "transforms/flatten.h"
@@ -14,7 +15,9 @@
 #include "transforms/gather_updates.h"
 #include "transforms/inline_backward.h"
 #include "transforms/library_products.h"
+#include "transforms/memory_budget.h"
 #include "transforms/own_results.h"
+#include "transforms/recognize_losses.h"
 #include "transforms/remat.h"
 #include "transforms/restore_mutation.h"
 #include "transforms/substitute_sizes.h"
@@ -34,8 +37,9 @@ ValueSet values_requiring_grad(const Trace& trace, ValueSet active) {
 
 Value make_cotangent(size_t output, TensorType type) { return {cat("grad_output", output), std::move(type)}; }
 
-Pipeline::Pipeline(const Trace& acquired, const Values& outputs, ValueSet inputs_requiring_grad, Executors executors)
-    : executors_(std::move(executors)) {
+Pipeline::Pipeline(const Trace& acquired, const Values& outputs, ValueSet inputs_requiring_grad, Executors executors,
+                   std::optional<double> memory_budget)
+    : executors_(std::move(executors)), memory_budget_(memory_budget) {
   SizeSubstitution known_sizes;
   forward_.run("the interpreter", [&] { return known_sizes.apply(acquired); });
   for (const Value& input : std::exchange(inputs_requiring_grad, {}))
@@ -49,6 +53,7 @@ Pipeline::Pipeline(const Trace& acquired, const Values& outputs, ValueSet inputs
     calls_backward_ = calls_backward(claimed);
     return calls_backward_ ? inline_backward(claimed, torch::trace_pytorch_formula) : claimed;
   });
+  fuse_losses(inputs_requiring_grad);
   active_ = values_requiring_grad(*claimed_, std::move(inputs_requiring_grad));
   is_differentiable_ = std::ranges::any_of(claimed_->outputs, [&](const Value& out) { return active_.contains(out); });
 
@@ -73,6 +78,15 @@ Pipeline::Pipeline(const Trace& acquired, const Values& outputs, ValueSet inputs
         own_results(tunes_cublas() ? reshape_thin_products(trace) : trace, outputs.size(), saved_as_copies_, false)));
   });
   fuse(forward_);
+}
+
+void Pipeline::fuse_losses(const ValueSet& inputs_requiring_grad) {
+  auto is_enabled = [&](Device device) { return is_fused(executors_, device); };
+  if (!may_have_cross_entropy(*claimed_, is_enabled)) return;
+  claimed_ = &forward_.apply("fusion of losses", [&](const Trace& trace) {
+    Trace recognized = recognize_losses(trace, values_requiring_grad(trace, inputs_requiring_grad), is_enabled);
+    return chunk_losses(recognized, values_requiring_grad(recognized, inputs_requiring_grad));
+  });
 }
 
 // The caller may overwrite an input or an output before backward. Eager then raises if it saved that tensor, and is
@@ -105,13 +119,16 @@ Trace Pipeline::augment(const Trace& trace) {
       saved_as_copies_.insert(value);
     }
   };
-  for (const Value& input : trace.inputs) classify(input, input, true);
+  auto is_small = [](const Value& value) { return value.numel().estimate() <= kLargestCopiedOutput; };
+  ValueSet logits = logit_sources(trace);
+  for (const Value& input : trace.inputs) classify(input, input, is_small(input) || !logits.contains(input));
   for (size_t i = 0; i < trace.outputs.size(); ++i) {
     const Value& output = joint.forward.outputs[i];
     if (aliases.root(output) != output || std::ranges::count(trace.inputs, output) > 0) continue;  // Gets a copy.
-    classify(trace.outputs[i], output, output.numel().estimate() <= kLargestCopiedOutput);
+    classify(trace.outputs[i], output, is_small(output));
   }
-  saved_ = choose_saved_values(joint, saved_as_copies_);
+  saved_ = memory_budget_ ? choose_saved_values_within(joint, saved_as_copies_, *memory_budget_)
+                          : choose_saved_values(joint, saved_as_copies_);
   ValueSet chosen(saved_.begin(), saved_.end());
   std::ranges::copy_if(watched, std::back_inserter(saved_), [&](const Value& x) { return chosen.insert(x).second; });
   joint.forward.outputs.insert(joint.forward.outputs.end(), saved_.begin(), saved_.end());

@@ -10,7 +10,8 @@ namespace fulmen::driver {
 class Pipeline {
  public:
   // `outputs` are the roots of the acquired trace's outputs, some of which lie inside composites.
-  Pipeline(const Trace& acquired, const Values& outputs, ValueSet inputs_requiring_grad, Executors executors);
+  Pipeline(const Trace& acquired, const Values& outputs, ValueSet inputs_requiring_grad, Executors executors,
+           std::optional<double> memory_budget);
 
   // Its last trace returns the outputs and then the values saved for backward.
   const PassLog& forward() const { return forward_; }
@@ -37,11 +38,13 @@ class Pipeline {
   bool is_differentiable() const { return is_differentiable_; }
 
  private:
+  void fuse_losses(const ValueSet& inputs_requiring_grad);
   Trace augment(const Trace& trace);
   bool tunes_cublas() const;
   void fuse(PassLog& log) const;
 
   Executors executors_;
+  std::optional<double> memory_budget_;
   PassLog forward_;
   const Trace* functional_;
   const Trace* claimed_;

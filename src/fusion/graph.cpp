@@ -18,6 +18,9 @@ constexpr int kMaxRepeatedWork = 48;
 constexpr int kMaxInlinedWork = 256;
 constexpr size_t kMaxInlinedReads = 12;
 
+constexpr int64_t kLeastLargeElements = 1 << 20;
+constexpr int64_t kDwarfingRatio = 16;
+
 struct Usage {
   int users = 0;
   bool is_broadcast = false;
@@ -79,6 +82,10 @@ std::vector<Usage> count_usage(const std::vector<Node>& nodes) {
 
 }  // namespace
 
+bool Node::dwarfs(int64_t elements) const {
+  return !is_input && likely_numel >= kLeastLargeElements && likely_numel >= kDwarfingRatio * elements;
+}
+
 int work_of(const OpInfo& op) { return op.is_costly ? kCostlyWork : 1; }
 
 bool reduces_innermost(const Op& reduction) {
@@ -90,6 +97,7 @@ Graph::Graph(const Trace& trace, const std::function<bool(Device)>& enabled) {
   auto pin = [&](const Value& value) { nodes_[nodes_[find(value)].root].is_pinned = true; };
   nodes_.reserve(trace.inputs.size() + trace.ops.size());
   for (const Value& input : trace.inputs) add(input, nullptr);
+  for (Node& node : nodes_) node.is_input = true;
   for (const OpRef& op : trace.ops) {
     if (is_fusible(*op) && enabled(op->result().device())) {
       add(op->result(), op);
@@ -166,7 +174,9 @@ void Graph::choose_anchors() {
       bytes_read += std::min(nodes_[read].likely_numel, node.likely_numel) * item_size(nodes_[read].value.dtype());
     }
     bool is_dear_to_repeat = bytes_read >= 2 * node.bytes() || effort.work > kMaxRepeatedWork || effort.transposes;
-    bool is_worth_storing = reduces(id) || (usage[id].users > 1 && is_dear_to_repeat) ||
+    bool picks_few = node.op->is(prims::kGather) &&
+                     std::ranges::any_of(node.reads, [&](int read) { return nodes_[read].dwarfs(node.likely_numel); });
+    bool is_worth_storing = reduces(id) || picks_few || (usage[id].users > 1 && is_dear_to_repeat) ||
                             (usage[id].is_broadcast && (effort.is_costly || effort.work > kCostlyWork)) ||
                             effort.work > kMaxInlinedWork || node.reads.size() > kMaxInlinedReads;
     node.is_anchor = node.is_pinned || is_worth_storing;

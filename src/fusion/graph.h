@@ -16,6 +16,7 @@ struct Node {
   int root = 0;  // What it is a view of, or itself.
   Expr offset;   // From the first element of the root.
 
+  bool is_input = false;
   bool is_pinned = false;  // Needed in memory whatever is fused.
   bool is_anchor = false;  // Computed by one kernel, and stored if another reads it. The rest are recomputed.
 
@@ -24,6 +25,8 @@ struct Node {
 
   bool is_stored() const { return op == nullptr || is_anchor; }
   bool is_view() const { return op != nullptr && op->is(Family::kView); }
+  // Whether it is a temporary so much larger than this that its memory should not wait for it.
+  bool dwarfs(int64_t elements) const;
   int64_t bytes() const { return likely_numel * item_size(value.dtype()); }
 };
 

@@ -142,6 +142,7 @@ class Grouper {
       return distance > 0 && follows[distance];
     });
     if (has_detour) return "something else must run between them";
+    if (would_hold_memory(early, late, follows)) return "a large tensor would be freed later";
 
     Group merged;
     std::ranges::merge(early.step.members, late.step.members, std::back_inserter(merged.step.members));
@@ -161,6 +162,28 @@ class Grouper {
     reorder(groups_[first].slot, follows, id);
     for (int part : {first, second}) groups_[part] = {.merged_into = id};
     return nullptr;
+  }
+
+  // A merge delays the first half and all that follows from it. Sharing something small is not worth keeping a large
+  // tensor alive while other library calls run.
+  bool would_hold_memory(const Group& early, const Group& late, const std::vector<bool>& follows) const {
+    int64_t shared = 0;
+    for (const std::vector<int>* touched : {&early.step.lowered.arguments, &early.step.lowered.results}) {
+      for (int node : *touched) {
+        if (std::ranges::count(late.step.lowered.arguments, node) > 0)
+          shared = std::max(shared, graph_[node].likely_numel);
+      }
+    }
+    bool is_held = false;
+    for (size_t distance = 0; distance < follows.size(); ++distance) {
+      int id = order_[early.slot + distance];
+      if (id == kNone) continue;
+      const Step& step = groups_[id].step;
+      if (!follows[distance] && is_held && step.op != nullptr) return true;
+      is_held |= follows[distance] &&
+                 std::ranges::any_of(step.lowered.arguments, [&](int node) { return graph_[node].dwarfs(shared); });
+    }
+    return false;
   }
 
   // For each slot in [begin, end), whether its group is or depends on the one at `begin`.

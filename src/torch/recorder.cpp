@@ -167,7 +167,9 @@ nb::object Recorder::record_op(nb::handle overload, nb::handle python_args, nb::
     return make_proxy(just_made_);
   }
   if (op.changes_metadata) return record_metadata_change(op, args, python_args[0]);
-  if (std::optional<Values> results = try_known(op.known, args)) {
+  // On CUDA this op has no autocast rule, but those beneath it do.
+  bool casts_inside = is_autocast_live_ && op.target == "aten::cross_entropy_loss" && is_half(args[0].tensor().dtype());
+  if (std::optional<Values> results = try_known(casts_inside ? nullptr : op.known, args)) {
     nb::list proxies;
     for (const Value& result : *results) proxies.append(make_proxy(result));
     if (op.returns_list) return proxies;

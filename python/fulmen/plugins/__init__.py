@@ -4,9 +4,10 @@ from collections.abc import Callable as _Callable
 
 from fulmen.core.recipe import Plugin as _Plugin
 from fulmen.core.recipe import _plugins
+from fulmen.plugins._checkpointing import ActivationCheckpointing
 from fulmen.plugins._reduce_overhead import ReduceOverhead
 
-__all__ = ["ReduceOverhead", "get_plugin", "get_plugin_names", "register_plugin"]
+__all__ = ["ActivationCheckpointing", "ReduceOverhead", "get_plugin", "get_plugin_names", "register_plugin"]
 
 
 def register_plugin(name: str, cls: _Callable[[], _Plugin]) -> None:
@@ -24,4 +25,5 @@ def get_plugin_names() -> list[str]:
     return _plugins.names()
 
 
+register_plugin("activation-checkpointing", ActivationCheckpointing)
 register_plugin("reduce-overhead", ReduceOverhead)

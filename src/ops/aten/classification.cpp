@@ -1,5 +1,6 @@
 // Losses with one label for each element or pixel.
 #include "ops/aten/rule_gradient.h"
+#include "ops/cross_entropy.h"
 #include "symbolic/assumptions.h"
 
 namespace fulmen::ops {
@@ -34,6 +35,24 @@ void pixel_likelihood_derivative(Backward& d) {
     Value pixels = reshape(b, rows, {x.size(0), x.size(2), x.size(3), x.size(1)});
     return with_strides(b, permute(b, pixels, {0, 3, 1, 2}), contiguous_strides(x.sizes()));
   });
+}
+
+// (logits, labels, class_weights, reduction, ignore_index, label_smoothing), with the classes next to each other.
+Value cross_entropy(Builder& b, const Args& args) {
+  const Value& logits = args[0].tensor();
+  const Value& labels = args[1].tensor();
+  require(logits.rank() >= 2 && labels.rank() == logits.rank() - 1 && (logits.rank() == 2 || logits.strides()[1] == 1));
+  require(is_floating(logits.dtype()) && labels.dtype() == DType::kI64 && labels.device() == logits.device());
+  Shape rows = logits.sizes();
+  rows.erase(rows.begin() + 1);
+  require(logits.numel() != 0 && logits.size(1) > 0 && decide_equal(labels.sizes(), rows));
+  if (Value weights = args[2].tensor_or_none()) {
+    require(weights.dtype() == logits.dtype() && weights.device() == logits.device() &&
+            decide_equal(weights.sizes(), Shape{logits.size(1)}));
+  }
+  double smoothing = args.get(5, 0.0).number();
+  require(smoothing >= 0 && smoothing <= 1 && (is_mean(args[3]) || is_unreduced(args[3]) || args[3] == Arg(2)));
+  return convert(b, wide_cross_entropy(b, args), logits.dtype());
 }
 
 // A prediction and its target, in the math type.
@@ -108,6 +127,7 @@ void soft_margin_derivative(Backward& d) {
 
 void define_classification_losses(Registry& r) {
   r.computed_with_extras("nll_loss2d_forward", pixel_likelihood, pixel_likelihood_derivative);
+  r.computed("cross_entropy_loss", cross_entropy);
   r.computed("binary_cross_entropy", binary_cross_entropy, by_pytorch_formula);
   r.computed("binary_cross_entropy_backward", binary_cross_entropy_gradient, by_pytorch_formula);
   r.computed("soft_margin_loss", soft_margin, soft_margin_derivative);
