@@ -9,6 +9,7 @@ import pytest
 DOCS = Path(__file__).parent.parent / "docs"
 PAGES = [
     "plugins.md",
+    "torch-compile.md",
 ]
 
 

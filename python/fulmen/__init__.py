@@ -2,7 +2,7 @@
 
 from fulmen import _python_version as _python_version  # isort: skip
 from fulmen import _pytorch as _pytorch  # Connects the extension to PyTorch.
-from fulmen import examine, plugins, recipes
+from fulmen import dynamo, examine, plugins, recipes
 from fulmen._api import compile, jit
 from fulmen._errors import CaptureError, FallbackWarning
 from fulmen._explain import explain
@@ -33,6 +33,7 @@ __all__ = [
     "cache_hits",
     "cache_misses",
     "compile",
+    "dynamo",
     "examine",
     "explain",
     "grad",

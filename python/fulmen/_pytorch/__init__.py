@@ -27,6 +27,7 @@ from fulmen._errors import raise_capture_error, warn_of_fallback
 from fulmen._pytorch.arrays import ArrayStandIn, is_array_result
 from fulmen._pytorch.autograd_chain import apply_graph_in_stretches
 from fulmen._pytorch.autograd_node import apply_graph
+from fulmen._pytorch.backend_registry import register_backend
 from fulmen._pytorch.cuda_graphs import GraphPool, can_capture_now, warn_of_failed_capture
 from fulmen._pytorch.engine import assign, assign_data, second_backward_error, with_freed_history
 from fulmen._pytorch.formulas import vjp, vjp_with_graph
@@ -98,3 +99,4 @@ requires_grad_descriptor = vars(TensorBase)["requires_grad"]
 
 _C.set_api_module(sys.modules[__name__])
 _C.set_library_folders(library_folders())
+register_backend()

@@ -14,6 +14,7 @@ _guards = C._dynamo.guards
 TensorBase = C.TensorBase
 OpOverload: Any = torch._ops.OpOverload
 OpOverloadPacket: Any = torch._ops.OpOverloadPacket
+HigherOrderOperator: Any = torch._ops.HigherOrderOperator
 operator_lookups = (type(torch.ops).__getattr__, torch._ops._OpNamespace.__getattr__, OpOverloadPacket.__getattr__)
 DispatchKey = C.DispatchKey
 

@@ -1,0 +1,5 @@
+"""Fulmen as a back end of `torch.compile`."""
+
+from fulmen.dynamo._compiler import ThunderCompiler, thunderfx
+
+__all__ = ["ThunderCompiler", "thunderfx"]
