@@ -138,3 +138,20 @@ def test_a_branch_that_changes_after_many_calls(device):
         x, index = torch.full((3,), value, device=device), torch.tensor([index], device=device)
         for _ in range(4):
             assert_same((compiled(x, table, index, mine), mine), (fn(x, table, index, theirs), theirs))
+
+
+def test_a_temporary_of_a_composite_that_garbage_holds_is_no_result(device):
+    def leaky(x):
+        cycle = [x.sin()]
+        cycle.append(cycle)
+        return cycle[0] * 2
+
+    def fn(x):
+        y = operator(x)
+        return y if y.sum() > 0 else -y
+
+    library = torch.library.Library("fulmen_garbage", "FRAGMENT")
+    library.define(f"leaky.{device}(Tensor x) -> Tensor")
+    library.impl(f"leaky.{device}", leaky, "CompositeImplicitAutograd")
+    operator = getattr(torch.ops.fulmen_garbage.leaky, device)
+    check(fn, torch.ones(3, device=device, requires_grad=True))

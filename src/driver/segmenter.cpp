@@ -167,8 +167,12 @@ std::vector<Slot> Segmenter::request_live_proxies() {
   std::vector<Tracked> all = std::move(tracked_);
   tracked_.clear();
   positions_.clear();
+  // Garbage may still hold a composite's temporary, which the program never saw.
+  ValueSet visible(trace_.inputs.begin(), trace_.inputs.end());
+  for (const OpRef& op : trace_.ops) visible.insert(op->results.begin(), op->results.end());
   for (const Tracked& entry : all) {
-    if (entry.real.is_valid() || ask([&] { return Py_REFCNT(entry.proxy.ptr()) > 1; })) {
+    bool is_visible = entry.slot != kUnrealized || visible.contains(value_of(entry.proxy));
+    if (entry.real.is_valid() || (is_visible && ask([&] { return Py_REFCNT(entry.proxy.ptr()) > 1; }))) {
       on_new_proxy(entry.proxy);
       tracked_.back() = entry;
       request(entry.proxy);
