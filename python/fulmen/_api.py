@@ -1,6 +1,7 @@
 """`jit` and `compile`."""
 
 import copy
+import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -12,10 +13,9 @@ from fulmen._function import CompiledFunction, Options
 from fulmen._hooks import has_trace_hooks, overrides
 from fulmen._module import ThunderModule
 from fulmen._transformed_modules import restored_on_error
+from fulmen.core.options import CACHE_OPTIONS, SHARP_EDGES_OPTIONS, DebugOptions
 from fulmen.core.recipe import Lookaside, Plugin, Recipe
 from fulmen.core.transform_common import Transform
-
-_CACHE_OPTIONS = ("constant values", "same input", "symbolic values", "no caching")
 
 
 def _check_choice(name: str, value: object, choices: Collection[str]) -> None:
@@ -60,6 +60,8 @@ def jit(
     recompile_limit: int = 128,
     cuda_graphs: bool | None = None,
     memory_budget: float | None = None,
+    sharp_edges: str | None = None,
+    debug_options: DebugOptions | None = None,
     **unknown: object,
 ) -> Any:
     """Compile a function or a module, on its first call and whenever something that it read has changed.
@@ -78,6 +80,8 @@ def jit(
         cuda_graphs: True uses them wherever they can be used, False never, and None where launches dominate.
         memory_budget: how much to keep for backward, which recomputes the rest. From 0 to 1 it is a fraction of
             what is kept by default, and above that a number of bytes.
+        sharp_edges: "error" means `fullgraph=True`. "allow" and "warn" change nothing.
+        debug_options: what the interpreter is to record or show.
     """
     if unknown:
         accepted = ", ".join(jit.__kwdefaults__ or ())
@@ -90,10 +94,14 @@ def jit(
     if cuda_graphs is not None and not isinstance(cuda_graphs, bool):
         raise TypeError(f"cuda_graphs must be True, False or None, not {cuda_graphs!r}")
     if cache is not None:
-        _check_choice("cache", cache, _CACHE_OPTIONS)
+        _check_choice("cache", cache, list(map(str, CACHE_OPTIONS)))
+    if sharp_edges is not None:
+        _check_choice("sharp_edges", sharp_edges, list(map(str, SHARP_EDGES_OPTIONS)))
+    if not isinstance(debug_options, DebugOptions | None):
+        raise TypeError(f"debug_options must be a fulmen.DebugOptions, not {debug_options!r}")
     options = Options(
         _executors.check_names(executors),
-        fullgraph,
+        fullgraph or sharp_edges == "error",
         cache != "no caching",
         recompile_limit,
         cache == "symbolic values",
@@ -101,6 +109,9 @@ def jit(
         transforms=_instances("transforms", transforms, Transform),
         lookasides=_instances("lookasides", lookasides, Lookaside),
         memory_budget=None if memory_budget is None else checked_budget("memory_budget", memory_budget),
+        cache=CACHE_OPTIONS(cache or "constant values"),
+        sharp_edges=SHARP_EDGES_OPTIONS(sharp_edges or "allow"),
+        debug=dataclasses.replace(debug_options or DebugOptions()),
     )
     return _compile_with(fn, options)
 

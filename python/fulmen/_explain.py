@@ -1,10 +1,18 @@
-"""Why a callable was compiled again, or ran eagerly."""
+"""Why a callable was compiled again, ran eagerly or kept two kernels apart, and where compilation spent its time."""
 
+import collections
 import dataclasses
 import inspect
+import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from fulmen._inspection import cache_hits, cache_misses, compiled_functions
+from fulmen._op_facts import facts, operations_of, place_of, results
+from fulmen._tables import format_seconds, format_table
+
+_MOST_REFUSALS_SHOWN = 20
+_REFUSAL = re.compile(r"not merged with the kernel of (\w+): (.*)")
 
 
 class Event(NamedTuple):
@@ -26,6 +34,8 @@ class Explanation:
     fallbacks: tuple[Event, ...]
     cuda_graph_captures: int
     cuda_graph_replays: int
+    fusion_refusals: tuple[Event, ...] = ()
+    pass_seconds: dict[str, float] = dataclasses.field(default_factory=dict, compare=False)
 
     def __repr__(self) -> str:
         lines = [f"Calls run from the cache: {self.hits}. Calls that missed it: {self.misses}."]
@@ -34,7 +44,45 @@ class Explanation:
             lines += [f"  {number}. {event}" for number, event in enumerate(events, 1)]
         if self.cuda_graph_captures:
             lines.append(f"CUDA graphs captured: {self.cuda_graph_captures}. Replays: {self.cuda_graph_replays}.")
+        refusals = collections.Counter(self.fusion_refusals)
+        lines.append("Kernels left apart in the last call:" if refusals else "Kernels left apart: none.")
+        for event, count in refusals.most_common(_MOST_REFUSALS_SHOWN):
+            lines.append(f"  {event}" + (f", {count} times" if count > 1 else ""))
+        if len(refusals) > _MOST_REFUSALS_SHOWN:
+            lines.append(f"  and {len(refusals) - _MOST_REFUSALS_SHOWN} more, in `fusion_refusals`")
+        if self.pass_seconds:
+            lines.append(f"Compilation took {format_seconds(sum(self.pass_seconds.values()))} in all:")
+            lines.append(format_table([("", format_seconds(s), name) for name, s in self.pass_seconds.items()], {1}))
         return "\n".join(lines)
+
+
+def _refusals(segment: Any) -> Iterator[Event]:
+    kernels = [op for op in segment.ops if op.is_fusion]
+    makers = {tensor.name: op for op in kernels for tensor in results(op)}
+
+    def describe(op: Any) -> str:
+        return "+".join(operations_of(op))
+
+    for op in kernels:
+        for refusal in facts.refusals(op):
+            if (parts := _REFUSAL.fullmatch(refusal)) and parts[1] in makers:
+                refusal = f"not merged with {describe(makers[parts[1]])}: {parts[2]}"
+            yield Event(f"{'in backward, ' * (segment.name == 'backward')}{describe(op)} is {refusal}", *place_of(op))
+
+
+def _last_refusals(fn: object) -> tuple[Event, ...]:
+    stages = next(filter(None, (compiled._last_stages for compiled in compiled_functions(fn))), ())
+    logs = [stage.graph.forward_traces() for stage in stages]
+    logs += [stage.graph.backward_traces() for stage in stages if stage.graph.has_run_backward]
+    return tuple(event for log in logs if log for event in _refusals(log[-1]))
+
+
+def _pass_seconds(fn: object) -> dict[str, float]:
+    seconds: dict[str, float] = {}
+    for compiled in compiled_functions(fn):
+        for name, taken in compiled._timings:
+            seconds[name] = seconds.get(name, 0) + taken
+    return seconds
 
 
 def _definition(fn: Any) -> tuple[str, int]:
@@ -44,7 +92,10 @@ def _definition(fn: Any) -> tuple[str, int]:
 
 
 def explain(fn: object) -> Explanation:
-    """The guard that failed for each recompilation so far, and the cause of each fallback. Print the result."""
+    """The guard that failed for each recompilation so far, and the cause of each fallback. Print the result.
+
+    It also says why kernels of the last call were not merged, and how long each pass has taken in all.
+    """
 
     def events(name: str) -> tuple[Event, ...]:
         return tuple(
@@ -53,5 +104,16 @@ def explain(fn: object) -> Explanation:
             for reason, file, line in getattr(compiled, name)
         )
 
-    graphs = (sum(getattr(compiled, name) for compiled in compiled_functions(fn)) for name in ("_captures", "_replays"))
-    return Explanation(cache_hits(fn), cache_misses(fn), events("_recompilations"), events("_fallbacks"), *graphs)
+    captures, replays = (
+        sum(getattr(compiled, name) for compiled in compiled_functions(fn)) for name in ("_captures", "_replays")
+    )
+    return Explanation(
+        cache_hits(fn),
+        cache_misses(fn),
+        events("_recompilations"),
+        events("_fallbacks"),
+        captures,
+        replays,
+        _last_refusals(fn),
+        _pass_seconds(fn),
+    )

@@ -6,8 +6,9 @@ import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from fulmen import _C, _executors, _lookasides
+from fulmen import _C, _executors, _lookasides, _running
 from fulmen._pytorch import lookasides
+from fulmen.core.options import CACHE_OPTIONS, SHARP_EDGES_OPTIONS, DebugOptions
 
 
 class Options(NamedTuple):
@@ -20,6 +21,13 @@ class Options(NamedTuple):
     transforms: tuple[Any, ...] = ()
     lookasides: tuple[Any, ...] = ()
     memory_budget: float | None = None
+    cache: CACHE_OPTIONS = CACHE_OPTIONS.CONSTANT_VALUES
+    sharp_edges: SHARP_EDGES_OPTIONS = SHARP_EDGES_OPTIONS.ALLOW
+    debug: DebugOptions = DebugOptions()
+    only_rehearses: bool = False
+
+    def stand_in_for(self, stages: list[Any]) -> Callable[..., Any] | None:
+        return _running.stand_in_for(stages, self.transforms, self.executors)
 
 
 class CompiledFunction(_C.CompiledFunction):

@@ -5,6 +5,7 @@
 namespace fulmen {
 
 void bind_driver(nb::module_& module);
+void bind_inspection(nb::module_& module);
 void bind_interpreter(nb::module_& module);
 void bind_traces(nb::module_& module);
 

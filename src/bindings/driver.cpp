@@ -1,4 +1,5 @@
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/unique_ptr.h>
@@ -55,7 +56,11 @@ driver::Options options_from(nb::handle executors, nb::dict lookasides, nb::hand
                           .fullgraph = nb::cast<bool>(given.attr("fullgraph")),
                           .uses_cache = nb::cast<bool>(given.attr("uses_cache")),
                           .compilation_limit = nb::cast<size_t>(given.attr("recompile_limit")),
-                          .arguments_vary = nb::cast<bool>(given.attr("arguments_vary"))};
+                          .arguments_vary = nb::cast<bool>(given.attr("arguments_vary")),
+                          .keeps_history = nb::cast<bool>(given.attr("debug").attr("record_interpreter_history")),
+                          .shows_progress = nb::cast<bool>(given.attr("debug").attr("show_interpreter_progress")),
+                          .only_rehearses = nb::cast<bool>(given.attr("only_rehearses"))};
+  options.backends.stand_in_for = given.attr("stand_in_for");
   for (nb::handle executor : executors) options.backends.executors.push_back(executor_from(executor));
   options.backends.memory_budget = nb::cast<std::optional<double>>(given.attr("memory_budget"));
   using Use = torch::GraphPool::Use;
@@ -104,6 +109,7 @@ void bind_graph(nb::module_& module) {
       .def_prop_ro("output_groups", &Graph::output_groups)
       .def("forward_traces", &Graph::forward_traces)
       .def("backward_traces", &Graph::backward_traces)
+      .def_prop_ro("has_run_backward", &Graph::has_run_backward)
       .def_prop_ro("output_count", &Graph::output_count)
       .def_prop_ro("differentiable_inputs", &Graph::differentiable_inputs)
       .def_prop_ro("is_random", &Graph::is_random);
@@ -141,6 +147,10 @@ void bind_driver(nb::module_& module) {
       .def_prop_ro("graph", [](const Stage& stage) { return stage.segment.graph; })
       .def_prop_ro("prologue", [](const Stage& stage) { return stage.prologue.print(stage.number_guards.print()); })
       .def_prop_ro("epilogue", [](const Stage& stage) { return stage.epilogue ? stage.epilogue->print() : ""; })
+      .def_prop_ro("eager_call_line",
+                   [](const Stage& stage) {
+                     return nb::make_tuple(stage.call_line.file ? *stage.call_line.file : "", stage.call_line.line);
+                   })
       .def_prop_ro("eager_call", [](const Stage& stage) { return stage.call ? stage.call->name() : ""; });
 
   static const std::array<PyType_Slot, 2> kSlots = {{{Py_tp_call, reinterpret_cast<void*>(call_compiled)}, {}}};
@@ -151,6 +161,8 @@ void bind_driver(nb::module_& module) {
            })
       .def_prop_ro("_captures", [](const CompiledFunction& self) { return self.cuda_graphs().captures; })
       .def_prop_ro("_replays", [](const CompiledFunction& self) { return self.cuda_graphs().replays; })
+      .def_prop_ro("_timings", &CompiledFunction::timings)
+      .def_prop_ro("_history", &CompiledFunction::last_history)
       .def_prop_ro("_hits", &CompiledFunction::hits)
       .def_prop_ro("_misses", &CompiledFunction::misses)
       .def_prop_ro("_recompilations", [](const CompiledFunction& self) { return reasons(self.recompilations()); })

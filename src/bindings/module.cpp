@@ -24,5 +24,6 @@ NB_MODULE(_C, module) {
   torch::bind_symbolic_node(module);
   bind_traces(module);
   bind_driver(module);
+  bind_inspection(module);
   bind_interpreter(module);
 }

@@ -52,6 +52,14 @@ struct Abandoned {
   bool may_be_misuse = false;  // Of a function transform. If eager raises, that is all there is to say.
 };
 
+// The unfinished trace, the cause or the exception, the file and the line.
+nb::object describe_failure(const Abandoned& abandoned, Trace unfinished) {
+  if (abandoned.error && torch::is_interruption(*abandoned.error)) throw *abandoned.error;
+  nb::object cause = abandoned.error ? nb::borrow(abandoned.error->value()) : nb::str(abandoned.cause.c_str());
+  const SourceLine& line = abandoned.line;
+  return nb::make_tuple(std::move(unfinished), cause, line.file ? line.file->c_str() : "", line.line);
+}
+
 }  // namespace
 
 nb::object CompiledFunction::call(nb::handle callable, nb::handle args, nb::handle kwargs) {
@@ -169,10 +177,14 @@ nb::object CompiledFunction::trace(Call& call) {
   call.journal.spare_no_cost();
   torch::Entered autocast(torch::api("autocast_settings_kept")());
   std::optional<Progress> progress(std::in_place);
+  std::optional<Timed> timed(std::in_place, "the interpreter", options_.backends.timings.get());
+  interpreter::History history(options_.keeps_history, options_.shows_progress);
+  if (options_.keeps_history) last_history_ = history.entries();
   Trace acquired;
   Segmenter segmenter(acquired, call, options_.backends, history_, options_.arguments_vary);
   Tracer tracer(segmenter);
-  interpreter::Capture capture(tracer, options_.lookasides);
+  interpreter::Capture capture(tracer, options_.lookasides,
+                               options_.keeps_history || options_.shows_progress ? &history : nullptr);
   segmenter.attach(capture);
   auto roll_back = [&] {
     capture.roll_back();
@@ -205,7 +217,12 @@ nb::object CompiledFunction::trace(Call& call) {
   roll_back();
   lock.reset();
   progress.reset();
+  timed.reset();
   Assumptions::Scope running(nullptr);
+  if (options_.only_rehearses) {
+    end_rehearsal(call, last);
+    return last ? nb::none() : describe_failure(abandoned, acquired);
+  }
 
   if (last) {
     bool can_repeat = last->segment.written.empty();
@@ -227,6 +244,13 @@ nb::object CompiledFunction::trace(Call& call) {
     remember_fallback(call,
                       {call.modes, capture.slot_count(), capture.take_prologue(), segmenter.take_number_guards()});
   return result;
+}
+
+void CompiledFunction::end_rehearsal(Call& call, const StageRef& last) {
+  call.journal.undo();
+  last_stages_.clear();
+  for (const Visit& visit : call.path) last_stages_.push_back(visit.stage);
+  if (last) last_stages_.push_back(last);
 }
 
 // The trace assumed strides that PyTorch's kernels did not give. The next one knows better.
@@ -273,6 +297,7 @@ nb::object CompiledFunction::fall_back(Call& call, const std::string& cause, con
 nb::object CompiledFunction::rerun_after_error(Call& call, const nb::python_error& error, const SourceLine& line) {
   if (!call.journal.can_undo()) throw error;
   call.journal.undo();
+  if (nb::hasattr(error.value(), "_fulmen_raised_by_hook")) throw error;  // Eager would not repeat it.
   nb::object result = run_eagerly(call);
   report(cat("compiling or running it raised ", torch::text_of(nb::repr(error.value())), ", which eager does not"),
          line);

@@ -12,6 +12,9 @@ struct Options {
   bool uses_cache = true;
   size_t compilation_limit = 0;
   bool arguments_vary = false;  // Their sizes and numbers are symbolic from the first call.
+  bool keeps_history = false;
+  bool shows_progress = false;
+  bool only_rehearses = false;  // A call compiles and undoes what it did. It gives None, or why it failed.
 };
 
 // The cache and the call path of one compiled callable. It does not own the callable, so it is in no cycle with it.
@@ -24,6 +27,8 @@ class CompiledFunction {
   size_t hits() const { return hits_; }
   size_t misses() const { return misses_; }
   const torch::GraphPool& cuda_graphs() const { return *options_.backends.cuda_graphs; }
+  const Timings& timings() const { return *options_.backends.timings; }
+  nb::object last_history() const { return last_history_; }
 
   // The stages of the last call that ran compiled code to its end.
   const std::vector<StageRef>& last_stages() const { return last_stages_; }
@@ -41,6 +46,7 @@ class CompiledFunction {
   void note_recompilation(Call& call);
   nb::object trace(Call& call);
   nb::object start_again(Call& call);
+  void end_rehearsal(Call& call, const StageRef& last);
   void remember(Call& call, size_t known_stages, const std::vector<std::vector<Slot>>& outcome_slots);
   void remember_fallback(Call& call, Stage guards);
 
@@ -51,6 +57,7 @@ class CompiledFunction {
   Options options_;
   std::vector<StageRef> entries_;  // The most recently made come last.
   std::vector<StageRef> last_stages_;
+  nb::object last_history_ = nb::none();
   SizeHistory history_;
   std::vector<GuardFailure> recompilations_;
   std::vector<GuardFailure> fallbacks_;

@@ -1,6 +1,7 @@
 #include "driver/graph.h"
 
 #include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/vector.h>
 
 #include <algorithm>
 
@@ -49,10 +50,13 @@ Pipeline settled_pipeline(const Trace& acquired, const Values& outputs, const Va
 Graph::Graph(const Trace& acquired, const Values& outputs, const ValueSet& inputs_requiring_grad,
              const Backends& backends, Assumptions assumptions)
     : cuda_graphs_(backends.cuda_graphs),
+      timings_(backends.timings),
+      stand_in_for_(backends.stand_in_for),
       assumptions_(std::move(assumptions)),
       pipeline_(settled_pipeline(acquired, outputs, inputs_requiring_grad, backends, assumptions_)),
       forward_(pipeline_.forward().last(), cuda_graphs_),
       conditions_(assumptions_.take_conditions()) {
+  forward_.hand_over(stand_in_for_(forward_traces()));
   for (size_t i = 0; i < acquired.inputs.size(); ++i) {
     if (inputs_requiring_grad.contains(acquired.inputs[i])) differentiable_inputs_.push_back(i);
   }
@@ -115,12 +119,14 @@ std::shared_ptr<Graph::Variant> Graph::variant_for(const Tensors& cotangents, Nu
       return variant;
   }
   Progress progress;
+  Timed timed("", timings_.get());
   Assumptions assumptions = assumptions_;
   numbers.resize(assumptions.numbers().size());
   assumptions.set_numbers(numbers);
   Pipeline::Backward compiled = under(assumptions, [&] { return pipeline_.backward(values); });
   numbers = assumptions.numbers();
   torch::GraphedRunner runner(compiled.log.last(), cuda_graphs_);
+  runner.hand_over(stand_in_for_(compiled.log.traces()));
   return variants_.emplace_back(
       new Variant{std::move(values), assumptions.take_conditions(), std::move(compiled), std::move(runner)});
 }

@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "base/timings.h"
 #include "driver/backward_pass.h"
 #include "driver/pipeline.h"
 #include "symbolic/assumptions.h"
@@ -17,6 +18,8 @@ struct Backends {
   Executors executors;
   std::shared_ptr<torch::GraphPool> cuda_graphs = std::make_shared<torch::GraphPool>();
   std::optional<double> memory_budget;
+  std::shared_ptr<Timings> timings = std::make_shared<Timings>();
+  nb::object stand_in_for;  // Given the stages of a trace, None or what is to run it: see `GraphedRunner::hand_over`.
 };
 
 // One compiled trace, which joins PyTorch's autograd as one node, or as a chain with a node for each stretch.
@@ -42,6 +45,7 @@ class Graph : public std::enable_shared_from_this<Graph> {
 
   // Of the last backward pass, or of one for all outputs if none has run. Empty if there is no gradient.
   std::vector<PassLog::Entry> backward_traces();
+  bool has_run_backward() const { return last_variant_ != nullptr; }
 
   // For the autograd node.
   Tensors forward(Tensors inputs, const Numbers& numbers) { return forward_.run(std::move(inputs), numbers); }
@@ -79,6 +83,8 @@ class Graph : public std::enable_shared_from_this<Graph> {
   Tensors by_input(const Variant& variant, Tensors results) const;
 
   std::shared_ptr<torch::GraphPool> cuda_graphs_;
+  std::shared_ptr<Timings> timings_;
+  nb::object stand_in_for_;
   Assumptions assumptions_;
   Pipeline pipeline_;
   torch::GraphedRunner forward_;

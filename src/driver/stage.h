@@ -72,6 +72,7 @@ struct Call {
 
   // Runs a stage whose guards have passed, up to its epilogue. `current` may differ from `modes` while tracing.
   void visit(const StageRef& stage, const torch::Modes& current) {
+    Timed not_compilation("");
     run_segment(stage, current);
     conclude(stage, current);
   }

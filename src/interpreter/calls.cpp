@@ -68,6 +68,7 @@ nb::object Interpreter::call(nb::handle bound, Arguments arguments) {
   if (lookaside != lookasides_.end() && (frame_ == nullptr || !frame_->function.is(lookaside->second.second))) {
     ledger.pin(callable);
     ledger.anchor(lookaside->second.second);
+    if (history != nullptr) history->divert(callable, lookaside->second.second);
     return call(lookaside->second.second, std::move(arguments));
   }
   if (const CallKind kind = tracer.classify(callable); kind != CallKind::kUnknown) {
@@ -95,6 +96,7 @@ nb::object Interpreter::call_for_tracer(CallKind kind, nb::handle callable, Argu
     return call(get_attribute(callable, "__wrapped__"_id), std::move(arguments));
   }
   ledger.pin(callable);
+  if (history != nullptr) history->call_natively(callable);
   if (kind == CallKind::kDeferred) return defer(callable, std::move(arguments));
   if (kind == CallKind::kArray) {
     if (nb::object result = call_without_arrays(*this, callable, arguments)) return result;

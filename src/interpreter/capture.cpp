@@ -9,7 +9,10 @@ struct Capture::State : Interpreter {
   using Interpreter::Interpreter;
 };
 
-Capture::Capture(TensorTracer& tracer, nb::dict lookasides) : state_(std::make_unique<State>(tracer, lookasides)) {}
+Capture::Capture(TensorTracer& tracer, nb::dict lookasides, History* history)
+    : state_(std::make_unique<State>(tracer, lookasides)) {
+  state_->history = history;
+}
 
 Capture::~Capture() = default;
 

@@ -4,6 +4,7 @@
 
 #include "base/source_line.h"
 #include "interpreter/epilogue.h"
+#include "interpreter/history.h"
 #include "interpreter/prologue.h"
 #include "interpreter/tensor_tracer.h"
 
@@ -19,7 +20,7 @@ inline constexpr Slot kKwargsSlot = 2;  // A dict.
 class Capture {
  public:
   // `lookasides` maps a callable to the Python function that is interpreted in its place.
-  Capture(TensorTracer& tracer, nb::dict lookasides);
+  Capture(TensorTracer& tracer, nb::dict lookasides, History* history = nullptr);
   ~Capture();
 
   // Interprets the call. Writes to existing objects really happen, until `roll_back`.

@@ -29,6 +29,7 @@ class Interpreter::Evaluator {
           const Instruction& instruction = frame_.code->instructions[frame_.next++];
           in_.unwinding_ = false;
           in_.count_step();
+          if (in_.history != nullptr) in_.history->execute(frame_.code_object, instruction.offset);
           execute(instruction);
         }
         return std::move(result_);
@@ -467,6 +468,17 @@ void Interpreter::Evaluator::execute_rare(const Instruction& instruction) {
   }
 }
 
-nb::object Interpreter::evaluate(Frame& frame, nb::handle thrown) { return Evaluator(*this, frame).run(thrown); }
+nb::object Interpreter::evaluate(Frame& frame, nb::handle thrown) {
+  if (history == nullptr) return Evaluator(*this, frame).run(thrown);
+  history->enter(frame.code_object);
+  try {
+    nb::object result = Evaluator(*this, frame).run(thrown);
+    history->leave(frame.code_object, frame.suspended ? "yields" : "returns");
+    return result;
+  } catch (...) {
+    history->leave(frame.code_object, "raises");
+    throw;
+  }
+}
 
 }  // namespace fulmen::interpreter

@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "interpreter/bytecode.h"
+#include "interpreter/history.h"
 #include "interpreter/open_texts.h"
 
 namespace fulmen::interpreter {
@@ -51,6 +52,7 @@ class Interpreter {
   TensorTracer& tracer;
   Ledger ledger;
   OpenTexts texts{tracer};
+  History* history = nullptr;
 
   // interpreter.cpp
   static Interpreter* active();  // On this thread, or null.

@@ -59,6 +59,10 @@ Tensors GraphedRunner::run(Tensors inputs, const Numbers& numbers) {
 
 std::optional<Tensors> GraphedRunner::replay(Tensors& inputs, const Numbers& numbers) {
   static nb::handle current_device = api("current_cuda_device");
+  if (stand_in_.is_valid()) {
+    nb::list given = to_list(std::exchange(inputs, {}));
+    return leaves(stand_in_(given, nb::bytes(numbers.data(), numbers.size() * sizeof(int64_t))));
+  }
   if (device_ && !pool_->is_busy && nb::cast<int>(current_device()) == device_->index &&
       !kernels::is_capturing(device_->index, current_stream(*device_))) {
     Claim claim(pool_->is_busy);

@@ -10,7 +10,10 @@ class GraphedRunner {
   GraphedRunner(const Trace& trace, std::shared_ptr<GraphPool> pool);
 
   Tensors run(Tensors inputs, const Numbers& numbers);
-  bool calls_pytorch() const { return runner_.calls_pytorch(); }
+  bool calls_pytorch() const { return runner_.calls_pytorch() || stand_in_.is_valid(); }
+
+  // Unless it is None, `stand_in(inputs, packed_numbers)` runs in place of the plan from now on, as a replay would.
+  void hand_over(nb::object stand_in) { stand_in_ = stand_in.is_none() ? nb::object() : std::move(stand_in); }
 
   // The two halves of `run`: a CUDA graph, if there is one for this call, and otherwise the plan.
   std::optional<Tensors> replay(Tensors& inputs, const Numbers& numbers);
@@ -34,6 +37,7 @@ class GraphedRunner {
   std::vector<CapturedPlan::Access> choose_access(const Tensors& inputs) const;
 
   PlanRunner runner_;
+  nb::object stand_in_;
   std::shared_ptr<GraphPool> pool_;
   std::optional<Device> device_;  // Nothing if it is never to be captured.
   std::vector<int> symbols_;      // Those that the plan depends on.

@@ -7,6 +7,7 @@
 #include "runtime/graph_analysis.h"
 #include "torch/arguments.h"
 #include "torch/operators.h"
+#include "torch/profiler_range.h"
 
 namespace fulmen::torch {
 namespace {
@@ -98,6 +99,10 @@ class PlanRunner::Frame {
     }
   }
 
+  void execute(size_t position, const Watcher& watcher) {
+    watcher(runner_.plan_.steps[position], tensors_, [&] { execute(position); });
+  }
+
   void release(size_t position) {
     for (int index : runner_.plan_.steps[position].released) tensors_[index].reset();
   }
@@ -159,6 +164,8 @@ class PlanRunner::Frame {
   }
 
   void launch(const Step& step, const Prepared& prepared) {
+    std::optional<Entered> range;
+    if (is_profiled_) range.emplace(profiler_range(*step.op));
     Device device = step.op->result().device();
     std::optional<Entered> on_device;
     if (device.is_cuda() && device != runner_.gpu_) on_device.emplace(api("using_device")(device.index));
@@ -216,6 +223,7 @@ class PlanRunner::Frame {
   std::vector<void*> buffers_;
   Device stream_device_;
   void* stream_ = nullptr;
+  bool is_profiled_ = is_profiling();
 };
 
 PlanRunner::PlanRunner(const Trace& trace) : plan_(make_plan(trace)) {
@@ -263,7 +271,7 @@ void PlanRunner::enter_device(std::optional<Entered>& on_device) const {
   if (gpu_ && nb::cast<int>(current_device()) != gpu_->index) on_device.emplace(api("using_device")(gpu_->index));
 }
 
-Tensors PlanRunner::run(Tensors inputs, const Numbers& numbers, nb::handle lanes) const {
+Tensors PlanRunner::run(Tensors inputs, const Numbers& numbers, nb::handle lanes, const Watcher& watcher) const {
   std::optional<Entered> on_device;
   enter_device(on_device);
   announce_writes(inputs, written_by_kernels_);
@@ -273,7 +281,7 @@ Tensors PlanRunner::run(Tensors inputs, const Numbers& numbers, nb::handle lanes
   } else {
     for (size_t position = 0; position < prepared_.size(); ++position) {
       if (position == plan_.first_final_kernel) frame.allocate_ahead(position);
-      frame.execute(position);
+      watcher ? frame.execute(position, watcher) : frame.execute(position);
       frame.release(position);
     }
   }

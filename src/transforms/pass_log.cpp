@@ -4,11 +4,13 @@
 
 #include "base/error.h"
 #include "base/progress.h"
+#include "base/timings.h"
 
 namespace fulmen {
 
 const Trace& PassLog::run(std::string_view name, const std::function<Trace()>& pass) {
   Progress::report(std::string(name));
+  Timed timed(name);
   auto start = std::chrono::steady_clock::now();
   Trace trace = pass();
   auto elapsed = std::chrono::duration_cast<std::chrono::milliseconds>(std::chrono::steady_clock::now() - start);

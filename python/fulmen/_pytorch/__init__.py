@@ -54,6 +54,7 @@ from fulmen._pytorch.optimizers import round_to_float32
 from fulmen._pytorch.outcomes import TENSOR_PLACEHOLDER, describe_outcome, outcome_obstacle, start_reading_truth
 from fulmen._pytorch.policy import METADATA_ATTRIBUTES, RECORDED_ATTRIBUTES, classify, is_constant, name_of
 from fulmen._pytorch.private import (
+    ProfilerRange,
     StopRecomputation,
     TensorBase,
     current_cuda_device,
@@ -64,6 +65,7 @@ from fulmen._pytorch.private import (
     empty_strided_cuda,
     is_any_autocast_enabled,
     library_folders,
+    profiler_state,
     reinterpret_tensor,
     set_grad_enabled,
     version_of,

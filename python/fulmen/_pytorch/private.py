@@ -74,6 +74,10 @@ group_by_device_and_dtype = C._group_tensors_by_device_and_dtype
 optimizer_number = importlib.import_module("torch.optim.optimizer")._get_value
 unscale_gradients = torch._amp_foreach_non_finite_check_and_unscale_
 
+# The profiler.
+profiler_state = vars(torch.autograd.profiler)
+ProfilerRange = C._profiler._RecordFunctionFast
+
 # torch.func.
 transforms_module: Any = importlib.import_module("torch._functorch.eager_transforms")
 pytree: Any = importlib.import_module("torch.utils._pytree")
@@ -156,6 +160,12 @@ def is_dynamo_wrapper(function: Any) -> bool:
 def source_function(script_function: Any) -> Any:
     """The Python function that `torch.jit.script` was given."""
     return script_function._torchdynamo_inline
+
+
+def allocations(profile: Any) -> list[int]:
+    """The bytes of each allocation that a profile saw, and the negative of each release, in order."""
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
 
 
 def library_folders() -> list[str]:

@@ -36,5 +36,17 @@ class Transform:
         """Change the forward or the backward trace as it is about to run."""
         return computation_trace
 
+    def before_run(self, run: Any, inputs: list[Any]) -> None:
+        """Called with real tensors whenever a forward or a backward trace is about to run."""
+
+    def before_op(self, run: Any, op: Any, inputs: list[Any]) -> None:
+        """Called before each kernel and each call of PyTorch in that trace."""
+
+    def after_op(self, run: Any, op: Any, inputs: list[Any], outputs: list[Any]) -> None:
+        """Called after each, for the last transform first."""
+
+    def after_run(self, run: Any, outputs: list[Any]) -> None:
+        """Called once the trace has run. The outputs of forward end with the values that are saved for backward."""
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"

@@ -5,9 +5,21 @@ from collections.abc import Callable as _Callable
 from fulmen.core.recipe import Plugin as _Plugin
 from fulmen.core.recipe import _plugins
 from fulmen.plugins._checkpointing import ActivationCheckpointing
+from fulmen.plugins._debug import Debug
+from fulmen.plugins._findings import DebugError
+from fulmen.plugins._profile import Profile
 from fulmen.plugins._reduce_overhead import ReduceOverhead
 
-__all__ = ["ActivationCheckpointing", "ReduceOverhead", "get_plugin", "get_plugin_names", "register_plugin"]
+__all__ = [
+    "ActivationCheckpointing",
+    "Debug",
+    "DebugError",
+    "Profile",
+    "ReduceOverhead",
+    "get_plugin",
+    "get_plugin_names",
+    "register_plugin",
+]
 
 
 def register_plugin(name: str, cls: _Callable[[], _Plugin]) -> None:
@@ -26,4 +38,6 @@ def get_plugin_names() -> list[str]:
 
 
 register_plugin("activation-checkpointing", ActivationCheckpointing)
+register_plugin("debug", Debug)
+register_plugin("profile", Profile)
 register_plugin("reduce-overhead", ReduceOverhead)

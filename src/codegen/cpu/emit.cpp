@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "codegen/cpu/lanes.h"
+#include "codegen/kernel_name.h"
 #include "codegen/preludes.h"
 #include "codegen/scalar.h"
 #include "codegen/writer.h"
@@ -34,7 +35,8 @@ class CpuWriter final : public Writer {
     line("const i32 zero = fm_opaque_zero();");
     program_.folded_rows == 1 ? write_rows() : write_folded_rows();
     line("return fault;");
-    finish("extern \"C\" i32 kernel(void* const* buffers, const i64* numbers, const void* zeros, i64 begin, i64 end)",
+    finish(cat("extern \"C\" i32 ", kernel_name(program_),
+               "(void* const* buffers, const i64* numbers, const void* zeros, i64 begin, i64 end)"),
            [](int position) { return cat("numbers[", position, "]"); });
     source.kernel = text_;
     source.indices = indices_;

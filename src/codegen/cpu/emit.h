@@ -5,8 +5,8 @@
 
 namespace fulmen::codegen {
 
-// Defines `extern "C" int kernel(void* const* buffers, const long long* numbers, const void* zeros, long long begin,
-// long long end)`, which runs that range of tasks. It gives 0, or one more than the position of a fault in
+// Defines `extern "C" int <kernel_name>(void* const* buffers, const long long* numbers, const void* zeros, long long
+// begin, long long end)`, which runs that range of tasks. It gives 0, or one more than the position of a fault in
 // `Program::faults`. `zeros` has room for a vector of any type.
 struct CpuSource : Source {
   Expr work;  // Scalar operations in all, roughly.

@@ -6,6 +6,7 @@
 #include "codegen/cuda/exp_sum.h"
 #include "codegen/cuda/layout.h"
 #include "codegen/cuda/part.h"
+#include "codegen/kernel_name.h"
 #include "codegen/preludes.h"
 #include "codegen/scalar.h"
 #include "codegen/writer.h"
@@ -20,19 +21,6 @@ using fusion::kNone;
 using fusion::value_name;
 
 constexpr int64_t kMaxAlignment = 16;
-
-// What a profiler shows, such as fulmen_rows_sum_rsqrt.
-std::string kernel_name(const fusion::Program& program) {
-  std::vector<std::string> words = {"fulmen", program.reduced == 1          ? "pointwise"
-                                              : program.rows_are_contiguous ? "rows"
-                                                                            : "columns"};
-  for (const Instruction& instruction : program.instructions) {
-    const OpInfo* op = instruction.op;
-    if (op == nullptr || (instruction.kind == Instruction::kCompute && !op->is_costly)) continue;
-    if (std::ranges::count(words, op->name) == 0) words.push_back(op->name);
-  }
-  return join(words, "_");
-}
 
 // `x` is a thread's place among those that share a row, and `y` says which of the block's rows that is.
 // Threads beyond the last row repeat it: they store the same values again, and reach every barrier.

@@ -143,14 +143,14 @@ std::string compile(Command command, const std::string& source) {
 }
 
 // Loads a private copy, so that nothing done to the cache can disturb running code.
-void* load(const std::string& library) {
+void* load(const std::string& library, const std::string& name) {
   std::string problem = "no folder is writable";
   for (const fs::path& parent : scratch_parents()) {
     TemporaryFolder folder(parent);
     fs::path path = folder.path() / "kernel.so";
     if (folder.path().empty() || !write_file(path, library)) continue;
     void* handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-    if (void* function = handle != nullptr ? dlsym(handle, "kernel") : nullptr) return function;
+    if (void* function = handle != nullptr ? dlsym(handle, name.c_str()) : nullptr) return function;
     problem = dlerror();  // NOLINT(concurrency-mt-unsafe): the message is thread-local.
   }
   throw std::runtime_error("cannot load a compiled kernel: " + problem);
@@ -158,7 +158,7 @@ void* load(const std::string& library) {
 
 }  // namespace
 
-void* load_cpu_function(const std::string& source) {
+void* load_cpu_function(const std::string& source, const std::string& name) {
   Command command = find_compiler();
   if (command.empty()) throw std::runtime_error("no C++ compiler was found");
   std::string key;
@@ -167,7 +167,7 @@ void* load_cpu_function(const std::string& source) {
   }
   command.insert(command.end(), flags().begin(), flags().end());
   key += cat(join(command, " "), '\n', processor_identity(), source);
-  return load(cached(key, [&] { return compile(command, source); }));
+  return load(cached(key, [&] { return compile(command, source); }), name);
 }
 
 bool has_working_cpu_compiler() {
@@ -176,7 +176,7 @@ bool has_working_cpu_compiler() {
   std::scoped_lock lock(mutex);
   auto [verdict, is_new] = verdicts.try_emplace(find_compiler(), true);
   try {
-    if (is_new) load_cpu_function("extern \"C\" int kernel() { return __builtin_bit_cast(int, 0.0f); }\n");
+    if (is_new) load_cpu_function("extern \"C\" int kernel() { return __builtin_bit_cast(int, 0.0f); }\n", "kernel");
   } catch (const std::runtime_error&) {
     verdict->second = false;
   }

@@ -7,6 +7,7 @@
 
 #include "codegen/cpu/emit.h"
 #include "codegen/cpu/lanes.h"
+#include "codegen/kernel_name.h"
 #include "runtime/kernels/backends.h"
 #include "runtime/kernels/cpu_compiler.h"
 #include "runtime/kernels/variants.h"
@@ -62,7 +63,9 @@ class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(const fusion::Program& program)
       : variants_([program](std::span<const int64_t> parameters) { return codegen::emit_cpu(program, parameters); },
-                  [](const codegen::CpuSource& source) { return load_cpu_function(source.prelude + source.kernel); }),
+                  [name = codegen::kernel_name(program)](const codegen::CpuSource& source) {
+                    return load_cpu_function(source.prelude + source.kernel, name);
+                  }),
         openmp_(find_openmp()),
         faults_(program.faults) {}
 

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "base/progress.h"
+#include "base/timings.h"
 #include "codegen/cuda/emit.h"
 #include "fusion/fuse.h"
 #include "runtime/kernels/backends.h"
@@ -76,6 +77,7 @@ Trace moved_to_gpu(const Trace& trace) {
 }  // namespace
 
 std::vector<KernelRef> load_kernels(const std::vector<const Op*>& fusions) {
+  Timed timed("kernel compilation");
   std::vector<KernelRef> loaded;
   std::vector<size_t> distinct;
   std::set<std::pair<const kernels::Backend*, Numbers>> seen;

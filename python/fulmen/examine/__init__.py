@@ -1,9 +1,13 @@
-"""Tools for looking into traces."""
+"""Tools for looking into programs and traces."""
 
 from fulmen._traces import Fusion as _Fusion
 from fulmen._traces import Trace as _Trace
+from fulmen.examine import memory_calculation
+from fulmen.examine._dot import make_trace_dot
+from fulmen.examine._fusion_script import get_nvfuser_repro
+from fulmen.examine._support import examine
 
-__all__ = ["get_fusion_symbols", "get_fusions"]
+__all__ = ["examine", "get_fusion_symbols", "get_fusions", "get_nvfuser_repro", "make_trace_dot", "memory_calculation"]
 
 
 def get_fusion_symbols(trace: _Trace) -> list[_Fusion]:

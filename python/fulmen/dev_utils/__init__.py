@@ -1,0 +1,5 @@
+"""Tools for developers."""
+
+from fulmen.dev_utils import benchmark
+
+__all__ = ["benchmark"]

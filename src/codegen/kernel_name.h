@@ -1,0 +1,10 @@
+#pragma once
+
+#include "fusion/program.h"
+
+namespace fulmen::codegen {
+
+// The symbol that profilers and debuggers show, such as fulmen_rows_sum_rsqrt. Equal programs have the same one.
+std::string kernel_name(const fusion::Program& program);
+
+}  // namespace fulmen::codegen

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "ir/op.h"
+#include "torch/api.h"
+
+namespace fulmen::torch {
+
+// Whether `torch.profiler` or `emit_nvtx` is recording.
+bool is_profiling();
+
+// A context manager that shows a kernel there, under the names of the program's operations that it computes.
+nb::object profiler_range(const Op& fusion);
+
+}  // namespace fulmen::torch
