@@ -17,10 +17,15 @@ class _CompiledForward:
 
     def __init__(self, model: torch.nn.Module) -> None:
         self.model = model
+        self.pinned: Callable[..., Any] | None = None
         self.__signature__ = inspect.signature(model.forward)
 
+    @property
+    def __wrapped__(self) -> Any:
+        return self.model.forward if self.pinned is None else self.pinned
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.model.forward(*args, **kwargs)
+        return self.__wrapped__(*args, **kwargs)
 
 
 class ThunderModule(torch.nn.Module):
@@ -48,6 +53,15 @@ class ThunderModule(torch.nn.Module):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._compiled(*args, **kwargs)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Trainers decide by a model's class what to feed it and how to save it.
+
+        A class that brings its own `training_step` is not shown, or a trainer would run that, and nothing compiled.
+        """
+        kind = type(self._model)
+        return ThunderModule if hasattr(kind, "training_step") else kind
 
     @property
     def forward(self) -> CompiledFunction:  # type: ignore[override]
@@ -97,7 +111,19 @@ class ThunderModule(torch.nn.Module):
         return getattr(self._model, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "forward":
+            value = self._replace_forward(value)
         setattr(self._model, name, value)
+
+    def _replace_forward(self, new: Any) -> Any:
+        """The new one may call the compiled old one, as Accelerate's does under mixed precision."""
+        if self._compiled_forward is not None:
+            old: Any = self._compiled_forward.__wrapped__
+            old.pinned = old.__wrapped__
+            object.__setattr__(self, "_compiled_forward", None)
+        # Accelerate puts the old one back as if it were a plain function.
+        restored = getattr(getattr(new, "__func__", None), "__wrapped__", None)
+        return restored.__wrapped__ if isinstance(restored, _CompiledForward) else new
 
     def __delattr__(self, name: str) -> None:
         delattr(self._model, name)
