@@ -7,7 +7,7 @@ import torch
 from examples.agreement import check_agreement
 
 FOLDER = Path(__file__).parents[1] / "examples"
-EXAMPLES = sorted({path.stem for path in FOLDER.glob("*.py")} - {"agreement", "common"})
+EXAMPLES = sorted({path.stem for path in FOLDER.glob("*.py")} - {"agreement", "common", "text"})
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
