@@ -42,11 +42,11 @@ def with_fulmen(case: Case, backend: str) -> Any:
 
     warnings.simplefilter("error", fulmen.FallbackWarning)
     if backend == "fulmen-symbolic":
-        return fulmen.jit(case.model, cache="symbolic values")
+        return fulmen.jit(case.subject, cache="symbolic values")
     if (plugin := plugin_of(backend)) is None:
-        return fulmen.compile(case.model)
+        return fulmen.compile(case.subject)
     try:
-        return fulmen.compile(case.model, plugins=plugin)
+        return fulmen.compile(case.subject, plugins=plugin)
     except ValueError as error:
         raise UnavailableError(str(error)) from error
 

@@ -43,6 +43,7 @@ def measure_case(job: Job, case: Case) -> Result:
         backends.require_compiled(model)
         if job.backend == "fulmen-symbolic":
             backends.require_symbolic(model)
+        case.prepare_check()
         result.error_against_eager = check_fulmen(job, case, step())
 
     gc.collect()

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from benchmarks import models
+from benchmarks import models, training_models
 from benchmarks.cases import Case
 from examples.agreement import TOLERANCES
 
@@ -68,8 +68,15 @@ WORKLOADS = {
         plugins=("fp8",),
         deep=True,
     ),
+    "step-1b": on_gpu(
+        partial(training_models.llama_step, models.LLAMA_1B, 4, 2048), compiled_peers=("default", "causal")
+    ),
+    "train-litgpt": on_gpu(training_models.litgpt_llama),
+    "train-gpt2": on_gpu(training_models.gpt2_autocast),
+    "train-resnet": on_gpu(training_models.resnet_autocast, deep=True),
     "tiny-add": on_cpu(models.tiny_add),
     "fusion": on_cpu(models.fusion),
     "llama-latency": on_cpu(models.llama_latency),
     "llama-train": on_cpu(partial(models.llama_training, models.LLAMA_SHALLOW, 4, 128)),
+    "llama-step": on_cpu(partial(training_models.llama_step, models.LLAMA_SHALLOW, 4, 128)),
 }
