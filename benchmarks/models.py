@@ -152,3 +152,23 @@ def fusion(dtype: torch.dtype, small: bool) -> Case:
 
     size = (16, 64) if small else (2048, 1024)
     return Inference(gate_norm_softmax, {name: torch.randn(size, dtype=dtype) for name in "xg"})
+
+
+def per_sample_gradients(dtype: torch.dtype, small: bool) -> Case:
+    """The step of differentially private training: each example's gradient is clipped before they are summed."""
+    width, batch = (16, 4) if small else (256, 128)
+    blocks = [layer for _ in range(3) for layer in (nn.Linear(width, width), nn.LayerNorm(width), nn.GELU())]
+    model = nn.Sequential(*blocks, nn.Linear(width, 10)).to(dtype)
+
+    def loss(parameters: dict[str, torch.Tensor], x: torch.Tensor, label: torch.Tensor) -> torch.Tensor:
+        return functional.cross_entropy(torch.func.functional_call(model, parameters, (x,)), label)
+
+    def clipped_sum(parameters: dict[str, torch.Tensor], x: torch.Tensor, labels: torch.Tensor) -> object:
+        each = torch.vmap(torch.func.grad(loss), (None, 0, 0))(parameters, x, labels)
+        squares = torch.stack([gradient.square().flatten(1).sum(1) for gradient in each.values()])
+        scales = squares.sum(0).rsqrt().clamp(max=1)
+        return {name: (gradient.movedim(0, -1) * scales).sum(-1) for name, gradient in each.items()}
+
+    parameters = {name: parameter.detach() for name, parameter in model.named_parameters()}
+    x, labels = torch.randn(batch, width, dtype=dtype), torch.randint(10, (batch,))
+    return Inference(clipped_sum, {"parameters": parameters, "x": x, "labels": labels})

@@ -77,6 +77,7 @@ WORKLOADS = {
     "tiny-add": on_cpu(models.tiny_add),
     "fusion": on_cpu(models.fusion),
     "llama-latency": on_cpu(models.llama_latency),
+    "per-sample": on_cpu(models.per_sample_gradients),
     "llama-train": on_cpu(partial(models.llama_training, models.LLAMA_SHALLOW, 4, 128)),
     "llama-step": on_cpu(partial(training_models.llama_step, models.LLAMA_SHALLOW, 4, 128)),
 }

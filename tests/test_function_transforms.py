@@ -262,6 +262,21 @@ def test_forward_mode_where_the_gradient_is_not_the_transpose(device):
     agree(lambda T, x: T.jvp(fn, (x,), (x.cos(),)), torch.randn(3, 4, device=device))
 
 
+def test_results_that_are_only_handed_through(device):
+    def program(T, x, unused):
+        output, pullback, aux = T.vjp(lambda x: ((x, unused), unused), x, has_aux=True)
+        return output, aux, pullback((x, x)), T.vmap(lambda row: unused, out_dims=None)(x)
+
+    agree(program, torch.randn(3, device=device, requires_grad=True), torch.randn(3, device=device))
+
+
+def test_forward_mode_of_symmetric_factorizations(device):
+    def fn(x):
+        return torch.linalg.cholesky(x @ x.T), torch.linalg.eigh(x @ x.T)[1].square()
+
+    agree(lambda T, x: T.jvp(fn, (x,), (x.cos(),)), torch.randn(3, 5, device=device, dtype=torch.float64))
+
+
 def test_writes_inside(device):
     def fn(x):
         y = x * 2
@@ -419,6 +434,7 @@ UNCOMPILED = {
     "autograd_function ": lambda T, x: T.jvp(Reversed.apply, (x,), (x,)),
     "hides": lambda T, x: T.grad(lambda x: T.jvp(through_no_grad, (x,), (x,))[1].sum())(x),
     "needs real tensors": lambda T, x: T.grad(lambda x: x[x > 0].sum())(x),
+    "transposed": lambda T, x: T.jvp(lambda x: x.logcumsumexp(1), (x,), (x,)),
     "catches": caught,
 }
 

@@ -67,9 +67,15 @@ class Replacement {
     for (const OpRef& op : ops) b.append(op);
   }
 
-  void close() {
+  // Gives proxies for the function's outputs. Each is the result of an op, even one that is only handed through.
+  nb::list close() {
     append(writes);
+    ValueMap<const Op*> made_by = producers(replacement_);
+    for (Value& output : function.outputs) {
+      if (!made_by.contains(output)) output = alias(b, output);
+    }
     segmenter_.close_region(is_hidden ? with_grad_mode(replacement_.ops, false) : replacement_.ops);
+    return proxies(segmenter_, function.outputs);
   }
 
  private:
@@ -140,8 +146,8 @@ nb::object leave_grad(Segmenter& segmenter, nb::handle depth, nb::handle results
       in_plain_modes([&] { return vjp(first_outputs(r.function, 1), {one}, torch::trace_composable_formula); });
   r.append(reveal(r.function, free_values(backward)).ops);
   r.append(backward.ops);
-  r.close();
-  return nb::make_tuple(proxies(segmenter, r.function.outputs), proxies(segmenter, backward.outputs));
+  nb::list outputs = r.close();
+  return nb::make_tuple(outputs, proxies(segmenter, backward.outputs));
 }
 
 nb::object leave_vjp(Segmenter& segmenter, nb::handle depth, nb::handle results, size_t count, nb::handle arguments) {
@@ -158,11 +164,10 @@ nb::object leave_vjp(Segmenter& segmenter, nb::handle depth, nb::handle results,
   // The program may write to any of them before it calls the pullback. Copies that turn out needless are dropped.
   for (Value& value : saved)
     value = is_dense(value.type()) ? ops::copy(r.b, value, value.strides()) : alias(r.b, value);
-  r.close();
+  nb::list outputs = r.close();
   nb::list numbers;
   for (const Arg& symbol : pullback.symbols) numbers.append(torch::to_program(symbol));
-  return nb::make_tuple(proxies(segmenter, r.function.outputs), std::move(pullback), proxies(segmenter, saved),
-                        nb::tuple(numbers));
+  return nb::make_tuple(outputs, std::move(pullback), proxies(segmenter, saved), nb::tuple(numbers));
 }
 
 nb::object pull_back(Segmenter& segmenter, nb::handle pullback, nb::handle operands, nb::handle numbers) {
@@ -182,8 +187,8 @@ nb::object leave_jvp(Segmenter& segmenter, nb::handle depth, nb::handle results,
   Trace forward = in_plain_modes([&] { return jvp(function, directions, torch::trace_composable_formula); });
   r.append(reveal(function, free_values(forward)).ops);
   r.append(forward.ops);
-  r.close();
-  return nb::make_tuple(proxies(segmenter, r.function.outputs), proxies(segmenter, forward.outputs));
+  nb::list outputs = r.close();
+  return nb::make_tuple(outputs, proxies(segmenter, forward.outputs));
 }
 
 // Each argument is a view of its batch's first example. Nothing is left that reads it.
@@ -234,8 +239,8 @@ nb::object leave_vmap(Segmenter& segmenter, nb::handle depth, nb::handle results
     if (!varies && std::ranges::count(free, output) == 0) all = ops::copy(r.b, all, contiguous_strides(sizes));
     outputs.push_back(moved(r.b, all, 0, nb::cast<int>(dim)));
   }
-  r.close();
-  return proxies(segmenter, outputs);
+  r.function.outputs = outputs;
+  return r.close();
 }
 
 }  // namespace

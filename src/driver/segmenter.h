@@ -121,7 +121,7 @@ class Segmenter : public torch::Recorder {
                          const std::string& subject, Symbolizer::Sizing sizing);
 
   bool follows_arguments(const Values& values, bool only_mapped) const;
-  nb::object call_inside_regions(const std::vector<nb::object>& operands, bool only_reads,
+  nb::object call_inside_regions(const std::vector<nb::object>& operands, bool only_reads, bool is_random,
                                  const std::function<nb::object()>& make_call);
 
   Trace& trace_;

@@ -107,7 +107,7 @@ nb::object Segmenter::call_eagerly(nb::handle function, nb::handle args, nb::han
     // Other calls ask about a tensor's history or memory, which would not be those that the function sees.
     static nb::handle to_list = torch::api("TensorBase").attr("tolist");
     bool only_reads = !effects.mutates && (sizing != Symbolizer::Sizing::kFromSizes || function.is(to_list));
-    return call_inside_regions(tensors_in(args, kwargs), only_reads,
+    return call_inside_regions(tensors_in(args, kwargs), only_reads, effects.is_random,
                                [&] { return call_eagerly(function, args, kwargs, effects, sizing); });
   }
   torch::Modes modes = torch::Modes::current();

@@ -117,7 +117,7 @@ bool Segmenter::follows_arguments(const Values& values, bool only_mapped) const 
 
 // A transform needs its region whole. So this segment computes only what the call needs, and the next one starts the
 // open regions again from their operands.
-nb::object Segmenter::call_inside_regions(const std::vector<nb::object>& operands, bool only_reads,
+nb::object Segmenter::call_inside_regions(const std::vector<nb::object>& operands, bool only_reads, bool is_random,
                                           const std::function<nb::object()>& make_call) {
   Values read = values_of(operands);
   bool follows = follows_arguments(read, false);
@@ -187,7 +187,9 @@ nb::object Segmenter::call_inside_regions(const std::vector<nb::object>& operand
   }
   resume();
   for (const nb::object& leaf : torch::leaves(result)) {
-    if (follows && is_proxy(leaf) && is_differentiable(value_of(leaf).dtype())) throw Unsupported(kNeedsRealTensors);
+    if (!is_proxy(leaf)) continue;
+    // The transforms would take it for a constant, and the same for all examples.
+    if (is_random || (follows && is_differentiable(value_of(leaf).dtype()))) throw Unsupported(kNeedsRealTensors);
   }
   return result;
 }

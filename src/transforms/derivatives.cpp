@@ -1,6 +1,7 @@
 #include "transforms/derivatives.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "base/error.h"
 #include "ops/tensor.h"
@@ -33,6 +34,17 @@ bool stops_at_no_grad(const std::vector<OpRef>& ops, const ValueSet& active) {
     bool hides = op->no_grad && std::ranges::any_of(op->args.tensors(), is_active);
     return hides || op->is(prims::kOverwrite) || stops_at_no_grad(op->body, active);
   });
+}
+
+// A formula that autograd runs is given all the operands of its op, whether it reads them or not.
+bool reads_any(const Trace& trace, const Values& values) {
+  ValueSet read(trace.outputs.begin(), trace.outputs.end());
+  auto is_read = [&](const Value& value) { return read.contains(value); };
+  for (const OpRef& op : std::views::reverse(trace.ops)) {
+    if (op->info->name == "composable_vjp" || std::ranges::none_of(op->results, is_read)) continue;
+    for (const Value& operand : op->args.tensors()) read.insert(operand);
+  }
+  return std::ranges::any_of(values, is_read);
 }
 
 bool defines_any(const Op& op, const ValueSet& values, const Values& except) {
@@ -75,6 +87,7 @@ Trace jvp(const Trace& function, const Values& tangents, const Formula& formula)
     const Value& tangent = transposed.outputs[i];
     forward.outputs.push_back(tangent ? ops::copy(b, tangent, preserved_strides(function.outputs[i].type())) : tangent);
   }
+  if (reads_any(forward, cotangents)) throw Unsupported("under jvp, it has a gradient that cannot be transposed");
   return eliminate_dead_code(forward);
 }
 

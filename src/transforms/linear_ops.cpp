@@ -22,9 +22,16 @@ bool has_inexact_gradient(const Op& op) {
                                                            "aten::index_copy",   "aten::index_copy_",
                                                            "aten::scatter.src",  "aten::scatter_.src",
                                                            "aten::put",          "aten::put_"};
-  if (op.info->name == "vmap" && op.args[0].as<Foreign>().text == "ltorch.embedding")
-    throw Unsupported("under jvp, it maps over the table of an embedding");
   return kTargets.contains(op.info->target) && (op.is(Family::kLibrary) || op.info->derivative);
+}
+
+// PyTorch's forward mode differs from the transposed gradient for these too, and they cannot simply be applied again.
+void refuse_other_inexact_gradients(const Op& op) {
+  static const std::unordered_set<std::string> kNames = {"ltorch.logcumsumexp", "ltorch.triangular_solve"};
+  bool is_mapped = op.info->name == "vmap";
+  std::string name = is_mapped ? op.args[0].as<Foreign>().text : cat(op.info->module, ".", op.info->name);
+  if (kNames.contains(name) || (is_mapped && name == "ltorch.embedding"))
+    throw Unsupported(cat("under jvp, the gradient of ", name, " cannot be transposed"));
 }
 
 // The cotangents are the tangents of the original's operands, other than its indices.
@@ -73,6 +80,7 @@ const OpInfo kLinear = {.module = "prims", .name = "linear", .derivative = apply
 Trace with_exact_transposes(const Trace& trace) {
   Trace marked = flatten(trace, [](const Op& op) { return static_cast<bool>(op.info->derivative); });
   for (OpRef& op : marked.ops) {
+    refuse_other_inexact_gradients(*op);
     if (!has_inexact_gradient(*op)) continue;
     Op linear{.info = &kLinear, .args = op->args, .results = op->results, .line = op->line, .no_grad = op->no_grad};
     linear.attachment = std::make_shared<Original>(op);

@@ -20,6 +20,12 @@ import fulmen
 from tests.sweeps import ops, symbolic_ops
 from tests.sweeps.parallel import run_jobs
 
+# torch.func disagrees with a loop over the examples, and Fulmen does not.
+WRONG_IN_PYTORCH = {("select_scatter", "grad of vmap")}
+
+# Their tangents have to be symmetric, and those here are not.
+SYMMETRIC = ("linalg.cholesky", "linalg.eigh", "linalg.eigvalsh")
+
 
 def weights(tensors):
     """Constants that differ from element to element, and that compiled code makes alike."""
@@ -114,6 +120,9 @@ def check_entry(name, device, most_samples, is_symbolic, checks=tuple(CHECKS)):
     samples = list(op.sample_inputs_func(op, device, torch.float64, op.supports_autograd))
     if most_samples and len(samples) > most_samples:
         samples = random.Random(name).sample(samples, most_samples)
+    has_forward_mode = op.supports_forward_ad and not name.startswith(SYMMETRIC)
+    checks = [check for check in checks if has_forward_mode or "jvp" not in check]
+    checks = [check for check in checks if (name, check) not in WRONG_IN_PYTORCH]
     function, agreed, problems = ops.call_of(op), 0, []
     resizes = is_symbolic and name not in symbolic_ops.TRUSTS_ITS_SIZES + symbolic_ops.TRUSTS_ITS_SIZES_ON_CUDA
     for sample in samples:

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.sweeps import ops, programs, symbolic_ops, symbolic_programs
+from tests.sweeps import function_transforms, ops, programs, symbolic_ops, symbolic_programs
 
 # The entries for which a wrong answer was once found, and a sample of the rest.
 PINNED = [
@@ -51,3 +51,15 @@ def test_opinfo_entry_with_symbolic_sizes(name, is_derived, device):
 @pytest.mark.parametrize("seed", range(30))
 def test_random_program_with_symbolic_sizes(seed, device):
     assert symbolic_programs.check_program(seed, device)[0] == ""
+
+
+TRANSFORMED = ["var", "prod", "index_select", "addmm", "nn.functional.interpolate.bilinear", "nn.functional.nll_loss"]
+
+
+@pytest.mark.parametrize("name", [*TRANSFORMED, *random.Random(2).sample(function_transforms.candidates("cpu"), 8)])
+def test_opinfo_entry_under_function_transforms(name, device):
+    chance = random.Random(name)
+    checks, is_symbolic = chance.sample(list(function_transforms.CHECKS), 3), chance.random() < 0.5
+    agreed, problems = function_transforms.check_entry(name, device, 1, is_symbolic, checks)
+    assert [problem for problem in problems if problem[0] == "wrong" or name in TRANSFORMED] == []
+    assert agreed or name not in TRANSFORMED
