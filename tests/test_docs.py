@@ -8,6 +8,7 @@ import pytest
 
 DOCS = Path(__file__).parent.parent / "docs"
 PAGES = [
+    "function-transforms.md",
     "plugins.md",
     "torch-compile.md",
 ]

@@ -11,6 +11,7 @@ from torch import func, nn
 
 import fulmen
 from checks import assert_same, duplicate, gradients, kernel_count, library_calls, names, strict
+from fulmen import _whole_gradients as thunder
 
 pytestmark = pytest.mark.filterwarnings("error::fulmen.FallbackWarning")
 
@@ -170,7 +171,10 @@ def test_an_ensemble_trains(device):
     stacked, _ = func.stack_module_state(models)
 
     def program(T, parameters, tokens):
-        return T.vmap(lambda each: func.functional_call(models[0], each, (tokens,)))(parameters)
+        def loss(each):
+            return F.cross_entropy(func.functional_call(models[0], each, (tokens,)), tokens[:, 0] % 5)
+
+        return T.vmap(loss)(parameters)
 
     agree(program, stacked, torch.randint(11, (2, 6), device=device))
 
@@ -275,6 +279,15 @@ def test_forward_mode_of_symmetric_factorizations(device):
         return torch.linalg.cholesky(x @ x.T), torch.linalg.eigh(x @ x.T)[1].square()
 
     agree(lambda T, x: T.jvp(fn, (x,), (x.cos(),)), torch.randn(3, 5, device=device, dtype=torch.float64))
+
+
+def test_backward_through_an_inner_gradient_step(device):
+    def step(T, w, x):
+        adapted = w - 0.1 * T.grad(lambda w: energy(x, w) * x.sum().item())(w)
+        energy(x, adapted).backward()
+        return w.grad
+
+    agree(step, torch.randn(4, 2, device=device, requires_grad=True), torch.randn(3, 4, device=device))
 
 
 def test_writes_inside(device):
@@ -449,3 +462,26 @@ def test_what_cannot_be_compiled_falls_back(cause):
 def test_an_example_cannot_escape():
     with pytest.raises(fulmen.CaptureError, match="escapes"):
         strict(leaking)(fulmen, torch.randn(2, 3))
+
+
+def test_as_thunder_spells_them(device):
+    def fn(x, index, scale, *, shift):
+        return (x[index] * scale + shift).sin(), index + 1, "label"
+
+    x, shift, index = torch.randn(3, device=device), torch.randn(2, device=device), torch.tensor([2, 2], device=device)
+    output, pullback = func.vjp(lambda x, shift: fn(x, index, 3, shift=shift)[0], x, shift)
+    result = output, index + 1, "label"
+
+    def structured(cotangent):
+        of_x, of_shift = pullback(cotangent)
+        return of_x, None, None, {"shift": of_shift}
+
+    ones = torch.ones_like(output)
+    assert_same(thunder.vjp(strict(fn))((x, index, 3), (shift, None, None), shift=shift), (result, structured(shift)))
+    assert_same(thunder.value_and_grad(strict(fn))(x, index, 3, shift=shift), (result, structured(ones)))
+    assert_same(thunder.grad(strict(fn))(x, index, 3, shift=shift), pullback(ones))
+    with pytest.raises(RuntimeError, match="3 cotangents"):
+        thunder.vjp(fn)((x, index, 3), shift, shift=shift)
+    model = nn.Linear(3, 2, device=device)
+    want = torch.autograd.grad(model(x.requires_grad_()).sum(), (x, *model.parameters()))
+    assert_same(thunder.grad(strict(model))(x), want, strides=False)

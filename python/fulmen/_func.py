@@ -30,7 +30,7 @@ def _compile_like(func: Function, transformed: Function) -> Any:
     return CompiledFunction(transformed, func._options) if isinstance(func, CompiledFunction) else jit(transformed)
 
 
-def _compiled(transform: Callable[[Function], Function], func: Function) -> Any:
+def compile_transformed(transform: Callable[[Function], Function], func: Function) -> Any:
     if not callable(func):
         raise TypeError(f"Fulmen transforms a function or a torch.nn.Module, not {type(func).__name__}")
     transformed = transform(_original(func))
@@ -39,12 +39,12 @@ def _compiled(transform: Callable[[Function], Function], func: Function) -> Any:
 
 def grad(func: Function, argnums: Argnums = 0, has_aux: bool = False) -> Any:
     """Compile a function that gives the gradient of `func`, as `torch.func.grad` does."""
-    return _compiled(lambda original: torch.func.grad(original, argnums, has_aux), func)
+    return compile_transformed(lambda original: torch.func.grad(original, argnums, has_aux), func)
 
 
 def grad_and_value(func: Function, argnums: Argnums = 0, has_aux: bool = False) -> Any:
     """Compile a function that gives `(gradient, value)`, or `(gradient, (value, aux))`."""
-    return _compiled(lambda original: torch.func.grad_and_value(original, argnums, has_aux), func)
+    return compile_transformed(lambda original: torch.func.grad_and_value(original, argnums, has_aux), func)
 
 
 def value_and_grad(func: Function, argnums: Argnums = 0, has_aux: bool = False) -> Any:
@@ -59,14 +59,16 @@ def value_and_grad(func: Function, argnums: Argnums = 0, has_aux: bool = False) 
 
         return value_first
 
-    return _compiled(transform, func)
+    return compile_transformed(transform, func)
 
 
 def vmap(
     func: Function, in_dims: Any = 0, out_dims: Any = 0, randomness: str = "error", *, chunk_size: int | None = None
 ) -> Any:
     """Compile a function that maps `func` over a dimension of its arguments, as `torch.func.vmap` does."""
-    return _compiled(lambda original: torch.vmap(original, in_dims, out_dims, randomness, chunk_size=chunk_size), func)
+    return compile_transformed(
+        lambda original: torch.vmap(original, in_dims, out_dims, randomness, chunk_size=chunk_size), func
+    )
 
 
 # `vjp` and `jvp` take the function with each call, so their compiled forms are kept here.

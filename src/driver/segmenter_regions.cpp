@@ -152,6 +152,7 @@ nb::object Segmenter::call_inside_regions(const std::vector<nb::object>& operand
   std::vector<Region> regions = std::exchange(regions_, {});
   auto resume = [&] {
     untrack([](const Tracked& entry) { return entry.depth > 0; });
+    earlier_.forget();  // It defines the values that are about to be defined again.
     take_inputs(held, nb::dict());
     for (const auto& [value, input] : literals) {
       trace_.inputs.push_back(value);

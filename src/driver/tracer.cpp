@@ -155,6 +155,7 @@ nb::object Tracer::call_with_policy(Policy policy, nb::handle callable, nb::hand
         segmenter_.expose(segmenter_.proxy_for(args[0]));
         return nb::none();
       case Policy::kFunctionTransform:
+        settle_data_for(args);
         return transform_function(segmenter_, text_of(callable.attr("__name__")),
                                   torch::map_leaves(args, [&](nb::handle leaf) {
                                     return nb::borrow(is_tensor(leaf) ? segmenter_.proxy_for(leaf) : leaf);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/cross_entropy.h"
 #include "ops/known.h"
 #include "ops/tensor.h"
 
@@ -126,6 +127,14 @@ Values softmax(const Operands& x) {
   return x.b.emit(*x.m.op.info, args);
 }
 
+Values cross_entropy(const Operands& x) {
+  require(!x.is_mapped(2));
+  Args all = x.all_mapped();
+  Args args = x.m.args;
+  for (size_t position : {0, 1}) args.positional[position] = folded(x.b, all[position].tensor());
+  return {ops::reshape(x.b, x.b.emit_one(ops::kCrossEntropy, args), x.result_sizes())};
+}
+
 // For an op to which one more leading dimension of this tensor makes no difference.
 template <int kTensor>
 Values unchanged(const Operands& x) {
@@ -157,6 +166,7 @@ Rule known_rule(const Op& op) {
       {&aten("_softmax"), softmax},
       {&aten("_safe_softmax"), softmax},
       {&aten("_log_softmax"), softmax},
+      {&ops::kCrossEntropy, cross_entropy},
       {&aten("native_layer_norm"), unchanged<0>},
       {&aten("_fused_rms_norm"), unchanged<0>},
       {&aten("embedding"), unchanged<1>},
