@@ -1,6 +1,9 @@
 """GPT-2 with fp32 weights under bf16 autocast. The whole step is compiled, the schedule included."""
 
+from collections.abc import Callable
+
 import torch
+from torch.optim.lr_scheduler import LambdaLR
 from transformers import GPT2Config, GPT2LMHeadModel, get_cosine_schedule_with_warmup
 
 import fulmen
@@ -11,7 +14,9 @@ STEPS = 6
 CONFIG = GPT2Config(vocab_size=VOCABULARY, n_embd=64, n_layer=2, n_head=4, bos_token_id=None, eos_token_id=None)
 
 
-def step(model, optimizer, schedule, tokens):
+def step(
+    model: torch.nn.Module, optimizer: torch.optim.Optimizer, schedule: LambdaLR, tokens: torch.Tensor
+) -> torch.Tensor:
     with torch.autocast(DEVICE.type, torch.bfloat16):
         loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
     loss.backward()
@@ -21,7 +26,7 @@ def step(model, optimizer, schedule, tokens):
     return loss.detach()
 
 
-def train(step):
+def train(step: Callable[..., torch.Tensor]) -> list[float]:
     torch.manual_seed(0)
     model = GPT2LMHeadModel(CONFIG).to(DEVICE).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)

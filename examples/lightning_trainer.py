@@ -9,34 +9,34 @@ from torch.utils.data import DataLoader
 
 import fulmen
 from common import summarize
-from text import VOCABULARY, check_losses, windows
+from text import VOCABULARY, Wrap, check_losses, windows
 
 
 class NextByte(lightning.LightningModule):
-    def __init__(self, wrap):
+    def __init__(self, wrap: Wrap) -> None:
         super().__init__()
         layers = nn.Embedding(VOCABULARY, 16), nn.Flatten(), nn.Linear(128, 64), nn.GELU(), nn.Dropout(0.1)
         # Compile the network, and leave Lightning its own module, whose hooks and logging are Python's business.
         self.network = wrap(nn.Sequential(*layers, nn.LayerNorm(64), nn.Linear(64, VOCABULARY)))
-        self.losses = []
+        self.losses: list[float] = []
 
-    def loss(self, batch):
+    def loss(self, batch: torch.Tensor) -> torch.Tensor:
         return nn.functional.cross_entropy(self.network(batch[:, :-1]), batch[:, -1])
 
-    def training_step(self, batch):
+    def training_step(self, batch: torch.Tensor) -> torch.Tensor:
         loss = self.loss(batch)
         self.log("loss", loss)
         self.losses.append(loss.item())
         return loss
 
-    def validation_step(self, batch):
+    def validation_step(self, batch: torch.Tensor) -> None:
         self.log("validation loss", self.loss(batch))
 
-    def configure_optimizers(self):
+    def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), lr=0.01)
 
 
-def fit(wrap, epochs, folder, checkpoint=None):
+def fit(wrap: Wrap, epochs: int, folder: str, checkpoint: str | None = None) -> tuple[nn.Module, list[float], str]:
     torch.manual_seed(0)
     module = NextByte(wrap)
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
@@ -47,7 +47,7 @@ def fit(wrap, epochs, folder, checkpoint=None):
     return module.network, losses, trainer.checkpoint_callback.best_model_path
 
 
-def train(wrap):
+def train(wrap: Wrap) -> tuple[nn.Module, list[float]]:
     with tempfile.TemporaryDirectory() as folder:
         _, first, checkpoint = fit(wrap, 1, folder)
         network, second, _ = fit(wrap, 2, folder, checkpoint)

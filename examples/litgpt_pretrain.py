@@ -7,13 +7,13 @@ from litgpt.utils import chunked_cross_entropy
 
 import fulmen
 from common import ON_GPU, summarize
-from text import VOCABULARY, check_losses, windows
+from text import VOCABULARY, Wrap, check_losses, windows
 
 STEPS, MICRO_BATCHES = 5, 2
 SIZES = {"n_layer": 2, "n_embd": 64, "n_head": 4, "n_query_groups": 2, "head_size": 16, "intermediate_size": 128}
 
 
-def train(wrap):
+def train(wrap: Wrap) -> tuple[torch.nn.Module, list[float]]:
     fabric = lightning.Fabric(devices=1, precision="bf16-mixed" if ON_GPU else "32-true")
     torch.manual_seed(0)
     model = wrap(GPT.from_name("Llama-3.2-1B", **SIZES, padded_vocab_size=VOCABULARY, block_size=32))

@@ -1,5 +1,7 @@
 """LoRA fine-tuning with peft, on padded batches. Forward, backward, clipping and AdamW are one compiled function."""
 
+from collections.abc import Callable
+
 import peft
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -13,7 +15,9 @@ CONFIG = LlamaConfig(
 )
 
 
-def step(model, optimizer, tokens, mask):
+def step(
+    model: torch.nn.Module, optimizer: torch.optim.Optimizer, tokens: torch.Tensor, mask: torch.Tensor
+) -> torch.Tensor:
     labels = tokens.masked_fill(mask == 0, -100)
     loss = model(input_ids=tokens, attention_mask=mask, labels=labels, use_cache=False).loss
     loss.backward()
@@ -23,7 +27,7 @@ def step(model, optimizer, tokens, mask):
     return loss.detach()
 
 
-def train(step):
+def train(step: Callable[..., torch.Tensor]) -> list[float]:
     torch.manual_seed(0)
     adapter = peft.LoraConfig(r=4, lora_dropout=0.05, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
     model = peft.get_peft_model(LlamaForCausalLM(CONFIG), adapter).to(DEVICE).train()

@@ -1,10 +1,13 @@
 """What the training examples share: real text, as bytes, and the comparison of two runs."""
 
+from collections.abc import Callable
 from pydoc_data.topics import topics
 
 import torch
 
 VOCABULARY = 256
+
+Wrap = Callable[[torch.nn.Module], torch.nn.Module]  # Compiles a model, or leaves it as it is.
 
 
 def windows(count: int, length: int, seed: int = 0) -> torch.Tensor:

@@ -9,12 +9,12 @@ from transformers import AutoModelForCausalLM, LlamaConfig, Trainer, TrainingArg
 import fulmen
 from agreement import check_agreement
 from common import summarize
-from text import VOCABULARY, check_losses, windows
+from text import VOCABULARY, Wrap, check_losses, windows
 
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 
 
-def dataset(count):
+def dataset(count: int) -> list[dict[str, object]]:
     """Trainer drops the column that the model does not take, and weighs micro-batches by their counts of labels."""
     rows = windows(count, 32, seed=count)
     return [
@@ -23,7 +23,7 @@ def dataset(count):
     ]
 
 
-def run(wrap, folder, checkpoint=None):
+def run(wrap: Wrap, folder: Path, checkpoint: str | None = None) -> tuple[torch.nn.Module, list[float]]:
     torch.manual_seed(0)
     model = wrap(
         AutoModelForCausalLM.from_config(LlamaConfig(vocab_size=VOCABULARY, tie_word_embeddings=True, **SIZES))
@@ -47,7 +47,7 @@ def run(wrap, folder, checkpoint=None):
     return model, [entry[key] for entry in trainer.state.log_history for key in ("loss", "eval_loss") if key in entry]
 
 
-def compile_model(model):
+def compile_model(model: torch.nn.Module) -> torch.nn.Module:
     return fulmen.compile(model, fullgraph=True)
 
 
