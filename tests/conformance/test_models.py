@@ -173,3 +173,25 @@ def test_lora_adapter(sampled, device):
         return peft.get_peft_model(model, config)
 
     check_training(sampled, device, prepare, tolerance=1e-3)
+
+
+@among(name for name in ZOO if name not in ILL_CONDITIONED)
+def test_whole_step(sampled, device):
+    def whole_step(model, optimizer, args, kwargs):
+        found = sorted(tensors(model(*args, **kwargs)))
+        sum(t.sin().mean() for path, t in found if t.requires_grad and "past_key" not in path).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+
+    original, seen = ZOO[sampled]()[0].train().to(device), []
+    inputs = tree_map_only(torch.Tensor, lambda t: t.to(device), ZOO[sampled].inputs())
+    for function in (strict(whole_step), whole_step):
+        model = copy.deepcopy(original)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9, foreach=True)
+        for seed in range(2):
+            torch.manual_seed(seed)
+            numpy.random.seed(seed)
+            function(model, optimizer, *copy.deepcopy(inputs))
+        grads = {f"grad.{name}": p.grad for name, p in model.named_parameters() if p.grad is not None}
+        seen.append(model.state_dict() | grads)
+    assert_agree(*seen, 2e-2)

@@ -147,10 +147,14 @@ def observe(fn, args):
 def assert_agrees(compiled, program, source, args):
     (got, got_grads), (want, want_grads) = observe(compiled, args), observe(program, args)
     assert_same(got, want)
+    assert_close_gradients(zip(got_grads, want_grads, strict=True), want[1], source)
+
+
+def assert_close_gradients(pairs, inputs, source):
     # A gradient may have passed through any dtype that the program converts to.
-    dtypes = {x.dtype for x in want[1]} | {dtype for dtype in DTYPES if str(dtype) in source} | {torch.float32}
+    dtypes = {x.dtype for x in inputs} | {dtype for dtype in DTYPES if str(dtype) in source} | {torch.float32}
     rounding = max(torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point)
-    for a, b in zip(got_grads, want_grads, strict=True):
+    for a, b in pairs:
         largest = b.nan_to_num(0, 0, 0).abs().max().item() if b.numel() else 0
         torch.testing.assert_close(a, b, rtol=0, atol=64 * rounding * (1 + largest), equal_nan=True)
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.sweeps import function_transforms, ops, programs, symbolic_ops, symbolic_programs
+from tests.sweeps import function_transforms, ops, programs, steps, symbolic_ops, symbolic_programs
 
 # The entries for which a wrong answer was once found, and a sample of the rest.
 PINNED = [
@@ -29,6 +29,12 @@ def test_opinfo_entry(name, device):
 @pytest.mark.parametrize("seed", range(100))
 def test_random_program(seed, device):
     assert programs.check_program(seed, device) == ""
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("seed", range(15))
+def test_random_program_as_a_whole_step(seed, device):
+    assert steps.check_step(seed, device) == ""
 
 
 # Again those that were once wrong, and a sample.
