@@ -8,6 +8,8 @@ import pytest
 
 DOCS = Path(__file__).parent.parent / "docs"
 PAGES = [
+    "inspecting.md",
+    "profiling.md",
     "function-transforms.md",
     "plugins.md",
     "torch-compile.md",

@@ -266,3 +266,21 @@ def test_the_name_is_the_symbol_in_nvrtcs_output(tmp_path, monkeypatch):
     segments_of(fulmen.last_traces(compiled)[-2])[0].compile_for_cuda("sm_90")
     binaries = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
     assert any(b"\x7fELF" in binary and b"\0.text.fulmen_rows_amax_exp_sum" in binary for binary in binaries)
+
+
+@pytest.mark.parametrize("reads_a_value", [False, True])
+def test_examine_undoes_a_training_step(reads_a_value, capsys):
+    model, x = nn.Linear(3, 3), torch.randn(2, 3)
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step(x):
+        loss = model(x).square().sum()
+        (loss * 2 if reads_a_value and loss > 0 else loss).backward()
+        optimizer.step()
+        return loss.item()
+
+    before = copy.deepcopy(model.state_dict())
+    examine(step, x)
+    assert capsys.readouterr().out.startswith("Fulmen compiles this call")
+    assert_same(model.state_dict(), before)
+    assert (model.weight.grad, len(optimizer.state)) == (None, 0)

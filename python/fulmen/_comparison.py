@@ -93,11 +93,13 @@ class _Trial:
     """Calls a copy of the model on copies of the arguments."""
 
     def __init__(self, model: Any, plugins: list[Any] | None, arguments: Any, backward: bool) -> None:
-        self._model = copy.deepcopy(model) if isinstance(model, torch.nn.Module) else model
-        self.callable = self._model if plugins is None else compile(self._model, plugins=plugins)
+        has_module = isinstance(getattr(model, "__self__", model), torch.nn.Module)
+        model = copy.deepcopy(model) if has_module else model
+        self.callable = model if plugins is None else compile(model, plugins=plugins)
+        module = getattr(model, "__self__", model) if has_module else torch.nn.Module()
         self._given, self._backward = arguments, backward
-        self._parameters = dict(self._model.named_parameters()) if isinstance(model, torch.nn.Module) else {}
-        state = [*self._parameters.values(), *(self._model.buffers() if isinstance(model, torch.nn.Module) else ())]
+        self._parameters = dict(module.named_parameters())
+        state = [*self._parameters.values(), *module.buffers()]
         self.weight_bytes = sum(tensor.nbytes for tensor in state) if state else None
         devices = [tensor.device for tensor in state + _tensors(arguments)]
         self.device = next((device for device in devices if device.type == "cuda"), torch.device("cpu"))

@@ -36,10 +36,10 @@ def _kind(row: Row) -> str:
 def _summary(rows: Sequence[Row]) -> _Markup:
     total = sum(row.seconds for row in rows)
     figures = {
-        "Forward": format_seconds(sum(row.seconds for row in rows if not row.is_backward)),
-        "Backward": format_seconds(sum(row.seconds for row in rows if row.is_backward)),
+        "Forward, in all": format_seconds(sum(row.seconds for row in rows if not row.is_backward)),
+        "Backward, in all": format_seconds(sum(row.seconds for row in rows if row.is_backward)),
         "Launches and calls": f"{sum(row.calls for row in rows):,}",
-        "Time in generated kernels": f"{sum(row.seconds for row in rows if row.is_generated) / (total or 1):.0%}",
+        "Generated kernels": f"{sum(row.seconds for row in rows if row.is_generated) / (total or 1):.0%} of time",
     }
     return _tag("dl", *(_tag("div", _tag("dt", name), _tag("dd", figure)) for name, figure in figures.items()))
 
