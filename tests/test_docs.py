@@ -10,9 +10,11 @@ DOCS = Path(__file__).parent.parent / "docs"
 PAGES = [
     "inspecting.md",
     "profiling.md",
+    "executors.md",
     "function-transforms.md",
     "plugins.md",
     "torch-compile.md",
+    "transforms.md",
 ]
 
 

@@ -2,7 +2,8 @@
 
 from fulmen import _python_version as _python_version  # isort: skip
 from fulmen import _pytorch as _pytorch  # Connects the extension to PyTorch.
-from fulmen import dev_utils, dynamo, examine, plugins, recipes
+from fulmen import clang, dev_utils, devices, dtypes, dynamo, examine, executors, extend, plugins, recipes, transforms
+from fulmen import torch as torch  # Not in `__all__`, where it would hide PyTorch.
 from fulmen._api import compile, jit
 from fulmen._comparison import compare_plugins
 from fulmen._compile_data import (
@@ -12,8 +13,12 @@ from fulmen._compile_data import (
     get_auto_registered_torch_op_names,
     last_compile_options,
 )
-from fulmen._errors import CaptureError, FallbackWarning
+from fulmen._errors import CaptureError, FallbackWarning, TransformError
 from fulmen._execution_file import set_execution_callback_file
+from fulmen._executors import cuda_fusion as nvfuser_executor
+from fulmen._executors import cudnn as cudnn_executor
+from fulmen._executors import pytorch as pytorch_executor
+from fulmen._executors import sdpa as sdpa_executor
 from fulmen._explain import explain
 from fulmen._func import grad, grad_and_value, jvp, value_and_grad, vjp, vmap
 from fulmen._inspection import (
@@ -23,13 +28,38 @@ from fulmen._inspection import (
     last_epilogue_traces,
     last_prologue_traces,
     last_traces,
+    list_transforms,
 )
 from fulmen._interpreter_log import last_interpreted_instructions, last_interpreter_log, print_last_interpreter_log
 from fulmen._marks import mark_dynamic, mark_static
 from fulmen._module import ThunderModule
+from fulmen.core import prims
 from fulmen.core.options import DebugOptions
+from fulmen.core.proxies import TensorProxy
 from fulmen.core.recipe import Plugin, PluginPolicy, Recipe
+from fulmen.core.trace import TraceCtx, trace
 from fulmen.core.transform_common import Transform
+from fulmen.dtypes import (
+    bfloat16,
+    bool8,
+    complex64,
+    complex128,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+)
+from fulmen.extend import (
+    add_default_executor,
+    get_all_executors,
+    get_always_executors,
+    get_default_executors,
+    get_executor,
+)
 
 __version__ = "0.1.0"
 
@@ -40,22 +70,47 @@ __all__ = [
     "Plugin",
     "PluginPolicy",
     "Recipe",
+    "TensorProxy",
     "ThunderModule",
+    "TraceCtx",
     "Transform",
+    "TransformError",
+    "add_default_executor",
+    "bfloat16",
+    "bool8",
     "cache_hits",
     "cache_misses",
     "cache_option",
+    "clang",
     "compare_plugins",
     "compile",
     "compile_data",
     "compile_stats",
+    "complex64",
+    "complex128",
+    "cudnn_executor",
     "dev_utils",
+    "devices",
+    "dtypes",
     "dynamo",
     "examine",
+    "executors",
     "explain",
+    "extend",
+    "float16",
+    "float32",
+    "float64",
+    "get_all_executors",
+    "get_always_executors",
     "get_auto_registered_torch_op_names",
+    "get_default_executors",
+    "get_executor",
     "grad",
     "grad_and_value",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
     "jit",
     "jvp",
     "last_backward_traces",
@@ -65,12 +120,20 @@ __all__ = [
     "last_interpreter_log",
     "last_prologue_traces",
     "last_traces",
+    "list_transforms",
     "mark_dynamic",
     "mark_static",
+    "nvfuser_executor",
     "plugins",
+    "prims",
     "print_last_interpreter_log",
+    "pytorch_executor",
     "recipes",
+    "sdpa_executor",
     "set_execution_callback_file",
+    "trace",
+    "transforms",
+    "uint8",
     "value_and_grad",
     "vjp",
     "vmap",

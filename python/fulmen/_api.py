@@ -11,6 +11,7 @@ from fulmen import _executors, recipes
 from fulmen._budget import checked_budget
 from fulmen._function import CompiledFunction, Options
 from fulmen._hooks import has_trace_hooks, overrides
+from fulmen._inspection import compiled_functions
 from fulmen._module import ThunderModule
 from fulmen._transformed_modules import restored_on_error
 from fulmen.core.options import CACHE_OPTIONS, SHARP_EDGES_OPTIONS, DebugOptions
@@ -34,18 +35,30 @@ def _instances(name: str, items: object, kind: type) -> tuple[Any, ...]:
     return tuple(items or ())
 
 
-def _compile_with(fn: Callable[..., Any], options: Options) -> Any:
+def _compile_with(fn: Callable[..., Any], options: Options, transforms: object) -> Any:
+    added = _instances("transforms", transforms, Transform)
+    # Eager would not apply them.
+    is_strict = options.fullgraph or any(has_trace_hooks(each) and each.changes_results for each in added)
+    options = options._replace(transforms=options.transforms + added, fullgraph=is_strict)
     if not isinstance(fn, torch.nn.Module):
-        for transform in options.transforms:
+        for transform in added:
             if overrides(transform, "transform_module") and not has_trace_hooks(transform):
                 raise TypeError(f"{type(transform).__name__} transforms a torch.nn.Module, not a {type(fn).__name__}")
         return CompiledFunction(fn, options)
     module = ThunderModule(fn, options)
-    if options.transforms:
+    if added:
         with restored_on_error(fn):
-            for transform in options.transforms:
+            for transform in added:
                 transform.transform_module(module)
     return module
+
+
+def with_transforms(compiled: object, transforms: Sequence[Transform]) -> Any:
+    direct = compiled._compiled if isinstance(compiled, ThunderModule) else compiled_functions(compiled)[0]
+    result = _compile_with(direct.__wrapped__, direct._options, transforms)
+    if isinstance(compiled, ThunderModule) and compiled._generation is not None:
+        result._compile_generate()
+    return result
 
 
 def jit(
@@ -100,20 +113,19 @@ def jit(
     if not isinstance(debug_options, DebugOptions | None):
         raise TypeError(f"debug_options must be a fulmen.DebugOptions, not {debug_options!r}")
     options = Options(
-        _executors.check_names(executors),
+        _executors.checked(executors),
         fullgraph or sharp_edges == "error",
         cache != "no caching",
         recompile_limit,
         cache == "symbolic values",
         cuda_graphs,
-        transforms=_instances("transforms", transforms, Transform),
         lookasides=_instances("lookasides", lookasides, Lookaside),
         memory_budget=None if memory_budget is None else checked_budget("memory_budget", memory_budget),
         cache=CACHE_OPTIONS(cache or "constant values"),
         sharp_edges=SHARP_EDGES_OPTIONS(sharp_edges or "allow"),
         debug=dataclasses.replace(debug_options or DebugOptions()),
     )
-    return _compile_with(fn, options)
+    return _compile_with(fn, options, transforms)
 
 
 def compile(

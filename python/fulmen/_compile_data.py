@@ -75,7 +75,7 @@ def _data_of(fn: object) -> CompileData:
     return CompileData(
         function.__wrapped__,
         isinstance(function.__wrapped__, torch.nn.Module),
-        tuple(_executors.resolve(options.executors)),
+        tuple(_executors.in_use(options.executors)),
         options.transforms,
         options.cache,
         options.sharp_edges,

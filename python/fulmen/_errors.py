@@ -12,7 +12,11 @@ class CaptureError(RuntimeError):
     """A call could not be compiled, and `fullgraph=True` forbids running it eagerly."""
 
 
-FallbackWarning.__module__ = CaptureError.__module__ = "fulmen"
+class TransformError(RuntimeError):
+    """A transform or an executor made a trace that cannot run, or an operator did not do what it declared."""
+
+
+FallbackWarning.__module__ = CaptureError.__module__ = TransformError.__module__ = "fulmen"
 
 
 def _place(file: str, line: int) -> str:

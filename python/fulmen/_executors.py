@@ -1,78 +1,99 @@
-"""The built-in executors, by name."""
+"""The built-in executors, and how a list of executors reaches the extension."""
 
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from fulmen import _C
 from fulmen._pytorch import attention
+from fulmen.executors.torch_compile import torch_compile_ex
+from fulmen.extend._executor import Executor, registered
 
 
-@dataclass(frozen=True)
-class Executor:
-    name: str
-    _implementations: dict[str, Callable[..., Any]] = field(default_factory=dict)
-    _fuses: str | None = None
-    _is_available: Callable[[], bool] | None = None
+class _BuiltIn(Executor):
+    """Its work is done by the extension: by a table of functions that it traces, or by a fuser."""
+
+    def __init__(self, name: str, implementations: dict[str, Callable[..., Any]] | None = None) -> None:
+        super().__init__(name)
+        self._implementations = implementations or {}
+
+    def _parts(self, follows_fusion: bool) -> list[Any]:
+        return [self] if self._implementations else []
 
 
-def _fusion_executor(device: str, has_compiler: Callable[[], bool], compiler: str) -> Executor:
-    @functools.cache
-    def is_available() -> bool:
-        if not has_compiler():
-            message = f"Fulmen found no {compiler}, so PyTorch runs the {device} operations that it would have fused"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-        return has_compiler()
+class _Fuser(Executor):
+    def __init__(self, device: str, has_compiler: Callable[[], bool], compiler: str) -> None:
+        @functools.cache
+        def is_available() -> bool:
+            if not has_compiler():
+                message = (
+                    f"Fulmen found no {compiler}, so PyTorch runs the {device} operations that it would have fused"
+                )
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+            return has_compiler()
 
-    return Executor(f"{device}_fusion", _fuses=device, _is_available=is_available)
+        super().__init__(f"{device}_fusion")
+        self._fuses, self._is_available = device, is_available
+
+    def _parts(self, follows_fusion: bool) -> list[Any]:
+        return [self]
 
 
-_CPU_FUSION = _fusion_executor("cpu", _C.cpu_compiler_available, "C++ compiler")
-_CUDA_FUSION = _fusion_executor("cuda", _C.cuda_compiler_available, "NVRTC library")
-_CUDNN = Executor(
+cpu_fusion = _Fuser("cpu", _C.cpu_compiler_available, "C++ compiler")
+cuda_fusion = _Fuser("cuda", _C.cuda_compiler_available, "NVRTC library")
+cudnn = _BuiltIn(
     "cudnn",
     {
         "aten::scaled_dot_product_attention": attention.cudnn_attention,
         "aten::_scaled_dot_product_cudnn_attention": attention.attention_without_planning,
     },
 )
+sdpa = _BuiltIn("sdpa")  # PyTorch's own choice of attention kernel, which is also what is left without it.
+python = _BuiltIn("python")
+pytorch = _BuiltIn("torch")
 
-# "nvfuser", "sdpa" and "python" are Thunder's names for the same roles.
-_BY_NAME = {
-    "cudnn": [_CUDNN],
-    "cuda_fusion": [_CUDA_FUSION],
-    "cpu_fusion": [_CPU_FUSION],
-    "torch": None,
-    "nvfuser": [_CUDA_FUSION],
-    "sdpa": [],
-    "python": [],
+# Thunder's executors, and the one that does the job of each.
+_OTHER_NAMES = {
+    **dict.fromkeys(("nvfuser", "apex", "triton", "torchcompile_xentropy"), cuda_fusion),
+    "torchcompile_cat": cuda_fusion,
+    "fa3": cudnn,
+    "custom_op": python,
 }
-defaults: tuple[Any, ...] = ("cudnn", "cuda_fusion", "cpu_fusion")
+for _executor in (cudnn, cuda_fusion, cpu_fusion, pytorch, sdpa, python, torch_compile_ex):
+    registered.add(_executor.name, _executor)
+for _name, _executor in _OTHER_NAMES.items():
+    registered.add(_name, _executor)
+
+defaults: tuple[Executor, ...] = (cudnn, cuda_fusion, cpu_fusion)
+always: tuple[Executor, ...] = (pytorch, python)
 
 
-def check_names(names: Sequence[str] | None) -> tuple[str, ...]:
-    if names is None:
+def checked(executors: Sequence[str | Executor] | None) -> tuple[Executor, ...]:
+    if executors is None:
         return defaults
-    accepted = ", ".join(map(repr, _BY_NAME))
-    if not isinstance(names, list | tuple):
-        raise TypeError(f"executors must be a list or tuple of names from {accepted}, not {names!r}")
-    for name in names:
-        if not isinstance(name, str) or name not in _BY_NAME:
-            raise ValueError(f"unknown executor {name!r}; the executors are {accepted}")
-    return tuple(names)
+    if not isinstance(executors, list | tuple):
+        raise TypeError(f"executors must be a list or tuple of names or executors, not {executors!r}")
+    found = (each if isinstance(each, Executor) else registered.get(each) for each in executors)
+    return tuple(dict.fromkeys(found))
 
 
-def names_of(executors: Sequence[Any]) -> list[Any]:
-    return list(executors)
+def names_of(executors: Sequence[Executor]) -> list[Any]:
+    """One that is not registered stays as it is."""
+    return [each.name if registered.entries.get(each.name) is each else each for each in executors]
 
 
-def resolve(names: Sequence[str]) -> list[Executor]:
-    found: list[Executor] = []
-    for name in names:
-        executors = _BY_NAME[name]
-        if executors is None:  # PyTorch claims everything that is left.
-            break
-        found += executors
+def in_use(executors: Sequence[str | Executor]) -> list[Executor]:
+    """PyTorch claims everything that is left. The executors that are always there come before ours."""
+    given = checked(executors)
+    given = given[: given.index(pytorch)] if pytorch in given else given
+    own = next((i for i, each in enumerate(given) if isinstance(each, _BuiltIn | _Fuser)), len(given))
+    first = [each for each in always if each not in (pytorch, python)]
+    return list(dict.fromkeys([*given[:own], *first, *given[own:], pytorch, python]))
+
+
+def parts(executors: Sequence[Executor]) -> list[Any]:
+    found: list[Any] = []
+    for executor in executors:
+        found += executor._parts(any(isinstance(part, _Fuser) for part in found))
     return found

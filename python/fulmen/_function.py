@@ -6,8 +6,10 @@ import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from fulmen import _C, _executors, _lookasides, _running
+from fulmen import _C, _executors, _lookasides
+from fulmen._hooks import Hooks
 from fulmen._pytorch import lookasides
+from fulmen._pytorch.triton_kernels import triton_lookasides
 from fulmen.core.options import CACHE_OPTIONS, SHARP_EDGES_OPTIONS, DebugOptions
 
 
@@ -26,9 +28,6 @@ class Options(NamedTuple):
     debug: DebugOptions = DebugOptions()
     only_rehearses: bool = False
 
-    def stand_in_for(self, stages: list[Any]) -> Callable[..., Any] | None:
-        return _running.stand_in_for(stages, self.transforms, self.executors)
-
 
 class CompiledFunction(_C.CompiledFunction):
     """Calls go straight to C++, which finds the function in `__wrapped__`."""
@@ -36,8 +35,14 @@ class CompiledFunction(_C.CompiledFunction):
     __wrapped__: Callable[..., Any]
 
     def __init__(self, fn: Callable[..., Any], options: Options) -> None:
-        added = {each.fn: each.replace_with for each in reversed(options.lookasides)}
-        super().__init__(_executors.resolve(options.executors), _LOOKASIDES | added if added else _LOOKASIDES, options)
+        executors = _executors.in_use(options.executors)
+        added = triton_lookasides()
+        added |= {fn: stand_in for each in reversed(executors) for fn, stand_in in each._lookasides.items()}
+        added |= {each.fn: each.replace_with for each in reversed(options.lookasides)}
+        self._hooks = Hooks(options.transforms, options.executors)
+        super().__init__(
+            _executors.parts(executors), self._hooks, _LOOKASIDES | added if added else _LOOKASIDES, options
+        )
         functools.update_wrapper(self, fn, updated=())
         self._options = options
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from fulmen._function import CompiledFunction
 from fulmen._module import ThunderModule
-from fulmen._traces import Listing, Trace
+from fulmen._traces import Listing, Trace, finished_trace
 
 
 def compiled_functions(fn: object) -> list[CompiledFunction]:
@@ -29,13 +29,22 @@ def last_traces(fn: object) -> list[Trace]:
     """The last compiled call after each pass: the first trace as acquired, the last as executed."""
     stages = _last_stages(fn)
     calls = [stage.eager_call for stage in stages]
-    return [Trace(segments, calls) for segments in zip(*(s.graph.forward_traces() for s in stages), strict=True)]
+    counts = [stage.graph.output_count for stage in stages]
+    passes = list(zip(*(stage.graph.forward_traces() for stage in stages), strict=True))
+    # Until autodiff, a trace's results may be views of the graph's.
+    first_saving = next(i for i, segments in enumerate(passes) if segments[0].provenance.startswith("operator exec"))
+    return [finished_trace(segments, calls, counts if i > first_saving else ()) for i, segments in enumerate(passes)]
 
 
 def last_backward_traces(fn: object) -> list[Trace]:
     """The same for its backward pass. Empty if no result requires a gradient."""
     logs = [log for stage in reversed(_last_stages(fn)) if (log := stage.graph.backward_traces())]
-    return [Trace(segments) for segments in zip(*logs, strict=True)]
+    return [finished_trace(segments) for segments in zip(*logs, strict=True)]
+
+
+def list_transforms(fn: object) -> list[Any]:
+    """The transforms that it was compiled with."""
+    return list(compiled_functions(fn)[0]._options.transforms)
 
 
 def last_prologue_traces(fn: object) -> list[Listing]:

@@ -132,7 +132,11 @@ class ThunderModule(torch.nn.Module):
         return dir(self._model)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return ThunderModule, (self._model, self._compiled._options, self._generation is not None)
+        """As state, and not as arguments, since a transform among the options may refer back to this module."""
+        return _blank, (), (self._model, self._compiled._options, self._generation is not None)
+
+    def __setstate__(self, state: Any) -> None:
+        ThunderModule.__init__(self, *state)
 
     def __repr__(self) -> str:
         return f"ThunderModule({self._model!r})"
@@ -148,6 +152,10 @@ class ThunderModule(torch.nn.Module):
 
     def __getitem__(self, key: Any) -> Any:
         return self._model[key]
+
+
+def _blank() -> ThunderModule:
+    return object.__new__(ThunderModule)
 
 
 def _delegate(name: str) -> Callable[..., Any]:

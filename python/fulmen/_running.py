@@ -6,7 +6,7 @@ from typing import Any
 from fulmen import _execution_file
 from fulmen._hooks import overrides
 from fulmen._op_facts import facts
-from fulmen._traces import Trace
+from fulmen._traces import Trace, finished_trace
 
 _HOOKS = ("before_run", "before_op", "after_op", "after_run")
 
@@ -29,7 +29,7 @@ class Run:
 
 class _StandIn:
     def __init__(self, stages: Sequence[Any], watchers: Sequence[Any], executors: Any) -> None:
-        self._traces = [Trace([stage]) for stage in stages]
+        self._traces = [finished_trace([stage]) for stage in stages]
         self._is_backward = stages[-1].name == "backward"
         self._watchers = watchers
         self._executors = executors

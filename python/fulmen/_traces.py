@@ -1,75 +1,56 @@
-"""Read-only views of what the compiler made."""
+"""What a compiled call shows besides plain traces: several segments as one, and its prologue and epilogue."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
+from fulmen import _C
+from fulmen.core._context import Editor
+from fulmen.core.symbol import BoundSymbol as BoundSymbol
+from fulmen.core.symbol import Fusion as Fusion
+from fulmen.core.trace import TraceCtx
 
-class Symbol(NamedTuple):
-    """What an op calls."""
-
-    name: str
-    is_prim: bool
-    is_fusion: bool
-
-
-class BoundSymbol:
-    """One op of a trace."""
-
-    def __init__(self, op: Any) -> None:
-        self._op = op
-        self.sym = Symbol(op.name, op.module == "prims" and not op.is_fusion, op.is_fusion)
-
-    @property
-    def subsymbols(self) -> list["BoundSymbol"]:
-        """The ops that it decomposes into, or that a fusion computes."""
-        return [BoundSymbol(op) for op in self._op.body]
-
-    def __repr__(self) -> str:
-        return str(self._op)
+Trace = TraceCtx
 
 
-class Fusion(BoundSymbol):
-    """An op that is one generated kernel."""
+class _SegmentedTrace(TraceCtx):
+    def __init__(self, segments: list[TraceCtx], eager_calls: Sequence[str]) -> None:
+        self._start(segments[0]._editor, segments[0]._name)
+        self._parts, self._eager_calls = segments, eager_calls
+        self.args, self._output, self.tags = segments[0].args, segments[-1].output, segments[-1].tags
+        self._provenance = segments[0].get_provenance()
 
     @property
-    def source(self) -> str:
-        """Its C++ or CUDA source."""
-        return str(self._op.kernel_source())
-
-
-class Trace:
-    """A call at one stage of compilation. It has a segment for each stretch between reads of a tensor's value."""
-
-    def __init__(self, segments: Sequence[Any], eager_calls: Sequence[str] = ()) -> None:
-        self._segments = segments
-        self._eager_calls = eager_calls
-
-    def _ops(self) -> Iterator[Any]:
-        return (op for segment in self._segments for op in segment.ops)
+    def segments(self) -> list[TraceCtx]:
+        return list(self._parts)
 
     @property
     def bound_symbols(self) -> list[BoundSymbol]:
-        return [Fusion(op) if op.is_fusion else BoundSymbol(op) for op in self._ops()]
+        return [line for segment in self._parts for line in segment.bound_symbols]
+
+    @bound_symbols.setter
+    def bound_symbols(self, lines: Sequence[BoundSymbol]) -> None:
+        self._current()
+
+    def _current(self) -> Any:
+        raise ValueError(f"this trace has {len(self._parts)} segments, so it is not one function; see `segments`")
 
     def python(self) -> str:
-        parts = [str(self._segments[0])]
-        for index, segment in enumerate(self._segments[1:]):
+        parts = [self._parts[0].python()]
+        for index, segment in enumerate(self._parts[1:]):
             call = self._eager_calls[index] if self._eager_calls else ""
             parts.append(f"# PyTorch runs {call!r}, and what follows is guarded on its result.\n" if call else "")
-            parts.append(str(segment))
+            parts.append(segment.python())
         return "\n".join(filter(None, parts))
 
-    def python_callable(self) -> Callable[..., Any]:
-        """Execute the printed source, and return the function that it defines."""
-        if len(self._segments) > 1:
-            raise ValueError(f"this trace has {len(self._segments)} segments, so it is not one function")
-        namespace = {op.name: op.fusion_function() for op in self._ops() if op.is_fusion}
-        exec(compile(self.python(), "<fulmen trace>", "exec"), namespace)
-        function: Callable[..., Any] = namespace[self._segments[0].name]
-        return function
 
-    def __repr__(self) -> str:
-        return self.python()
+def finished_trace(
+    natives: Sequence[Any], eager_calls: Sequence[str] = (), output_counts: Sequence[int] = ()
+) -> TraceCtx:
+    """`output_counts` says how many results of each segment are not saved values."""
+    saved = [len(native.outputs) - count or None for native, count in zip(natives, output_counts, strict=False)]
+    saved += [None] * (len(natives) - len(saved))
+    segments = [TraceCtx._of(Editor(_C.TraceEditor(x)), x, count) for x, count in zip(natives, saved, strict=True)]
+    return segments[0] if len(segments) == 1 else _SegmentedTrace(segments, eager_calls)
 
 
 class Listing:

@@ -1,4 +1,4 @@
-"""`ltorch` in printed traces: ATen's operators, with their results flattened."""
+"""`ltorch` in traces: a symbol for each of ATen's operators, with ATen's arguments and with its results flattened."""
 
 import functools as _functools
 from collections.abc import Callable as _Callable
@@ -8,6 +8,9 @@ import torch as _torch
 
 from fulmen._pytorch import operators as _operators
 from fulmen._pytorch.trees import leaves as _leaves
+from fulmen.core.proxies import TensorProxy as TensorLike  # noqa: F401
+from fulmen.core.symbol import Symbol as _Symbol
+from fulmen.devices import to_torch_device  # noqa: F401
 
 
 def _flattened(function: _Callable[..., _Any]) -> _Callable[..., _Any]:
@@ -34,8 +37,34 @@ class _OnCopies:
 on_copies = _OnCopies(_torch.ops)
 
 
+class _CrossEntropy(_Symbol):
+    """Equals `cross_entropy_loss`, but has the arguments of `torch.nn.functional.cross_entropy`."""
+
+    def _own_arguments(self, args: tuple[_Any, ...], kwargs: dict[str, _Any]) -> _Any:
+        logits, target, weight, reduction, ignore_index, smoothing = args
+        return (logits, target, weight, None, ignore_index, None, ("none", "mean", "sum")[reduction], smoothing), {}
+
+
+cross_entropy = _CrossEntropy(
+    "cross_entropy",
+    _torch.nn.functional.cross_entropy,
+    module="ltorch",
+    id="torch.cross_entropy_loss",
+    traced_as="cross_entropy_loss",
+)
+true_divide = _Symbol("true_divide", _torch.true_divide, module="ltorch", id="torch.div", traced_as="div")
+
+
+def to_torch_dtype(dtype: _torch.dtype | None) -> _torch.dtype | None:
+    """Fulmen's dtypes are PyTorch's already."""
+    return dtype
+
+
 @_functools.cache
-def __getattr__(name: str) -> _Callable[..., _Any]:
-    if name in ("__path__", "__file__", "__all__"):
+def __getattr__(name: str) -> _Symbol:
+    if name in ("__path__", "__file__", "__all__", "__wrapped__"):
         raise AttributeError(name)
-    return _flattened(getattr(_torch.ops.aten, name))
+    function = getattr(_torch.ops.aten, name, None) or getattr(_torch.nn.functional, name, None)
+    if not callable(function):
+        raise AttributeError(f"PyTorch has no operator {name!r}")
+    return _Symbol(name, _flattened(function), module="ltorch", id=f"torch.{name}")

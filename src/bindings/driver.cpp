@@ -12,6 +12,7 @@
 #include "driver/pullback.h"
 #include "torch/arguments.h"
 #include "torch/expansion.h"
+#include "torch/users_fault.h"
 
 namespace fulmen {
 namespace {
@@ -41,8 +42,16 @@ nb::list reasons(const std::vector<GuardFailure>& failures) {
 
 Executor executor_from(nb::handle executor) {
   auto name = nb::cast<std::string>(executor.attr("name"));
+  if (nb::hasattr(executor, "follows_fusion")) {
+    auto run = [pass = torch::UsersPass::from(executor)](const Trace& trace, std::optional<size_t> saved_count) {
+      return pass(trace, {}, nb::make_tuple(saved_count), true);
+    };
+    return {.name = name, .pass = run, .follows_fusion = torch::is_true(executor.attr("follows_fusion"))};
+  }
+  if (nb::hasattr(executor, "_implementations"))
+    return torch::python_executor(name, nb::cast<nb::dict>(executor.attr("_implementations")));
+  if (!nb::hasattr(executor, "_fuses")) return torch::users_executor(executor);
   nb::object fuses = executor.attr("_fuses");
-  if (fuses.is_none()) return torch::python_executor(name, nb::cast<nb::dict>(executor.attr("_implementations")));
   return {.name = name,
           .fuses = nb::cast<std::string>(fuses) == "cuda" ? Device::kCuda : Device::kCpu,
           .is_available = [check = torch::foreign(executor.attr("_is_available"))] {
@@ -51,7 +60,7 @@ Executor executor_from(nb::handle executor) {
 }
 
 // `given` is a `fulmen._function.Options`.
-driver::Options options_from(nb::handle executors, nb::dict lookasides, nb::handle given) {
+driver::Options options_from(nb::handle executors, nb::handle hooks, nb::dict lookasides, nb::handle given) {
   driver::Options options{.lookasides = std::move(lookasides),
                           .fullgraph = nb::cast<bool>(given.attr("fullgraph")),
                           .uses_cache = nb::cast<bool>(given.attr("uses_cache")),
@@ -60,9 +69,13 @@ driver::Options options_from(nb::handle executors, nb::dict lookasides, nb::hand
                           .keeps_history = nb::cast<bool>(given.attr("debug").attr("record_interpreter_history")),
                           .shows_progress = nb::cast<bool>(given.attr("debug").attr("show_interpreter_progress")),
                           .only_rehearses = nb::cast<bool>(given.attr("only_rehearses"))};
-  options.backends.stand_in_for = given.attr("stand_in_for");
+  options.backends.stand_in_for = hooks.attr("stand_in_finder")();
   for (nb::handle executor : executors) options.backends.executors.push_back(executor_from(executor));
   options.backends.memory_budget = nb::cast<std::optional<double>>(given.attr("memory_budget"));
+  for (nb::handle transform : hooks.attr("early")())
+    options.backends.transforms.push_back(torch::UsersPass::from(transform));
+  for (nb::handle pass : hooks.attr("late")()) options.backends.executors.push_back(executor_from(pass));
+  if (nb::len(given.attr("transforms")) > 0) options.backends.hooks = nb::weakref(hooks);
   using Use = torch::GraphPool::Use;
   auto cuda_graphs = nb::cast<std::optional<bool>>(given.attr("cuda_graphs"));
   options.backends.cuda_graphs->use = !cuda_graphs   ? Use::kWhereLaunchesDominate
@@ -124,6 +137,8 @@ PyObject* call_compiled(PyObject* self, PyObject* args, PyObject* kwargs) {
     return nb::inst_ptr<CompiledFunction>(self)->call(nb::getattr(self, wrapped), args, keywords).release().ptr();
   } catch (nb::python_error& error) {
     error.restore();
+  } catch (torch::UsersFault& fault) {
+    fault.error.restore();
   } catch (const std::bad_alloc&) {
     PyErr_NoMemory();
   } catch (const std::exception& error) {
@@ -137,6 +152,13 @@ PyObject* call_compiled(PyObject* self, PyObject* args, PyObject* kwargs) {
 }  // namespace
 
 void bind_driver(nb::module_& module) {
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void* /*payload*/) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (torch::UsersFault& fault) {
+      fault.error.restore();
+    }
+  });
   bind_graph(module);
   nb::class_<driver::Pullback>(module, "Pullback")
       .def("copy", [](const driver::Pullback& pullback) { return pullback; })
@@ -156,8 +178,8 @@ void bind_driver(nb::module_& module) {
   static const std::array<PyType_Slot, 2> kSlots = {{{Py_tp_call, reinterpret_cast<void*>(call_compiled)}, {}}};
   nb::class_<CompiledFunction>(module, "CompiledFunction", nb::type_slots(kSlots.data()))
       .def("__init__",
-           [](CompiledFunction* self, nb::handle executors, nb::dict lookasides, nb::handle options) {
-             new (self) CompiledFunction(options_from(executors, std::move(lookasides), options));
+           [](CompiledFunction* self, nb::handle executors, nb::handle hooks, nb::dict lookasides, nb::handle options) {
+             new (self) CompiledFunction(options_from(executors, hooks, std::move(lookasides), options));
            })
       .def_prop_ro("_captures", [](const CompiledFunction& self) { return self.cuda_graphs().captures; })
       .def_prop_ro("_replays", [](const CompiledFunction& self) { return self.cuda_graphs().replays; })

@@ -21,18 +21,6 @@ using torch::ModeScope;
 
 namespace {
 
-// Runs passes, which may trace PyTorch code and add to the assumptions.
-template <class Passes>
-auto under(Assumptions& assumptions, const Passes& passes) {
-  Modes current = Modes::current();
-  Modes wanted = current.without_autocast().with_grad(true);
-  wanted.inference = false;
-  ModeScope modes(current, wanted);
-  Assumptions::Scope scope(&assumptions);
-  assumptions.current_line = {};
-  return passes();
-}
-
 // Backward repeats some of the passes, and must find the same values. So they run until they pin no more sizes.
 Pipeline settled_pipeline(const Trace& acquired, const Values& outputs, const ValueSet& inputs_requiring_grad,
                           const Backends& backends, Assumptions& assumptions) {
@@ -48,13 +36,14 @@ Pipeline settled_pipeline(const Trace& acquired, const Values& outputs, const Va
 }  // namespace
 
 Graph::Graph(const Trace& acquired, const Values& outputs, const ValueSet& inputs_requiring_grad,
-             const Backends& backends, Assumptions assumptions)
+             const Backends& backends, Assumptions assumptions, std::vector<PassLog::Entry> history)
     : cuda_graphs_(backends.cuda_graphs),
       timings_(backends.timings),
       stand_in_for_(backends.stand_in_for),
       assumptions_(std::move(assumptions)),
       pipeline_(settled_pipeline(acquired, outputs, inputs_requiring_grad, backends, assumptions_)),
       forward_(pipeline_.forward().last(), cuda_graphs_),
+      history_(std::move(history)),
       conditions_(assumptions_.take_conditions()) {
   forward_.hand_over(stand_in_for_(forward_traces()));
   for (size_t i = 0; i < acquired.inputs.size(); ++i) {
@@ -180,6 +169,13 @@ const std::vector<bool>& Graph::saved_values_read(const std::vector<bool>& outpu
            }
            return pipeline_.saved_values_read(cotangents);
          });
+}
+
+std::vector<PassLog::Entry> Graph::forward_traces() const {
+  std::vector<PassLog::Entry> traces = history_;
+  const std::vector<PassLog::Entry>& own = pipeline_.forward().traces();
+  traces.insert(traces.end(), own.begin() + (history_.empty() ? 0 : 1), own.end());
+  return traces;
 }
 
 std::vector<PassLog::Entry> Graph::backward_traces() {

@@ -8,6 +8,7 @@
 #include "symbolic/assumptions.h"
 #include "torch/graphed_runner.h"
 #include "torch/modes.h"
+#include "torch/users_ops.h"
 
 namespace fulmen::driver {
 
@@ -16,17 +17,32 @@ using torch::Tensors;
 // What runs the traces of one callable.
 struct Backends {
   Executors executors;
+  std::vector<torch::UsersPass> transforms;
+  nb::object hooks;  // A weak reference to what users' passes need, or null.
   std::shared_ptr<torch::GraphPool> cuda_graphs = std::make_shared<torch::GraphPool>();
   std::optional<double> memory_budget;
   std::shared_ptr<Timings> timings = std::make_shared<Timings>();
   nb::object stand_in_for;  // Given the stages of a trace, None or what is to run it: see `GraphedRunner::hand_over`.
 };
 
+// Runs passes, which may trace PyTorch code and add to the assumptions.
+template <class Passes>
+auto under(Assumptions& assumptions, const Passes& passes) {
+  torch::Modes current = torch::Modes::current();
+  torch::Modes wanted = current.without_autocast().with_grad(true);
+  wanted.inference = false;
+  torch::ModeScope modes(current, wanted);
+  Assumptions::Scope scope(&assumptions);
+  assumptions.current_line = {};
+  return passes();
+}
+
 // One compiled trace, which joins PyTorch's autograd as one node, or as a chain with a node for each stretch.
 class Graph : public std::enable_shared_from_this<Graph> {
  public:
+  // If users' passes led to `acquired`, their traces are its `history`.
   Graph(const Trace& acquired, const Values& outputs, const ValueSet& inputs_requiring_grad, const Backends& backends,
-        Assumptions assumptions);
+        Assumptions assumptions, std::vector<PassLog::Entry> history);
 
   // What the passes assumed about symbols, beyond what they were given.
   const std::vector<Condition>& conditions() const { return conditions_; }
@@ -41,7 +57,7 @@ class Graph : public std::enable_shared_from_this<Graph> {
   // Where it writes to an input before its last op, and so may fail afterwards.
   std::optional<Device> early_write_device() const { return early_write_device_; }
 
-  const std::vector<PassLog::Entry>& forward_traces() const { return pipeline_.forward().traces(); }
+  std::vector<PassLog::Entry> forward_traces() const;
 
   // Of the last backward pass, or of one for all outputs if none has run. Empty if there is no gradient.
   std::vector<PassLog::Entry> backward_traces();
@@ -88,6 +104,7 @@ class Graph : public std::enable_shared_from_this<Graph> {
   Assumptions assumptions_;
   Pipeline pipeline_;
   torch::GraphedRunner forward_;
+  std::vector<PassLog::Entry> history_;
   std::vector<Condition> conditions_;
   std::vector<size_t> differentiable_inputs_;
   std::vector<size_t> output_groups_;

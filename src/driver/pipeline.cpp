@@ -49,7 +49,9 @@ Pipeline::Pipeline(const Trace& acquired, const Values& outputs, ValueSet inputs
     return functionalize(trace);
   });
   claimed_ = &forward_.apply("operator executors", [&](const Trace& trace) {
-    Trace claimed = claim_operators(trace, executors_, values_requiring_grad(trace, inputs_requiring_grad));
+    Executors built_in = executors_;  // The users' have had their turn.
+    std::erase_if(built_in, [](const Executor& executor) { return executor.is_users; });
+    Trace claimed = claim_operators(trace, built_in, values_requiring_grad(trace, inputs_requiring_grad));
     calls_backward_ = calls_backward(claimed);
     return calls_backward_ ? inline_backward(claimed, torch::trace_pytorch_formula) : claimed;
   });
@@ -82,8 +84,8 @@ Pipeline::Pipeline(const Trace& acquired, const Values& outputs, ValueSet inputs
 
 void Pipeline::fuse_losses(const ValueSet& inputs_requiring_grad) {
   auto is_enabled = [&](Device device) { return is_fused(executors_, device); };
-  if (!may_have_cross_entropy(*claimed_, is_enabled)) return;
   claimed_ = &forward_.apply("fusion of losses", [&](const Trace& trace) {
+    if (!may_have_cross_entropy(trace, is_enabled)) return trace;
     Trace recognized = recognize_losses(trace, values_requiring_grad(trace, inputs_requiring_grad), is_enabled);
     return chunk_losses(recognized, values_requiring_grad(recognized, inputs_requiring_grad));
   });
@@ -155,6 +157,12 @@ Pipeline::Backward Pipeline::backward(const Values& cotangents) const {
     }
     return own_results(close_backward(join_traces(*claimed_, reverse), saved_), result.targets.size(), {}, true);
   });
+  if (std::ranges::any_of(executors_, &Executor::is_users)) {
+    result.log.apply("users' executors", [&](const Trace& trace) {
+      Trace claimed = eliminate_common_subexpressions(flatten(claim_operators(trace, executors_, {})));
+      return own_results(claimed, result.targets.size(), {}, true);
+    });
+  }
   fuse(result.log);
   return result;
 }
@@ -176,10 +184,20 @@ bool Pipeline::tunes_cublas() const {
 }
 
 void Pipeline::fuse(PassLog& log) const {
+  auto run_users_passes = [&](bool follows_fusion) {
+    for (const Executor& executor : executors_) {
+      if (!executor.pass || executor.follows_fusion != follows_fusion) continue;
+      log.apply(executor.name, [&](const Trace& trace) {
+        return executor.pass(trace, is_differentiable_ ? std::optional(saved_.size()) : std::nullopt);
+      });
+    }
+  };
+  run_users_passes(false);
   log.apply("fusion", [&](const Trace& trace) {
     auto is_enabled = [&](Device device) { return is_fused(executors_, device); };
     return fusion::fuse(SizeSubstitution().apply(trace), is_enabled, !is_differentiable_);
   });
+  run_users_passes(true);
 }
 
 }  // namespace fulmen::driver

@@ -66,6 +66,7 @@ void Segment::run(Slots& slots, const Numbers& numbers, const torch::Modes& mode
     torch::ModeScope scope(modes, modes.with_grad(true));
     outputs[output] = with_freed_history(outputs[output]);
   }
+  if (hooks.is_valid()) torch::api("keep_alive")(torch::to_list(outputs), hooks);
   auto at = [&](size_t place) -> const nb::object& {
     return place < inputs.size() ? tensor_of(inputs[place], slots) : outputs[place - inputs.size()];
   };

@@ -30,6 +30,7 @@ struct Segment {
   std::vector<View> views;
   std::vector<Result> results;
   std::vector<nb::object> generators;
+  nb::object hooks;  // As in `Backends`.
   bool in_inference_mode = false;
 
   // The graph assumes that what it writes overlaps no other input.

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "base/error.h"
-#include "torch/arguments.h"
 
 namespace fulmen::driver {
 namespace {
@@ -20,13 +19,6 @@ bool is_reserved(const std::string& name) {
   };
   return name == "torch" || name == "ltorch" || name == "prims" || name == "float" || name == "_" ||
          std::ranges::any_of(std::array{"t", "s", "grad_output", "cpu_fusion", "cuda_fusion"}, is_numbered);
-}
-
-void collect_generators(const std::vector<OpRef>& ops, std::vector<nb::object>& found) {
-  for (const OpRef& op : ops) {
-    collect_generators(op->body, found);
-    if (op->has(kRandom)) found.push_back(torch::to_python(op->args.keyword("generator"), {}));
-  }
 }
 
 }  // namespace
@@ -217,7 +209,7 @@ StageRef Segmenter::finish(interpreter::Epilogue epilogue, const torch::Modes& f
   if (has_changed_settings() && !original_settings_.equal(torch::api("read_settings")())) {
     throw Unsupported("it changes one of PyTorch's back-end settings for good");
   }
-  StageRef stage = end_stage();
+  StageRef stage = end_stage(&epilogue);
   stage->epilogue = std::move(epilogue);
   stage->exported_numbers = std::move(exported_numbers_);
   stage->final_modes = final_modes;
@@ -225,17 +217,20 @@ StageRef Segmenter::finish(interpreter::Epilogue epilogue, const torch::Modes& f
 }
 
 // Null if the stage exists already.
-StageRef Segmenter::end_stage() {
+StageRef Segmenter::end_stage(const interpreter::Epilogue* epilogue) {
   interpreter::Prologue prologue = capture_->take_prologue();
   torch::NumberGuards number_guards = scalars_.take_guards();
   StageRef stage;
   if (!is_retracing()) {
     call_.reserve(capture_->slot_count());
+    Segment segment = compile_segment([&] {
+      return UsersStage::Context{prologue.print(number_guards.print()), epilogue != nullptr ? epilogue->print() : ""};
+    });
     stage = std::make_shared<Stage>(Stage{.modes = call_.modes,
                                           .slot_count = capture_->slot_count(),
                                           .prologue = std::move(prologue),
                                           .number_guards = std::move(number_guards),
-                                          .segment = compile_segment(),
+                                          .segment = std::move(segment),
                                           .settings = kernel_settings_,
                                           .answers = answers_,
                                           .first_numbers = first_numbers_,
@@ -252,7 +247,8 @@ StageRef Segmenter::end_stage() {
   }
   for (Tracked& entry : tracked_) entry.is_requested = false;
   note_hidden_uses();
-  written_.empty() && !active_.empty() ? earlier_.add(trace_) : earlier_.forget();
+  // What users made of a segment is not in `trace_`.
+  written_.empty() && !active_.empty() && !UsersStage::is_needed(backends_) ? earlier_.add(trace_) : earlier_.forget();
   host_numbers_ = {};
   versioned_.clear();
   has_open_history_ = false;
@@ -263,50 +259,6 @@ StageRef Segmenter::end_stage() {
   answers_.clear();
   start_afresh();
   return stage;
-}
-
-Segment Segmenter::compile_segment() {
-  Trace acquired = trace_;
-  ValueSet used;
-  for (const OpRef& op : acquired.ops) {
-    for (const Value& operand : op->args.tensors()) used.insert(operand);
-  }
-  std::erase_if(acquired.inputs, [&](const Value& input) { return !used.contains(input); });
-
-  Segment segment{.in_inference_mode = is_inference_segment_};
-  collect_generators(acquired.ops, segment.generators);
-  ValueMap<size_t> places;
-  Values roots;
-  ValueSet inputs_requiring_grad;
-  for (const Value& input : acquired.inputs) {
-    const Segment::Input& source = inputs_.at(input);
-    if (std::ranges::count(written_, input) > 0) {
-      segment.written.push_back(segment.inputs.size());
-      if (!versioned_.contains(input)) segment.unversioned.push_back(segment.inputs.size());
-    }
-    if (!source.literal.is_valid() && torch::requires_grad(call_.slots[source.slot]))
-      inputs_requiring_grad.insert(input);
-    places[input] = segment.inputs.size();
-    segment.inputs.push_back(source);
-  }
-  std::vector<Slot> result_slots;
-  for (const Tracked& entry : tracked_) {
-    if (!entry.is_requested) continue;
-    result_slots.push_back(entry.slot);
-    Value root = aliases_.root(acquired.outputs.emplace_back(value_of(entry.proxy)));
-    if (places.emplace(root, places.size()).second) roots.push_back(root);
-  }
-  for (size_t i = 0; i < result_slots.size(); ++i) {
-    for (const OpRef& view : aliases_.path(acquired.outputs[i])) {
-      if (!places.emplace(view->result(), places.size()).second) continue;
-      segment.views.push_back({places.at(view->args[0].tensor()), torch::PreparedCall(view)});
-    }
-    segment.results.push_back({result_slots[i], places.at(acquired.outputs[i])});
-  }
-  segment.spent = detach_spent(acquired, roots);
-  Assumptions::Scope compiling(nullptr);
-  segment.graph = std::make_shared<Graph>(acquired, roots, inputs_requiring_grad, backends_, scalars_.assumptions);
-  return segment;
 }
 
 }  // namespace fulmen::driver

@@ -4,6 +4,7 @@
 #include "driver/host_numbers.h"
 #include "driver/stage.h"
 #include "driver/symbolizer.h"
+#include "driver/users_stage.h"
 #include "interpreter/capture.h"
 #include "torch/recorder.h"
 
@@ -110,8 +111,8 @@ class Segmenter : public torch::Recorder {
   void take_inputs(nb::handle args, nb::handle kwargs);
   std::vector<Slot> request_live_proxies();
   const EagerCall::Outcome& cut(const std::function<void(Stage&)>& add_call);
-  StageRef end_stage();
-  Segment compile_segment();
+  StageRef end_stage(const interpreter::Epilogue* epilogue = nullptr);
+  Segment compile_segment(const std::function<UsersStage::Context()>& describe);
   std::vector<size_t> detach_spent(Trace& acquired, Values& roots);
   void note_hidden_uses();
   Values follow_into_earlier_segments(const Values& sources, const ValueMap<nb::handle>& proxies);

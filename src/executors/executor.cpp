@@ -1,6 +1,7 @@
 #include "executors/executor.h"
 
 #include <algorithm>
+#include <span>
 
 #include "fusion/fuse.h"
 #include "ops/prims.h"
@@ -32,23 +33,34 @@ void add_uses(const std::vector<OpRef>& ops, ValueSet& used) {
   }
 }
 
-void claim(Builder& b, const OpRef& op, const Executors& executors, const ValueSet& active, const ValueSet& used) {
+void claim(Builder& b, const OpRef& op, std::span<const Executor> executors, const ValueSet& active,
+           const ValueSet& used) {
   b.at(*op);
   for (const Executor& executor : executors) {
     if (op->results.empty()) break;
-    if (executor.fuses == op->result().device().kind && fuses_entirely(*op)) return b.append(op);
+    if (executor.fuses == op->result().device().kind && fuses_entirely(*op)) {
+      executors = {executors.data(), &executor};  // Only those before it get a look inside.
+      if (std::ranges::none_of(executors, &Executor::is_users)) return b.append(op);
+      break;
+    }
     if (!executor.implement) continue;
     // It may leave out results that nothing uses.
     auto is_enough = [&](const Value& computed, const Value& result) { return computed || !used.contains(result); };
     std::optional<Values> computed = executor.implement(b, *op, active);
     if (computed && std::ranges::equal(*computed, op->results, is_enough)) return bind_results(b, *op, *computed);
   }
-  if (!op->is(Family::kComposite)) return b.append(op);
+  if (!op->is(Family::kComposite) || op->info->calls_first_argument) return b.append(op);
   std::vector<OpRef> body = b.collect([&] {
     for (const OpRef& inner : op->body) claim(b, inner, executors, active, used);
   });
   if (body == op->body) return b.append(op);
-  for (const OpRef& inner : body) b.append(inner);
+  if (!op->info->derivative) {
+    for (const OpRef& inner : body) b.append(inner);
+    return;
+  }
+  Op whole = *op;  // Its body may have no derivative.
+  whole.body = std::move(body);
+  b.append(std::move(whole));
 }
 
 }  // namespace

@@ -15,6 +15,12 @@ struct Executor {
   // A fusion executor: generates kernels for the primitives on devices of this kind.
   std::optional<Device::Kind> fuses;
   std::function<bool()> is_available;  // Asked only when there is something to fuse.
+
+  bool is_users = false;
+
+  // A user's pass over the traces that are about to run.
+  std::function<Trace(const Trace&, std::optional<size_t> saved_count)> pass;
+  bool follows_fusion = false;
 };
 
 using Executors = std::vector<Executor>;

@@ -43,6 +43,8 @@ struct OpInfo {
 
   bool has_constant_extras = false;  // Only its first result has a gradient.
 
+  bool calls_first_argument = false;  // That is a user's object, and the op's label is its name.
+
   // For an op that works on a copy of its first argument: the same op without the copy.
   const OpInfo* in_place = nullptr;
 
@@ -82,6 +84,7 @@ struct Op {
   std::shared_ptr<const Attachment> attachment;
 
   const Value& result() const { return results[0]; }
+  Values results_by_position() const;  // Empty where a returned leaf is not a result.
   bool is(const OpInfo& other) const { return info == &other; }
   bool is(Family family) const { return info->family == family; }
   bool has(uint8_t effects) const { return (info->effects & effects) != 0; }

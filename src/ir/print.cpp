@@ -64,6 +64,7 @@ std::string print(const Arg& arg) { return std::visit(ArgPrinter(), arg.variant(
 std::string print(const Op& op) {
   std::vector<std::string> arguments;
   for (const Arg& arg : op.args.positional) arguments.push_back(print(arg));
+  if (op.info->calls_first_argument) arguments.erase(arguments.begin());
   for (const auto& [name, arg] : op.args.keywords) arguments.push_back(cat(identifier(name), "=", print(arg)));
   for (const Expr& symbol : op.is(Family::kFusion) ? symbols_in(op) : Shape())
     arguments.push_back(cat(symbol, "=", symbol));

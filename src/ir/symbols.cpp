@@ -42,4 +42,14 @@ std::vector<Expr> symbols_in(const Trace& trace) {
   return in_order(symbols);
 }
 
+std::vector<Expr> keyword_symbols(const Trace& trace) {
+  std::vector<Expr> symbols = symbols_in(trace);
+  for (const Value& input : trace.inputs) {
+    for (const Shape* exprs : {&input.sizes(), &input.strides()}) {
+      for (const Expr& expr : *exprs) std::erase(symbols, expr);
+    }
+  }
+  return symbols;
+}
+
 }  // namespace fulmen

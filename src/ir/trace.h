@@ -34,6 +34,9 @@ ValueMap<const Op*> producers(const Trace& trace);
 std::vector<Expr> symbols_in(const Op& op);
 std::vector<Expr> symbols_in(const Trace& trace);
 
+// Those of a trace that are not a size or a stride of an input. The printed function takes them by keyword.
+std::vector<Expr> keyword_symbols(const Trace& trace);
+
 // Throws InternalError unless every value is defined once, before its use, with the type that its rule gives.
 void verify(const Trace& trace);
 

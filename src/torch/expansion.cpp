@@ -3,57 +3,16 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "ops/prims.h"
 #include "symbolic/assumptions.h"
 #include "torch/arguments.h"
 #include "torch/modes.h"
-#include "torch/recorder.h"
+#include "torch/scratch_recorder.h"
 #include "torch/tensor.h"
 #include "transforms/autodiff.h"
 #include "transforms/derivatives.h"
-#include "transforms/functionalize.h"
 
 namespace fulmen::torch {
 namespace {
-
-// Records one Python call over existing values, apart from the trace that is being built.
-class Expansion : public Recorder {
- public:
-  Expansion(Builder& outer, Trace& scratch) : Recorder(scratch), outer_(outer), scratch_(scratch) {
-    builder().line = outer.line;
-    builder().checkpoint = outer.checkpoint;
-  }
-
-  nb::object proxy(const Value& value, bool requires_grad = false) {
-    nb::object& proxy = inputs_[value];
-    if (!proxy.is_valid()) proxy = make_proxy(value);
-    if (requires_grad) set_requires_grad(proxy, true);
-    return proxy;
-  }
-
-  // Autograd detaches tensors to keep its own graph apart, which is no concern of a transform further out.
-  void ignore_detaching() {
-    for (OpRef& op : scratch_.ops) {
-      if (op->info->target != "aten::detach") continue;
-      Op view = builder().at(*op).draft(prims::kPermute, {op->args[0], all_dims(op->result().rank())});
-      view.results = op->results;
-      op = std::make_shared<const Op>(std::move(view));
-    }
-  }
-
-  // Moves what was recorded into the outer trace. Gives the value of each proxy, and an empty one for None.
-  Values splice(const std::vector<nb::object>& results) {
-    for (const nb::object& result : results) scratch_.outputs.push_back(is_tensor(result) ? value_of(result) : Value());
-    Trace functional = functionalize(scratch_);
-    for (const OpRef& op : functional.ops) outer_.append(op);
-    return functional.outputs;
-  }
-
- private:
-  Builder& outer_;
-  Trace& scratch_;
-  ValueMap<nb::object> inputs_;
-};
 
 const OpInfo& define_primitive(OpInfo info) {
   info.module = "prims";
@@ -74,7 +33,7 @@ Args vjp_args(const Backward& d, const Dims& wanted) {
 
 std::optional<Values> traced_gradients(Backward& d, const Args& args, bool is_composable) {
   Trace scratch = d.builder.scratch_trace();
-  Expansion expansion(d.builder, scratch);
+  ScratchRecorder expansion(d.builder, scratch);
   expansion.reuse(d.op);
   auto proxy = [&](const Value& value) { return expansion.proxy(value); };
   Assumptions* assumptions = Assumptions::current();
@@ -132,7 +91,7 @@ Args vmap_args(const MappedOp& m) {
 
 std::optional<Values> traced_batch(Builder& b, const MappedOp& m, const Args& args) {
   Trace scratch = b.scratch_trace();
-  Expansion expansion(b, scratch);
+  ScratchRecorder expansion(b, scratch);
   auto proxy = [&](const Value& value) { return expansion.proxy(value); };
   Assumptions* assumptions = Assumptions::current();
   Assumptions before = *assumptions;
@@ -186,7 +145,7 @@ Executor python_executor(std::string name, const nb::dict& implementations) {
     auto found = table.find(op.info->target);
     if (found == table.end()) return std::nullopt;
     Trace scratch = b.scratch_trace();
-    Expansion expansion(b, scratch);
+    ScratchRecorder expansion(b, scratch);
     bool is_tracked = std::ranges::any_of(op.results, [&](const Value& result) { return active.contains(result); });
     ModeScope scope(Modes::current(), Modes::current().with_grad(is_tracked));
     auto proxy = [&](const Value& value) { return expansion.proxy(value, is_tracked && active.contains(value)); };

@@ -8,6 +8,7 @@
 #include "torch/arguments.h"
 #include "torch/operators.h"
 #include "torch/profiler_range.h"
+#include "torch/users_fault.h"
 
 namespace fulmen::torch {
 namespace {
@@ -146,6 +147,7 @@ class PlanRunner::Frame {
       Tensors results =
           results_of(*step.op, (*prepared.call)([&](size_t i) { return tensors_[step.args[i]]; }, numbers_));
       for (size_t i = 0; i < results.size(); ++i) tensors_[step.results[i]] = std::move(results[i]);
+      if (step.op->info->calls_first_argument) check_users_results(step);
       if (!prepared.checked.empty()) check_extrapolation(*step.op, prepared.checked);
     }
   }
@@ -155,6 +157,16 @@ class PlanRunner::Frame {
     if (symbolic < 0) return runner_.specs_[index];
     std::optional<TensorSpec>& found = symbolic_specs_[symbolic];
     return found ? *found : found.emplace(evaluate(runner_.symbolic_types_[symbolic], numbers_));
+  }
+
+  void check_users_results(const Step& step) {
+    for (int index : step.results) {
+      if (is_tensor(tensors_[index]) && spec(index).fit(tensors_[index]) != TensorSpec::Fit::kOtherType) continue;
+      as_users_code([&] {
+        reject(cat(step.op->label, " returned ", text_of(api("describe_tensor")(tensors_[index])),
+                   " where its meta function gave ", runner_.plan_.registers[index].type()));
+      });
+    }
   }
 
   void check_extrapolation(const Op& op, std::vector<int>& registers) {

@@ -12,6 +12,7 @@
 #include "torch/scalars.h"
 #include "torch/symbolic_node.h"
 #include "torch/tensor.h"
+#include "torch/users_ops.h"
 #include "transforms/autodiff.h"
 
 namespace fulmen::torch {
@@ -138,7 +139,9 @@ nb::object Recorder::record_or_pin(nb::handle function, nb::handle args, nb::han
 }
 
 nb::object Recorder::dispatch(nb::handle overload, nb::handle args, nb::handle kwargs) {
+  static nb::handle users_type = api("TraceableCallable");
   try {
+    if (nb::isinstance(overload, users_type)) return record_users_operator(overload, args, kwargs);
     OutermostOperation naming(builder_.line, Operator::of(overload).composite->name);
     return record_op(overload, args, kwargs);
   } catch (const nb::python_error&) {
@@ -183,6 +186,17 @@ nb::object Recorder::record_op(nb::handle overload, nb::handle python_args, nb::
   }
   if (!op.mutates) return record_opaque(op, args, python_args, kwargs);
   return record_composite(op, args, [&] { return record_in_place(op, args, python_args, kwargs); });
+}
+
+nb::object Recorder::record_users_operator(nb::handle symbol, nb::handle python_args, nb::handle kwargs) {
+  require(tracks_gradients_);  // PyTorch's autograd cannot see into it.
+  builder_.no_grad = !Modes::current().grad;
+  Args args = args_from(python_args, kwargs, [&](nb::handle tensor) { return value_of(tensor); });
+  nb::object returned;
+  commit([&] { returned = emit_users_operator(builder_, symbol, args, active_); });
+  return map_leaves(returned, [&](nb::handle leaf) {
+    return nb::isinstance<Value>(leaf) ? make_proxy(nb::cast<Value>(leaf)) : nb::borrow(leaf);
+  });
 }
 
 nb::object Recorder::record_data(nb::handle proxy) {

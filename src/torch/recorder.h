@@ -77,6 +77,7 @@ class Recorder {
   };
 
   nb::object record_op(nb::handle overload, nb::handle args, nb::handle kwargs);
+  nb::object record_users_operator(nb::handle symbol, nb::handle args, nb::handle kwargs);
   nb::object record_literal(nb::handle tensor);
   Args with_constants_moved(const Args& args);
   std::optional<Values> try_known(const OpInfo* known, const Args& args);

@@ -15,7 +15,9 @@ bool writes(const Op& op) {
 
 class Functionalizer {
  public:
-  explicit Functionalizer(const Trace& trace) : source_(trace), aliases_(trace), rewriter_(trace) {}
+  Functionalizer(const Trace& trace, Views views) : source_(trace), views_(views), aliases_(trace), rewriter_(trace) {
+    note_writes(trace.ops);
+  }
 
   Trace run() {
     for (const OpRef& op : source_.ops) visit(op);
@@ -28,8 +30,17 @@ class Functionalizer {
   }
 
  private:
+  void note_writes(const std::vector<OpRef>& ops) {
+    for (const OpRef& op : ops) {
+      if (op->is(prims::kWrite)) written_.insert(aliases_.root(op->args[0].tensor()));
+      note_writes(op->body);
+    }
+  }
+
   void visit(const OpRef& op) {
-    auto is_alias = [&](const Value& result) { return aliases_.view_op(result) != nullptr; };
+    auto is_alias = [&](const Value& result) {
+      return aliases_.view_op(result) && (views_ == Views::kOpened || written_.contains(aliases_.root(result)));
+    };
     if (op->is(prims::kWrite)) return write(*op);
     if (op->is(Family::kComposite) && (writes(*op) || std::ranges::any_of(op->results, is_alias))) {
       for (const OpRef& inner : op->body) visit(inner);
@@ -89,7 +100,9 @@ class Functionalizer {
   }
 
   const Trace& source_;
+  Views views_;
   Aliases aliases_;
+  ValueSet written_;
   Rewriter rewriter_;
   ValueMap<int> version_;       // Of each root.
   ValueMap<int> seen_version_;  // Of its root, when each view was taken.
@@ -98,6 +111,6 @@ class Functionalizer {
 
 }  // namespace
 
-Trace functionalize(const Trace& trace) { return Functionalizer(trace).run(); }
+Trace functionalize(const Trace& trace, Views views) { return Functionalizer(trace, views).run(); }
 
 }  // namespace fulmen

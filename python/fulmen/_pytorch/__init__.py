@@ -23,7 +23,7 @@ from torch.nn import Parameter
 
 from fulmen import _C
 from fulmen._C import InternalError
-from fulmen._errors import raise_capture_error, warn_of_fallback
+from fulmen._errors import TransformError, raise_capture_error, warn_of_fallback
 from fulmen._pytorch.arrays import ArrayStandIn, is_array_result
 from fulmen._pytorch.autograd_chain import apply_graph_in_stretches
 from fulmen._pytorch.autograd_node import apply_graph
@@ -49,7 +49,7 @@ from fulmen._pytorch.modes import (
     using_device,
     using_modes,
 )
-from fulmen._pytorch.operators import describe_operator, primitive, resolve
+from fulmen._pytorch.operators import describe_operator, overload_of, primitive, resolve
 from fulmen._pytorch.optimizers import round_to_float32
 from fulmen._pytorch.outcomes import TENSOR_PLACEHOLDER, describe_outcome, outcome_obstacle, start_reading_truth
 from fulmen._pytorch.policy import METADATA_ATTRIBUTES, RECORDED_ATTRIBUTES, classify, is_constant, name_of
@@ -90,6 +90,7 @@ from fulmen._pytorch.tensors import (
     spell,
     tensor_obstacle,
 )
+from fulmen._pytorch.users_code import TraceableCallable, call_operator, keep_alive, reject_call
 from fulmen._pytorch.vmap import leave_indexing_modes, vmap_by_rule
 
 read_data = operator.attrgetter("data")

@@ -1,13 +1,12 @@
 """What an operator's schema and tags say, and what they leave out."""
 
 import functools
-import importlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from fulmen._pytorch import private
+from fulmen._pytorch import primitives, private
 from fulmen._pytorch.attention import multi_head_attention
 from fulmen._pytorch.private import DispatchKey
 from fulmen._pytorch.symbolic_composites import symbolic_decomposition
@@ -150,13 +149,21 @@ class Facts:
 describe_operator = functools.cache(Facts)
 
 
-def resolve(target: str) -> Callable[..., Any]:
+def overload_of(target: str) -> Any:
     namespace, _, rest = target.partition("::")
     name, _, overload = rest.partition(".")
-    packet = getattr(getattr(torch.ops, namespace), name)
-    function: Callable[..., Any] = _BUILTINS.get(target) or private.unwrapped(getattr(packet, overload or "default"))
+    return getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
+
+
+def resolve(target: str) -> Callable[..., Any]:
+    function: Callable[..., Any] = _BUILTINS.get(target) or private.unwrapped(overload_of(target))
     return function
 
 
+@functools.cache
+def positional_defaults(target: str) -> tuple[Any, ...]:
+    return tuple(arg.default_value for arg in private.schema_of(overload_of(target)).arguments if not arg.kwarg_only)
+
+
 def primitive(name: str) -> Any:
-    return getattr(importlib.import_module("fulmen.core.prims"), name)
+    return getattr(primitives, name)

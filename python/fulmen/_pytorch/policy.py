@@ -20,10 +20,12 @@ from fulmen._pytorch import (
     optimizers,
     private,
     settings,
+    triton_kernels,
     user_autograd,
     vmap,
 )
 from fulmen._pytorch.private import C, TensorBase
+from fulmen._pytorch.users_code import TraceableCallable
 
 
 class Policy(enum.IntEnum):
@@ -147,6 +149,7 @@ def _table() -> dict[int, tuple[Any, Policy]]:
         (user_autograd.attach_backward, Policy.EAGER),
         (user_autograd.backward_of_a_local_function_with_a_closure, Policy.REFUSE),
         (user_autograd.an_autograd_function_inside_a_function_transform, Policy.REFUSE),
+        (triton_kernels.launch, Policy.EAGER_WRITING),
         (user_autograd.expose, Policy.EXPOSE),
         (user_autograd.HookHandle.attach, Policy.DEFER),
     ]
@@ -161,13 +164,16 @@ def classify(callable_: Any) -> Policy:
         return Policy.WRAPPER
     if arrays.is_numpy_function(callable_):
         return Policy.ARRAY
-    return Policy.RECORD if issubclass(kind, private.OpOverload | private.OpOverloadPacket) else Policy.UNKNOWN
+    is_operator = issubclass(kind, private.OpOverload | private.OpOverloadPacket | TraceableCallable)
+    return Policy.RECORD if is_operator else Policy.UNKNOWN
 
 
 def is_constant(leaf: object) -> bool:
     """Whether an argument or a result that is no tensor can be kept in a trace."""
     is_number_type = any(leaf is kind for kind in (bool, int, float, complex))
-    return is_number_type or isinstance(leaf, _CONSTANT_TYPES) or arrays.is_numpy_constant(leaf)
+    if is_number_type or isinstance(leaf, _CONSTANT_TYPES):
+        return True
+    return arrays.is_numpy_constant(leaf) or triton_kernels.is_triton_constant(leaf)
 
 
 def name_of(function: Any) -> str:

@@ -41,6 +41,7 @@ is_any_autocast_enabled = C._is_any_autocast_enabled
 function_mode_count = C._len_torch_function_stack
 function_mode_at = C._get_function_stack_at
 dispatch_mode_count = C._len_torch_dispatch_stack
+dispatch_mode_at = C._get_dispatch_stack_at
 push_dispatch_mode = C._push_on_torch_dispatch_stack
 pop_dispatch_mode = functools.partial(C._pop_torch_dispatch_stack, None)
 are_functorch_transforms_active = C._are_functorch_transforms_active
@@ -132,6 +133,10 @@ def has_gradient_hooks(tensor: torch.Tensor) -> bool:
 def sequence_number(tensor: Any) -> int:
     """Of its node. One that was made later has a greater number."""
     return int(tensor.grad_fn._sequence_nr())
+
+
+def unsaved_buffers(module: torch.nn.Module) -> list[Any]:
+    return [module._buffers.get(name) for name in module._non_persistent_buffers_set]
 
 
 def forward_ad_level() -> int:

@@ -77,9 +77,22 @@ class RecordingMode:
         ):
             return self._call(function, args, kwargs)
 
+    def record_users_operator(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        private.pop_dispatch_mode()
+        try:
+            return self._handler(operator, args, kwargs)
+        finally:
+            private.push_dispatch_mode(self)
+
     def _call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         private.push_dispatch_mode(self)
         try:
             return function(*args, **kwargs)
         finally:
             private.pop_dispatch_mode()
+
+
+def active_recording() -> RecordingMode | None:
+    count = private.dispatch_mode_count()
+    mode = private.dispatch_mode_at(count - 1) if count else None
+    return mode if isinstance(mode, RecordingMode) else None

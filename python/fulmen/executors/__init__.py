@@ -1,0 +1,1 @@
+"""The built-in executors that are written in Python, and passes for transforms."""
