@@ -219,6 +219,17 @@ def test_symbolic_rows(operands):
     assert fulmen.cache_misses(compiled) == 1 and is_chunked(compiled)
 
 
+@pytest.mark.parametrize("loss", [as_transformers, as_litgpt])
+def test_a_step_that_runs_its_own_backward(operands, loss):
+    def step(*args):
+        total = projected(loss)(*args)
+        return total.detach(), [1000 * grad for grad in torch.autograd.grad(total, args[:3])]
+
+    compiled = strict(step)
+    assert_same(compiled(*operands), step(*operands), strides=False)
+    assert products(fulmen.last_traces(compiled)[-1]) == ["linear", "mm", "mm", "linear", "mm", "addmm"]
+
+
 def test_second_backward_and_second_derivative(operands):
     def run(f):
         loss = f(*operands) * 1000

@@ -65,6 +65,17 @@ def test_less_is_saved_and_the_peak_falls(x, device):
     assert 0 == work[None] < work[0.6] < work[0.3] <= work[0] <= 5 * DEPTH
 
 
+def test_a_step_that_runs_its_own_backward(x, device):
+    model = transformer(device)
+
+    def step():
+        return torch.autograd.grad(model(x).square().mean(), list(model.parameters()))
+
+    usual, frugal = (strict(step, memory_budget=budget, cuda_graphs=False) for budget in (None, 0))
+    assert_same([usual(), frugal()], [step()] * 2, strides=False)
+    assert peak_bytes(frugal, device) < 0.4 * peak_bytes(usual, device)
+
+
 def test_a_budget_in_bytes(x, device):
     model, limit = transformer(device), 40 * x.nbytes
     assert 0.7 * limit < saved_bytes(lambda: strict(model, memory_budget=limit)(x)) - x.nbytes <= limit

@@ -51,19 +51,22 @@ Pipeline::Pipeline(const Trace& acquired, const Values& outputs, ValueSet inputs
   claimed_ = &forward_.apply("operator executors", [&](const Trace& trace) {
     Executors built_in = executors_;  // The users' have had their turn.
     std::erase_if(built_in, [](const Executor& executor) { return executor.is_users; });
-    Trace claimed = claim_operators(trace, built_in, values_requiring_grad(trace, inputs_requiring_grad));
-    calls_backward_ = calls_backward(claimed);
-    return calls_backward_ ? inline_backward(claimed, torch::trace_pytorch_formula) : claimed;
+    return claim_operators(trace, built_in, values_requiring_grad(trace, inputs_requiring_grad));
   });
-  fuse_losses(inputs_requiring_grad);
+  calls_backward_ = calls_backward(*claimed_);
+  claimed_ = &forward_.apply("fusion of losses, and inlining of backward", [&](const Trace& trace) {
+    Trace fused = fuse_losses(trace, inputs_requiring_grad);
+    return calls_backward_ ? inline_backward(fused, torch::trace_pytorch_formula) : fused;
+  });
   active_ = values_requiring_grad(*claimed_, std::move(inputs_requiring_grad));
   is_differentiable_ = std::ranges::any_of(claimed_->outputs, [&](const Value& out) { return active_.contains(out); });
 
   if (is_differentiable_) {
     forward_.apply("autodiff and the choice of saved values", [&](const Trace& trace) { return augment(trace); });
   } else if (calls_backward_) {
-    forward_.apply("decomposition, CSE and removal of dead code", [](const Trace& trace) {
-      return recompute_in_backward(eliminate_dead_code(eliminate_common_subexpressions(flatten(trace))));
+    forward_.apply("decomposition, CSE and removal of dead code", [&](const Trace& trace) {
+      return recompute_in_backward(eliminate_dead_code(eliminate_common_subexpressions(flatten(trace))),
+                                   memory_budget_);
     });
   } else {
     forward_.apply("decomposition, CSE and removal of dead code", [&](const Trace& trace) {
@@ -82,22 +85,19 @@ Pipeline::Pipeline(const Trace& acquired, const Values& outputs, ValueSet inputs
   fuse(forward_);
 }
 
-void Pipeline::fuse_losses(const ValueSet& inputs_requiring_grad) {
+Trace Pipeline::fuse_losses(const Trace& trace, ValueSet sources) const {
   auto is_enabled = [&](Device device) { return is_fused(executors_, device); };
-  claimed_ = &forward_.apply("fusion of losses", [&](const Trace& trace) {
-    if (!may_have_cross_entropy(trace, is_enabled)) return trace;
-    Trace recognized = recognize_losses(trace, values_requiring_grad(trace, inputs_requiring_grad), is_enabled);
-    return chunk_losses(recognized, values_requiring_grad(recognized, inputs_requiring_grad));
-  });
+  if (!may_have_cross_entropy(trace, is_enabled)) return trace;
+  sources.merge(gradient_targets(trace));
+  Trace recognized = recognize_losses(trace, values_requiring_grad(trace, sources), is_enabled);
+  return chunk_losses(recognized, values_requiring_grad(recognized, sources));
 }
 
-// The caller may overwrite an input or an output before backward. Eager then raises if it saved that tensor, and is
-// unaffected if it did not. So we save those that the derivative rules read, and only copies of the others.
 Trace Pipeline::augment(const Trace& trace) {
   Trace reverse = differentiate(trace, active_, default_cotangents(), torch::trace_pytorch_formula);
   Aliases aliases(trace);
   ValueSet read;
-  for (const OpRef& op : reverse.ops) {
+  for (const OpRef& op : eliminate_dead_code(reverse).ops) {
     for (const Value& operand : op->args.tensors()) read.insert(aliases.root(operand));
   }
   ValueMap<const Op*> made_by = producers(trace);
@@ -129,13 +129,12 @@ Trace Pipeline::augment(const Trace& trace) {
     if (aliases.root(output) != output || std::ranges::count(trace.inputs, output) > 0) continue;  // Gets a copy.
     classify(trace.outputs[i], output, is_small(output));
   }
-  saved_ = memory_budget_ ? choose_saved_values_within(joint, saved_as_copies_, *memory_budget_)
-                          : choose_saved_values(joint, saved_as_copies_);
+  saved_ = choose_saved_values_within(joint, saved_as_copies_, memory_budget_);
   ValueSet chosen(saved_.begin(), saved_.end());
   std::ranges::copy_if(watched, std::back_inserter(saved_), [&](const Value& x) { return chosen.insert(x).second; });
   joint.forward.outputs.insert(joint.forward.outputs.end(), saved_.begin(), saved_.end());
   Trace augmented = eliminate_dead_code(joint.forward);
-  return calls_backward_ ? recompute_in_backward(augmented) : augmented;
+  return calls_backward_ ? recompute_in_backward(augmented, memory_budget_) : augmented;
 }
 
 Values Pipeline::default_cotangents() const {

@@ -38,7 +38,7 @@ class Pipeline {
   bool is_differentiable() const { return is_differentiable_; }
 
  private:
-  void fuse_losses(const ValueSet& inputs_requiring_grad);
+  Trace fuse_losses(const Trace& trace, ValueSet sources) const;
   Trace augment(const Trace& trace);
   bool tunes_cublas() const;
   void fuse(PassLog& log) const;

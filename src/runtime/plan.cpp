@@ -1,9 +1,11 @@
 #include "runtime/plan.h"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 #include <utility>
 
+#include "base/text.h"
 #include "fusion/program.h"
 #include "ops/known.h"
 #include "ops/prims.h"
@@ -51,7 +53,19 @@ void find_roots_and_writes(Plan& plan) {
   }
 }
 
-void add_products_in_place(Plan& plan) {
+// For an op that starts by copying its first argument, the same op without the copy.
+const OpInfo* in_place_form(const Op& op) {
+  static const auto* const kForms = [] {
+    auto* forms = new std::map<std::string, OpInfo>;
+    for (const char* target : {"aten::addmm", "aten::scatter_add", "aten::index_add", "aten::index_put"})
+      (*forms)[target] = {.target = cat(target, "_")};
+    return forms;
+  }();
+  auto found = kForms->find(op.info->target);
+  return found == kForms->end() ? op.info->in_place : &found->second;
+}
+
+void reuse_temporaries(Plan& plan) {
   static const OpInfo& mm = ops::aten("mm");
   static const OpInfo& addmm = ops::aten("addmm");
   std::vector<int> uses(plan.registers.size());
@@ -59,13 +73,18 @@ void add_products_in_place(Plan& plan) {
   for (const Step& step : plan.steps) {
     for (int index : step.args) ++uses[index];
   }
-  std::vector<bool> is_product(plan.registers.size());
+  std::vector<bool> is_fresh(plan.registers.size());  // Other library ops may give memory that is not their own.
   for (Step& step : plan.steps) {
-    if (!step.op->is(mm) && !step.op->is(addmm)) continue;
-    int sum = step.args[0];
-    step.adds_in_place = step.op->is(addmm) && is_product[sum] && uses[sum] == 1 &&
-                         plan.registers[sum].type() == step.op->result().type();
-    is_product[step.results[0]] = true;
+    const OpInfo* form = step.kind == Step::kCall && step.results.size() == 1 ? in_place_form(*step.op) : nullptr;
+    if (form != nullptr && is_fresh[step.args[0]] && uses[step.args[0]] == 1 &&
+        plan.registers[step.args[0]].type() == step.op->result().type()) {
+      Op update = *step.op;
+      update.info = form;
+      update.result_positions.clear();
+      step.in_place = std::make_shared<const Op>(std::move(update));
+    }
+    bool allocates = step.kind == Step::kLaunch || step.in_place || step.op->is(mm) || step.op->is(addmm);
+    for (int result : step.results) is_fresh[result] = allocates && plan.roots[result] == result;
   }
 }
 
@@ -114,7 +133,7 @@ Plan make_plan(const Trace& trace) {
   for (const Value& output : trace.outputs) plan.outputs.push_back(registers.at(output));
   find_roots_and_writes(plan);
   trim(plan);
-  add_products_in_place(plan);
+  reuse_temporaries(plan);
   auto is_final = [](const Step& step) { return step.kind == Step::kLaunch && fusion::fusion_of(*step.op).is_final; };
   plan.first_final_kernel = std::ranges::find_if(plan.steps, is_final) - plan.steps.begin();
   attach_kernels(plan);

@@ -21,8 +21,8 @@ struct Plan {
     std::shared_ptr<const Kernel> kernel;
     Expr offset;
     std::vector<int>
-        destinations;            // For each result of a launch, the argument's register that it is written into, or -1.
-    bool adds_in_place = false;  // An `addmm` onto an earlier product that nothing else reads.
+        destinations;  // For each result of a launch, the argument's register that it is written into, or -1.
+    OpRef in_place;    // Called in place of `op`, whose first argument is a temporary that nothing else reads.
   };
 
   Values registers;  // The inputs come first.

@@ -129,11 +129,6 @@ class PlanRunner::Frame {
  private:
   friend Resumable;
 
-  nb::object add_product(nb::handle total, const Step& step) {
-    static nb::handle add = api("add_product");
-    return add(total, tensors_[step.args[step.args.size() - 2]], tensors_[step.args.back()]);
-  }
-
   void execute(const Step& step, const Prepared& prepared) {
     if (step.kind == Step::kLaunch) {
       launch(step, prepared);
@@ -141,11 +136,9 @@ class PlanRunner::Frame {
       data(step.args[0]);
       nb::object offset = prepared.offset.is_valid() ? prepared.offset : nb::int_(evaluate(step.offset, numbers_));
       tensors_[step.results[0]] = spec(step.results[0]).view(tensors_[step.args[0]], offset);
-    } else if (step.adds_in_place) {
-      tensors_[step.results[0]] = add_product(tensors_[step.args[0]], step);
     } else if (prepared.call) {
       Tensors results =
-          results_of(*step.op, (*prepared.call)([&](size_t i) { return tensors_[step.args[i]]; }, numbers_));
+          results_of(prepared.call->op(), (*prepared.call)([&](size_t i) { return tensors_[step.args[i]]; }, numbers_));
       for (size_t i = 0; i < results.size(); ++i) tensors_[step.results[i]] = std::move(results[i]);
       if (step.op->info->calls_first_argument) check_users_results(step);
       if (!prepared.checked.empty()) check_extrapolation(*step.op, prepared.checked);
@@ -251,7 +244,7 @@ PlanRunner::PlanRunner(const Trace& trace) : plan_(make_plan(trace)) {
     std::ranges::copy_if(step.destinations, std::back_inserter(written_by_kernels_),
                          [&](int index) { return index >= 0 && std::cmp_less(index, plan_.input_count); });
     if (step.kind == Step::kCall) {
-      prepared.call.emplace(step.op);
+      prepared.call.emplace(step.in_place ? step.in_place : step.op);
       calls_pytorch_ = true;
       const auto* prediction = dynamic_cast<const Prediction*>(step.op->attachment.get());
       if (prediction != nullptr && prediction->is_extrapolated) prepared.checked = step.results;
@@ -312,6 +305,7 @@ PlanRunner::Resumable::Resumable(const PlanRunner& runner, Tensors inputs, Numbe
 PlanRunner::Resumable::~Resumable() = default;
 
 void PlanRunner::Resumable::advance(size_t end) {
+  static nb::handle add_product = api("add_product");
   std::optional<Entered> on_device;
   runner_.enter_device(on_device);
   std::ranges::fill(frame_->data_, nullptr);  // The code in between may have moved a tensor.
@@ -319,7 +313,7 @@ void PlanRunner::Resumable::advance(size_t end) {
     const Step& step = runner_.plan_.steps[position_];
     bool shows_diverted = step.kind == Step::kView && !frame_->tensors_[step.args[0]].is_valid();
     if (auto total = totals_.extract(position_)) {
-      frame_->add_product(total.mapped(), step);
+      add_product(total.mapped(), frame_->tensors_[step.args[0]], frame_->tensors_[step.args[1]]);
     } else if (!shows_diverted) {
       frame_->execute(position_);
     }

@@ -8,7 +8,7 @@
 #include "transforms/dce.h"
 #include "transforms/derivatives.h"
 #include "transforms/history.h"
-#include "transforms/remat.h"
+#include "transforms/memory_budget.h"
 
 namespace fulmen {
 namespace {
@@ -61,11 +61,12 @@ OpRef repeated(Builder& b, const Op& op, ValueMap<Value>& renamed, const ValueSe
 }
 
 // `joint.forward` has the ops since the last pass, which have been appended.
-void append_with_recomputation(Builder& b, JointTrace joint, const Op& end) {
+void append_with_recomputation(Builder& b, JointTrace joint, const Op& end, std::optional<double> memory_budget) {
   joint.backward.outputs = end.args.tensors();
   joint.forward.outputs = free_values(joint.backward);
   joint.forward.inputs = free_values(joint.forward);
-  Values saved = choose_saved_values(joint, {});
+  joint.forward.outputs.clear();  // Or the cut would take them to be in memory anyway.
+  Values saved = choose_saved_values_within(joint, {}, memory_budget);
   b.at(end).emit(kBeginBackward, {saved});
 
   ValueSet defined;
@@ -85,6 +86,16 @@ bool calls_backward(const Trace& trace) {
   return std::ranges::any_of(trace.ops, [](const OpRef& op) { return op->is(kGradients) || is_barrier(*op); });
 }
 
+ValueSet gradient_targets(const Trace& trace) {
+  ValueSet targets;
+  for (const OpRef& op : trace.ops) {
+    if (!op->is(kGradients)) continue;
+    for (const Value& target : before_overwrites(open_for_autodiff(trace), op->args[2].tensors()))
+      targets.insert(target);
+  }
+  return targets;
+}
+
 Trace inline_backward(const Trace& trace, const Formula& pytorch_formula) {
   Trace opened = open_for_autodiff(trace);
   Trace result = trace.without_ops();
@@ -95,7 +106,7 @@ Trace inline_backward(const Trace& trace, const Formula& pytorch_formula) {
   return result;
 }
 
-Trace recompute_in_backward(const Trace& trace) {
+Trace recompute_in_backward(const Trace& trace, std::optional<double> memory_budget) {
   Trace result = trace.without_ops();
   Builder b(result);
   JointTrace joint{b.scratch_trace(), b.scratch_trace()};
@@ -103,7 +114,8 @@ Trace recompute_in_backward(const Trace& trace) {
   for (const OpRef& op : trace.ops) {
     if (is_barrier(*op)) {
       is_inside = op->is(kBeginBackward);
-      if (!is_inside) append_with_recomputation(b, std::exchange(joint, {b.scratch_trace(), b.scratch_trace()}), *op);
+      if (!is_inside)
+        append_with_recomputation(b, std::exchange(joint, {b.scratch_trace(), b.scratch_trace()}), *op, memory_budget);
     } else if (is_inside) {
       joint.backward.ops.push_back(op);
     } else {

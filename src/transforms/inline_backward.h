@@ -13,10 +13,13 @@ inline bool is_barrier(const Op& op) { return op.is(kBeginBackward) || op.is(kEn
 
 bool calls_backward(const Trace& trace);
 
+// What those calls differentiate with respect to.
+ValueSet gradient_targets(const Trace& trace);
+
 // Replaces each kGradients with the ops that compute them. Takes a trace without mutation.
 Trace inline_backward(const Trace& trace, const std::function<void(Backward&)>& pytorch_formula);
 
 // Makes each pass recompute what is cheaper than keeping it. Takes a flat trace, and CSE would undo it.
-Trace recompute_in_backward(const Trace& trace);
+Trace recompute_in_backward(const Trace& trace, std::optional<double> memory_budget);
 
 }  // namespace fulmen

@@ -158,8 +158,9 @@ JointTrace without_dead_code(JointTrace joint) {
 
 }  // namespace
 
-Values choose_saved_values_within(const JointTrace& whole, const ValueSet& copied, double budget) {
+Values choose_saved_values_within(const JointTrace& whole, const ValueSet& copied, std::optional<double> budget) {
   Values usual = choose_saved_values(whole, copied);
+  if (!budget) return usual;
   ValueSet inputs(whole.forward.inputs.begin(), whole.forward.inputs.end());
   auto bytes_of = [&](const Values& saved) {
     int64_t total = 0;
@@ -167,7 +168,7 @@ Values choose_saved_values_within(const JointTrace& whole, const ValueSet& copie
       total += inputs.contains(value) && !copied.contains(value) ? 0 : likely_bytes(value);
     return static_cast<double>(total);
   };
-  double limit = budget <= 1 ? budget * bytes_of(usual) : budget;
+  double limit = *budget <= 1 ? *budget * bytes_of(usual) : *budget;
   if (bytes_of(usual) <= limit) return usual;
 
   JointTrace joint = without_dead_code(whole);
