@@ -73,10 +73,14 @@ KERNELS = {
     "geglu": Kernel(lambda gate, up: F.gelu(gate, approximate="tanh") * up, lambda m: (m.floats(), m.floats()), 3, 5),
     "softmax": Kernel(lambda x: x.softmax(-1), lambda m: (m.floats(),), 2, 3),
     "dropout": Kernel(lambda x: F.dropout(x, 0.1), lambda m: (m.floats(),), 2, 2),
-    "embedding": Kernel(lambda table, ids: F.embedding(ids, table), lambda m: (m.floats(), m.indices(m.rows, m.rows)), 2, 2),
+    "embedding": Kernel(
+        lambda table, ids: F.embedding(ids, table), lambda m: (m.floats(), m.indices(m.rows, m.rows)), 2, 2
+    ),
     "cross-entropy": Kernel(lambda x, labels: F.cross_entropy(x.float(), labels), Maker.logits_and_labels, 1, 2),
     "gather-labels": Kernel(lambda x, labels: x.gather(1, labels[:, None]), Maker.logits_and_labels, 0, 1),
-    "gather-many": Kernel(lambda x, index: x.gather(1, index), lambda m: (m.floats(), m.indices(WIDTH, m.rows, 16)), 0, 1),
+    "gather-many": Kernel(
+        lambda x, index: x.gather(1, index), lambda m: (m.floats(), m.indices(WIDTH, m.rows, 16)), 0, 1
+    ),
 }
 
 
@@ -107,13 +111,17 @@ def seconds(step: meters.Step, options: argparse.Namespace) -> float:
     return meters.median_seconds(step, options.device, meters.warm_up(step, options.device), options.duration)
 
 
-def time_kernel(kernel: Kernel, maker: Maker, backends: list[str], options: argparse.Namespace) -> Iterator[list[float]]:
+def time_kernel(
+    kernel: Kernel, maker: Maker, backends: list[str], options: argparse.Namespace
+) -> Iterator[list[float]]:
     """For each backend, the seconds of forward and of backward."""
     operands = kernel.operands(maker)
     for backend in backends:
         forward, backward, results = passes(prepare(backend, kernel.function), operands)
         if backend == "fulmen":
-            got, want = ({str(i): x for i, x in enumerate(xs)} for xs in (results, passes(kernel.function, operands)[2]))
+            got, want = (
+                {str(i): x for i, x in enumerate(xs)} for xs in (results, passes(kernel.function, operands)[2])
+            )
             check_agreement(got, want, 1e-4 if maker.dtype == torch.float32 else 3e-2)
         yield [seconds(forward, options) if kernel.forward else math.nan, seconds(backward, options)]
 

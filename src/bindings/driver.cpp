@@ -75,7 +75,7 @@ driver::Options options_from(nb::handle executors, nb::handle hooks, nb::dict lo
   for (nb::handle transform : hooks.attr("early")())
     options.backends.transforms.push_back(torch::UsersPass::from(transform));
   for (nb::handle pass : hooks.attr("late")()) options.backends.executors.push_back(executor_from(pass));
-  if (nb::len(given.attr("transforms")) > 0) options.backends.hooks = nb::weakref(hooks);
+  if (!nb::tuple(given.attr("transforms")).empty()) options.backends.hooks = nb::weakref(hooks);
   using Use = torch::GraphPool::Use;
   auto cuda_graphs = nb::cast<std::optional<bool>>(given.attr("cuda_graphs"));
   options.backends.cuda_graphs->use = !cuda_graphs   ? Use::kWhereLaunchesDominate
