@@ -158,13 +158,28 @@ def test_control_flow_operators(device):
     check(lambda x: region(region(x)), (x,))
 
 
-def test_vmap_and_inference_mode(device):
+def test_inference_mode(device):
     def fn(x):
-        y = torch.vmap(lambda row: row.softmax(0))(x)
+        y = x.softmax(0)
         with torch.inference_mode():
             return y * 2
 
     check(fn, (torch.randn(3, 4, device=device),))
+
+
+def test_a_graph_in_which_dynamo_has_opened_vmap_runs_eagerly():
+    def fn(x):
+        return torch.vmap(lambda row: row.softmax(0))(x)
+
+    x = torch.randn(3, 4)
+    with pytest.warns(fulmen.FallbackWarning, match="vmap"):
+        assert_same(torch.compile(fn, backend=ThunderCompiler())(x), fn(x))
+
+
+def test_modules_can_be_made_in_compiled_code_once_dynamo_has_run():
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+    layers, x = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Tanh()), torch.randn(3)
+    assert_same(fulmen.jit(lambda x: layers[1:](x), fullgraph=True)(x), x.tanh())
 
 
 def test_traces_name_the_users_lines(device):

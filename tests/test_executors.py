@@ -131,7 +131,7 @@ def test_callbacks_get_the_arguments_that_they_have_parameters_for():
         return F.cross_entropy(F.linear(x, w).softmax(1), target, reduction="sum", ignore_index=1)
 
     check(fn, torch.randn(2, 3), torch.randn(3, 3), torch.tensor([0, 1]), executors=first(ex))
-    assert seen == [None, 1, (1, "sum", 0.0)]
+    assert seen == [None, 1, (1, "sum", 0.0), (1, "none", 0.0)]  # The last is the loss of each row, inside it.
 
 
 def test_a_primitive_is_claimed_inside_an_op_and_in_backward():

@@ -1,5 +1,8 @@
 """Fulmen: a source-to-source compiler for PyTorch."""
 
+import importlib as _importlib
+import typing as _typing
+
 from fulmen import _python_version as _python_version  # isort: skip
 from fulmen import _pytorch as _pytorch  # Connects the extension to PyTorch.
 from fulmen import clang, dev_utils, devices, dtypes, dynamo, examine, executors, extend, plugins, recipes, transforms
@@ -62,6 +65,18 @@ from fulmen.extend import (
 )
 
 __version__ = "0.1.0"
+
+
+if _typing.TYPE_CHECKING:
+    from fulmen import distributed as distributed
+else:
+
+    def __getattr__(name: str) -> object:
+        """PyTorch's checkpoints and DTensor take a second to import."""
+        if name != "distributed":
+            raise AttributeError(f"module 'fulmen' has no attribute {name!r}")
+        return _importlib.import_module("fulmen.distributed")
+
 
 __all__ = [
     "CaptureError",

@@ -10,7 +10,7 @@ import torch
 from fulmen import _executors, recipes
 from fulmen._budget import checked_budget
 from fulmen._function import CompiledFunction, Options
-from fulmen._hooks import has_trace_hooks, overrides
+from fulmen._hooks import changes_results, has_trace_hooks, overrides
 from fulmen._inspection import compiled_functions
 from fulmen._module import ThunderModule
 from fulmen._transformed_modules import restored_on_error
@@ -37,9 +37,14 @@ def _instances(name: str, items: object, kind: type) -> tuple[Any, ...]:
 
 def _compile_with(fn: Callable[..., Any], options: Options, transforms: object) -> Any:
     added = _instances("transforms", transforms, Transform)
-    # Eager would not apply them.
-    is_strict = options.fullgraph or any(has_trace_hooks(each) and each.changes_results for each in added)
-    options = options._replace(transforms=options.transforms + added, fullgraph=is_strict)
+    inner = fn._compiled if isinstance(fn, ThunderModule) else fn
+    if isinstance(inner, CompiledFunction) and (inner._options.transforms or inner._options.lookasides):
+        fn, own = inner.__wrapped__, inner._options
+        options = options._replace(
+            transforms=own.transforms + options.transforms, lookasides=options.lookasides + own.lookasides
+        )
+    every = options.transforms + added
+    options = options._replace(transforms=every, fullgraph=options.fullgraph or changes_results(every))
     if not isinstance(fn, torch.nn.Module):
         for transform in added:
             if overrides(transform, "transform_module") and not has_trace_hooks(transform):

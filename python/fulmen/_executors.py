@@ -60,7 +60,8 @@ _OTHER_NAMES = {
     "fa3": cudnn,
     "custom_op": python,
 }
-for _executor in (cudnn, cuda_fusion, cpu_fusion, pytorch, sdpa, python, torch_compile_ex):
+_built_in: list[Executor] = [cudnn, cuda_fusion, cpu_fusion, pytorch, sdpa, python, torch_compile_ex]
+for _executor in _built_in:
     registered.add(_executor.name, _executor)
 for _name, _executor in _OTHER_NAMES.items():
     registered.add(_name, _executor)

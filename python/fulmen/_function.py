@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from fulmen import _C, _executors, _lookasides
-from fulmen._hooks import Hooks
+from fulmen._hooks import Hooks, changes_results
 from fulmen._pytorch import lookasides
 from fulmen._pytorch.triton_kernels import triton_lookasides
 from fulmen.core.options import CACHE_OPTIONS, SHARP_EDGES_OPTIONS, DebugOptions
@@ -45,6 +45,7 @@ class CompiledFunction(_C.CompiledFunction):
         )
         functools.update_wrapper(self, fn, updated=())
         self._options = options
+        self._can_be_inlined = not options.lookasides and not changes_results(options.transforms)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -60,6 +61,8 @@ class CompiledFunction(_C.CompiledFunction):
 
 
 def _inline(compiled: CompiledFunction, /, *args: Any, **kwargs: Any) -> Any:
+    if not compiled._can_be_inlined:
+        lookasides.compiled_code_with_transforms_or_lookasides_of_its_own()
     return compiled.__wrapped__(*args, **kwargs)
 
 

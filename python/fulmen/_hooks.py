@@ -25,6 +25,11 @@ def has_trace_hooks(transform: Transform) -> bool:
     return overrides(transform, _EARLY) or overrides(transform, _LATE)
 
 
+def changes_results(transforms: Sequence[Transform]) -> bool:
+    """Whether eager, which applies no trace hooks, would compute something else."""
+    return any(has_trace_hooks(each) and each.changes_results for each in transforms)
+
+
 @contextlib.contextmanager
 def blamed_on(name: str) -> Iterator[None]:
     try:

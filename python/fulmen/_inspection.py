@@ -1,6 +1,7 @@
 """Questions about a compiled callable."""
 
 import types
+from collections.abc import Iterator
 from typing import Any
 
 from fulmen._function import CompiledFunction
@@ -25,12 +26,25 @@ def _last_stages(fn: object) -> list[Any]:
     raise TypeError("there are no traces, since no call has been compiled yet")
 
 
+def _by_pass(logs: list[list[Any]]) -> Iterator[tuple[Any, ...]]:
+    """A segment with no collectives skips their passes, and shows its trace from before."""
+
+    def is_optional(log: list[Any]) -> bool:
+        return bool(log) and "of collectives (" in log[0].provenance
+
+    shown: list[Any] = [None] * len(logs)
+    while any(logs):
+        for i in [i for i, log in enumerate(logs) if is_optional(log)] or range(len(logs)):
+            shown[i] = logs[i].pop(0)
+        yield tuple(shown)
+
+
 def last_traces(fn: object) -> list[Trace]:
     """The last compiled call after each pass: the first trace as acquired, the last as executed."""
     stages = _last_stages(fn)
     calls = [stage.eager_call for stage in stages]
     counts = [stage.graph.output_count for stage in stages]
-    passes = list(zip(*(stage.graph.forward_traces() for stage in stages), strict=True))
+    passes = list(_by_pass([stage.graph.forward_traces() for stage in stages]))
     # Until autodiff, a trace's results may be views of the graph's.
     first_saving = next(i for i, segments in enumerate(passes) if segments[0].provenance.startswith("operator exec"))
     return [finished_trace(segments, calls, counts if i > first_saving else ()) for i, segments in enumerate(passes)]
@@ -39,7 +53,7 @@ def last_traces(fn: object) -> list[Trace]:
 def last_backward_traces(fn: object) -> list[Trace]:
     """The same for its backward pass. Empty if no result requires a gradient."""
     logs = [log for stage in reversed(_last_stages(fn)) if (log := stage.graph.backward_traces())]
-    return [finished_trace(segments) for segments in zip(*logs, strict=True)]
+    return [finished_trace(segments) for segments in _by_pass(logs)]
 
 
 def list_transforms(fn: object) -> list[Any]:

@@ -1,5 +1,6 @@
 """The module that `jit` returns for a module."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
@@ -7,9 +8,12 @@ from typing import Any
 
 import torch
 
+from fulmen._fully_shard import forward_replaced, innermost_units, is_fully_sharded
 from fulmen._function import CompiledFunction, Options
 from fulmen._generation import Generation
 from fulmen._transformed_modules import convert_state
+
+LAYOUT = "_fulmen_layout"  # The attribute in which `fulmen.distributed` keeps how a model is spread over ranks.
 
 
 class _CompiledForward:
@@ -31,18 +35,33 @@ class _CompiledForward:
 class ThunderModule(torch.nn.Module):
     """A compiled module. It has no state of its own: attributes and methods are those of the original."""
 
-    __slots__ = ("_calls_before_generation", "_compiled", "_compiled_forward", "_generation", "_model")
+    __slots__ = (
+        "_calls_before_generation",
+        "_compiled",
+        "_compiled_forward",
+        "_compiled_step",
+        "_generation",
+        "_is_listed",
+        "_model",
+        "_units",
+    )
     _model: Any
     _compiled: CompiledFunction
     _compiled_forward: CompiledFunction | None
+    _compiled_step: CompiledFunction | None  # Of a pipeline.
     _generation: Generation | None
     _calls_before_generation: int
+    _is_listed: bool
+    _units: dict[torch.nn.Module, CompiledFunction]
 
     def __init__(self, model: torch.nn.Module, options: Options, compiles_generate: bool = False) -> None:
         object.__setattr__(self, "_model", model)
         object.__setattr__(self, "_compiled", CompiledFunction(model, options))
         object.__setattr__(self, "_compiled_forward", None)
+        object.__setattr__(self, "_compiled_step", None)
         object.__setattr__(self, "_generation", None)
+        object.__setattr__(self, "_units", {})
+        object.__setattr__(self, "_is_listed", False)
         object.__setattr__(self, "_calls_before_generation", 0)
         object.__setattr__(self, "__dict__", model.__dict__)
         if compiles_generate:
@@ -52,7 +71,20 @@ class ThunderModule(torch.nn.Module):
         object.__setattr__(self, "_generation", Generation(self._compiled._options))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_fully_sharded(self._model):
+            return self._call_around_hooks(args, kwargs)
         return self._compiled(*args, **kwargs)
+
+    def _call_around_hooks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """PyTorch's `fully_shard` needs its hooks run for real, so each of its innermost units is compiled alone."""
+        with contextlib.ExitStack() as stack:
+            for unit in innermost_units(self._model):
+                if isinstance(unit, ThunderModule):
+                    continue
+                if unit not in self._units:
+                    self._units[unit] = CompiledFunction(unit.forward, self._compiled._options)
+                stack.enter_context(forward_replaced(unit, self._units[unit]))
+            return self._model(*args, **kwargs)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -86,15 +118,24 @@ class ThunderModule(torch.nn.Module):
     def original_state_dict(self) -> dict[str, Any]:
         """The weights in the form that they had before the transforms."""
         transforms = self._compiled._options.transforms[::-1]
-        return convert_state(self, self.state_dict(), transforms, "reverse_transform_state_dict_for_submodule")
+        state = vars(self)[LAYOUT].whole_state() if LAYOUT in vars(self) else self.state_dict()
+        return convert_state(self, state, transforms, "reverse_transform_state_dict_for_submodule")
 
     def load_original_state_dict(self, state_dict: Mapping[str, Any]) -> Any:
         """Load weights that were saved from the model as it was before the transforms."""
         transforms = self._compiled._options.transforms
-        return self.load_state_dict(convert_state(self, state_dict, transforms, "transform_state_dict_for_submodule"))
+        state = convert_state(self, state_dict, transforms, "transform_state_dict_for_submodule")
+        return self.load_state_dict(vars(self)[LAYOUT].own_state(state) if LAYOUT in vars(self) else state)
+
+    def no_sync(self) -> Any:
+        """A context in which replicas keep their gradients to themselves. They average them once, when it ends."""
+        if LAYOUT in vars(self):
+            return vars(self)[LAYOUT].no_sync()
+        return getattr(self._model, "no_sync", contextlib.nullcontext)()
 
     def _directly_compiled(self) -> list[CompiledFunction]:
-        return [compiled for compiled in (self._compiled, self._compiled_forward) if compiled is not None]
+        every = (self._compiled_step, self._compiled, self._compiled_forward, *self._units.values())
+        return [compiled for compiled in every if compiled is not None]
 
     def _direct_calls(self) -> int:
         return sum(compiled._hits + compiled._misses for compiled in self._directly_compiled())
@@ -114,6 +155,16 @@ class ThunderModule(torch.nn.Module):
         if name == "forward":
             value = self._replace_forward(value)
         setattr(self._model, name, value)
+        if name == "__class__" and is_fully_sharded(self._model):
+            object.__setattr__(self, "_is_listed", True)
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.nn.Module]]:
+        """`fully_shard` looks for the very object that it was given. Otherwise the original stands in the list."""
+        for name, module in self._model.named_modules(*args, **kwargs):
+            yield name, self if self._is_listed and module is self._model else module
+
+    def modules(self, *args: Any, **kwargs: Any) -> Iterator[torch.nn.Module]:
+        return (module for _, module in self.named_modules(*args, **kwargs))
 
     def _replace_forward(self, new: Any) -> Any:
         """The new one may call the compiled old one, as Accelerate's does under mixed precision."""

@@ -72,12 +72,9 @@ def grad(cfn: Function) -> Any:
 
     def transform(original: Function) -> Function:
         def call(args: Any, kwargs: Any, parameters: dict[str, Any]) -> Any:
-            is_module = isinstance(original, torch.nn.Module)
-            return (
-                torch.func.functional_call(original, parameters, args, kwargs)
-                if is_module
-                else original(*args, **kwargs)
-            )
+            if isinstance(original, torch.nn.Module):
+                return torch.func.functional_call(original, parameters, args, kwargs)
+            return original(*args, **kwargs)
 
         @_named_after(original)
         def gradients(*args: Any, **kwargs: Any) -> list[torch.Tensor]:

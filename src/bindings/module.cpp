@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "bindings/bindings.h"
+#include "ops/collectives.h"
 #include "ops/known.h"
 #include "runtime/graph_analysis.h"
 #include "runtime/kernel.h"
@@ -19,6 +20,9 @@ NB_MODULE(_C, module) {
   module.def("cpu_compiler_available", &cpu_compiler_available);
   module.def("cuda_compiler_available", &cuda_compiler_available);
   module.def("known_targets", &ops::known_targets);
+  module.def("define_group", [](const std::string& name, int64_t rank, int64_t size, int64_t bucket, int64_t window) {
+    collectives::define_group(name, {rank, size, bucket, window});
+  });
   module.def("new_stream", [](int device) { return reinterpret_cast<uintptr_t>(kernels::new_stream(device)); });
   module.attr("LANE_COUNT") = kLaneCount;
   torch::bind_symbolic_node(module);

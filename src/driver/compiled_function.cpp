@@ -284,7 +284,8 @@ void CompiledFunction::remember_fallback(Call& call, Stage guards) {
 nb::object CompiledFunction::fall_back(Call& call, const std::string& cause, const SourceLine& line, bool runs_first) {
   if (!call.journal.can_undo()) {
     torch::api("raise_capture_error")(
-        cat(cause, "; it cannot start again in eager either, having already written to its inputs").c_str(),
+        cat(cause, "; it cannot start again in eager either, having already written to its inputs or to other ranks")
+            .c_str(),
         line.file ? line.file->c_str() : "", line.line);
   }
   call.journal.undo();

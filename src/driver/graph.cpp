@@ -7,6 +7,7 @@
 
 #include "base/progress.h"
 #include "fusion/fuse.h"
+#include "ops/collectives.h"
 #include "ops/prims.h"
 #include "runtime/graph_analysis.h"
 #include "torch/arguments.h"
@@ -56,6 +57,7 @@ Graph::Graph(const Trace& acquired, const Values& outputs, const ValueSet& input
   is_harmless_ = !pipeline_.is_differentiable();  // Saving a tensor may call the user's hook.
   for (const OpRef& op : pipeline_.forward().last().ops) {
     is_random_ |= op->has(kRandom);
+    communicates_ |= collectives::communicates(*op);
     is_harmless_ &= accepts_any_values(*op);
     if (fusion::writes_early(*op)) early_write_device_ = op->result().device();
   }

@@ -54,6 +54,9 @@ class Graph : public std::enable_shared_from_this<Graph> {
   // Whether running it on inputs that the program would never give it can have no effect, nor fail an assertion.
   bool is_harmless() const { return is_harmless_; }
 
+  // Whether other ranks take part in its forward pass, which then cannot be repeated.
+  bool communicates() const { return communicates_; }
+
   // Where it writes to an input before its last op, and so may fail afterwards.
   std::optional<Device> early_write_device() const { return early_write_device_; }
 
@@ -113,6 +116,7 @@ class Graph : public std::enable_shared_from_this<Graph> {
   std::map<std::vector<bool>, std::vector<bool>> saved_values_read_;
   bool is_random_ = false;
   bool is_harmless_ = false;
+  bool communicates_ = false;
   std::optional<Device> early_write_device_;
   std::vector<std::shared_ptr<Variant>> variants_;  // One for each pattern of cotangents seen.
   std::shared_ptr<Variant> last_variant_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "fusion/fuse.h"
+#include "ops/collectives.h"
 #include "ops/prims.h"
 #include "torch/expansion.h"
 #include "transforms/aliases.h"
@@ -20,7 +21,10 @@
 #include "transforms/recognize_losses.h"
 #include "transforms/remat.h"
 #include "transforms/restore_mutation.h"
+#include "transforms/schedule_collectives.h"
+#include "transforms/sink_gathers.h"
 #include "transforms/substitute_sizes.h"
+#include "transforms/weight_gathers.h"
 
 namespace fulmen::driver {
 namespace {
@@ -53,6 +57,12 @@ Pipeline::Pipeline(const Trace& acquired, const Values& outputs, ValueSet inputs
     std::erase_if(built_in, [](const Executor& executor) { return executor.is_users; });
     return claim_operators(trace, built_in, values_requiring_grad(trace, inputs_requiring_grad));
   });
+  if (collectives::has_collectives(*claimed_)) {
+    claimed_ = &forward_.apply("placement of collectives", [](const Trace& trace) {
+      Trace placed = sink_gathers(merge_weight_gathers(trace), gradient_targets(trace));
+      return may_have_cross_entropy(placed, [](Device) { return true; }) ? keep_last_weight(placed) : placed;
+    });
+  }
   calls_backward_ = calls_backward(*claimed_);
   claimed_ = &forward_.apply("fusion of losses, and inlining of backward", [&](const Trace& trace) {
     Trace fused = fuse_losses(trace, inputs_requiring_grad);
@@ -99,6 +109,11 @@ Trace Pipeline::augment(const Trace& trace) {
   ValueSet read;
   for (const OpRef& op : eliminate_dead_code(reverse).ops) {
     for (const Value& operand : op->args.tensors()) read.insert(aliases.root(operand));
+  }
+  for (auto op = trace.ops.rbegin(); op != trace.ops.rend(); ++op) {
+    // A shard is never copied, since its size, which differs between ranks, would then decide what they gather.
+    if ((*op)->is(collectives::kUnshard) || ((*op)->is(collectives::kReplicated) && read.contains((*op)->result())))
+      read.insert(aliases.root((*op)->args[0].tensor()));
   }
   ValueMap<const Op*> made_by = producers(trace);
   for (const OpRef& op : trace.ops) {
@@ -191,6 +206,7 @@ void Pipeline::fuse(PassLog& log) const {
       });
     }
   };
+  if (collectives::has_collectives(log.last())) log.apply("scheduling of collectives", schedule_collectives);
   run_users_passes(false);
   log.apply("fusion", [&](const Trace& trace) {
     auto is_enabled = [&](Device device) { return is_fused(executors_, device); };

@@ -82,7 +82,7 @@ Segment Segmenter::compile_segment(const std::function<UsersStage::Context()>& d
   }
   collect_generators(acquired.ops, segment.generators);
   Values roots = connect_results(segment, acquired, result_slots);
-  segment.spent = detach_spent(acquired, roots);
+  segment.spent = under(assumptions, [&] { return detach_spent(acquired, roots); });
   segment.graph = std::make_shared<Graph>(acquired, roots, inputs_requiring_grad, backends_, std::move(assumptions),
                                           std::move(history));
   return segment;

@@ -25,7 +25,9 @@ void Stage::note_truth(nb::handle truth) {
 void Call::run_segment(const StageRef& stage, const torch::Modes& current) {
   Assumptions::Scope running(nullptr);
   const Segment& segment = stage->segment;
-  if (!stage->epilogue) {
+  if (segment.graph->communicates()) {
+    journal.give_up();
+  } else if (!stage->epilogue) {
     segment.protect(slots, journal);
   } else if (std::optional<Device> device = segment.graph->early_write_device()) {
     // On a GPU a bad index ends the process, so copies would buy little.

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "fusion/cost.h"
 #include "fusion/guess.h"
+#include "ops/collectives.h"
 #include "transforms/inline_backward.h"
 
 namespace fulmen::fusion {
@@ -74,7 +75,8 @@ class Grouper {
     std::vector<int> reads;
     for (const Value& operand : op->args.tensors()) reads.push_back(graph_[graph_.find(operand)].root);
     int id = add({.step = {.op = op}}, reads);
-    if (is_barrier(*op)) order_.insert(order_.end(), kWindow, kNone);  // Out of reach for every merge.
+    if (is_barrier(*op) || collectives::brackets_reduction(*op))
+      order_.insert(order_.end(), kWindow, kNone);  // Out of reach for every merge.
     for (const Value& result : op->results) group_of_node_[graph_.find(result)] = id;
     if (!op->is_effectful()) return;
     if (last_effect != kNone) groups_[id].needs.push_back(last_effect);

@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "base/text.h"
+#include "ops/collectives.h"
 #include "ops/known.h"
 
 namespace fulmen::torch {
@@ -44,6 +45,7 @@ const Operator& Operator::of(nb::handle overload) {
   op.returns_list = flag("returns_list");
   op.returns_tuple = flag("returns_tuple");
   op.known = ops::find_known(op.target);
+  if (op.known == nullptr) op.known = collectives::find(op.target);
   op.known_out_of_place = ops::find_known(text_of(op.facts.attr("out_of_place_target")));
 
   OpInfo info{.module = text_of(op.facts.attr("module")), .name = text_of(op.facts.attr("name")), .target = op.target};

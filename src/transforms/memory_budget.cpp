@@ -5,6 +5,7 @@
 #include <deque>
 #include <numeric>
 
+#include "ops/collectives.h"
 #include "transforms/aliases.h"
 #include "transforms/dce.h"
 #include "transforms/recomputation.h"
@@ -182,7 +183,7 @@ Values choose_saved_values_within(const JointTrace& whole, const ValueSet& copie
   for (size_t position = 0; position < joint.forward.ops.size(); ++position) {
     const Op& op = *joint.forward.ops[position];
     bool crosses = std::ranges::any_of(op.results, [&](const Value& result) { return crossing.contains(result); });
-    if (op.results.empty() || op.is_effectful() || op.no_grad || crosses) continue;
+    if (op.results.empty() || op.is_effectful() || op.no_grad || crosses || op.is(collectives::kUnshard)) continue;
     work.emplace_back(&op, flops(op) * (1 + kLastRegionSurcharge * regions.place_of(position)));
   }
   auto cut_at = [&](double worth) {

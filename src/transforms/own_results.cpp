@@ -47,12 +47,15 @@ ValueMap<Value> copy_together(Builder& b, const Values& values) {
 
 Trace own_results(const Trace& trace, size_t owned, const ValueSet& copied, bool views_allowed) {
   Aliases aliases(trace);
-  ValueMap<const Op*> made_by = producers(trace);
+  ValueMap<SourceLine> lines;  // Where each value is made, or an input first read.
   Trace result = trace.without_ops();
   Builder b(result);
   std::vector<Op> writes;
   ValueSet written;
   for (const OpRef& op : trace.ops) {
+    for (const Values& values : {op->args.tensors(), op->results}) {
+      for (const Value& value : values) lines.emplace(value, op->line);
+    }
     if (op->is(prims::kWrite)) {
       writes.push_back(*op);
       written.insert(op->args[0].tensor());
@@ -61,7 +64,7 @@ Trace own_results(const Trace& trace, size_t owned, const ValueSet& copied, bool
     }
   }
   auto copy_if = [&](bool is_shared, const Value& value) {
-    b.line = made_by.contains(value) ? made_by[value]->line : SourceLine();
+    b.line = lines[value];
     return is_shared ? ops::copy(b, value, preserved_strides(value.type())) : value;
   };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/min_cut.h"
+#include "ops/collectives.h"
 #include "transforms/aliases.h"
 
 namespace fulmen {
@@ -70,6 +71,11 @@ ValueSet cheap_values(const Trace& forward) {
   ValueSet cheap;
   ValueMap<Values> reads;
   for (const OpRef& op : forward.ops) {
+    if (collectives::is_gathered_again(*op)) {
+      cheap.insert(op->result());
+      reads[op->result()] = {op->result()};
+      continue;
+    }
     if (op->checkpoint != 0) {
       for (const Value& result : op->results) {
         if (!op->is_effectful() && !boundary.contains(result)) cheap.insert(result);

@@ -13,7 +13,7 @@ from fulmen._generation.workspace import WorkspacePool
 
 
 def _comes_from(package: str, model: object) -> bool:
-    return any(kind.__module__.partition(".")[0] == package for kind in type(model).__mro__)
+    return any(kind.__module__.partition(".")[0] == package for kind in model.__class__.__mro__)
 
 
 def is_from_transformers(model: object) -> bool:

@@ -43,7 +43,7 @@ class _Hooks(NamedTuple):
 def _hooks_of(tensor: Tensor, handles: list[Any]) -> _Hooks | None:
     before = [handle.hook for handle in handles if handle.tensor is tensor and handle.hook is not None]
     after: list[Callable[..., Any]] = []
-    if existed_before(tensor) and tensor.is_leaf:
+    if existed_before(tensor) and tensor.is_leaf and not engine.has_real_hooks(tensor):
         old_before, old_after = private.gradient_hooks(tensor)
         before = [*(old_before or {}).values(), *before]
         after = [*(old_after or {}).values()]

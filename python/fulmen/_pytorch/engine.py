@@ -28,9 +28,17 @@ def has_settings_of_its_own() -> bool:
     return torch.is_anomaly_enabled() or private.saved_tensor_hooks() is not None
 
 
+class RealHook(functools.partial[Any]):
+    """A hook that cannot be interpreted. Autograd runs all the hooks of a tensor that has one."""
+
+
+def has_real_hooks(leaf: Tensor) -> bool:
+    return any(isinstance(hook, RealHook) for hooks in private.gradient_hooks(leaf) for hook in (hooks or {}).values())
+
+
 def is_watched_by_autograd(leaf: Tensor) -> bool:
-    """Whether a leaf has a gradient dtype of its own, or hooks on its accumulator node."""
-    if getattr(leaf, "grad_dtype", leaf.dtype) != leaf.dtype:
+    """Whether a leaf has a gradient dtype of its own, real hooks, or hooks on its accumulator node."""
+    if getattr(leaf, "grad_dtype", leaf.dtype) != leaf.dtype or has_real_hooks(leaf):
         return True
     # A node that is alive refers to its tensor.
     if private.use_count(leaf) == 1:

@@ -15,7 +15,7 @@ _KEYWORDS = ("alpha", "value", "ord", "dtype", "non_blocking")
 def _single_form(name: str) -> Callable[..., Any] | None:
     stem = name.removesuffix("_")
     if name == "norm":
-        return torch.linalg.vector_norm  # type: ignore[no-any-return]
+        return torch.linalg.vector_norm
     single = getattr(Tensor if name != stem else torch, name.replace(stem, _OTHER_NAMES.get(stem, stem)), None)
     if single is None or stem not in ("addcmul", "addcdiv"):
         return single

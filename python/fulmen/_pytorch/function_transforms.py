@@ -158,6 +158,7 @@ def _vjp(func: Callable[..., Any], *primals: Any, argnums: Any = None, has_aux: 
     call = _Derivative(primals, argnums, is_reverse=True)
     call.run(func, {}, has_aux)
     _require(all(map(_is_continuous, call.outputs)), "the outputs must have floating point or complex dtypes")
+    needed: list[Any]
     results, *needed = leave_vjp(call.depth, call.results, len(call.outputs), _tensors_among(primals))
     output, aux = call.output_and_aux(results)
     return (output, Pullback(call, *needed), aux) if has_aux else (output, Pullback(call, *needed))

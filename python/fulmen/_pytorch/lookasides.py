@@ -25,6 +25,11 @@ def swap_inference_mode(enabled: bool) -> bool:
     raise NotImplementedError
 
 
+def compiled_code_with_transforms_or_lookasides_of_its_own() -> None:
+    """Stands for a refusal by the tracer, and is never run."""
+    raise NotImplementedError
+
+
 class _InferenceMode:
     def __init__(self, enabled: bool) -> None:
         self.enabled = bool(enabled)

@@ -14,6 +14,7 @@ import torch
 from fulmen._pytorch import (
     arrays,
     backward,
+    collectives,
     engine,
     function_transforms,
     lookasides,
@@ -85,7 +86,8 @@ _NAMES = {
         torch.distributed: "is_available is_initialized get_rank get_world_size",
         torch.backends.cudnn: "version is_available",
         torch.xpu: "is_available",
-        engine: "has_settings_of_its_own is_watched_by_autograd",
+        collectives: "refresh",
+        engine: "has_real_hooks has_settings_of_its_own is_watched_by_autograd",
     },
     Policy.EAGER: {
         TensorBase: "storage_offset data_ptr is_inference is_pinned tolist",
@@ -149,6 +151,7 @@ def _table() -> dict[int, tuple[Any, Policy]]:
         (user_autograd.attach_backward, Policy.EAGER),
         (user_autograd.backward_of_a_local_function_with_a_closure, Policy.REFUSE),
         (user_autograd.an_autograd_function_inside_a_function_transform, Policy.REFUSE),
+        (lookasides.compiled_code_with_transforms_or_lookasides_of_its_own, Policy.REFUSE),
         (triton_kernels.launch, Policy.EAGER_WRITING),
         (user_autograd.expose, Policy.EXPOSE),
         (user_autograd.HookHandle.attach, Policy.DEFER),
@@ -162,6 +165,8 @@ def classify(callable_: Any) -> Policy:
     kind = type(callable_)
     if kind is types.FunctionType and private.is_dynamo_wrapper(callable_):
         return Policy.WRAPPER
+    if kind is types.FunctionType and private.is_dynamo_bookkeeping(callable_):
+        return Policy.PURE
     if arrays.is_numpy_function(callable_):
         return Policy.ARRAY
     is_operator = issubclass(kind, private.OpOverload | private.OpOverloadPacket | TraceableCallable)

@@ -8,6 +8,7 @@ from typing import Any as _Any
 import torch as _torch
 from torch import Tensor as _Tensor
 
+from fulmen._pytorch.collectives import agree, all_gather, all_reduce, reduce_scatter, wait  # noqa: F401
 from fulmen._pytorch.formulas import composable_vjp  # noqa: F401
 from fulmen._pytorch.formulas import dense_vjp as vjp  # noqa: F401
 from fulmen._pytorch.private import is_functorch_wrapper as _is_functorch_wrapper

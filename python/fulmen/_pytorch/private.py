@@ -65,6 +65,8 @@ StopRecomputation = importlib.import_module("torch.utils.checkpoint")._StopRecom
 FunctionBase = C._FunctionBase
 engine_entry = torch.autograd.graph._engine_run_backward
 use_count = TensorBase._use_count
+current_graph_task = C._current_graph_task_id
+at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
 
 # Optimizers.
 foreach_operators = {
@@ -139,6 +141,15 @@ def unsaved_buffers(module: torch.nn.Module) -> list[Any]:
     return [module._buffers.get(name) for name in module._non_persistent_buffers_set]
 
 
+def local_tensor(distributed: Any) -> Any:
+    """A DTensor's own part, outside autograd."""
+    return distributed._local_tensor
+
+
+def timeout_of(group: Any) -> Any:
+    return group._get_backend(group._device_types[0]).options._timeout
+
+
 def forward_ad_level() -> int:
     return torch.autograd.forward_ad._current_level
 
@@ -160,6 +171,11 @@ def is_dynamo_wrapper(function: Any) -> bool:
     """Whether all that a function does is to turn torch.compile on or off around its `__wrapped__`."""
     code = function.__code__
     return code.co_qualname in _DYNAMO_WRAPPERS and "__wrapped__" in vars(function)
+
+
+def is_dynamo_bookkeeping(function: Any) -> bool:
+    """Once it has been used, Dynamo notes each new module, which is no effect of the program."""
+    return bool(function.__qualname__ == "GenerationTracker.tag" and function.__module__.startswith("torch._dynamo"))
 
 
 def source_function(script_function: Any) -> Any:

@@ -39,7 +39,7 @@ def _choices(kernel: Any, meta: dict[str, Any]) -> list[tuple[dict[str, Any], di
 
 def _launcher(kernel: Any, grid: Any) -> Callable[..., None]:
     def call(*args: Any, **kwargs: Any) -> None:
-        grids = [({}, grid)]
+        grids: list[tuple[dict[str, Any], Any]] = [({}, grid)]
         if callable(grid):
             given = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
             grids = [(choice, grid(meta)) for choice, meta in _choices(kernel, given)]

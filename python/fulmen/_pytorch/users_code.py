@@ -33,7 +33,7 @@ def owned(results: Any, operands: Any) -> Any:
     return map_leaves(own, results)
 
 
-def keep_alive(outputs: list[torch.Tensor], owner: Any) -> None:
+def keep_alive(outputs: list[Any], owner: Any) -> None:
     """Backward is compiled later, by transforms that the compiled code refers to only weakly."""
     for output in outputs:
         if output.grad_fn is not None:

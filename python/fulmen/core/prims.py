@@ -1,6 +1,7 @@
 """`prims` in traces: the primitives that every known op decomposes into."""
 
 import enum as _enum
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
 import fulmen.torch as _ltorch
@@ -23,7 +24,13 @@ class _Return(_Symbol):
         _current_trace("python_return").add_bound_symbol(_BoundSymbol(self, results, named, None))
 
 
-python_return = _Return("python_return", lambda *results: None, module="prims", id=PrimIDs.RETURN)
+python_return = _Return("python_return", lambda *results: None, module="prims", id=PrimIDs["RETURN"])
+
+if _TYPE_CHECKING:
+
+    def __getattr__(name: str) -> _Symbol:
+        raise AttributeError(name)
+
 
 globals().update(
     {name: _Symbol(name, getattr(_primitives, name), module="prims", id=PrimIDs[name.upper()]) for name in _NAMES}

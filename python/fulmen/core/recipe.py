@@ -141,7 +141,7 @@ class Recipe(_Setup):
         after = [plugin for plugin in self.plugins if plugin.policy is PluginPolicy.POST]
         own = self.setup_executors()
         executors = [*_gathered(before, "setup_executors"), *(_executors.defaults if own is None else own)]
-        options = _merged_config(self) | ({"fullgraph": True} if self._fullgraph else {})
+        options: dict[str, Any] = _merged_config(self) | ({"fullgraph": True} if self._fullgraph else {})
         options["executors"] = executors + _gathered(after, "setup_executors")
         for name in ("transforms", "lookasides"):
             options[name] = [*_gathered([*before, self, *after], f"setup_{name}"), *options.get(name, ())]

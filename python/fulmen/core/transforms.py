@@ -112,4 +112,4 @@ def add_transform(cfn: Any, *, transform: Transform | Sequence[Transform]) -> An
     """The same function or module, compiled with further transforms."""
     from fulmen._api import with_transforms
 
-    return with_transforms(cfn, transform if isinstance(transform, list | tuple) else [transform])
+    return with_transforms(cfn, transform if isinstance(transform, Sequence) else [transform])

@@ -7,15 +7,20 @@ from fulmen.core.recipe import _plugins
 from fulmen.plugins._checkpointing import ActivationCheckpointing
 from fulmen.plugins._debug import Debug
 from fulmen.plugins._findings import DebugError
+from fulmen.plugins._parallel import DDP, FSDP, PipelineParallel, TensorParallel
 from fulmen.plugins._profile import Profile
 from fulmen.plugins._reduce_overhead import ReduceOverhead
 
 __all__ = [
+    "DDP",
+    "FSDP",
     "ActivationCheckpointing",
     "Debug",
     "DebugError",
+    "PipelineParallel",
     "Profile",
     "ReduceOverhead",
+    "TensorParallel",
     "get_plugin",
     "get_plugin_names",
     "register_plugin",
@@ -38,6 +43,10 @@ def get_plugin_names() -> list[str]:
 
 
 register_plugin("activation-checkpointing", ActivationCheckpointing)
+register_plugin("ddp", DDP)
 register_plugin("debug", Debug)
+register_plugin("fsdp", FSDP)
+register_plugin("pp", PipelineParallel)
 register_plugin("profile", Profile)
 register_plugin("reduce-overhead", ReduceOverhead)
+register_plugin("tp", TensorParallel)

@@ -28,7 +28,7 @@ def get_recipes() -> list[str]:
 
 def _automatic(model: object) -> _Recipe:
     """The most derived class decides, and then the longest prefix."""
-    for kind in type(model).__mro__:
+    for kind in model.__class__.__mro__:  # A compiled module shows its original's.
         path = f"{kind.__module__}.{kind.__qualname__}."
         if prefixes := [prefix for prefix in _Recipe._by_module if path.startswith(prefix.rstrip(".") + ".")]:
             recipe = _Recipe._by_module[max(prefixes, key=len)]

@@ -18,12 +18,16 @@ def _marker(dtype: torch.dtype) -> Any:
     return False if dtype == torch.bool else torch.iinfo(dtype).max
 
 
-def _is_marked(tensor: torch.Tensor) -> bool:
+def marked_like(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return torch.full_like(tensor, _marker(tensor.dtype), device=device)
+
+
+def is_marked(tensor: torch.Tensor) -> bool:
     marker = _marker(tensor.dtype)
     return bool((tensor.isnan() if marker is torch.nan else tensor == marker).all()) and tensor.numel() > 0
 
 
-def _reset(model: Any, modules: Iterable[torch.nn.Module]) -> None:
+def reset_modules(model: Any, modules: Iterable[torch.nn.Module]) -> None:
     """transformers initialises every submodule from the model, and PyTorch's modules do so themselves."""
     by_model = getattr(model, "_init_weights", None)
     for module in modules:
@@ -37,7 +41,7 @@ def _reset(model: Any, modules: Iterable[torch.nn.Module]) -> None:
 def _loader(load: Callable[[Any], object]) -> _Init:
     def init(transform: "MaterializationTransform", model: Any) -> None:
         unsaved = [x for x in model.modules() if any(id(b) in transform._unset for b in private.unsaved_buffers(x))]
-        _reset(model, unsaved)
+        reset_modules(model, unsaved)
         load(model)
 
     return init
@@ -74,13 +78,13 @@ class MaterializationTransform(Transform):
 
             modules: list[torch.nn.Module] = []
             model.apply(modules.append)  # Children first, as constructors run.
-            _reset(model, filter(is_new, modules))
+            reset_modules(model, filter(is_new, modules))
 
         return init
 
     def _placed(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.is_meta:
-            data = torch.full_like(tensor, _marker(tensor.dtype), device=self.device)
+            data = marked_like(tensor, self.device)
         elif (data := tensor.to(self.device)) is tensor:
             return tensor
         is_parameter = isinstance(tensor, torch.nn.Parameter)
@@ -103,6 +107,6 @@ class MaterializationTransform(Transform):
         with torch.no_grad(), self.device:
             self.init(self, model)
         tensors = (*model.named_parameters(), *model.named_buffers())
-        unset = [name for name, x in tensors if self._unset.get(id(x)) == private.version_of(x) and _is_marked(x)]
+        unset = [name for name, x in tensors if self._unset.get(id(x)) == private.version_of(x) and is_marked(x)]
         if unset:
             raise ValueError(f"init gave no value to {', '.join(unset[:8])}{', ...' if len(unset) > 8 else ''}")

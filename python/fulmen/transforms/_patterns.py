@@ -17,7 +17,7 @@ from fulmen.core.transform_common import Transform
 from fulmen.core.transforms import VISIT_TYPE, visitor_transform
 from fulmen.core.utils import consumers, producers
 
-_COMMUTATIVE = (ltorch.add, ltorch.mul, ltorch.maximum, ltorch.minimum)
+_COMMUTATIVE = tuple(getattr(ltorch, name) for name in ("add", "mul", "maximum", "minimum"))
 _Pairs = dict[int, Any]  # From the id of a proxy or number of the pattern to its counterpart.
 
 

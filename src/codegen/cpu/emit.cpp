@@ -24,7 +24,7 @@ class CpuWriter final : public Writer {
   CpuWriter(const fusion::Program& program, const CpuLayout& layout)
       : Writer(program, layout.schedule), saved_vectors_(layout.saved_vectors) {}
 
-  void write(Source& source) {
+  void write(Source& source, const std::string& name) {
     for (size_t position = 0; position < program_.buffers.size(); ++position) {
       const fusion::Buffer& buffer = program_.buffers[position];
       std::string pointer = cat(buffer.is_result ? "" : "const ", memory_type(buffer.dtype), "*");
@@ -35,7 +35,7 @@ class CpuWriter final : public Writer {
     line("const i32 zero = fm_opaque_zero();");
     program_.folded_rows == 1 ? write_rows() : write_folded_rows();
     line("return fault;");
-    finish(cat("extern \"C\" i32 ", kernel_name(program_),
+    finish(cat("extern \"C\" i32 ", name,
                "(void* const* buffers, const i64* numbers, const void* zeros, i64 begin, i64 end)"),
            [](int position) { return cat("numbers[", position, "]"); });
     source.kernel = text_;
@@ -223,7 +223,7 @@ CpuSource emit_cpu(const fusion::Program& general, std::span<const int64_t> para
   CpuLayout layout = lay_out_for_cpu(program, source.sizes);
   fusion::Schedule& schedule = layout.schedule;
   schedule.needs_wide_indices = source.sizes.needs_wide_indices(indices_of(program, schedule));
-  CpuWriter(program, layout).write(source);
+  CpuWriter(program, layout).write(source, kernel_name(general));
   source.tasks = fusion::divide_up(schedule.kept, program.folded_rows);
   bool needs_math = false;
   for (size_t id = 0; id < program.instructions.size(); ++id) {
