@@ -14,6 +14,7 @@ PAGES = [
     "function-transforms.md",
     "plugins.md",
     "torch-compile.md",
+    "training.md",
     "transforms.md",
 ]
 

@@ -11,7 +11,7 @@ from torch import func, nn
 
 import fulmen
 from checks import assert_same, duplicate, gradients, kernel_count, library_calls, names, strict
-from fulmen import _whole_gradients as thunder
+from fulmen.core import transforms as thunder
 
 pytestmark = pytest.mark.filterwarnings("error::fulmen.FallbackWarning")
 

@@ -1,6 +1,5 @@
 """Fulmen: a source-to-source compiler for PyTorch."""
 
-import importlib as _importlib
 import typing as _typing
 
 from fulmen import _python_version as _python_version  # isort: skip
@@ -34,6 +33,7 @@ from fulmen._inspection import (
     list_transforms,
 )
 from fulmen._interpreter_log import last_interpreted_instructions, last_interpreter_log, print_last_interpreter_log
+from fulmen._lazy import submodule_getter as _submodule_getter
 from fulmen._marks import mark_dynamic, mark_static
 from fulmen._module import ThunderModule
 from fulmen.core import prims
@@ -70,13 +70,7 @@ __version__ = "0.1.0"
 if _typing.TYPE_CHECKING:
     from fulmen import distributed as distributed
 else:
-
-    def __getattr__(name: str) -> object:
-        """PyTorch's checkpoints and DTensor take a second to import."""
-        if name != "distributed":
-            raise AttributeError(f"module 'fulmen' has no attribute {name!r}")
-        return _importlib.import_module("fulmen.distributed")
-
+    __getattr__ = _submodule_getter(__name__)  # `distributed` takes a second to import.
 
 __all__ = [
     "CaptureError",

@@ -18,6 +18,9 @@ from fulmen.core.options import CACHE_OPTIONS, SHARP_EDGES_OPTIONS, DebugOptions
 from fulmen.core.recipe import Lookaside, Plugin, Recipe
 from fulmen.core.transform_common import Transform
 
+# The beginnings of names that are accepted, and have nothing to set.
+_THUNDERS_OPTIONS = ("langctx", "disable_torch_autograd", "nv_")
+
 
 def _check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
@@ -45,6 +48,8 @@ def _compile_with(fn: Callable[..., Any], options: Options, transforms: object) 
         )
     every = options.transforms + added
     options = options._replace(transforms=every, fullgraph=options.fullgraph or changes_results(every))
+    if any(transform._asks_for_cuda_graphs for transform in every):
+        options = options._replace(cuda_graphs=True)
     if not isinstance(fn, torch.nn.Module):
         for transform in added:
             if overrides(transform, "transform_module") and not has_trace_hooks(transform):
@@ -101,9 +106,9 @@ def jit(
         sharp_edges: "error" means `fullgraph=True`. "allow" and "warn" change nothing.
         debug_options: what the interpreter is to record or show.
     """
-    if unknown:
-        accepted = ", ".join(jit.__kwdefaults__ or ())
-        raise TypeError(f"jit() has no argument {next(iter(unknown))!r}; it accepts {accepted}")
+    for name in unknown:
+        if not name.startswith(_THUNDERS_OPTIONS):
+            raise TypeError(f"jit() has no argument {name!r}; it accepts {', '.join(jit.__kwdefaults__ or ())}")
     if not callable(fn):
         raise TypeError(f"Fulmen compiles a function or a torch.nn.Module, not {type(fn).__name__}")
     _check_flag("fullgraph", fullgraph)

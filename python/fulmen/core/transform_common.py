@@ -11,6 +11,8 @@ class Transform:
     changes_results = True
     """Whether its trace hooks make the program compute something else. If so, no call may fall back to eager."""
 
+    _asks_for_cuda_graphs = False
+
     def transform_module(self, model: Any) -> None:
         """Change the `ThunderModule`, and with it the original. Called once, by `jit`."""
 

@@ -7,6 +7,7 @@ from typing import Any
 from fulmen._errors import TransformError
 from fulmen._gradient_rules import get_grad, put_grad, put_grads, register_grad
 from fulmen._pytorch.trees import leaves
+from fulmen._whole_gradients import grad, value_and_grad, vjp
 from fulmen.core._dag import TOPOSORT_ORDER, Node, bsym_list_to_dag, toposort_bsym_dag
 from fulmen.core.symbol import BoundSymbol, Symbol
 from fulmen.core.trace import TraceCtx, from_trace, tracectx
@@ -19,13 +20,16 @@ __all__ = [
     "add_transform",
     "bsym_list_to_dag",
     "get_grad",
+    "grad",
     "insert_inplace",
     "put_grad",
     "put_grads",
     "register_grad",
     "replace_inplace",
     "toposort_bsym_dag",
+    "value_and_grad",
     "visitor_transform",
+    "vjp",
 ]
 
 

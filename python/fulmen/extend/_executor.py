@@ -61,7 +61,8 @@ class Executor:
     def __init__(self, name: str, *, version: object = None) -> None:
         if not isinstance(name, str) or not name:
             raise TypeError(f"the name of an executor must be a string, not {name!r}")
-        self.name, self.version = name, version
+        self.name: str = name
+        self.version = version
         self.implmap: dict[Symbol, Implementation] = {}
         self._claimable: set[object] = set()  # How the extension spells the keys of `implmap`.
         self._lookasides: dict[Any, Callback] = {}

@@ -1,0 +1,3 @@
+"""Another name for `fulmen.devices`."""
+
+from fulmen.devices import *  # noqa: F403

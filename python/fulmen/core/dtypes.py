@@ -1,0 +1,3 @@
+"""Another name for `fulmen.dtypes`."""
+
+from fulmen.dtypes import *  # noqa: F403

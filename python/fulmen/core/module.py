@@ -1,0 +1,5 @@
+"""Where Thunder keeps `ThunderModule`."""
+
+from fulmen._module import ThunderModule
+
+__all__ = ["ThunderModule"]
