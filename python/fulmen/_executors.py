@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fulmen import _C
+from fulmen._precision.executor import FP8Executor
 from fulmen._pytorch import attention
 from fulmen.executors.torch_compile import torch_compile_ex
 from fulmen.extend._executor import Executor, registered
@@ -50,6 +51,7 @@ cudnn = _BuiltIn(
     },
 )
 sdpa = _BuiltIn("sdpa")  # PyTorch's own choice of attention kernel, which is also what is left without it.
+fp8 = FP8Executor("fp8")
 python = _BuiltIn("python")
 pytorch = _BuiltIn("torch")
 
@@ -58,9 +60,10 @@ _OTHER_NAMES = {
     **dict.fromkeys(("nvfuser", "apex", "triton", "torchcompile_xentropy"), cuda_fusion),
     "torchcompile_cat": cuda_fusion,
     "fa3": cudnn,
+    "transformer_engine": fp8,
     "custom_op": python,
 }
-for _executor in (cudnn, cuda_fusion, cpu_fusion, pytorch, sdpa, python, torch_compile_ex):
+for _executor in (cudnn, cuda_fusion, cpu_fusion, pytorch, sdpa, fp8, python, torch_compile_ex):
     registered.add(_executor.name, _executor)
 for _name, _executor in _OTHER_NAMES.items():
     registered.add(_name, _executor)

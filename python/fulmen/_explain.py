@@ -7,8 +7,9 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from fulmen import _C
 from fulmen._inspection import cache_hits, cache_misses, compiled_functions
-from fulmen._op_facts import facts, operations_of, place_of, results
+from fulmen._op_facts import facts, leaves, operations_of, place_of, results
 from fulmen._tables import format_seconds, format_table
 
 _MOST_REFUSALS_SHOWN = 20
@@ -36,6 +37,7 @@ class Explanation:
     cuda_graph_replays: int
     fusion_refusals: tuple[Event, ...] = ()
     pass_seconds: dict[str, float] = dataclasses.field(default_factory=dict, compare=False)
+    layer_precisions: dict[str, str] = dataclasses.field(default_factory=dict, hash=False)
 
     def __repr__(self) -> str:
         lines = [f"Calls run from the cache: {self.hits}. Calls that missed it: {self.misses}."]
@@ -50,6 +52,9 @@ class Explanation:
             lines.append(f"  {event}" + (f", {count} times" if count > 1 else ""))
         if len(refusals) > _MOST_REFUSALS_SHOWN:
             lines.append(f"  and {len(refusals) - _MOST_REFUSALS_SHOWN} more, in `fusion_refusals`")
+        for text in dict.fromkeys(self.layer_precisions.values()):
+            names = ", ".join(name for name, said in self.layer_precisions.items() if said == text)
+            lines.append(f"Layers {text}: {names}")
         if self.pass_seconds:
             lines.append(f"Compilation took {format_seconds(sum(self.pass_seconds.values()))} in all:")
             lines.append(format_table([("", format_seconds(s), name) for name, s in self.pass_seconds.items()], {1}))
@@ -70,8 +75,22 @@ def _refusals(segment: Any) -> Iterator[Event]:
             yield Event(f"{'in backward, ' * (segment.name == 'backward')}{describe(op)} is {refusal}", *place_of(op))
 
 
+def _last_stages(fn: object) -> Any:
+    return next(filter(None, (compiled._last_stages for compiled in compiled_functions(fn))), ())
+
+
+def _layer_precisions(fn: object) -> dict[str, str]:
+    found = {}
+    for log in filter(None, (stage.graph.forward_traces() for stage in _last_stages(fn))):
+        for op in leaves(log[0].ops):
+            if op.target == "fulmen::remark":
+                _, layer, text = _C.TraceEditor(log[0]).arguments(op)[0]
+                found[layer] = text
+    return found
+
+
 def _last_refusals(fn: object) -> tuple[Event, ...]:
-    stages = next(filter(None, (compiled._last_stages for compiled in compiled_functions(fn))), ())
+    stages = _last_stages(fn)
     logs = [stage.graph.forward_traces() for stage in stages]
     logs += [stage.graph.backward_traces() for stage in stages if stage.graph.has_run_backward]
     return tuple(event for log in logs if log for event in _refusals(log[-1]))
@@ -94,7 +113,8 @@ def _definition(fn: Any) -> tuple[str, int]:
 def explain(fn: object) -> Explanation:
     """The guard that failed for each recompilation so far, and the cause of each fallback. Print the result.
 
-    It also says why kernels of the last call were not merged, and how long each pass has taken in all.
+    It also says why kernels of the last call were not merged, which of its layers a plugin put in low precision, and
+    how long each pass has taken in all.
     """
 
     def events(name: str) -> tuple[Event, ...]:
@@ -116,4 +136,5 @@ def explain(fn: object) -> Explanation:
         replays,
         _last_refusals(fn),
         _pass_seconds(fn),
+        _layer_precisions(fn),
     )

@@ -9,9 +9,12 @@ std::string_view common();
 std::string_view copies();
 std::string_view cpu();
 std::string_view cpu_math();
+std::string_view cpu_packed();
 std::string_view cuda();
 std::string_view cuda_attention();
 std::string_view cuda_compound();
+std::string_view cuda_packed();
 std::string_view cuda_products();
+std::string_view formats();
 
 }  // namespace fulmen::codegen::preludes

@@ -7,6 +7,7 @@
 #include "fusion/guess.h"
 #include "fusion/in_place.h"
 #include "fusion/overwrite.h"
+#include "fusion/packed_weights.h"
 #include "fusion/products.h"
 #include "fusion/small_products.h"
 #include "fusion/split.h"
@@ -55,6 +56,7 @@ Launches arrange(const Trace& trace, const Graph& graph, const std::function<boo
     overwrite_inputs(launches, writes, trace);
   }
   std::erase_if(launches, [](const Launch& launch) { return launch.op != nullptr && is_barrier(*launch.op); });
+  make_decoding_kernels(launches, graph, trace.outputs, enabled);
   std::ranges::move(writes, std::back_inserter(launches));
   return launches;
 }
@@ -76,6 +78,7 @@ Trace fuse(const Trace& trace, const std::function<bool(Device)>& enabled, bool 
   Assumptions::Scope none(nullptr);
   is_inference = is_inference && !calls_backward(trace);
   Trace source = place_updates(split_large_ops(trace, enabled), enabled);
+  if (is_inference) source = multiply_packed_weights(source, enabled);
   if (is_inference) source = take_over_attention(open_outer_products(source, enabled), enabled);
   Graph graph(source, enabled);
   Trace fused = source.without_ops();

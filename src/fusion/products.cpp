@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "fusion/small_products.h"
+#include "ops/precision/unpack.h"
 
 namespace fulmen::fusion {
 namespace {
@@ -18,7 +19,7 @@ constexpr int64_t kMaxPrologueRows = 1;
 bool are_siblings(const Product& a, const Product& b) {
   return a.input.view->root == b.input.view->root && a.input.view->offset == b.input.view->offset &&
          a.input.sizes == b.input.sizes && a.input.strides == b.input.strides &&
-         a.has_contiguous_depth() == b.has_contiguous_depth();
+         a.has_contiguous_depth() == b.has_contiguous_depth() && a.packing == b.packing;
 }
 
 class ProductFuser {
@@ -34,7 +35,8 @@ class ProductFuser {
     std::optional<Product> first = product_at(position);
     if (!first) return;
     products_ = {*first};
-    for (size_t later = position + 1; later < reach() && products_.size() < kMaxSiblings; ++later) {
+    size_t most = result(*first).device().is_cuda() ? kMaxSiblings : 1;
+    for (size_t later = position + 1; later < reach() && products_.size() < most; ++later) {
       std::optional<Product> other = product_at(later);
       if (other && are_siblings(*first, *other) && is_ready(later, false)) products_.push_back(*other);
     }
@@ -101,7 +103,9 @@ class ProductFuser {
       return matrix.view != nullptr && std::ranges::count(prologue.results, root(matrix)) != 0;
     };
     return (epilogue_ && launches_[*epilogue_].needs(prologue)) ||
-           std::ranges::any_of(products_, [&](const Product& p) { return is_result(p.weight) || is_result(p.bias); });
+           std::ranges::any_of(products_, [&](const Product& p) {
+             return is_result(p.weight) || is_result(p.bias) || is_result(p.scales) || is_result(p.factor);
+           });
   }
 
   std::optional<size_t> find_prologue() const {
@@ -148,12 +152,13 @@ class ProductFuser {
     for (size_t member : members()) launches.push_back(&launches_[member]);
     Launch joined = join_launches(Program::kProducts, launches, hidden());
     Program& program = joined.program;
+    program.packing = products_[0].packing;
     program.windows = {window(joined, products_[0].input)};
     for (const Product& product : products_) {
       const Expr& columns = product.weight.sizes[0];
       Matrix matrix{&graph_[graph_.find(result(product))], {product.input.sizes[0], columns}, {columns, 1}};
-      program.windows.insert(program.windows.end(),
-                             {window(joined, product.weight), window(joined, product.bias), window(joined, matrix)});
+      for (const Matrix& each : {product.weight, product.bias, matrix, product.scales, product.factor})
+        program.windows.push_back(window(joined, each));
     }
     if (prologue_) {
       const Launch& launch = launches_[*prologue_];
@@ -192,6 +197,17 @@ void fuse_products(Launches& launches, const Graph& graph, const Values& outputs
     if (Device device = launch.results[0].device(); device.is_cuda() && enabled(device)) fuser.fuse_at(position);
   }
   drop_joined(launches);
+}
+
+void fuse_packed_cpu_products(Launches& launches, const Graph& graph, const Values& outputs) {
+  auto is_wanted = [](const Launch& launch) {
+    return launch.op != nullptr && launch.op->is(ops::kPackedLinear) && !launch.results[0].device().is_cuda();
+  };
+  if (std::ranges::none_of(launches, is_wanted)) return;
+  ProductFuser fuser(launches, graph, outputs);
+  for (size_t position = 0; position < launches.size(); ++position) {
+    if (is_wanted(launches[position])) fuser.fuse_at(position);
+  }
 }
 
 }  // namespace fulmen::fusion

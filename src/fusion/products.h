@@ -5,15 +5,22 @@
 namespace fulmen::fusion {
 
 // The windows of a kProducts program are the input [rows, depth] and then, for each product, its weight
-// [columns, depth], its bias [rows, columns] and its result [rows, columns].
+// [columns, depth], its bias [rows, columns] and its result [rows, columns]. A packed weight is its codes, and
+// has scales and perhaps a factor.
 inline constexpr int kInputWindow = 0;
-constexpr int weight_window(int product) { return 1 + 3 * product; }
-constexpr int bias_window(int product) { return 2 + 3 * product; }
-constexpr int result_window(int product) { return 3 + 3 * product; }
+inline constexpr int kWindowsOfProduct = 5;
+constexpr int weight_window(int product) { return 1 + kWindowsOfProduct * product; }
+constexpr int bias_window(int product) { return 2 + kWindowsOfProduct * product; }
+constexpr int result_window(int product) { return 3 + kWindowsOfProduct * product; }
+constexpr int scales_window(int product) { return 4 + kWindowsOfProduct * product; }
+constexpr int factor_window(int product) { return 5 + kWindowsOfProduct * product; }
 
 // Makes CUDA kernels of the matrix products that have only a few rows. Products of one input share a kernel, which
 // may also absorb the kernel that computes the input, and a pointwise one that combines the products.
 void fuse_products(Launches& launches, const Graph& graph, const Values& outputs,
                    const std::function<bool(Device)>& enabled);
+
+// Makes a CPU kernel of each product with a packed weight.
+void fuse_packed_cpu_products(Launches& launches, const Graph& graph, const Values& outputs);
 
 }  // namespace fulmen::fusion

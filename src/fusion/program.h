@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/number_format.h"
 #include "ir/op.h"
 
 namespace fulmen::fusion {
@@ -78,7 +79,7 @@ struct Part;
 //
 // A compound program has parts and windows in place of instructions, and is empty only if `kept` is 0.
 struct Program {
-  enum Form : uint8_t { kLoops, kBundle, kProducts, kAttention };
+  enum Form : uint8_t { kLoops, kBundle, kProducts, kAttention, kUnpack };
 
   Device device;
   Expr kept = 0;
@@ -96,6 +97,7 @@ struct Program {
   std::vector<Part> parts;
   std::vector<Window> windows;
   double scale = 1;  // Of attention's scores.
+  Packing packing;   // Of the weights, if they are codes.
 };
 
 // Loops inside a compound program, whose parameters they share.

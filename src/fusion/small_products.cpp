@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/precision/unpack.h"
 #include "ops/tensor.h"
 
 namespace fulmen::fusion {
@@ -10,6 +11,9 @@ namespace {
 // With more rows cuBLAS is faster. The larger limit is for the products that run on tensor cores.
 constexpr int64_t kMaxRows = 4;
 constexpr int64_t kMaxTensorCoreRows = 16;
+
+// With more, unpacking the weight for the CPU's library is faster.
+constexpr int64_t kMaxPackedCpuRows = 32;
 
 // Each block takes the whole depth of a few columns. That suits neither a deep product of few columns, nor a shallow
 // one of many.
@@ -56,6 +60,22 @@ bool has_fast_kernel(const Product& product) {
   return rows.value() <= (product.has_contiguous_depth() && is_half(dtype) ? kMaxTensorCoreRows : kMaxRows);
 }
 
+std::optional<Product> as_packed_product(const Graph& graph, const Op& op, size_t position) {
+  auto node = [&](const Value& value) -> const Node& { return graph[graph.find(value)]; };
+  ops::PackedMatrix weight(op.args);
+  std::optional<Matrix> input = as_rows(node(op.args[ops::PackedMatrix::kArguments].tensor()));
+  if (!input) return std::nullopt;
+  Product product{.position = position,
+                  .input = *input,
+                  .weight = {&node(weight.codes), {weight.rows, weight.depth}, {weight.codes.size(1), 1}},
+                  .scales = {&node(weight.scales)},
+                  .factor = {weight.factor ? &node(weight.factor) : nullptr},
+                  .packing = weight.packing};
+  if (Value bias = op.args[ops::PackedMatrix::kArguments + 1].tensor_or_none())
+    product.bias = broadcast_to(node(bias), {input->sizes[0], weight.rows});
+  return product;
+}
+
 bool is_outer_product(const Op& op) {
   if (!op.info->shape || (op.info->target != "aten::mm" && op.info->target != "aten::bmm")) return false;
   return op.args[0].tensor().size(-1) == 1 && is_basic(op.result().dtype()) && op.result().device().is_cuda();
@@ -64,6 +84,7 @@ bool is_outer_product(const Op& op) {
 }  // namespace
 
 std::optional<Product> as_product(const Graph& graph, const Op& op, size_t position) {
+  if (op.is(ops::kPackedLinear)) return as_packed_product(graph, op, position);
   const std::string& target = op.info->target;
   bool is_linear = target == "aten::linear";
   bool is_addmm = target == "aten::addmm";
@@ -82,6 +103,14 @@ std::optional<Product> as_product(const Graph& graph, const Op& op, size_t posit
     product.bias = broadcast_to(node(is_addmm ? 0 : 2), {input->sizes[0], product.weight.sizes[0]});
   }
   return has_fast_kernel(product) ? std::optional(product) : std::nullopt;
+}
+
+bool suits_packed_kernel(const Value& input) {
+  Expr rows = ops::extent(input, all_dims(input.rank() - 1));
+  if (!rows.is_constant() || rows.value() == 0 || !input.size(-1).is_constant()) return false;
+  if (!input.device().is_cuda()) return rows.value() <= kMaxPackedCpuRows;
+  return input.size(-1).value() * item_size(input.dtype()) % kVectorBytes == 0 &&
+         rows.value() <= (is_half(input.dtype()) ? kMaxTensorCoreRows : kMaxRows);
 }
 
 Trace open_outer_products(const Trace& trace, const std::function<bool(Device)>& enabled) {

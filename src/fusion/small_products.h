@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "base/number_format.h"
 #include "fusion/graph.h"
 
 // The matrix products that generated code computes faster than cuBLAS does.
@@ -16,12 +17,17 @@ struct Matrix {
 struct Product {
   size_t position;  // Among the launches.
   Matrix input, weight, bias;
+  Matrix scales, factor;  // Of a packed weight, whose strides are those of its codes.
+  Packing packing;
 
   bool has_contiguous_depth() const { return weight.strides[1] == 1; }
 };
 
 // The op's operands, if it is a product of a few rows.
 std::optional<Product> as_product(const Graph& graph, const Op& op, size_t position);
+
+// Whether the product of this input with a packed weight is best made without unpacking that.
+bool suits_packed_kernel(const Value& input);
 
 // Rewrites CUDA matrix products of depth one, which add nothing up, as multiplications.
 Trace open_outer_products(const Trace& trace, const std::function<bool(Device)>& enabled);

@@ -65,7 +65,11 @@ nb::object Interpreter::call(nb::handle bound, Arguments arguments) {
   const nb::object callable = unbind(bound, arguments);
   // A stand-in that calls the original gets the original.
   const auto lookaside = lookasides_.find(callable.ptr());
-  if (lookaside != lookasides_.end() && (frame_ == nullptr || !frame_->function.is(lookaside->second.second))) {
+  auto is_running = [&](nb::handle stand_in) {
+    return frame_ != nullptr &&
+           frame_->function.is(PyMethod_Check(stand_in.ptr()) ? PyMethod_GET_FUNCTION(stand_in.ptr()) : stand_in);
+  };
+  if (lookaside != lookasides_.end() && !is_running(lookaside->second.second)) {
     ledger.pin(callable);
     ledger.anchor(lookaside->second.second);
     if (history != nullptr) history->divert(callable, lookaside->second.second);

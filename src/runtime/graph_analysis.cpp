@@ -37,7 +37,7 @@ constexpr std::string_view kCapturable =
     "native_layer_norm_backward"
     " upsample_nearest2d upsample_nearest2d_backward upsample_bilinear2d upsample_bilinear2d_backward"
     " upsample_bicubic2d upsample_bicubic2d_backward unfold unfold_backward diagonal diagonal_backward"
-    " write write_slice ";
+    " write write_slice scaled_mm ";
 
 std::string_view name_of(const Op& op) {
   std::string_view name = op.info->target;
@@ -93,6 +93,7 @@ double flops(const Step& step, const Numbers& numbers) {
     const Value& left = operands[name.find("addmm") != std::string_view::npos ? 1 : 0];
     return 2 * count(step.op->result().numel() * left.size(-1), numbers);
   }
+  if (name == "scaled_mm") return count(step.op->result().numel() * operands[0].size(-1), numbers);
   bool is_backward = name.ends_with("backward");
   if (name.starts_with("convolution")) {
     const Value& weight = operands[is_backward ? 2 : 1];

@@ -32,6 +32,7 @@ double flops(const Op& op) {
   const std::string& name = op.info->name;
   Values operands = op.args.tensors();
   if (name == "mm" || name == "bmm" || name == "linear") return 2 * elements(op.result()) * size(operands[0], -1);
+  if (name == "scaled_mm") return elements(op.result()) * size(operands[0], -1);  // At twice the speed.
   if (name == "addmm" || name == "baddbmm") return 2 * elements(op.result()) * size(operands[1], -1);
   if (name == "convolution") return 2 * elements(op.result()) * elements(operands[1]) / size(operands[1], 0);
   if (name.starts_with("_scaled_dot_product")) return 4 * elements(operands[0]) * size(operands[1], -2);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/min_cut.h"
+#include "ops/precision/unpack.h"
 #include "transforms/aliases.h"
 
 namespace fulmen {
@@ -76,7 +77,7 @@ ValueSet cheap_values(const Trace& forward) {
       }
       continue;
     }
-    if (!op->is(Family::kElementwise) && !op->is(Family::kMovement) && !is_view(*op)) continue;
+    if (!op->is(Family::kElementwise) && !op->is(Family::kMovement) && !is_view(*op) && !op->is(ops::kUnpack)) continue;
     Values sources;
     for (const Value& operand : op->args.tensors()) {
       for (const Value& source : cheap.contains(operand) ? reads[operand] : Values{operand}) {

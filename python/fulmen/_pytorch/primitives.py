@@ -8,6 +8,9 @@ from typing import Any as _Any
 import torch as _torch
 from torch import Tensor as _Tensor
 
+from fulmen._precision import formats as _formats
+from fulmen._precision import library as _library
+from fulmen._precision import minifloats as _minifloats
 from fulmen._pytorch.formulas import composable_vjp  # noqa: F401
 from fulmen._pytorch.formulas import dense_vjp as vjp  # noqa: F401
 from fulmen._pytorch.private import is_functorch_wrapper as _is_functorch_wrapper
@@ -157,6 +160,28 @@ def amax(x: _Tensor, dims: _Sequence[int]) -> _Tensor:
 
 def amin(x: _Tensor, dims: _Sequence[int]) -> _Tensor:
     return _padded_if_empty(x, dims, with_lowest=False).amin(list(dims))
+
+
+def encode_float(x: _Tensor, exponent_bits: int, mantissa_bits: int) -> _Tensor:
+    return _minifloats.encode(x, _minifloats.Minifloat(exponent_bits, mantissa_bits))
+
+
+def decode_float(codes: _Tensor, exponent_bits: int, mantissa_bits: int) -> _Tensor:
+    return _minifloats.decode(codes, _minifloats.Minifloat(exponent_bits, mantissa_bits))
+
+
+scaled_mm = _library.scaled_mm
+
+
+def record_amax(history: _Tensor, amax: _Tensor, earlier: _Tensor) -> None:
+    """`earlier` is only there to be computed first."""
+    _library.record_amax(history, amax)
+
+
+def packed_linear(*arguments: _Any) -> _Tensor:
+    *packed, x, bias = arguments
+    product = _torch.nn.functional.linear(x.float(), _formats.unpack(*packed, x.dtype).float())
+    return (product if bias is None else product + bias).to(x.dtype)
 
 
 def constant(tensor: _Tensor) -> _Tensor:

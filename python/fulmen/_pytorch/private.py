@@ -29,6 +29,7 @@ is_functorch_wrapper = C._functorch.is_functorch_wrapped_tensor
 is_legacy_batched = C._functorch.is_legacy_batchedtensor
 is_view = TensorBase._is_view
 is_zero_tensor = torch._is_zerotensor
+scaled_mm = torch._scaled_mm
 
 # CUDA. A build without it has none of these.
 current_cuda_device: Any = getattr(C, "_cuda_getDevice", None)

@@ -1,20 +1,28 @@
 """The built-in plugins, and the registry of names for `fulmen.compile(plugins=...)`."""
 
 from collections.abc import Callable as _Callable
+from functools import partial as _partial
 
 from fulmen.core.recipe import Plugin as _Plugin
 from fulmen.core.recipe import _plugins
+from fulmen.plugins._autocast import Autocast
 from fulmen.plugins._checkpointing import ActivationCheckpointing
 from fulmen.plugins._debug import Debug
 from fulmen.plugins._findings import DebugError
+from fulmen.plugins._low_precision import FP8, BlockScaledTraining, Quantize, QuantizeInt4
 from fulmen.plugins._profile import Profile
 from fulmen.plugins._reduce_overhead import ReduceOverhead
 
 __all__ = [
+    "FP8",
     "ActivationCheckpointing",
+    "Autocast",
+    "BlockScaledTraining",
     "Debug",
     "DebugError",
     "Profile",
+    "Quantize",
+    "QuantizeInt4",
     "ReduceOverhead",
     "get_plugin",
     "get_plugin_names",
@@ -38,6 +46,13 @@ def get_plugin_names() -> list[str]:
 
 
 register_plugin("activation-checkpointing", ActivationCheckpointing)
+register_plugin("autocast", Autocast)
 register_plugin("debug", Debug)
+register_plugin("fp8", FP8)
+for _format in ("mxfp8", "mxfp6", "mxfp4", "nvfp4"):
+    register_plugin(_format, _partial(Quantize, _format))
 register_plugin("profile", Profile)
+register_plugin("quantize-int4", QuantizeInt4)
+for _format in ("int8", "nf4", "fp8"):
+    register_plugin(f"quantize-{_format}", _partial(Quantize, _format))
 register_plugin("reduce-overhead", ReduceOverhead)

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "codegen/cpu/lanes.h"
+#include "codegen/cpu/packed.h"
+#include "codegen/formats.h"
 #include "codegen/kernel_name.h"
 #include "codegen/preludes.h"
 #include "codegen/scalar.h"
@@ -218,6 +220,7 @@ class CpuWriter final : public Writer {
 }  // namespace
 
 CpuSource emit_cpu(const fusion::Program& general, std::span<const int64_t> parameters) {
+  if (general.packing) return emit_packed_for_cpu(general, parameters);
   CpuSource source{{.sizes = SizeClass(parameters)}};
   fusion::Program program = source.sizes.at_most(general.reduced, 0) ? fusion::with_empty_rows(general) : general;
   CpuLayout layout = lay_out_for_cpu(program, source.sizes);
@@ -233,7 +236,8 @@ CpuSource emit_cpu(const fusion::Program& general, std::span<const int64_t> para
     source.work = source.work +
                   program.kept * (op != nullptr ? fusion::work_of(*op) : 1) * (is_per_element ? program.reduced : 1);
   }
-  source.prelude = cat(preludes::cpu(), needs_math ? preludes::cpu_math() : "", preludes::common());
+  source.prelude =
+      cat(preludes::cpu(), needs_math ? preludes::cpu_math() : "", preludes::common(), formats_prelude(program));
   return source;
 }
 

@@ -4,6 +4,7 @@
 #include <sstream>
 
 #include "codegen/cuda/lanes.h"
+#include "codegen/formats.h"
 #include "codegen/preludes.h"
 #include "codegen/scalar.h"
 #include "codegen/writer.h"
@@ -49,7 +50,7 @@ void write_bundle(CompoundWriter& writer) {
 CompoundWriter::CompoundWriter(const fusion::Program& program, CudaSource& source, bool has_aligned_arguments,
                                int architecture)
     : program(program), source(source), architecture(architecture), has_aligned_arguments_(has_aligned_arguments) {
-  source.prelude = cat(preludes::cuda(), preludes::common(), preludes::cuda_compound());
+  source.prelude = cat(preludes::cuda(), preludes::common(), formats_prelude(program), preludes::cuda_compound());
   source.alignments.assign(program.buffers.size(), 1);
   source.starts_early = architecture >= kFirstWithEarlyStart;
 }
@@ -114,6 +115,7 @@ std::string CompoundWriter::number(const Expr& value) {
 }
 
 std::string CompoundWriter::pointer(const fusion::Window& window) {
+  if (window.buffer == kNone) return "nullptr";
   return window.offset == 0 ? cat("p", window.buffer) : cat("(p", window.buffer, " + ", number(window.offset), ")");
 }
 
@@ -126,6 +128,10 @@ bool CompoundWriter::use_alignment(const fusion::Window& window) {
   return is_aligned;
 }
 
+bool CompoundWriter::use_alignment_of_codes(const fusion::Window& window) {
+  return use_alignment({window.buffer, window.dtype, window.offset});
+}
+
 std::string element_type(DType dtype) { return cat("fm_", short_name(dtype)); }
 
 CudaSource emit_compound(const fusion::Program& program, std::span<const int64_t> parameters,
@@ -136,6 +142,8 @@ CudaSource emit_compound(const fusion::Program& program, std::span<const int64_t
     write_products(writer);
   } else if (program.form == fusion::Program::kAttention) {
     write_attention(writer);
+  } else if (program.form == fusion::Program::kUnpack) {
+    write_unpack(writer);
   } else {
     write_bundle(writer);
   }

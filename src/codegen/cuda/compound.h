@@ -44,6 +44,9 @@ class CompoundWriter {
   // Whether 16-byte vectors along its contiguous dimension are aligned. The kernel then depends on it.
   bool use_alignment(const fusion::Window& window);
 
+  // The same for the codes of a packed weight, whose rows take care of themselves.
+  bool use_alignment_of_codes(const fusion::Window& window);
+
   const fusion::Program& program;
   CudaSource& source;
   const int architecture;
@@ -60,6 +63,7 @@ std::string element_type(DType dtype);
 
 void write_products(CompoundWriter& writer);
 void write_attention(CompoundWriter& writer);
+void write_unpack(CompoundWriter& writer);
 
 CudaSource emit_compound(const fusion::Program& program, std::span<const int64_t> parameters,
                          bool has_aligned_arguments, int architecture);

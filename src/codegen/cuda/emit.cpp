@@ -6,6 +6,7 @@
 #include "codegen/cuda/exp_sum.h"
 #include "codegen/cuda/layout.h"
 #include "codegen/cuda/part.h"
+#include "codegen/formats.h"
 #include "codegen/kernel_name.h"
 #include "codegen/preludes.h"
 #include "codegen/scalar.h"
@@ -36,7 +37,7 @@ class CudaWriter final : public Writer {
     declare_thread();
     program_.folded_rows == 1 ? write_rows() : write_folded_rows();
     finish(head(), passed);
-    source.prelude = cat(preludes::cuda(), preludes::common());
+    source.prelude = cat(preludes::cuda(), preludes::common(), formats_prelude(program_));
     source.kernel = text_;
     source.indices = indices_;
     source.tasks = layout_.blocks;

@@ -4,6 +4,7 @@
 
 #include "codegen/cuda/compound.h"
 #include "codegen/cuda/lanes.h"
+#include "codegen/formats.h"
 #include "codegen/preludes.h"
 #include "codegen/scalar.h"
 
@@ -35,7 +36,7 @@ class ProductsWriter {
       : out_(writer),
         program_(writer.program),
         input_(program_.windows[fusion::kInputWindow]),
-        count_(static_cast<int>(program_.windows.size()) / 3),
+        count_(static_cast<int>(program_.windows.size()) / fusion::kWindowsOfProduct),
         rows_(input_.sizes[0].value()),
         depth_(input_.sizes[1].value()),
         prologue_(find_part(Part::kPrologue)),
@@ -47,11 +48,15 @@ class ProductsWriter {
   }
 
   void write() {
-    out_.source.name = cat("fulmen_", prologue_ != kNone ? "prologue_" : "", count_ > 1 ? "products" : "product",
-                           epilogue_ != kNone ? "_epilogue" : "");
+    out_.source.name = cat("fulmen_", prologue_ != kNone ? "prologue_" : "", program_.packing ? "packed_" : "",
+                           count_ > 1 ? "products" : "product", epilogue_ != kNone ? "_epilogue" : "");
     out_.source.prelude += preludes::cuda_products();
     out_.begin(kThreads);
     out_.line("typedef ", element_type(input_.dtype), " E;");
+    if (program_.packing) {
+      out_.source.prelude += preludes::cuda_packed();
+      out_.line("typedef ", packing_type(program_.packing, depth_), " P;");
+    }
     choose_operands();
     declare_product();
     if (prologue_ != kNone) {
@@ -80,18 +85,20 @@ class ProductsWriter {
   int64_t columns(int product) const { return weight(product).sizes[0].value(); }
 
   std::string operands(int product) {
-    auto pointer = [&](const Window& window) { return window.buffer == kNone ? "nullptr" : out_.pointer(window); };
+    auto pointer = [&](const Window& window) { return out_.pointer(window); };
+    std::string layout = program_.packing ? cat(pointer(program_.windows[fusion::scales_window(product)]), ", ",
+                                                pointer(program_.windows[fusion::factor_window(product)]))
+                                          : out_.number(weight(product).strides[has_contiguous_depth_ ? 0 : 1]);
     Shape bias_strides = bias(product).buffer == kNone ? Shape{0, 0} : bias(product).strides;
-    return cat("{", pointer(weight(product)), ", ", out_.number(weight(product).strides[has_contiguous_depth_ ? 0 : 1]),
-               ", ", pointer(bias(product)), ", ", out_.number(bias_strides[0]), ", ", out_.number(bias_strides[1]),
-               ", ", pointer(result(product)), "}");
+    return cat("{", pointer(weight(product)), ", ", layout, ", ", pointer(bias(product)), ", ",
+               out_.number(bias_strides[0]), ", ", out_.number(bias_strides[1]), ", ", pointer(result(product)), "}");
   }
 
   void choose_operands() {
     std::vector<std::string> first;
     first.reserve(together_);
     for (int product = 0; product < together_; ++product) first.push_back(operands(product));
-    out_.line("fm_operands<E> operands[] = {", join(first), "};");
+    out_.line(program_.packing ? "fm_packed_operands<E, P>" : "fm_operands<E>", " operands[] = {", join(first), "};");
     out_.line("i32 tile = blockIdx.x, columns = ", columns(0), ";");
     int64_t tiles = fusion::divide_up(columns(0), tile_);
     for (int product = together_; product < count_; ++product) {
@@ -104,9 +111,12 @@ class ProductsWriter {
 
   void declare_product() {
     bool is_aligned = true;
-    for (int product = 0; product < count_; ++product) is_aligned &= out_.use_alignment(weight(product));
-    out_.line(has_contiguous_depth_ ? "fm_row_product" : "fm_column_product", "<E, ", rows_, ", ", depth_, ", ", tile_,
-              ", ", together_, ", ", out_.source.threads, ", ", kLoadsInFlight, ", ", int{is_aligned},
+    for (int product = 0; product < count_; ++product)
+      is_aligned &=
+          program_.packing ? out_.use_alignment_of_codes(weight(product)) : out_.use_alignment(weight(product));
+    const char* plain = has_contiguous_depth_ ? "fm_row_product" : "fm_column_product";
+    out_.line(program_.packing ? cat("fm_packed_product<E, P, ", rows_) : cat(plain, "<E, ", rows_, ", ", depth_), ", ",
+              tile_, ", ", together_, ", ", out_.source.threads, ", ", kLoadsInFlight, ", ", int{is_aligned},
               "> product(operands, tile * ", tile_, ", columns);");
     out_.line("if (blockIdx.x < ", kEarlyBlocks, ") product.prefetch(", kPrefetchedBytes, ");");
   }
@@ -159,7 +169,8 @@ class ProductsWriter {
     for (int own = 0; own < std::ssize(part.buffers); ++own) {
       if (part.windows[own] != kNone) surroundings.held.insert(own);
     }
-    out_.write_part(epilogue_, surroundings, [](int window) { return cat("result", window / 3 - 1); });
+    out_.write_part(epilogue_, surroundings,
+                    [](int window) { return cat("result", window / fusion::kWindowsOfProduct); });
   }
 
   CompoundWriter& out_;

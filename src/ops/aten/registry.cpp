@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "ops/aten/numbers.h"
+#include "ops/precision/scaled_product.h"
 #include "symbolic/assumptions.h"
 
 namespace fulmen::ops {
@@ -120,7 +121,7 @@ void Registry::library(std::string_view overloads, const std::function<TensorTyp
 
 const OpInfo* find_known(std::string_view target) {
   auto found = registry().records.find(target);
-  return found == registry().records.end() ? nullptr : &found->second;
+  return found == registry().records.end() ? find_precision_op(target) : &found->second;
 }
 
 const OpInfo& aten(std::string_view name) {

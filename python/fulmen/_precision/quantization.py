@@ -1,0 +1,97 @@
+"""The transforms that pack a model's weights."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from fulmen._precision import hardware, layers, packed_layers
+from fulmen._precision.packed_layers import PackedLayer, Setting
+from fulmen.core.transform_common import Transform
+
+
+def candidates(model: Any, skip: Sequence[layers.Selector] | None) -> dict[str, Any]:
+    """The layers to pack. In a model that has both frozen and trainable ones, the trainable ones are adapters."""
+    skipped, shared = layers.left_out(model, skip), layers.shared_parameters(model)
+    wanted = {name: x for name, x in layers.linear_layers(model).items() if x not in skipped}
+    able = {name: x for name, x in wanted.items() if not packed_layers.obstacle(x, shared)}
+    frozen = {name: x for name, x in able.items() if not x.weight.requires_grad}
+    return frozen or able
+
+
+class PackWeights(Transform):
+    """Packs the layers that `_settings` names. With a `device`, each goes there alone, and the rest follows."""
+
+    def __init__(self, device: str | torch.device | None = None) -> None:
+        self._device = None if device is None else torch.device(device)
+
+    def _settings(self, model: Any) -> Mapping[str, Setting]:
+        raise NotImplementedError
+
+    def transform_module(self, model: Any) -> None:
+        model = layers.original(model)
+        settings = self._settings(model)
+        if self._device is not None and any(x.is_meta for x in model.parameters()):
+            raise ValueError("a model on the meta device has no weights to move; leave out device, and load them")
+        states = {name: self._state(model, name, model.get_submodule(name).weight, s) for name, s in settings.items()}
+        for setting in set(settings.values()):
+            devices = [states[name]["weight_scales"].device for name in settings if settings[name] == setting]
+            if setting.may_round_activations:
+                rounding = "rounded to it" if setting.activations else "as they are"
+                instead = f"weights are decoded, activations are {rounding}, and products are in the model's dtype"
+                hardware.warn_without_tensor_cores(devices, setting.scaling, instead)
+        for name, setting in settings.items():
+            packed_layers.install(model.get_submodule(name), setting, states[name])
+        if self._device is not None:
+            model.to(self._device)
+
+    def _state(self, model: Any, name: str, weight: torch.Tensor, setting: Setting) -> dict[str, torch.Tensor]:
+        matrix = packed_layers.matrix_of(model.get_submodule(name), weight)
+        return packed_layers.packed_state(name, matrix.to(self._device or matrix.device), setting)
+
+    def transform_state_dict_for_submodule(
+        self, model: Any, submodule_name: str, state_dict: dict[str, Any]
+    ) -> dict[str, Any]:
+        layer = model.get_submodule(submodule_name)
+        if not isinstance(layer, PackedLayer) or "weight" not in state_dict:
+            return state_dict
+        weight = state_dict["weight"].to(layer.weight_like.dtype)
+        matrix = packed_layers.matrix_of(layer, weight)
+        if matrix.shape != (len(layer.weight_scales), layer._depth):
+            raise ValueError(f"{submodule_name!r} cannot take a weight of the shape {list(weight.shape)}")
+        weight = weight if layer.weight_scales.is_meta else weight.to(layer.weight_scales.device)
+        others = {key: value for key, value in state_dict.items() if key != "weight"}
+        return self._state(model, submodule_name, weight, layer._setting) | others
+
+    def reverse_transform_state_dict_for_submodule(
+        self, model: Any, submodule_name: str, state_dict: dict[str, Any]
+    ) -> dict[str, Any]:
+        layer = model.get_submodule(submodule_name)
+        if not isinstance(layer, PackedLayer) or layer._codes_name not in state_dict:
+            return state_dict
+        names = layer._setting.names
+        weight = layer._unpacked(tuple(map(state_dict.get, names))).contiguous()
+        return {"weight": weight} | {key: value for key, value in state_dict.items() if key not in names}
+
+
+class PackAlike(PackWeights):
+    """Packs all of a model's linear layers in one format."""
+
+    def __init__(
+        self, setting: Setting, skip: Sequence[layers.Selector] | None, device: str | torch.device | None
+    ) -> None:
+        super().__init__(device)
+        self._setting = setting.checked()
+        self._skip = None if skip is None else layers.checked_selectors("skip", skip)
+
+    def _settings(self, model: Any) -> Mapping[str, Setting]:
+        skipped = layers.left_out(model, self._skip)
+        wanted = {name: x for name, x in layers.linear_layers(model).items() if x not in skipped}
+        packed = {name: x._setting for name, x in wanted.items() if isinstance(x, PackedLayer)}
+        for name, setting in packed.items():
+            if setting != self._setting:
+                raise ValueError(f"the layer {name!r} is quantized already, in another way: {setting}")
+        chosen = {} if packed else candidates(model, self._skip)
+        if not chosen and not packed:
+            raise ValueError(f"the model has no linear layer that can be packed as {self._setting.format}")
+        return dict.fromkeys(chosen, self._setting)

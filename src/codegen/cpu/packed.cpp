@@ -1,0 +1,80 @@
+#include "codegen/cpu/packed.h"
+
+#include "base/text.h"
+#include "codegen/formats.h"
+#include "codegen/kernel_name.h"
+#include "codegen/preludes.h"
+#include "codegen/scalar.h"
+#include "fusion/packed_weights.h"
+#include "fusion/products.h"
+
+namespace fulmen::codegen {
+namespace {
+
+using fusion::Window;
+
+constexpr int64_t kColumnsOfTask = 8;
+
+class PackedWriter {
+ public:
+  PackedWriter(const fusion::Program& program, CpuSource& source) : program_(program), source_(source) {}
+
+  std::string unpacking() {
+    const Window& result = program_.windows[fusion::kUnpackedWindow];
+    source_.tasks = result.sizes[0];
+    source_.work = product(result.sizes);
+    std::string narrow = is_half(result.dtype) ? cat("fm_round_", short_name(result.dtype), "(x)") : "x";
+    return cat("fm_unpack(", matrix(fusion::kCodesWindow, fusion::kScalesWindow, result.sizes[1]), ", ",
+               pointer(result), ", begin, end, [](float x) { return ", to_memory(result.dtype, narrow), "; });");
+  }
+
+  std::string multiplication() {
+    const Window& input = program_.windows[fusion::kInputWindow];
+    const Window& bias = program_.windows[fusion::bias_window(0)];
+    const Window& result = program_.windows[fusion::result_window(0)];
+    source_.tasks = fusion::divide_up(result.sizes[1], kColumnsOfTask);
+    source_.work = product(result.sizes) * input.sizes[1];
+    Shape bias_strides = bias.buffer == fusion::kNone ? Shape{0, 0} : bias.strides;
+    return cat("fm_multiply<", result.sizes[0], ", ", result.sizes[1], ">(",
+               matrix(fusion::weight_window(0), fusion::scales_window(0), input.sizes[1]), ", ", pointer(input), ", {",
+               pointer(bias), ", ", number(bias_strides[0]), ", ", number(bias_strides[1]), "}, ", pointer(result),
+               ", begin * ", kColumnsOfTask, ", end * ", kColumnsOfTask, ");");
+  }
+
+ private:
+  std::string number(const Expr& value) {
+    return value.is_constant() ? cat(value) : source_.indices.scalar_text(value);
+  }
+
+  std::string pointer(const Window& window) {
+    if (window.buffer == fusion::kNone) return "nullptr";
+    return cat("(", memory_type(window.dtype), "*)buffers[", window.buffer, "] + ", number(window.offset));
+  }
+
+  // The factor's window follows that of the scales.
+  std::string matrix(int codes, int scales, const Expr& depth) {
+    const std::vector<Window>& windows = program_.windows;
+    return cat("fm_packed<", packing_type(program_.packing, depth.value()), ">{", pointer(windows[codes]), ", ",
+               pointer(windows[scales]), ", fm_factor(", pointer(windows[scales + 1]), ")}");
+  }
+
+  const fusion::Program& program_;
+  CpuSource& source_;
+};
+
+}  // namespace
+
+CpuSource emit_packed_for_cpu(const fusion::Program& program, std::span<const int64_t> parameters) {
+  CpuSource source{{.sizes = SizeClass(parameters)}};
+  PackedWriter writer(program, source);
+  std::string call = program.form == fusion::Program::kUnpack ? writer.unpacking() : writer.multiplication();
+  source.prelude = cat(preludes::cpu(), preludes::common(), preludes::formats(), preludes::cpu_packed());
+  source.kernel = cat("extern \"C\" i32 ", kernel_name(program),
+                      "(void* const* buffers, const i64* numbers, const void* zeros, i64 begin, i64 end) {\n");
+  for (const std::string& definition : source.indices.definitions([](int at) { return cat("numbers[", at, "]"); }))
+    source.kernel += cat("  ", definition, '\n');
+  source.kernel += cat("  fm_align_frame();\n  ", call, "\n  return 0;\n}\n");
+  return source;
+}
+
+}  // namespace fulmen::codegen

@@ -1,0 +1,167 @@
+// Packed weights on the CPU. A step loads one vector of codes, and decodes several vectors of floats from it.
+
+constexpr int kWidth = FM_VECTOR_BYTES / 4;
+typedef float fm_floats __attribute__((vector_size(FM_VECTOR_BYTES)));
+typedef u32 fm_words __attribute__((vector_size(FM_VECTOR_BYTES)));
+typedef i32 fm_ints __attribute__((vector_size(FM_VECTOR_BYTES)));
+
+template <int kValue> struct fm_constant { static constexpr int value = kValue; };
+
+// Calls `f` with a constant for each number below `kCount`.
+template <int kCount, int kNext = 0, class F> FM_INLINE void fm_each(F f) {
+  if constexpr (kNext < kCount) {
+    f(fm_constant<kNext>());
+    fm_each<kCount, kNext + 1>(f);
+  }
+}
+#define FM_EACH(name) [&](auto name) __attribute__((always_inline))
+
+template <class V, class F> FM_INLINE V fm_by_lane(F f) {
+#if FM_VECTOR_BYTES == 64
+  return V{f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)};
+#elif FM_VECTOR_BYTES == 32
+  return V{f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)};
+#else
+  return V{f(0), f(1), f(2), f(3)};
+#endif
+}
+
+// Zeros follow the first `kBytes`.
+template <class V, int kBytes> FM_INLINE V fm_load(const void* address) {
+  V vector = {};
+  __builtin_memcpy(&vector, address, kBytes < sizeof(V) ? kBytes : sizeof(V));
+  return vector;
+}
+
+// Positions wrap around.
+template <class V> FM_INLINE V fm_pick(V from, fm_words positions) {
+#if !defined(__clang__)
+  return __builtin_shuffle(from, positions);
+#else
+  positions &= kWidth - 1;
+  return fm_by_lane<V>(FM_EACH(l) { return from[positions[l]]; });
+#endif
+}
+
+FM_INLINE fm_floats fm_multiply_add(fm_floats a, fm_floats b, fm_floats c) {
+#if FM_VECTOR_BYTES == 64 && __has_builtin(__builtin_ia32_vfmaddps512_mask)
+  return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4);
+#elif FM_VECTOR_BYTES == 32 && defined(__FMA__) && __has_builtin(__builtin_ia32_vfmaddps256)
+  return __builtin_ia32_vfmaddps256(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+template <class P>
+struct fm_packed {
+  static constexpr int kParts = P::kBits == 4 ? 8 : 4, kStep = kParts * kWidth;
+  const u8* codes;
+  const typename P::Scale* scales;
+  float factor;
+
+  // Each code in the low bits of a lane, under whatever came after it.
+  template <int kPart> FM_INLINE fm_words spread(fm_words words) {
+    const fm_words start = fm_by_lane<fm_words>(FM_EACH(l) { return (u32)((kPart * kWidth + l) * P::kBits); });
+    const fm_words low = fm_pick(words, start / 32) >> start % 32;
+    return 32 % P::kBits == 0 ? low : low | fm_pick(words, start / 32 + 1) << 1 << (31 - start % 32);
+  }
+
+  FM_INLINE fm_floats decode(fm_words codes, float scale, u32 zero) {
+    auto levels = FM_EACH(first) { return fm_by_lane<fm_floats>(FM_EACH(l) { return P::level((first + l) % 16); }); };
+    if constexpr (P::kBits == 4 && kWidth == 16) {
+      return fm_pick((levels(0) - (float)zero) * scale, codes);
+    } else if constexpr (P::kElement == fm_normal_float && kWidth == 8) {
+      return ((fm_ints)(codes << 28) < 0 ? fm_pick(levels(8), codes) : fm_pick(levels(0), codes)) * scale;
+    } else if constexpr (P::kElement == fm_normal_float) {
+      return fm_by_lane<fm_floats>(FM_EACH(l) { return P::level(codes[l] & 15); }) * scale;
+    } else if constexpr (P::kElement == fm_offset_integer) {
+      return __builtin_convertvector((fm_ints)((codes & 15) - zero), fm_floats) * scale;
+    } else if constexpr (P::kElement == fm_integer) {
+      return __builtin_convertvector((fm_ints)(codes << 24) >> 24, fm_floats) * scale;
+    } else {
+      // Read as a normal number, a subnormal is halfway between itself and the least normal one. So no denormal
+      // float, which would be slow, is ever made.
+      const fm_words size = codes << (33 - P::kBits) >> (9 - P::kExponent);
+      const fm_floats normal = (fm_floats)(size + ((127u - P::kBias) << 23));
+      const fm_floats subnormal = normal + normal - fm_power_of_two(1 - P::kBias);
+      const fm_words sign = codes << (32 - P::kBits) & 0x80000000;
+      return (fm_floats)((fm_words)(subnormal < normal ? subnormal : normal) | sign) * scale;
+    }
+  }
+
+  // Decodes `kCount` rows side by side. `use(k, lanes, weights)` gets a vector of each, with that many lanes in use.
+  template <int kCount, class Use> __attribute__((always_inline)) void read(const i64 (&rows)[kCount], Use use) const {
+    // No more than `kLeft` elements remain from `k` on.
+    auto step = [&](i32 k, auto left) __attribute__((always_inline)) {
+      constexpr int kLeft = decltype(left)::value, kBytes = (kLeft + 7) / 8 * P::kBits;
+      fm_words words[kCount];
+      fm_each<kCount>(FM_EACH(n) { words[n.value] = fm_load<fm_words, kBytes>(codes + rows[n.value] * P::kRowBytes + (u32)k / 8 * P::kBits); });
+      fm_each<((kLeft < kStep ? kLeft : kStep) + kWidth - 1) / kWidth>(FM_EACH(part) {
+        constexpr int kPart = decltype(part)::value, kRest = kLeft - kPart * kWidth;
+        fm_floats weights[kCount];
+        fm_each<kCount>(FM_EACH(n) {
+          const u32 stored = scales[rows[n.value] * P::kRowScales + P::block_of(k) + P::block_of(kPart * kWidth)];
+          weights[n.value] = decode(spread<kPart>(words[n.value]), P::scale(stored, factor), P::zero(stored));
+        });
+        use(k + kPart * kWidth, fm_constant<(kRest < kWidth ? kRest : kWidth)>(), weights);
+      });
+    };
+    // A whole vector of 6-bit codes reaches into the next step.
+    constexpr int kReach = (FM_VECTOR_BYTES * 8 / P::kBits + 7) / 8 * 8;
+    constexpr int kEnd = P::kDepth < kReach ? 0 : ((P::kDepth - kReach) / kStep + 1) * kStep;
+    for (i32 k = 0; k < kEnd; k += kStep) step(k, fm_constant<kReach>());
+    fm_each<(P::kDepth - kEnd + kStep - 1) / kStep>(FM_EACH(last) {
+      constexpr int kStart = kEnd + decltype(last)::value * kStep;
+      step(kStart, fm_constant<P::kDepth - kStart>());
+    });
+  }
+};
+
+template <class P, class T, class Narrow>
+FM_INLINE void fm_unpack(const fm_packed<P> matrix, T* result, i64 begin, i64 end, Narrow narrow) {
+  for (i64 row = begin; row < end; ++row) {
+    matrix.read({row}, [&](i32 k, auto lanes, const fm_floats* weights) __attribute__((always_inline)) {
+      T* const stored = result + row * P::kDepth + k;
+      if constexpr (sizeof(T) == 4) {
+        __builtin_memcpy(stored, weights, lanes.value * 4);
+      } else {
+        alignas(64) float wide[kWidth];
+        __builtin_memcpy(wide, weights, sizeof(wide));
+#pragma omp simd
+        for (i32 l = 0; l < decltype(lanes)::value; ++l) stored[l] = narrow(wide[l]);
+      }
+    });
+  }
+}
+
+struct fm_bias {
+  const float* values;
+  i64 row_stride, column_stride;
+};
+
+// The columns from `begin` to `end` of a product, in tiles whose sums stay in registers.
+template <int kRows, int kColumns, class P>
+FM_INLINE void fm_multiply(const fm_packed<P> weight, const float* input, fm_bias bias, float* result, i64 begin, i64 end) {
+  constexpr int kMostDown = kWidth == 16 ? 8 : 4, kPasses = (kRows + kMostDown - 1) / kMostDown;
+  constexpr int kDown = (kRows + kPasses - 1) / kPasses, kAcross = kWidth == 16 && kDown <= 2 ? 4 : 2;
+  for (i64 first = begin; first < end && first < kColumns; first += kAcross) {
+    i64 columns[kAcross];
+    fm_each<kAcross>(FM_EACH(n) { columns[n.value] = fm_minimum<i64>(first + n.value, kColumns - 1); });
+    for (i32 pass = 0; pass < kPasses; ++pass) {
+      const i64 top = fm_minimum(pass * kDown, kRows - kDown);
+      fm_floats sums[kDown * kAcross] = {};
+      weight.read(columns, [&](i32 k, auto lanes, const fm_floats* weights) __attribute__((always_inline)) {
+        fm_each<kDown * kAcross>(FM_EACH(n) {
+          const fm_floats x = fm_load<fm_floats, decltype(lanes)::value * 4>(input + (top + n.value / kAcross) * P::kDepth + k);
+          sums[n.value] = fm_multiply_add(x, weights[n.value % kAcross], sums[n.value]);
+        });
+      });
+      fm_each<kDown * kAcross>(FM_EACH(n) {
+        const i64 row = top + n.value / kAcross, column = columns[n.value % kAcross];
+        const float sum = fm_collapse<float>(sums[n.value], [](auto x, auto y) { return x + y; });
+        result[row * kColumns + column] = sum + (bias.values == nullptr ? 0 : bias.values[row * bias.row_stride + column * bias.column_stride]);
+      });
+    }
+  }
+}
