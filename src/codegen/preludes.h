@@ -15,6 +15,7 @@ std::string_view cuda_attention();
 std::string_view cuda_compound();
 std::string_view cuda_packed();
 std::string_view cuda_products();
+std::string_view cuda_transpose();
 std::string_view formats();
 
 }  // namespace fulmen::codegen::preludes

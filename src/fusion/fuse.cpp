@@ -11,6 +11,7 @@
 #include "fusion/products.h"
 #include "fusion/small_products.h"
 #include "fusion/split.h"
+#include "fusion/transposes.h"
 #include "ops/prims.h"
 #include "symbolic/assumptions.h"
 #include "transforms/inline_backward.h"
@@ -57,6 +58,7 @@ Launches arrange(const Trace& trace, const Graph& graph, const std::function<boo
   }
   std::erase_if(launches, [](const Launch& launch) { return launch.op != nullptr && is_barrier(*launch.op); });
   make_decoding_kernels(launches, graph, trace.outputs, enabled);
+  fuse_transposes(launches, trace, graph, enabled);
   std::ranges::move(writes, std::back_inserter(launches));
   return launches;
 }

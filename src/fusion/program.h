@@ -79,7 +79,7 @@ struct Part;
 //
 // A compound program has parts and windows in place of instructions, and is empty only if `kept` is 0.
 struct Program {
-  enum Form : uint8_t { kLoops, kBundle, kProducts, kAttention, kUnpack };
+  enum Form : uint8_t { kLoops, kBundle, kProducts, kAttention, kUnpack, kTranspose };
 
   Device device;
   Expr kept = 0;

@@ -59,7 +59,7 @@ def test_a_product_of_few_rows_decodes_as_it_goes(name, device):
     assert library_calls(traces[-1]) == []
 
 
-@pytest.mark.parametrize(("name", "architecture"), zip(FORMATS, ["sm_90", "sm_100", "sm_120"] * 3, strict=True))
+@pytest.mark.parametrize(("name", "architecture"), [*zip(FORMATS, ["sm_90", "sm_100", "sm_120"] * 3, strict=True)])
 @torch.no_grad()
 def test_cuda_kernels_compile(name, architecture):
     rows, depth, columns, dtype = CASES[name]

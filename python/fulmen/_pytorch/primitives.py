@@ -170,6 +170,10 @@ def decode_float(codes: _Tensor, exponent_bits: int, mantissa_bits: int) -> _Ten
     return _minifloats.decode(codes, _minifloats.Minifloat(exponent_bits, mantissa_bits))
 
 
+def transpose_codes(codes: _Tensor) -> _Tensor:
+    return codes.t().clone(memory_format=_torch.contiguous_format)
+
+
 scaled_mm = _library.scaled_mm
 
 

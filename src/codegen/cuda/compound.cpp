@@ -144,6 +144,8 @@ CudaSource emit_compound(const fusion::Program& program, std::span<const int64_t
     write_attention(writer);
   } else if (program.form == fusion::Program::kUnpack) {
     write_unpack(writer);
+  } else if (program.form == fusion::Program::kTranspose) {
+    write_transpose(writer);
   } else {
     write_bundle(writer);
   }

@@ -63,6 +63,7 @@ std::string element_type(DType dtype);
 
 void write_products(CompoundWriter& writer);
 void write_attention(CompoundWriter& writer);
+void write_transpose(CompoundWriter& writer);
 void write_unpack(CompoundWriter& writer);
 
 CudaSource emit_compound(const fusion::Program& program, std::span<const int64_t> parameters,

@@ -14,6 +14,11 @@ decltype(OpInfo::shape) converted_to(DType dtype) {
   return [dtype](const Args& args) { return kConvert.shape({args[0], dtype}); };
 }
 
+std::vector<TensorType> transposed_type(const Args& args) {
+  const Value& codes = args[0].tensor();
+  return {contiguous_type(codes.dtype(), codes.device(), {codes.size(1), codes.size(0)})};
+}
+
 Term encode(const Term& x, Minifloat type) {
   return x.of(x.b.emit_one(kEncodeFloat, {x, type.exponent_bits, type.mantissa_bits}));
 }
@@ -68,6 +73,8 @@ const OpInfo kDecodeFloat = {.module = "prims",
                              .shape = converted_to(DType::kF32),
                              .scalar = "fm_decode_float({0}, {1}, {2})"};
 
+const OpInfo kTransposeCodes = {.module = "prims", .name = "transpose_codes", .shape = transposed_type};
+
 Term decode(const Term& codes, Minifloat type) {
   return codes.of(codes.b.emit_one(kDecodeFloat, {codes, type.exponent_bits, type.mantissa_bits}));
 }
@@ -76,9 +83,11 @@ Scaling::Scaling(const std::string& name) : is_by_row(name == "rowwise"), blocks
   require(is_by_row || name == "tensorwise" || (blocks != nullptr && blocks->block != 0));
 }
 
+bool is_by_columns(const Value& matrix) { return matrix.strides()[0] == 1 && matrix.strides()[1] != 1; }
+
 // Row by row first, which the kernel of a norm or of an activation can do as it goes.
 Value amax_of(Builder& b, const Value& matrix) {
-  int inner = matrix.strides()[0] == 1 && matrix.strides()[1] != 1 ? 0 : 1;
+  int inner = is_by_columns(matrix) ? 0 : 1;
   return reduce(b, kAmax, largest_along(Term{b, matrix}.wide(), inner), {0, 1}, false);
 }
 
@@ -109,6 +118,7 @@ Value dequantize(Builder& b, const Quantized& matrix, const Scaling& scaling, co
 
 Value pad_to_multiple(Builder& b, const Value& x, int dim, int64_t unit) {
   if (floor_mod(x.size(dim), unit) == 0) return x;
+  if (is_by_columns(x)) return transpose(b, pad_to_multiple(b, transpose(b, x, 0, 1), 1 - dim, unit), 0, 1);
   Shape sizes = x.sizes();
   sizes[dim] = steps_within(sizes[dim], unit) * unit;
   return b.emit_one(kUpdateSlice, {full(b, sizes, 0, x.dtype(), x.device()), x, dim, 0, 1});

@@ -13,6 +13,10 @@ extern const OpInfo kEncodeFloat;
 // (codes, exponent_bits, mantissa_bits): the float32 for each.
 extern const OpInfo kDecodeFloat;
 
+// (codes): a contiguous copy of the transpose of a contiguous matrix of bytes. Left to fuse as any copy does, it would
+// have kernels store single bytes far apart.
+extern const OpInfo kTransposeCodes;
+
 Term decode(const Term& codes, Minifloat type);
 
 // One scale for a tensor, one for each row, or the blocks of a format.
@@ -31,6 +35,8 @@ struct Quantized {
   Minifloat type;
 };
 
+bool is_by_columns(const Value& matrix);
+
 // The largest magnitude in a matrix, as a float32.
 Value amax_of(Builder& b, const Value& matrix);
 
@@ -40,7 +46,7 @@ Quantized quantize(Builder& b, const Value& matrix, int dim, const Scaling& scal
 
 Value dequantize(Builder& b, const Quantized& matrix, const Scaling& scaling, const Expr& depth, DType dtype);
 
-// Lengthens a dimension to a multiple of `unit`, with zeros.
+// Lengthens a dimension of a matrix to a multiple of `unit`, with zeros.
 Value pad_to_multiple(Builder& b, const Value& x, int dim, int64_t unit);
 
 }  // namespace fulmen::ops

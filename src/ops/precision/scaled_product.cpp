@@ -45,7 +45,7 @@ Quantized for_library(Builder& b, Quantized matrix, const Scaling& scaling) {
     auto every_other = [&](int start) { return Term{b, slice(b, codes, 1, start, floor_div(codes.size(1), 2), 2)}; };
     codes = every_other(0) + every_other(1) * 16;
   }
-  matrix.codes = contiguous(b, codes);
+  matrix.codes = is_by_columns(codes) ? b.emit_one(kTransposeCodes, {contiguous(b, transpose(b, codes, 0, 1))}) : contiguous(b, codes);
   return matrix;
 }
 
