@@ -2,7 +2,20 @@
 
 from fulmen import _python_version as _python_version  # isort: skip
 from fulmen import _pytorch as _pytorch  # Connects the extension to PyTorch.
-from fulmen import clang, dev_utils, devices, dtypes, dynamo, examine, executors, extend, plugins, recipes, transforms
+from fulmen import (
+    clang,
+    dev_utils,
+    devices,
+    dtypes,
+    dynamo,
+    examine,
+    executors,
+    extend,
+    plugins,
+    precision,
+    recipes,
+    transforms,
+)
 from fulmen import torch as torch  # Not in `__all__`, where it would hide PyTorch.
 from fulmen._api import compile, jit
 from fulmen._comparison import compare_plugins
@@ -125,6 +138,7 @@ __all__ = [
     "mark_static",
     "nvfuser_executor",
     "plugins",
+    "precision",
     "prims",
     "print_last_interpreter_log",
     "pytorch_executor",

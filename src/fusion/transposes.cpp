@@ -9,7 +9,8 @@ namespace {
 
 // The ordinary kernel that copies the launch's operand, or else that does the launch's work.
 Launch copying_kernel(const Launch& launch, const Trace& trace, bool transposes) {
-  Trace single{.inputs = launch.arguments, .ops = {launch.body.begin(), launch.body.end() - 1}, .next_name = trace.next_name};
+  Trace single{
+      .inputs = launch.arguments, .ops = {launch.body.begin(), launch.body.end() - 1}, .next_name = trace.next_name};
   Builder b(single);
   const Value& codes = launch.op->args[0].tensor();
   Value source = transposes ? ops::transpose(b.at(*launch.op), codes, 0, 1) : codes;

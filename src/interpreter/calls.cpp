@@ -72,7 +72,8 @@ nb::object Interpreter::call(nb::handle bound, Arguments arguments) {
   if (lookaside != lookasides_.end() && !is_running(lookaside->second.second)) {
     ledger.pin(callable);
     ledger.anchor(lookaside->second.second);
-    if (PyObject* stand_in = lookaside->second.second.ptr(); PyMethod_Check(stand_in)) ledger.anchor(PyMethod_GET_SELF(stand_in));
+    if (PyObject* stand_in = lookaside->second.second.ptr(); PyMethod_Check(stand_in))
+      ledger.anchor(PyMethod_GET_SELF(stand_in));
     if (history != nullptr) history->divert(callable, lookaside->second.second);
     return call(lookaside->second.second, std::move(arguments));
   }

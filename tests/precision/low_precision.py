@@ -1,5 +1,6 @@
 """What the tests of low precision share."""
 
+import itertools
 import re
 
 import pytest
@@ -10,6 +11,19 @@ import fulmen
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 quiet = pytest.mark.filterwarnings("ignore:PyTorch has no .* matrix product")
+
+# For each format: rows, depth, columns and dtype.
+PRODUCTS = {
+    "int8": (1, 1100, 9, F32),
+    "int4": (1, 2304, 44, BF16),
+    "nf4": (11, 776, 21, BF16),
+    "fp8": (3, 8, 1, F16),
+    "mxfp8": (16, 64, 16, BF16),
+    "mxfp6": (2, 200, 13, F32),
+    "mxfp6-e3m2": (5, 5008, 8, F16),
+    "mxfp4": (4, 128, 3, F32),
+    "nvfp4": (1, 9288, 10, BF16),
+}
 
 
 def error(got, want):
@@ -36,7 +50,7 @@ def cuda_kernels(traces, architecture="sm_90"):
 
 
 def mlp(*widths, device="cpu", dtype=F32):
-    layers = [torch.nn.Linear(*pair, device=device, dtype=dtype) for pair in zip(widths, widths[1:], strict=False)]
+    layers = [torch.nn.Linear(*pair, device=device, dtype=dtype) for pair in itertools.pairwise(widths)]
     return torch.nn.Sequential(*[each for layer in layers for each in (layer, torch.nn.Tanh())][:-1])
 
 

@@ -2,12 +2,12 @@ import copy
 
 import pytest
 import torch
+from low_precision import BF16, F16, F32, compiled_with, language_model, mlp
 
 import fulmen
 from checks import assert_same, gradients, strict
 from fulmen.plugins import Autocast
 from fulmen.transforms.autocast import autocast
-from low_precision import BF16, F16, F32, compiled_with, language_model, mlp
 
 
 def mixed(x, w):

@@ -4,10 +4,10 @@ import ml_dtypes
 import numpy
 import pytest
 import torch
+from low_precision import BF16, F32, error
 
 from checks import kernel_count, strict
 from fulmen._precision import formats, minifloats, operators
-from low_precision import BF16, F32, error
 
 ELEMENTS = {
     "fp8": (minifloats.E4M3, ml_dtypes.float8_e4m3fn),

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from low_precision import BF16, compiled_with, cuda_kernels, error, language_model, mlp, quiet
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.common_quantized import to_blocked
 
@@ -12,7 +13,6 @@ import fulmen
 from checks import NO_GPU, assert_same, library_calls, names
 from fulmen._precision import formats, library, operators
 from fulmen.plugins import FP8, BlockScaledTraining
-from low_precision import BF16, compiled_with, cuda_kernels, error, language_model, mlp, quiet
 
 pytestmark = quiet
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -193,7 +193,7 @@ def test_casts_fuse(pretend):
     forward, backward = fulmen.last_traces(compiled), fulmen.last_backward_traces(compiled)
     assert [names(traces[-1]).count("scaled_mm") for traces in (forward, backward)] == [7, 14]
     assert not {"encode_float", "transpose_codes"} & {*names(forward[-1]), *names(backward[-1])}
-    assert set(library_calls(forward[-1])) <= {"linear", "_scaled_dot_product_flash_attention_for_cpu"}
+    assert library_calls(forward[-1]).count("linear") == 1
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100"])

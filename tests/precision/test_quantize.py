@@ -8,6 +8,7 @@ import weakref
 import peft
 import pytest
 import torch
+from low_precision import PRODUCTS, compiled_with, cuda_kernels, error, kernels, language_model, mlp, quiet
 from torch import nn
 
 import fulmen
@@ -16,7 +17,6 @@ from fulmen._precision.formats import FORMATS
 from fulmen.plugins import Quantize, QuantizeInt4
 from fulmen.transforms import LORATransform, MaterializationTransform
 from fulmen.transforms.quantization import BitsAndBytesLinearQuant4bit
-from low_precision import BF16, F16, F32, compiled_with, cuda_kernels, error, kernels, language_model, mlp, quiet
 
 pytestmark = quiet
 PLUGINS = ["quantize-int8", "quantize-int4", "quantize-nf4", "quantize-fp8", "mxfp8", "mxfp6", "mxfp4", "nvfp4"]
@@ -33,23 +33,10 @@ def size(model):
     return sum(x.nbytes for x in model.state_dict().values())
 
 
-CASES = {
-    "int8": (1, 1100, 9, F32),
-    "int4": (1, 2304, 44, BF16),
-    "nf4": (11, 776, 21, BF16),
-    "fp8": (3, 8, 1, F16),
-    "mxfp8": (16, 64, 16, BF16),
-    "mxfp6": (2, 200, 13, F32),
-    "mxfp6-e3m2": (5, 5008, 8, F16),
-    "mxfp4": (4, 128, 3, F32),
-    "nvfp4": (1, 9288, 10, BF16),
-}
-
-
 @pytest.mark.parametrize("name", FORMATS)
 @torch.no_grad()
 def test_a_product_of_few_rows_decodes_as_it_goes(name, device):
-    rows, depth, columns, dtype = CASES[name]
+    rows, depth, columns, dtype = PRODUCTS[name]
     compiled, reference = with_reference(mlp(depth, columns, device=device, dtype=dtype), Quantize(name))
     x = torch.randn(rows, 1, depth, device=device, dtype=dtype)
     assert_same(compiled(x).double(), reference.double()(x.double()), dtype=dtype)
@@ -62,7 +49,7 @@ def test_a_product_of_few_rows_decodes_as_it_goes(name, device):
 @pytest.mark.parametrize(("name", "architecture"), [*zip(FORMATS, ["sm_90", "sm_100", "sm_120"] * 3, strict=True)])
 @torch.no_grad()
 def test_cuda_kernels_compile(name, architecture):
-    rows, depth, columns, dtype = CASES[name]
+    rows, depth, columns, dtype = PRODUCTS[name]
     model = mlp(depth, columns, dtype=dtype)
     compiled_with(model, Quantize(name, activations=False))
     both = fulmen.jit(lambda x: (model(x), model[0].weight), fullgraph=True, executors=["torch"])
@@ -103,7 +90,7 @@ def test_decoding_on_a_gpu_keeps_its_fusions(kind):
     def step_kernels(*plugins):
         model = language_model(kind)
         compiled_with(model, *plugins)
-        step = fulmen.jit(model, fullgraph=True, executors=["torch"])
+        step = fulmen.jit(model, fullgraph=True)
         step(torch.tensor([[3]]), use_cache=False)
         return cuda_kernels(fulmen.last_traces(step))
 
@@ -167,7 +154,9 @@ def test_the_adapters_of_peft_stay_trainable():
 @torch.no_grad()
 def test_from_the_meta_device():
     source, x = mlp(64, 96, 32), torch.randn(2, 64)
-    load = MaterializationTransform("cpu", init=MaterializationTransform.init_from_original_state_dict(source.state_dict()))
+    load = MaterializationTransform(
+        "cpu", init=MaterializationTransform.init_from_original_state_dict(source.state_dict())
+    )
     loaded = fulmen.jit(mlp(64, 96, 32, device="meta"), transforms=[BitsAndBytesLinearQuant4bit(), load])
     assert torch.equal(loaded(x), compiled_with(source, "quantize-nf4")(x))
 

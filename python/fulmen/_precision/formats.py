@@ -33,7 +33,7 @@ def _amax(blocks: Tensor) -> Tensor:
 
 
 class Format:
-    """Maps blocks of float32, along the last dimension, to a code for each element and a stored scale for each block."""
+    """Maps blocks of float32, along the last dimension, to a code for each element and a scale for each block."""
 
     bits: int
     block: int | None = None  # None is a whole row.
@@ -87,7 +87,9 @@ class _NF4(Format):
         return torch.bucketize(blocks / scales, borders, out_int32=True).to(torch.uint8), scales.view(torch.int32)
 
     def decode(self, codes: Tensor, scales: Tensor, factor: Tensor | None) -> Tensor:
-        return torch.tensor(_NORMAL_LEVELS, dtype=torch.float32, device=codes.device)[codes.int()] * scales.view(torch.float32)
+        return torch.tensor(_NORMAL_LEVELS, dtype=torch.float32, device=codes.device)[codes.int()] * scales.view(
+            torch.float32
+        )
 
 
 class Scaled(Format):
@@ -178,7 +180,9 @@ def pack(matrix: Tensor, name: str, block: int) -> Packed:
     factor = kind.factor(matrix)
     codes, scales = [], []
     for rows in _pieces(matrix, depth):
-        encoded, scaled = kind.encode(_in_blocks(pad(rows.float().contiguous(), (0, depth - rows.shape[1])), block), factor)
+        encoded, scaled = kind.encode(
+            _in_blocks(pad(rows.float().contiguous(), (0, depth - rows.shape[1])), block), factor
+        )
         codes.append(_regrouped(encoded.flatten(1)[:, :depth], kind.bits, 8))
         scales.append(scaled.squeeze(2))
     return Packed(torch.cat(codes), torch.cat(scales), None if factor is None else factor.view(torch.int32))

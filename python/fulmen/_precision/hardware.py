@@ -34,4 +34,6 @@ def warn_without_tensor_cores(devices: Iterable[torch.device], scaling: str, ins
     name = "FP8" if scaling in _ALIGNMENT else scaling
     for device in dict.fromkeys(devices):
         if device.type != "meta" and not has_tensor_cores(device, scaling):
-            warnings.warn(f"PyTorch has no {name} matrix product on {device}, so {instead}", RuntimeWarning, stacklevel=2)
+            warnings.warn(
+                f"PyTorch has no {name} matrix product on {device}, so {instead}", RuntimeWarning, stacklevel=2
+            )

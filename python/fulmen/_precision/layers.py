@@ -18,6 +18,11 @@ def original(model: Any) -> Any:
     return model._model if type(model) is ThunderModule else model
 
 
+def require_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"only a torch.nn.Module has weights to quantize, and not a {type(model).__name__}")
+
+
 def transposed_class() -> Any:
     """The linear layer of transformers whose weight is `[in, out]`, if that is loaded."""
     return getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)

@@ -37,6 +37,12 @@ class Setting(NamedTuple):
         """Of its buffers. With the format among them, `load_state_dict` refuses the codes of another."""
         return f"weight_{self.format.replace('-', '_')}", "weight_scales", "weight_factor"
 
+    def __str__(self) -> str:
+        options = [
+            f"{name}={value}" for name, value in zip(self._fields[1:], self[1:], strict=True) if value is not None
+        ]
+        return " with ".join([self.format, *options])
+
     def checked(self) -> "Setting":
         name, size, activations = self
         if not isinstance(name, str) or name not in formats.FORMATS:
@@ -150,10 +156,22 @@ def install(layer: Any, setting: Setting, state: Mapping[str, Tensor]) -> Callab
 def obstacle(layer: nn.Module, shared: set[Tensor]) -> str | None:
     """Why a linear layer cannot be packed, if it cannot."""
     if isinstance(layer, PackedLayer):
-        return f"it is {layer._setting.format} already"
+        return f"it is quantized already, as {layer._setting}"
     weight = layer._parameters.get("weight")
     if type(weight) is not nn.Parameter or weight.ndim != 2 or weight.numel() == 0:
         return "its weight is not a plain matrix"
     if weight.dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
         return f"its weight is {weight.dtype}"
     return "another module shares its weight" if weight in shared else None
+
+
+def still_to_pack(model: nn.Module, settings: Mapping[str, Setting]) -> dict[str, Setting]:
+    """Those of the named layers that are not yet packed in that way. It is an error if one cannot be."""
+    linear, shared = layers.linear_layers(model), layers.shared_parameters(model)
+    wanted = {name: x for name, x in settings.items() if getattr(linear.get(name), "_setting", None) != x}
+    for name, setting in wanted.items():
+        if name not in linear:
+            raise ValueError(f"the model has no linear layer named {name!r}")
+        if reason := obstacle(linear[name], shared):
+            raise ValueError(f"the layer {name!r} cannot be packed as {setting}: {reason}")
+    return wanted

@@ -87,10 +87,8 @@ class PackAlike(PackWeights):
     def _settings(self, model: Any) -> Mapping[str, Setting]:
         skipped = layers.left_out(model, self._skip)
         wanted = {name: x for name, x in layers.linear_layers(model).items() if x not in skipped}
-        packed = {name: x._setting for name, x in wanted.items() if isinstance(x, PackedLayer)}
-        for name, setting in packed.items():
-            if setting != self._setting:
-                raise ValueError(f"the layer {name!r} is quantized already, in another way: {setting}")
+        packed = [name for name, x in wanted.items() if isinstance(x, PackedLayer)]
+        packed_layers.still_to_pack(model, dict.fromkeys(packed, self._setting))
         chosen = {} if packed else candidates(model, self._skip)
         if not chosen and not packed:
             raise ValueError(f"the model has no linear layer that can be packed as {self._setting.format}")

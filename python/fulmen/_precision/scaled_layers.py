@@ -36,7 +36,9 @@ class ScaledLayers:
         self._is_delayed = scaling == "delayed"
         self._scaling = "tensorwise" if scaling in ("current", "delayed") else scaling
         self._force = force
-        self._names = {x: name for name, x in layers.linear_layers(model).items()} if isinstance(model, nn.Module) else {}
+        self._names = (
+            {x: name for name, x in layers.linear_layers(model).items()} if isinstance(model, nn.Module) else {}
+        )
         self._skipped = layers.left_out(model, skip)
         self._has_history: set[nn.Module] = set()
 

@@ -41,8 +41,7 @@ class Quantize(Plugin):
         return [self._transform]
 
     def validate(self, model: Any, plugins: Sequence[Plugin]) -> None:
-        if not isinstance(model, torch.nn.Module):
-            raise TypeError(f"only a torch.nn.Module has weights to quantize, and not a {type(model).__name__}")
+        layers.require_module(model)
 
 
 class QuantizeInt4(Quantize):
@@ -88,7 +87,9 @@ class FP8(_ScaledProducts):
         force: whether to take the layers too that are too small to gain.
     """
 
-    def __init__(self, scaling: str = "current", *, history: int = 1024, skip: _Skip = None, force: bool = False) -> None:
+    def __init__(
+        self, scaling: str = "current", *, history: int = 1024, skip: _Skip = None, force: bool = False
+    ) -> None:
         if scaling not in ("current", "delayed", "rowwise"):
             raise ValueError(f"scaling must be 'current', 'delayed' or 'rowwise', not {scaling!r}")
         if type(history) is not int or not 1 <= history <= 1 << 16:

@@ -12,7 +12,7 @@ __all__ = ["autocast"]
 
 
 def autocast(func: _Callable[..., _Any], dtype: _torch.dtype) -> _Callable[..., _Any]:
-    """`func` as under `torch.autocast`, on every device. `fulmen.plugins.Autocast` can treat some layers differently."""
+    """`func` as under `torch.autocast`, on every device. `fulmen.plugins.Autocast` also has overrides."""
     if not callable(func):
         raise TypeError(f"autocast takes a function or a module, not {type(func).__name__}")
     _mixed.checked_dtype(dtype)

@@ -45,7 +45,8 @@ Quantized for_library(Builder& b, Quantized matrix, const Scaling& scaling) {
     auto every_other = [&](int start) { return Term{b, slice(b, codes, 1, start, floor_div(codes.size(1), 2), 2)}; };
     codes = every_other(0) + every_other(1) * 16;
   }
-  matrix.codes = is_by_columns(codes) ? b.emit_one(kTransposeCodes, {contiguous(b, transpose(b, codes, 0, 1))}) : contiguous(b, codes);
+  matrix.codes = is_by_columns(codes) ? b.emit_one(kTransposeCodes, {contiguous(b, transpose(b, codes, 0, 1))})
+                                      : contiguous(b, codes);
   return matrix;
 }
 
@@ -84,7 +85,9 @@ enum : uint8_t {
   kIsGradient,
   kLeftAmax,
   kRightAmax,
-  kHistory, kIsFirst };
+  kHistory,
+  kIsFirst
+};
 
 Values scaled_product(Builder& b, const Args& args) {
   const auto& name = args[kScaling].as<std::string>();
@@ -142,7 +145,9 @@ void scaled_product_derivative(Backward& d) {
                 d[kIsNative],
                 true,
                 earlier,
-                d[kLeftAmax + other], Arg(), false};
+                d[kLeftAmax + other],
+                Arg(),
+                false};
       Value gradient = b.emit_one(kScaledProduct, args);
       return d[kLeftDim + side] == Arg(1) ? gradient : transpose(b, gradient, 0, 1);
     });

@@ -116,13 +116,15 @@ std::vector<std::string> compile_for_cuda(const Trace& flat_cpu_trace, const std
       moved_to_gpu(flat_cpu_trace), [](Device) { return true; }, true);
   std::vector<std::string> sources;
   std::vector<std::string> distinct;
+  std::set<std::string> seen;
   for (const OpRef& op : fused.ops) {
     if (!op->is(Family::kFusion) || fusion::fusion_of(*op).program.kept == 0) continue;
     const fusion::Fusion& fusion = fusion::fusion_of(*op);
     codegen::CudaSource source =
         codegen::emit_cuda(fusion.program, kernels::likely_parameters(fusion), true, std::stoi(arch.substr(3)));
-    if (std::ranges::count(sources, source.kernel) == 0) distinct.push_back(source.prelude + source.kernel);
-    sources.push_back(source.kernel);
+    if (seen.insert(source.kernel).second) distinct.push_back(source.prelude + source.kernel);
+    sources.push_back(
+        cat("// ", print(*op), "\n// ", source.tasks, " blocks of ", source.threads, " threads\n", source.kernel));
   }
   run_in_parallel(distinct.size(), [&](size_t job) { kernels::compile_cubin(distinct[job], arch); });
   return sources;
