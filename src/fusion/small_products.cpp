@@ -13,7 +13,7 @@ constexpr int64_t kMaxRows = 4;
 constexpr int64_t kMaxTensorCoreRows = 16;
 
 // With more, unpacking the weight for the CPU's library is faster.
-constexpr int64_t kMaxPackedCpuRows = 32;
+constexpr int64_t kMaxPackedCpuRows = 64;
 
 // Each block takes the whole depth of a few columns. That suits neither a deep product of few columns, nor a shallow
 // one of many.

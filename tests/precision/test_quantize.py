@@ -61,7 +61,7 @@ def test_cuda_kernels_compile(name, architecture):
 def test_many_rows_and_other_uses_unpack_the_weight(device):
     model = mlp(72, 40, device=device)
     compiled, reference = with_reference(model, QuantizeInt4(group_size=32))
-    for rows in (50, 60, 70):
+    for rows in (70, 80, 90):
         x = torch.randn(rows, 72, device=device)
         assert_same(compiled(x), reference(x))
     assert kernels(fulmen.last_traces(compiled)[-1]) == ["unpack"]

@@ -53,6 +53,21 @@ FM_INLINE fm_floats fm_multiply_add(fm_floats a, fm_floats b, fm_floats c) {
 #endif
 }
 
+// A lane for each of the first `kCount` bytes, with its sign. GCC would convert them in several steps.
+template <int kCount> FM_INLINE fm_words fm_widen_bytes(const u8* address) {
+  typedef i8 Bytes __attribute__((vector_size(kWidth)));
+  typedef char Register __attribute__((vector_size(16)));
+  const Bytes bytes = fm_load<Bytes, kCount>(address);
+#if FM_VECTOR_BYTES == 64 && !defined(__clang__)
+  return (fm_words)__builtin_ia32_pmovsxbd512_mask((Register)bytes, fm_ints{}, -1);
+#elif FM_VECTOR_BYTES == 32 && defined(__AVX2__) && !defined(__clang__)
+  typedef i64 Halves __attribute__((vector_size(16)));
+  return (fm_words)__builtin_ia32_pmovsxbd256((Register)Halves{(i64)bytes, 0});
+#else
+  return (fm_words)__builtin_convertvector(bytes, fm_ints);
+#endif
+}
+
 template <class P>
 struct fm_packed {
   static constexpr int kParts = P::kBits == 4 ? 8 : 4, kStep = kParts * kWidth;
@@ -78,7 +93,7 @@ struct fm_packed {
     } else if constexpr (P::kElement == fm_offset_integer) {
       return __builtin_convertvector((fm_ints)((codes & 15) - zero), fm_floats) * scale;
     } else if constexpr (P::kElement == fm_integer) {
-      return __builtin_convertvector((fm_ints)(codes << 24) >> 24, fm_floats) * scale;
+      return __builtin_convertvector((fm_ints)codes, fm_floats) * scale;
     } else {
       // Read as a normal number, a subnormal is halfway between itself and the least normal one. So no denormal
       // float, which would be slow, is ever made.
@@ -95,14 +110,16 @@ struct fm_packed {
     // No more than `kLeft` elements remain from `k` on.
     auto step = [&](i32 k, auto left) __attribute__((always_inline)) {
       constexpr int kLeft = decltype(left)::value, kBytes = (kLeft + 7) / 8 * P::kBits;
+      auto start = FM_EACH(n) { return codes + rows[n] * P::kRowBytes + (u32)k / 8 * P::kBits; };
       fm_words words[kCount];
-      fm_each<kCount>(FM_EACH(n) { words[n.value] = fm_load<fm_words, kBytes>(codes + rows[n.value] * P::kRowBytes + (u32)k / 8 * P::kBits); });
+      fm_each<kCount>(FM_EACH(n) { words[n.value] = fm_load<fm_words, kBytes>(start(n.value)); });
       fm_each<((kLeft < kStep ? kLeft : kStep) + kWidth - 1) / kWidth>(FM_EACH(part) {
         constexpr int kPart = decltype(part)::value, kRest = kLeft - kPart * kWidth;
         fm_floats weights[kCount];
         fm_each<kCount>(FM_EACH(n) {
           const u32 stored = scales[rows[n.value] * P::kRowScales + P::block_of(k) + P::block_of(kPart * kWidth)];
-          weights[n.value] = decode(spread<kPart>(words[n.value]), P::scale(stored, factor), P::zero(stored));
+          const fm_words own = P::kBits == 8 ? fm_widen_bytes<kRest>(start(n.value) + kPart * kWidth) : spread<kPart>(words[n.value]);
+          weights[n.value] = decode(own, P::scale(stored, factor), P::zero(stored));
         });
         use(k + kPart * kWidth, fm_constant<(kRest < kWidth ? kRest : kWidth)>(), weights);
       });
