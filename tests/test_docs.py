@@ -13,6 +13,7 @@ PAGES = [
     "executors.md",
     "function-transforms.md",
     "plugins.md",
+    "precision.md",
     "torch-compile.md",
     "training.md",
     "transforms.md",

@@ -1,4 +1,5 @@
 import copy
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -108,3 +109,16 @@ def test_a_failed_save_keeps_the_old_file(path, monkeypatch):
     with pytest.raises(OSError, match="no space"):
         save(mlp(32, 32), path)
     assert [(each, each.read_bytes()) for each in path.parent.iterdir()] == [(path, b"old")]
+
+
+@torch.no_grad()
+def test_files_of_the_first_version_load():
+    """The checkpoint has a layer in each format, and the buffer `output` that it gave for ones."""
+    folder = Path(__file__).parent / "version-1"
+    model = mlp(*[32] * 10)
+    model.register_buffer("output", torch.zeros(1, 32))
+    load(model, folder / "model.safetensors")
+    torch.testing.assert_close(compiled_with(model)(torch.ones(1, 32)), model.output)
+    plan = Plan.load(folder / "plan.json")
+    assert len(set(plan.formats.values())) == 9
+    assert all(hasattr(model.get_submodule(name), f"weight_{x.replace('-', '_')}") for name, x in plan.formats.items())
