@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build/dev
 CMAKE_ARGS ?=
-PYTEST_ARGS ?=
+PYTEST_ARGS ?= --numprocesses=auto --maxprocesses=4
 
 BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.installed
@@ -19,10 +19,11 @@ test lint: TESTS := ON
 demo: build
 	$(BIN)/python examples/demo.py
 
+# Threads that spin while they wait would take the cores from the other test processes.
 test: build
 	$(BIN)/cmake --build $(BUILD) --target fulmen_tests
 	$(BUILD)/fulmen_tests --gtest_brief=1
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest $(PYTEST_ARGS)
 
 # Needs clang-format and clang-tidy 14. The quick checks come first.
 lint: configure

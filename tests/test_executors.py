@@ -2,6 +2,7 @@ import pickle
 
 import pytest
 import torch
+import torch._inductor.config
 import torch.nn.functional as F
 from torch import nn
 
@@ -274,7 +275,9 @@ def test_torchcompile_hands_regions_to_inductor():
     def fn(x, w):
         return (x @ w).softmax(-1) + 1
 
-    compiled = check(fn, torch.randn(3, 4), torch.randn(4, 4), executors=["torchcompile"], kernels=0)
+    # Inductor would spend a minute on probing the processor and precompiling its headers.
+    with torch._inductor.config.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}):
+        compiled = check(fn, torch.randn(3, 4), torch.randn(4, 4), executors=["torchcompile"], kernels=0)
     assert last_names(compiled) == ["mm", "torchcompile0"]
 
 

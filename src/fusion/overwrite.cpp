@@ -80,7 +80,7 @@ class Overwriter {
                          std::ranges::any_of(launch->results, is_written);
       if (!launch->is_final) read_earlier.insert(launch->arguments.begin(), launch->arguments.end());
     }
-    std::ranges::stable_partition(launches_, std::logical_not(), &Launch::is_final);
+    std::stable_partition(launches_.begin(), launches_.end(), [](const Launch& launch) { return !launch.is_final; });
   }
 
   void note(size_t position) {

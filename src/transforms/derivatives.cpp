@@ -1,7 +1,6 @@
 #include "transforms/derivatives.h"
 
 #include <algorithm>
-#include <ranges>
 
 #include "base/error.h"
 #include "ops/tensor.h"
@@ -40,7 +39,8 @@ bool stops_at_no_grad(const std::vector<OpRef>& ops, const ValueSet& active) {
 bool reads_any(const Trace& trace, const Values& values) {
   ValueSet read(trace.outputs.begin(), trace.outputs.end());
   auto is_read = [&](const Value& value) { return read.contains(value); };
-  for (const OpRef& op : std::views::reverse(trace.ops)) {
+  for (auto latest = trace.ops.rbegin(); latest != trace.ops.rend(); ++latest) {
+    const OpRef& op = *latest;
     if (op->info->name == "composable_vjp" || std::ranges::none_of(op->results, is_read)) continue;
     for (const Value& operand : op->args.tensors()) read.insert(operand);
   }

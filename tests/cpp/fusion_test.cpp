@@ -195,7 +195,10 @@ TEST(Fuse, EffectsKeepTheirOrderAndWritesStayLast) {
     if (op->is(draw)) drawn.push_back(op->result());
   }
   EXPECT_EQ(drawn, (Values{first, second}));
-  EXPECT_TRUE(fused.ops.back()->is(prims::kWrite));
+  const Op& last = *fused.ops.back();
+  ASSERT_TRUE(last.is(Family::kFusion));
+  EXPECT_TRUE(fusion::fusion_of(last).is_final);
+  EXPECT_EQ(last.args.tensors().at(fusion::fusion_of(last).destinations.at(0)), x.value);
 }
 
 TEST(Fuse, OtherTypesAndDisabledDevicesAreLeftAlone) {

@@ -1,16 +1,17 @@
 """What the interpreter cannot trace is refused with its cause, and the program cannot hide that."""
 
-import _thread
 import collections
 import contextlib
 import io
 import itertools
 import random
 import signal
+import subprocess
 import sys
 import threading
 import time
 import traceback
+from pathlib import Path
 
 import pytest
 from harness import Box, Traced
@@ -89,13 +90,11 @@ def test_c_code_never_sees_a_tensor():
     assert Traced(lambda x: (2 in [x], sum([x, x]).value, {x: 1}[x]), Box(2))() == (True, 4, 1)
 
 
-def test_lock_is_traced_only_with_no_other_thread():
+def check_locks():
     def program(log):
         with LOCK:
             log.append(1)
 
-    if _thread._count():
-        pytest.skip("an earlier test left a thread running")
     log, done = [], threading.Event()
     traced = Traced(program, log)
     traced()
@@ -109,6 +108,12 @@ def test_lock_is_traced_only_with_no_other_thread():
     finally:
         done.set()
         thread.join()
+
+
+def test_lock_is_traced_only_with_no_other_thread():
+    """In a new process, since this one may have threads."""
+    command = [sys.executable, "-c", "import test_refusals; test_refusals.check_locks()"]
+    assert subprocess.run(command, cwd=Path(__file__).parent).returncode == 0
 
 
 def test_refusal_cannot_be_caught():

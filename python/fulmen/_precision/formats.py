@@ -124,11 +124,13 @@ class _TwoLevel(Scaled):
         return scale_for(torch.maximum(matrix.amax(), -matrix.amin()).float(), self.element.largest * E4M3.largest)
 
     def encode(self, blocks: Tensor, factor: Tensor | None) -> tuple[Tensor, Tensor]:
+        assert factor is not None
         scales = encode(_amax(blocks) / blocks.new_full((), self.element.largest) / factor, E4M3)
         steps = decode(scales, E4M3) * factor
         return encode(blocks / torch.where(steps == 0, 1, steps), self.element), scales
 
     def decode(self, codes: Tensor, scales: Tensor, factor: Tensor | None) -> Tensor:
+        assert factor is not None
         return decode(codes, self.element) * (decode(scales, E4M3) * factor)
 
 

@@ -115,7 +115,7 @@ def _blank(base: type, rounds_activations: bool) -> Any:
     return object.__new__(_packed_class(base, rounds_activations))
 
 
-def matrix_of(layer: nn.Module, weight: Tensor) -> Tensor:
+def matrix_of(layer: Any, weight: Tensor) -> Tensor:
     return weight.detach().t() if layers.is_transposed(layer) else weight.detach()
 
 
@@ -132,7 +132,8 @@ def _has_plain_forward(kind: Any) -> bool:
 
 def install(layer: Any, setting: Setting, state: Mapping[str, Tensor]) -> Callable[[], None]:
     """Makes a layer a packed one, in place so that its hooks and its other tensors stay. The result undoes that."""
-    kind, parameters = type(layer), dict(layer._parameters)
+    kind: type = type(layer)
+    parameters = dict(layer._parameters)
     depth = matrix_of(layer, layer.weight).shape[1]
     like = state[setting.names[0]].new_empty(0, dtype=layer.weight.dtype)
     del layer.weight

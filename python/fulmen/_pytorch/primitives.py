@@ -183,9 +183,18 @@ def record_amax(history: _Tensor, amax: _Tensor, earlier: _Tensor) -> None:
     _library.record_amax(history, amax)
 
 
-def packed_linear(*arguments: _Any) -> _Tensor:
-    *packed, x, bias = arguments
-    product = _torch.nn.functional.linear(x.float(), _formats.unpack(*packed, x.dtype).float())
+def packed_linear(
+    codes: _Tensor,
+    scales: _Tensor,
+    factor: _Tensor | None,
+    name: str,
+    block: int,
+    depth: int,
+    x: _Tensor,
+    bias: _Tensor | None,
+) -> _Tensor:
+    weight = _formats.unpack(codes, scales, factor, name, block, depth, x.dtype)
+    product = _torch.nn.functional.linear(x.float(), weight.float())
     return (product if bias is None else product + bias).to(x.dtype)
 
 
