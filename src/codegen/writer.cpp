@@ -35,11 +35,6 @@ void Writer::finish(const std::string& head, const std::function<std::string(int
   text_.insert(0, start);
 }
 
-void Writer::close() {
-  --depth_;
-  line("}");
-}
-
 void Writer::write_section(const Section& section) {
   section_ = &section;
   std::vector<int> by_lane;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "codegen/indented_text.h"
 #include "codegen/indices.h"
 #include "fusion/schedule.h"
 
@@ -12,7 +13,7 @@ std::vector<Expr> indices_of(const fusion::Program& program, const fusion::Sched
 //
 // A section becomes the instructions that all lanes share, followed by one loop over the lanes for the rest.
 // Instruction 7 has its value in `v7`, and an array or accumulator, if it needs one, in `a7`. Buffer 2 is `b2`.
-class Writer {
+class Writer : protected IndentedText {
  public:
   Writer(const fusion::Program& program, const fusion::Schedule& schedule)
       : program_(program), schedule_(schedule), indices_(schedule.needs_wide_indices) {}
@@ -21,20 +22,6 @@ class Writer {
   virtual ~Writer() = default;
 
  protected:
-  template <class... Parts>
-  void line(const Parts&... parts) {
-    text_.append(2 * depth_, ' ');
-    text_ += cat(parts..., '\n');
-  }
-
-  // A line that ends in a brace, which `close` matches.
-  template <class... Parts>
-  void open(const Parts&... parts) {
-    line(parts..., sizeof...(parts) == 0 ? "{" : " {");
-    ++depth_;
-  }
-  void close();
-
   void write_section(const fusion::Section& section);
 
   // Declares the arrays of the values that a section saves. A loop over the row takes `steps` vectors for each.
@@ -79,7 +66,6 @@ class Writer {
   const fusion::Program& program_;
   const fusion::Schedule& schedule_;
   mutable Indices indices_;  // Notes the numbers that printed indices mention.
-  std::string text_;
 
  private:
   bool runs_by_lane(int id) const;
@@ -88,7 +74,6 @@ class Writer {
   void write_instruction(int id);
 
   const fusion::Section* section_ = nullptr;
-  size_t depth_ = 1;
 };
 
 }  // namespace fulmen::codegen

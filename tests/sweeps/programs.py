@@ -178,16 +178,20 @@ def check_program(seed, device):
     return ""
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def jobs_from_command_line(description):
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--count", type=int, default=1000)
     parser.add_argument("--workers", type=int, default=os.cpu_count())
     options = parser.parse_args()
-    jobs = [(seed, options.device) for seed in range(options.first, options.first + options.count)]
+    return [(seed, options.device) for seed in range(options.first, options.first + options.count)], options.workers
+
+
+def sweep(check, description):
+    jobs, workers = jobs_from_command_line(description)
     failures = 0
-    for (seed, _), problem in run_jobs(check_program, jobs, options.workers):
+    for (seed, _), problem in run_jobs(check, jobs, workers):
         if problem != "":
             failures += 1
             print(problem or f"seed {seed}: the process died", flush=True)
@@ -196,4 +200,4 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(sweep(check_program, __doc__))

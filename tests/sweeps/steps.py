@@ -1,6 +1,5 @@
 """The random programs, each followed inside the compiled function by backward and an update of its inputs."""
 
-import argparse
 import sys
 
 import torch
@@ -59,16 +58,5 @@ def check_step(seed, device):
     return ""
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--first", type=int, default=0)
-    parser.add_argument("--count", type=int, default=1000)
-    options = parser.parse_args()
-    problems = [check_step(seed, options.device) for seed in range(options.first, options.first + options.count)]
-    print(*filter(None, problems), f"{options.count} steps: {sum(map(bool, problems))} wrong", sep="\n")
-    return int(any(problems))
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(programs.sweep(check_step, __doc__))

@@ -3,9 +3,7 @@
 python -m tests.sweeps.symbolic_programs [--device cuda] [--first SEED] [--count N] [--workers N]
 """
 
-import argparse
 import collections
-import os
 import random
 import re
 import sys
@@ -123,15 +121,9 @@ def check_program(seed, device):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--first", type=int, default=0)
-    parser.add_argument("--count", type=int, default=1000)
-    parser.add_argument("--workers", type=int, default=os.cpu_count())
-    options = parser.parse_args()
-    jobs = [(seed, options.device) for seed in range(options.first, options.first + options.count)]
+    jobs, workers = programs.jobs_from_command_line(__doc__)
     failures, compilations = 0, collections.Counter()
-    for (seed, _), result in run_jobs(check_program, jobs, options.workers):
+    for (seed, _), result in run_jobs(check_program, jobs, workers):
         problem, count = result or (f"seed {seed}: the process died", 0)
         if problem:
             failures += 1

@@ -80,11 +80,6 @@ void CompoundWriter::finish(std::string_view attributes) {
   source.kernel += text_;
 }
 
-void CompoundWriter::close() {
-  --depth_;
-  line("}");
-}
-
 void CompoundWriter::write_part(size_t position, const Surroundings& surroundings,
                                 const std::function<std::string(int)>& handed) {
   const fusion::Part& part = program.parts[position];

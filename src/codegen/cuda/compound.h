@@ -1,34 +1,21 @@
 #pragma once
 
-#include "base/text.h"
 #include "codegen/cuda/emit.h"
 #include "codegen/cuda/part.h"
+#include "codegen/indented_text.h"
 
 namespace fulmen::codegen {
 
 // The frame of a compound kernel, which the schedule of its form fills in. Its buffer 2 is `p2`.
 //
 // Such a kernel may start while the one before it runs. Until `fm_await_inputs()` it only prefetches.
-class CompoundWriter {
+class CompoundWriter : public IndentedText {
  public:
   CompoundWriter(const fusion::Program& program, CudaSource& source, bool has_aligned_arguments, int architecture);
 
   // Sets the size of a block, and lays out the parts for it.
   void begin(int64_t threads);
   void finish(std::string_view attributes = "");
-
-  template <class... Parts>
-  void line(const Parts&... parts) {
-    text_.append(2 * depth_, ' ');
-    text_ += cat(parts..., '\n');
-  }
-
-  template <class... Parts>
-  void open(const Parts&... parts) {
-    line(parts..., sizeof...(parts) == 0 ? "{" : " {");
-    ++depth_;
-  }
-  void close();
 
   // `handed` names each window that the part exchanges with the schedule.
   void write_part(size_t position, const Surroundings& surroundings,
@@ -54,8 +41,6 @@ class CompoundWriter {
  private:
   bool has_aligned_arguments_;
   std::vector<CudaLayout> layouts_;
-  std::string text_;
-  size_t depth_ = 1;
 };
 
 // The prelude's name for the elements of a floating type, such as `fm_bf16`.
