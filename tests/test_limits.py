@@ -87,6 +87,33 @@ def test_ctrl_c_between_any_two_calls_leaves_no_mode_behind():
     assert events > 20
 
 
+@pytest.mark.parametrize("presses", [1, 2])
+def test_ctrl_c_waits_for_a_meta_kernel_unless_it_is_repeated(presses):
+    finished, left = [], iter(range(presses))
+
+    @torch.library.custom_op(f"limits::interrupted{presses}", mutates_args=())
+    def operator(x: torch.Tensor) -> torch.Tensor:
+        return x + 1
+
+    @operator.register_fake
+    def _(x):
+        for _ in left:
+            signal.raise_signal(signal.SIGINT)
+        finished.append(len(x))
+        return torch.empty_like(x)
+
+    f = strict(lambda x: operator(x))
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            f(torch.zeros(3))
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert finished == ([3] if presses == 1 else [])
+    assert f(torch.zeros(2)).tolist() == [1, 1]
+
+
 def test_every_known_op_exists_in_pytorch():
     from fulmen._pytorch.operators import resolve
 

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from fulmen._interrupts import deferring_ctrl_c
 from fulmen._pytorch import private
 from fulmen._pytorch.modes import private_autograd
 from fulmen._pytorch.operators import Facts
@@ -116,8 +117,9 @@ def infer(facts: Facts, args: Any, kwargs: Any, with_grad: bool) -> Any:
     if key not in _remembered:
         if len(_remembered) >= _MOST_REMEMBERED:
             _remembered.clear()
-        try:
-            _remembered[key] = _run_fake(facts, args, kwargs, with_grad)
-        except Exception:
-            _remembered[key] = NotImplemented
+        with deferring_ctrl_c():  # An interrupted fake mode stays in its meta kernel for good, or aborts.
+            try:
+                _remembered[key] = _run_fake(facts, args, kwargs, with_grad)
+            except Exception:
+                _remembered[key] = NotImplemented
     return _remembered[key]
