@@ -37,9 +37,7 @@ class CpuWriter final : public Writer {
     line("const i32 zero = fm_opaque_zero();");
     program_.folded_rows == 1 ? write_rows() : write_folded_rows();
     line("return fault;");
-    finish(cat("extern \"C\" i32 ", name,
-               "(void* const* buffers, const i64* numbers, const void* zeros, i64 begin, i64 end)"),
-           [](int position) { return cat("numbers[", position, "]"); });
+    finish(cpu_kernel_head(name), cpu_number);
     source.kernel = text_;
     source.indices = indices_;
   }
@@ -218,6 +216,13 @@ class CpuWriter final : public Writer {
 };
 
 }  // namespace
+
+std::string cpu_kernel_head(std::string_view name) {
+  return cat("extern \"C\" i32 ", name,
+             "(void* const* buffers, const i64* numbers, const void* zeros, i64 begin, i64 end)");
+}
+
+std::string cpu_number(int position) { return cat("numbers[", position, "]"); }
 
 CpuSource emit_cpu(const fusion::Program& general, std::span<const int64_t> parameters) {
   if (general.packing) return emit_packed_for_cpu(general, parameters);

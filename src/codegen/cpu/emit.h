@@ -12,6 +12,10 @@ struct CpuSource : Source {
   Expr work;  // Scalar operations in all, roughly.
 };
 
+// That function's declaration, and how it reads one of its numbers.
+std::string cpu_kernel_head(std::string_view name);
+std::string cpu_number(int position);
+
 // The variant for these values of the program's parameters.
 CpuSource emit_cpu(const fusion::Program& program, std::span<const int64_t> parameters);
 

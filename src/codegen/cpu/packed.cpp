@@ -69,9 +69,8 @@ CpuSource emit_packed_for_cpu(const fusion::Program& program, std::span<const in
   PackedWriter writer(program, source);
   std::string call = program.form == fusion::Program::kUnpack ? writer.unpacking() : writer.multiplication();
   source.prelude = cat(preludes::cpu(), preludes::common(), preludes::formats(), preludes::cpu_packed());
-  source.kernel = cat("extern \"C\" i32 ", kernel_name(program),
-                      "(void* const* buffers, const i64* numbers, const void* zeros, i64 begin, i64 end) {\n");
-  for (const std::string& definition : source.indices.definitions([](int at) { return cat("numbers[", at, "]"); }))
+  source.kernel = cat(cpu_kernel_head(kernel_name(program)), " {\n");
+  for (const std::string& definition : source.indices.definitions(cpu_number))
     source.kernel += cat("  ", definition, '\n');
   source.kernel += cat("  fm_align_frame();\n  ", call, "\n  return 0;\n}\n");
   return source;

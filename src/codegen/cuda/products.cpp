@@ -85,13 +85,13 @@ class ProductsWriter {
   int64_t columns(int product) const { return weight(product).sizes[0].value(); }
 
   std::string operands(int product) {
-    auto pointer = [&](const Window& window) { return out_.pointer(window); };
-    std::string layout = program_.packing ? cat(pointer(program_.windows[fusion::scales_window(product)]), ", ",
-                                                pointer(program_.windows[fusion::factor_window(product)]))
+    std::string layout = program_.packing ? cat(out_.pointer(program_.windows[fusion::scales_window(product)]), ", ",
+                                                out_.pointer(program_.windows[fusion::factor_window(product)]))
                                           : out_.number(weight(product).strides[has_contiguous_depth_ ? 0 : 1]);
     Shape bias_strides = bias(product).buffer == kNone ? Shape{0, 0} : bias(product).strides;
-    return cat("{", pointer(weight(product)), ", ", layout, ", ", pointer(bias(product)), ", ",
-               out_.number(bias_strides[0]), ", ", out_.number(bias_strides[1]), ", ", pointer(result(product)), "}");
+    return cat("{", out_.pointer(weight(product)), ", ", layout, ", ", out_.pointer(bias(product)), ", ",
+               out_.number(bias_strides[0]), ", ", out_.number(bias_strides[1]), ", ", out_.pointer(result(product)),
+               "}");
   }
 
   void choose_operands() {

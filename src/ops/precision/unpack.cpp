@@ -2,10 +2,10 @@
 
 #include <bit>
 
+#include "ops/tensor.h"
+
 namespace fulmen::ops {
 namespace {
-
-int64_t divide_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }
 
 std::vector<TensorType> unpacked_type(const Args& args) {
   PackedMatrix matrix(args);
@@ -33,7 +33,7 @@ PackedMatrix::PackedMatrix(const Args& args)
       depth(args[5].integer()) {
   require(packing && rows > 0 && rows < (1 << 30) && depth > 0 && depth < (1 << 24));
   const NumberFormat& format = *packing.format;
-  int64_t padded = divide_up(depth, kPackingUnit) * kPackingUnit;
+  int64_t padded = steps_within(depth, kPackingUnit).value() * kPackingUnit;
   bool is_regular = packing.block >= kPackingUnit && std::has_single_bit(static_cast<uint64_t>(packing.block));
   require(format.block != 0 ? packing.block == format.block : is_regular || packing.block == padded);
   auto is_table = [&](const Value& x, DType dtype, const Shape& sizes) {
@@ -41,7 +41,7 @@ PackedMatrix::PackedMatrix(const Args& args)
   };
   require(is_table(codes, DType::kU8, {rows, padded * format.bits / 8}));
   require(is_table(scales, format.scale == NumberFormat::kFloat32 ? DType::kI32 : DType::kU8,
-                   {rows, divide_up(padded, packing.block)}));
+                   {rows, steps_within(padded, packing.block)}));
   require(format.scale == NumberFormat::kTwoLevel ? factor && is_table(factor, DType::kI32, {}) : !factor);
 }
 
