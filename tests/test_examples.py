@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from checks import NO_GPU
 from examples.agreement import check_agreement
 
 FOLDER = Path(__file__).parents[1] / "examples"
@@ -15,6 +16,15 @@ def test_example_matches_eager_with_fused_kernels(name, monkeypatch, capsys):
     monkeypatch.syspath_prepend(FOLDER)
     monkeypatch.setattr("sys.argv", [name])
     runpy.run_path(str(FOLDER / f"{name}.py"), run_name="__main__")
+    assert "matches eager" in capsys.readouterr().out
+
+
+@NO_GPU
+@pytest.mark.parametrize("library", ["triton", "cuda.bindings", "cupy", "numba.cuda"])
+def test_example_of_a_users_kernel_matches_eager(library, monkeypatch, capsys):
+    pytest.importorskip(library)
+    monkeypatch.syspath_prepend(FOLDER / "kernels")
+    runpy.run_path(str(FOLDER / "kernels" / f"with_{library.partition('.')[0]}.py"), run_name="__main__")
     assert "matches eager" in capsys.readouterr().out
 
 
