@@ -2,11 +2,16 @@
 
 #include <algorithm>
 #include <bit>
+#include <span>
+#include <unordered_map>
+#include <utility>
 
 #include "interpreter/objects.h"
 
 namespace fulmen::interpreter {
 namespace {
+
+constexpr uint32_t kMostPatience = 256;
 
 // A field or query that raises is guarded as absent.
 nb::object unless_raised(PyObject* result) {
@@ -27,22 +32,36 @@ nb::object ask(const Query& query, const Slots& slots) {
       PyObject_Vectorcall(values[0], values.data() + 1, values.size() - 1 - keywords, query.keyword_names.ptr()));
 }
 
-// Most steps look up a name in a dict that has not changed since the last call.
-PyObject* find_name(const Step& step, PyObject* dict) {
+// No two states of any dicts share a version. It is 0 on the Pythons that do not keep it up to date.
+uint64_t version_of([[maybe_unused]] PyObject* dict) {
 #if PY_VERSION_HEX < 0x030D0000
-  // No two states of any dicts share a version. Later Pythons do not keep it up to date.
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
-  const uint64_t version = reinterpret_cast<PyDictObject*>(dict)->ma_version_tag;
+  return reinterpret_cast<PyDictObject*>(dict)->ma_version_tag;
 #pragma GCC diagnostic pop
-  if (version != step.cached_version) {
+#else
+  return 0;
+#endif
+}
+
+bool looks_up_name(const Step& step, const Slots& slots) {
+  return (step.load == Load::kDictItem || step.load == Load::kContains) && step.key &&
+         PyUnicode_CheckExact(step.key.ptr()) && PyDict_Check(slots[step.from].ptr());
+}
+
+PyObject* find_name(const Step& step, PyObject* dict, uint32_t run) {
+  const uint64_t version = version_of(dict);
+  if (version == 0 || version != step.cached_version) {
     step.cached_item = dict_find(dict, step.key).ptr();
     step.cached_version = version;
+    step.last_change = run;
   }
+  if (step.load == Load::kContains) return step.cached_item != nullptr ? Py_True : Py_False;
   return step.cached_item;
-#else
-  return dict_find(dict, step.key).ptr();
-#endif
+}
+
+bool has_fixed_class(PyObject* object) {
+  return PyType_HasFeature(Py_TYPE(object), Py_TPFLAGS_IMMUTABLETYPE) != 0 && !PyModule_Check(object);
 }
 
 }  // namespace
@@ -125,24 +144,87 @@ bool Prologue::are_distinct(const Slots& slots, GuardFailure* failure) const {
          std::ranges::all_of(bystanders_, [&](Slot slot) { return is_new(slot, false); });
 }
 
-bool Prologue::run(Slots& slots, GuardFailure* failure) const {
-  for (const Step& step : steps_) {
-    nb::object owned;
-    PyObject* object = nullptr;
-    if ((step.load == Load::kDictItem || step.load == Load::kContains) && step.key &&
-        PyUnicode_CheckExact(step.key.ptr()) && PyDict_Check(slots[step.from].ptr())) {
-      object = find_name(step, slots[step.from].ptr());
-      if (step.load == Load::kContains) object = object != nullptr ? Py_True : Py_False;
-    } else {
-      owned = load(step, slots);
-      object = owned.ptr();
-    }
-    if (!passes(step, object, slots)) {
-      if (failure != nullptr) *failure = {failure_text(step, object), lines_[&step - steps_.data()]};
-      return false;
-    }
-    if (step.to != kNoSlot) slots[step.to] = nb::borrow(object);
+inline bool Prologue::run_step(const Step& step, Slots& slots, GuardFailure* failure) const {
+  nb::object owned;
+  PyObject* object = nullptr;
+  if (looks_up_name(step, slots)) {
+    object = find_name(step, slots[step.from].ptr(), runs_);
+  } else {
+    owned = load(step, slots);
+    object = owned.ptr();
   }
+  if (!passes(step, object, slots)) {
+    if (failure != nullptr) *failure = {failure_text(step, object), lines_[&step - steps_.data()]};
+    return false;
+  }
+  if (step.to != kNoSlot) slots[step.to] = nb::borrow(object);
+  return true;
+}
+
+// Gives the first step that is still to be run, or nothing if one has failed.
+std::optional<size_t> Prologue::take_shortcuts(Slots& slots) const {
+  const auto shortcuts = shortcuts_;  // A step may let another thread renew them.
+  for (const Shortcut& shortcut : *shortcuts) {
+    if (shortcut.version == 0) {
+      if (!run_step(steps_[shortcut.step], slots, nullptr)) return std::nullopt;
+      continue;
+    }
+    PyObject* dict = slots[shortcut.from].ptr();
+    if (!PyDict_Check(dict) || version_of(dict) != shortcut.version) return shortcut.step;
+    if (shortcut.to == kNoSlot) continue;
+    if (shortcut.weak_type != nullptr && !as_handle(Py_TYPE(shortcut.item)).is(referent(shortcut.weak_type)))
+      return std::nullopt;
+    if (shortcut.must_be_empty && PyDict_GET_SIZE(shortcut.item) != 0) return std::nullopt;
+    slots[shortcut.to] = nb::borrow(shortcut.item);
+  }
+  return steps_.size();
+}
+
+std::optional<Shortcut> Prologue::shortcut_for(const Step& step, const Slots& slots) const {
+  if (!looks_up_name(step, slots) || step.check == Check::kSame || step.check == Check::kTensor) return std::nullopt;
+  const nb::object item = nb::borrow(find_name(step, slots[step.from].ptr(), runs_));
+  Shortcut shortcut{step.cached_version, item.ptr(), nullptr, step.from, step.to, 0, step.must_be_empty};
+  if (runs_ - step.last_change + 1 < patience_ || !passes(step, item.ptr(), slots)) return std::nullopt;
+  if (step.check != Check::kType) return shortcut;
+  if (step.to == kNoSlot || (!step.weak && !has_fixed_class(item.ptr()))) return std::nullopt;
+  if (step.weak) shortcut.weak_type = step.expected.ptr();
+  return shortcut;
+}
+
+// After a run that passed without shortcuts, or beyond a dict that had changed.
+void Prologue::renew_shortcuts(const Slots& slots) const {
+  const uint32_t age = runs_ - last_renewal_;
+  if (shortcuts_) {
+    patience_ = age < 4 * patience_ ? std::min(2 * patience_, kMostPatience) : patience_;
+    shortcuts_.reset();
+    last_renewal_ = runs_;
+    return;
+  }
+  if (age < patience_) return;
+  std::vector<Shortcut> shortcuts;
+  std::unordered_map<Slot, uint64_t> checked_versions;
+  for (uint32_t i = 0; i < steps_.size(); ++i) {
+    Shortcut shortcut = shortcut_for(steps_[i], slots).value_or(Shortcut());
+    shortcut.step = i;
+    const bool is_implied =
+        shortcut.version != 0 && std::exchange(checked_versions[shortcut.from], shortcut.version) == shortcut.version;
+    if (!is_implied || shortcut.to != kNoSlot) shortcuts.push_back(shortcut);
+    // A query may change any dict.
+    if (steps_[i].load == Load::kQuery) checked_versions.clear();
+  }
+  shortcuts_ = std::make_shared<const std::vector<Shortcut>>(std::move(shortcuts));
+  last_renewal_ = runs_;
+}
+
+bool Prologue::run(Slots& slots, GuardFailure* failure) const {
+  ++runs_;
+  const std::optional<size_t> reached = shortcuts_ ? take_shortcuts(slots) : 0;
+  if (!reached && failure == nullptr) return false;
+  const size_t next = reached.value_or(0);
+  for (const Step& step : std::span(steps_).subspan(next)) {
+    if (!run_step(step, slots, failure)) return false;
+  }
+  if (next < steps_.size()) renew_shortcuts(slots);
   return are_distinct(slots, failure);
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -54,6 +55,18 @@ struct Step {
   // The last lookup in a dict, which holds for as long as the dict has that version.
   mutable uint64_t cached_version = 0;
   mutable PyObject* cached_item = nullptr;
+  mutable uint32_t last_change = 0;  // The run in which that version was new.
+};
+
+// A step of a prologue in short. One with a version looks in a dict, and finds `item` as long as the dict has that.
+struct Shortcut {
+  uint64_t version = 0;
+  PyObject* item = nullptr;
+  PyObject* weak_type = nullptr;  // Refers to the class that the item must still have.
+  Slot from = kNoSlot;
+  Slot to = kNoSlot;
+  uint32_t step = 0;
+  bool must_be_empty = false;
 };
 
 // A constant, or the object in a slot if `constant` is null.
@@ -77,6 +90,10 @@ class Prologue {
  private:
   friend class Ledger;
 
+  bool run_step(const Step& step, Slots& slots, GuardFailure* failure) const;
+  std::optional<size_t> take_shortcuts(Slots& slots) const;
+  void renew_shortcuts(const Slots& slots) const;
+  std::optional<Shortcut> shortcut_for(const Step& step, const Slots& slots) const;
   nb::object load(const Step& step, const Slots& slots) const;
   bool passes(const Step& step, PyObject* object, const Slots& slots) const;
   bool are_distinct(const Slots& slots, GuardFailure* failure) const;
@@ -93,6 +110,12 @@ class Prologue {
   std::vector<Slot> distinct_;    // No two of these may hold one object,
   std::vector<Slot> bystanders_;  // and none of these may hold one of those.
   std::shared_ptr<const std::vector<std::string>> paths_;
+
+  // Most steps only repeat what a dict's version already tells. Once the dicts have settled, those are left out.
+  mutable std::shared_ptr<const std::vector<Shortcut>> shortcuts_;
+  mutable uint32_t runs_ = 0;
+  mutable uint32_t last_renewal_ = 0;  // The run in which they were made or dropped.
+  mutable uint32_t patience_ = 2;      // How many runs a dict must have been the same for.
 };
 
 // The variable that stands for a slot in printed code.

@@ -93,6 +93,42 @@ def assert_noticed(traced, change):
     assert traced.failure()
 
 
+class OtherThing(Thing):
+    a = property(lambda self: 2)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: setattr(x.part, "a", 2),
+        lambda x: setattr(x.part, "b", 2),
+        lambda x: x.part.hooks.update(hook=1),
+        lambda x: setattr(x.part, "__class__", OtherThing),
+        lambda x: setattr(x.part, "__dict__", {"a": 2, "hooks": {}}),
+        lambda x: setattr(x, "part", Thing(a=2, hooks={})),
+        lambda x: x.table.update(key=1),
+    ],
+)
+def test_a_change_is_noticed_after_many_calls_without_one(change):
+    x = Thing(part=Thing(a=1, hooks={}), table={})
+    traced = Traced(lambda x: (x.part.a, hasattr(x.part, "b"), bool(x.part.hooks), "key" in x.table), x)
+    for unrelated in range(3):
+        x.part.unread = unrelated
+        for _ in range(20):
+            assert traced() == (1, False, False, False)
+    change(x)
+    with pytest.raises(Exception, match="guard"):
+        traced()
+
+
+def test_an_equal_replacement_is_used_after_many_calls():
+    x = Thing(part=Thing(a=[]))
+    traced = Traced(lambda x: x.part.a, x)
+    for calls in (20, 1, 20, 2, 3):
+        x.part = Thing(a=[])
+        assert all(traced() is x.part.a for _ in range(calls))
+
+
 def test_global_and_shadowed_builtin(monkeypatch):
     assert_noticed(Traced(lambda: SCALE), lambda: monkeypatch.setitem(globals(), "SCALE", 3))
     assert_noticed(Traced(lambda: len("")), lambda: monkeypatch.setitem(globals(), "len", abs))
