@@ -1,6 +1,7 @@
 """Runs a test in several processes, over Gloo on loopback."""
 
 import datetime
+import faulthandler
 import functools
 import importlib
 import multiprocessing
@@ -26,6 +27,7 @@ _PATIENCE = 240
 
 def _run_rank(module, name, rank, count, folder, backend, timeout, arguments):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    faulthandler.enable(2)
     torch.set_num_threads(1)
     torch.manual_seed(0)
     warnings.simplefilter("error", fulmen.FallbackWarning)

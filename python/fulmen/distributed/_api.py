@@ -6,13 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch.distributed.tensor import DTensor
 
 from fulmen import _api
 from fulmen._module import ThunderModule
 from fulmen.core.transform_common import Transform
-from fulmen.distributed import _checkpoint, _strategies
+from fulmen.distributed import _checkpoint, _norms, _strategies
 from fulmen.distributed._layout import Layout
 from fulmen.distributed._sharding import FSDPBucketingStrategy, FSDPType
 from fulmen.distributed._state import whole_state
@@ -137,12 +135,9 @@ def clip_grad_norm_(model: torch.nn.Module, max_norm: float, norm_type: float = 
     """As `torch.nn.utils.clip_grad_norm_`, over the whole model even if it is a pipeline. Returns the norm."""
     layout = _layout(model)
     parameters = [parameter for parameter in model.parameters() if parameter.grad is not None]
-    norm = torch.nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None], norm_type)
-    norm = (norm.full_tensor() if isinstance(norm, DTensor) else norm).to(layout.device(), torch.float32)
+    norm = _norms.total_norm([p.grad for p in parameters if p.grad is not None], norm_type, layout.device())
     if link := layout.channels.get("pp"):
-        norms = norm.new_empty(link.size)
-        dist.all_gather_into_tensor(norms, norm.reshape(1), link.group)
-        norm = torch.linalg.vector_norm(norms, norm_type)
+        norm = _norms.across(link.group, norm, norm_type)
     torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
     return norm
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from fulmen.distributed._weight import Weight
+from fulmen.distributed._weight import Weight, local
 
 if TYPE_CHECKING:
     from fulmen.distributed._layout import Layout
@@ -36,7 +36,7 @@ def whole_state(layout: "Layout", to_cpu: bool) -> dict[str, Any]:
     for name, weight in named_weights(layout):
         if weight not in wholes:
             whole = state[name] if weight.is_held else weight.leaf.detach().new_empty(weight.shape)
-            whole = whole.full_tensor() if isinstance(whole, DTensor) else whole
+            whole = weight.gathered(local(whole)) if isinstance(whole, DTensor) else whole
             if link is not None:
                 link.broadcast(whole, weight.stage)
             wholes[weight] = whole.cpu() if to_cpu else whole

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from fulmen._pytorch import private
+from fulmen._pytorch.collectives import wait
 from fulmen._pytorch.engine import RealHook
 from fulmen.distributed._channel import Channel, own_span
 
@@ -74,6 +75,17 @@ class Weight:
             if dim is not None:
                 whole = whole.narrow(dim, *own_span(whole.shape[dim], channel.rank, channel.size))
         return whole
+
+    def gathered(self, part: Tensor) -> Tensor:
+        """Undoes `own_part`. DTensor's own collectives crash on a GPU's tensors over Gloo."""
+        shape, undoing = list(self.shape), []
+        for channel, dim in self.cuts:
+            if dim is not None:
+                undoing.append((channel, dim, shape[dim]))
+                shape[dim] = own_span(shape[dim], channel.rank, channel.size)[1]
+        for channel, dim, size in reversed(undoing):
+            part = wait(channel.all_gather([part], [dim], [size]))
+        return part
 
     def distributed(self, part: Tensor) -> Tensor:
         if self.mesh is None:
