@@ -65,6 +65,7 @@ def rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]
 ROTARY_TRAFFIC = 2 * (1 + 1 / KEY_SHARE)
 KERNELS = {
     "rms-norm": Kernel(rms_norm, lambda m: (m.floats(), m.floats(WIDTH)), 2, 3),
+    "F.rms_norm": Kernel(lambda x, w: F.rms_norm(x, (WIDTH,), w, 1e-6), lambda m: (m.floats(), m.floats(WIDTH)), 2, 3),
     "layer-norm": Kernel(
         lambda x, w, b: F.layer_norm(x, (WIDTH,), w, b), lambda m: (m.floats(), m.floats(WIDTH), m.floats(WIDTH)), 2, 3
     ),

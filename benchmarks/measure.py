@@ -15,19 +15,23 @@ from benchmarks import backends, meters
 from benchmarks.cases import Case, Training
 from benchmarks.records import Job, Result
 from benchmarks.workloads import WORKLOADS
+from examples.agreement import check_agreement
 
-# Quantised arithmetic is another function, and random weights amplify the difference. This only rules out garbage,
-# whose error is 1 or more.
-PLUGIN_TOLERANCE = 0.9
+# FP8 rounds to 3%, and each layer of random weights adds to that until little of a deep model's gradients agrees.
+FP8_LOSS_TOLERANCE = 0.01
+FP8_LAYER_TOLERANCE = 0.3
 
 
 def check_fulmen(job: Job, case: Case, output: Any) -> float:
     workload = WORKLOADS[job.workload]
-    results = case.results(output)
-    if backends.plugin_of(job.backend) is None:
-        return case.check(results, workload.tolerance)
-    # A plugin may have replaced the model's weights.
-    return workload.build(job.device, job.small).check(results, PLUGIN_TOLERANCE)
+    if backends.plugin_of(job.backend) != "fp8":
+        # A model whose weights were packed still runs eagerly, and computes the same function.
+        return case.check(case.results(output), workload.tolerance)
+    case.model.zero_grad()
+    with torch.no_grad():
+        check_agreement({"loss": output}, {"loss": case.model(**case.inputs).loss}, FP8_LOSS_TOLERANCE)
+    shallow = workload.build(job.device, job.small, layers=1)
+    return shallow.check(shallow.results(shallow.run(backends.prepare(job.backend, shallow))), FP8_LAYER_TOLERANCE)
 
 
 def measure_case(job: Job, case: Case) -> Result:

@@ -80,10 +80,16 @@ def gpt2_generation(dtype: torch.dtype, small: bool) -> Case:
     return generation(AutoModelForCausalLM.from_config(config, dtype=dtype), 1, 8, small)
 
 
-def llama_training(shape: LlamaShape, batch: int, length: int, dtype: torch.dtype, small: bool) -> Case:
-    model = llama(shape, dtype, small).train()
+def llama_training(shape: LlamaShape, batch: int, length: int, dtype: torch.dtype, small: bool, **changes: int) -> Case:
+    model = llama(shape._replace(**changes), dtype, small).train()
     tokens = torch.randint(model.config.vocab_size, (batch, 16 if small else length))
     return Training(model, {"input_ids": tokens, "labels": tokens, "use_cache": False})
+
+
+def llama_prompt(shape: LlamaShape, length: int, dtype: torch.dtype, small: bool) -> Case:
+    model = llama(shape, dtype, small).eval()
+    prompt = torch.randint(model.config.vocab_size, (1, 32 if small else length))
+    return Inference(model, {"input_ids": prompt, "use_cache": False, "logits_to_keep": 1})
 
 
 def llama_latency(dtype: torch.dtype, small: bool) -> Case:

@@ -13,7 +13,7 @@ from examples.agreement import TOLERANCES
 
 @dataclass(frozen=True)
 class Workload:
-    builder: Callable[[torch.dtype, bool], Case]
+    builder: Callable[..., Case]
     device: str
     dtype: torch.dtype
     compiled_peers: tuple[str, ...] = ("default",)
@@ -30,11 +30,11 @@ class Workload:
     def tolerance(self) -> float:
         return TOLERANCES[self.dtype] * (3 if self.deep else 1)
 
-    def build(self, device: str, small: bool) -> Case:
+    def build(self, device: str, small: bool, **changes: int) -> Case:
         """Gives the same weights and inputs every time."""
         torch.manual_seed(0)
         with torch.device(device):
-            return self.builder(self.dtype, small)
+            return self.builder(self.dtype, small, **changes)
 
 
 on_gpu = partial(Workload, device="cuda", dtype=torch.bfloat16)
@@ -54,6 +54,9 @@ WORKLOADS = {
         compiled_peers=("graphs", "tuned"),
         plugins=("quantize-int4",),
         deep=True,
+    ),
+    "prompt-8b": on_gpu(
+        partial(models.llama_prompt, models.LLAMA_8B, 2048), compiled_peers=(), plugins=("quantize-int4",), deep=True
     ),
     "generate-1b-batch": generating(partial(models.llama_generation, models.LLAMA_1B, batch=8)),
     "generate-1b-long": generating(partial(models.llama_generation, models.LLAMA_1B, length=4096)),
