@@ -322,7 +322,7 @@ def test_accumulating_holds_one_new_gradient_at_a_time(device):
         x.sum().backward()
 
     weights, x = [leaf(128, 128, device=device) for _ in range(8)], torch.randn(2, 128, device=device)
-    compiled = strict(fn)
+    compiled = strict(fn, cuda_graphs=False)
     for _ in range(2):
         compiled(weights, x)
     assert "write" not in names(fulmen.last_traces(compiled)[-1])

@@ -189,11 +189,40 @@ def test_attention(case, device):
     assert kernels[:-1] in ([], ["bundle"])  # For the mask.
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        (1, 16, 16, 128, 128, 64, "bool", BF16),
+        (2, 4, 2, 37, 301, 128, "lowest", F16),
+        (3, 6, 1, 5, 3, 24, "by head", BF16),
+        (1, 2, 2, 200, 77, 80, None, F16),
+    ],
+    ids=str,
+)
+def test_short_attention_with_many_queries(case, device):
+    q, k, v, mask = attention_inputs(*case, device)
+    compiled = strict(attend)
+    check_against_doubles(compiled, attend, q, k, v, mask)
+    check_against_doubles(compiled, attend, q, shifted(k), v, mask)
+    assert cuda_kernels(compiled, device)[-1] == "tiled_attention"
+
+
+@pytest.mark.parametrize("length", [3, 16, 150])
+def test_short_causal_attention(length, device):
+    def fn(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.2)
+
+    compiled = strict(fn)
+    check_against_doubles(compiled, fn, *attention_inputs(2, 3, 3, length, length, 64, None, BF16, device)[:3])
+    assert cuda_kernels(compiled, device) == ["tiled_attention"]
+
+
 @needs_gpu
 @pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)
+@pytest.mark.parametrize("queries", [1, 20])
 @pytest.mark.parametrize("length", [40, 1000])
-def test_attention_with_every_key_masked(length, dtype):
-    q, k, v, mask = attention_inputs(2, 4, 2, 1, length, 64, "bool", dtype, "cuda")
+def test_attention_with_every_key_masked(length, queries, dtype):
+    q, k, v, mask = attention_inputs(2, 4, 2, queries, length, 64, "bool", dtype, "cuda")
     mask[0] = False
     check(attend, q, k, v, mask)
 

@@ -3,7 +3,8 @@ import torch
 import torch.nn.functional as F
 
 import fulmen
-from checks import NO_GPU, check, library_calls
+from checks import NO_GPU, check, gradients, library_calls, strict
+from examples.agreement import relative_error
 
 pytestmark = NO_GPU
 
@@ -47,3 +48,31 @@ def test_a_long_thin_product_is_split(product):
 def test_a_long_product_with_few_rows_adds_its_bias_in_the_next_kernel():
     operands = [tensor.requires_grad_() for tensor in layer(torch.float32, inner=1024, outer=512)]
     assert calls(check(lambda *args: F.linear(*args).sin(), *operands, kernels=1)) == ["mm"]
+
+
+@pytest.mark.parametrize(("inner", "outer"), [(1024, 5003), (1021, 2048), (1023, 2049)])
+def test_large_products_are_padded_to_aligned_sizes(inner, outer):
+    operands = [x.div(2).requires_grad_() for x in layer(torch.bfloat16, (3, 1001), inner, outer)]
+    compiled = strict(F.linear)
+    got, want = compiled(*operands), F.linear(*operands)
+    for mine, eagers in zip([got, *gradients(got, operands)], [want, *gradients(want, operands)], strict=True):
+        assert relative_error(mine, eagers) < 0.01 and mine.stride() == eagers.stride()
+    for trace in (fulmen.last_traces(compiled)[-1], fulmen.last_backward_traces(compiled)[-1]):
+        products = [line.output for line in trace.bound_symbols if line.sym.name in ("mm", "addmm", "linear")]
+        assert products and all(product.shape[-1] % 8 == 0 for product in products)
+
+
+def test_a_chunked_loss_over_an_odd_vocabulary_is_padded():
+    def fn(x, weight, bias, labels):
+        return F.cross_entropy(F.linear(x, weight, bias).float(), labels)
+
+    operands = [x.div(2).requires_grad_() for x in layer(torch.bfloat16, (4096,), 768, 10007)]
+    labels, compiled = torch.randint(10007, (4096,), device="cuda"), strict(fn)
+    got, want = compiled(*operands, labels), fn(*operands, labels)
+    for mine, eagers in zip([got, *gradients(got, operands)], [want, *gradients(want, operands)], strict=True):
+        assert relative_error(mine, eagers) < 0.02
+    assert "10008" in str(fulmen.last_traces(compiled)[-1]) and "linear" not in calls(compiled)
+
+
+def test_a_product_with_few_rows_is_not_worth_padding():
+    assert calls(check(F.linear, *layer(torch.bfloat16, (32,), 64, 5003))) == ["linear"]

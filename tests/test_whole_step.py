@@ -257,7 +257,7 @@ def test_a_step_takes_no_more_memory_than_its_parts(device, step, rows):
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     x = torch.randn(rows, 128, device=device)
     peaks = []
-    for function, module in ((strict(step), model), (step, strict(model))):
+    for function, module in ((strict(step, cuda_graphs=False), model), (step, strict(model, cuda_graphs=False))):
         for _ in range(3):
             function(module, optimizer, x)
         optimizer.zero_grad()

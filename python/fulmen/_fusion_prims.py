@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_CHUNK = 64
+
 
 def pieces(x: Tensor, dims: Sequence[int], outer: int, inner: int, padding: Any) -> Tensor:
     kept = x.ndim - len(dims)
@@ -23,5 +25,19 @@ def commit(destination: Tensor, source: Tensor) -> Tensor:
     return destination.copy_(source)
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-    return torch.nn.functional.scaled_dot_product_attention(queries, keys, values, mask, scale=scale, enable_gqa=True)
+def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float, is_causal: bool) -> Tensor:
+    attention = torch.nn.functional.scaled_dot_product_attention
+    return attention(queries, keys, values, mask, is_causal=is_causal, scale=scale, enable_gqa=True)
+
+
+def sum_rows(
+    summands: Tensor, order: Tensor, bounds: Tensor, chunk_sums: Tensor | None = None, addend: Tensor | None = None
+) -> Tensor:
+    """The sums of the chunks of sorted lookups that have one index or else, given those, of each row's lookups."""
+    ordered = summands[order].float()
+    if chunk_sums is None:
+        chunks, indices = (x[: len(x) // _CHUNK * _CHUNK].unflatten(0, (-1, _CHUNK)) for x in (ordered, bounds))
+        return torch.where(indices[:, :1] == indices[:, -1:], chunks.sum(1), 0)
+    rows = torch.repeat_interleave(bounds.diff())
+    sums = ordered.new_zeros(len(bounds) - 1, summands.shape[1]).index_add_(0, rows, ordered[: len(rows)])
+    return (sums if addend is None else sums + addend).to(summands.dtype)

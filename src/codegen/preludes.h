@@ -15,6 +15,8 @@ std::string_view cuda_attention();
 std::string_view cuda_compound();
 std::string_view cuda_packed();
 std::string_view cuda_products();
+std::string_view cuda_sum_rows();
+std::string_view cuda_tiled_attention();
 std::string_view cuda_transpose();
 std::string_view formats();
 

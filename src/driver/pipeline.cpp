@@ -5,6 +5,7 @@
 #include "fusion/fuse.h"
 #include "ops/collectives.h"
 #include "ops/prims.h"
+#include "torch/dropout_executor.h"
 #include "torch/expansion.h"
 #include "transforms/aliases.h"
 #include "transforms/autodiff.h"
@@ -18,6 +19,7 @@
 #include "transforms/library_products.h"
 #include "transforms/memory_budget.h"
 #include "transforms/own_results.h"
+#include "transforms/pad_products.h"
 #include "transforms/recognize_losses.h"
 #include "transforms/remat.h"
 #include "transforms/restore_mutation.h"
@@ -55,6 +57,7 @@ Pipeline::Pipeline(const Trace& acquired, const Values& outputs, ValueSet inputs
   claimed_ = &forward_.apply("operator executors", [&](const Trace& trace) {
     Executors built_in = executors_;  // The users' have had their turn.
     std::erase_if(built_in, [](const Executor& executor) { return executor.is_users; });
+    built_in.push_back(torch::dropout_executor([&](Device device) { return is_fused(executors_, device); }));
     return claim_operators(trace, built_in, values_requiring_grad(trace, inputs_requiring_grad));
   });
   if (collectives::has_collectives(*claimed_)) {
@@ -210,7 +213,8 @@ void Pipeline::fuse(PassLog& log) const {
   run_users_passes(false);
   log.apply("fusion", [&](const Trace& trace) {
     auto is_enabled = [&](Device device) { return is_fused(executors_, device); };
-    return fusion::fuse(SizeSubstitution().apply(trace), is_enabled, !is_differentiable_);
+    Trace source = SizeSubstitution().apply(tunes_cublas() ? pad_products(trace) : trace);
+    return fusion::fuse(source, is_enabled, !is_differentiable_);
   });
   run_users_passes(true);
 }

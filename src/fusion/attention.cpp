@@ -17,7 +17,13 @@ constexpr int64_t kMaxQueries = 4;
 constexpr int64_t kFeatureUnit = 8;
 constexpr int64_t kMaxFeatures = 256;
 
-// (queries, keys, values, additive mask or None, scale)
+// With more queries, tiles of them run on tensor cores. PyTorch's kernels read less, and win from about this many
+// multiplications on, but take longer to start.
+constexpr int64_t kMaxTiledWork = 1 << 27;
+constexpr int64_t kMaxTiledKeys = 1024;
+constexpr int64_t kMaxTiledFeatures = 128;
+
+// (queries, keys, values, additive mask or None, scale, is_causal)
 const OpInfo kAttend = {.module = "fusion", .name = "attend"};
 
 // Where an operator has its arguments. `is_causal` follows the dropout.
@@ -38,6 +44,13 @@ bool is_at_most(const Expr& size, int64_t limit) {
 
 bool is_off(const Arg& option) { return option.is_none() || (!option.is_symbolic() && option.number() == 0); }
 
+bool has_few_queries(const Value& q, bool is_causal) { return !is_causal && is_at_most(q.size(2), kMaxQueries); }
+
+bool suits_tiles(const Value& q, const Value& k) {
+  return is_half(q.dtype()) && is_at_most(q.size(3), kMaxTiledFeatures) && is_at_most(k.size(2), kMaxTiledKeys) &&
+         is_at_most(q.numel() * k.size(2), kMaxTiledWork);
+}
+
 void require_supported(const Value& q, const Value& k, const Value& v, const Value& result) {
   require(is_half(q.dtype()) || q.dtype() == DType::kF32);
   for (const Value& x : {q, k, v, result}) {
@@ -45,7 +58,7 @@ void require_supported(const Value& q, const Value& k, const Value& v, const Val
     require(x.size(0) == q.size(0) && x.size(1).is_constant() && x.size(1) != 0);
     require(x.size(3) == q.size(3) && x.strides()[3] == 1);
   }
-  require(is_at_most(q.size(2), kMaxQueries) && is_at_most(q.size(3), kMaxFeatures));
+  require(is_at_most(q.size(3), kMaxFeatures));
   require(q.size(3).value() % kFeatureUnit == 0 && k.sizes() == v.sizes() && result.sizes() == q.sizes());
   require(q.size(1).value() % k.size(1).value() == 0);
 }
@@ -65,8 +78,10 @@ class AttentionRewriter {
     Value k = args[1].tensor();
     Value v = args[2].tensor();
     require_supported(q, k, v, op.result());
-    require(is_off(args[signature.dropout]) && is_off(args[signature.dropout + 1]) &&
-            !args.keyword("scale").is_symbolic());
+    require(is_off(args[signature.dropout]) && !args.keyword("scale").is_symbolic());
+    bool is_causal = !is_off(args[signature.dropout + 1]);
+    // With unequal lengths, PyTorch's kernels differ in the corner from which the diagonal runs.
+    require(has_few_queries(q, is_causal) || (suits_tiles(q, k) && (!is_causal || q.size(2) == k.size(2))));
     require(std::none_of(op.results.begin() + 1, op.results.end(), [&](const Value& x) { return read_.contains(x); }));
     Value mask = (signature.mask == kNone ? args.keyword("attn_mask") : args[signature.mask]).tensor_or_none();
     if (mask) {
@@ -82,7 +97,8 @@ class AttentionRewriter {
     }
     double usual_scale = 1 / std::sqrt(static_cast<double>(q.size(3).value()));
     Op attend = b.draft(
-        kAttend, {q, k, v, mask, args.keyword("scale").is_none() ? usual_scale : args.keyword("scale").number()});
+        kAttend,
+        {q, k, v, mask, args.keyword("scale").is_none() ? usual_scale : args.keyword("scale").number(), is_causal});
     attend.results = {op.result()};
     b.append(std::move(attend));
   }
@@ -132,7 +148,10 @@ void fuse_attention(Launches& launches, const Graph& graph) {
   for (Launch& launch : launches) {
     if (launch.op == nullptr || !launch.op->is(kAttend)) continue;
     const Args& args = launch.op->args;
-    Launch kernel = join_launches(Program::kAttention, {&launch});
+    bool is_causal = args[5].as<bool>();
+    bool is_tiled = !has_few_queries(args[0].tensor(), is_causal);
+    Launch kernel = join_launches(is_tiled ? Program::kTiledAttention : Program::kAttention, {&launch});
+    kernel.program.is_causal = is_causal;
     for (const Value& value :
          {args[0].tensor(), args[1].tensor(), args[2].tensor(), args[3].tensor_or_none(), launch.results[0]}) {
       const Node* view = value ? &graph[graph.find(value)] : nullptr;

@@ -4,6 +4,7 @@
 
 #include "fusion/attention.h"
 #include "fusion/bundle.h"
+#include "fusion/embedding_gradients.h"
 #include "fusion/guess.h"
 #include "fusion/in_place.h"
 #include "fusion/overwrite.h"
@@ -58,6 +59,7 @@ Launches arrange(const Trace& trace, const Graph& graph, const std::function<boo
   }
   std::erase_if(launches, [](const Launch& launch) { return launch.op != nullptr && is_barrier(*launch.op); });
   make_decoding_kernels(launches, graph, trace.outputs, enabled);
+  fuse_embedding_gradients(launches, graph);
   fuse_transposes(launches, trace, graph, enabled);
   std::ranges::move(writes, std::back_inserter(launches));
   return launches;
@@ -80,6 +82,7 @@ Trace fuse(const Trace& trace, const std::function<bool(Device)>& enabled, bool 
   Assumptions::Scope none(nullptr);
   is_inference = is_inference && !calls_backward(trace);
   Trace source = place_updates(split_large_ops(trace, enabled), enabled);
+  source = take_over_embedding_gradients(source, enabled);
   if (is_inference) source = multiply_packed_weights(source, enabled);
   if (is_inference) source = take_over_attention(open_outer_products(source, enabled), enabled);
   Graph graph(source, enabled);

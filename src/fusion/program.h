@@ -79,7 +79,7 @@ struct Part;
 //
 // A compound program has parts and windows in place of instructions, and is empty only if `kept` is 0.
 struct Program {
-  enum Form : uint8_t { kLoops, kBundle, kProducts, kAttention, kUnpack, kTranspose };
+  enum Form : uint8_t { kLoops, kBundle, kProducts, kAttention, kTiledAttention, kUnpack, kTranspose, kSumRows };
 
   Device device;
   Expr kept = 0;
@@ -97,7 +97,8 @@ struct Program {
   std::vector<Part> parts;
   std::vector<Window> windows;
   double scale = 1;  // Of attention's scores.
-  Packing packing;   // Of the weights, if they are codes.
+  bool is_causal = false;
+  Packing packing;  // Of the weights, if they are codes.
 };
 
 // Loops inside a compound program, whose parameters they share.

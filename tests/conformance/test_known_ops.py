@@ -125,6 +125,20 @@ def test_max_pool_chooses_as_eager_does_among_ties_and_nans(device):
     check(lambda x: F.max_pool2d(x, 2, return_indices=True), x)
 
 
+@pytest.mark.parametrize(
+    ("window", "stride", "padding"), [(3, 2, 1), (3, 1, 1), (2, 1, 0), (2, 3, 1), (1, 2, 0), ((2, 4), (2, 3), (0, 2))]
+)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_max_pool_with_sliding_windows(window, stride, padding, layout, device):
+    x = torch.randint(3, (2, 8, 9, 12), device=device).float()
+    x[0, 0, 4:7, 0] = torch.nan
+    x[1, 1, :3, :3] = -torch.inf if device == "cpu" else 0  # On CUDA, eager's choice among these depends on the layout.
+    x = x.contiguous(memory_format=layout).requires_grad_()
+    compiled = check(lambda x: F.max_pool2d(x, window, stride, padding, return_indices=True), x)
+    assert library_calls(fulmen.last_traces(compiled)[-1]) == []
+    assert library_calls(fulmen.last_backward_traces(compiled)[-1]) == []
+
+
 def test_special_values(device):
     values = torch.tensor([0.0, -1.0, 1e30, 1e-30, torch.inf, -torch.inf, torch.nan], device=device)
     check(lambda x, y: (x.hypot(y), x.logaddexp2(y), torch.special.entr(x), F.logsigmoid(x)), values, values[:, None])

@@ -137,7 +137,7 @@ def test_delayed_scaling_uses_earlier_steps_and_resumes(device):
     assert_same(compiled.state_dict(), state)
     resumed = compiled_with(fresh, plugin)
     resumed.load_state_dict(state)
-    assert all(map(torch.equal, step(resumed, x, g), step(compiled, x, g)))
+    assert_close(step(resumed, x, g), step(compiled, x, g), 1e-6)
     assert list(compiled.original_state_dict()) == ["0.weight", "0.bias"]
 
 

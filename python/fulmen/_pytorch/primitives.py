@@ -14,6 +14,7 @@ from fulmen._precision import minifloats as _minifloats
 from fulmen._pytorch.collectives import agree, all_gather, all_reduce, reduce_scatter, wait  # noqa: F401
 from fulmen._pytorch.formulas import composable_vjp  # noqa: F401
 from fulmen._pytorch.formulas import dense_vjp as vjp  # noqa: F401
+from fulmen._pytorch.philox import philox, reserve_philox  # noqa: F401
 from fulmen._pytorch.private import is_functorch_wrapper as _is_functorch_wrapper
 from fulmen._pytorch.tensors import restride as _restride
 from fulmen._pytorch.vmap import dense_vmap as vmap  # noqa: F401
@@ -161,6 +162,17 @@ def amax(x: _Tensor, dims: _Sequence[int]) -> _Tensor:
 
 def amin(x: _Tensor, dims: _Sequence[int]) -> _Tensor:
     return _padded_if_empty(x, dims, with_lowest=False).amin(list(dims))
+
+
+def normalize_batch(x: _Tensor, weight: _Tensor | None, bias: _Tensor | None, eps: float) -> tuple[_Tensor, ...]:
+    variance, mean = _torch.var_mean(*_tensors(x.detach()), [0, *range(2, x.ndim)], correction=0, keepdim=True)
+    return _torch.nn.functional.batch_norm(x, None, None, weight, bias, True, 0.0, eps), mean, variance
+
+
+def sort_lookups(indices: _Tensor, rows: int, padding: int) -> tuple[_Tensor, ...]:
+    keys = indices.int() if padding < 0 else indices.int().masked_fill(indices == padding, rows)
+    keys, order = keys.sort(stable=True)
+    return keys, order, _torch.searchsorted(keys, _torch.arange(rows + 1, dtype=keys.dtype, device=keys.device))
 
 
 def encode_float(x: _Tensor, exponent_bits: int, mantissa_bits: int) -> _Tensor:

@@ -65,6 +65,36 @@ std::string strided(CompoundWriter& writer, const Window& window, std::string_vi
 
 }  // namespace
 
+void write_tiled_attention(CompoundWriter& writer) {
+  constexpr int64_t kTileRows = 16;
+  constexpr int64_t kWarps = 4;
+  const std::vector<Window>& windows = writer.program.windows;
+  const Window& q = windows[fusion::kQueries];
+  const Window& k = windows[fusion::kKeys];
+  const Window& mask = windows[fusion::kMask];
+  int64_t heads = q.sizes[1].value();
+  int64_t tiles = fusion::divide_up(q.sizes[2].value(), kTileRows);
+
+  writer.source.name = "fulmen_tiled_attention";
+  writer.source.prelude += cat(preludes::cuda_products(), preludes::cuda_tiled_attention());
+  writer.source.tasks = q.sizes[0] * (heads * tiles);
+  writer.begin(kWarps * 32);
+  writer.line("const u32 batch = blockIdx.x / ", tiles * heads, ", head = blockIdx.x / ", tiles, " % ", heads,
+              ", group = head / ", heads / k.sizes[1].value(), ";");
+  bool is_aligned =
+      writer.use_alignment(q) && writer.use_alignment(k) && writer.use_alignment(windows[fusion::kValues]);
+  bool has_mask = mask.buffer != fusion::kNone;
+  writer.line("fm_tiled_attention<", element_type(q.dtype), ", ", q.sizes[2], ", ", k.sizes[2], ", ", q.sizes[3], ", ",
+              kWarps, ", ", int{has_mask}, ", ", int{writer.program.is_causal}, ", ", int{is_aligned}, ">::run(");
+  for (size_t window = 0; window < windows.size(); ++window) {
+    bool is_shared = window == fusion::kKeys || window == fusion::kValues;
+    writer.line("    ", strided(writer, windows[window], is_shared ? "group" : "head", false, 2), ",");
+  }
+  writer.line("    ", has_mask ? writer.number(mask.strides[3]) : "0", ", blockIdx.x % ", tiles, " * ", kTileRows, ", ",
+              constant_text(fusion::make_constant(writer.program.scale, DType::kF32)), ");");
+  writer.finish();
+}
+
 void write_attention(CompoundWriter& writer) {
   const std::vector<Window>& windows = writer.program.windows;
   const Window& q = windows[fusion::kQueries];

@@ -137,6 +137,10 @@ CudaSource emit_compound(const fusion::Program& program, std::span<const int64_t
     write_products(writer);
   } else if (program.form == fusion::Program::kAttention) {
     write_attention(writer);
+  } else if (program.form == fusion::Program::kTiledAttention) {
+    write_tiled_attention(writer);
+  } else if (program.form == fusion::Program::kSumRows) {
+    write_sum_rows(writer);
   } else if (program.form == fusion::Program::kUnpack) {
     write_unpack(writer);
   } else if (program.form == fusion::Program::kTranspose) {

@@ -48,6 +48,8 @@ std::string element_type(DType dtype);
 
 void write_products(CompoundWriter& writer);
 void write_attention(CompoundWriter& writer);
+void write_tiled_attention(CompoundWriter& writer);
+void write_sum_rows(CompoundWriter& writer);
 void write_transpose(CompoundWriter& writer);
 void write_unpack(CompoundWriter& writer);
 

@@ -23,6 +23,21 @@ template <class T> FM_INLINE T fm_pow(T base, T exponent) {
   return (T)result;
 }
 
+// One word of Philox4x32-10. Neighbouring lanes ask for words of one counter, and the compiler shares the rounds.
+FM_INLINE i64 fm_philox(u64 seed, u64 counter, u64 stream, i64 word) {
+  u32 key0 = (u32)seed, key1 = (u32)(seed >> 32);
+  u32 x0 = (u32)counter, x1 = (u32)(counter >> 32), x2 = (u32)stream, x3 = (u32)(stream >> 32);
+#ifdef __CUDA_ARCH__
+#pragma unroll
+#endif
+  for (int round = 0; round < 10; ++round, key0 += 0x9E3779B9, key1 += 0xBB67AE85) {
+    u64 first = (u64)x0 * 0xD2511F53, second = (u64)x2 * 0xCD9E8D57;
+    x0 = (u32)(second >> 32) ^ x1 ^ key0, x1 = (u32)second;
+    x2 = (u32)(first >> 32) ^ x3 ^ key1, x3 = (u32)first;
+  }
+  return word == 0 ? x0 : word == 1 ? x1 : word == 2 ? x2 : x3;
+}
+
 // Index arithmetic. The first two pairs are for numerators that are not negative.
 FM_INLINE i32 fm_quot(i32 a, u32 b) { return (i32)((u32)a / b); }
 FM_INLINE i32 fm_rem(i32 a, u32 b) { return (i32)((u32)a % b); }

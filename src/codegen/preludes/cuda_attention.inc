@@ -1,8 +1,6 @@
 // Attention for one query position and `kHeads` heads that share their keys. A team of threads takes each key, with
 // eight features for each thread, and keeps its own softmax relative to the highest score that it has seen.
 
-template <class T> struct fm_strided { T* first; i64 stride; };
-
 template <class E, int kFeatures, int kHeads, int kSplits, int kThreads, int kKeys, bool kHasMask, bool kIsAligned>
 struct fm_attention {
   typedef typename E::Stored T;

@@ -17,6 +17,8 @@ FM_INLINE void fm_prefetch_together(const void* start) {
   for (int offset = threadIdx.x * 32; offset < kBytes; offset += kThreads * 32) fm_prefetch((const u8*)start + offset);
 }
 
+template <class T> struct fm_strided { T* first; i64 stride; };
+
 // Sixteen bytes of elements.
 struct alignas(16) fm_words { u32 at[4]; };
 

@@ -81,6 +81,18 @@ template <class T, int kCount> struct fm_array { T at[kCount]; };
         : "r"(low[0]), "r"(high[0]), "r"(low[1]), "r"(high[1]), "r"(weights[0]), "r"(weights[1]));             \
   }
 FM_MMA(fm_bf16, "bf16") FM_MMA(fm_f16, "f16")
+#else
+// The same product by shuffles.
+template <class E>
+FM_INLINE void fm_mma(E, float (&sums)[4], const u32* low, const u32* high, const u32* weights) {
+  for (int n = 0; n < 4; ++n) {
+    for (int k = 0; k < 8; ++k) {
+      u32 a = __shfl_sync(0xFFFFFFFF, (n < 2 ? low : high)[k / 4], threadIdx.x % 32 / 4 * 4 + k % 4);
+      u32 b = __shfl_sync(0xFFFFFFFF, weights[k / 4], (threadIdx.x % 4 * 2 + n % 2) * 4 + k % 4);
+      sums[n] = fmaf(E::widen((u16)a), E::widen((u16)b), fmaf(E::widen(a >> 16), E::widen(b >> 16), sums[n]));
+    }
+  }
+}
 #endif
 
 // For weights that are contiguous along the depth. Four threads of each warp read each of the tile's eight columns.

@@ -1,5 +1,6 @@
 // Padding, pooling and upsampling over the last one, two or three dimensions.
 #include "ops/aten/registry.h"
+#include "ops/aten/sliding_max.h"
 #include "symbolic/assumptions.h"
 
 namespace fulmen::ops {
@@ -199,12 +200,29 @@ Value places_in_channel(Builder& b, const Value& x, int spatial) {
   return broadcast(b, reshape(b, b.emit_one(kIota, {product(sizes), x.device()}), sizes), x.sizes());
 }
 
-// (x, kernel, stride, padding, dilation). The first maximum wins, or the last NaN.
+// Nothing if the windows lie side by side from the first element on.
+std::optional<SlidingMax> sliding_max(Builder& b, const Args& args, int spatial) {
+  const Value& x = pooled_image(args[0], spatial);
+  Shape kernel = for_each_dim(args[1], spatial, {});
+  Shape stride = for_each_dim(args[2], spatial, kernel);
+  Shape padding = for_each_dim(args[3], spatial, Shape(spatial, 0));
+  if (stride == kernel && padding == Shape(spatial, 0)) return std::nullopt;
+  require(!kernel.empty() && product(kernel).value() <= kMaxWindowElements && args[5] != Arg(true));
+  std::vector<SlidingMax::Axis> axes;
+  axes.reserve(spatial);
+  for (int i = 0; i < spatial; ++i) axes.push_back({kernel[i].value(), stride[i].value(), padding[i].value()});
+  return SlidingMax(b, x, axes);
+}
+
+// (x, kernel, stride, padding, dilation, ceil_mode). The first maximum wins, or the last NaN.
 MultiRule max_pool(int spatial) {
   return [spatial](Builder& b, const Args& args) {
     const Value& x = args[0].tensor();
     Shape ones(spatial, 1);
     require(for_each_dim(args[4], spatial, ones) == ones);
+    if (std::optional<SlidingMax> sliding = sliding_max(b, args, spatial))
+      return Values{in_layout_of(x, {b, sliding->maxima()}, x.dtype()),
+                    in_layout_of(x, {b, sliding->indices()}, DType::kI64)};
     Window window = tiling_window(args, spatial);
     Values elements = places_in_windows(b, x, window);
     Values places = places_in_windows(b, places_in_channel(b, x, spatial), window);
@@ -223,6 +241,8 @@ Derivative max_pool_derivative(int spatial) {
   return [spatial](Backward& d) {
     Builder& b = d.builder;
     const Value& x = d[0].tensor();
+    if (std::optional<SlidingMax> sliding = sliding_max(b, d.op.args, spatial))
+      return d.give(x, [&] { return in_layout_of(x, {b, sliding->gradient(d.grad())}, x.dtype()); });
     Window window = window_between(x.sizes(), d.result().sizes(), spatial);
     Term has_won = enlarged(b, d.op.results[1], window).eq(places_in_channel(b, x, spatial));
     d.give(x, [&] { return in_layout_of(x, where(has_won, enlarged(b, d.grad(), window), 0), x.dtype()); });

@@ -70,6 +70,22 @@ struct Standardized {
         scale((variance + epsilon)(kRsqrt)),
         value(deviation * scale) {}
 
+  // In one pass, from the moments about a guess at the mean. The squares cancel as far as the guess is off.
+  Standardized(const Term& x, Dims over, const Arg& epsilon, const Term& guess)
+      : dims(std::move(over)),
+        is_centered(true),
+        mean(guess + (x - guess).mean(dims)),
+        deviation(x - mean),
+        variance(variance_about(guess, x, dims)),
+        scale((variance + epsilon)(kRsqrt)),
+        value(deviation * scale) {}
+
+  static Term variance_about(const Term& guess, const Term& x, const Dims& dims) {
+    Term shifted = x - guess;
+    Term miss = shifted.mean(dims);
+    return ((shifted * shifted).mean(dims) - miss * miss)(kMaximum, 0);
+  }
+
   Term gradient(const Term& g) const {
     Term along = g - value * (g * value).mean(dims);
     return (is_centered ? along - g.mean(dims) : along) * scale;
@@ -154,25 +170,74 @@ Affine per_channel(const Value& x, const Arg& weight, const Arg& bias) {
   return {weight, bias, sizes};
 }
 
+Dims all_but_channels(const Value& x) {
+  Dims dims = all_dims(x.rank());
+  dims.erase(dims.begin() + 1);
+  return dims;
+}
+
+// The guess is the mean at one position. Its squared error is at most the variance times the number of positions,
+// so what float32 loses to it stays below the rounding of a half type.
+Standardized over_batch(Builder& b, const Value& input, const Arg& epsilon) {
+  constexpr int64_t kLeastElements = 1 << 22;
+  constexpr int64_t kMostPositions = 1 << 14;
+  Term x = floating_operand(b, input);
+  Dims dims = all_but_channels(input);
+  Expr positions = extent(input, {dims.begin() + 1, dims.end()});
+  if (!is_half(input.dtype()) || input.numel().estimate() < kLeastElements || !positions.is_constant() ||
+      positions == 1 || positions.value() > kMostPositions) {
+    return {x, dims, epsilon};
+  }
+  Value sample = b.emit_one(kDetach, {input});
+  for (int dim = 2; dim < input.rank(); ++dim) sample = slice(b, sample, dim, floor_div(input.size(dim), 2), 1);
+  return {x, dims, epsilon, x.of(sample).wide().mean(dims)};
+}
+
+// (input, weight, bias, eps): also gives the mean and the variance.
+Values normalize_batch(Builder& b, const Args& args) {
+  const Value& input = args[0].tensor();
+  Standardized core = over_batch(b, input, args[3]);
+  Term result = per_channel(input, args[1], args[2])(core.value).to(input.dtype());
+  return {with_strides(b, result, suggested_strides(input.type(), input.sizes())), core.mean, core.variance};
+}
+
+// The weight scales the result afterwards, so that the three gradients share two sums and one pass makes those.
+void normalize_batch_derivative(Backward& d) {
+  Affine affine = per_channel(d[0].tensor(), d[1], d[2]);
+  Standardized core = over_batch(d.builder, d[0].tensor(), d[3]);
+  Term g = Term{d.builder, d.grad()}.wide();
+  d.give(d[0], [&] { return affine.scaled(core.gradient(g)); });
+  auto total = [&](const Term& terms, const Arg& like) {
+    return reshape(d.builder, terms.sum(core.dims), like.tensor().sizes());
+  };
+  d.give(d[1], [&] { return total(g * core.value, d[1]); });
+  d.give(d[2], [&] { return total(g, d[2]); });
+}
+
+const OpInfo kNormalizeBatch = {.module = "prims",
+                                .name = "normalize_batch",
+                                .family = Family::kComposite,
+                                .decompose = normalize_batch,
+                                .derivative = normalize_batch_derivative,
+                                .has_constant_extras = true};
+
 // (input, weight, bias, running_mean, running_var, training, momentum, eps, cudnn_enabled)
 Value batch_norm(Builder& b, const Args& args) {
   const Value& input = args[0].tensor();
   Term x = floating_operand(b, input);
   Affine affine = per_channel(input, args[1], args[2]);
-  auto finish = [&](const Term& normalized) {
-    return with_strides(b, affine(normalized).to(input.dtype()), suggested_strides(input.type(), input.sizes()));
-  };
   auto running = [&](size_t position) {
     require(args[position].tensor().rank() == 1);
     return affine.parameter(x, b.emit_one(kDetach, {args[position]}));
   };
-  if (args[5] != Arg(true)) return finish((x - running(3)) * (running(4) + args[7])(kRsqrt));
+  if (args[5] != Arg(true)) {
+    Term result = affine((x - running(3)) * (running(4) + args[7])(kRsqrt)).to(input.dtype());
+    return with_strides(b, result, suggested_strides(input.type(), input.sizes()));
+  }
 
-  Dims dims = all_dims(input.rank());
-  dims.erase(dims.begin() + 1);
-  Expr count = extent(input, dims);
+  Expr count = extent(input, all_but_channels(input));
   require(count > 1);
-  Standardized core(x, dims, args[7]);
+  Values results = b.emit(kNormalizeBatch, {input, args[1], args[2], args[7]});
   auto update = [&](size_t position, const Term& observed) {
     if (args[position].is_none()) return;
     const Value& buffer = args[position].tensor();
@@ -180,9 +245,9 @@ Value batch_norm(Builder& b, const Args& args) {
         running(position) * arithmetic(x, kSub, 1, args[6]) + x.of(b.emit_one(kDetach, {observed})) * args[6];
     b.emit(kWrite, {buffer, reshape(b, blended.to(buffer.dtype()), buffer.sizes())});
   };
-  update(3, core.mean);
-  update(4, core.variance * arithmetic(x, kDiv, count, count - 1));
-  return finish(core.value);
+  update(3, x.of(results[1]));
+  update(4, x.of(results[2]) * arithmetic(x, kDiv, count, count - 1));
+  return results[0];
 }
 
 // (input, groups, weight, bias, eps, cudnn_enabled)

@@ -1,0 +1,126 @@
+// Attention for sixteen queries of one head, on tensor cores. The warps take turns with the keys, load their operands
+// straight into registers, and merge their softmaxes at the end. Follows the prelude for products.
+//
+// A thread has the rows `line` and `line + 8` of each result, and the columns `2 * quarter` and the next. Features may
+// be in any order, so each is put where a 16-byte load leaves it.
+template <class E, int kQueries, int kKeys, int kFeatures, int kWarps, bool kHasMask, bool kIsCausal, bool kIsAligned>
+struct fm_tiled_attention {
+  typedef typename E::Stored T;
+  typedef fm_strided<const T> Input;
+  static constexpr int kRows = 16, kRound = 32, kTiles = kRound / 8;
+  static constexpr int kDepths = (kFeatures + 31) / 32, kWidths = (kFeatures + 63) / 64;
+
+  struct Partial { float top[kRows], weight[kRows], features[kRows][kWidths * 64 + 1]; };
+
+  FM_INLINE float lowest() { return fm_float(0xFF800000); }
+  FM_INLINE float relative(float score, float top) { return __expf(score - (top == lowest() ? 0 : top)); }
+
+  template <int kLength>
+  FM_INLINE fm_words load(Input from, int row, int feature) {
+    bool is_there = row < kLength && feature < kFeatures;
+    return is_there ? fm_load_words<kIsAligned>(from.first + row * from.stride + feature) : fm_words{};
+  }
+
+  FM_INLINE u32 pair(const float* two) { return E::narrow(two[0]) | (u32)E::narrow(two[1]) << 16; }
+
+  FM_INLINE void merge(const Partial (&parts)[kWarps], fm_strided<T> out, int first_row) {
+    for (int n = threadIdx.x; n < kRows * kFeatures; n += kWarps * 32) {
+      const int row = n / kFeatures, feature = n % kFeatures;
+      float top = lowest(), weight = 0, sum = 0;
+#pragma unroll
+      for (int warp = 0; warp < kWarps; ++warp) top = fmaxf(top, parts[warp].top[row]);
+#pragma unroll
+      for (int warp = 0; warp < kWarps; ++warp) {
+        float share = relative(parts[warp].top[row], top);
+        weight = fmaf(share, parts[warp].weight[row], weight);
+        sum = fmaf(share, parts[warp].features[row][feature], sum);
+      }
+      if (first_row + row < kQueries) out.first[(first_row + row) * out.stride + feature] = E::narrow(weight == 0 ? 0 : __fdividef(sum, weight));
+    }
+  }
+
+  FM_INLINE void run(Input queries, Input keys, Input values, Input mask, fm_strided<T> out, i64 mask_step, int first_row, float scale) {
+    const int warp = threadIdx.x / 32, line = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
+    fm_await_inputs();
+    fm_words query[kDepths][2];
+#pragma unroll
+    for (int n = 0; n < kDepths * 2; ++n) query[n / 2][n % 2] = load<kQueries>(queries, first_row + line + n % 2 * 8, n / 2 * 32 + quarter * 8);
+
+    float tops[2] = {lowest(), lowest()}, weights[2] = {}, sums[kWidths * 8][4] = {};
+    const int end = kIsCausal ? min(kKeys, first_row + kRows) : kKeys;
+#pragma unroll 1
+    for (int round = warp * kRound; round < end; round += kWarps * kRound) {
+      fm_words key[kTiles][kDepths], value[kTiles][2][kWidths];
+      float scores[kTiles][4] = {}, masks[kTiles][4];
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) {
+        const int first_key = round + tile * 8;
+#pragma unroll
+        for (int depth = 0; depth < kDepths; ++depth) key[tile][depth] = load<kKeys>(keys, first_key + line, depth * 32 + quarter * 8);
+#pragma unroll
+        for (int n = 0; n < 2 * kWidths; ++n) value[tile][n % 2][n / 2] = load<kKeys>(values, first_key + 2 * quarter + n % 2, n / 2 * 64 + line * 8);
+#pragma unroll
+        for (int n = 0; n < 4; ++n) {
+          const int row = min(first_row + line + n / 2 * 8, kQueries - 1), column = first_key + 2 * quarter + n % 2;
+          const bool is_open = column < kKeys && (!kIsCausal || column <= row);
+          masks[tile][n] = !is_open ? lowest() : kHasMask ? E::widen(mask.first[row * mask.stride + column * mask_step]) : 0;
+        }
+      }
+
+      float highest[2] = {tops[0], tops[1]};
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) {
+#pragma unroll
+        for (int n = 0; n < kDepths * 2; ++n) {
+          const int depth = n / 2, word = n % 2 * 2;
+          fm_mma(E{}, scores[tile], query[depth][0].at + word, query[depth][1].at + word, key[tile][depth].at + word);
+        }
+#pragma unroll
+        for (int n = 0; n < 4; ++n) {
+          scores[tile][n] = kIsCausal && masks[tile][n] == lowest() ? lowest() : fmaf(scores[tile][n], scale, masks[tile][n]);
+          highest[n / 2] = fmaxf(highest[n / 2], scores[tile][n]);
+        }
+      }
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const float top = fm_across_lanes<1, 4>(highest[half], [](float x, float y) { return fmaxf(x, y); });
+        const float share = relative(tops[half], top);
+        tops[half] = top;
+        weights[half] *= share;
+#pragma unroll
+        for (int n = 0; n < kWidths * 16; ++n) sums[n / 2][2 * half + n % 2] *= share;
+#pragma unroll
+        for (int n = 0; n < kTiles * 2; ++n) {
+          float& score = scores[n / 2][2 * half + n % 2];
+          weights[half] += score = relative(score, top);
+        }
+      }
+
+#pragma unroll
+      for (int tile = 0; tile < kTiles; tile += 2) {
+        const u32 low[2] = {pair(scores[tile]), pair(scores[tile + 1])}, high[2] = {pair(scores[tile] + 2), pair(scores[tile + 1] + 2)};
+#pragma unroll
+        for (int n = 0; n < kWidths * 8; ++n) {
+          // Element `n % 8` of two neighbouring keys' vectors.
+          auto across = [&](const auto& two) { return __byte_perm(two[0][n / 8].at[n % 8 / 2], two[1][n / 8].at[n % 8 / 2], n % 2 == 0 ? 0x5410 : 0x7632); };
+          const u32 operand[2] = {across(value[tile]), across(value[tile + 1])};
+          fm_mma(E{}, sums[n], low, high, operand);
+        }
+      }
+    }
+
+    __shared__ Partial parts[kWarps];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = line + 8 * half;
+      const float weight = fm_sum_lanes<1, 4>(weights[half]);
+      if (quarter == 0) parts[warp].top[row] = tops[half], parts[warp].weight[row] = weight;
+#pragma unroll
+      for (int n = 0; n < kWidths * 16; ++n) {
+        parts[warp].features[row][n / 16 * 64 + (2 * quarter + n % 2) * 8 + n / 2 % 8] = sums[n / 2][2 * half + n % 2];
+      }
+    }
+    __syncthreads();
+    merge(parts, out, first_row);
+  }
+};
