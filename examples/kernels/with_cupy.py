@@ -18,8 +18,8 @@ backward_kernel = cupy.ElementwiseKernel("float32 dy, float32 y", "float32 dx", 
 
 def launch(kernel: cupy.ElementwiseKernel, *inputs: Tensor) -> Tensor:
     result = torch.empty_like(inputs[0])
-    stream = torch.cuda.current_stream(result.device).cuda_stream
-    with cupy.cuda.Device(result.device.index), cupy.cuda.ExternalStream(stream):
+    stream = cupy.cuda.Stream.from_external(torch.cuda.current_stream(result.device))
+    with cupy.cuda.Device(result.device.index), stream:
         kernel(*(cupy.from_dlpack(x.detach()) for x in (*inputs, result)))
     return result
 

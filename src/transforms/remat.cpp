@@ -1,13 +1,47 @@
 #include "transforms/remat.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "ir/builder.h"
+#include "transforms/aliases.h"
 #include "transforms/cse.h"
 #include "transforms/dce.h"
 #include "transforms/flatten.h"
 #include "transforms/recomputation.h"
 
 namespace fulmen {
+namespace {
+
+ValueSet library_operands(const Trace& trace, const Aliases& aliases) {
+  ValueSet operands;
+  for (const OpRef& op : trace.ops) {
+    if (!op->is(Family::kLibrary)) continue;
+    for (const Value& operand : op->args.tensors()) operands.insert(aliases.root(operand));
+  }
+  return operands;
+}
+
+// An activation is recomputed by the kernel that takes its gradient. A norm's result would need a kernel of its own,
+// so where a library needs it in both passes, it is kept.
+void keep_normalized_operands(const JointTrace& joint, ValueSet& cheap) {
+  Trace both = joint.forward;
+  both.ops.insert(both.ops.end(), joint.backward.ops.begin(), joint.backward.ops.end());
+  Aliases aliases(both);
+  ValueSet in_forward = library_operands(joint.forward, aliases);
+  ValueSet in_backward = library_operands(joint.backward, aliases);
+  ValueSet normalized;
+  for (const OpRef& op : joint.forward.ops) {
+    if (op->is(Family::kLibrary) || op->results.empty()) continue;
+    auto is_normalized = [&](const Value& operand) { return normalized.contains(operand); };
+    if (!op->is(Family::kReduction) && std::ranges::none_of(op->args.tensors(), is_normalized)) continue;
+    normalized.insert(op->result());
+    if (op->checkpoint == 0 && in_forward.contains(op->result()) && in_backward.contains(op->result()))
+      cheap.erase(op->result());
+  }
+}
+
+}  // namespace
 
 JointTrace join_traces(const Trace& forward, const Trace& backward) {
   Trace both = flatten(forward);
@@ -24,7 +58,9 @@ JointTrace join_traces(const Trace& forward, const Trace& backward) {
 }
 
 Values choose_saved_values(const JointTrace& joint, const ValueSet& copied) {
-  return cheapest_cut(joint, copied, cheap_values(joint.forward), {});
+  ValueSet cheap = cheap_values(joint.forward);
+  keep_normalized_operands(joint, cheap);
+  return cheapest_cut(joint, copied, cheap, {});
 }
 
 Trace close_backward(const JointTrace& joint, const Values& saved) {

@@ -82,7 +82,8 @@ def composable_vjp(
         return [results[at] for at in given]
 
     pullback = torch.func.vjp(of_wanted, *(operands[i] for i in wanted))[1]
-    grads = pullback(list(given.values()), create_graph=True)
+    with torch.autograd.set_multithreading_enabled(False):  # A GPU's autograd thread would not be tracing.
+        grads = pullback(list(given.values()), create_graph=True)
     found = [
         grad.to_dense().resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format) for grad in grads
     ]
