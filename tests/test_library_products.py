@@ -76,3 +76,19 @@ def test_a_chunked_loss_over_an_odd_vocabulary_is_padded():
 
 def test_a_product_with_few_rows_is_not_worth_padding():
     assert calls(check(F.linear, *layer(torch.bfloat16, (32,), 64, 5003))) == ["linear"]
+
+
+@pytest.mark.parametrize(
+    "repeat", [lambda x: x.repeat_interleave(4, 1), lambda x: x[:, :, None].expand(2, 2, 4, 256, 64).flatten(1, 2)]
+)
+def test_repeated_keys_and_values_are_read_from_their_originals(repeat):
+    def fn(q, k, v):
+        return F.scaled_dot_product_attention(q, repeat(k), repeat(v), is_causal=True)
+
+    operands = [torch.randn(2, heads, 256, 64, device="cuda").half().requires_grad_() for heads in (8, 2, 2)]
+    compiled = strict(fn)
+    got, want = compiled(*operands), fn(*operands)
+    for mine, eagers in zip([got, *gradients(got, operands)], [want, *gradients(want, operands)], strict=True):
+        assert relative_error(mine, eagers) < 0.003
+    (attention,) = [line for line in fulmen.last_traces(compiled)[-1].bound_symbols if "attention" in line.sym.name]
+    assert attention.args[1].shape[1] == 2

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "executors/grouped_attention.h"
 #include "fusion/fuse.h"
 #include "ops/collectives.h"
 #include "ops/prims.h"
@@ -57,6 +58,7 @@ Pipeline::Pipeline(const Trace& acquired, const Values& outputs, ValueSet inputs
   claimed_ = &forward_.apply("operator executors", [&](const Trace& trace) {
     Executors built_in = executors_;  // The users' have had their turn.
     std::erase_if(built_in, [](const Executor& executor) { return executor.is_users; });
+    for (Executor& executor : built_in) executor = preferring_grouped_attention(std::move(executor), trace);
     built_in.push_back(torch::dropout_executor([&](Device device) { return is_fused(executors_, device); }));
     return claim_operators(trace, built_in, values_requiring_grad(trace, inputs_requiring_grad));
   });
