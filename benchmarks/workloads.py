@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from benchmarks import models, training_models
+from benchmarks import models, pretrained, training_models
 from benchmarks.cases import Case
 from examples.agreement import TOLERANCES
 
@@ -80,6 +80,8 @@ WORKLOADS = {
     "tiny-add": on_cpu(models.tiny_add),
     "fusion": on_cpu(models.fusion),
     "llama-latency": on_cpu(models.llama_latency),
+    "bert-base": on_cpu(pretrained.bert_base),
+    "gpt2-generate": on_cpu(pretrained.gpt2_generation),
     "per-sample": on_cpu(models.per_sample_gradients),
     "llama-train": on_cpu(partial(models.llama_training, models.LLAMA_SHALLOW, 4, 128)),
     "llama-step": on_cpu(partial(training_models.llama_step, models.LLAMA_SHALLOW, 4, 128)),

@@ -155,3 +155,15 @@ def test_a_temporary_of_a_composite_that_garbage_holds_is_no_result(device):
     library.impl(f"leaky.{device}", leaky, "CompositeImplicitAutograd")
     operator = getattr(torch.ops.fulmen_garbage.leaky, device)
     check(fn, torch.ones(3, device=device, requires_grad=True))
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.bfloat16, torch.float32, torch.float64])
+def test_a_decision_that_has_repeated_may_change(dtype, device):
+    def fn(x, flag):
+        return x + 1 if flag else x * 3
+
+    compiled, x = strict(fn), torch.ones(2, device=device)
+    odd = torch.nan if dtype.is_floating_point else 1 << 40
+    for value in [1] * 5 + [-0.0] + [0] * 4 + [odd, 0] + [-1] * 5 + [0]:
+        flag = torch.tensor([7, value, 7], device=device).to(dtype)[1]
+        assert torch.equal(compiled(x, flag), fn(x, flag))

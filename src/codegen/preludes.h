@@ -10,6 +10,7 @@ std::string_view copies();
 std::string_view cpu();
 std::string_view cpu_math();
 std::string_view cpu_packed();
+std::string_view cpu_products();
 std::string_view cuda();
 std::string_view cuda_attention();
 std::string_view cuda_compound();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "driver/stage.h"
+#include "runtime/kernels/cuda_streams.h"
 
 namespace fulmen::driver {
 
@@ -19,7 +20,8 @@ class Guesses {
  private:
   struct Guess {
     size_t position;  // In the path.
-    nb::object read;
+    std::unique_ptr<kernels::PendingRead> read;
+    uint64_t true_bits;  // Any of them makes the number true.
   };
 
   Call& call_;

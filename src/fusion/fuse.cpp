@@ -58,6 +58,7 @@ Launches arrange(const Trace& trace, const Graph& graph, const std::function<boo
     overwrite_inputs(launches, writes, trace);
   }
   std::erase_if(launches, [](const Launch& launch) { return launch.op != nullptr && is_barrier(*launch.op); });
+  if (is_inference) fuse_tiny_cpu_products(launches, graph, trace.outputs, enabled);
   make_decoding_kernels(launches, graph, trace.outputs, enabled);
   fuse_embedding_gradients(launches, graph);
   fuse_transposes(launches, trace, graph, enabled);

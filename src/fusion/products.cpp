@@ -1,8 +1,10 @@
 #include "fusion/products.h"
 
 #include <algorithm>
+#include <map>
 #include <optional>
 
+#include "base/text.h"
 #include "fusion/small_products.h"
 #include "ops/precision/unpack.h"
 
@@ -11,6 +13,7 @@ namespace {
 
 constexpr size_t kMaxSiblings = 4;
 constexpr size_t kMaxCombined = 2;
+constexpr size_t kLeastAlikeOnCpu = 8;
 
 // Every block repeats a prologue, and keeps its result in shared memory.
 constexpr int64_t kMaxPrologueBytes = 1 << 15;
@@ -197,6 +200,24 @@ void fuse_products(Launches& launches, const Graph& graph, const Values& outputs
     if (Device device = launch.results[0].device(); device.is_cuda() && enabled(device)) fuser.fuse_at(position);
   }
   drop_joined(launches);
+}
+
+void fuse_tiny_cpu_products(Launches& launches, const Graph& graph, const Values& outputs,
+                            const std::function<bool(Device)>& enabled) {
+  std::map<std::string, std::vector<size_t>> alike;
+  for (size_t position = 0; position < launches.size(); ++position) {
+    const OpRef& op = launches[position].op;
+    if (op == nullptr || op->results.size() != 1 || op->result().device().is_cuda()) continue;
+    std::optional<Product> product = as_product(graph, *op, position);
+    if (product && !product->packing && enabled(op->result().device()))
+      alike[cat(product->input.sizes[0], " ", join(product->weight.sizes))].push_back(position);
+  }
+  std::erase_if(alike, [](const auto& entry) { return entry.second.size() < kLeastAlikeOnCpu; });
+  if (alike.empty()) return;
+  ProductFuser fuser(launches, graph, outputs);
+  for (const auto& [sizes, positions] : alike) {
+    for (size_t position : positions) fuser.fuse_at(position);
+  }
 }
 
 void fuse_packed_cpu_products(Launches& launches, const Graph& graph, const Values& outputs) {

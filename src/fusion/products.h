@@ -20,6 +20,10 @@ constexpr int factor_window(int product) { return 5 + kWindowsOfProduct * produc
 void fuse_products(Launches& launches, const Graph& graph, const Values& outputs,
                    const std::function<bool(Device)>& enabled);
 
+// Makes CPU kernels of the tiny products whose sizes come up often enough to be worth compiling for.
+void fuse_tiny_cpu_products(Launches& launches, const Graph& graph, const Values& outputs,
+                            const std::function<bool(Device)>& enabled);
+
 // Makes a CPU kernel of each product with a packed weight.
 void fuse_packed_cpu_products(Launches& launches, const Graph& graph, const Values& outputs);
 

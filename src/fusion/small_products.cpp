@@ -15,6 +15,9 @@ constexpr int64_t kMaxTensorCoreRows = 16;
 // With more, unpacking the weight for the CPU's library is faster.
 constexpr int64_t kMaxPackedCpuRows = 64;
 
+// Multiplications. Up to here most of the time of the CPU's library goes into being called.
+constexpr int64_t kMaxCpuWork = 1 << 18;
+
 // Each block takes the whole depth of a few columns. That suits neither a deep product of few columns, nor a shallow
 // one of many.
 constexpr int64_t kFewColumns = 1024;
@@ -42,7 +45,16 @@ Matrix broadcast_to(const Node& x, const Shape& sizes) {
   return matrix;
 }
 
+bool has_fast_cpu_kernel(const Product& product) {
+  const Matrix& input = product.input;
+  Expr work = input.sizes[0] * fulmen::product(product.weight.sizes);
+  return input.view->value.dtype() == DType::kF32 && work.is_constant() && work.value() > 0 &&
+         work.value() <= kMaxCpuWork && product.has_contiguous_depth() && input.strides[1] == 1 &&
+         (input.sizes[0] == 1 || input.strides[0] == input.sizes[1]);
+}
+
 bool has_fast_kernel(const Product& product) {
+  if (!product.input.view->value.device().is_cuda()) return has_fast_cpu_kernel(product);
   DType dtype = product.input.view->value.dtype();
   const Expr& rows = product.input.sizes[0];
   auto is_fixed = [](const Expr& size) { return size.is_constant() && size.value() > 0 && size.value() < (1 << 30); };

@@ -51,7 +51,7 @@ from fulmen._pytorch.modes import (
 )
 from fulmen._pytorch.operators import describe_operator, overload_of, primitive, resolve
 from fulmen._pytorch.optimizers import round_to_float32
-from fulmen._pytorch.outcomes import TENSOR_PLACEHOLDER, describe_outcome, outcome_obstacle, start_reading_truth
+from fulmen._pytorch.outcomes import TENSOR_PLACEHOLDER, describe_outcome, outcome_obstacle
 from fulmen._pytorch.philox import drawing_order
 from fulmen._pytorch.policy import METADATA_ATTRIBUTES, RECORDED_ATTRIBUTES, classify, is_constant, name_of
 from fulmen._pytorch.private import (

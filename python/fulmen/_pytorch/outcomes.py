@@ -1,6 +1,5 @@
 """The results of calls that run on real tensors in the middle of a compiled call."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -31,21 +30,6 @@ def describe_outcome(result: Any, kinds: list[Any], operands: list[torch.Tensor]
         return seen.setdefault(id(leaf), len(seen) + len(operands)), kind
 
     return repr(map_leaves(describe, result))
-
-
-def start_reading_truth(tensor: torch.Tensor) -> Callable[[], bool] | None:
-    """A function that gives `bool(tensor)` as it is now, without waiting for later work on the GPU."""
-    if not tensor.is_cuda or tensor.numel() != 1 or torch.cuda.is_current_stream_capturing():
-        return None
-    copy = tensor.detach().to("cpu", non_blocking=True)
-    copied = torch.cuda.Event()
-    copied.record(torch.cuda.current_stream(tensor.device))
-
-    def read() -> bool:
-        copied.synchronize()
-        return bool(copy)
-
-    return read
 
 
 def outcome_obstacle(result: Any) -> str | None:

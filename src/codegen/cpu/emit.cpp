@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "codegen/cpu/compound.h"
 #include "codegen/cpu/lanes.h"
-#include "codegen/cpu/packed.h"
 #include "codegen/formats.h"
 #include "codegen/kernel_name.h"
 #include "codegen/preludes.h"
@@ -225,7 +225,7 @@ std::string cpu_kernel_head(std::string_view name) {
 std::string cpu_number(int position) { return cat("numbers[", position, "]"); }
 
 CpuSource emit_cpu(const fusion::Program& general, std::span<const int64_t> parameters) {
-  if (general.packing) return emit_packed_for_cpu(general, parameters);
+  if (general.form != fusion::Program::kLoops) return emit_compound_for_cpu(general, parameters);
   CpuSource source{{.sizes = SizeClass(parameters)}};
   fusion::Program program = source.sizes.at_most(general.reduced, 0) ? fusion::with_empty_rows(general) : general;
   CpuLayout layout = lay_out_for_cpu(program, source.sizes);

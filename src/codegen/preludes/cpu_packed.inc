@@ -1,21 +1,5 @@
 // Packed weights on the CPU. A step loads one vector of codes, and decodes several vectors of floats from it.
 
-constexpr int kWidth = FM_VECTOR_BYTES / 4;
-typedef float fm_floats __attribute__((vector_size(FM_VECTOR_BYTES)));
-typedef u32 fm_words __attribute__((vector_size(FM_VECTOR_BYTES)));
-typedef i32 fm_ints __attribute__((vector_size(FM_VECTOR_BYTES)));
-
-template <int kValue> struct fm_constant { static constexpr int value = kValue; };
-
-// Calls `f` with a constant for each number below `kCount`.
-template <int kCount, int kNext = 0, class F> FM_INLINE void fm_each(F f) {
-  if constexpr (kNext < kCount) {
-    f(fm_constant<kNext>());
-    fm_each<kCount, kNext + 1>(f);
-  }
-}
-#define FM_EACH(name) [&](auto name) __attribute__((always_inline))
-
 template <class V, class F> FM_INLINE V fm_by_lane(F f) {
 #if FM_VECTOR_BYTES == 64
   return V{f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)};
@@ -26,13 +10,6 @@ template <class V, class F> FM_INLINE V fm_by_lane(F f) {
 #endif
 }
 
-// Zeros follow the first `kBytes`.
-template <class V, int kBytes> FM_INLINE V fm_load(const void* address) {
-  V vector = {};
-  __builtin_memcpy(&vector, address, kBytes < sizeof(V) ? kBytes : sizeof(V));
-  return vector;
-}
-
 // Positions wrap around.
 template <class V> FM_INLINE V fm_pick(V from, fm_words positions) {
 #if !defined(__clang__)
@@ -40,16 +17,6 @@ template <class V> FM_INLINE V fm_pick(V from, fm_words positions) {
 #else
   positions &= kWidth - 1;
   return fm_by_lane<V>(FM_EACH(l) { return from[positions[l]]; });
-#endif
-}
-
-FM_INLINE fm_floats fm_multiply_add(fm_floats a, fm_floats b, fm_floats c) {
-#if FM_VECTOR_BYTES == 64 && __has_builtin(__builtin_ia32_vfmaddps512_mask)
-  return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4);
-#elif FM_VECTOR_BYTES == 32 && defined(__FMA__) && __has_builtin(__builtin_ia32_vfmaddps256)
-  return __builtin_ia32_vfmaddps256(a, b, c);
-#else
-  return a * b + c;
 #endif
 }
 
@@ -149,36 +116,5 @@ FM_INLINE void fm_unpack(const fm_packed<P> matrix, T* result, i64 begin, i64 en
         for (i32 l = 0; l < decltype(lanes)::value; ++l) stored[l] = narrow(wide[l]);
       }
     });
-  }
-}
-
-struct fm_bias {
-  const float* values;
-  i64 row_stride, column_stride;
-};
-
-// The columns from `begin` to `end` of a product, in tiles whose sums stay in registers.
-template <int kRows, int kColumns, class P>
-FM_INLINE void fm_multiply(const fm_packed<P> weight, const float* input, fm_bias bias, float* result, i64 begin, i64 end) {
-  constexpr int kMostDown = kWidth == 16 ? 8 : 4, kPasses = (kRows + kMostDown - 1) / kMostDown;
-  constexpr int kDown = (kRows + kPasses - 1) / kPasses, kAcross = kWidth == 16 && kDown <= 2 ? 4 : 2;
-  for (i64 first = begin; first < end && first < kColumns; first += kAcross) {
-    i64 columns[kAcross];
-    fm_each<kAcross>(FM_EACH(n) { columns[n.value] = fm_minimum<i64>(first + n.value, kColumns - 1); });
-    for (i32 pass = 0; pass < kPasses; ++pass) {
-      const i64 top = fm_minimum(pass * kDown, kRows - kDown);
-      fm_floats sums[kDown * kAcross] = {};
-      weight.read(columns, [&](i32 k, auto lanes, const fm_floats* weights) __attribute__((always_inline)) {
-        fm_each<kDown * kAcross>(FM_EACH(n) {
-          const fm_floats x = fm_load<fm_floats, decltype(lanes)::value * 4>(input + (top + n.value / kAcross) * P::kDepth + k);
-          sums[n.value] = fm_multiply_add(x, weights[n.value % kAcross], sums[n.value]);
-        });
-      });
-      fm_each<kDown * kAcross>(FM_EACH(n) {
-        const i64 row = top + n.value / kAcross, column = columns[n.value % kAcross];
-        const float sum = fm_collapse<float>(sums[n.value], [](auto x, auto y) { return x + y; });
-        result[row * kColumns + column] = sum + (bias.values == nullptr ? 0 : bias.values[row * bias.row_stride + column * bias.column_stride]);
-      });
-    }
   }
 }

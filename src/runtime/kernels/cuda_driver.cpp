@@ -36,11 +36,14 @@ std::optional<CudaDriver> open_driver() {
   find(driver.module_function, "cuModuleGetFunction");
   find(driver.launch, "cuLaunchKernel");
   find(driver.copy, "cuMemcpyDtoDAsync_v2");
+  find(driver.copy_to_host, "cuMemcpyDtoHAsync_v2");
+  find(driver.allocate_pinned, "cuMemHostAlloc");
   find(driver.create_stream, "cuStreamCreate");
   find(driver.stream_capture_status, "cuStreamIsCapturing");
   find(driver.create_event, "cuEventCreate");
   find(driver.destroy_event, "cuEventDestroy_v2");
   find(driver.record_event, "cuEventRecord");
+  find(driver.finish_event, "cuEventSynchronize");
   find(driver.wait_for_event, "cuStreamWaitEvent");
   int (*read_version)(int*) = nullptr;
   find(read_version, "cuDriverGetVersion");

@@ -36,11 +36,14 @@ struct CudaDriver {
                 unsigned block_y, unsigned block_z, unsigned shared_bytes, void* stream, void** parameters,
                 void** extra);
   int (*copy)(void* target, const void* source, size_t bytes, void* stream);
+  int (*copy_to_host)(void* target, const void* source, size_t bytes, void* stream);
+  int (*allocate_pinned)(void** memory, size_t bytes, unsigned flags);
   int (*create_stream)(void** stream, unsigned flags);
   int (*stream_capture_status)(void* stream, int* status);
   int (*create_event)(void** event, unsigned flags);
   int (*destroy_event)(void* event);
   int (*record_event)(void* event, void* stream);
+  int (*finish_event)(void* event);
   int (*wait_for_event)(void* stream, void* event, unsigned flags);
 
   // Null before CUDA 12.3, whose graphs are the first to keep the attributes that are used.

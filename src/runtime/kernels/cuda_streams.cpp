@@ -88,6 +88,38 @@ void* new_stream(int device) {
   return stream;
 }
 
+// Pinning memory takes a millisecond, so a mailbox is never freed. Callers take turns, as under the GIL.
+std::vector<PendingRead::Mailbox>& PendingRead::spare_mailboxes(int device) {
+  static auto& spares = *new std::map<int, std::vector<Mailbox>>;
+  return spares[device];
+}
+
+PendingRead::PendingRead(const void* source, size_t bytes, int device, void* stream) : device_(device) {
+  ContextScope scope = on_device(device);
+  if (std::vector<Mailbox>& spares = spare_mailboxes(device); !spares.empty()) {
+    mailbox_ = spares.back();
+    spares.pop_back();
+  } else {
+    void* memory = nullptr;
+    driver().check(driver().allocate_pinned(&memory, sizeof(uint64_t), 0), "pinning memory");
+    driver().check(driver().create_event(&mailbox_.event, kEventWithoutTiming), "making an event");
+    mailbox_.word = static_cast<uint64_t*>(memory);
+  }
+  *mailbox_.word = 0;
+  driver().check(driver().copy_to_host(mailbox_.word, source, bytes, stream), "reading a tensor");
+  driver().check(driver().record_event(mailbox_.event, stream), "recording an event");
+}
+
+// A copy that is still on its way would overwrite the next reader's.
+PendingRead::~PendingRead() {
+  if (driver().finish_event(mailbox_.event) == 0) spare_mailboxes(device_).push_back(mailbox_);
+}
+
+uint64_t PendingRead::wait() const {
+  driver().check(driver().finish_event(mailbox_.event), "reading a tensor");
+  return *mailbox_.word;
+}
+
 Turns::Turns(int device) : device_(device) {
   ContextScope scope = on_device(device);
   driver().check(driver().create_event(&event_, kEventWithoutTiming), "making an event");

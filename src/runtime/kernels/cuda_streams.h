@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <span>
 #include <string>
+#include <vector>
 
 // The small jobs on streams that replaying a CUDA graph needs. `device` is an index.
 namespace fulmen::kernels {
@@ -21,6 +22,28 @@ bool is_capturing(int device, void* stream);
 
 // A stream that nothing else in the process uses. It is never destroyed.
 void* new_stream(int device);
+
+// Reads one number of up to eight bytes as it is at this point of a stream, without waiting for later work there.
+class PendingRead {
+ public:
+  PendingRead(const void* source, size_t bytes, int device, void* stream);
+  PendingRead(const PendingRead&) = delete;
+  PendingRead& operator=(const PendingRead&) = delete;
+  ~PendingRead();
+
+  // Its bits, with zeros above them.
+  uint64_t wait() const;
+
+ private:
+  struct Mailbox {
+    uint64_t* word;
+    void* event;
+  };
+  static std::vector<Mailbox>& spare_mailboxes(int device);
+
+  int device_;
+  Mailbox mailbox_{};
+};
 
 // Makes work that shares memory take turns, on whichever streams it runs.
 class Turns {

@@ -1,4 +1,4 @@
-#include "codegen/cpu/packed.h"
+#include "codegen/cpu/compound.h"
 
 #include "base/text.h"
 #include "codegen/formats.h"
@@ -15,9 +15,9 @@ using fusion::Window;
 
 constexpr int64_t kColumnsOfTask = 8;
 
-class PackedWriter {
+class CallWriter {
  public:
-  PackedWriter(const fusion::Program& program, CpuSource& source) : program_(program), source_(source) {}
+  CallWriter(const fusion::Program& program, CpuSource& source) : program_(program), source_(source) {}
 
   std::string unpacking() {
     const Window& result = program_.windows[fusion::kUnpackedWindow];
@@ -35,8 +35,11 @@ class PackedWriter {
     source_.tasks = fusion::divide_up(result.sizes[1], kColumnsOfTask);
     source_.work = product(result.sizes) * input.sizes[1];
     Shape bias_strides = bias.buffer == fusion::kNone ? Shape{0, 0} : bias.strides;
-    return cat("fm_multiply<", result.sizes[0], ", ", result.sizes[1], ">(",
-               matrix(fusion::weight_window(0), fusion::scales_window(0), input.sizes[1]), ", ", pointer(input), ", {",
+    const Window& dense = program_.windows[fusion::weight_window(0)];
+    std::string weight = program_.packing ? matrix(fusion::weight_window(0), fusion::scales_window(0), input.sizes[1])
+                                          : cat("fm_dense<", input.sizes[1], ">{", pointer(dense), ", ", number(dense.strides[0]), "}");
+    return cat("fm_multiply<", result.sizes[0], ", ", result.sizes[1], ", ", input.sizes[1], ">(",
+               weight, ", ", pointer(input), ", {",
                pointer(bias), ", ", number(bias_strides[0]), ", ", number(bias_strides[1]), "}, ", pointer(result),
                ", begin * ", kColumnsOfTask, ", end * ", kColumnsOfTask, ");");
   }
@@ -64,11 +67,12 @@ class PackedWriter {
 
 }  // namespace
 
-CpuSource emit_packed_for_cpu(const fusion::Program& program, std::span<const int64_t> parameters) {
+CpuSource emit_compound_for_cpu(const fusion::Program& program, std::span<const int64_t> parameters) {
   CpuSource source{{.sizes = SizeClass(parameters)}};
-  PackedWriter writer(program, source);
+  CallWriter writer(program, source);
   std::string call = program.form == fusion::Program::kUnpack ? writer.unpacking() : writer.multiplication();
-  source.prelude = cat(preludes::cpu(), preludes::common(), preludes::formats(), preludes::cpu_packed());
+  source.prelude = cat(preludes::cpu(), preludes::common(), preludes::cpu_products());
+  if (program.packing) source.prelude += cat(preludes::formats(), preludes::cpu_packed());
   source.kernel = cat(cpu_kernel_head(kernel_name(program)), " {\n");
   for (const std::string& definition : source.indices.definitions(cpu_number))
     source.kernel += cat("  ", definition, '\n');
