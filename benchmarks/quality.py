@@ -14,7 +14,9 @@ import torch
 
 import fulmen
 from benchmarks.models import LlamaShape, llama
+from benchmarks.workloads import WORKLOADS
 from examples import text
+from examples.agreement import relative_error, take_gradients
 from fulmen.plugins import FP8, BlockScaledTraining, Quantize
 
 FOR_INFERENCE = {
@@ -83,22 +85,35 @@ def final_losses(device: str, steps: int) -> Iterator[str]:
         yield f"| {row} | {found:.4f} | {found / baseline - 1:+.1%} |"
 
 
+def gradient_errors(device: str) -> Iterator[str]:
+    """Of `train-1b` in bfloat16, against the same weights in float32. On the CPU the model is small."""
+    case = WORKLOADS["train-1b"].build(device, small=device == "cpu")
+    wide, tokens = copy.deepcopy(case.model).float(), case.inputs["input_ids"]
+    for row in tokens.split(1):
+        (wide(row, labels=row, use_cache=False).loss / len(tokens)).backward()
+    exact = take_gradients(wide)
+    for name, model in {"eager": case.model, "Fulmen": fulmen.compile(case.model, fullgraph=True)}.items():
+        found = case.results(case.run(model))
+        errors = [relative_error(found[key], gradient) for key, gradient in exact.items()]
+        yield f"| {name} | {statistics.mean(errors):.4f} | {max(errors):.4f} |"
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.quality", description=__doc__)
-    parser.add_argument("study", choices=["perplexity", "training"])
+    parser.add_argument("study", choices=["perplexity", "training", "gradients"])
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--model", default="openai-community/gpt2", help="for perplexity")
     parser.add_argument("--windows", type=int, default=8, help="of 1,024 tokens, for perplexity")
     parser.add_argument("--steps", type=int, default=300, help="of training")
     given = parser.parse_args(arguments)
     warnings.filterwarnings("ignore", "PyTorch has no .* matrix product")
-    is_training = given.study == "training"
-    print(f"| Format | {'Loss' if is_training else 'Perplexity'} | Change |\n|---|---|---|")
-    for row in (
-        final_losses(given.device, given.steps)
-        if is_training
-        else perplexities(given.model, given.device, given.windows)
-    ):
+    head, rows = {
+        "perplexity": ("Format | Perplexity | Change", perplexities(given.model, given.device, given.windows)),
+        "training": ("Format | Loss | Change", final_losses(given.device, given.steps)),
+        "gradients": ("Backend | Mean error | Largest error", gradient_errors(given.device)),
+    }[given.study]
+    print(f"| {head} |\n|---|---|---|")
+    for row in rows:
         print(row, flush=True)
 
 

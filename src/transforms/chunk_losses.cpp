@@ -101,15 +101,17 @@ int64_t count_chunks(const Tally& tally, const ValueSet& active) {
   int64_t rows = 0;
   for (const Op* loss : tally.losses) rows += loss->result().size(0).estimate();
   if (rows * tally.losses[0]->args[0].tensor().size(1).estimate() < kLeastLogits) return 1;
+  int64_t least_rows = kLeastChunkRows;
   if (active.contains(tally.result())) {
     // Float16 needs its loss scaled before the gradients are rounded, and the scale comes later.
     if (projection.stored_weight().dtype() == DType::kF16) return 1;
     // A gradient that sums over the rows has to know how each of them counts.
     bool trains_weight = active.contains(projection.stored_weight());
     if ((trains_weight || active.contains(projection.bias)) && !tally.is_total()) return 1;
-    if (trains_weight && rows < projection.width().estimate()) return 1;  // That gradient is larger than the logits.
+    // A chunk that is smaller than the weight's gradient saves little, and each one passes over all of that.
+    if (trains_weight) least_rows = std::max(least_rows, projection.width().estimate());
   }
-  return std::min(kMostChunks, rows / kLeastChunkRows);
+  return std::min(kMostChunks, rows / least_rows);
 }
 
 Value join(Builder& b, const Values& parts) {
