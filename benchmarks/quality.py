@@ -1,4 +1,4 @@
-"""What low precision costs in quality: `python -m benchmarks.quality perplexity`, and `... training`."""
+"""What low precision costs in quality: `python -m benchmarks.quality perplexity`, `training` or `gradients`."""
 
 import argparse
 import copy
