@@ -4,6 +4,10 @@ import torch
 from checks import NO_GPU
 
 
+def pytest_addoption(parser):
+    parser.addoption("--whole-matrix", action="store_true", help="check all model variants and plugin pairs")
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=NO_GPU)])
 def device(request):
     return request.param

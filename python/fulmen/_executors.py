@@ -23,26 +23,33 @@ class _BuiltIn(Executor):
         return [self] if self._implementations else []
 
 
+@functools.cache
+def _warn_if_the_cache_is_unsafe() -> None:
+    folder, problem, is_unsafe = _C.cache_folder()
+    if is_unsafe:
+        warnings.warn(f"Fulmen does not use its kernel cache, {folder}: {problem}", RuntimeWarning, stacklevel=3)
+
+
 class _Fuser(Executor):
-    def __init__(self, device: str, has_compiler: Callable[[], bool], compiler: str) -> None:
+    def __init__(self, device: str, find_problem: Callable[[], str], compiler: str) -> None:
         @functools.cache
         def is_available() -> bool:
-            if not has_compiler():
-                message = (
-                    f"Fulmen found no {compiler}, so PyTorch runs the {device} operations that it would have fused"
-                )
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
-            return has_compiler()
+            _warn_if_the_cache_is_unsafe()
+            if problem := find_problem():
+                outcome = f"so PyTorch runs the {device} operations that it would have fused"
+                warnings.warn(f"Fulmen found no {compiler} that works, {outcome}: {problem}", RuntimeWarning, 2)
+            return not problem
 
         super().__init__(f"{device}_fusion")
         self._fuses, self._is_available = device, is_available
 
     def _parts(self, follows_fusion: bool) -> list[Any]:
+        _C.cache_limit()  # A bad setting raises now, and not in the middle of a compilation.
         return [self]
 
 
-cpu_fusion = _Fuser("cpu", _C.cpu_compiler_available, "C++ compiler")
-cuda_fusion = _Fuser("cuda", _C.cuda_compiler_available, "NVRTC library")
+cpu_fusion = _Fuser("cpu", _C.cpu_compiler_problem, "C++ compiler")
+cuda_fusion = _Fuser("cuda", _C.cuda_compiler_problem, "NVRTC library")
 cudnn = _BuiltIn(
     "cudnn",
     {

@@ -4,7 +4,8 @@
 
 #include <chrono>
 #include <cstdio>
-#include <mutex>
+
+#include "base/fork_safe_mutex.h"
 
 namespace fulmen {
 namespace {
@@ -13,7 +14,7 @@ constexpr std::chrono::seconds kPatience(2);
 constexpr std::chrono::milliseconds kInterval(250);
 constexpr const char* kEraseLine = "\r\033[K";
 
-std::mutex mutex;
+ForkSafeMutex mutex;
 std::string current_activity;
 
 }  // namespace
@@ -41,7 +42,7 @@ void Progress::report(std::string activity) {
 
 void Progress::show() {
   auto start = std::chrono::steady_clock::now();
-  std::unique_lock lock(mutex);
+  std::unique_lock<std::mutex> lock(mutex);
   if (wake_.wait_for(lock, kPatience, [this] { return is_done_; })) return;
   do {
     std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;

@@ -12,11 +12,11 @@ bool is_control(char c) { return static_cast<unsigned char>(c) < 0x20 || c == 0x
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
 bool is_letter(char c) { return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z'); }
 
-constexpr std::array<std::string_view, 35> kKeywords = {
+constexpr std::array<std::string_view, 36> kKeywords = {
     "False", "None",     "True",  "and",    "as",   "assert", "async",  "await",    "break",
     "class", "continue", "def",   "del",    "elif", "else",   "except", "finally",  "for",
     "from",  "global",   "if",    "import", "in",   "is",     "lambda", "nonlocal", "not",
-    "or",    "pass",     "raise", "return", "try",  "while",  "with",   "yield"};
+    "or",    "pass",     "raise", "return", "try",  "while",  "with",   "yield",    "__debug__"};
 
 }  // namespace
 
@@ -45,7 +45,7 @@ std::string python_float(double value) {
 std::string identifier(std::string_view text) {
   std::string name;
   for (char c : text) name += is_letter(c) || is_digit(c) ? c : '_';
-  if (name.empty() || is_digit(name[0])) name.insert(0, "_");
+  if (name.empty() || is_digit(name[0])) name = '_' + name;
   return std::find(kKeywords.begin(), kKeywords.end(), name) == kKeywords.end() ? name : name + '_';
 }
 

@@ -10,6 +10,7 @@
 #include "bindings/bindings.h"
 #include "driver/compiled_function.h"
 #include "driver/pullback.h"
+#include "runtime/kernels/system_fault.h"
 #include "torch/arguments.h"
 #include "torch/expansion.h"
 #include "torch/users_fault.h"
@@ -139,6 +140,8 @@ PyObject* call_compiled(PyObject* self, PyObject* args, PyObject* kwargs) {
     error.restore();
   } catch (torch::UsersFault& fault) {
     fault.error.restore();
+  } catch (const kernels::SystemFault& fault) {
+    raise_os_error(fault);
   } catch (const std::bad_alloc&) {
     PyErr_NoMemory();
   } catch (const std::exception& error) {

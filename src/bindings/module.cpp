@@ -6,7 +6,6 @@
 #include "ops/collectives.h"
 #include "ops/known.h"
 #include "runtime/graph_analysis.h"
-#include "runtime/kernel.h"
 #include "runtime/kernels/cuda_streams.h"
 #include "torch/api.h"
 #include "torch/symbolic_node.h"
@@ -16,9 +15,6 @@ NB_MODULE(_C, module) {
   nb::set_leak_warnings(false);  // Operator records live as long as the process.
   nb::exception<InternalError> internal_error(module, "InternalError", PyExc_RuntimeError);
   module.def("set_api_module", &torch::set_api_module);
-  module.def("set_library_folders", &set_library_folders);
-  module.def("cpu_compiler_available", &cpu_compiler_available);
-  module.def("cuda_compiler_available", &cuda_compiler_available);
   module.def("known_targets", &ops::known_targets);
   module.def("define_group", [](const std::string& name, int64_t rank, int64_t size, int64_t bucket, int64_t window) {
     collectives::define_group(name, {rank, size, bucket, window});
@@ -26,6 +22,7 @@ NB_MODULE(_C, module) {
   module.def("new_stream", [](int device) { return reinterpret_cast<uintptr_t>(kernels::new_stream(device)); });
   module.attr("LANE_COUNT") = kLaneCount;
   torch::bind_symbolic_node(module);
+  bind_system(module);
   bind_traces(module);
   bind_driver(module);
   bind_inspection(module);

@@ -1,5 +1,7 @@
 #include "driver/compiled_function.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <mutex>
 
@@ -35,6 +37,10 @@ class TracingLock {
  private:
   static std::mutex& mutex() {
     static std::mutex instance;
+    // A forked child does not have the thread that was tracing. Waiting for that thread could deadlock.
+    [[maybe_unused]] static int registered = pthread_atfork(nullptr, nullptr, [] {
+      if (!is_tracing) new (&instance) std::mutex;
+    });
     return instance;
   }
 };

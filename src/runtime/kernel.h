@@ -45,6 +45,9 @@ bool cpu_compiler_available();
 // Starts the CUDA driver, so a process that may fork should ask only once it has a CUDA tensor.
 bool cuda_compiler_available();
 
+// Why there is not, or the empty string.
+std::string cuda_compiler_problem();
+
 // Where to look for NVRTC, after the libraries already loaded and before those of the system.
 void set_library_folders(std::vector<std::string> folders);
 

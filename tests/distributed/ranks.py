@@ -4,7 +4,6 @@ import datetime
 import faulthandler
 import functools
 import importlib
-import multiprocessing
 import os
 import tempfile
 import time
@@ -16,13 +15,7 @@ import torch
 import torch.distributed as dist
 
 import fulmen
-
-# Children are forked from a server that has done the slow imports.
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["fulmen.distributed", "torch._dynamo", "transformers.models.llama.modeling_llama", "transformers.generation.utils"]
-)
-_PATIENCE = 240
+from processes import PATIENCE, context
 
 
 def _run_rank(module, name, rank, count, folder, backend, timeout, arguments):
@@ -51,12 +44,12 @@ def launch(function, count, backend="gloo", timeout=120, **arguments):
     with tempfile.TemporaryDirectory() as folder:
         identity = function.__module__, function.__name__
         ranks = [
-            _context.Process(target=_run_rank, args=(*identity, rank, count, folder, backend, timeout, arguments))
+            context.Process(target=_run_rank, args=(*identity, rank, count, folder, backend, timeout, arguments))
             for rank in range(count)
         ]
         for rank in ranks:
             rank.start()
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + PATIENCE
         for rank in ranks:
             rank.join(max(0, deadline - time.monotonic()))
         codes = [rank.exitcode for rank in ranks]

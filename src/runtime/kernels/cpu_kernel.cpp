@@ -1,15 +1,13 @@
-#include <dlfcn.h>
-
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <optional>
 
 #include "codegen/cpu/emit.h"
 #include "codegen/cpu/lanes.h"
 #include "codegen/kernel_name.h"
 #include "runtime/kernels/backends.h"
 #include "runtime/kernels/cpu_compiler.h"
+#include "runtime/kernels/openmp.h"
 #include "runtime/kernels/variants.h"
 
 namespace fulmen::kernels {
@@ -17,23 +15,6 @@ namespace {
 
 // Less work than this takes about as long as waking a thread.
 constexpr int64_t kMinWorkPerThread = 1 << 16;
-
-// The OpenMP runtime that PyTorch has loaded. Its threads are already running, and others would fight them for cores.
-struct OpenMp {
-  void (*parallel)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
-  int (*thread_number)();
-  int (*team_size)();
-};
-
-std::optional<OpenMp> find_openmp() {
-  for (void* scope : {dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD), static_cast<void*>(RTLD_DEFAULT)}) {
-    OpenMp found{reinterpret_cast<decltype(OpenMp::parallel)>(dlsym(scope, "GOMP_parallel")),
-                 reinterpret_cast<int (*)()>(dlsym(scope, "omp_get_thread_num")),
-                 reinterpret_cast<int (*)()>(dlsym(scope, "omp_get_num_threads"))};
-    if (found.parallel != nullptr && found.thread_number != nullptr && found.team_size != nullptr) return found;
-  }
-  return std::nullopt;
-}
 
 // One launch, and the threads that share it.
 struct Team {
@@ -66,7 +47,6 @@ class CpuBackend final : public Backend {
                   [name = codegen::kernel_name(program)](const codegen::CpuSource& source) {
                     return load_cpu_function(source.prelude + source.kernel, name);
                   }),
-        openmp_(find_openmp()),
         faults_(program.faults) {}
 
   void launch(void* const* buffers, std::span<const int64_t> parameters, const LaunchContext& context) override {
@@ -75,10 +55,10 @@ class CpuBackend final : public Backend {
     auto [variant, tasks] = variants_.prepare(parameters, passed);
     Team team{reinterpret_cast<Team::Function>(variant.function), buffers, passed.data(), tasks,
               std::min(tasks, evaluate(variant.source.work, parameters) / kMinWorkPerThread)};
-    if (context.threads > 1 && team.useful_threads > 1 && openmp_) {
+    if (context.threads > 1 && team.useful_threads > 1) team.openmp = usable_openmp();
+    if (team.openmp != nullptr) {
       // The whole team is woken even if some of it idles: GNU OpenMP ends the threads that a smaller team leaves out.
-      team.openmp = &*openmp_;
-      openmp_->parallel(Team::run_share, &team, context.threads, 0);
+      team.openmp->parallel(Team::run_share, &team, context.threads, 0);
     } else {
       team.run(0, tasks);
     }
@@ -94,7 +74,6 @@ class CpuBackend final : public Backend {
 
  private:
   Variants<codegen::CpuSource> variants_;
-  std::optional<OpenMp> openmp_;
   std::vector<fusion::Fault> faults_;
 };
 

@@ -1,28 +1,53 @@
 #include "runtime/kernels/files.h"
 
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
 #include <cstdlib>
-#include <fstream>
-#include <sstream>
 
 #include "base/text.h"
 
 namespace fulmen::kernels {
+namespace {
 
 namespace fs = std::filesystem;
 
+constexpr std::string_view kTemporaryName = "fulmen-tmp-XXXXXX";
+
+}  // namespace
+
+Descriptor::~Descriptor() {
+  if (number_ >= 0) close(number_);
+}
+
+std::optional<std::string> Descriptor::read_all() const {
+  std::string bytes;
+  std::array<char, 1 << 14> part{};
+  while (ssize_t count = read(number_, part.data(), part.size())) {
+    if (count < 0 && errno != EINTR) return std::nullopt;
+    if (count > 0) bytes.append(part.data(), count);
+  }
+  return bytes;
+}
+
+bool Descriptor::write_all(std::string_view bytes) const {
+  while (!bytes.empty()) {
+    ssize_t count = write(number_, bytes.data(), bytes.size());
+    if (count < 0 && errno != EINTR) return false;
+    if (count > 0) bytes.remove_prefix(count);
+  }
+  return number_ >= 0;
+}
+
 std::optional<std::string> read_file(const fs::path& path) {
-  std::ifstream file(path, std::ios::binary);
-  if (!file) return std::nullopt;
-  std::ostringstream bytes;
-  bytes << file.rdbuf();
-  return std::move(bytes).str();
+  return Descriptor(open(path.c_str(), O_RDONLY | O_CLOEXEC)).read_all();
 }
 
 bool write_file(const fs::path& path, std::string_view bytes) {
-  std::ofstream file(path, std::ios::binary);
-  file.write(bytes.data(), static_cast<std::streamsize>(bytes.size()));
-  file.close();
-  return file.good();
+  return Descriptor(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, S_IRUSR | S_IWUSR)).write_all(bytes);
 }
 
 std::string file_identity(const fs::path& path) {
@@ -37,8 +62,12 @@ std::string environment(const char* name) {
 }
 
 TemporaryFolder::TemporaryFolder(const fs::path& parent) {
-  std::string name = (parent / "fulmen-XXXXXX").string();
+  std::string name = (parent / kTemporaryName).string();
   if (!parent.empty() && mkdtemp(name.data()) != nullptr) path_ = name;
+}
+
+bool TemporaryFolder::is_name(std::string_view name) {
+  return name.size() == kTemporaryName.size() && name.starts_with(kTemporaryName.substr(0, kTemporaryName.find('X')));
 }
 
 TemporaryFolder::~TemporaryFolder() {

@@ -98,17 +98,18 @@ std::vector<KernelRef> load_kernels(const std::vector<const Op*>& fusions) {
   return loaded;
 }
 
-bool cpu_compiler_available() { return kernels::has_working_cpu_compiler(); }
+bool cpu_compiler_available() { return kernels::cpu_compiler_problem().empty(); }
 
-bool cuda_compiler_available() {
+std::string cuda_compiler_problem() {
   const kernels::CudaDriver* driver = kernels::cuda_driver();
   int devices = 0;
   if (driver != nullptr) driver->device_count(&devices);
-  for (int index = 0; index < devices; ++index) {
-    if (!kernels::nvrtc_supports(driver->architecture(index))) return false;
-  }
-  return kernels::has_nvrtc();
+  std::vector<int> architectures;
+  for (int index = 0; index < devices; ++index) architectures.push_back(driver->architecture(index));
+  return kernels::nvrtc_problem(architectures);
 }
+
+bool cuda_compiler_available() { return cuda_compiler_problem().empty(); }
 
 std::vector<std::string> compile_for_cuda(const Trace& flat_cpu_trace, const std::string& arch) {
   Assumptions::Scope none(nullptr);

@@ -11,6 +11,7 @@
 #include "runtime/kernel.h"
 #include "runtime/kernels/disk_cache.h"
 #include "runtime/kernels/files.h"
+#include "runtime/kernels/system_fault.h"
 
 namespace fulmen {
 namespace kernels {
@@ -31,6 +32,7 @@ struct Nvrtc {
 
   int version;  // 1208 for 12.8.
   std::vector<int> architectures;
+  std::string path;
   std::string identity;
 };
 
@@ -84,13 +86,20 @@ std::optional<Nvrtc> bind(void* library) {
   list_architectures(nvrtc.architectures.data());
   load_builtins(place.dli_fname, major, minor);
   nvrtc.version = major * 100 + minor;
+  nvrtc.path = place.dli_fname;
   nvrtc.identity = cat("NVRTC ", nvrtc.version, " ", file_identity(place.dli_fname));
   return nvrtc;
 }
 
-const Nvrtc* find_nvrtc() {
+// Throws SystemFault if there is none.
+const Nvrtc& find_nvrtc() {
   Search& state = search();
   std::scoped_lock lock(state.mutex);
+  if (std::string chosen = environment("FULMEN_NVRTC"); !state.found && !chosen.empty()) {
+    state.found = bind(dlopen(chosen.c_str(), RTLD_LAZY | RTLD_LOCAL));
+    if (!state.found)
+      throw SystemFault(cat("FULMEN_NVRTC is ", python_string(chosen), ", which does not load as NVRTC"));
+  }
   auto attempt = [&](const fs::path& folder, int mode) {
     for (const char* name : {"libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so.11.2"}) {
       if (!state.found) state.found = bind(dlopen((folder / name).c_str(), RTLD_LAZY | RTLD_LOCAL | mode));
@@ -99,7 +108,8 @@ const Nvrtc* find_nvrtc() {
   attempt("", RTLD_NOLOAD);
   for (const std::string& folder : state.folders) attempt(folder, 0);
   attempt("", 0);
-  return state.found ? &*state.found : nullptr;
+  if (!state.found) throw SystemFault("libnvrtc is neither beside PyTorch nor among the system's libraries");
+  return *state.found;
 }
 
 std::string compile(const Nvrtc& nvrtc, const std::string& source, const std::vector<std::string>& options) {
@@ -122,24 +132,33 @@ std::string compile(const Nvrtc& nvrtc, const std::string& source, const std::ve
 
 }  // namespace
 
-bool has_nvrtc() { return find_nvrtc() != nullptr; }
+bool has_nvrtc() { return nvrtc_problem({}).empty(); }
 
-bool nvrtc_supports(int architecture) {
-  const Nvrtc* nvrtc = find_nvrtc();
-  return nvrtc != nullptr && std::ranges::count(nvrtc->architectures, architecture) != 0;
+std::pair<int, std::string> nvrtc_version_and_path() { return {find_nvrtc().version, find_nvrtc().path}; }
+
+std::string nvrtc_problem(const std::vector<int>& architectures) {
+  try {
+    const Nvrtc& nvrtc = find_nvrtc();
+    for (int architecture : architectures) {
+      if (std::ranges::count(nvrtc.architectures, architecture) != 0) continue;
+      return cat(nvrtc.path, " cannot compile for sm_", architecture);
+    }
+    return "";
+  } catch (const SystemFault& fault) {
+    return fault.what();
+  }
 }
 
 std::string compile_cubin(const std::string& source, const std::string& arch) {
-  const Nvrtc* nvrtc = find_nvrtc();
-  if (nvrtc == nullptr) throw std::runtime_error("NVRTC was not found");
+  const Nvrtc& nvrtc = find_nvrtc();
   // Contraction would let a product be rounded in one place and not in another.
   std::vector<std::string> options = {"--gpu-architecture=" + arch, "--std=c++17", "--fmad=false",
                                       "--device-as-default-execution-space", "-w"};
-  if (nvrtc->version >= 1204) options.emplace_back("--minimal");
+  if (nvrtc.version >= 1204) options.emplace_back("--minimal");
   // NVRTC's own cache would repeat ours, and it starts the driver.
-  if (nvrtc->version >= 1209) options.emplace_back("--no-cache");
-  std::string key = cat(nvrtc->identity, '\n', join(options, " "), '\n', source);
-  return cached(key, [&] { return compile(*nvrtc, source, options); });
+  if (nvrtc.version >= 1209) options.emplace_back("--no-cache");
+  std::string key = cat(nvrtc.identity, '\n', join(options, " "), '\n', source);
+  return cached(key, [&] { return compile(nvrtc, source, options); });
 }
 
 }  // namespace kernels

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <deque>
-#include <mutex>
 
+#include "base/fork_safe_mutex.h"
 #include "codegen/source.h"
 #include "symbolic/assumptions.h"
 
@@ -61,7 +61,7 @@ class Variants {
 
   std::function<Source(std::span<const int64_t>)> emit_;
   std::function<void*(const Source&)> load_;
-  std::mutex mutex_;
+  ForkSafeMutex mutex_;
   std::deque<Variant> variants_;
   const Variant* last_ = nullptr;
   Numbers last_parameters_, last_passed_;
