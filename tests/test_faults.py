@@ -300,7 +300,7 @@ def test_without_a_working_compiler_pytorch_runs_after_one_warning(machine, vari
 def compile_for_cuda():
     compiled = check(lambda x: x + 1, torch.ones(4), kernels=1)
     assert not _C.cuda_compiler_available()
-    with pytest.raises(OSError, match='FULMEN_NVRTC is "libm.so.6", which does not load as NVRTC'):
+    with pytest.raises(OSError, match=r'FULMEN_NVRTC is "libm\.so\.6", which does not load as NVRTC'):
         fulmen.last_traces(compiled)[-2]._segments[0].compile_for_cuda("sm_90")
 
 

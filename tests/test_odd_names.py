@@ -23,9 +23,7 @@ NAMES = [
     "__debug__",
     "ltorch",
     "t0",
-    "max",
     "complex",
-    "slice",
 ]
 
 

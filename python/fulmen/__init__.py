@@ -4,20 +4,7 @@ import typing as _typing
 
 from fulmen import _python_version as _python_version  # isort: skip
 from fulmen import _pytorch as _pytorch  # Connects the extension to PyTorch.
-from fulmen import (
-    clang,
-    dev_utils,
-    devices,
-    dtypes,
-    dynamo,
-    examine,
-    executors,
-    extend,
-    plugins,
-    precision,
-    recipes,
-    transforms,
-)
+from fulmen import clang, devices, dtypes, executors, extend, plugins, recipes
 from fulmen import torch as torch  # Not in `__all__`, where it would hide PyTorch.
 from fulmen._api import compile, jit
 from fulmen._comparison import compare_plugins
@@ -81,9 +68,15 @@ __version__ = "0.1.0"
 
 
 if _typing.TYPE_CHECKING:
+    from fulmen import dev_utils, dynamo, examine, precision, transforms
     from fulmen import distributed as distributed
 else:
-    __getattr__ = _submodule_getter(__name__)  # `distributed` takes a second to import.
+    __getattr__ = _submodule_getter(__name__)  # Compiling needs none of those.
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "CaptureError",

@@ -17,7 +17,7 @@ bool is_reserved(const std::string& name) {
     return name.starts_with(prefix) && name.size() > prefix.size() &&
            name.find_first_not_of("0123456789", prefix.size()) == std::string::npos;
   };
-  constexpr std::array kGlobals = {"torch", "ltorch", "prims", "float", "complex", "min", "max", "_"};
+  constexpr std::array kGlobals = {"torch", "ltorch", "prims", "float", "complex", "_"};
   return std::ranges::count(kGlobals, name) != 0 ||
          std::ranges::any_of(std::array{"t", "s", "grad_output", "cpu_fusion", "cuda_fusion"}, is_numbered);
 }
