@@ -12,6 +12,7 @@
 
 #include "bindings/bindings.h"
 #include "fusion/program.h"
+#include "ops/collectives.h"
 #include "runtime/footprint.h"
 #include "torch/arguments.h"
 #include "torch/number_guards.h"
@@ -125,6 +126,8 @@ void bind_ops(nb::module_& module) {
   module.def("is_opaque",
              [](const Op& op) { return dynamic_cast<const torch::Prediction*>(op.attachment.get()) != nullptr; });
   module.def("is_view", &is_view);
+  module.def("communicates",
+             [](const Op& op) { return collectives::is_collective(op) || collectives::communicates(op); });
   module.def("target", [](const Op& op) { return op.info->target; });
   module.def("traced_symbols", &traced_symbols);
   module.def("is_library", [](const Op& op) { return op.is(Family::kLibrary); });

@@ -144,6 +144,9 @@ class TensorParallel(Transform):
         layout = Layout.of(_plain(model))
         layout.check("tp", self._group, (self._columns, self._rows))
         cuts = plan_tensor_parallelism(rehearse(layout, self._examples), self._group.size()) if self._plans else {}
+        if self._plans and not cuts:
+            _tensor_parallel.refuse_packed(layout.model)
+            raise ValueError("the trace has no pair of layers to divide; name them to column_parallel and row_parallel")
         for names, by_columns in ((self._columns, True), (self._rows, False)):
             for name in names:
                 if name in self._columns and name in self._rows:

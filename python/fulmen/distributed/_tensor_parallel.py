@@ -5,12 +5,18 @@ from typing import Any
 
 import torch
 
+from fulmen._precision.packed_layers import PackedLayer
 from fulmen.distributed import _operators
 from fulmen.distributed._channel import Channel
 from fulmen.distributed._layout import Layout
 from fulmen.distributed._weight import Step, Weight
 
 _BUCKET_BYTES = 1 << 20  # Below this, a collective costs its latency and little else.
+
+
+def refuse_packed(module: torch.nn.Module) -> None:
+    if any(isinstance(layer, PackedLayer) for layer in module.modules()):
+        raise ValueError("tensor parallelism cannot divide quantized weights; have Quantize skip the layers to divide")
 
 
 def layer_cuts(model: torch.nn.Module, name: str, by_columns: bool) -> dict[str, int]:
@@ -20,6 +26,8 @@ def layer_cuts(model: torch.nn.Module, name: str, by_columns: bool) -> dict[str,
     except AttributeError:
         raise ValueError(f"the model has no submodule named {name!r}") from None
     prefix = f"{name}." if name else ""
+    if isinstance(layer, torch.nn.Linear):
+        refuse_packed(layer)
     if not isinstance(layer, torch.nn.Linear | torch.nn.Embedding) or "weight" not in layer._parameters:
         raise TypeError(f"{name!r} is a {type(layer).__name__}; only a Linear or an Embedding can be divided")
     has_bias = by_columns and getattr(layer, "bias", None) is not None

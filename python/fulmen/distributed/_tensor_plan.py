@@ -107,6 +107,4 @@ def plan_tensor_parallelism(segments: list[Segment], ranks: int) -> dict[str, in
                 _check_heads(layer, lines, ranks)
                 cuts |= {layer.weight: layer.outputs} | ({layer.bias: 0} if layer.bias else {})
             cuts[last.weight] = 1 - last.outputs
-    if not cuts:
-        raise ValueError("the trace has no pair of layers to divide; name them to column_parallel and row_parallel")
     return cuts

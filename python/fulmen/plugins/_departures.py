@@ -1,6 +1,7 @@
 """Finding the first op whose result is not eager's. Each op is judged on eager's inputs, so errors do not add up."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -101,13 +102,17 @@ class EagerRun:
                 first, False, _FAULT, found if first is op else f"it was replaced, and in `{op.name}` {found}"
             )
 
+    def _is_received(self, name: str) -> bool:
+        return name in self._makers and facts.communicates(self._makers[name])
+
     def check_outputs(self, outputs: list[Any]) -> None:
         """For what later passes may have done."""
+        received = {name: x for name, x in self._values.items() if self._is_received(name)}
         for (name, expected), actual in zip(self._outputs, outputs, strict=False):
             op = self._makers.get(name)
             if op is None or is_uninitialised(op) or not isinstance(actual, Tensor) or not actual.is_floating_point():
                 continue
-            exact = _in_float64(self._program.ops, self._inputs, self._symbols, name)
+            exact = _in_float64(self._program.ops, self._inputs | received, self._symbols, name)
             if found := difference(actual, expected, exact, _LENIENCY_FOR_WHOLE_TRACES):
                 raise finding(op, False, _FAULT, f"{found}, though each op before it agrees when it runs alone")
 
@@ -118,7 +123,7 @@ class EagerRun:
             if active.intersection(names(operands(op))) and op.name != "detach":
                 active.update(tensor.name for tensor in results(op) if tensor.dtype.is_floating_point)
                 differentiable.append(op)
-        for op in reversed(differentiable):
+        for op in itertools.filterfalse(facts.communicates, reversed(differentiable)):
             if facts.target(op) and op.module != "ltorch.on_copies" and self._values.keys() >= {*names(operands(op))}:
                 self._check_gradient(op, active, compile_alone)
 

@@ -28,7 +28,8 @@ def named(layouts: Iterable[_op_facts.Layout], tensors: Iterable[Any]) -> Values
 
 
 def is_uninitialised(op: Any) -> bool:
-    return "empty" in op.name
+    """A collective that has only been started gives a buffer that is still being filled."""
+    return "empty" in op.name or (op.module == "prims" and op.name in ("all_reduce", "all_gather", "reduce_scatter"))
 
 
 def pick_results(op: Any, returned: Any) -> list[Any]:
@@ -60,9 +61,11 @@ def _call(op: Any, values: Values, symbols: dict[str, Any], is_wide: bool) -> Va
 def evaluate(ops: Iterable[Any], values: Values, symbols: dict[str, Any], is_wide: bool = False) -> Values:
     """Adds the results of the ops to `values`, but for those that PyTorch cannot compute. It overwrites nothing.
 
-    With `is_wide` it computes in float64.
+    With `is_wide` it computes in float64. One rank may do that alone, so it then leaves out what communicates.
     """
     for op in ops:
+        if is_wide and facts.communicates(op):
+            continue
         try:
             values |= _call(op, values, symbols, is_wide)
         except Exception:
