@@ -123,7 +123,11 @@ def test_every_known_op_exists_in_pytorch():
 
 
 def test_the_private_names_exist_in_this_pytorch():
-    optional = () if torch.backends.cuda.is_built() else ("current_cuda_device", "current_raw_stream")
+    optional = (
+        ()
+        if torch.backends.cuda.is_built()
+        else ("current_cuda_device", "current_raw_stream", "clear_cublas_workspaces")
+    )
     missing = [name for name, value in vars(private).items() if value is None and not name.startswith("__")]
     assert set(missing) <= set(optional)
     listed = [

@@ -118,7 +118,8 @@ def test_scripted_and_torch_compiled_callees_are_inlined():
     def double(x):
         return x * 2
 
-    callees = torch.jit.script(double), torch.compile(double), torch.compiler.disable(double)
+    script = getattr(torch.jit, "script", None) or torch.jit._script.script
+    callees = script(double), torch.compile(double), torch.compiler.disable(double)
     compiled, x = strict(lambda x: sum(callee(x) for callee in callees)), torch.ones(2)
     assert compiled(x).tolist() == [6, 6]
     assert len(fulmen.last_traces(compiled)[-1].bound_symbols) == 1
@@ -132,6 +133,7 @@ def test_vmap_inside(device):
 
 
 def test_indexing_by_examples_as_transformers_does_for_masks(device):
+    pytest.importorskip("torch", "2.6")
     from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 
     def fn(mask, rows, columns, scale=None):

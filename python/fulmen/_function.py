@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from fulmen import _C, _executors, _lookasides
 from fulmen._hooks import Hooks, changes_results
-from fulmen._pytorch import lookasides
+from fulmen._pytorch import lookasides, user_autograd
 from fulmen._pytorch.triton_kernels import triton_lookasides
 from fulmen.core.options import CACHE_OPTIONS, SHARP_EDGES_OPTIONS, DebugOptions
 
@@ -40,9 +40,8 @@ class CompiledFunction(_C.CompiledFunction):
         added |= {fn: stand_in for each in reversed(executors) for fn, stand_in in each._lookasides.items()}
         added |= {each.fn: each.replace_with for each in reversed(options.lookasides)}
         self._hooks = Hooks(options.transforms, options.executors)
-        super().__init__(
-            _executors.parts(executors), self._hooks, _LOOKASIDES | added if added else _LOOKASIDES, options
-        )
+        table = _own_lookasides() | added if added else _own_lookasides()
+        super().__init__(_executors.parts(executors), self._hooks, table, options)
         functools.update_wrapper(self, fn, updated=())
         self._options = options
         self._can_be_inlined = not options.lookasides and not changes_results(options.transforms)
@@ -66,4 +65,7 @@ def _inline(compiled: CompiledFunction, /, *args: Any, **kwargs: Any) -> Any:
     return compiled.__wrapped__(*args, **kwargs)
 
 
-_LOOKASIDES = {**_lookasides.DEFAULT, **lookasides.TABLE, _C.CompiledFunction.__call__: _inline}
+@functools.cache
+def _own_lookasides() -> dict[Any, Callable[..., Any]]:
+    inlining = {_C.CompiledFunction.__call__: _inline}
+    return {**_lookasides.DEFAULT, **user_autograd.lookasides(), **lookasides.TABLE, **inlining}

@@ -12,4 +12,7 @@ const OpInfo& aten(std::string_view name);
 
 std::vector<std::string> known_targets();
 
+// Whether `clamp` passes a gradient to an element that equals a bound. Versions of torch differ.
+void set_clamp_gradient_at_bounds(bool passes);
+
 }  // namespace fulmen::ops

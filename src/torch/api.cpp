@@ -36,7 +36,7 @@ std::string text_of(nb::handle object) {
 }
 
 bool is_interruption(const nb::python_error& error) {
-  static nb::handle stop = api("StopRecomputation");
+  static nb::handle stop = api("stop_recomputation_error")().release();
   return !error.matches(PyExc_Exception) || error.matches(stop);
 }
 

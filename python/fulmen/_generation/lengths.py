@@ -12,6 +12,11 @@ _BY_TOKEN = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "to
 _LENGTH_DIMS = {"cache_position": 0} | {prefix + name: 1 for name in _BY_TOKEN for prefix in ("", "decoder_")}
 
 
+def cache_in(kwargs: Mapping[str, Any]) -> Any:
+    """transformers has renamed that argument."""
+    return kwargs.get("cache", kwargs.get("past_key_values"))
+
+
 def _cached(cache: Any) -> Iterator[tuple[Any, int]]:
     for part in ("self_attention_cache", "cross_attention_cache"):
         if hasattr(cache, part):
@@ -27,7 +32,7 @@ def _lengths(kwargs: Mapping[str, Any]) -> Iterator[tuple[Any, int]]:
             for tensor in value.values() if isinstance(value, dict) else (value,):
                 yield tensor, 2 if getattr(tensor, "ndim", 0) == 4 else _LENGTH_DIMS[name]
     yield getattr(kwargs.get("encoder_outputs"), "last_hidden_state", None), 1
-    yield from _cached(kwargs.get("past_key_values"))
+    yield from _cached(cache_in(kwargs))
 
 
 def relate_lengths(kwargs: Mapping[str, Any]) -> bool:
@@ -36,7 +41,7 @@ def relate_lengths(kwargs: Mapping[str, Any]) -> bool:
     mask: Any = kwargs.get("attention_mask")
     if getattr(tokens, "ndim", 0) != 2 or getattr(mask, "ndim", 0) != 2:
         return False
-    states = (state for state, _ in _cached(kwargs.get("past_key_values")) if getattr(state, "ndim", 0) == 4)
+    states = (state for state, _ in _cached(cache_in(kwargs)) if getattr(state, "ndim", 0) == 4)
     return all(state.shape[2] + tokens.shape[1] == mask.shape[1] for state in states)
 
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 from transformers import cache_utils, generation
 
-from fulmen._generation.steps import TAKES_CACHE_POSITION
+from fulmen._generation.steps import CACHE, TAKES_CACHE_POSITION
 
 _FOREVER = 2**31 - 1
 # Sliding layers keep every position here, which may cost this many tokens or twice the window.
@@ -70,15 +70,22 @@ def _ban(processor: Any) -> tuple[torch.Tensor, int] | None:
     return (processor.suppress_tokens, _FOREVER) if kind is generation.SuppressTokensLogitsProcessor else None
 
 
-def _processors(given: list[Any]) -> list[Any] | None:
+def _is_plain_penalty(processor: Any, prompt_length: int) -> bool:
+    """One that leaves out nothing, or less than the whole prompt of each row."""
+    if type(processor) is not generation.RepetitionPenaltyLogitsProcessor:
+        return False
+    ignored = processor.prompt_ignore_length
+    return bool(ignored.max() < prompt_length) if isinstance(ignored, torch.Tensor) else not ignored
+
+
+def _processors(given: list[Any], prompt_length: int) -> list[Any] | None:
     processors: list[Any] = []
     for processor in given:
-        is_penalty = type(processor) is generation.RepetitionPenaltyLogitsProcessor
         if ban := _ban(processor):
             if not (processors and isinstance(processors[-1], Bans)):
                 processors.append(Bans([]))
             processors[-1].until.append((ban[0], min(ban[1], _FOREVER)))
-        elif type(processor) in _SCORE_PROCESSORS or (is_penalty and not processor.prompt_ignore_length):
+        elif type(processor) in _SCORE_PROCESSORS or _is_plain_penalty(processor, prompt_length):
             processors.append(processor)
         else:
             return None
@@ -131,15 +138,16 @@ def understand(
     *,
     attention_mask: torch.Tensor | None = None,
     position_ids: torch.Tensor | None = None,
-    past_key_values: Any = None,
     use_cache: bool = False,
     **options: Any,
 ) -> Request | None:
     """None if the call needs transformers' own loop."""
-    config = generation_config
+    config, cache = generation_config, options.pop(CACHE, None)
+    if attention_mask is None and hasattr(config, "_mask_length"):  # transformers has dropped a mask of ones.
+        attention_mask = torch.ones_like(input_ids)
     lengths = [criterion for criterion in stopping_criteria if type(criterion) is generation.MaxLengthCriteria]
     ends = [criterion.eos_token_id for criterion in stopping_criteria if type(criterion) is generation.EosTokenCriteria]
-    processors = _processors(logits_processor)
+    processors = _processors(logits_processor, input_ids.shape[-1])
     if (
         processors is None
         or len(lengths) != 1
@@ -158,12 +166,12 @@ def understand(
         or input_ids.device.type not in ("cpu", "cuda")
         or not input_ids.device == attention_mask.device == model.device
         or not _is_plain_decoder(model)
-        or not _is_plain_cache(past_key_values, model, lengths[0].max_length)
+        or not _is_plain_cache(cache, model, lengths[0].max_length)
     ):
         return None
     positions = _positions(model, attention_mask, position_ids)
     if positions is None:
         return None
     return Request(
-        input_ids, attention_mask, *positions, options, processors, ends, lengths[0], config, past_key_values, streamer
+        input_ids, attention_mask, *positions, options, processors, ends, lengths[0], config, cache, streamer
     )

@@ -4,13 +4,13 @@ import functools
 import sys
 from typing import TYPE_CHECKING, Any
 
-from fulmen._generation.lengths import lengths_marked, relate_lengths
+from fulmen._generation.lengths import cache_in, lengths_marked, relate_lengths
 
 if TYPE_CHECKING:
     from fulmen._generation.recipe import Generation
 
 # The token loop repeats what these versions do. Others keep their own loop.
-KNOWN_VERSIONS = (["4", "55"], ["5", "17"])
+KNOWN_VERSIONS = (["4", "55"], ["5", "17"], ["5", "27"])
 
 # What transformers and peft store on a model while it generates. As slots, they stay off the user's model.
 _DIVERTED = ("_cache", "_previous_max_cache_length", "prepare_inputs_for_generation")
@@ -46,7 +46,7 @@ class _Methods:
 
 class _TokenLoopMethods:
     def _prepare_cache_for_generation(self: Any, config: Any, model_kwargs: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self._fulmen_makes_cache = model_kwargs.get("past_key_values") is None
+        self._fulmen_makes_cache = cache_in(model_kwargs) is None
         return type(self._fulmen_model)._prepare_cache_for_generation(self, config, model_kwargs, *args, **kwargs)
 
     def _sample(self: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
+from transformers.generation import GenerateDecoderOnlyOutput
 
 from fulmen._generation.caches import PromptCache, StepCache
 from fulmen._generation.workspace import Workspace
 
 TAKES_CACHE_POSITION = transformers.__version__.startswith("4.")
+CACHE = "cache" if "cache" in GenerateDecoderOnlyOutput.__dataclass_fields__ else "past_key_values"
 
 
 class BannedUntil:
@@ -32,7 +34,8 @@ class Choice(NamedTuple):
     returns_logits: bool
 
 
-def _last_logits(model: Any, cache_position: torch.Tensor, **inputs: Any) -> torch.Tensor:
+def _last_logits(model: Any, cache_position: torch.Tensor, cache: Any, **inputs: Any) -> torch.Tensor:
+    inputs[CACHE] = cache
     if TAKES_CACHE_POSITION:
         inputs["cache_position"] = cache_position
     return model(**inputs, use_cache=True, return_dict=True).logits[:, -1].float()
@@ -45,7 +48,7 @@ def read_prompt(model: Any, inputs: dict[str, Any]) -> tuple[torch.Tensor, list[
     if any(inputs[name].shape != tokens.shape for name in ("attention_mask", "position_ids")):
         raise ValueError("the mask and the positions must have the shape of the tokens")
     cache = PromptCache(length)
-    logits = _last_logits(model, torch.arange(length, device=tokens.device), past_key_values=cache, **inputs)
+    logits = _last_logits(model, torch.arange(length, device=tokens.device), cache, **inputs)
     return logits, cache.states()
 
 
@@ -75,10 +78,10 @@ def step(model: Any, workspace: Workspace, choice: Choice, options: dict[str, An
     logits = _last_logits(
         model,
         workspace.slot,
+        StepCache(workspace.states, workspace.slot, workspace.mask.shape[1]),
         input_ids=workspace.tokens,
         attention_mask=workspace.mask,
         position_ids=workspace.position_ids,
-        past_key_values=StepCache(workspace.states, workspace.slot, workspace.mask.shape[1]),
         **options,
     )
     return choose_token(workspace, choice, logits)

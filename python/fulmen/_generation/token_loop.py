@@ -9,7 +9,7 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from fulmen._generation.progress import Progress
 from fulmen._generation.recipe import Generation
 from fulmen._generation.request import Bans, Request
-from fulmen._generation.steps import BannedUntil, Choice, choose_token, read_prompt, step
+from fulmen._generation.steps import CACHE, BannedUntil, Choice, choose_token, read_prompt, step
 from fulmen._generation.workspace import Layout, Workspace, capacity_for
 from fulmen._marks import mark_dynamic
 
@@ -88,7 +88,7 @@ def _result(workspace: Workspace, request: Request, choice: Choice, extras: list
         sequences=sequences,
         scores=scores if choice.returns_scores else None,
         logits=logits if choice.returns_logits else None,
-        past_key_values=request.cache,
+        **{CACHE: request.cache},
     )
 
 

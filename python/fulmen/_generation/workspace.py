@@ -74,8 +74,8 @@ class Workspace:
         torch._foreach_zero_(self.states)
         for mine, given in zip(self.states, states, strict=True):
             mine.narrow(2, 0, given.shape[2]).copy_(given)
-        # A repeated token changes nothing for the repetition penalty, which reads the whole row.
-        self.sequences.copy_(sequences[:, :1])
+        # A repeated token changes nothing for the repetition penalty, which reads the row to its end.
+        self.sequences.copy_(sequences[:, -1:])
         self.sequences[:, : sequences.shape[1]] = sequences
         # Causality hides the positions that are yet to come.
         self.mask.fill_(1)

@@ -30,7 +30,7 @@ from fulmen._pytorch.autograd_node import apply_graph
 from fulmen._pytorch.backend_registry import register_backend
 from fulmen._pytorch.cuda_graphs import GraphPool, can_capture_now, warn_of_failed_capture
 from fulmen._pytorch.engine import assign, assign_data, second_backward_error, with_freed_history
-from fulmen._pytorch.formulas import vjp, vjp_with_graph
+from fulmen._pytorch.formulas import clamp_has_gradient_at_bounds, vjp, vjp_with_graph
 from fulmen._pytorch.inference import (
     MispredictionError,
     Operand,
@@ -56,7 +56,6 @@ from fulmen._pytorch.philox import drawing_order
 from fulmen._pytorch.policy import METADATA_ATTRIBUTES, RECORDED_ATTRIBUTES, classify, is_constant, name_of
 from fulmen._pytorch.private import (
     ProfilerRange,
-    StopRecomputation,
     TensorBase,
     current_cuda_device,
     current_raw_stream,
@@ -69,6 +68,7 @@ from fulmen._pytorch.private import (
     profiler_state,
     reinterpret_tensor,
     set_grad_enabled,
+    stop_recomputation_error,
     version_of,
     versions_kept,
 )
@@ -103,4 +103,5 @@ requires_grad_descriptor = vars(TensorBase)["requires_grad"]
 
 _C.set_api_module(sys.modules[__name__])
 _C.set_library_folders(library_folders())
+_C.set_clamp_gradient_at_bounds(clamp_has_gradient_at_bounds())
 register_backend()

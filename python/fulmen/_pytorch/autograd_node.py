@@ -82,18 +82,25 @@ def begin_backward(ctx: Any, cotangents: tuple[Any, ...]) -> tuple[list[Any], An
     return saved, replay.gradients(cotangents)
 
 
+def _unlinked(saved: Any) -> Any:
+    if saved is None or not saved.requires_grad:
+        return saved
+    return torch.nn.Parameter(saved, requires_grad=False) if isinstance(saved, torch.nn.Parameter) else saved.detach()
+
+
 class CompiledGraph(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, graph: Any, inputs: list[torch.Tensor], numbers: bytes, *tracked: torch.Tensor) -> Any:
         # Saved-tensor hooks are there to free memory, which holding the inputs would defeat.
-        ctx.replay = None if private.saved_tensor_hooks() else _Replay(graph, inputs, numbers)
+        ctx.replay = None if private.has_saved_tensor_hooks() else _Replay(graph, inputs, numbers)
         results = graph.forward(inputs, numbers)
         if ctx.replay:
             ctx.replay.note_versions()
         # A library may give a view of its own temporary, which autograd would not let the caller write to.
         outputs = [out.detach() if private.is_view(out) else out for out in results[: graph.output_count]]
         ctx.graph, ctx.numbers, ctx.leftovers = graph, numbers, None
-        ctx.save_for_backward(*results[len(outputs) :])
+        saved = results[len(outputs) :]
+        ctx.save_for_backward(*(map(_unlinked, saved) if private.UNPACKING_HARMS_LEAVES and not ctx.replay else saved))
         ctx.mark_non_differentiable(*(out for i, out in enumerate(outputs) if not graph.output_requires_grad(i)))
         ctx.set_materialize_grads(False)
         return tuple(outputs)

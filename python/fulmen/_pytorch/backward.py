@@ -35,6 +35,11 @@ def existed_before(tensor: Tensor) -> bool:
     raise NotImplementedError
 
 
+def an_option_of_autograds_engine() -> None:
+    """Stands for a refusal by the tracer, and is never run."""
+    raise NotImplementedError
+
+
 class _Hooks(NamedTuple):
     before: list[Callable[..., Any]]
     after: list[Callable[..., Any]]  # Of accumulation.
@@ -159,7 +164,10 @@ def _run_backward(
     inputs: Sequence[Tensor],
     allow_unreachable: bool,
     accumulate_grad: bool,
+    **newer_options: object,
 ) -> Any:
+    if any(newer_options.values()):
+        an_option_of_autograds_engine()
     call = engine.Call(
         tuple(roots), tuple(cotangents), keeps_graph, creates_graph, tuple(inputs), allow_unreachable, accumulate_grad
     )

@@ -25,7 +25,7 @@ class Call(NamedTuple):
 
 
 def has_settings_of_its_own() -> bool:
-    return torch.is_anomaly_enabled() or private.saved_tensor_hooks() is not None
+    return torch.is_anomaly_enabled() or private.has_saved_tensor_hooks()
 
 
 class RealHook(functools.partial[Any]):

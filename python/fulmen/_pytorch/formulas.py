@@ -88,3 +88,11 @@ def composable_vjp(
         grad.to_dense().resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format) for grad in grads
     ]
     return found[0] if len(found) == 1 else found
+
+
+def clamp_has_gradient_at_bounds() -> bool:
+    """Versions of torch differ. The node is called directly, since autograd's engine would look for GPUs."""
+    with private.DisableTorchDispatch(), torch.inference_mode(False), torch.enable_grad(), private_autograd():
+        one = torch.ones((), dtype=torch.float32, device="cpu", requires_grad=True)
+        node: Any = one.clamp_min(1).grad_fn
+        return bool(node(one.detach()))

@@ -14,7 +14,6 @@ from fulmen._pytorch import (
     private,
     settings,
     symbols,
-    user_autograd,
     vmap,
 )
 from fulmen._pytorch.private import C, TensorBase, set_grad_enabled
@@ -84,7 +83,6 @@ def _still_nested() -> int:
 
 
 TABLE: dict[Any, Callable[..., Any]] = {
-    **user_autograd.LOOKASIDES,
     **backward.LOOKASIDES,
     **foreach.LOOKASIDES,
     **optimizers.LOOKASIDES,

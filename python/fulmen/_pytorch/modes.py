@@ -84,5 +84,5 @@ def using_device(index: int) -> Any:
 def private_autograd() -> Iterator[None]:
     """For an autograd graph of our own, which the user's saved-tensor hooks must not see."""
     hooks = torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor)
-    with hooks if private.saved_tensor_hooks() else contextlib.nullcontext():
+    with hooks if private.has_saved_tensor_hooks() else contextlib.nullcontext():
         yield

@@ -112,9 +112,19 @@ def _fused_sgd(
         _store(parameter, weight - gradient * lr, found_inf)
 
 
+def _check_capture(optimizer: Any) -> None:
+    """Eager then raises its own error."""
+    is_capturing = torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()
+    if is_capturing and not all(group["capturable"] for group in optimizer.param_groups):
+        raise RuntimeError("this optimizer cannot be captured")
+
+
 LOOKASIDES: dict[Any, Callable[..., Any]] = {
     private.optimizer_number: _get_value,
     private.fused_adam: _fused_adam(decouples_decay=False),
     private.fused_adamw: _fused_adam(decouples_decay=True),
     private.fused_sgd: _fused_sgd,
 }
+# In later versions of torch it asks a stream object, which no guard can follow.
+if private.capture_check and "current_stream" in private.capture_check.__code__.co_names:
+    LOOKASIDES[private.capture_check] = _check_capture

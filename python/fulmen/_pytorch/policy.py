@@ -70,6 +70,7 @@ _NAMES = {
         torch: "device finfo iinfo promote_types can_cast get_default_dtype is_grad_enabled is_autocast_enabled "
         "set_autocast_enabled set_autocast_dtype set_autocast_cache_enabled is_autocast_cpu_enabled "
         "get_autocast_dtype get_autocast_cpu_dtype get_autocast_gpu_dtype is_autocast_cache_enabled",
+        torch.cuda.amp.common: "amp_definitely_not_available",
         C: "_infer_size _set_grad_enabled _set_default_dtype "
         "_is_any_autocast_enabled _is_autocast_available _get_tracing_state "
         "_is_tracing _are_functorch_transforms_active _len_torch_dispatch_stack _is_torch_function_mode_enabled "
@@ -86,6 +87,7 @@ _NAMES = {
         torch.distributed: "is_available is_initialized get_rank get_world_size",
         torch.backends.cudnn: "version is_available",
         torch.xpu: "is_available",
+        getattr(torch, "accelerator", None): "current_accelerator is_available device_count current_device_index",
         collectives: "refresh",
         engine: "has_real_hooks has_settings_of_its_own is_watched_by_autograd",
     },
@@ -151,6 +153,7 @@ def _table() -> dict[int, tuple[Any, Policy]]:
         (user_autograd.attach_backward, Policy.EAGER),
         (user_autograd.backward_of_a_local_function_with_a_closure, Policy.REFUSE),
         (user_autograd.an_autograd_function_inside_a_function_transform, Policy.REFUSE),
+        (backward.an_option_of_autograds_engine, Policy.REFUSE),
         (lookasides.compiled_code_with_transforms_or_lookasides_of_its_own, Policy.REFUSE),
         (triton_kernels.launch, Policy.EAGER_WRITING),
         (user_autograd.expose, Policy.EXPOSE),

@@ -1,5 +1,6 @@
 """The private parts of PyTorch that Fulmen calls. The tracer's tables reach those that it intercepts through `C`."""
 
+import contextlib
 import functools
 import importlib
 import operator
@@ -61,8 +62,10 @@ run_backward = torch.autograd.Variable._execution_engine.run_backward
 keeps_graph = C._autograd._get_current_graph_task_keep_graph
 will_run_node = C._will_engine_execute_node
 AccumulateGrad = C._functions.AccumulateGrad
-saved_tensor_hooks = functools.partial(C._autograd._top_saved_tensors_default_hooks, False)
-StopRecomputation = importlib.import_module("torch.utils.checkpoint")._StopRecomputationError
+_top_saved_tensor_hooks = getattr(C._autograd, "_top_saved_tensors_default_hooks", None)
+_PRESERVES_SEVERAL_VERSIONS = "tensors" in torch.autograd._unsafe_preserve_version_counter.__init__.__annotations__
+# In earlier versions, freeing what a saved-tensor hook gave back for a leaf removes that leaf's own hooks.
+UNPACKING_HARMS_LEAVES = torch.__version__ < "2.11"
 FunctionBase = C._FunctionBase
 engine_entry = torch.autograd.graph._engine_run_backward
 use_count = TensorBase._use_count
@@ -76,6 +79,7 @@ foreach_operators = {
 fused_adam, fused_adamw, fused_sgd = torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_
 group_by_device_and_dtype = C._group_tensors_by_device_and_dtype
 optimizer_number = importlib.import_module("torch.optim.optimizer")._get_value
+capture_check = getattr(torch.optim.Optimizer, "_accelerator_graph_capture_health_check", None)
 unscale_gradients = torch._amp_foreach_non_finite_check_and_unscale_
 
 # The profiler.
@@ -94,6 +98,7 @@ operator_namespaces = (C._VariableFunctions, C._nn, C._linalg, C._fft, C._specia
 _DYNAMO_WRAPPERS = {
     "_disable_dynamo.<locals>.inner",
     "DisableContext.__call__.<locals>._fn",
+    "_TorchDynamoContext.__call__.<locals>._fn",
     "_TorchDynamoContext.__call__.<locals>.compile_wrapper",
 }
 
@@ -121,7 +126,37 @@ def version_of(tensor: torch.Tensor) -> int:
 
 def versions_kept(tensors: list[torch.Tensor]) -> Any:
     """A context that puts their version counters back."""
-    return torch.autograd._unsafe_preserve_version_counter(tuple(x for x in tensors if not x.is_inference()))
+    preserving, counted = torch.autograd._unsafe_preserve_version_counter, [x for x in tensors if not x.is_inference()]
+    if _PRESERVES_SEVERAL_VERSIONS:
+        return preserving(tuple(counted))
+    stack = contextlib.ExitStack()
+    for tensor in counted:
+        stack.enter_context(preserving(tensor))
+    return stack
+
+
+def checkpoint_module() -> Any:
+    """In torch 2.5 it takes half a second to import."""
+    return importlib.import_module("torch.utils.checkpoint")
+
+
+def stop_recomputation_error() -> Any:
+    return checkpoint_module()._StopRecomputationError
+
+
+def has_saved_tensor_hooks() -> bool:
+    if _top_saved_tensor_hooks is not None:
+        return _top_saved_tensor_hooks(False) is not None
+    # Before torch 2.8, the only sign of them is that they cannot be forbidden.
+    if C._autograd._saved_tensors_hooks_get_disabled_error_message() is not None:
+        return False
+    try:
+        C._autograd._saved_tensors_hooks_disable("")
+    except RuntimeError:
+        return True
+    finally:
+        C._autograd._saved_tensors_hooks_enable()
+    return False
 
 
 def gradient_hooks(tensor: torch.Tensor) -> tuple[Any, Any]:
@@ -176,7 +211,8 @@ def is_dynamo_wrapper(function: Any) -> bool:
 
 def is_dynamo_bookkeeping(function: Any) -> bool:
     """Once it has been used, Dynamo notes each new module, which is no effect of the program."""
-    return bool(function.__qualname__ == "GenerationTracker.tag" and function.__module__.startswith("torch._dynamo"))
+    is_tag = function.__qualname__.removeprefix("_") == "GenerationTracker.tag"
+    return bool(is_tag and function.__module__.startswith("torch._dynamo"))
 
 
 def source_function(script_function: Any) -> Any:

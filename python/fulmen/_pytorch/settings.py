@@ -16,6 +16,7 @@ def _pairs(*names: tuple[str, str]) -> list[tuple[Any, Any]]:
 _FOR_KERNELS = _pairs(
     *((f"_get_{name}", f"_set_{name}") for name in ("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic")),
     ("_cuda_get_cudnn_benchmark_limit", "_cuda_set_cudnn_benchmark_limit"),
+    ("_get_cudnn_depthwise_kernel", "_set_cudnn_depthwise_kernel"),
     ("_get_mkldnn_enabled", "_set_mkldnn_enabled"),
     ("_get_cudnn_allow_tf32", "_set_cudnn_allow_tf32"),
     ("_get_float32_matmul_precision", "_set_float32_matmul_precision"),

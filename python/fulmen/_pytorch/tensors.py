@@ -7,6 +7,8 @@ import torch
 
 from fulmen._pytorch import private
 
+_HAS_NAMED_TENSORS = hasattr(torch.Tensor, "has_names")  # Later versions have dropped them.
+
 
 def _has_custom_dispatch(kind: Any) -> bool:
     plain = (torch.Tensor.__torch_function__.__func__, private.disabled_torch_function)  # type: ignore[attr-defined]
@@ -27,7 +29,7 @@ def tensor_obstacle(tensor: torch.Tensor) -> str | None:
         return "a lazily conjugated, negated or zeroed tensor"
     if private.is_functorch_wrapper(tensor) or private.is_legacy_batched(tensor):
         return "a tensor inside a function transform"
-    if tensor.has_names():
+    if _HAS_NAMED_TENSORS and tensor.has_names():
         return "a named tensor"
     return None
 

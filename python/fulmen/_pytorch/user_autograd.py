@@ -3,6 +3,7 @@
 The interpreter runs these stand-ins. A user's backward or hook is not traced: PyTorch calls it, as in eager.
 """
 
+import inspect
 import threading
 import weakref
 from collections.abc import Callable
@@ -10,7 +11,6 @@ from typing import Any
 
 import torch
 from torch.autograd.function import FunctionCtx, FunctionMeta
-from torch.utils import checkpoint
 
 from fulmen._pytorch import private
 from fulmen._pytorch.function_transforms import is_transforming
@@ -52,7 +52,8 @@ def _replay_forward(ctx: Any, *args: Any) -> Any:
 
 def _call_backward(ctx: Any, *grads: Any) -> Any:
     function = ctx.users_function
-    return (function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp)(ctx, *grads)
+    backward = function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
+    return backward(ctx, list(grads)) if getattr(function, "boxed_grads_call", False) else backward(ctx, *grads)
 
 
 _nodes: weakref.WeakKeyDictionary[type, Any] = weakref.WeakKeyDictionary()
@@ -80,6 +81,15 @@ def backward_of_a_local_function_with_a_closure() -> None:
 def an_autograd_function_inside_a_function_transform() -> None:
     """Stands for a refusal by the tracer, and is never run."""
     raise NotImplementedError
+
+
+def _apply_with_defaults(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """For the versions of torch whose `apply` does this in C++."""
+    if function.setup_context is not torch.autograd.Function.setup_context:
+        bound = inspect.signature(function.forward).bind(*args, **kwargs)
+        bound.apply_defaults()
+        args, kwargs = bound.args, bound.kwargs
+    return _apply(function, *args, **kwargs)
 
 
 def _apply(function: Any, /, *args: Any) -> Any:
@@ -152,6 +162,10 @@ def _checkpoint(
     preserve_rng_state: object = None,
     **kwargs: Any,
 ) -> Any:
+    return _run_region(function, args, kwargs, use_reentrant=use_reentrant)
+
+
+def _run_region(function: Any, args: Any, kwargs: Any, *, use_reentrant: bool | None = None, **options: object) -> Any:
     is_reentrant = use_reentrant is not False
     if is_reentrant and kwargs:
         raise ValueError("Unexpected keyword arguments: " + ",".join(kwargs))
@@ -165,10 +179,13 @@ def _checkpoint(
         swap_checkpointing(outer)
 
 
-LOOKASIDES: dict[Any, Callable[..., Any]] = {
-    vars(private.FunctionBase)["apply"]: _apply,
-    FunctionMeta.__init__: _define_function,
-    torch.Tensor.register_hook: _register_hook,
-    private.TensorBase.retain_grad: _retain_grad,
-    checkpoint.checkpoint: _checkpoint,
-}
+def lookasides() -> dict[Any, Callable[..., Any]]:
+    apply, checkpoint = vars(private.FunctionBase)["apply"], private.checkpoint_module()
+    region = getattr(checkpoint, "_checkpoint_impl", None)  # There since `checkpoint` became a decorator too.
+    return {
+        apply: _apply_with_defaults if vars(torch.autograd.Function)["apply"] is apply else _apply,
+        FunctionMeta.__init__: _define_function,
+        torch.Tensor.register_hook: _register_hook,
+        private.TensorBase.retain_grad: _retain_grad,
+        region or checkpoint.checkpoint: _run_region if region else _checkpoint,
+    }

@@ -11,6 +11,7 @@ from fulmen import _api
 from fulmen._module import ThunderModule
 from fulmen.core.transform_common import Transform
 from fulmen.distributed import _checkpoint, _norms, _strategies
+from fulmen.distributed._clipping import clip_grads_with_norm_
 from fulmen.distributed._layout import Layout
 from fulmen.distributed._sharding import FSDPBucketingStrategy, FSDPType
 from fulmen.distributed._state import whole_state
@@ -138,7 +139,7 @@ def clip_grad_norm_(model: torch.nn.Module, max_norm: float, norm_type: float = 
     norm = _norms.total_norm([p.grad for p in parameters if p.grad is not None], norm_type, layout.device())
     if link := layout.channels.get("pp"):
         norm = _norms.across(link.group, norm, norm_type)
-    torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
+    clip_grads_with_norm_(parameters, max_norm, norm)
     return norm
 
 

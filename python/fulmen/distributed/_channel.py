@@ -57,6 +57,9 @@ class Channel:
         _C.define_group(self.name, self.rank, self.size, bucket_bytes, window_bytes)
         channels[self.name] = self
 
+    def global_rank(self, rank: int) -> int:
+        return dist.get_global_rank(self.group, rank)
+
     def agree(self, summary: str, elements: int) -> None:
         subject = "the collectives that they would run, so they took different paths or have different shapes"
         self.agreement.require(f"{summary}, of weight {elements}", subject)
@@ -112,6 +115,6 @@ class Channel:
         carrier = tensor.detach().contiguous()
         if dist.get_backend(self.group) == "nccl":
             carrier = carrier.cuda()
-        dist.broadcast(carrier.view(-1).view(torch.uint8), group=self.group, group_src=source)
+        dist.broadcast(carrier.view(-1).view(torch.uint8), self.global_rank(source), self.group)
         if carrier.data_ptr() != tensor.data_ptr():
             tensor.detach().copy_(carrier)

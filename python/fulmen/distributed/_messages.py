@@ -33,14 +33,14 @@ class Link(Channel):
         carrier = (x.cpu() if self._is_gloo else x).contiguous()
         sends = [self.agreement.announce(_description(label, x.shape, x.dtype), peer)]
         if carrier.numel():
-            sends.append(dist.isend(carrier, group=self.group if peer > self.rank else self._back, group_dst=peer))
+            sends.append(dist.isend(carrier, self.global_rank(peer), self.group if peer > self.rank else self._back))
         finish_sends(sends) if self.outbox is None else self.outbox.extend(sends)
 
     def receive(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device, peer: int, label: str) -> Tensor:
         self.agreement.expect(_description(label, shape, dtype), peer)
         carrier = torch.empty(shape, dtype=dtype, device="cpu" if self._is_gloo else device)
         if carrier.numel():
-            dist.recv(carrier, group=self.group if peer < self.rank else self._back, group_src=peer)
+            dist.recv(carrier, self.global_rank(peer), self.group if peer < self.rank else self._back)
         return carrier.to(device)
 
 

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from fulmen.distributed._clipping import get_total_norm
 from fulmen.distributed._weight import local
 
 
@@ -31,7 +32,7 @@ def total_norm(gradients: Sequence[Tensor], order: float, device: torch.device) 
         alike.setdefault(_dividing_groups(gradient), []).append(local(gradient))
     norms = []
     for groups, parts in alike.items():
-        norm = torch.nn.utils.get_total_norm([part for part in parts if part.numel()], order).to(device, torch.float32)
+        norm = get_total_norm([part for part in parts if part.numel()], order).to(device, torch.float32)
         for group in groups:
             norm = across(group, norm, order)
         norms.append(norm)

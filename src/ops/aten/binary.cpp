@@ -155,12 +155,16 @@ Value clamp(Builder& b, const Arg& x, const Arg& low, const Arg& high) {
   return p.finish(high.is_none() ? raised : raised(kMinimum, p[2]));
 }
 
+bool clamp_has_gradient_at_bounds = true;
+
 void clamp_derivative(Backward& d, const Arg& low, const Arg& high) {
   if (low.is_tensor() || high.is_tensor()) return by_pytorch_formula(d);
   Pointwise p(d.builder, {d[0], low.is_none() ? high : low, high.is_none() ? low : high}, d.result().dtype());
   d.give(d[0], [&] {
-    Term inside = low.is_none() ? p[0] <= p[2] : p[0] >= p[1];
-    return where(low.is_none() || high.is_none() ? inside : inside & (p[0] <= p[2]), d.grad(), 0);
+    auto above_low = [&] { return clamp_has_gradient_at_bounds ? p[0] >= p[1] : p[0] > p[1]; };
+    auto below_high = [&] { return clamp_has_gradient_at_bounds ? p[0] <= p[2] : p[0] < p[2]; };
+    Term inside = low.is_none() ? below_high() : above_low();
+    return where(low.is_none() || high.is_none() ? inside : inside & below_high(), d.grad(), 0);
   });
 }
 
@@ -184,6 +188,8 @@ Rule add_combined(const OpInfo& prim) {
 }
 
 }  // namespace
+
+void set_clamp_gradient_at_bounds(bool passes) { clamp_has_gradient_at_bounds = passes; }
 
 void define_binary(Registry& r) {
   auto overloads = [](const std::string& name) { return cat(name, ".Tensor ", name, ".Scalar"); };
