@@ -71,7 +71,9 @@ def test_functions_their_arguments_and_their_files(name, tmp_path):
     def template(x, y):
         return (x[1:] * y[:-1].max()).sin()[..., ::2].to(torch.complex64) * 1j, torch.zeros(max(len(x) - 3, 1))
 
-    code = template.__code__.replace(co_name=name, co_qualname=name, co_filename=name, co_varnames=(name, "y"))
+    code = template.__code__.replace(
+        co_name=name, co_qualname=name, co_filename=name.replace("\0", ""), co_varnames=(name, "y")
+    )
     function, args = types.FunctionType(code, globals()), (torch.randn(6), torch.randn(6))
     profile = fulmen.plugins.Profile()
     compiled = strict(function, cache="symbolic values", transforms=[profile])
@@ -103,6 +105,6 @@ def test_the_cause_of_a_fallback(name):
     def template(x):
         return x.untyped_storage().nbytes()
 
-    code = template.__code__.replace(co_name=name, co_qualname=name, co_filename=name)
+    code = template.__code__.replace(co_name=name, co_qualname=name, co_filename=name.replace("\0", ""))
     with pytest.raises(fulmen.CaptureError, match="untyped_storage"):
         strict(types.FunctionType(code, {}))(torch.ones(2))

@@ -47,7 +47,8 @@ def alive_before(lines: list[Any], ignored: set[Any], measure: Callable[[TensorP
 def _running_stages(lines: list[Any]) -> list[int]:
     """A stage starts where the least is alive between the last weight of the one before and its own first."""
     weights = {line.output: line.args[2] for line in lines if _is_weight(line)}
-    crossing = alive_before(lines, set(weights), TensorProxy.dim)  # Sizes would pin symbols.
+    updates = {line.args[1] for line in lines if line.sym is prims.write}  # A buffer's new value stays on its stage.
+    crossing = alive_before(lines, weights.keys() | updates, TensorProxy.dim)  # Sizes would pin symbols.
     stages = [0] * len(lines)
     stage = earliest = 0
     for i, line in enumerate(lines):
