@@ -182,6 +182,10 @@ def local_tensor(distributed: Any) -> Any:
     return distributed._local_tensor
 
 
+def store_of(group: Any) -> Any:
+    return torch.distributed.distributed_c10d._get_process_group_store(group)
+
+
 def timeout_of(group: Any) -> Any:
     return group._get_backend(group._device_types[0]).options._timeout
 

@@ -30,7 +30,7 @@ class Agreement:
         self._side: Any = None
         if group.size() > 1 and dist.get_backend(group) != "fake":
             if group not in _side_groups:
-                store = dist.PrefixStore("fulmen", group.get_group_store())
+                store = dist.PrefixStore("fulmen", private.store_of(group))
                 timeout = private.timeout_of(group)
                 _side_groups[group] = dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
             self._side = _side_groups[group]
