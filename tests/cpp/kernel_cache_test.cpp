@@ -42,12 +42,12 @@ class DiskCache : public ::testing::Test {
 TEST_F(DiskCache, BuildsEachKeyOnce) {
   for (const char* key : {"a", "b", "a", "b"}) EXPECT_EQ(fetch(key), std::string("code for ") + key);
   EXPECT_EQ(builds_, 2);
-  EXPECT_EQ(fs::status(cache_folder()).permissions(), fs::perms::owner_all);
+  EXPECT_EQ(fs::status(cache_folder().path).permissions(), fs::perms::owner_all);
 }
 
 TEST_F(DiskCache, RebuildsADamagedEntry) {
   fetch("a");
-  fs::path path = fs::directory_iterator(cache_folder())->path();
+  fs::path path = fs::directory_iterator(cache_folder().path)->path();
   std::string entry = read_file(path).value_or("");
   for (const std::string& damaged :
        {std::string(), entry.substr(0, entry.size() - 1), entry + "x", "x" + entry.substr(1)}) {
@@ -65,9 +65,27 @@ TEST_F(DiskCache, WorksWithoutAFolder) {
 
 TEST_F(DiskCache, IgnoresAFolderThatOthersCanWriteTo) {
   fetch("a");
-  fs::permissions(cache_folder(), fs::perms::all);
+  fs::permissions(cache_folder().path, fs::perms::all);
   fetch("a");
   EXPECT_EQ(builds_, 2);
+}
+
+TEST_F(DiskCache, StaysWithinItsLimit) {
+  ScopedVariable limit("FULMEN_CACHE_SIZE", "4K");
+  for (int key = 0; key < 500; ++key) {
+    fetch(std::to_string(key));
+    ASSERT_LE(trim_cache(INT64_MAX).bytes, 4096);
+  }
+  EXPECT_GT(trim_cache(INT64_MAX).bytes, 3800);
+  EXPECT_EQ(trim_cache(0).entries, 0);
+}
+
+TEST_F(DiskCache, KeepsNothingThatIsLargerThanItsLimit) {
+  for (const char* size : {"0", "10"}) {
+    ScopedVariable limit("FULMEN_CACHE_SIZE", size);
+    EXPECT_EQ(fetch("a"), "code for a");
+    EXPECT_TRUE(fs::is_empty(cache_folder().path));
+  }
 }
 
 TEST(CpuCompiler, OneThatIsMissingOrBrokenIsNotAvailable) {

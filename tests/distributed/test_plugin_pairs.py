@@ -10,12 +10,13 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from ranks import launch
+from ranks import launch, on_ranks
 from torch import nn
 
 import fulmen
 from examples.agreement import relative_error
 from fulmen import plugins
+from fulmen.plugins import _departures
 
 # By its name alone, "fp8" would leave such small layers as they are.
 VARIANTS = {
@@ -35,6 +36,8 @@ WIDTH, VOCABULARY, BATCH = 64, 32, 8
 
 
 def pytest_generate_tests(metafunc):
+    if "pair" not in metafunc.fixturenames:
+        return
     if metafunc.config.getoption("--whole-matrix"):
         cases = [(pair, MODES) for pair in itertools.combinations_with_replacement(NAMES, 2)]
     else:
@@ -175,3 +178,16 @@ def test_a_pair_works_or_is_refused(pair, modes):
         assert set(launch(check_pair, 2**count, pair=pair, modes=modes)) == {0}
     else:
         check_pair(pair, modes)
+
+
+@on_ranks(2)
+def test_one_rank_may_debug_more_closely_than_the_others():
+    """It asks for a second opinion in float64 only where its own results are a close case."""
+    usual = _departures.difference
+    if dist.get_rank() == 0:
+        _departures.difference = lambda got, want, exact, *rest: (exact(), usual(got, want, exact, *rest))[1]
+    plain, x = nn.Linear(4, 4), torch.randn(2, 4)
+    compiled = fulmen.compile(copy.deepcopy(plain), plugins=["debug", "fsdp"], fullgraph=True)
+    for model in (compiled, plain):
+        loss_of(model(x)).backward()
+    torch.testing.assert_close(compiled.weight.grad.full_tensor(), plain.weight.grad)
