@@ -14,7 +14,8 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 find_program(CCACHE ccache)
 if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
-  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+  # Without these two, ccache does not cache what uses a precompiled header.
+  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_SLOPPINESS=pch_defines,time_macros ${CCACHE})
 endif()
 find_package(Threads REQUIRED)
 
@@ -24,12 +25,15 @@ function(fulmen_sources result)
   set(${result} ${sources} PARENT_SCOPE)
 endfunction()
 set(FULMEN_WARNINGS -Wall -Wextra -Wno-missing-field-initializers)
+set(FULMEN_STANDARD_HEADERS <algorithm> <array> <functional> <map> <memory> <optional> <set> <span> <stdexcept>
+                            <string> <unordered_map> <unordered_set> <variant> <vector>)
 
 # The compiler proper: no Python and no torch.
 fulmen_sources(core_sources base symbolic ir ops transforms fusion codegen runtime executors)
 add_library(fulmen_core STATIC ${core_sources})
 target_include_directories(fulmen_core PUBLIC src)
 target_compile_options(fulmen_core PRIVATE ${FULMEN_WARNINGS})
+target_precompile_headers(fulmen_core PRIVATE ${FULMEN_STANDARD_HEADERS})
 target_link_libraries(fulmen_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 include(cmake/preludes.cmake)
 
@@ -41,6 +45,7 @@ if(FULMEN_PYTHON)
   fulmen_sources(extension_sources torch interpreter driver bindings)
   nanobind_add_module(_C NOMINSIZE NB_SUPPRESS_WARNINGS ${extension_sources})
   target_compile_options(_C PRIVATE ${FULMEN_WARNINGS})
+  target_precompile_headers(_C PRIVATE <nanobind/nanobind.h> ${FULMEN_STANDARD_HEADERS})
   target_link_libraries(_C PRIVATE fulmen_core)
   if(FULMEN_IN_PLACE)
     set_target_properties(_C PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_SOURCE_DIR}/python/fulmen)

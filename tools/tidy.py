@@ -17,6 +17,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 BATCH_SIZE = 16
 DEFINITION = re.compile(r"^(?!(?:using )?namespace|TEST)\w[^\n(={;]*?\b(\w+)(?:\[\w*\])? *(?:[(={;]|: )", re.MULTILINE)
+PRECOMPILED_HEADER = re.compile(r" -Winvalid-pch .*cmake_pch\.hxx\S*")  # Clang cannot read GCC's.
 UNNAMED_NAMESPACE = re.compile(r"^namespace \{$(.*?)^\}  // namespace$", re.MULTILINE | re.DOTALL)
 
 
@@ -32,7 +33,7 @@ def own_sources(build: Path) -> dict[Path, tuple[str, ...]]:
     """The flags of each. Leaves out nanobind, GoogleTest and generated files."""
     found = {}
     for entry in json.loads((build / "compile_commands.json").read_text()):
-        file, words = Path(entry["file"]).resolve(), shlex.split(entry["command"])
+        file, words = Path(entry["file"]).resolve(), shlex.split(PRECOMPILED_HEADER.sub("", entry["command"]))
         if file.is_relative_to(ROOT / "src") or file.is_relative_to(ROOT / "tests"):
             found[file] = tuple(words[1 : words.index("-o")])
     return dict(sorted(found.items()))
