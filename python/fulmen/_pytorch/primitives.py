@@ -165,7 +165,7 @@ def amin(x: _Tensor, dims: _Sequence[int]) -> _Tensor:
 
 
 def normalize_batch(x: _Tensor, weight: _Tensor | None, bias: _Tensor | None, eps: float) -> tuple[_Tensor, ...]:
-    variance, mean = _torch.var_mean(*_tensors(x.detach()), [0, *range(2, x.ndim)], correction=0, keepdim=True)
+    variance, mean = _torch.var_mean(_tensors(x.detach())[0], [0, *range(2, x.ndim)], correction=0, keepdim=True)
     return _torch.nn.functional.batch_norm(x, None, None, weight, bias, True, 0.0, eps), mean, variance
 
 

@@ -36,12 +36,12 @@ class CallWriter {
     source_.work = product(result.sizes) * input.sizes[1];
     Shape bias_strides = bias.buffer == fusion::kNone ? Shape{0, 0} : bias.strides;
     const Window& dense = program_.windows[fusion::weight_window(0)];
-    std::string weight = program_.packing ? matrix(fusion::weight_window(0), fusion::scales_window(0), input.sizes[1])
-                                          : cat("fm_dense<", input.sizes[1], ">{", pointer(dense), ", ", number(dense.strides[0]), "}");
-    return cat("fm_multiply<", result.sizes[0], ", ", result.sizes[1], ", ", input.sizes[1], ">(",
-               weight, ", ", pointer(input), ", {",
-               pointer(bias), ", ", number(bias_strides[0]), ", ", number(bias_strides[1]), "}, ", pointer(result),
-               ", begin * ", kColumnsOfTask, ", end * ", kColumnsOfTask, ");");
+    std::string weight =
+        program_.packing ? matrix(fusion::weight_window(0), fusion::scales_window(0), input.sizes[1])
+                         : cat("fm_dense<", input.sizes[1], ">{", pointer(dense), ", ", number(dense.strides[0]), "}");
+    return cat("fm_multiply<", result.sizes[0], ", ", result.sizes[1], ", ", input.sizes[1], ">(", weight, ", ",
+               pointer(input), ", {", pointer(bias), ", ", number(bias_strides[0]), ", ", number(bias_strides[1]),
+               "}, ", pointer(result), ", begin * ", kColumnsOfTask, ", end * ", kColumnsOfTask, ");");
   }
 
  private:
