@@ -239,3 +239,12 @@ def test_a_pickle_from_before_newer_options_existed_still_loads():
     compiled = pickle.loads(stored)
     assert compiled(torch.tensor([-2.0])).item() == 2
     assert kernel_count(compiled) == 1
+
+
+def test_the_first_lookup_of_an_operator_does_not_recompile():
+    library = torch.library.Library("first_lookup", "DEF")
+    library.define("twice(Tensor x) -> Tensor")
+    library.impl("twice", lambda x: x * 2, "CompositeImplicitAutograd")
+    compiled = fulmen.jit(lambda x: torch.ops.first_lookup.twice.default(x), fullgraph=True)
+    assert [compiled(torch.ones(())).item() for _ in range(3)] == [2] * 3
+    assert fulmen.cache_misses(compiled) == 1

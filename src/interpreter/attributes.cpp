@@ -201,7 +201,10 @@ nb::object Interpreter::find_attribute(nb::handle object, nb::handle name) {
     if (!error.matches(PyExc_AttributeError) || !ledger.type_attribute(type, "__getattr__"_id)) throw;
   }
   const nb::object fallback = ledger.type_attribute(type, "__getattr__"_id);
-  return fallback ? call_method(fallback, object, arguments_of(name)) : nb::object();
+  if (!fallback) return {};
+  nb::object value = call_method(fallback, object, arguments_of(name));
+  if (ledger.has_source(object)) ledger.note_cached_attribute(object, name, value);
+  return value;
 }
 
 nb::object Interpreter::get_attribute(nb::handle object, nb::handle name) {

@@ -246,10 +246,29 @@ void Ledger::forget_imported_absences() {
     if (!value || !PyModule_Check(value.ptr()) || source->object.is(PyImport_GetModuleDict()) ||
         has_stored(source->object, step.key))
       continue;
-    checked_status(PySet_Discard(source->known_items.ptr(), step.key.ptr()));
-    prologue_.steps_.erase(prologue_.steps_.begin() + static_cast<ptrdiff_t>(i));
-    prologue_.lines_.erase(prologue_.lines_.begin() + static_cast<ptrdiff_t>(i));
+    forget_absence(i, *source);
   }
+}
+
+// A `__getattr__` that runs natively may keep its answer in the object for good, as `torch.ops` does.
+void Ledger::note_cached_attribute(nb::handle object, nb::handle name, nb::handle value) {
+  if (!has_instance_dict(Py_TYPE(object.ptr()))) return;
+  const nb::object dict = checked(PyObject_GenericGetDict(object.ptr(), nullptr));
+  Source* source = find(dict);
+  if (source == nullptr || source->written || !dict_find(dict, name).is(value)) return;
+  for (size_t i = prologue_.steps_.size(); i-- > 0;) {
+    const Step& step = prologue_.steps_[i];
+    if (step.from != source->slot || step.check != Check::kAbsent || !step.key || !step.key.equal(name)) continue;
+    forget_absence(i, *source);
+    dict_item(dict, name);
+    return;
+  }
+}
+
+void Ledger::forget_absence(size_t position, Source& dict) {
+  checked_status(PySet_Discard(dict.known_items.ptr(), prologue_.steps_[position].key.ptr()));
+  prologue_.steps_.erase(prologue_.steps_.begin() + static_cast<ptrdiff_t>(position));
+  prologue_.lines_.erase(prologue_.lines_.begin() + static_cast<ptrdiff_t>(position));
 }
 
 Prologue Ledger::take_prologue(bool more_follow) {

@@ -48,6 +48,7 @@ class Ledger {
   void fill(Slots& slots) const;
   Prologue take_prologue(bool more_follow);
   void forget_imported_absences();
+  void note_cached_attribute(nb::handle object, nb::handle name, nb::handle value);  // Of its `__getattr__`.
 
   // Identity.
   void pin(nb::handle object);            // The source must give this very object.
@@ -115,6 +116,7 @@ class Ledger {
   Source* find(nb::handle object);
   Source& add_source(nb::handle object, Slot slot, std::string name);
   void emit(Step step);
+  void forget_absence(size_t position, Source& dict);
   void track(Step step, nb::handle object, const Source* parent);
   void track_parts(Source& source);
   std::string path_of(const Step& step) const;

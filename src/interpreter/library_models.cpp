@@ -42,9 +42,11 @@ nb::object query_if_existing(Interpreter& in, nb::handle callable, Arguments& a)
 }
 
 // A class can be registered with an abstract base later on, but never unregistered.
-nb::object abstract_subclass_check(Interpreter& in, nb::handle callable, Arguments& a) {
-  nb::object answer = call_natively(callable, a);
-  if (!answer.is(Py_True) && in.ledger.can_query(a)) in.ledger.query(callable, a);
+// The check goes through the `abc` module, since `typing` lets only a frame of that one ask about a protocol.
+nb::object abstract_subclass_check(Interpreter& in, nb::handle /*callable*/, Arguments& a) {
+  static const nb::handle check = find_object("abc", "ABCMeta.__subclasscheck__");
+  nb::object answer = call_natively(check, a);
+  if (!answer.is(Py_True) && in.ledger.can_query(a)) in.ledger.query(check, a);
   return answer;
 }
 

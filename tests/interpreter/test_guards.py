@@ -10,6 +10,7 @@ import os
 import sys
 import threading
 import types
+import typing
 import weakref
 
 import pytest
@@ -193,6 +194,16 @@ def test_registration_with_an_abstract_class():
 
     traced = Traced(lambda x: isinstance(x, collections.abc.Sequence), Local())
     assert_noticed(traced, lambda: collections.abc.Sequence.register(Local))
+
+
+def test_an_abstract_class_with_a_protocol_among_its_subclasses():
+    class Walkable(collections.abc.Iterable, typing.Protocol):
+        def walk(self): ...
+
+    class Local:
+        pass
+
+    assert Traced(lambda x: isinstance(x, collections.abc.Iterable), Local())() is False
 
 
 def test_environment(monkeypatch):
