@@ -75,8 +75,7 @@ def test_many_forward_passes_before_their_backward_passes(dtype):
     for x, out in zip(inputs, outputs, strict=True):
         leaves = [x, *model.parameters()]
         assert_same(gradients(out, leaves), gradients(plain(x), leaves))
-    captures, replays = counts(compiled)
-    assert captures in (2, 3) and replays > 4  # Backward is captured again if a cotangent moves only later.
+    assert counts(compiled) == (2, 8)
     assert counts(plain) == (0, 0)
 
 

@@ -137,7 +137,9 @@ def test_delayed_scaling_uses_earlier_steps_and_resumes(device):
     assert_same(compiled.state_dict(), state)
     resumed = compiled_with(fresh, plugin)
     resumed.load_state_dict(state)
-    assert_close(step(resumed, x, g), step(compiled, x, g), 1e-6)
+    got, want = step(resumed, x, g), step(compiled, x, g)
+    assert_close(got, want, 1e-6)
+    assert device == "cuda" or all(map(torch.equal, got, want))
     assert list(compiled.original_state_dict()) == ["0.weight", "0.bias"]
 
 
