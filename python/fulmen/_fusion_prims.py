@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_CHUNK = 64
+_CHUNK = 64  # `kLookupsOfChunk` in the extension.
 
 
 def pieces(x: Tensor, dims: Sequence[int], outer: int, inner: int, padding: Any) -> Tensor:

@@ -17,8 +17,8 @@ constexpr int64_t kMaxQueries = 4;
 constexpr int64_t kFeatureUnit = 8;
 constexpr int64_t kMaxFeatures = 256;
 
-// With more queries, tiles of them run on tensor cores. PyTorch's kernels read less, and win from about this many
-// multiplications on, but take longer to start.
+// With more queries, tiles of them run on tensor cores. PyTorch's kernels take longer to start but read less, and by
+// estimate win from this many multiplications on.
 constexpr int64_t kMaxTiledWork = 1 << 27;
 constexpr int64_t kMaxTiledKeys = 1024;
 constexpr int64_t kMaxTiledFeatures = 128;
@@ -152,11 +152,8 @@ void fuse_attention(Launches& launches, const Graph& graph) {
     bool is_tiled = !has_few_queries(args[0].tensor(), is_causal);
     Launch kernel = join_launches(is_tiled ? Program::kTiledAttention : Program::kAttention, {&launch});
     kernel.program.is_causal = is_causal;
-    for (const Value& value :
-         {args[0].tensor(), args[1].tensor(), args[2].tensor(), args[3].tensor_or_none(), launch.results[0]}) {
-      const Node* view = value ? &graph[graph.find(value)] : nullptr;
-      kernel.program.windows.push_back(view != nullptr ? window_of(kernel, *view, graph[view->root]) : Window());
-    }
+    add_windows(kernel, graph,
+                {args[0].tensor(), args[1].tensor(), args[2].tensor(), args[3].tensor_or_none(), launch.results[0]});
     kernel.program.kept = args[0].tensor().size(0);
     kernel.program.scale = args[4].number();
     launch = std::move(kernel);

@@ -89,11 +89,9 @@ void fuse_embedding_gradients(Launches& launches, const Graph& graph) {
   for (Launch& launch : launches) {
     if (launch.op == nullptr || !launch.op->is(kSumLookups)) continue;
     Launch kernel = join_launches(Program::kSumRows, {&launch});
-    for (size_t window = 0; window <= kSums; ++window) {
-      Value value = window == kSums ? launch.results[0] : launch.op->args[window].tensor_or_none();
-      const Node* view = value ? &graph[graph.find(value)] : nullptr;
-      kernel.program.windows.push_back(view != nullptr ? window_of(kernel, *view, graph[view->root]) : Window());
-    }
+    for (size_t window = 0; window < kSums; ++window)
+      add_windows(kernel, graph, {launch.op->args[window].tensor_or_none()});
+    add_windows(kernel, graph, launch.results);
     kernel.program.kept = launch.results[0].size(0);
     launch = std::move(kernel);
   }

@@ -168,6 +168,13 @@ Window window_of(const Launch& compound, const Node& view, const Node& root) {
   return window;
 }
 
+void add_windows(Launch& compound, const Graph& graph, const Values& values) {
+  for (const Value& value : values) {
+    const Node* view = value ? &graph[graph.find(value)] : nullptr;
+    compound.program.windows.push_back(view != nullptr ? window_of(compound, *view, graph[view->root]) : Window());
+  }
+}
+
 void drop_joined(Launches& launches) {
   std::erase_if(launches, [](const Launch& launch) { return launch.body.empty(); });
 }

@@ -41,6 +41,9 @@ Launch join_launches(Program::Form form, const std::vector<const Launch*>& membe
 Part part_of(const Launch& compound, const Launch& member, Part::Role role);
 Window window_of(const Launch& compound, const Node& view, const Node& root);
 
+// Gives it a window for each value, which may be empty.
+void add_windows(Launch& compound, const Graph& graph, const Values& values);
+
 // Drops the launches that have been reset, once joined into others.
 void drop_joined(Launches& launches);
 

@@ -61,10 +61,7 @@ Launch unpacking_kernel(const Launch& launch, const Graph& graph) {
   PackedMatrix matrix(launch.op->args);
   Launch kernel = join_launches(Program::kUnpack, {&launch});
   kernel.program.packing = matrix.packing;
-  for (const Value& value : {matrix.codes, matrix.scales, matrix.factor, launch.results[0]}) {
-    const Node* view = value ? &graph[graph.find(value)] : nullptr;
-    kernel.program.windows.push_back(view != nullptr ? window_of(kernel, *view, graph[view->root]) : Window());
-  }
+  add_windows(kernel, graph, {matrix.codes, matrix.scales, matrix.factor, launch.results[0]});
   return kernel;
 }
 

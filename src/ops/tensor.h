@@ -73,6 +73,8 @@ inline Term where(const Term& condition, const Arg& a, const Arg& b) {
   return condition.of(apply(condition.b, prims::kWhere, {condition, a, b}));
 }
 
+inline bool is_by_columns(const Value& matrix) { return matrix.strides()[0] == 1 && matrix.strides()[1] != 1; }
+
 Dims inverse_permutation(const Dims& dims);
 
 // How many of 0, `step`, 2 * `step`, ... are below `span`. The step is positive.

@@ -225,7 +225,7 @@ class Chunker {
     }
   }
 
-  bool is_weight_transposed() const { return weight_.strides()[0] == 1 && weight_.strides()[1] != 1; }
+  bool is_weight_transposed() const { return is_by_columns(weight_); }
 
   // A surrogate is never computed. It is there for its derivative: that of `x * gradient` is `gradient`.
   Term product(const Value& x, const Value& gradient) { return Term{b_, x}.wide() * Term{b_, gradient}.wide(); }

@@ -17,8 +17,6 @@ constexpr int64_t kUnit = 8;
 constexpr double kWorkOfCopy = 220;
 constexpr double kWorkOfLaunches = 1e9;
 
-bool is_by_columns(const Value& x) { return x.strides()[0] == 1 && x.strides()[1] != 1; }
-
 double likely(const Expr& size) { return static_cast<double>(size.estimate()); }
 
 class Padder {

@@ -24,7 +24,7 @@ Value transposed(Builder& b, const Value& x) { return transpose(b, x, x.rank() -
 // left @ right, stored by columns if `like` is, so that a transposed weight's gradient needs no copy.
 Value product_like(Builder& b, const Value& left, const Value& right, const Value& like) {
   const OpInfo& multiply = aten(left.rank() == 2 ? "mm" : "bmm");
-  if (like.rank() > 2 || like.strides()[0] != 1 || like.strides()[1] == 1) return b.emit_one(multiply, {left, right});
+  if (like.rank() > 2 || !is_by_columns(like)) return b.emit_one(multiply, {left, right});
   return transposed(b, b.emit_one(multiply, {transposed(b, right), transposed(b, left)}));
 }
 

@@ -83,8 +83,6 @@ Scaling::Scaling(const std::string& name) : is_by_row(name == "rowwise"), blocks
   require(is_by_row || name == "tensorwise" || (blocks != nullptr && blocks->block != 0));
 }
 
-bool is_by_columns(const Value& matrix) { return matrix.strides()[0] == 1 && matrix.strides()[1] != 1; }
-
 // Row by row first, which the kernel of a norm or of an activation can do as it goes.
 Value amax_of(Builder& b, const Value& matrix) {
   int inner = is_by_columns(matrix) ? 0 : 1;

@@ -35,8 +35,6 @@ struct Quantized {
   Minifloat type;
 };
 
-bool is_by_columns(const Value& matrix);
-
 // The largest magnitude in a matrix, as a float32.
 Value amax_of(Builder& b, const Value& matrix);
 

@@ -88,7 +88,7 @@ void* new_stream(int device) {
   return stream;
 }
 
-// Pinning memory takes a millisecond, so a mailbox is never freed. Callers take turns, as under the GIL.
+// Pinning memory is slow, so a mailbox is never freed. Callers take turns, as under the GIL.
 std::vector<PendingRead::Mailbox>& PendingRead::spare_mailboxes(int device) {
   static auto& spares = *new std::map<int, std::vector<Mailbox>>;
   return spares[device];
