@@ -1,51 +1,16 @@
 """The kernels of a decoding step. Without a GPU, each case is still fused as if for one, and put through NVRTC."""
 
 import copy
-import re
 
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from torch.utils._pytree import tree_map_only
 
 import fulmen
-from checks import assert_same, check, library_calls, names, strict
+from checks import NO_GPU, assert_same, check, library_calls, names, strict
 from fulmen.examine import get_fusions
-
-BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-
-def cuda_kernels(compiled, device):
-    """The names of the CUDA kernels of its last call, in order."""
-    traces = fulmen.last_traces(compiled)
-    if device == "cuda":
-        sources = [op.kernel_source() for segment in traces[-1]._segments for op in segment.ops if op.is_fusion]
-    elif fulmen._C.cuda_compiler_available():
-        sources = [source for segment in traces[-2]._segments for source in segment.compile_for_cuda("sm_90")]
-    else:
-        pytest.skip("needs NVRTC")
-    return [re.search(r"fulmen_(\w+)\(", source)[1] for source in sources]
-
-
-def widened(tree):
-    return tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, tree)
-
-
-def check_against_doubles(compiled, fn, *args):
-    want = fn(*widened(args))
-    dtype = args[0].dtype
-    assert_same(widened(compiled(*args)), want, strides=False, dtype=dtype)
-
-
-def random(*sizes, dtype, device, scale=1.0):
-    return (torch.randn(*sizes, device=device) * scale).to(dtype)
-
-
-def shifted(tensor):
-    """The same values at an address that is not aligned."""
-    return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+from gpu_kernels import BF16, F16, F32, check_against_doubles, cuda_kernels, random, shifted, widened
 
 
 @pytest.mark.parametrize(
@@ -141,7 +106,7 @@ def test_other_shapes_stay_with_cublas(rows, depth, columns, device):
     assert cuda_kernels(check(lambda x, w: F.linear(x, w), x, weight), device) == []
 
 
-@needs_gpu
+@NO_GPU
 def test_training_stays_with_cublas():
     x, weight = torch.randn(1, 32, device="cuda", requires_grad=True), torch.randn(32, 32, device="cuda")
     assert library_calls(fulmen.last_traces(check(lambda x, w: F.linear(x, w), x, weight))[-1]) == ["linear"]
@@ -217,7 +182,7 @@ def test_short_causal_attention(length, device):
     assert cuda_kernels(compiled, device) == ["tiled_attention"]
 
 
-@needs_gpu
+@NO_GPU
 @pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)
 @pytest.mark.parametrize("queries", [1, 20])
 @pytest.mark.parametrize("length", [40, 1000])
@@ -227,7 +192,7 @@ def test_attention_with_every_key_masked(length, queries, dtype):
     check(attend, q, k, v, mask)
 
 
-@needs_gpu
+@NO_GPU
 @pytest.mark.parametrize("mask", ["bool", "lowest"])
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
 def test_attention_reads_only_the_filled_part_of_a_cache(dtype, mask):
@@ -242,7 +207,7 @@ def test_attention_reads_only_the_filled_part_of_a_cache(dtype, mask):
         assert_same(compiled(q, *unfilled, given).double(), want, strides=False, dtype=dtype)
 
 
-@needs_gpu
+@NO_GPU
 def test_a_kernel_that_starts_early_sees_what_came_before():
     def fn(x, w, kept):
         for _ in range(8):

@@ -134,3 +134,21 @@ def test_tiny_products_on_the_cpu_become_kernels_once_there_are_many(rows, depth
     weights = [torch.randn(depth + 1, depth + 2) / depth**0.5 for _ in range(layers)]
     compiled = check(fn, torch.randn(1, rows, depth), weights, torch.randn(depth) if has_bias else None)
     assert library_calls(fulmen.last_traces(compiled)[-1]) == (["linear"] * layers if layers < 8 else [])
+
+
+def test_a_copy_back_into_the_first_layout_is_a_view(device):
+    def there_and_back(x, weight):
+        return (x @ weight).transpose(0, 1).contiguous().transpose(0, 1).contiguous() @ weight
+
+    x, weight = (torch.randn(sizes, device=device, requires_grad=True) for sizes in [(5, 30, 8), (8, 8)])
+    check(there_and_back, x, weight, kernels=0)
+
+
+def test_a_result_that_is_copied_there_and_back_has_its_own_memory(device):
+    def both(x):
+        y = x + 1
+        return y, y.T.contiguous().T.contiguous()
+
+    first, second = strict(both)(torch.ones(3, 4, device=device))
+    first.zero_()
+    assert second.eq(2).all()

@@ -92,3 +92,13 @@ def test_repeated_keys_and_values_are_read_from_their_originals(repeat):
         assert relative_error(mine, eagers) < 0.003
     (attention,) = [line for line in fulmen.last_traces(compiled)[-1].bound_symbols if "attention" in line.sym.name]
     assert attention.args[1].shape[1] == 2
+
+
+def test_queries_are_stored_so_that_the_result_of_attention_needs_no_copy():
+    def attend(q, k, v, weight):
+        turned = torch.cat((-q[..., 32:], q[..., :32]), -1)
+        mixed = F.scaled_dot_product_attention(turned, k, v, is_causal=True)
+        return F.linear(mixed.transpose(1, 2).flatten(2), weight)
+
+    heads = [torch.randn(2, 4, 96, 64, device="cuda").bfloat16().requires_grad_() for _ in range(3)]
+    check(attend, *heads, layer(torch.bfloat16, inner=256)[1] / 4, kernels=1)

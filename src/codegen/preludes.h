@@ -19,6 +19,8 @@ std::string_view cuda_products();
 std::string_view cuda_sum_rows();
 std::string_view cuda_tiled_attention();
 std::string_view cuda_transpose();
+std::string_view cuda_warpgroup_packed();
+std::string_view cuda_warpgroup_products();
 std::string_view formats();
 
 }  // namespace fulmen::codegen::preludes

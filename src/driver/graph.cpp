@@ -12,6 +12,7 @@
 #include "runtime/graph_analysis.h"
 #include "torch/arguments.h"
 #include "torch/extrapolate.h"
+#include "transforms/aliases.h"
 #include "transforms/dce.h"
 #include "transforms/flatten.h"
 
@@ -32,6 +33,16 @@ Pipeline settled_pipeline(const Trace& acquired, const Values& outputs, const Va
     });
     if (assumptions.eliminated_count() == eliminated) return pipeline;
   }
+}
+
+// Backward takes the saved values, which follow forward's own outputs, and then the cotangents.
+std::vector<bool> find_temporaries(const Trace& forward, size_t output_count, const Trace& backward) {
+  Aliases aliases(forward);
+  ValueSet inputs(forward.inputs.begin(), forward.inputs.end());
+  std::vector<bool> is_temporary(backward.inputs.size(), true);
+  for (size_t i = output_count; i < forward.outputs.size(); ++i)
+    is_temporary.at(i - output_count) = !inputs.contains(aliases.root(forward.outputs[i]));
+  return is_temporary;
 }
 
 }  // namespace
@@ -116,7 +127,8 @@ std::shared_ptr<Graph::Variant> Graph::variant_for(const Tensors& cotangents, Nu
   assumptions.set_numbers(numbers);
   Pipeline::Backward compiled = under(assumptions, [&] { return pipeline_.backward(values); });
   numbers = assumptions.numbers();
-  torch::GraphedRunner runner(compiled.log.last(), cuda_graphs_);
+  torch::GraphedRunner runner(compiled.log.last(), cuda_graphs_,
+                              find_temporaries(pipeline_.forward().last(), output_count(), compiled.log.last()));
   runner.hand_over(stand_in_for_(compiled.log.traces()));
   return variants_.emplace_back(
       new Variant{std::move(values), assumptions.take_conditions(), std::move(compiled), std::move(runner)});

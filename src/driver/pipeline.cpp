@@ -2,10 +2,13 @@
 
 #include <algorithm>
 
-#include "executors/grouped_attention.h"
+#include "executors/attention.h"
 #include "fusion/fuse.h"
+#include "fusion/small_products.h"
 #include "ops/collectives.h"
 #include "ops/prims.h"
+#include "ops/tensor.h"
+#include "runtime/kernel.h"
 #include "torch/dropout_executor.h"
 #include "torch/expansion.h"
 #include "transforms/aliases.h"
@@ -58,8 +61,12 @@ Pipeline::Pipeline(const Trace& acquired, const Values& outputs, ValueSet inputs
   claimed_ = &forward_.apply("operator executors", [&](const Trace& trace) {
     Executors built_in = executors_;  // The users' have had their turn.
     std::erase_if(built_in, [](const Executor& executor) { return executor.is_users; });
-    for (Executor& executor : built_in) executor = preferring_grouped_attention(std::move(executor), trace);
-    built_in.push_back(torch::dropout_executor([&](Device device) { return is_fused(executors_, device); }));
+    auto is_enabled = [&](Device device) { return is_fused(executors_, device); };
+    for (Executor& executor : built_in) {
+      executor =
+          preferring_swapped_queries(preferring_grouped_attention(std::move(executor), trace), trace, is_enabled);
+    }
+    built_in.push_back(torch::dropout_executor(is_enabled));
     return claim_operators(trace, built_in, values_requiring_grad(trace, inputs_requiring_grad));
   });
   if (collectives::has_collectives(*claimed_)) {
@@ -89,7 +96,12 @@ Pipeline::Pipeline(const Trace& acquired, const Values& outputs, ValueSet inputs
       auto keep_whole = [&](const Op& op) {
         return op.info->decompose && !op.results.empty() && !is_fused(executors_, op.result().device());
       };
-      Trace flat = flatten(tunes_cublas() ? fold_activations(trace) : trace, keep_whole);
+      auto is_generated = [&, architecture = architecture()](const Op& linear) {
+        const Value& weight = linear.args[1].tensor();
+        Expr rows = ops::extent(linear.result(), all_dims(linear.result().rank() - 1));
+        return fusion::suits_warpgroups(weight.dtype(), rows, weight.size(0), weight.size(1), architecture);
+      };
+      Trace flat = flatten(tunes_cublas() ? fold_activations(trace, is_generated) : trace, keep_whole);
       return eliminate_dead_code(eliminate_common_subexpressions(flat));
     });
   }
@@ -202,6 +214,8 @@ bool Pipeline::tunes_cublas() const {
   return on_gpu != claimed_->inputs.end() && is_fused(executors_, on_gpu->device());
 }
 
+int Pipeline::architecture() const { return tunes_cublas() ? common_gpu_architecture() : 0; }
+
 void Pipeline::fuse(PassLog& log) const {
   auto run_users_passes = [&](bool follows_fusion) {
     for (const Executor& executor : executors_) {
@@ -216,7 +230,7 @@ void Pipeline::fuse(PassLog& log) const {
   log.apply("fusion", [&](const Trace& trace) {
     auto is_enabled = [&](Device device) { return is_fused(executors_, device); };
     Trace source = SizeSubstitution().apply(tunes_cublas() ? pad_products(trace) : trace);
-    return fusion::fuse(source, is_enabled, !is_differentiable_);
+    return fusion::fuse(source, is_enabled, !is_differentiable_, architecture());
   });
   run_users_passes(true);
 }

@@ -41,6 +41,7 @@ class Pipeline {
   Trace fuse_losses(const Trace& trace, ValueSet sources) const;
   Trace augment(const Trace& trace);
   bool tunes_cublas() const;
+  int architecture() const;
   void fuse(PassLog& log) const;
 
   Executors executors_;

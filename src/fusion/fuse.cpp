@@ -40,12 +40,12 @@ void fuse_small_writes(Launches& writes, const Trace& trace) {
   bundle_small_kernels(writes);
 }
 
-Launches arrange(const Trace& trace, const Graph& graph, const std::function<bool(Device)>& enabled,
-                 bool is_inference) {
+Launches arrange(const Trace& trace, const Graph& graph, const std::function<bool(Device)>& enabled, bool is_inference,
+                 int architecture) {
   Launches launches = list_launches(trace, graph);
   if (is_inference) {
     fuse_attention(launches, graph);
-    fuse_products(launches, graph, trace.outputs, enabled);
+    fuse_products(launches, graph, trace.outputs, enabled, architecture);
   }
   auto final_writes = std::stable_partition(launches.begin(), launches.end(), std::not_fn(is_final_write));
   Launches writes(std::make_move_iterator(final_writes), std::make_move_iterator(launches.end()));
@@ -79,12 +79,12 @@ bool is_fusible(const Op& op) {
   return is_supported(op.result()) && std::ranges::all_of(op.args.tensors(), is_supported);
 }
 
-Trace fuse(const Trace& trace, const std::function<bool(Device)>& enabled, bool is_inference) {
+Trace fuse(const Trace& trace, const std::function<bool(Device)>& enabled, bool is_inference, int architecture) {
   Assumptions::Scope none(nullptr);
   is_inference = is_inference && !calls_backward(trace);
   Trace source = place_updates(split_large_ops(trace, enabled), enabled);
   source = take_over_embedding_gradients(source, enabled);
-  if (is_inference) source = multiply_packed_weights(source, enabled);
+  if (is_inference) source = multiply_packed_weights(source, enabled, architecture);
   if (is_inference) source = take_over_attention(open_outer_products(source, enabled), enabled);
   Graph graph(source, enabled);
   Trace fused = source.without_ops();
@@ -107,7 +107,7 @@ Trace fuse(const Trace& trace, const std::function<bool(Device)>& enabled, bool 
 
   int fusions = 0;
   std::vector<OpRef> writes;
-  for (Launch& launch : arrange(source, graph, enabled, is_inference)) {
+  for (Launch& launch : arrange(source, graph, enabled, is_inference, architecture)) {
     if (launch.op != nullptr) show_views(launch.op->args.tensors());
     bool is_final = launch.is_final;
     OpRef op = launch.op != nullptr ? launch.op : make_fusion(std::move(launch), fusions++);

@@ -16,8 +16,10 @@ bool is_fusible(const Op& op);
 // Sizes that are equal must be the same expression. Nothing is assumed of their values.
 //
 // A fusion may also do an update of an input in place: see `Fusion::destinations`. For inference on a GPU, fusions
-// take over matrix products of a few rows and attention for a few queries.
-Trace fuse(const Trace& trace, const std::function<bool(Device)>& enabled, bool is_inference = false);
+// take over matrix products of a few rows and attention for a few queries. `architecture` is 90 for sm_90, or 0
+// if the kernels must suit every GPU.
+Trace fuse(const Trace& trace, const std::function<bool(Device)>& enabled, bool is_inference = false,
+           int architecture = 0);
 
 // Whether the op changes an input while other ops, which may fail, are still to run.
 bool writes_early(const Op& op);

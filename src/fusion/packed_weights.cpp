@@ -46,14 +46,16 @@ void append_packed_linear(Builder& b, const Op& product, Args args, const Value&
   b.append(std::move(last));
 }
 
-bool try_packed_linear(Builder& b, const Op& op, const ValueMap<const Op*>& made_by) {
+bool try_packed_linear(Builder& b, const Op& op, const ValueMap<const Op*>& made_by, int architecture) {
   bool is_linear = op.is(aten("linear"));
   bool is_addmm = op.is(aten("addmm"));
   if (!is_linear && !is_addmm && !op.is(aten("mm"))) return false;
   const Value& x = op.args[is_addmm ? 1 : 0].tensor();
   const Op* unpacking = unpacking_of(op.args[is_addmm ? 2 : 1].tensor(), !is_linear, made_by);
-  if (unpacking == nullptr || !suits_packed_kernel(x) || !is_contiguous(op.result().type())) return false;
-  append_packed_linear(b.at(op), op, unpacking->args, x, op.args[is_addmm ? 0 : 2].tensor_or_none());
+  Value bias = op.args[is_addmm ? 0 : 2].tensor_or_none();
+  if (unpacking == nullptr || !is_contiguous(op.result().type())) return false;
+  if (!suits_packed_kernel(x) && !suits_packed_warpgroups(x, bias, architecture)) return false;
+  append_packed_linear(b.at(op), op, unpacking->args, x, bias);
   return true;
 }
 
@@ -67,13 +69,14 @@ Launch unpacking_kernel(const Launch& launch, const Graph& graph) {
 
 }  // namespace
 
-Trace multiply_packed_weights(const Trace& trace, const std::function<bool(Device)>& enabled) {
+Trace multiply_packed_weights(const Trace& trace, const std::function<bool(Device)>& enabled, int architecture) {
   if (std::ranges::none_of(trace.ops, [](const OpRef& op) { return op->is(kUnpack); })) return trace;
   ValueMap<const Op*> made_by = producers(trace);
   Trace result = trace.without_ops();
   Builder b(result);
   for (const OpRef& op : trace.ops) {
-    if (op->results.empty() || !enabled(op->result().device()) || !try_packed_linear(b, *op, made_by)) b.append(op);
+    if (op->results.empty() || !enabled(op->result().device()) || !try_packed_linear(b, *op, made_by, architecture))
+      b.append(op);
   }
   return eliminate_dead_code(result);
 }

@@ -19,15 +19,20 @@ constexpr size_t kLeastAlikeOnCpu = 8;
 constexpr int64_t kMaxPrologueBytes = 1 << 15;
 constexpr int64_t kMaxPrologueRows = 1;
 
+// An epilogue takes one element at a time, and nothing else runs meanwhile.
+constexpr int64_t kMaxEpilogueRows = 128;
+
 bool are_siblings(const Product& a, const Product& b) {
   return a.input.view->root == b.input.view->root && a.input.view->offset == b.input.view->offset &&
          a.input.sizes == b.input.sizes && a.input.strides == b.input.strides &&
-         a.has_contiguous_depth() == b.has_contiguous_depth() && a.packing == b.packing;
+         a.has_contiguous_depth() == b.has_contiguous_depth() && a.packing == b.packing &&
+         a.uses_warpgroups == b.uses_warpgroups;
 }
 
 class ProductFuser {
  public:
-  ProductFuser(Launches& launches, const Graph& graph, const Values& outputs) : launches_(launches), graph_(graph) {
+  ProductFuser(Launches& launches, const Graph& graph, const Values& outputs, int architecture = 0)
+      : launches_(launches), graph_(graph), architecture_(architecture) {
     for (const Launch& launch : launches) {
       for (const Value& argument : launch.arguments) ++readers_[argument];
     }
@@ -44,7 +49,7 @@ class ProductFuser {
       if (other && are_siblings(*first, *other) && is_ready(later, false)) products_.push_back(*other);
     }
     epilogue_ = find_epilogue();
-    prologue_ = find_prologue();
+    prologue_ = first->uses_warpgroups ? std::nullopt : find_prologue();
     Launch joined = join();
     for (size_t member : members()) launches_[member] = {};
     launches_[position] = std::move(joined);
@@ -58,7 +63,7 @@ class ProductFuser {
 
   std::optional<Product> product_at(size_t position) const {
     const OpRef& op = launches_[position].op;
-    return op != nullptr ? as_product(graph_, *op, position) : std::nullopt;
+    return op != nullptr ? as_product(graph_, *op, position, architecture_) : std::nullopt;
   }
 
   // Whether a later launch could run with the first product.
@@ -81,6 +86,9 @@ class ProductFuser {
   }
 
   std::optional<size_t> find_epilogue() const {
+    const Expr& rows = products_[0].input.sizes[0];
+    bool is_small = rows.is_constant() && rows.value() <= kMaxEpilogueRows;
+    if (products_[0].uses_warpgroups && (products_.size() > 1 || !is_small)) return std::nullopt;
     for (size_t later = start() + 1; later < reach() && products_.size() <= kMaxCombined; ++later) {
       const Launch& launch = launches_[later];
       auto is_followed = [&](const Product& product) { return follows(launch, product); };
@@ -153,7 +161,8 @@ class ProductFuser {
   Launch join() {
     std::vector<const Launch*> launches;
     for (size_t member : members()) launches.push_back(&launches_[member]);
-    Launch joined = join_launches(Program::kProducts, launches, hidden());
+    Launch joined = join_launches(products_[0].uses_warpgroups ? Program::kWarpgroupProducts : Program::kProducts,
+                                  launches, hidden());
     Program& program = joined.program;
     program.packing = products_[0].packing;
     program.windows = {window(joined, products_[0].input)};
@@ -182,6 +191,7 @@ class ProductFuser {
 
   Launches& launches_;
   const Graph& graph_;
+  int architecture_;
   ValueMap<size_t> readers_;
 
   // The members of the kernel being made.
@@ -192,8 +202,8 @@ class ProductFuser {
 }  // namespace
 
 void fuse_products(Launches& launches, const Graph& graph, const Values& outputs,
-                   const std::function<bool(Device)>& enabled) {
-  ProductFuser fuser(launches, graph, outputs);
+                   const std::function<bool(Device)>& enabled, int architecture) {
+  ProductFuser fuser(launches, graph, outputs, architecture);
   for (size_t position = 0; position < launches.size(); ++position) {
     const Launch& launch = launches[position];
     if (launch.op == nullptr || launch.results.size() != 1) continue;

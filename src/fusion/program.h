@@ -79,7 +79,17 @@ struct Part;
 //
 // A compound program has parts and windows in place of instructions, and is empty only if `kept` is 0.
 struct Program {
-  enum Form : uint8_t { kLoops, kBundle, kProducts, kAttention, kTiledAttention, kUnpack, kTranspose, kSumRows };
+  enum Form : uint8_t {
+    kLoops,
+    kBundle,
+    kProducts,
+    kAttention,
+    kTiledAttention,
+    kUnpack,
+    kTranspose,
+    kSumRows,
+    kWarpgroupProducts
+  };
 
   Device device;
   Expr kept = 0;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "fusion/products.h"
 #include "ops/precision/unpack.h"
 #include "ops/tensor.h"
 
@@ -27,6 +28,16 @@ constexpr int64_t kMinDepthOfMany = 512;
 
 // A weight that is contiguous along its columns is read in narrow strips, at two thirds of the memory's speed.
 constexpr int64_t kMaxBytesInStrips = 32 << 20;
+
+// Warpgroups win where a product takes little longer than its launch, since they start early and share launches.
+constexpr int kWarpgroupArchitecture = 90;
+constexpr int64_t kMaxWarpgroupRows = 128;
+constexpr int64_t kLeastWarpgroupSide = 256;
+constexpr int64_t kMaxWarpgroupDepthPerColumn = 8;
+constexpr int64_t kMaxWarpgroupWeight = 1 << 23;
+
+// With more, cuBLAS is so much faster that it pays for the unpacking.
+constexpr int64_t kMaxPackedWarpgroupRows = 1536;
 
 constexpr int64_t kVectorBytes = 16;
 
@@ -72,6 +83,15 @@ bool has_fast_kernel(const Product& product) {
   return rows.value() <= (product.has_contiguous_depth() && is_half(dtype) ? kMaxTensorCoreRows : kMaxRows);
 }
 
+bool has_warpgroup_kernel(const Product& product, int architecture) {
+  const Value& input = product.input.view->value;
+  bool has_bias_for_each_row = product.bias.view != nullptr && product.bias.strides[0] != 0;
+  return input.device().is_cuda() && product.has_contiguous_depth() && product.input.strides[1] == 1 &&
+         !has_bias_for_each_row &&
+         suits_warpgroups(input.dtype(), product.input.sizes[0], product.weight.sizes[0], product.weight.sizes[1],
+                          architecture);
+}
+
 std::optional<Product> as_packed_product(const Graph& graph, const Op& op, size_t position) {
   auto node = [&](const Value& value) -> const Node& { return graph[graph.find(value)]; };
   ops::PackedMatrix weight(op.args);
@@ -82,7 +102,8 @@ std::optional<Product> as_packed_product(const Graph& graph, const Op& op, size_
                   .weight = {&node(weight.codes), {weight.rows, weight.depth}, {weight.codes.size(1), 1}},
                   .scales = {&node(weight.scales)},
                   .factor = {weight.factor ? &node(weight.factor) : nullptr},
-                  .packing = weight.packing};
+                  .packing = weight.packing,
+                  .uses_warpgroups = !suits_packed_kernel(input->view->value)};
   if (Value bias = op.args[ops::PackedMatrix::kArguments + 1].tensor_or_none())
     product.bias = broadcast_to(node(bias), {input->sizes[0], weight.rows});
   return product;
@@ -95,7 +116,7 @@ bool is_outer_product(const Op& op) {
 
 }  // namespace
 
-std::optional<Product> as_product(const Graph& graph, const Op& op, size_t position) {
+std::optional<Product> as_product(const Graph& graph, const Op& op, size_t position, int architecture) {
   if (op.is(ops::kPackedLinear)) return as_packed_product(graph, op, position);
   const std::string& target = op.info->target;
   bool is_linear = target == "aten::linear";
@@ -114,7 +135,8 @@ std::optional<Product> as_product(const Graph& graph, const Op& op, size_t posit
   if (is_addmm || op.args[2].is_tensor()) {
     product.bias = broadcast_to(node(is_addmm ? 0 : 2), {input->sizes[0], product.weight.sizes[0]});
   }
-  return has_fast_kernel(product) ? std::optional(product) : std::nullopt;
+  product.uses_warpgroups = has_warpgroup_kernel(product, architecture);
+  return product.uses_warpgroups || has_fast_kernel(product) ? std::optional(product) : std::nullopt;
 }
 
 bool suits_packed_kernel(const Value& input) {
@@ -123,6 +145,30 @@ bool suits_packed_kernel(const Value& input) {
   if (!input.device().is_cuda()) return rows.value() <= kMaxPackedCpuRows;
   return input.size(-1).value() * item_size(input.dtype()) % kVectorBytes == 0 &&
          rows.value() <= (is_half(input.dtype()) ? kMaxTensorCoreRows : kMaxRows);
+}
+
+bool suits_packed_warpgroups(const Value& input, const Value& bias, int architecture) {
+  Expr rows = ops::extent(input, all_dims(input.rank() - 1));
+  const Expr& depth = input.size(-1);
+  return architecture == kWarpgroupArchitecture && input.device().is_cuda() && is_half(input.dtype()) &&
+         (!bias || bias.rank() <= 1) && depth.is_constant() && depth.value() % kWarpgroupDepth == 0 && rows != 0 &&
+         (!rows.is_constant() || rows.value() <= kMaxPackedWarpgroupRows);
+}
+
+bool suits_warpgroups(DType dtype, const Expr& rows, const Expr& columns, const Expr& depth, int architecture) {
+  auto is_within = [](const Expr& size, int64_t least, int64_t most) {
+    return size.is_constant() && size.value() >= least && size.value() <= most;
+  };
+  if (architecture != kWarpgroupArchitecture || !is_half(dtype) ||
+      !is_within(rows, kMaxTensorCoreRows + 1, kMaxWarpgroupRows) ||
+      !is_within(columns, kLeastWarpgroupSide, 1 << 30) ||
+      !is_within(depth, kLeastWarpgroupSide, kMaxWarpgroupDepthPerColumn * columns.value()) ||
+      depth.value() % kWarpgroupDepth != 0) {
+    return false;
+  }
+  // cuBLAS has only slow kernels for a result whose rows are not aligned.
+  return columns.value() * depth.value() <= kMaxWarpgroupWeight ||
+         columns.value() * item_size(dtype) % kVectorBytes != 0;
 }
 
 Trace open_outer_products(const Trace& trace, const std::function<bool(Device)>& enabled) {

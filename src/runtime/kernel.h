@@ -48,6 +48,9 @@ bool cuda_compiler_available();
 // Why there is not, or the empty string.
 std::string cuda_compiler_problem();
 
+// 90 if every GPU here is an sm_90. It is 0 if they differ, or if NVRTC is too old for their own instructions.
+int common_gpu_architecture();
+
 // Where to look for NVRTC, after the libraries already loaded and before those of the system.
 void set_library_folders(std::vector<std::string> folders);
 

@@ -14,6 +14,7 @@ constexpr size_t kMostEntries = 1024;
 constexpr size_t kCallsUntilStale = 1024;
 constexpr size_t kCallsForEachRareMove = 32;
 constexpr ptrdiff_t kMostCopiedBytes = ptrdiff_t{256} << 20;
+constexpr ptrdiff_t kSmallBytes = 64 << 10;
 
 class Claim {
  public:
@@ -28,13 +29,14 @@ class Claim {
 
 }  // namespace
 
-GraphedRunner::GraphedRunner(const Trace& trace, std::shared_ptr<GraphPool> pool)
-    : runner_(trace), pool_(std::move(pool)) {
+GraphedRunner::GraphedRunner(const Trace& trace, std::shared_ptr<GraphPool> pool, std::vector<bool> is_temporary)
+    : runner_(trace), pool_(std::move(pool)), is_temporary_(std::move(is_temporary)) {
   if (pool_->use != GraphPool::Use::kNever) device_ = capturable_device(runner_.plan());
   if (!device_) return;
   for (const Expr& symbol : symbols_in(trace)) symbols_.push_back(symbol_index(symbol));
   if (symbols_.empty() && !is_worthwhile({})) device_.reset();
   addresses_.resize(trace.inputs.size());
+  is_temporary_.resize(trace.inputs.size());
   movements_.resize(trace.inputs.size());
   for (int input = 0; input < std::ssize(trace.inputs); ++input)
     is_unread_.push_back(is_unread_seed(runner_.plan(), input));
@@ -108,6 +110,7 @@ bool GraphedRunner::make_room() {
 }
 
 // An input that moved once, as weights do when they are replaced, is expected to stay where it now is.
+// A temporary stays in place only by the allocator's chance, which is not worth taking for a small one.
 std::vector<CapturedPlan::Access> GraphedRunner::choose_access(const Tensors& inputs) const {
   using enum CapturedPlan::Access;
   std::vector<CapturedPlan::Access> access(inputs.size(), kInPlace);
@@ -116,8 +119,9 @@ std::vector<CapturedPlan::Access> GraphedRunner::choose_access(const Tensors& in
     auto [count, last_call] = movements_[i];
     bool keeps_moving = last_call == calls_ || (count > 1 && count * kCallsForEachRareMove > calls_);
     if (is_unread_[i] || !is_tensor(inputs[i])) access[i] = kNone;
-    if (!keeps_moving || access[i] == kNone || std::ranges::count(runner_.plan().written_inputs, i) > 0) continue;
+    if (access[i] == kNone || std::ranges::count(runner_.plan().written_inputs, i) > 0) continue;
     ByteRange memory = byte_range(inputs[i]);
+    if (!keeps_moving && !(is_temporary_[i] && memory.end - memory.begin <= kSmallBytes)) continue;
     if (memory.end - memory.begin > room) continue;
     access[i] = kCopied;
     room -= memory.end - memory.begin;

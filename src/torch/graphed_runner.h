@@ -7,7 +7,8 @@ namespace fulmen::torch {
 // Runs a plan, and replays it as a CUDA graph once calls have shown which sizes recur and which inputs stay in place.
 class GraphedRunner {
  public:
-  GraphedRunner(const Trace& trace, std::shared_ptr<GraphPool> pool);
+  // `is_temporary` marks the inputs that are made anew for each call. It may be empty.
+  GraphedRunner(const Trace& trace, std::shared_ptr<GraphPool> pool, std::vector<bool> is_temporary = {});
 
   Tensors run(Tensors inputs, const Numbers& numbers);
   bool calls_pytorch() const { return runner_.calls_pytorch() || stand_in_.is_valid(); }
@@ -48,7 +49,7 @@ class GraphedRunner {
   };
   std::vector<void*> addresses_;  // Of the last call's inputs.
   std::vector<Movement> movements_;
-  std::vector<bool> is_unread_;
+  std::vector<bool> is_unread_, is_temporary_;
   size_t calls_ = 0;
 };
 

@@ -33,6 +33,21 @@ Value unchanged_operand(const Op& op, const ValueMap<OpRef>& producers) {
   return is_round_trip ? original : Value();
 }
 
+// A copy of a permuted copy is only a view, if it has come back to the layout of the original.
+OpRef without_round_trip(const OpRef& op, const ValueMap<OpRef>& producers) {
+  auto maker = [&](const Op* user, const OpInfo& info) -> const Op* {
+    auto found = user != nullptr ? producers.find(user->args[0].tensor()) : producers.end();
+    return found != producers.end() && found->second->is(info) ? found->second.get() : nullptr;
+  };
+  const Op* permute = op->is(prims::kCopy) ? maker(op.get(), prims::kPermute) : nullptr;
+  const Op* first = maker(permute, prims::kCopy);
+  if (first == nullptr || !producers.contains(first->args[0].tensor())) return op;
+  Op view = *permute;
+  view.args.positional[0] = first->args[0];
+  view.results = op->results;
+  return view.info->shape(view.args)[0] == op->result().type() ? std::make_shared<const Op>(std::move(view)) : op;
+}
+
 }  // namespace
 
 Trace eliminate_common_subexpressions(const Trace& trace) {
@@ -40,7 +55,7 @@ Trace eliminate_common_subexpressions(const Trace& trace) {
   std::unordered_set<OpRef, SameComputation, SameComputation> computed;
   ValueMap<OpRef> producers;
   for (const OpRef& original : trace.ops) {
-    OpRef op = rewriter.rebound(original);
+    OpRef op = without_round_trip(rewriter.rebound(original), producers);
     if (Value same = unchanged_operand(*op, producers); same && same_layout(same.type(), op->result().type())) {
       rewriter.replace(op->result(), same);
       continue;

@@ -71,14 +71,14 @@ Value multiply_in_pieces(Builder& b, const Value& left, const Value& right) {
 
 }  // namespace
 
-Trace fold_activations(const Trace& trace) {
+Trace fold_activations(const Trace& trace, const std::function<bool(const Op&)>& is_generated) {
   ValueMap<int> uses = count_uses(trace);
   ValueMap<const Op*> made_by = producers(trace);
   Rewriter rewriter(trace);
   for (const OpRef& op : trace.ops) {
     auto producer = op->is(aten("gelu")) ? made_by.find(op->args[0].tensor()) : made_by.end();
     const Op* linear = producer != made_by.end() && uses[producer->first] == 1 ? producer->second : nullptr;
-    if (linear == nullptr || !linear->is(aten("linear")) || !fits_epilogue(*linear, *op)) {
+    if (linear == nullptr || !linear->is(aten("linear")) || !fits_epilogue(*linear, *op) || is_generated(*linear)) {
       rewriter.keep(op);
       continue;
     }

@@ -125,7 +125,7 @@ void write_attention(CompoundWriter& writer) {
   writer.line("    ", strided(writer, windows[fusion::kAttended], "head", true, 1), ",");
   writer.line("    ", writer.number(k.sizes[2]), ", ",
               constant_text(fusion::make_constant(writer.program.scale, DType::kF32)), ");");
-  writer.finish(division.splits > 1 ? cat(" __attribute__((cluster_dims(", division.splits, ", 1, 1)))") : "");
+  writer.finish(division.splits);
 }
 
 }  // namespace fulmen::codegen

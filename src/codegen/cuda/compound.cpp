@@ -21,9 +21,6 @@ constexpr int64_t kThreadsOfLongRow = 512;
 constexpr int64_t kMaxPrefetchedBytes = 1 << 15;
 constexpr int kFirstWithEarlyStart = 90;
 
-// On each multiprocessor. Left to aim for more, ptxas saves registers by making loads wait for each other.
-constexpr int kResidentBlocks = 2;
-
 std::string passed(int position) { return cat("number", position); }
 
 void write_bundle(CompoundWriter& writer) {
@@ -65,7 +62,7 @@ void CompoundWriter::begin(int64_t threads) {
   source.indices = Indices(source.sizes.needs_wide_indices(indices));
 }
 
-void CompoundWriter::finish(std::string_view attributes) {
+void CompoundWriter::finish(int64_t cluster_blocks, int64_t resident_blocks) {
   close();
   // No pointer is `__restrict__`, which would let loads move ahead of the wait.
   std::vector<std::string> parameters;
@@ -74,8 +71,9 @@ void CompoundWriter::finish(std::string_view attributes) {
   }
   for (int position = 0; position < source.indices.count_passed(); ++position)
     parameters.push_back("i64 " + passed(position));
-  source.kernel = cat("extern \"C\" __global__ void __launch_bounds__(", source.threads, ", ", kResidentBlocks, ")",
-                      attributes, "\n", source.name, "(", join(parameters), ") {\n");
+  source.kernel = cat("extern \"C\" __global__ void __launch_bounds__(", source.threads, ", ", resident_blocks, ")",
+                      cluster_blocks > 1 ? cat(" __attribute__((cluster_dims(", cluster_blocks, ", 1, 1)))") : "", "\n",
+                      source.name, "(", join(parameters), ") {\n");
   for (const std::string& definition : source.indices.definitions(passed)) source.kernel += cat("  ", definition, '\n');
   source.kernel += text_;
 }
@@ -135,6 +133,8 @@ CudaSource emit_compound(const fusion::Program& program, std::span<const int64_t
   CompoundWriter writer(program, source, has_aligned_arguments, architecture);
   if (program.form == fusion::Program::kProducts) {
     write_products(writer);
+  } else if (program.form == fusion::Program::kWarpgroupProducts) {
+    write_warpgroup_products(writer);
   } else if (program.form == fusion::Program::kAttention) {
     write_attention(writer);
   } else if (program.form == fusion::Program::kTiledAttention) {

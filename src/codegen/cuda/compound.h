@@ -15,7 +15,10 @@ class CompoundWriter : public IndentedText {
 
   // Sets the size of a block, and lays out the parts for it.
   void begin(int64_t threads);
-  void finish(std::string_view attributes = "");
+
+  // Left to aim for more blocks on a multiprocessor than two, ptxas saves registers by making loads wait for each
+  // other.
+  void finish(int64_t cluster_blocks = 1, int64_t resident_blocks = 2);
 
   // `handed` names each window that the part exchanges with the schedule.
   void write_part(size_t position, const Surroundings& surroundings,
@@ -47,6 +50,7 @@ class CompoundWriter : public IndentedText {
 std::string element_type(DType dtype);
 
 void write_products(CompoundWriter& writer);
+void write_warpgroup_products(CompoundWriter& writer);
 void write_attention(CompoundWriter& writer);
 void write_tiled_attention(CompoundWriter& writer);
 void write_sum_rows(CompoundWriter& writer);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/text.h"
 #include "codegen/source.h"
 #include "fusion/program.h"
 
@@ -11,6 +12,11 @@ struct CudaSource : Source {
   int64_t threads = 0;
   std::vector<int> alignments;  // What it assumes of each buffer's address, in bytes.
   bool starts_early = false;    // Waits by itself for the kernel before it, and so may be launched while that runs.
+  int64_t shared_bytes = 0;     // Given at launch, besides what it declares.
+  bool is_for_one_architecture = false;
+
+  // NVRTC's name for what it is compiled to.
+  std::string target(int architecture) const { return cat("sm_", architecture, is_for_one_architecture ? "a" : ""); }
 };
 
 // The variant for these values of the program's parameters. New results are always taken to be aligned to 16 bytes.

@@ -57,6 +57,16 @@ int64_t classify_tasks(const Expr& tasks, int64_t vectors, SizeClass& sizes) {
   return sizes.at_most(tasks, few) ? std::max<int64_t>(2 * kBusyThreads / vectors, 1) : kVeryMany;
 }
 
+// A row is worth holding in registers only if something is stored for each of its elements.
+bool stores_rows(const Program& program) {
+  std::vector<bool> is_in_loop = fusion::runs_in_loop(program);
+  for (size_t id = 0; id < program.instructions.size(); ++id) {
+    Instruction::Kind kind = program.instructions[id].kind;
+    if (is_in_loop[id] && (kind == Instruction::kStore || kind == Instruction::kFold)) return true;
+  }
+  return false;
+}
+
 void lay_out_rows(const Program& program, SizeClass& sizes, CudaLayout& layout) {
   const Schedule& schedule = layout.schedule;
   auto [shortest, length] = classify_row(program.reduced, sizes);
@@ -70,7 +80,8 @@ void lay_out_rows(const Program& program, SizeClass& sizes, CudaLayout& layout) 
   // A row that one warp can hold needs no barriers.
   if (steps > 1 && length <= kWarp * kMaxHeldElements) threads = std::min(threads, kWarp);
   // With many rows, smaller blocks overlap one row's barriers with another's loads.
-  bool needs_full_block = length > kMaxBlock / 2 * kMaxHeldElements && length <= kMaxBlock * kMaxHeldElements;
+  bool needs_full_block =
+      length > kMaxBlock / 2 * kMaxHeldElements && length <= kMaxBlock * kMaxHeldElements && stores_rows(program);
   if (tasks * kMaxBlock > 4 * kBusyThreads && !needs_full_block) threads = std::min(threads, kMaxBlock / 2);
   // The threads of a warp must take the same number of turns, and the last fold may be short.
   if (floor_mod(program.kept, program.folded_rows) != 0) threads = std::max(threads, kWarp);

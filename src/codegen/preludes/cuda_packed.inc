@@ -39,11 +39,17 @@ struct fm_decoder {
     if (shift + P::kBits > 32) code |= codes.at[word + 1] << (32 - shift);
     // The last bit of 2^23 is worth one.
     if constexpr (P::kElement == fm_integer) {
-      return fm_float((code & 0xFF) ^ 0x4B000080) - fm_float(0x4B000080);
+      return fm_float(__byte_perm(codes.at[word] ^ 0x80808080, 0x4B000000, 0x7650 | shift / 8)) - fm_float(0x4B000080);
     } else if constexpr (P::kElement == fm_offset_integer) {
       return fm_float((code & 15) | 0x4B000000) - fm_float(P::zero(stored_scale) | 0x4B000000);
     } else if constexpr (P::kBits == 4) {
       return __shfl_sync(0xFFFFFFFF, own_level, code, 16);
+#if __CUDA_ARCH__ >= 890
+    } else if constexpr (P::kBits == 8 && P::kMantissa == 3) {
+      u32 pair;
+      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((u16)(codes.at[word] >> shift / 16 * 16)));
+      return fm_unpack_f16((u16)(pair >> shift % 16 * 2));
+#endif
     } else {
       // In a float's own fields only the bias is wrong, for subnormals too.
       constexpr u32 kFields = 0x80000000 | ((1u << (P::kBits - 1)) - 1) << (23 - P::kMantissa);

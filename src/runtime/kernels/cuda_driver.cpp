@@ -34,6 +34,7 @@ std::optional<CudaDriver> open_driver() {
   find(driver.set_current_context, "cuCtxSetCurrent");
   find(driver.load_module, "cuModuleLoadData");
   find(driver.module_function, "cuModuleGetFunction");
+  find(driver.set_function_attribute, "cuFuncSetAttribute");
   find(driver.launch, "cuLaunchKernel");
   find(driver.copy, "cuMemcpyDtoDAsync_v2");
   find(driver.copy_to_host, "cuMemcpyDtoHAsync_v2");

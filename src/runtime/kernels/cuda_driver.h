@@ -32,6 +32,7 @@ struct CudaDriver {
   int (*set_current_context)(Context context);
   int (*load_module)(Module* module, const void* image);
   int (*module_function)(Function* function, Module module, const char* name);
+  int (*set_function_attribute)(Function function, int attribute, int value);
   int (*launch)(Function function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                 unsigned block_y, unsigned block_z, unsigned shared_bytes, void* stream, void** parameters,
                 void** extra);

@@ -17,6 +17,9 @@ constexpr uintptr_t kParameterBlockSize = 2;
 // The launch attribute that lets a kernel start before the one ahead of it in the stream has finished.
 constexpr int kProgrammaticSerialization = 6;
 
+// The attribute of a function that lets it have more than 48 KiB.
+constexpr int kMaxDynamicSharedBytes = 8;
+
 constexpr int64_t kMaxBlocks = INT32_MAX;
 
 using CudaVariants = Variants<codegen::CudaSource>;
@@ -63,13 +66,18 @@ class CudaBackend final : public Backend {
 
   // The module stays loaded, since a CUDA graph may hold on to its function.
   CudaDriver::Function load(const codegen::CudaSource& source) const {
-    std::string arch = cat("sm_", driver_.architecture(program_.device.index));
-    std::string cubin = compile_cubin(source.prelude + source.kernel, arch);
+    std::string cubin =
+        compile_cubin(source.prelude + source.kernel, source.target(driver_.architecture(program_.device.index)));
     ContextScope scope(driver_, context_);
     CudaDriver::Module module = nullptr;
     CudaDriver::Function function = nullptr;
     driver_.check(driver_.load_module(&module, cubin.data()), "loading a kernel");
     driver_.check(driver_.module_function(&function, module, source.name.c_str()), "loading a kernel");
+    if (source.shared_bytes > 0) {
+      driver_.check(
+          driver_.set_function_attribute(function, kMaxDynamicSharedBytes, static_cast<int>(source.shared_bytes)),
+          "loading a kernel");
+    }
     return function;
   }
 
@@ -87,14 +95,15 @@ class CudaBackend final : public Backend {
       CudaDriver::LaunchConfiguration configuration{
           .grid = {static_cast<unsigned>(launch.tasks), 1, 1},
           .block = {static_cast<unsigned>(launch.variant.source.threads), 1, 1},
+          .shared_bytes = static_cast<unsigned>(launch.variant.source.shared_bytes),
           .stream = context.stream,
           .attributes = &early,
           .attribute_count = 1};
       return driver_.check(driver_.launch_configured(&configuration, launch.variant.function, nullptr, extra.data()),
                            "launching a kernel");
     }
-    driver_.check(driver_.launch(launch.variant.function, launch.tasks, 1, 1, launch.variant.source.threads, 1, 1, 0,
-                                 context.stream, nullptr, extra.data()),
+    driver_.check(driver_.launch(launch.variant.function, launch.tasks, 1, 1, launch.variant.source.threads, 1, 1,
+                                 launch.variant.source.shared_bytes, context.stream, nullptr, extra.data()),
                   "launching a kernel");
   }
 

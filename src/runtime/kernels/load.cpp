@@ -22,6 +22,8 @@ namespace {
 
 using KernelRef = std::shared_ptr<const Kernel>;
 
+constexpr int kFirstNvrtcWithWarpgroups = 1203;
+
 // Equal programs share their compiled code, for as long as the process lives.
 std::shared_ptr<kernels::Backend> backend_for(const fusion::Program& program) {
   static std::mutex mutex;
@@ -33,6 +35,15 @@ std::shared_ptr<kernels::Backend> backend_for(const fusion::Program& program) {
     backend = program.device.is_cuda() ? kernels::make_cuda_backend(program) : kernels::make_cpu_backend(program);
   }
   return backend;
+}
+
+std::vector<int> gpu_architectures() {
+  const kernels::CudaDriver* driver = kernels::cuda_driver();
+  int devices = 0;
+  if (driver != nullptr) driver->device_count(&devices);
+  std::vector<int> architectures;
+  for (int index = 0; index < devices; ++index) architectures.push_back(driver->architecture(index));
+  return architectures;
 }
 
 size_t usable_cores() {
@@ -100,34 +111,36 @@ std::vector<KernelRef> load_kernels(const std::vector<const Op*>& fusions) {
 
 bool cpu_compiler_available() { return kernels::cpu_compiler_problem().empty(); }
 
-std::string cuda_compiler_problem() {
-  const kernels::CudaDriver* driver = kernels::cuda_driver();
-  int devices = 0;
-  if (driver != nullptr) driver->device_count(&devices);
-  std::vector<int> architectures;
-  for (int index = 0; index < devices; ++index) architectures.push_back(driver->architecture(index));
-  return kernels::nvrtc_problem(architectures);
+std::string cuda_compiler_problem() { return kernels::nvrtc_problem(gpu_architectures()); }
+
+int common_gpu_architecture() {
+  std::vector<int> all = gpu_architectures();
+  if (all.empty() || std::ranges::count(all, all[0]) != std::ssize(all) || !kernels::has_nvrtc()) return 0;
+  return kernels::nvrtc_version_and_path().first >= kFirstNvrtcWithWarpgroups ? all[0] : 0;
 }
 
 bool cuda_compiler_available() { return cuda_compiler_problem().empty(); }
 
 std::vector<std::string> compile_for_cuda(const Trace& flat_cpu_trace, const std::string& arch) {
   Assumptions::Scope none(nullptr);
+  int architecture = std::stoi(arch.substr(3));
   Trace fused = fusion::fuse(
-      moved_to_gpu(flat_cpu_trace), [](Device) { return true; }, true);
+      moved_to_gpu(flat_cpu_trace), [](Device) { return true; }, true, architecture);
   std::vector<std::string> sources;
-  std::vector<std::string> distinct;
+  std::vector<codegen::CudaSource> distinct;
   std::set<std::string> seen;
   for (const OpRef& op : fused.ops) {
     if (!op->is(Family::kFusion) || fusion::fusion_of(*op).program.kept == 0) continue;
     const fusion::Fusion& fusion = fusion::fusion_of(*op);
     codegen::CudaSource source =
-        codegen::emit_cuda(fusion.program, kernels::likely_parameters(fusion), true, std::stoi(arch.substr(3)));
-    if (seen.insert(source.kernel).second) distinct.push_back(source.prelude + source.kernel);
+        codegen::emit_cuda(fusion.program, kernels::likely_parameters(fusion), true, architecture);
+    if (seen.insert(source.kernel).second) distinct.push_back(source);
     sources.push_back(
         cat("// ", print(*op), "\n// ", source.tasks, " blocks of ", source.threads, " threads\n", source.kernel));
   }
-  run_in_parallel(distinct.size(), [&](size_t job) { kernels::compile_cubin(distinct[job], arch); });
+  run_in_parallel(distinct.size(), [&](size_t job) {
+    kernels::compile_cubin(distinct[job].prelude + distinct[job].kernel, distinct[job].target(architecture));
+  });
   return sources;
 }
 
