@@ -5,12 +5,13 @@ import json
 import sys
 from dataclasses import asdict
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 
 import torch
 
 from benchmarks import report
-from benchmarks.isolation import measure_in_fresh_process
+from benchmarks.isolation import measure_in_fresh_processes
 from benchmarks.records import Job
 from benchmarks.workloads import WORKLOADS
 
@@ -27,6 +28,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--profile", action="store_true", help="also print GPU time by kernel (on the CPU, by PyTorch op)")
     add("--json", type=Path, metavar="FILE", help="write the results here too, after every row")
     add("--duration", type=float, default=1.0, metavar="SECONDS", help="time each row this long (default: 1)")
+    add("--together", type=int, default=1, metavar="ROWS", help="compile this many side by side, and time each alone")
     add("--timeout", type=float, default=600.0, metavar="SECONDS", help="give up on a row after this (default: 600)")
     return parser
 
@@ -51,14 +53,16 @@ def main(arguments: list[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU")
+    if options.together < 1:
+        parser.error("--together must be at least 1")
     jobs = select_jobs(options)
     if not jobs:
         parser.error("none of these workloads is measured with these backends")
 
     machine = describe_machine(options.device)
     results = []
-    for job in jobs:
-        result = measure_in_fresh_process(job, options.timeout)
+    groups = (jobs[first : first + options.together] for first in range(0, len(jobs), options.together))
+    for result in chain.from_iterable(measure_in_fresh_processes(group, options.timeout) for group in groups):
         results.append(result)
         print(report.progress_line(result), flush=True)
         if result.kernels:

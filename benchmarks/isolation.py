@@ -1,11 +1,16 @@
-"""Runs a job in a fresh process with empty caches."""
+"""Runs each job in a fresh process with empty caches."""
 
 import json
 import os
+import select
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -21,20 +26,56 @@ def cold_environment(scratch: Path) -> dict[str, str]:
     return {**os.environ, **caches, "TMPDIR": str(scratch)}
 
 
-def measure_in_fresh_process(job: Job, timeout: float) -> Result:
-    with tempfile.TemporaryDirectory(prefix="fulmen-benchmark-", ignore_cleanup_errors=True) as scratch:
-        result_path = Path(scratch) / "result.json"
-        command = [sys.executable, "-m", "benchmarks.measure", json.dumps(asdict(job)), str(result_path)]
+class Worker:
+    """A process that compiles and warms up, says so, and then waits for its turn to be timed."""
+
+    def __init__(self, job: Job, timeout: float, cleanup: ExitStack) -> None:
+        self.job, self.timeout = job, timeout
+        self.started = time.monotonic()
+        scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory("-benchmark", ignore_cleanup_errors=True)))
+        self.result_path = scratch / "result.json"
+        self.channel, theirs = socket.socketpair()
+        cleanup.enter_context(self.channel)
+        command = [sys.executable, "-m", "benchmarks.measure", json.dumps(asdict(job)), str(self.result_path)]
         # Its output goes to stderr, which keeps the table clean. Its own group lets us stop its compile workers too.
-        process = subprocess.Popen(command, cwd=ROOT, env=cold_environment(Path(scratch)), stdout=2, process_group=0)
+        with theirs:
+            self.process = subprocess.Popen(
+                command, cwd=ROOT, env=cold_environment(scratch), stdin=theirs, stdout=2, process_group=0
+            )
+        cleanup.callback(self.stop)
+
+    def is_ready(self) -> bool:
+        """Waits until the process is ready or has ended. One that takes too long is stopped."""
+        if select.select([self.channel], [], [], max(0, self.started + self.timeout - time.monotonic()))[0]:
+            return True
+        self.stop()
+        return False
+
+    def take_turn(self) -> Result:
+        with suppress(OSError):  # It has ended already.
+            self.channel.send(b"\n")
         try:
-            status = process.wait(timeout)
+            status = self.process.wait(self.timeout)
         except subprocess.TimeoutExpired:
-            return Result(job.workload, job.backend, "failed", f"no result after {timeout:g} s")
-        finally:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
+            self.stop()
+            return self.timed_out()
         if status != 0:
-            return Result(job.workload, job.backend, "failed", f"the process ended with status {status}")
-        return Result(**json.loads(result_path.read_text()))
+            return Result(self.job.workload, self.job.backend, "failed", f"the process ended with status {status}")
+        return Result(**json.loads(self.result_path.read_text()))
+
+    def timed_out(self) -> Result:
+        return Result(self.job.workload, self.job.backend, "failed", f"no result after {self.timeout:g} s")
+
+    def stop(self) -> None:
+        if self.process.poll() is None:
+            os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+
+
+def measure_in_fresh_processes(jobs: Sequence[Job], timeout: float) -> Iterator[Result]:
+    """The jobs compile side by side. Each is then timed while the others wait."""
+    with ExitStack() as cleanup:
+        workers = [Worker(job, timeout, cleanup) for job in jobs]
+        are_ready = [worker.is_ready() for worker in workers]
+        for worker, is_ready in zip(workers, are_ready, strict=True):
+            yield worker.take_turn() if is_ready else worker.timed_out()

@@ -2,8 +2,10 @@
 
 import gc
 import json
+import os
 import sys
 import traceback
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -34,13 +36,24 @@ def check_fulmen(job: Job, case: Case, output: Any) -> float:
     return shallow.check(shallow.results(shallow.run(backends.prepare(job.backend, shallow))), FP8_LAYER_TOLERANCE)
 
 
-def measure_case(job: Job, case: Case) -> Result:
+def await_runner() -> None:
+    """Standard input is a socket to the runner, which answers when no other row is at work."""
+    torch.cuda.empty_cache()
+    os.write(sys.stdin.fileno(), b"\n")
+    sys.stdin.readline()
+
+
+def measure_case(job: Job, case: Case, await_turn: Callable[[], None]) -> Result:
     result = Result(job.workload, job.backend)
     model = backends.prepare(job.backend, case)
     step = partial(case.run, model)
 
     # Before the check, whose eager run would load the libraries that every other backend's first call pays for.
     result.first_call_seconds = meters.seconds_per_call(step, job.device)
+    meters.warm_up(step, job.device)
+    if isinstance(case, Training):
+        case.model.zero_grad()  # Leaves the memory to other rows.
+    await_turn()
     estimate = meters.warm_up(step, job.device)
     if backends.is_fulmen(job.backend):
         # Checks a warm call, because that is the path being timed.
@@ -59,11 +72,11 @@ def measure_case(job: Job, case: Case) -> Result:
     return result
 
 
-def measure(job: Job) -> Result:
+def measure(job: Job, await_turn: Callable[[], None] = lambda: None) -> Result:
     try:
         case = WORKLOADS[job.workload].build(job.device, job.small)
         with torch.set_grad_enabled(isinstance(case, Training)):
-            return measure_case(job, case)
+            return measure_case(job, case, await_turn)
     except backends.UnavailableError as error:
         return Result(job.workload, job.backend, "unavailable", str(error))
     except Exception as error:
@@ -73,4 +86,4 @@ def measure(job: Job) -> Result:
 
 if __name__ == "__main__":
     job_json, result_path = sys.argv[1:]
-    Path(result_path).write_text(json.dumps(asdict(measure(Job(**json.loads(job_json))))))
+    Path(result_path).write_text(json.dumps(asdict(measure(Job(**json.loads(job_json)), await_runner))))

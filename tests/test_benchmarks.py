@@ -1,12 +1,13 @@
 import json
+import re
 from xml.etree import ElementTree
 
 import pytest
 import torch
 
-from benchmarks import backends, chart, report
+from benchmarks import backends, chart, prompts, report
 from benchmarks.__main__ import main
-from benchmarks.isolation import measure_in_fresh_process
+from benchmarks.isolation import measure_in_fresh_processes
 from benchmarks.measure import measure
 from benchmarks.records import Job, Result
 from benchmarks.workloads import WORKLOADS
@@ -86,8 +87,18 @@ def test_chart_draws_each_ratio_and_escapes_names():
 
 
 def test_row_that_takes_too_long_fails():
-    result = measure_in_fresh_process(small_job("tiny-add", "eager"), timeout=0)
+    (result,) = measure_in_fresh_processes([small_job("tiny-add", "eager")], timeout=0)
     assert (result.status, result.reason) == ("failed", "no result after 0 s")
+
+
+def test_rows_that_compile_together_survive_a_failed_one():
+    jobs = [small_job("no-such-workload", "eager"), small_job("tiny-add", "eager")]
+    assert [result.status for result in measure_in_fresh_processes(jobs, timeout=300)] == ["failed", "ok"]
+
+
+def test_prompts_are_timed_for_each_format_and_length(capsys):
+    assert prompts.main(["--formats", "int8", "--lengths", "3", "9", "--device", "cpu", "--duration", "0"]) == 0
+    assert re.search(r"\| int8 \| [\d.]+x \| [\d.]+x \|", capsys.readouterr().out)
 
 
 def test_command_line_prints_tables_and_writes_json(tmp_path, capsys):

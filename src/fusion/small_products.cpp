@@ -37,7 +37,7 @@ constexpr int64_t kMaxWarpgroupDepthPerColumn = 8;
 constexpr int64_t kMaxWarpgroupWeight = 1 << 23;
 
 // With more, cuBLAS is so much faster that it pays for the unpacking.
-constexpr int64_t kMaxPackedWarpgroupRows = 1536;
+constexpr int64_t kMaxPackedWarpgroupRows = 1024;
 
 constexpr int64_t kVectorBytes = 16;
 

@@ -134,6 +134,12 @@ inline void cvt_f32_f16(float& wide, uint16_t x) { wide = from_f16(x); }
 inline void cvt_rn_f16_f32(uint16_t& half, float x) { half = narrowed(x, 5, 10, 0x7C00); }
 inline void cvt_rn_satfinite_e4m3x2_f32(uint16_t& pair, float x) { pair = narrowed(x, 4, 3, 0x7E) * 0x101; }
 inline void cvt_rn_satfinite_e5m2x2_f32(uint16_t& pair, float x) { pair = narrowed(x, 5, 2, 0x7B) * 0x101; }
+inline void cvt_rn_f16x2_e4m3x2(Word& pair, uint16_t codes) {
+  auto widen = [](int code) {
+    return narrowed(std::ldexp((code & 7) + (code & 0x78 ? 8 : 0), std::max(code >> 3 & 15, 1) - 10), 5, 10, 0x7C00) | (code & 0x80) << 8;
+  };
+  pair = widen(codes >> 8) << 16 | widen(codes & 0xFF);
+}
 inline void max_NaN_f32(float& a, float b) { a = a > b || a != a ? a : b; }
 inline void min_NaN_f32(float& a, float b) { a = a < b || a != a ? a : b; }
 

@@ -16,8 +16,7 @@ class CompoundWriter : public IndentedText {
   // Sets the size of a block, and lays out the parts for it.
   void begin(int64_t threads);
 
-  // Left to aim for more blocks on a multiprocessor than two, ptxas saves registers by making loads wait for each
-  // other.
+  // Left to aim for over two blocks on a multiprocessor, ptxas saves registers by making loads wait for each other.
   void finish(int64_t cluster_blocks = 1, int64_t resident_blocks = 2);
 
   // `handed` names each window that the part exchanges with the schedule.

@@ -5,6 +5,8 @@
 namespace fulmen::codegen {
 namespace {
 
+constexpr int64_t kThreads = 512;
+
 // The instruction names each of its registers, which no template can do.
 std::string instruction_type(DType dtype, int64_t rows) {
   std::vector<std::string> names;
@@ -13,7 +15,8 @@ std::string instruction_type(DType dtype, int64_t rows) {
     names.push_back(cat("%", sum));
     operands.push_back(cat("\"+f\"(sums[", sum, "])"));
   }
-  return cat("struct fm_instruction {\n  FM_INLINE void run(float* sums, u64 left, u64 right) {\n",
+  return cat("struct fm_instruction {\n  static constexpr int kRows = ", rows, ";\n",
+ "  FM_INLINE void run(float* sums, u64 left, u64 right) {\n",
              "    asm volatile(\"wgmma.mma_async.sync.aligned.m64n", rows, "k16.f32.", short_name(dtype), ".",
              short_name(dtype), " {", join(names), "}, %", rows / 2, ", %", rows / 2 + 1,
              ", 1, 1, 1, 0, 0;\" : ", join(operands), " : \"l\"(left), \"l\"(right));\n  }\n};\n");
@@ -28,11 +31,9 @@ class WarpgroupWriter : ProductWriter {
         tiling_(choose_tiling(rows_, column_tiles_, depth_, program_.packing, writer.source.sizes)) {}
 
   void write() {
-    begin("warpgroup_", tiling_.threads);
+    begin("warpgroup_", kThreads);
     CudaSource& source = out_.source;
-    source.prelude +=
-        cat("#define MODE ", program_.packing ? 2 : 0, "\n", program_.packing ? "" : preludes::cuda_packed(),
-            preludes::cuda_warpgroup_products(), instruction_type(input_.dtype, tiling_.instruction_rows()));
+    source.prelude += cat(preludes::cuda_warpgroup_products(), program_.packing ? preludes::cuda_warpgroup_packed() : "", instruction_type(input_.dtype, tiling_.instruction_rows()));
     source.tasks = fusion::divide_up(rows_, tiling_.rows) * (column_tiles_ * tiling_.splits);
     source.shared_bytes = tiling_.shared_bytes;
     source.is_for_one_architecture = true;
@@ -49,7 +50,7 @@ class WarpgroupWriter : ProductWriter {
         "for (i32 lane = 0; lane < 4; ++lane) biases[lane] = operands[0].bias_at(0, min(column + lane, columns - 1));");
     out_.line("product.multiply(input, weight);");
     write_results();
-    out_.finish(tiling_.splits, tiling_.resident_blocks);
+    out_.finish(tiling_.splits, /*resident_blocks=*/1);
   }
 
  private:

@@ -19,17 +19,16 @@ struct Tile {
   int64_t rows, stages;
   double step, fixed;
 };
-constexpr std::array kPlainTiles = {Tile{32, 10, 0.19, 2.2}, Tile{64, 8, 0.25, 2.6}};
-constexpr std::array kPackedTiles = {Tile{32, 8, 0.45, 2.5}, Tile{64, 8, 0.47, 3}, Tile{128, 5, 0.52, 3.5},
-                                     Tile{192, 4, 0.6, 4}, Tile{256, 4, 0.72, 4.5}};
+constexpr std::array kPlainTiles = {Tile{32, 10, 0.19, 1.7}, Tile{64, 8, 0.21, 1.7}, Tile{128, 6, 0.28, 4}};
+constexpr std::array kPackedTiles = {Tile{32, 8, 0.52, 2}, Tile{64, 8, 0.58, 2}, Tile{128, 5, 0.63, 2},
+                                     Tile{192, 4, 0.73, 5}, Tile{256, 4, 0.83, 5}};
 
 // A cluster cannot span two groups of multiprocessors, so the larger ones leave some idle.
 struct Split {
   int64_t blocks, clusters;
   double fixed;
 };
-constexpr std::array kSplits = {Split{1, 132, 0}, Split{2, 66, 0.3}, Split{3, 39, 0.8}, Split{4, 30, 0.8},
-                                Split{6, 17, 1}};
+constexpr std::array kSplits = {Split{1, 132, 0}, Split{2, 66, 1.4}, Split{3, 39, 1.8}, Split{4, 30, 1.8}, Split{6, 17, 2}};
 
 // The most rows of a call in its class.
 int64_t classify(const Expr& rows, SizeClass& sizes) {
@@ -46,8 +45,6 @@ WarpgroupTiling describe(const Tile& tile, const Packing& packing) {
   int64_t sums = tile.rows * (kWarpgroupColumns + 4) * int64_t{sizeof(float)};
   return {.rows = tile.rows,
           .stages = tile.stages,
-          .threads = packing ? 512 : 256,
-          .resident_blocks = 1,
           .shared_bytes = std::max(tile.stages * tile.rows * kRowBytes + weights, sums)};
 }
 

@@ -47,7 +47,8 @@ struct fm_decoder {
 #if __CUDA_ARCH__ >= 890
     } else if constexpr (P::kBits == 8 && P::kMantissa == 3) {
       u32 pair;
-      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((u16)(codes.at[word] >> shift / 16 * 16)));
+      const u16 both = codes.at[word] >> shift / 16 * 16;
+      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(both));
       return fm_unpack_f16((u16)(pair >> shift % 16 * 2));
 #endif
     } else {
