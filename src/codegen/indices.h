@@ -15,6 +15,9 @@ class Indices {
   std::string text(const Expr& index);
   std::string scalar_text(const Expr& value);  // All 64 bits of it.
 
+  // Passes a number that has no name, after all those so far.
+  void pass(const Expr& value) { inputs_.push_back({Input::kScalar, value}); }
+
   // The statements that define the names in those texts, from the passed number at each position.
   std::vector<std::string> definitions(const std::function<std::string(int)>& passed) const;
   int count_passed() const;

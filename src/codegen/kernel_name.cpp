@@ -9,6 +9,7 @@ using fusion::Instruction;
 std::string kernel_name(const fusion::Program& program) {
   if (program.packing) return program.form == fusion::Program::kUnpack ? "fulmen_unpack" : "fulmen_packed_product";
   if (program.form == fusion::Program::kProducts) return "fulmen_product";
+  if (program.form == fusion::Program::kBlockedProduct) return "fulmen_blocked_product";
   std::vector<std::string> words = {"fulmen", program.reduced == 1          ? "pointwise"
                                               : program.rows_are_contiguous ? "rows"
                                                                             : "columns"};

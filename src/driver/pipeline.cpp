@@ -230,7 +230,7 @@ void Pipeline::fuse(PassLog& log) const {
   log.apply("fusion", [&](const Trace& trace) {
     auto is_enabled = [&](Device device) { return is_fused(executors_, device); };
     Trace source = SizeSubstitution().apply(tunes_cublas() ? pad_products(trace) : trace);
-    return fusion::fuse(source, is_enabled, !is_differentiable_, architecture());
+    return fusion::fuse(source, is_enabled, !is_differentiable_, {architecture(), cpu_product_threads()});
   });
   run_users_passes(true);
 }

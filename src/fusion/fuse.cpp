@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "fusion/attention.h"
+#include "fusion/blocked_products.h"
 #include "fusion/bundle.h"
 #include "fusion/embedding_gradients.h"
 #include "fusion/guess.h"
@@ -41,11 +42,11 @@ void fuse_small_writes(Launches& writes, const Trace& trace) {
 }
 
 Launches arrange(const Trace& trace, const Graph& graph, const std::function<bool(Device)>& enabled, bool is_inference,
-                 int architecture) {
+                 Machine machine) {
   Launches launches = list_launches(trace, graph);
   if (is_inference) {
     fuse_attention(launches, graph);
-    fuse_products(launches, graph, trace.outputs, enabled, architecture);
+    fuse_products(launches, graph, trace.outputs, enabled, machine.architecture);
   }
   auto final_writes = std::stable_partition(launches.begin(), launches.end(), std::not_fn(is_final_write));
   Launches writes(std::make_move_iterator(final_writes), std::make_move_iterator(launches.end()));
@@ -60,6 +61,7 @@ Launches arrange(const Trace& trace, const Graph& graph, const std::function<boo
   std::erase_if(launches, [](const Launch& launch) { return launch.op != nullptr && is_barrier(*launch.op); });
   if (is_inference) fuse_tiny_cpu_products(launches, graph, trace.outputs, enabled);
   make_decoding_kernels(launches, graph, trace.outputs, enabled);
+  if (machine.product_threads > 0) fuse_blocked_products(launches, graph, enabled, machine.product_threads);
   fuse_embedding_gradients(launches, graph);
   fuse_transposes(launches, trace, graph, enabled);
   std::ranges::move(writes, std::back_inserter(launches));
@@ -79,12 +81,12 @@ bool is_fusible(const Op& op) {
   return is_supported(op.result()) && std::ranges::all_of(op.args.tensors(), is_supported);
 }
 
-Trace fuse(const Trace& trace, const std::function<bool(Device)>& enabled, bool is_inference, int architecture) {
+Trace fuse(const Trace& trace, const std::function<bool(Device)>& enabled, bool is_inference, Machine machine) {
   Assumptions::Scope none(nullptr);
   is_inference = is_inference && !calls_backward(trace);
   Trace source = place_updates(split_large_ops(trace, enabled), enabled);
   source = take_over_embedding_gradients(source, enabled);
-  if (is_inference) source = multiply_packed_weights(source, enabled, architecture);
+  if (is_inference) source = multiply_packed_weights(source, enabled, machine.architecture);
   if (is_inference) source = take_over_attention(open_outer_products(source, enabled), enabled);
   Graph graph(source, enabled);
   Trace fused = source.without_ops();
@@ -107,7 +109,7 @@ Trace fuse(const Trace& trace, const std::function<bool(Device)>& enabled, bool 
 
   int fusions = 0;
   std::vector<OpRef> writes;
-  for (Launch& launch : arrange(source, graph, enabled, is_inference, architecture)) {
+  for (Launch& launch : arrange(source, graph, enabled, is_inference, machine)) {
     if (launch.op != nullptr) show_views(launch.op->args.tensors());
     bool is_final = launch.is_final;
     OpRef op = launch.op != nullptr ? launch.op : make_fusion(std::move(launch), fusions++);

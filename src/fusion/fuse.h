@@ -7,6 +7,11 @@ namespace fulmen::fusion {
 // Whether generated code can compute this primitive.
 bool is_fusible(const Op& op);
 
+struct Machine {
+  int architecture = 0;     // 90 for sm_90, or 0 if the kernels must suit every GPU.
+  int product_threads = 0;  // The threads that a CPU product must keep busy to be fused, or 0 if none is to be.
+};
+
 // Replaces the fusible primitives on enabled devices with fusions, each of which is one kernel.
 //
 // `trace` is flat and functional, apart from the writes at its end. A fusion's arguments are stored tensors and
@@ -16,10 +21,9 @@ bool is_fusible(const Op& op);
 // Sizes that are equal must be the same expression. Nothing is assumed of their values.
 //
 // A fusion may also do an update of an input in place: see `Fusion::destinations`. For inference on a GPU, fusions
-// take over matrix products of a few rows and attention for a few queries. `architecture` is 90 for sm_90, or 0
-// if the kernels must suit every GPU.
+// take over matrix products of a few rows and attention for a few queries.
 Trace fuse(const Trace& trace, const std::function<bool(Device)>& enabled, bool is_inference = false,
-           int architecture = 0);
+           Machine machine = {});
 
 // Whether the op changes an input while other ops, which may fail, are still to run.
 bool writes_early(const Op& op);

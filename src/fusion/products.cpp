@@ -150,14 +150,6 @@ class ProductFuser {
     return values;
   }
 
-  Window window(const Launch& joined, const Matrix& matrix) const {
-    if (matrix.view == nullptr) return {};
-    Window found = window_of(joined, *matrix.view, graph_[matrix.view->root]);
-    found.sizes = matrix.sizes;
-    found.strides = matrix.strides;
-    return found;
-  }
-
   Launch join() {
     std::vector<const Launch*> launches;
     for (size_t member : members()) launches.push_back(&launches_[member]);
@@ -165,12 +157,12 @@ class ProductFuser {
                                   launches, hidden());
     Program& program = joined.program;
     program.packing = products_[0].packing;
-    program.windows = {window(joined, products_[0].input)};
+    program.windows = {window_of(joined, graph_, products_[0].input)};
     for (const Product& product : products_) {
       const Expr& columns = product.weight.sizes[0];
       Matrix matrix{&graph_[graph_.find(result(product))], {product.input.sizes[0], columns}, {columns, 1}};
       for (const Matrix& each : {product.weight, product.bias, matrix, product.scales, product.factor})
-        program.windows.push_back(window(joined, each));
+        program.windows.push_back(window_of(joined, graph_, each));
     }
     if (prologue_) {
       const Launch& launch = launches_[*prologue_];

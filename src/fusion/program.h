@@ -88,7 +88,8 @@ struct Program {
     kUnpack,
     kTranspose,
     kSumRows,
-    kWarpgroupProducts
+    kWarpgroupProducts,
+    kBlockedProduct
   };
 
   Device device;

@@ -116,8 +116,15 @@ bool is_outer_product(const Op& op) {
 
 }  // namespace
 
-std::optional<Product> as_product(const Graph& graph, const Op& op, size_t position, int architecture) {
-  if (op.is(ops::kPackedLinear)) return as_packed_product(graph, op, position);
+Window window_of(const Launch& compound, const Graph& graph, const Matrix& matrix) {
+  if (matrix.view == nullptr) return {};
+  Window found = window_of(compound, *matrix.view, graph[matrix.view->root]);
+  found.sizes = matrix.sizes;
+  found.strides = matrix.strides;
+  return found;
+}
+
+std::optional<Product> as_dense_product(const Graph& graph, const Op& op, size_t position) {
   const std::string& target = op.info->target;
   bool is_linear = target == "aten::linear";
   bool is_addmm = target == "aten::addmm";
@@ -135,8 +142,15 @@ std::optional<Product> as_product(const Graph& graph, const Op& op, size_t posit
   if (is_addmm || op.args[2].is_tensor()) {
     product.bias = broadcast_to(node(is_addmm ? 0 : 2), {input->sizes[0], product.weight.sizes[0]});
   }
-  product.uses_warpgroups = has_warpgroup_kernel(product, architecture);
-  return product.uses_warpgroups || has_fast_kernel(product) ? std::optional(product) : std::nullopt;
+  return product;
+}
+
+std::optional<Product> as_product(const Graph& graph, const Op& op, size_t position, int architecture) {
+  if (op.is(ops::kPackedLinear)) return as_packed_product(graph, op, position);
+  std::optional<Product> product = as_dense_product(graph, op, position);
+  if (!product) return std::nullopt;
+  product->uses_warpgroups = has_warpgroup_kernel(*product, architecture);
+  return product->uses_warpgroups || has_fast_kernel(*product) ? product : std::nullopt;
 }
 
 bool suits_packed_kernel(const Value& input) {

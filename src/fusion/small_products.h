@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "base/number_format.h"
-#include "fusion/graph.h"
+#include "fusion/launch.h"
 
 // The matrix products that generated code computes faster than cuBLAS does.
 namespace fulmen::fusion {
@@ -14,6 +14,8 @@ struct Matrix {
   Shape sizes, strides;
 };
 
+Window window_of(const Launch& compound, const Graph& graph, const Matrix& matrix);
+
 struct Product {
   size_t position;  // Among the launches.
   Matrix input, weight, bias;
@@ -23,6 +25,9 @@ struct Product {
 
   bool has_contiguous_depth() const { return weight.strides[1] == 1; }
 };
+
+// The op's operands, if it is a `linear`, `mm` or `addmm` whose input can be seen as a matrix.
+std::optional<Product> as_dense_product(const Graph& graph, const Op& op, size_t position);
 
 // The op's operands, if it is a product of a few rows.
 std::optional<Product> as_product(const Graph& graph, const Op& op, size_t position, int architecture = 0);

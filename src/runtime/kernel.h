@@ -41,6 +41,9 @@ std::vector<std::shared_ptr<const Kernel>> load_kernels(const std::vector<const 
 
 bool cpu_compiler_available();
 
+// `fusion::Machine::product_threads` for this processor, unless $FULMEN_CPU_PRODUCTS says otherwise.
+int cpu_product_threads();
+
 // Whether there is an NVRTC that can compile for every GPU of this machine, which need not have any.
 // Starts the CUDA driver, so a process that may fork should ask only once it has a CUDA tensor.
 bool cuda_compiler_available();

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "fusion/program.h"
 #include "runtime/graph_analysis.h"
 #include "torch/arguments.h"
 #include "torch/operators.h"
@@ -16,6 +17,17 @@ namespace {
 using Step = Plan::Step;
 
 constexpr int64_t kLongKernelElements = 1 << 15;
+
+// Its elements. Loops may read little of an argument, but a product reads all of its weight.
+Expr largest_tensor(const Op& kernel) {
+  Values tensors = fusion::fusion_of(kernel).program.form == fusion::Program::kLoops ? Values() : kernel.args.tensors();
+  for (const OpRef& op : kernel.body) tensors.push_back(op->result());
+  Expr largest = 0;
+  for (const Value& tensor : tensors) {
+    if (tensor.numel().estimate() >= largest.estimate()) largest = tensor.numel();
+  }
+  return largest;
+}
 
 thread_local size_t corrections = 0;
 
@@ -253,9 +265,7 @@ PlanRunner::PlanRunner(const Trace& trace) : plan_(make_plan(trace)) {
     } else if (step.op->result().device().is_cuda()) {
       gpu_ = gpu_.value_or(step.op->result().device());
     } else {
-      for (const OpRef& op : step.op->body) {
-        if (op->result().numel().estimate() >= prepared.elements.estimate()) prepared.elements = op->result().numel();
-      }
+      prepared.elements = largest_tensor(*step.op);
     }
   }
 }

@@ -5,6 +5,7 @@
 #include "codegen/kernel_name.h"
 #include "codegen/preludes.h"
 #include "codegen/scalar.h"
+#include "fusion/blocked_products.h"
 #include "fusion/packed_weights.h"
 #include "fusion/products.h"
 
@@ -14,6 +15,7 @@ namespace {
 using fusion::Window;
 
 constexpr int64_t kColumnsOfTask = 8;
+constexpr int64_t kBlockedScratchBytes = 288 << 10;
 
 class CallWriter {
  public:
@@ -65,18 +67,40 @@ class CallWriter {
   CpuSource& source_;
 };
 
+// The sizes and even the buffers' positions are passed, so that one source serves every product.
+void write_blocked_product(const fusion::Program& program, CpuSource& source) {
+  const Shape& sizes = program.windows[fusion::kBlockedResult].sizes;
+  const Expr& depth = program.windows[fusion::kLeftFactor].sizes[1];
+  for (const Expr& size : {sizes[0], sizes[1], depth}) source.indices.pass(size);
+  for (const Window& window : program.windows) {
+    Shape strides = window.buffer == fusion::kNone ? Shape{0, 0} : window.strides;
+    for (const Expr& number : {Expr(window.buffer), window.offset, strides[0], strides[1]}) source.indices.pass(number);
+  }
+  source.tasks = fusion::blocked_tasks(sizes[0], sizes[1]);
+  source.work = product(sizes) * depth;
+  source.scratch_bytes = kBlockedScratchBytes;
+  source.prelude += cat("constexpr int kBlockRows = ", fusion::kBlockRows, ", kTaskColumns = ", fusion::kTaskColumns,
+                        ", kScratchBytes = ", kBlockedScratchBytes, ";\n", preludes::cpu_blocked_products());
+  source.kernel += "  fm_align_frame();\n  fm_multiply_tasks(buffers, numbers, scratch, begin, end);\n";
+}
+
+void write_call(const fusion::Program& program, CpuSource& source) {
+  CallWriter writer(program, source);
+  std::string call = program.form == fusion::Program::kUnpack ? writer.unpacking() : writer.multiplication();
+  if (program.packing) source.prelude += cat(preludes::formats(), preludes::cpu_packed());
+  for (const std::string& definition : source.indices.definitions(cpu_number))
+    source.kernel += cat("  ", definition, '\n');
+  source.kernel += cat("  fm_align_frame();\n  ", call, '\n');
+}
+
 }  // namespace
 
 CpuSource emit_compound_for_cpu(const fusion::Program& program, std::span<const int64_t> parameters) {
   CpuSource source{{.sizes = SizeClass(parameters)}};
-  CallWriter writer(program, source);
-  std::string call = program.form == fusion::Program::kUnpack ? writer.unpacking() : writer.multiplication();
   source.prelude = cat(preludes::cpu(), preludes::common(), preludes::cpu_products());
-  if (program.packing) source.prelude += cat(preludes::formats(), preludes::cpu_packed());
   source.kernel = cat(cpu_kernel_head(kernel_name(program)), " {\n");
-  for (const std::string& definition : source.indices.definitions(cpu_number))
-    source.kernel += cat("  ", definition, '\n');
-  source.kernel += cat("  fm_align_frame();\n  ", call, "\n  return 0;\n}\n");
+  (program.form == fusion::Program::kBlockedProduct ? write_blocked_product : write_call)(program, source);
+  source.kernel += "  return 0;\n}\n";
   return source;
 }
 

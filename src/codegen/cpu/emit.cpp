@@ -219,7 +219,7 @@ class CpuWriter final : public Writer {
 
 std::string cpu_kernel_head(std::string_view name) {
   return cat("extern \"C\" i32 ", name,
-             "(void* const* buffers, const i64* numbers, const void* zeros, i64 begin, i64 end)");
+             "(void* const* buffers, const i64* numbers, const void* zeros, void* scratch, i64 begin, i64 end)");
 }
 
 std::string cpu_number(int position) { return cat("numbers[", position, "]"); }

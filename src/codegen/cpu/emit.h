@@ -5,11 +5,12 @@
 
 namespace fulmen::codegen {
 
-// Defines `extern "C" int <kernel_name>(void* const* buffers, const long long* numbers, const void* zeros, long long
-// begin, long long end)`, which runs that range of tasks. It gives 0, or one more than the position of a fault in
-// `Program::faults`. `zeros` has room for a vector of any type.
+// Defines `extern "C" int <kernel_name>(void* const* buffers, const long long* numbers, const void* zeros, void*
+// scratch, long long begin, long long end)`, which runs that range of tasks. It gives 0, or one more than the position
+// of a fault in `Program::faults`. `zeros` has room for a vector of any type.
 struct CpuSource : Source {
   Expr work;  // Scalar operations in all, roughly.
+  int64_t scratch_bytes = 0;  // For each thread, aligned to 64.
 };
 
 // That function's declaration, and how it reads one of its numbers.

@@ -16,19 +16,39 @@ namespace {
 // Less work than this takes about as long as waking a thread.
 constexpr int64_t kMinWorkPerThread = 1 << 16;
 
+struct alignas(64) CacheLine {
+  std::array<std::byte, 64> bytes;
+};
+
+// Kept by the thread that launches, where running out of memory can still be an exception.
+std::byte* scratch_memory(int64_t bytes) {
+  thread_local std::vector<CacheLine> lines;
+  lines.resize(std::max(lines.size(), bytes / sizeof(CacheLine)));
+  return reinterpret_cast<std::byte*>(lines.data());
+}
+
+void* load(const codegen::CpuSource& source, const std::string& name, fusion::Program::Form form) {
+  if (form != fusion::Program::kBlockedProduct) return load_cpu_function(source.prelude + source.kernel, name);
+  // These programs differ only in the numbers that they pass.
+  static std::atomic<void*> shared = nullptr;
+  if (shared == nullptr) shared = load_cpu_function(source.prelude + source.kernel, name);
+  return shared;
+}
+
 // One launch, and the threads that share it.
 struct Team {
-  using Function = int (*)(void* const* buffers, const int64_t* numbers, const void* zeros, int64_t begin, int64_t end);
+  using Function = int (*)(void* const* buffers, const int64_t* numbers, const void* zeros, void* scratch, int64_t begin, int64_t end);
 
-  void run(int64_t begin, int64_t end) {
-    if (int found = function(buffers, numbers, cpu_zeros(), begin, end)) fault = found;
+  void run(int64_t share, int64_t shares) {
+    int found = function(buffers, numbers, cpu_zeros(), scratch + share * scratch_bytes, tasks * share / shares, tasks * (share + 1) / shares);
+    if (found != 0) fault = found;
   }
 
   static void run_share(void* data) {
     Team& team = *static_cast<Team*>(data);
     int64_t shares = std::min<int64_t>(team.openmp->team_size(), team.useful_threads);
     int64_t share = team.openmp->thread_number();
-    if (share < shares) team.run(team.tasks * share / shares, team.tasks * (share + 1) / shares);
+    if (share < shares) team.run(share, shares);
   }
 
   Function function;
@@ -36,6 +56,8 @@ struct Team {
   const int64_t* numbers;
   int64_t tasks;
   int64_t useful_threads;
+  int64_t scratch_bytes;
+  std::byte* scratch = nullptr;
   const OpenMp* openmp = nullptr;
   std::atomic<int> fault = 0;
 };
@@ -44,8 +66,8 @@ class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(const fusion::Program& program)
       : variants_([program](std::span<const int64_t> parameters) { return codegen::emit_cpu(program, parameters); },
-                  [name = codegen::kernel_name(program)](const codegen::CpuSource& source) {
-                    return load_cpu_function(source.prelude + source.kernel, name);
+                  [name = codegen::kernel_name(program), form = program.form](const codegen::CpuSource& source) {
+                    return load(source, name, form);
                   }),
         faults_(program.faults) {}
 
@@ -54,13 +76,14 @@ class CpuBackend final : public Backend {
     passed.clear();
     auto [variant, tasks] = variants_.prepare(parameters, passed);
     Team team{reinterpret_cast<Team::Function>(variant.function), buffers, passed.data(), tasks,
-              std::min(tasks, evaluate(variant.source.work, parameters) / kMinWorkPerThread)};
+              std::min(tasks, evaluate(variant.source.work, parameters) / kMinWorkPerThread), variant.source.scratch_bytes};
+    if (team.scratch_bytes != 0) team.scratch = scratch_memory(team.scratch_bytes * std::max(context.threads, 1));
     if (context.threads > 1 && team.useful_threads > 1) team.openmp = usable_openmp();
     if (team.openmp != nullptr) {
       // The whole team is woken even if some of it idles: GNU OpenMP ends the threads that a smaller team leaves out.
       team.openmp->parallel(Team::run_share, &team, context.threads, 0);
     } else {
-      team.run(0, tasks);
+      team.run(0, 1);
     }
     if (team.fault == 0) return;
     const auto& [exception, size] = faults_[team.fault - 1];

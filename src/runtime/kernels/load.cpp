@@ -14,6 +14,7 @@
 #include "runtime/kernels/bound_kernel.h"
 #include "runtime/kernels/cpu_compiler.h"
 #include "runtime/kernels/cuda_driver.h"
+#include "runtime/kernels/files.h"
 #include "runtime/kernels/nvrtc.h"
 #include "symbolic/assumptions.h"
 
@@ -95,13 +96,17 @@ std::vector<KernelRef> load_kernels(const std::vector<const Op*>& fusions) {
   for (const Op* op : fusions) {
     const fusion::Fusion& fusion = fusion::fusion_of(*op);
     std::shared_ptr<kernels::Backend> backend = backend_for(fusion.program);
-    Numbers likely = kernels::likely_parameters(fusion);
-    if (seen.emplace(backend.get(), likely).second) distinct.push_back(loaded.size());
+    bool is_new = fusion.program.form == fusion::Program::kBlockedProduct  // These all have one source.
+                      ? seen.emplace(nullptr, Numbers()).second
+                      : seen.emplace(backend.get(), kernels::likely_parameters(fusion)).second;
+    if (is_new) distinct.push_back(loaded.size());
     loaded.push_back(kernels::bind(*op, std::move(backend)));
   }
   // The longest start first, so that the threads finish together.
-  std::ranges::sort(distinct, std::greater<>(),
-                    [&](size_t position) { return fusion::fusion_of(*fusions[position]).program.instructions.size(); });
+  std::ranges::sort(distinct, std::greater<>(), [&](size_t position) {
+    const fusion::Program& program = fusion::fusion_of(*fusions[position]).program;
+    return program.form == fusion::Program::kBlockedProduct ? SIZE_MAX : program.instructions.size();
+  });
   run_in_parallel(distinct.size(), [&](size_t job) {
     Progress::report(cat("kernel ", job + 1, " of ", distinct.size()));
     loaded[distinct[job]]->source();
@@ -110,6 +115,19 @@ std::vector<KernelRef> load_kernels(const std::vector<const Op*>& fusions) {
 }
 
 bool cpu_compiler_available() { return kernels::cpu_compiler_problem().empty(); }
+
+int cpu_product_threads() {
+  std::string chosen = kernels::environment("FULMEN_CPU_PRODUCTS");
+  if (chosen == "fulmen" || chosen == "torch") return chosen == "fulmen" ? 1 : 0;
+  if (!chosen.empty()) {
+    throw std::invalid_argument("FULMEN_CPU_PRODUCTS must be 'fulmen' or 'torch', not " + python_string(chosen));
+  }
+#if defined(__x86_64__)
+  // MKL keeps its best kernels for Intel's processors.
+  if (__builtin_cpu_is("amd") && __builtin_cpu_supports("avx2")) return static_cast<int>(usable_cores());
+#endif
+  return 0;
+}
 
 std::string cuda_compiler_problem() { return kernels::nvrtc_problem(gpu_architectures()); }
 
@@ -125,7 +143,7 @@ std::vector<std::string> compile_for_cuda(const Trace& flat_cpu_trace, const std
   Assumptions::Scope none(nullptr);
   int architecture = std::stoi(arch.substr(3));
   Trace fused = fusion::fuse(
-      moved_to_gpu(flat_cpu_trace), [](Device) { return true; }, true, architecture);
+      moved_to_gpu(flat_cpu_trace), [](Device) { return true; }, true, {architecture});
   std::vector<std::string> sources;
   std::vector<codegen::CudaSource> distinct;
   std::set<std::string> seen;
