@@ -1,6 +1,10 @@
 """Matrix products on Fulmen's own CPU kernel."""
 
 import itertools
+import os
+import platform
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -149,5 +153,14 @@ def test_the_variable_can_choose_the_library_and_is_checked(monkeypatch):
     monkeypatch.setenv("FULMEN_CPU_PRODUCTS", "torch")
     assert leaves_to_library(check(lambda x: x @ x, x)) == ["mm"]
     monkeypatch.setenv("FULMEN_CPU_PRODUCTS", "yes")
-    with pytest.raises(ValueError, match="FULMEN_CPU_PRODUCTS must be 'fulmen' or 'torch', not 'yes'"):
-        strict(lambda x: x @ x)(x)
+    with pytest.raises(ValueError, match="FULMEN_CPU_PRODUCTS must be 'fulmen' or 'torch', not .yes"):
+        strict(lambda x: x @ x)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="these options are for x86")
+@pytest.mark.parametrize("option", ["-mno-avx512f", "-mno-avx"])
+def test_with_narrower_vectors(option):
+    variables = {**os.environ, "CXX": f"{os.environ.get('CXX', 'c++')} {option}"}
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "every or nans"]
+    done = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout

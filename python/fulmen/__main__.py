@@ -93,6 +93,7 @@ def main(arguments: list[str] | None = None) -> None:
         return _clear_cache()
     try:
         _C.cache_limit()
+        _C.cpu_product_threads()
     except ValueError as error:
         sys.exit(str(error))
     for name, value in (*_versions(), *_devices(), *_compilers(), *_cache()):

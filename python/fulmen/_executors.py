@@ -44,7 +44,9 @@ class _Fuser(Executor):
         self._fuses, self._is_available = device, is_available
 
     def _parts(self, follows_fusion: bool) -> list[Any]:
-        _C.cache_limit()  # A bad setting raises now, and not in the middle of a compilation.
+        # A bad setting raises now, and not in the middle of a compilation.
+        _C.cache_limit()
+        _C.cpu_product_threads()
         return [self]
 
 

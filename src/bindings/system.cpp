@@ -17,7 +17,17 @@ nb::str decoded(const std::string& text) {
   return nb::borrow<nb::str>(checked(PyUnicode_DecodeFSDefault(text.c_str())));
 }
 
+int64_t read_setting(const std::function<int64_t()>& read) {
+  try {
+    return read();
+  } catch (const std::invalid_argument& error) {
+    PyErr_SetObject(PyExc_ValueError, decoded(error.what()).ptr());
+    throw nb::python_error();
+  }
+}
+
 void bind_compilers(nb::module_& module) {
+  module.def("cpu_product_threads", [] { return read_setting(cpu_product_threads); });
   module.def("set_library_folders", &set_library_folders);
   module.def("cpu_compiler_available", &cpu_compiler_available);
   module.def("cuda_compiler_available", &cuda_compiler_available);
@@ -39,14 +49,7 @@ void bind_cache(nb::module_& module) {
     kernels::CacheFolder folder = kernels::cache_folder();
     return nb::make_tuple(decoded(folder.path), folder.problem, folder.is_unsafe);
   });
-  module.def("cache_limit", [] {
-    try {
-      return kernels::cache_limit();
-    } catch (const std::invalid_argument& error) {
-      PyErr_SetObject(PyExc_ValueError, decoded(error.what()).ptr());
-      throw nb::python_error();
-    }
-  });
+  module.def("cache_limit", [] { return read_setting(kernels::cache_limit); });
   module.def("trim_cache", [](int64_t bytes) {
     kernels::CacheUsage left = kernels::trim_cache(bytes);
     return nb::make_tuple(left.entries, left.bytes);
