@@ -81,10 +81,12 @@ Executor preferring_grouped_attention(Executor executor, const Trace& trace) {
 
 Executor preferring_swapped_queries(Executor executor, const Trace& trace, std::function<bool(Device)> is_fused) {
   if (!executor.implement) return executor;
-  executor.implement = [implement = std::move(executor.implement), is_fused = std::move(is_fused), swapped = find_swapped_results(trace)](Builder& b, const Op& op, const ValueSet& active) {
+  executor.implement = [implement = std::move(executor.implement), is_fused = std::move(is_fused),
+                        swapped = find_swapped_results(trace)](Builder& b, const Op& op, const ValueSet& active) {
     if (!is_attention(op) || !swapped.contains(op.result())) return implement(b, op, active);
     const Value& queries = op.args[0].tensor();
-    if (queries.rank() != 4 || !queries.device().is_cuda() || !is_fused(queries.device())) return implement(b, op, active);
+    if (queries.rank() != 4 || !queries.device().is_cuda() || !is_fused(queries.device()))
+      return implement(b, op, active);
     Shape strides = contiguous_strides({queries.size(0), queries.size(2), queries.size(1), queries.size(3)});
     std::swap(strides[1], strides[2]);
     Op changed = op;

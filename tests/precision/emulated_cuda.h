@@ -136,7 +136,8 @@ inline void cvt_rn_satfinite_e4m3x2_f32(uint16_t& pair, float x) { pair = narrow
 inline void cvt_rn_satfinite_e5m2x2_f32(uint16_t& pair, float x) { pair = narrowed(x, 5, 2, 0x7B) * 0x101; }
 inline void cvt_rn_f16x2_e4m3x2(Word& pair, uint16_t codes) {
   auto widen = [](int code) {
-    return narrowed(std::ldexp((code & 7) + (code & 0x78 ? 8 : 0), std::max(code >> 3 & 15, 1) - 10), 5, 10, 0x7C00) | (code & 0x80) << 8;
+    return narrowed(std::ldexp((code & 7) + (code & 0x78 ? 8 : 0), std::max(code >> 3 & 15, 1) - 10), 5, 10, 0x7C00) |
+           (code & 0x80) << 8;
   };
   pair = widen(codes >> 8) << 16 | widen(codes & 0xFF);
 }

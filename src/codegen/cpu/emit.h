@@ -9,7 +9,7 @@ namespace fulmen::codegen {
 // scratch, long long begin, long long end)`, which runs that range of tasks. It gives 0, or one more than the position
 // of a fault in `Program::faults`. `zeros` has room for a vector of any type.
 struct CpuSource : Source {
-  Expr work;  // Scalar operations in all, roughly.
+  Expr work;                  // Scalar operations in all, roughly.
   int64_t scratch_bytes = 0;  // For each thread, aligned to 64.
 };
 

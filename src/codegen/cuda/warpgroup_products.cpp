@@ -16,7 +16,7 @@ std::string instruction_type(DType dtype, int64_t rows) {
     operands.push_back(cat("\"+f\"(sums[", sum, "])"));
   }
   return cat("struct fm_instruction {\n  static constexpr int kRows = ", rows, ";\n",
- "  FM_INLINE void run(float* sums, u64 left, u64 right) {\n",
+             "  FM_INLINE void run(float* sums, u64 left, u64 right) {\n",
              "    asm volatile(\"wgmma.mma_async.sync.aligned.m64n", rows, "k16.f32.", short_name(dtype), ".",
              short_name(dtype), " {", join(names), "}, %", rows / 2, ", %", rows / 2 + 1,
              ", 1, 1, 1, 0, 0;\" : ", join(operands), " : \"l\"(left), \"l\"(right));\n  }\n};\n");
@@ -33,7 +33,9 @@ class WarpgroupWriter : ProductWriter {
   void write() {
     begin("warpgroup_", kThreads);
     CudaSource& source = out_.source;
-    source.prelude += cat(preludes::cuda_warpgroup_products(), program_.packing ? preludes::cuda_warpgroup_packed() : "", instruction_type(input_.dtype, tiling_.instruction_rows()));
+    source.prelude +=
+        cat(preludes::cuda_warpgroup_products(), program_.packing ? preludes::cuda_warpgroup_packed() : "",
+            instruction_type(input_.dtype, tiling_.instruction_rows()));
     source.tasks = fusion::divide_up(rows_, tiling_.rows) * (column_tiles_ * tiling_.splits);
     source.shared_bytes = tiling_.shared_bytes;
     source.is_for_one_architecture = true;

@@ -28,7 +28,8 @@ struct Split {
   int64_t blocks, clusters;
   double fixed;
 };
-constexpr std::array kSplits = {Split{1, 132, 0}, Split{2, 66, 1.4}, Split{3, 39, 1.8}, Split{4, 30, 1.8}, Split{6, 17, 2}};
+constexpr std::array kSplits = {Split{1, 132, 0}, Split{2, 66, 1.4}, Split{3, 39, 1.8}, Split{4, 30, 1.8},
+                                Split{6, 17, 2}};
 
 // The most rows of a call in its class.
 int64_t classify(const Expr& rows, SizeClass& sizes) {

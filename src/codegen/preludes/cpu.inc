@@ -106,7 +106,7 @@ template <class T, class V, class F> FM_INLINE T fm_collapse(V whole, F combine)
   }
 }
 
-// Combines the first `count` lanes, which are at least one, in two vectors of running totals.
+// Combines the first `count` lanes, which are at least one, in four vectors of running totals.
 template <class T, class F> FM_INLINE T fm_across_lanes(const T* lanes, i32 count, T identity, F combine) {
   typedef T Vector __attribute__((vector_size(FM_VECTOR_BYTES), aligned(sizeof(T)), may_alias));
   typedef T Total __attribute__((vector_size(FM_VECTOR_BYTES)));
@@ -115,16 +115,18 @@ template <class T, class F> FM_INLINE T fm_across_lanes(const T* lanes, i32 coun
   const i32 whole = count / width;
   T result = identity;
   if (whole > 0) {
-    Total even = vectors[0];
-    if (whole > 1) {
-      Total odd = vectors[1];
-      for (i32 k = 2; k + 1 < whole; k += 2) {
-        even = combine(even, (Total)vectors[k]);
-        odd = combine(odd, (Total)vectors[k + 1]);
+    Total a = vectors[0];
+    i32 k = 1;
+    if (whole >= 4) {
+      Total b = vectors[1], c = vectors[2], d = vectors[3];
+      for (k = 4; k + 4 <= whole; k += 4) {
+        a = combine(a, (Total)vectors[k]), b = combine(b, (Total)vectors[k + 1]);
+        c = combine(c, (Total)vectors[k + 2]), d = combine(d, (Total)vectors[k + 3]);
       }
-      even = combine(even, whole % 2 != 0 ? combine(odd, (Total)vectors[whole - 1]) : odd);
+      a = combine(combine(a, b), combine(c, d));
     }
-    result = fm_collapse<T>(even, combine);
+    for (; k < whole; ++k) a = combine(a, (Total)vectors[k]);
+    result = fm_collapse<T>(a, combine);
   }
   for (i32 l = whole * width; l < count; ++l) result = combine(result, lanes[l]);
   return result;

@@ -38,16 +38,19 @@ constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f, kLog2E = 1.4
 // Adding this leaves the nearest integer in the low bits.
 constexpr float kShifter = 0x1.8p23f;
 
-// e^r - 1 by its Taylor series, for |r| up to ln 2 / 2.
+// e^r - 1 by its Taylor series, for |r| up to ln 2 / 2. Pairs of terms do not wait for each other.
 FM_INLINE float fm_expm1_near_zero(float r) {
-  return fm_mad(r * r, fm_polynomial(r, 1.0f / 2, 1.0f / 6, 1.0f / 24, 1.0f / 120, 1.0f / 720, 1.0f / 5040), r);
+  float rest = fm_polynomial(r * r, fm_polynomial(r, 1.0f / 2, 1.0f / 6), fm_polynomial(r, 1.0f / 24, 1.0f / 120),
+                             fm_polynomial(r, 1.0f / 720, 1.0f / 5040));
+  return fm_mad(r * r, rest, r);
 }
 
 // e^r 2^n, with n in the low bits of `shifted`. Two factors reach both the subnormals and infinity.
 FM_INLINE float fm_scaled_exp(float r, float shifted) {
   i32 n = (i32)(fm_bits(shifted) - fm_bits(kShifter));
   i32 half = n >> 1;
-  return (fm_expm1_near_zero(r) + 1) * fm_float((u32)(half + 127) << 23) * fm_float((u32)(n - half + 127) << 23);
+  float first = fm_float((u32)(half + 127) << 23);
+  return fm_mad(fm_expm1_near_zero(r), first, first) * fm_float((u32)(n - half + 127) << 23);
 }
 
 // Results that vanish are selected, not computed: underflow is slow, and masked attention is full of it.

@@ -37,10 +37,12 @@ void* load(const codegen::CpuSource& source, const std::string& name, fusion::Pr
 
 // One launch, and the threads that share it.
 struct Team {
-  using Function = int (*)(void* const* buffers, const int64_t* numbers, const void* zeros, void* scratch, int64_t begin, int64_t end);
+  using Function = int (*)(void* const* buffers, const int64_t* numbers, const void* zeros, void* scratch,
+                           int64_t begin, int64_t end);
 
   void run(int64_t share, int64_t shares) {
-    int found = function(buffers, numbers, cpu_zeros(), scratch + share * scratch_bytes, tasks * share / shares, tasks * (share + 1) / shares);
+    int found = function(buffers, numbers, cpu_zeros(), scratch + share * scratch_bytes, tasks * share / shares,
+                         tasks * (share + 1) / shares);
     if (found != 0) fault = found;
   }
 
@@ -75,8 +77,12 @@ class CpuBackend final : public Backend {
     thread_local Numbers passed;
     passed.clear();
     auto [variant, tasks] = variants_.prepare(parameters, passed);
-    Team team{reinterpret_cast<Team::Function>(variant.function), buffers, passed.data(), tasks,
-              std::min(tasks, evaluate(variant.source.work, parameters) / kMinWorkPerThread), variant.source.scratch_bytes};
+    Team team{reinterpret_cast<Team::Function>(variant.function),
+              buffers,
+              passed.data(),
+              tasks,
+              std::min(tasks, evaluate(variant.source.work, parameters) / kMinWorkPerThread),
+              variant.source.scratch_bytes};
     if (team.scratch_bytes != 0) team.scratch = scratch_memory(team.scratch_bytes * std::max(context.threads, 1));
     if (context.threads > 1 && team.useful_threads > 1) team.openmp = usable_openmp();
     if (team.openmp != nullptr) {

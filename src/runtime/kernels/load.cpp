@@ -142,8 +142,7 @@ bool cuda_compiler_available() { return cuda_compiler_problem().empty(); }
 std::vector<std::string> compile_for_cuda(const Trace& flat_cpu_trace, const std::string& arch) {
   Assumptions::Scope none(nullptr);
   int architecture = std::stoi(arch.substr(3));
-  Trace fused = fusion::fuse(
-      moved_to_gpu(flat_cpu_trace), [](Device) { return true; }, true, {architecture});
+  Trace fused = fusion::fuse(moved_to_gpu(flat_cpu_trace), [](Device) { return true; }, true, {architecture});
   std::vector<std::string> sources;
   std::vector<codegen::CudaSource> distinct;
   std::set<std::string> seen;
