@@ -29,6 +29,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--json", type=Path, metavar="FILE", help="write the results here too, after every row")
     add("--duration", type=float, default=1.0, metavar="SECONDS", help="time each row this long (default: 1)")
     add("--together", type=int, default=1, metavar="ROWS", help="compile this many side by side, and time each alone")
+    add("--turns", type=int, default=1, help="time those rows in this many rounds, for a host whose speed drifts")
     add("--timeout", type=float, default=600.0, metavar="SECONDS", help="give up on a row after this (default: 600)")
     return parser
 
@@ -36,7 +37,7 @@ def make_parser() -> argparse.ArgumentParser:
 def select_jobs(options: argparse.Namespace) -> list[Job]:
     names = options.workloads or [name for name, w in WORKLOADS.items() if options.small or w.device == options.device]
     return [
-        Job(name, backend, options.device, options.small, options.profile, options.duration)
+        Job(name, backend, options.device, options.small, options.profile, options.duration, options.turns)
         for name in names
         for backend in WORKLOADS[name].backends
         if options.backends is None or backend in options.backends
@@ -53,8 +54,8 @@ def main(arguments: list[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU")
-    if options.together < 1:
-        parser.error("--together must be at least 1")
+    if min(options.together, options.turns) < 1:
+        parser.error("--together and --turns must be at least 1")
     jobs = select_jobs(options)
     if not jobs:
         parser.error("none of these workloads is measured with these backends")

@@ -47,13 +47,23 @@ class Worker:
     def is_ready(self) -> bool:
         """Waits until the process is ready or has ended. One that takes too long is stopped."""
         if select.select([self.channel], [], [], max(0, self.started + self.timeout - time.monotonic()))[0]:
+            with suppress(OSError):
+                self.channel.recv(1)
             return True
         self.stop()
         return False
 
-    def take_turn(self) -> Result:
+    def start_turn(self) -> None:
+        self.started = time.monotonic()
         with suppress(OSError):  # It has ended already.
             self.channel.send(b"\n")
+
+    def take_turn(self) -> bool:
+        self.start_turn()
+        return self.is_ready()
+
+    def take_last_turn(self) -> Result:
+        self.start_turn()
         try:
             status = self.process.wait(self.timeout)
         except subprocess.TimeoutExpired:
@@ -77,5 +87,9 @@ def measure_in_fresh_processes(jobs: Sequence[Job], timeout: float) -> Iterator[
     with ExitStack() as cleanup:
         workers = [Worker(job, timeout, cleanup) for job in jobs]
         are_ready = [worker.is_ready() for worker in workers]
+        for turn in range(1, max(job.turns for job in jobs)):
+            for position, worker in enumerate(workers):
+                if are_ready[position] and turn < worker.job.turns:
+                    are_ready[position] = worker.take_turn()
         for worker, is_ready in zip(workers, are_ready, strict=True):
-            yield worker.take_turn() if is_ready else worker.timed_out()
+            yield worker.take_last_turn() if is_ready else worker.timed_out()

@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import statistics
 import sys
 import traceback
 from collections.abc import Callable
@@ -65,7 +66,13 @@ def measure_case(job: Job, case: Case, await_turn: Callable[[], None]) -> Result
 
     gc.collect()
     meters.reset_peak_memory(job.device)
-    result.median_seconds = meters.median_seconds(step, job.device, estimate, job.duration)
+    medians = []
+    for turn in range(job.turns):
+        if turn > 0:
+            await_turn()
+            step()
+        medians.append(meters.median_seconds(step, job.device, estimate, job.duration / job.turns))
+    result.median_seconds = statistics.median(medians)
     result.peak_memory_bytes = meters.peak_memory_bytes(job.device)
     if job.profile:
         result.kernels = meters.profile_kernels(step, job.device)

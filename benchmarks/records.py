@@ -12,6 +12,7 @@ class Job:
     small: bool = False
     profile: bool = False
     duration: float = 1.0  # Seconds of timing.
+    turns: int = 1  # They are spread over this many turns, between those of other jobs.
 
 
 @dataclass
