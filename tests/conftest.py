@@ -13,6 +13,12 @@ def device(request):
     return request.param
 
 
+@pytest.fixture
+def library_products(monkeypatch):
+    """For tests that watch PyTorch's matrix products, which some processors leave to a kernel of Fulmen's."""
+    monkeypatch.setenv("FULMEN_CPU_PRODUCTS", "torch")
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

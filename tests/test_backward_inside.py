@@ -296,6 +296,7 @@ def test_a_real_pass_is_undone_before_a_fallback():
     assert_same([x.grad.to_dense() for x in mine], [x.grad.to_dense() for x in theirs])
 
 
+@pytest.mark.usefixtures("library_products")
 def test_checkpointed_regions_are_recomputed(device):
     def fn(w, x, saves):
         def block(h):

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import fulmen
+from allocations import peak_bytes, saved_bytes
 from checks import assert_same, check, library_calls, strict
 
 
@@ -97,6 +98,29 @@ def test_gradients_accumulate_over_steps():
             run(batch).square().sum().backward()
         totals.append([parameter.grad for parameter in model.parameters()])
     assert_same(*totals)
+
+
+def test_a_chunked_loss():
+    def loss(x, weight, labels):
+        return F.cross_entropy(F.linear(x, weight), labels, reduction="sum")
+
+    x, weight = (torch.randn(rows, 64).div(4).requires_grad_() for rows in (4100, 8192))
+    labels = torch.randint(8192, (4100,))
+    compiled = check(loss, x, weight, labels)
+    assert not {"linear", "mm", "addmm"} & set(leaves_to_library(compiled))
+    assert peak_bytes(lambda: compiled(x, weight, labels), "cpu") < 0.8 * 4100 * 8192 * 4
+
+
+def test_recomputed_under_a_memory_budget():
+    def stack(x, up, down):
+        for _ in range(6):
+            x = x + F.linear(F.linear(x, up).tanh(), down)
+        return x
+
+    args = [torch.randn(shape).div(16).requires_grad_() for shape in ((512, 64), (512, 64), (64, 512))]
+    usual, frugal = check(stack, *args), check(stack, *args, memory_budget=0)
+    assert not {"linear", "mm", "addmm"} & set(library_calls(fulmen.last_backward_traces(frugal)[-1]))
+    assert saved_bytes(lambda: frugal(*args)) < 0.3 * saved_bytes(lambda: usual(*args))
 
 
 def test_one_kernel_serves_every_symbolic_size():

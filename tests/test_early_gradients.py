@@ -73,6 +73,7 @@ def compare(program, model, **options):
 
 @pytest.mark.parametrize("cache", [None, "symbolic values"])
 @pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
+@pytest.mark.usefixtures("library_products")
 def test_hooks_run_between_the_layers(model, x, register, cache):
     done = []
     for layer in model.layers:
@@ -88,6 +89,7 @@ def test_small_gradients_take_one_node(device):
     assert {node.name() for node, _ in out.grad_fn.next_functions} == {"torch::autograd::AccumulateGrad"}
 
 
+@pytest.mark.usefixtures("library_products")
 def test_distributed_data_parallel_reduces_during_backward():
     model, x, done = Stack(), torch.randn(2, WIDTH), []
     want = torch.autograd.grad(model(x).sum(), list(model.parameters()))
@@ -115,6 +117,7 @@ def test_distributed_data_parallel_reduces_during_backward():
 
 
 @pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.usefixtures("library_products")
 def test_accumulation_holds_no_second_set_of_gradients(model, x, device, hooked, monkeypatch):
     monkeypatch.setattr(threading, "active_count", lambda: 1)  # Other tests leave idle threads behind.
     compiled = unreplayed(model)
@@ -124,6 +127,7 @@ def test_accumulation_holds_no_second_set_of_gradients(model, x, device, hooked,
     assert peak_bytes(lambda: compiled(x).sum().backward(), device) < (WEIGHT_BYTES if hooked else 0) + MIB
 
 
+@pytest.mark.usefixtures("library_products")
 def test_threads_accumulate_through_autograd():
     model, x = Stack(), torch.randn(2, WIDTH)
     compiled = strict(model)
@@ -155,6 +159,7 @@ def test_saved_tensors_are_freed_as_backward_proceeds(model, x):
     assert alive == [3, 2, 1, 0]
 
 
+@pytest.mark.usefixtures("library_products")
 def test_gradients_of_some_inputs_stop_the_pass_and_free_it(model, x):
     hidden, last = x * torch.ones_like(x, requires_grad=True), model.layers[-1].weight
     want = torch.autograd.grad(model(hidden).sum(), last)

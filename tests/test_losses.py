@@ -125,6 +125,7 @@ def projected(loss):
 
 
 @pytest.mark.parametrize("loss", SPELLINGS)
+@pytest.mark.usefixtures("library_products")
 def test_logits_that_are_not_returned_are_chunked(operands, loss):
     compiled = strict(projected(loss))
     assert_agrees(compiled, projected(loss), *operands)
@@ -186,6 +187,7 @@ def test_projections(operands, fn):
 
 
 @pytest.mark.parametrize("frozen", [0, 1])
+@pytest.mark.usefixtures("library_products")
 def test_frozen_operands_cost_no_product(operands, frozen):
     operands[frozen].requires_grad_(False)
     compiled = strict(projected(as_transformers))
@@ -193,6 +195,7 @@ def test_frozen_operands_cost_no_product(operands, frozen):
     assert len(products(fulmen.last_traces(compiled)[-1])) == 4 and is_chunked(compiled)
 
 
+@pytest.mark.usefixtures("library_products")
 def test_rows_that_count_in_unknown_ways_are_not_chunked(operands):
     def focal(logits, labels):
         losses = F.cross_entropy(logits.transpose(1, 2), labels, reduction="none")
@@ -220,6 +223,7 @@ def test_symbolic_rows(operands):
 
 
 @pytest.mark.parametrize("loss", [as_transformers, as_litgpt])
+@pytest.mark.usefixtures("library_products")
 def test_a_step_that_runs_its_own_backward(operands, loss):
     def step(*args):
         total = projected(loss)(*args)

@@ -48,6 +48,7 @@ def recomputed(compiled):
     return [name for name in calls if name == "linear" or ("attention" in name and "backward" not in name)]
 
 
+@pytest.mark.usefixtures("library_products")
 def test_less_is_saved_and_the_peak_falls(x, device):
     model = transformer(device)
     want = results(model, model, x)
@@ -108,6 +109,7 @@ def test_random_ops_give_the_same_gradients(x, device):
     assert recomputed(compiled)
 
 
+@pytest.mark.usefixtures("library_products")
 def test_symbolic_sizes_and_the_users_own_checkpoints(x, device):
     model = transformer(device)[:4]
 
