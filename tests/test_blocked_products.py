@@ -177,7 +177,7 @@ def test_the_variable_can_choose_the_library_and_is_checked(monkeypatch):
     monkeypatch.setenv("FULMEN_CPU_PRODUCTS", "torch")
     assert leaves_to_library(check(lambda x: x @ x, x)) == ["mm"]
     monkeypatch.setenv("FULMEN_CPU_PRODUCTS", "yes")
-    with pytest.raises(ValueError, match="FULMEN_CPU_PRODUCTS must be 'fulmen' or 'torch', not .yes"):
+    with pytest.raises(ValueError, match=r"FULMEN_CPU_PRODUCTS must be 'fulmen' or 'torch', not .yes"):
         strict(lambda x: x @ x)
 
 
