@@ -19,6 +19,9 @@ def cuda_kernels(compiled, device):
         sources = [op.kernel_source() for segment in traces[-1]._segments for op in segment.ops if op.is_fusion]
     elif fulmen._C.cuda_compiler_available():
         sources = [source for segment in traces[-2]._segments for source in segment.compile_for_cuda("sm_90")]
+        for segment in traces[-2]._segments:  # Blackwell's kernels may differ, and need only compile.
+            segment.compile_for_cuda("sm_100")
+            segment.compile_for_cuda("sm_120")
     else:
         pytest.skip("needs NVRTC")
     return [re.search(r"fulmen_(\w+)\(", source)[1] for source in sources]

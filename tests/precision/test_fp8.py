@@ -75,7 +75,7 @@ def test_block_formats_round_each_operand_from_its_original(name, major, pretend
     assert_close(step(compiled, x, g), want, 4e-3 if is_native else 1e-5)
     traces = fulmen.last_backward_traces(compiled)
     assert names(traces[-1]).count("scaled_mm") == 2 * is_native
-    assert major < 12 or cuda_kernels(traces, "sm_120")
+    assert major < 10 or all(cuda_kernels(traces, target) for target in ("sm_100", "sm_120"))
 
 
 @pytest.mark.parametrize("name", ["mxfp8", "nvfp4"])
@@ -198,7 +198,7 @@ def test_casts_fuse(pretend):
     assert library_calls(forward[-1]).count("linear") == 1
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100"])
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100", "sm_120"])
 def test_casts_compile_for_cuda(architecture, pretend):
     pretend(9, 0)
     model, x, g = operands(21, 48, 32)

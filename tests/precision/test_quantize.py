@@ -46,7 +46,8 @@ def test_a_product_of_few_rows_decodes_as_it_goes(name, device):
     assert library_calls(traces[-1]) == []
 
 
-@pytest.mark.parametrize(("name", "architecture"), [*zip(FORMATS, ["sm_90", "sm_100", "sm_120"] * 3, strict=True)])
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("architecture", ["sm_90", "sm_100", "sm_120"])
 @torch.no_grad()
 def test_cuda_kernels_compile(name, architecture):
     rows, depth, columns, dtype = PRODUCTS[name]
