@@ -38,6 +38,11 @@ def library_calls(trace):
     return [s.sym.name for s in trace.bound_symbols if not s.sym.is_fusion and not s.sym.is_prim]
 
 
+def products(trace):
+    """The matrix products among them."""
+    return [name for name in library_calls(trace) if name in ("linear", "mm", "addmm")]
+
+
 def layout(tensor):
     return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1 and tensor.numel()]
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 import fulmen
 from allocations import peak_bytes, saved_bytes
-from checks import assert_same, check, library_calls, strict
+from checks import assert_same, check, library_calls, products, strict
 
 
 @pytest.fixture(autouse=True)
@@ -107,7 +107,7 @@ def test_a_chunked_loss():
     x, weight = (torch.randn(rows, 64).div(4).requires_grad_() for rows in (4100, 8192))
     labels = torch.randint(8192, (4100,))
     compiled = check(loss, x, weight, labels)
-    assert not {"linear", "mm", "addmm"} & set(leaves_to_library(compiled))
+    assert not products(fulmen.last_traces(compiled)[-1])
     assert peak_bytes(lambda: compiled(x, weight, labels), "cpu") < 0.8 * 4100 * 8192 * 4
 
 
@@ -119,7 +119,7 @@ def test_recomputed_under_a_memory_budget():
 
     args = [torch.randn(shape).div(16).requires_grad_() for shape in ((512, 64), (512, 64), (64, 512))]
     usual, frugal = check(stack, *args), check(stack, *args, memory_budget=0)
-    assert not {"linear", "mm", "addmm"} & set(library_calls(fulmen.last_backward_traces(frugal)[-1]))
+    assert not products(fulmen.last_backward_traces(frugal)[-1])
     assert saved_bytes(lambda: frugal(*args)) < 0.3 * saved_bytes(lambda: usual(*args))
 
 

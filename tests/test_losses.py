@@ -9,7 +9,7 @@ from torch import nn
 
 import fulmen
 from allocations import peak_bytes, saved_storages
-from checks import assert_same, check, gradients, library_calls, strict
+from checks import assert_same, check, gradients, products, strict
 
 # The smallest logits that are chunked, and only in two.
 ROWS, CLASSES, WIDTH = 2048, 8192, 8
@@ -23,10 +23,6 @@ def labels_for(shape, classes, device):
 
 def backward_trace(compiled):
     return fulmen.last_backward_traces(compiled)[-1]
-
-
-def products(trace):
-    return [name for name in library_calls(trace) if name in ("linear", "mm", "addmm")]
 
 
 def reads_of(trace, tensor):
