@@ -19,10 +19,22 @@ def test_example_matches_eager_with_fused_kernels(name, monkeypatch, capsys):
     assert "matches eager" in capsys.readouterr().out
 
 
+def skip_unless_numba_compiles(cuda):
+    def empty():
+        pass
+
+    try:
+        cuda.jit(empty)[1, 1]()
+    except AttributeError as error:
+        pytest.skip(f"numba-cuda does not support this NumPy: {error}")
+
+
 @NO_GPU
 @pytest.mark.parametrize("library", ["triton", "cuda.bindings", "cupy", "numba.cuda"])
 def test_example_of_a_users_kernel_matches_eager(library, monkeypatch, capsys):
-    pytest.importorskip(library)
+    module = pytest.importorskip(library)
+    if library == "numba.cuda":
+        skip_unless_numba_compiles(module)
     monkeypatch.syspath_prepend(FOLDER / "kernels")
     runpy.run_path(str(FOLDER / "kernels" / f"with_{library.partition('.')[0]}.py"), run_name="__main__")
     assert "matches eager" in capsys.readouterr().out

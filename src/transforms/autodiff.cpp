@@ -4,11 +4,17 @@
 
 #include "base/error.h"
 #include "ops/tensor.h"
+#include "transforms/slice_gradients.h"
 
 namespace fulmen {
 namespace {
 
 bool is_differentiated_through_body(const Op& op) { return op.is(Family::kComposite) && !op.info->derivative; }
+
+void list_steps(const std::vector<OpRef>& ops, std::vector<const Op*>& steps) {
+  for (const OpRef& op : ops)
+    is_differentiated_through_body(*op) ? list_steps(op->body, steps) : steps.push_back(op.get());
+}
 
 class ReverseSweep {
  public:
@@ -16,26 +22,55 @@ class ReverseSweep {
       : builder_(backward), active_(active), pytorch_formula_(pytorch_formula) {}
 
   void accumulate(const Value& value, const Value& gradient) {
-    auto [sum, is_first] = gradients_.emplace(value, gradient);
-    if (!is_first) sum->second = ops::apply(builder_, prims::kAdd, {sum->second, gradient});
+    settle_slices(value);  // The sum keeps eager's order.
+    add(value, gradient);
   }
 
-  Value gradient(const Value& value) const {
+  Value gradient(const Value& value) {
+    if (auto empty = slices_.extract(value); empty && !gradients_.contains(value))
+      add(value, empty.mapped().join(builder_, value));
     auto found = gradients_.find(value);
     return found == gradients_.end() ? Value() : found->second;
   }
 
   void visit(const std::vector<OpRef>& ops) {
-    for (auto op = ops.rbegin(); op != ops.rend(); ++op) {
-      if (is_differentiated_through_body(**op)) {
-        visit((*op)->body);
-      } else {
-        apply_rule(**op);
-      }
+    std::vector<const Op*> steps;
+    list_steps(ops, steps);
+    ValueMap<const Op*> first_slices;
+    for (const Op* op : steps) {
+      if (op->is(prims::kSlice)) first_slices.emplace(op->args[0].tensor(), op);
+    }
+    for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
+      const Op& op = **step;
+      if (!op.is(prims::kSlice) || !collect(op)) apply_rule(op);
+      // Waiting any longer would hold back a weight's gradient.
+      if (op.is(prims::kSlice) && first_slices[op.args[0].tensor()] == &op) settle_slices(op.args[0].tensor());
     }
   }
 
  private:
+  void add(const Value& value, const Value& gradient) {
+    auto [sum, is_first] = gradients_.emplace(value, gradient);
+    if (!is_first) sum->second = ops::apply(builder_, prims::kAdd, {sum->second, gradient});
+  }
+
+  bool collect(const Op& slice) {
+    const Value& whole = slice.args[0].tensor();
+    Value piece = gradient(slice.result());
+    if (!piece || !active_.contains(whole) || !SliceGradients::can_hold(slice, piece)) return false;
+    builder_.line = slice.line;
+    if (!slices_[whole].is_apart_from(slice)) settle_slices(whole);
+    slices_[whole].add(slice, piece);
+    return true;
+  }
+
+  // Empty slices stay, since they give zeros if nothing else gives a gradient.
+  void settle_slices(const Value& whole) {
+    auto waiting = slices_.find(whole);
+    if (waiting != slices_.end() && waiting->second.has_elements())
+      add(whole, slices_.extract(waiting).mapped().join(builder_, whole));
+  }
+
   void apply_rule(const Op& op) {
     Values cotangents;
     for (const Value& result : op.results) cotangents.push_back(gradient(result));
@@ -58,6 +93,7 @@ class ReverseSweep {
   const ValueSet& active_;
   const std::function<void(Backward&)>& pytorch_formula_;
   ValueMap<Value> gradients_;
+  ValueMap<SliceGradients> slices_;  // Not yet part of `gradients_`.
 };
 
 }  // namespace

@@ -51,8 +51,8 @@ OpInfo costly(OpInfo info) {
 }
 
 // A function of one operand, whose gradient is `rule(cotangent, operand, result)` in the math type.
-OpInfo unary(const char* name, Term (*rule)(const Term&, const Term&, const Term&), const char* scalar = nullptr) {
-  return elementwise(name, scalar != nullptr ? scalar : cat("fm_", name, "({0})"), [rule](Backward& d) {
+OpInfo unary(const char* name, Term (*rule)(const Term&, const Term&, const Term&)) {
+  return elementwise(name, cat("fm_", name, "({0})"), [rule](Backward& d) {
     auto wide = [&](const Value& value) { return Term{d.builder, value}.wide(); };
     d.give(d[0], [&] { return rule(wide(d.grad()), wide(d[0].tensor()), wide(d.result())); });
   });
@@ -84,6 +84,10 @@ void pass_through(Backward& d) {
 void add_derivative(Backward& d) {
   pass_through(d);
   d.give(d[1], [&] { return d.grad(); });
+}
+
+void neg_derivative(Backward& d) {
+  d.give(d[0], [&] { return -Term{d.builder, d.grad()}; });
 }
 
 void sub_derivative(Backward& d) {
@@ -118,7 +122,7 @@ constexpr double kErfSlope = 2 * std::numbers::inv_sqrtpi;
   [](const Term& g, [[maybe_unused]] const Term& a, [[maybe_unused]] const Term& b, [[maybe_unused]] const Term& y)
 
 // clang-format off
-const OpInfo kNeg = unary("neg", UNARY { return -g; }, "-{0}");
+const OpInfo kNeg = elementwise("neg", "-{0}", neg_derivative);
 const OpInfo kAbs = unary("abs", UNARY { return g * x(kSign); });
 const OpInfo kSign = step_function("sign");
 const OpInfo kFloor = step_function("floor");
