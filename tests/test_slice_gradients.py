@@ -48,6 +48,7 @@ def test_overlapping_slices_are_added(fn, device):
 def test_an_empty_slice_gives_zeros_only_if_nothing_else_does():
     x = tensor(3, 4)
     assert torch.equal(torch.autograd.grad(strict(lambda x: x[:, 4:].sum())(x), x)[0], torch.zeros(3, 4))
+    assert fulmen.grad(lambda x: x[:, 4:].sin().sum())(x).requires_grad
     assert "prims.add" not in backward_text(check(lambda x: x[:, 4:].sum() + x.sin(), x))
 
 

@@ -32,6 +32,7 @@ bool SliceGradients::is_apart_from(const Op& slice) const {
 
 void SliceGradients::add(const Op& slice, const Value& gradient) {
   line_ = slice.line;
+  if (!has_elements()) lone_ = {Arg(), gradient, slice.args[1], slice.args[2], 1};
   if (slice_length(slice) == 0) return;
   dim_ = sliced_dim(slice);
   const Expr& start = slice_start(slice);
@@ -58,8 +59,9 @@ Value SliceGradients::join(Builder& b, const Value& whole) const {
     pad_to(whole.size(dim_));
     sum = b.emit_one(prims::kCat, {parts, dim_});
   } else {
-    sum = ops::full_like(b, whole, 0);
-    if (has_elements()) sum = b.emit_one(prims::kUpdateSlice, {sum, pieces_[0].gradient, dim_, pieces_[0].start, 1});
+    Args args = lone_;
+    args.positional[0] = ops::full_like(b, whole, 0);
+    sum = b.emit_one(prims::kUpdateSlice, std::move(args));
   }
   b.line = line;
   return sum;

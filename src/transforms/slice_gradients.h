@@ -27,6 +27,7 @@ class SliceGradients {
   int dim_ = 0;
   std::vector<Piece> pieces_;  // In order along `dim_`.
   SourceLine line_;
+  Args lone_;  // Of the prims::kUpdateSlice that pads the only piece, or else an empty one.
 };
 
 }  // namespace fulmen
