@@ -42,7 +42,7 @@ def kernels(trace):
     return [_name(op.kernel_source()) for segment in trace._segments for op in segment.ops if op.is_fusion]
 
 
-def cuda_kernels(traces, architecture="sm_90"):
+def kernels_for_cuda(traces, architecture="sm_90"):
     """Those that a trace would have on a GPU, which are compiled and not run."""
     if not fulmen._C.cuda_compiler_available():
         pytest.skip("needs NVRTC")

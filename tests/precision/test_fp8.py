@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from low_precision import BF16, compiled_with, cuda_kernels, error, language_model, mlp, quiet
+from low_precision import BF16, compiled_with, error, kernels_for_cuda, language_model, mlp, quiet
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.common_quantized import to_blocked
 
@@ -75,7 +75,7 @@ def test_block_formats_round_each_operand_from_its_original(name, major, pretend
     assert_close(step(compiled, x, g), want, 4e-3 if is_native else 1e-5)
     traces = fulmen.last_backward_traces(compiled)
     assert names(traces[-1]).count("scaled_mm") == 2 * is_native
-    assert major < 10 or all(cuda_kernels(traces, target) for target in ("sm_100", "sm_120"))
+    assert major < 10 or all(kernels_for_cuda(traces, target) for target in ("sm_100", "sm_120"))
 
 
 @pytest.mark.parametrize("name", ["mxfp8", "nvfp4"])
@@ -204,7 +204,7 @@ def test_casts_compile_for_cuda(architecture, pretend):
     model, x, g = operands(21, 48, 32)
     compiled = compiled_with(model, FP8(force=True))
     step(compiled, x, g)
-    assert cuda_kernels(fulmen.last_traces(compiled), architecture)
+    assert kernels_for_cuda(fulmen.last_traces(compiled), architecture)
 
 
 def test_any_number_of_rows_autocast_and_transposed_weights(pretend):

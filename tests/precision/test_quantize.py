@@ -8,7 +8,7 @@ import weakref
 import peft
 import pytest
 import torch
-from low_precision import PRODUCTS, compiled_with, cuda_kernels, error, kernels, language_model, mlp, quiet
+from low_precision import PRODUCTS, compiled_with, error, kernels, kernels_for_cuda, language_model, mlp, quiet
 from torch import nn
 
 import fulmen
@@ -55,7 +55,7 @@ def test_cuda_kernels_compile(name, architecture):
     compiled_with(model, Quantize(name, activations=False))
     both = fulmen.jit(lambda x: (model(x), model[0].weight), fullgraph=True, executors=["torch"])
     both(torch.randn(rows, depth, dtype=dtype))
-    assert sorted(cuda_kernels(fulmen.last_traces(both), architecture)) == ["packed_product", "unpack"]
+    assert sorted(kernels_for_cuda(fulmen.last_traces(both), architecture)) == ["packed_product", "unpack"]
 
 
 @torch.no_grad()
@@ -93,7 +93,7 @@ def test_decoding_on_a_gpu_keeps_its_fusions(kind):
         compiled_with(model, *plugins)
         step = fulmen.jit(model, fullgraph=True)
         step(torch.tensor([[3]]), use_cache=False)
-        return cuda_kernels(fulmen.last_traces(step))
+        return kernels_for_cuda(fulmen.last_traces(step))
 
     packed = step_kernels("quantize-int4")
     assert sum("packed" in name for name in packed) == 4
@@ -221,7 +221,7 @@ def test_blackwell_multiplies_blocks(name, capability, is_native, pretend):
     assert error(compiled(x), model(x)) < 4e-3
     traces = fulmen.last_traces(compiled)
     assert ("scaled_mm" in names(traces[-1])) == is_native
-    assert ("unpack" in cuda_kernels(traces, "sm_{}{}".format(*capability))) != is_native
+    assert ("unpack" in kernels_for_cuda(traces, "sm_{}{}".format(*capability))) != is_native
     if is_native:
         decoding = compiled_with(model)
         decoding(x[:1])
