@@ -27,8 +27,6 @@ class IndentedText {
 
  protected:
   std::string text_;
-
- private:
   size_t depth_ = 1;
 };
 

@@ -38,16 +38,6 @@ bool has_effect(const Instruction& instruction) {
          instruction.kind == Instruction::kCheck;
 }
 
-std::vector<bool> live_instructions(const Program& program) {
-  std::vector<bool> live(program.instructions.size());
-  for (size_t id = live.size(); id-- > 0;) {
-    if (!live[id] && !has_effect(program.instructions[id])) continue;
-    live[id] = true;
-    for (int input : program.instructions[id].inputs()) live[input] = true;
-  }
-  return live;
-}
-
 class StagePlanner {
  public:
   StagePlanner(const Program& program, Schedule& schedule, int min_saved_work)
@@ -110,6 +100,16 @@ class StagePlanner {
 };
 
 }  // namespace
+
+std::vector<bool> live_instructions(const Program& program) {
+  std::vector<bool> live(program.instructions.size());
+  for (size_t id = live.size(); id-- > 0;) {
+    if (!live[id] && !has_effect(program.instructions[id])) continue;
+    live[id] = true;
+    for (int input : program.instructions[id].inputs()) live[input] = true;
+  }
+  return live;
+}
 
 Schedule vectorize(const Program& program, Vectorization vectorization) {
   Schedule schedule{vectorization, program.kept, program.reduced};

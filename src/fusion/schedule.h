@@ -50,6 +50,9 @@ struct Schedule : Vectorization {
   std::vector<Stage> stages;
 };
 
+// Whether each instruction has an effect, or is needed by one that has.
+std::vector<bool> live_instructions(const Program& program);
+
 // Fills in all but the stages, which is enough to compare vectorisations.
 Schedule vectorize(const Program& program, Vectorization vectorization);
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "codegen/cpu/compound.h"
-#include "codegen/cpu/lanes.h"
+#include "codegen/cpu/regions.h"
 #include "codegen/formats.h"
 #include "codegen/kernel_name.h"
 #include "codegen/preludes.h"
@@ -21,30 +21,34 @@ using fusion::Instruction;
 using fusion::kNone;
 using fusion::value_name;
 
+constexpr int64_t kLongestShuffledStride = 4;
+
 class CpuWriter final : public Writer {
  public:
   CpuWriter(const fusion::Program& program, const CpuLayout& layout)
       : Writer(program, layout.schedule), saved_vectors_(layout.saved_vectors) {}
 
-  void write(Source& source, const std::string& name) {
-    for (size_t position = 0; position < program_.buffers.size(); ++position) {
-      const fusion::Buffer& buffer = program_.buffers[position];
-      std::string pointer = cat(buffer.is_result ? "" : "const ", memory_type(buffer.dtype), "*");
-      line(pointer, " const b", position, " = (", pointer, ")buffers[", position, "];");
-    }
-    line("fm_align_frame();");
-    line("i32 fault = 0;");
-    line("const i32 zero = fm_opaque_zero();");
-    program_.folded_rows == 1 ? write_rows() : write_folded_rows();
-    line("return fault;");
-    finish(cpu_kernel_head(name), cpu_number);
-    source.kernel = text_;
-    source.indices = indices_;
+  // The loops for the kernel's tasks from `begin` to `end`.
+  std::string write_all(Indices& indices) {
+    indices_ = indices;
+    program_.folded_rows == 1 ? write_rows("begin", "end") : write_folded_rows();
+    indices = indices_;
+    return text_;
+  }
+
+  // The loops for this region's share of `task`.
+  std::string write_share(const Expr& tasks, Indices& indices) {
+    indices_ = indices;
+    ++depth_;
+    std::string counts = cat(index_text(schedule_.kept), ", ", index_text(tasks));
+    write_rows(cat("fm_share(task, ", counts, ")"), cat("fm_share(task + 1, ", counts, ")"));
+    indices = indices_;
+    return text_;
   }
 
  private:
-  void write_rows() {
-    open("for (", index_type(), " i = begin; i < end; ++i)");
+  void write_rows(const std::string& begin, const std::string& end) {
+    open("for (", index_type(), " i = ", begin, ", stop = ", end, "; i < stop; ++i)");
     write_row();
     close();
   }
@@ -164,7 +168,9 @@ class CpuWriter final : public Writer {
 
   std::string access(int id) const {
     int64_t stride = placement(id).stride;
-    if (has_pointer(id)) return cat("p", id, "[l", stride == 1 ? "" : cat(" * ", stride), "]");
+    // GCC gives up on a loop where it sees several accesses in one long stride.
+    std::string step = stride > kLongestShuffledStride ? cat("(", stride, " + zero)") : cat(stride);
+    if (has_pointer(id)) return cat("p", id, "[l", stride == 1 ? "" : " * " + step, "]");
     return cat("b", instruction(id).buffer, "[", masked(id, placement(id).index), "]");
   }
 
@@ -215,6 +221,52 @@ class CpuWriter final : public Writer {
   int64_t saved_vectors_;
 };
 
+// The regions take turns on this many elements, so that the cache lines which they share are fetched once.
+constexpr int64_t kElementsOfTask = 1 << 13;
+
+std::string write_loops(const std::vector<CpuRegion>& regions, const Expr& elements, Source& source) {
+  if (regions.size() == 1) {
+    const auto& [program, layout] = regions[0];
+    source.tasks = fusion::divide_up(layout.schedule.kept, program.folded_rows);
+    return CpuWriter(program, layout).write_all(source.indices);
+  }
+  source.tasks = fusion::divide_up(elements, kElementsOfTask);
+  std::string text = "  for (i64 task = begin; task < end; ++task) {\n";
+  for (const auto& [program, layout] : regions)
+    text += CpuWriter(program, layout).write_share(source.tasks, source.indices);
+  return text + "  }\n";
+}
+
+std::string write_function(const fusion::Program& program, const Indices& indices, const std::string& loops) {
+  std::string text = cpu_kernel_head(kernel_name(program)) + " {\n";
+  for (const std::string& definition : indices.definitions(cpu_number)) text += cat("  ", definition, '\n');
+  for (size_t position = 0; position < program.buffers.size(); ++position) {
+    const fusion::Buffer& buffer = program.buffers[position];
+    std::string pointer = cat(buffer.is_result ? "" : "const ", memory_type(buffer.dtype), "*");
+    text += cat("  ", pointer, " const b", position, " = (", pointer, ")buffers[", position, "];\n");
+  }
+  return cat(text, "  fm_align_frame();\n  i32 fault = 0;\n  const i32 zero = fm_opaque_zero();\n", loops,
+             "  return fault;\n}\n");
+}
+
+Expr count_work(const CpuRegion& region) {
+  const fusion::Program& program = region.program;
+  Expr work = 0;
+  for (size_t id = 0; id < program.instructions.size(); ++id) {
+    const Instruction& instruction = program.instructions[id];
+    if (instruction.kind == Instruction::kConstant) continue;
+    bool is_per_element = region.layout.schedule.placements[id].in_loop || instruction.kind == Instruction::kReduce;
+    int each = instruction.op != nullptr ? fusion::work_of(*instruction.op) : 1;
+    work = work + program.kept * each * (is_per_element ? program.reduced : 1);
+  }
+  return work;
+}
+
+bool needs_math(const Instruction& instruction) {
+  const OpInfo* op = instruction.op;
+  return op != nullptr && op->is_costly && op != &prims::kSqrt && op != &prims::kRsqrt;
+}
+
 }  // namespace
 
 std::string cpu_kernel_head(std::string_view name) {
@@ -228,21 +280,18 @@ CpuSource emit_cpu(const fusion::Program& general, std::span<const int64_t> para
   if (general.form != fusion::Program::kLoops) return emit_compound_for_cpu(general, parameters);
   CpuSource source{{.sizes = SizeClass(parameters)}};
   fusion::Program program = source.sizes.at_most(general.reduced, 0) ? fusion::with_empty_rows(general) : general;
-  CpuLayout layout = lay_out_for_cpu(program, source.sizes);
-  fusion::Schedule& schedule = layout.schedule;
-  schedule.needs_wide_indices = source.sizes.needs_wide_indices(indices_of(program, schedule));
-  CpuWriter(program, layout).write(source, kernel_name(general));
-  source.tasks = fusion::divide_up(schedule.kept, program.folded_rows);
-  bool needs_math = false;
-  for (size_t id = 0; id < program.instructions.size(); ++id) {
-    const OpInfo* op = program.instructions[id].op;
-    needs_math |= op != nullptr && op->is_costly && op != &prims::kSqrt && op != &prims::kRsqrt;
-    bool is_per_element = schedule.placements[id].in_loop || program.instructions[id].kind == Instruction::kReduce;
-    source.work = source.work +
-                  program.kept * (op != nullptr ? fusion::work_of(*op) : 1) * (is_per_element ? program.reduced : 1);
+  std::vector<CpuRegion> regions = choose_regions(program, source.sizes);
+  std::vector<Expr> indices = {program.kept};
+  for (const CpuRegion& region : regions) {
+    std::ranges::copy(indices_of(region.program, region.layout.schedule), std::back_inserter(indices));
+    source.work = source.work + count_work(region);
   }
+  source.indices = Indices(source.sizes.needs_wide_indices(indices));
+  std::string loops = write_loops(regions, program.kept, source);
+  source.kernel = write_function(general, source.indices, loops);
   source.prelude =
-      cat(preludes::cpu(), needs_math ? preludes::cpu_math() : "", preludes::common(), formats_prelude(program));
+      cat(preludes::cpu(), std::ranges::any_of(program.instructions, needs_math) ? preludes::cpu_math() : "",
+          preludes::common(), formats_prelude(program));
   return source;
 }
 

@@ -4,6 +4,7 @@
 #include <numeric>
 #include <set>
 
+#include "fusion/graph.h"
 #include "fusion/guess.h"
 #include "fusion/runs.h"
 #include "symbolic/polynomial.h"
@@ -74,16 +75,18 @@ std::set<int64_t> candidate_lanes(const Program& program, const char* axis, cons
 double cost_of(const Program& program, const Schedule& schedule, const Expr& extent) {
   double per_element = 0;
   double per_vector = 8;
-  double per_leftover = 0;
+  double per_lane = 0;
   for (size_t id = 0; id < program.instructions.size(); ++id) {
     const fusion::Placement& placement = schedule.placements[id];
-    (placement.by_lane ? per_leftover : per_vector) += 1;
+    const Instruction& instruction = program.instructions[id];
+    if (instruction.kind == Instruction::kConstant) continue;
+    (placement.by_lane ? per_lane : per_vector) += instruction.op != nullptr ? fusion::work_of(*instruction.op) : 1;
     if (placement.access == Access::kStrided) per_element += 1;
     if (placement.access == Access::kScattered) per_element += 3;
   }
   if (content(extent) % schedule.lanes != 0) per_element += 0.05;
-  auto leftovers = static_cast<double>(schedule.lanes % kMachineLanes);
-  return per_element + (per_vector + per_leftover * leftovers) / static_cast<double>(schedule.lanes);
+  int64_t turns = schedule.lanes / kMachineLanes + schedule.lanes % kMachineLanes;
+  return per_element + (per_vector + per_lane * static_cast<double>(turns)) / static_cast<double>(schedule.lanes);
 }
 
 int64_t saved_bytes_per_vector(const Program& program, const Schedule& schedule) {
@@ -118,12 +121,12 @@ CpuLayout lay_out_for_cpu(const Program& program, SizeClass& sizes) {
   Schedule saving = best;
   fusion::plan_stages(program, saving, kMinSavedWork);
   int64_t bytes = saved_bytes_per_vector(program, saving);
-  if (bytes == 0) return {saving};
+  if (bytes == 0) return {saving, 0, least};
   if (int64_t room = kMaxSavedBytes / bytes; sizes.at_most(saving.reduced, room)) {
-    return {saving, saving.reduced.is_constant() ? saving.reduced.value() : std::max<int64_t>(room, 1)};
+    return {saving, saving.reduced.is_constant() ? saving.reduced.value() : std::max<int64_t>(room, 1), least};
   }
   fusion::plan_stages(program, best, fusion::kSaveNothing);
-  return {best};
+  return {best, 0, least};
 }
 
 }  // namespace fulmen::codegen

@@ -10,6 +10,7 @@ inline constexpr int64_t kMaxCpuLanes = 1024;
 struct CpuLayout {
   fusion::Schedule schedule;
   int64_t saved_vectors = 0;  // The length of the arrays that keep a row's values.
+  double cycles = 0;          // For each element, roughly.
 };
 
 // On the CPU a vector is a run of up to a thousand elements, which the C++ compiler cuts to the machine's width.

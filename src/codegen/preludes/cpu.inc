@@ -83,6 +83,9 @@ FM_INLINE double fm_blend(bool condition, double a, double b) {
   return fm_double(fm_blend(condition, __builtin_bit_cast(u64, a), __builtin_bit_cast(u64, b)));
 }
 
+// Where a task starts, if `count` vectors are spread evenly over `tasks`.
+FM_INLINE i64 fm_share(i64 task, i64 count, i64 tasks) { return task * (count / tasks) + task * (count % tasks) / tasks; }
+
 // Where the part of a vector that starts at `first` ends, if it may not span `cut`.
 template <class T> FM_INLINE T fm_cut(T first, T cut, T last) { return first < cut && cut < last ? cut : last; }
 

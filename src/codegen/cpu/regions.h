@@ -1,0 +1,16 @@
+#pragma once
+
+#include "codegen/cpu/lanes.h"
+
+namespace fulmen::codegen {
+
+// A share of a kernel's elements, with loops of its own.
+struct CpuRegion {
+  fusion::Program program;
+  CpuLayout layout;
+};
+
+// The whole program, unless it is cheaper in regions.
+std::vector<CpuRegion> choose_regions(const fusion::Program& program, SizeClass& sizes);
+
+}  // namespace fulmen::codegen
