@@ -38,6 +38,25 @@ def test_the_gradient_of_a_strided_slice():
     assert region_count(fulmen.last_backward_traces(compiled)[-1]) == 3
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_every_narrow_part_of_a_long_cat_has_a_region(dtype):
+    def encode(x):
+        return torch.cat([x] + [wave(x * 2.0**power) for power in range(7) for wave in (torch.sin, torch.cos)], -1)
+
+    trace = fulmen.last_traces(check(encode, torch.randn(2003, 3, dtype=dtype)))[-1]
+    [(_, kernel)] = get_fusions(trace)
+    assert "fm_blend" not in kernel.source
+    assert kernel.source.count("fm_sin(") + kernel.source.count("fm_cos(") == 14
+
+
+def test_phases_do_not_multiply_the_regions():
+    def fn(x):
+        x = torch.slice_scatter(x.tanh(), x[2458:4916:2] * 2, 0, 2458, 4916, 2)
+        return torch.slice_scatter(-x, x[693:1386:2] * 2, 0, 693, 1386, 2)
+
+    assert 2 <= region_count(fulmen.last_traces(check(fn, torch.randn(5003, 4)))[-1]) <= 14
+
+
 def test_a_small_kernel_stays_whole():
     assert region_count(fulmen.last_traces(check(rotate_pairs, torch.randn(4, 64)))[-1]) == 0
 

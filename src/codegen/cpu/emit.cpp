@@ -23,6 +23,11 @@ using fusion::value_name;
 
 constexpr int64_t kLongestShuffledStride = 4;
 
+bool needs_math(const Instruction& instruction) {
+  const OpInfo* op = instruction.op;
+  return op != nullptr && op->is_costly && op != &prims::kSqrt && op != &prims::kRsqrt;
+}
+
 class CpuWriter final : public Writer {
  public:
   CpuWriter(const fusion::Program& program, const CpuLayout& layout)
@@ -174,20 +179,35 @@ class CpuWriter final : public Writer {
     return cat("b", instruction(id).buffer, "[", masked(id, placement(id).index), "]");
   }
 
+  // A scattered store would keep the whole loop scalar, so costly values wait in an array for a loop of their own.
+  bool is_deferred(int id) const {
+    const Instruction& store = instruction(id);
+    return store.kind == Instruction::kStore && placement(id).access == Access::kScattered &&
+           store.inputs() == store.operands && std::ranges::any_of(program_.instructions, needs_math);
+  }
+
+  std::string lane_loop() const {
+    return cat("for (", index_type(),
+               schedule_.cuts.empty() ? " l = 0; l < lanes; ++l)" : " l = first; l < last; ++l)");
+  }
+
   void open_lanes() override {
     line("#pragma omp simd", program_.faults.empty() ? "" : " reduction(max : fault)");
-    open("for (", index_type(), schedule_.cuts.empty() ? " l = 0; l < lanes; ++l)" : " l = first; l < last; ++l)");
+    open(lane_loop());
   }
 
   void before_lanes(int id) override {
     if (has_pointer(id)) {
       declare_pointer(id);
+    } else if (is_deferred(id)) {
+      line("alignas(64) ", memory_type(instruction(id).dtype), " a", id, "[", schedule_.lanes, "];");
     } else if (instruction(id).kind == Instruction::kReduce && schedule_.along_rows) {
       line("alignas(64) ", value_type(instruction(id).dtype), " a", id, "[", schedule_.lanes, "];");
     }
   }
 
   void after_lanes(int id) override {
+    if (is_deferred(id)) return line(lane_loop(), " ", access(id), " = a", id, "[l];");
     const Instruction& reduction = instruction(id);
     if (reduction.kind != Instruction::kReduce || !schedule_.along_rows) return;
     std::string part = cat("fm_across_lanes(a", id, schedule_.cuts.empty() ? ", lanes, " : " + first, last - first, ",
@@ -203,6 +223,7 @@ class CpuWriter final : public Writer {
 
   std::string load(int id) const override { return access(id); }
   void write_store(int id, const std::string& value) override {
+    if (is_deferred(id)) return line("a", id, "[l] = ", value, ";");
     int mask = instruction(id).mask;
     if (mask == kNone || has_pointer(id)) return line(access(id), " = ", value, ";");
     line("if (", value_name(mask), ") ", element(id), " = ", value, ";");
@@ -260,11 +281,6 @@ Expr count_work(const CpuRegion& region) {
     work = work + program.kept * each * (is_per_element ? program.reduced : 1);
   }
   return work;
-}
-
-bool needs_math(const Instruction& instruction) {
-  const OpInfo* op = instruction.op;
-  return op != nullptr && op->is_costly && op != &prims::kSqrt && op != &prims::kRsqrt;
 }
 
 }  // namespace

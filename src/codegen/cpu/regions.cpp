@@ -12,7 +12,8 @@ using fusion::Program;
 
 // Each region lengthens the compilation, which a small kernel or a small gain would not repay.
 constexpr int64_t kLeastElements = 1 << 14;
-constexpr int64_t kMostRegions = 32;
+constexpr int64_t kMostDivisionsAtTests = 23;
+constexpr int64_t kMostDivisionsByPhase = 6;
 constexpr double kLeastSpeedUp = 1.3;
 
 struct Choice {
@@ -20,30 +21,42 @@ struct Choice {
   double cycles = 0;  // For each element.
 };
 
-Choice choose(const Program& program, SizeClass& sizes, int64_t& spare_regions, bool is_region) {
-  CpuLayout layout = lay_out_for_cpu(program, sizes);
-  Choice whole{{{program, layout}}, layout.cycles};
-  std::vector<Program> parts = fusion::divide_at_test(program);
-  if (parts.empty() && is_region) parts = fusion::divide_by_phase(program);
-  if (parts.empty() || std::ssize(parts) - 1 > spare_regions) return whole;
-  spare_regions -= std::ssize(parts) - 1;
-  Choice divided;
-  for (const Program& part : parts) {
-    Choice best = choose(part, sizes, spare_regions, true);
-    divided.cycles +=
-        best.cycles * static_cast<double>(content(part.kept)) / static_cast<double>(content(program.kept));
-    std::ranges::move(best.regions, std::back_inserter(divided.regions));
+class Chooser {
+ public:
+  explicit Chooser(SizeClass& sizes) : sizes_(sizes) {}
+
+  Choice choose(const Program& program, bool is_region) {
+    CpuLayout layout = lay_out_for_cpu(program, sizes_);
+    Choice whole{{{program, layout}}, layout.cycles};
+    std::vector<Program> parts = fusion::divide_at_test(program);
+    bool by_phase = parts.empty() && is_region;
+    if (by_phase) parts = fusion::divide_by_phase(program);
+    int64_t& spare = by_phase ? spare_for_phases_ : spare_for_tests_;
+    if (parts.empty() || std::ssize(parts) - 1 > spare) return whole;
+    spare -= std::ssize(parts) - 1;
+    Choice divided;
+    for (const Program& part : parts) {
+      Choice best = choose(part, true);
+      divided.cycles +=
+          best.cycles * static_cast<double>(content(part.kept)) / static_cast<double>(content(program.kept));
+      std::ranges::move(best.regions, std::back_inserter(divided.regions));
+    }
+    return divided.cycles * kLeastSpeedUp < whole.cycles ? divided : whole;
   }
-  return divided.cycles * kLeastSpeedUp < whole.cycles ? divided : whole;
-}
+
+ private:
+  SizeClass& sizes_;
+  // Phases repeat the same code and gain less, so they must not use up the divisions that the tests need.
+  int64_t spare_for_tests_ = kMostDivisionsAtTests;
+  int64_t spare_for_phases_ = kMostDivisionsByPhase;
+};
 
 }  // namespace
 
 std::vector<CpuRegion> choose_regions(const Program& program, SizeClass& sizes) {
   bool is_pointwise = program.reduced == 1 && !program.rows_are_contiguous && program.run == 0;
   if (!is_pointwise || program.kept.range().high < kLeastElements) return {{program, lay_out_for_cpu(program, sizes)}};
-  int64_t spare_regions = kMostRegions - 1;
-  return choose(program, sizes, spare_regions, false).regions;
+  return Chooser(sizes).choose(program, false).regions;
 }
 
 }  // namespace fulmen::codegen
