@@ -57,6 +57,15 @@ def test_phases_do_not_multiply_the_regions():
     assert 2 <= region_count(fulmen.last_traces(check(fn, torch.randn(5003, 4)))[-1]) <= 14
 
 
+def test_regions_do_not_multiply_a_long_computation():
+    def fn(x):
+        x = x.roll(1, 0) + x.roll(-1, 0) + x.roll(1, 1) + x.roll(-1, 1)
+        return x.sin().sin().sin().sin().sin().sin()
+
+    [(_, kernel)] = get_fusions(fulmen.last_traces(check(fn, torch.randn(211, 137)))[-1])
+    assert 6 <= kernel.source.count("fm_sin(") <= 6 + 16
+
+
 def test_a_small_kernel_stays_whole():
     assert region_count(fulmen.last_traces(check(rotate_pairs, torch.randn(4, 64)))[-1]) == 0
 

@@ -14,12 +14,19 @@ using fusion::Program;
 constexpr int64_t kLeastElements = 1 << 14;
 constexpr int64_t kMostDivisionsAtTests = 23;
 constexpr int64_t kMostDivisionsByPhase = 6;
+constexpr int64_t kMostCopiesOfCostlyOps = 16;
 constexpr double kLeastSpeedUp = 1.3;
 
 struct Choice {
   std::vector<CpuRegion> regions;
   double cycles = 0;  // For each element.
 };
+
+int64_t count_costly_ops(const Program& program) {
+  return std::ranges::count_if(program.instructions, [](const fusion::Instruction& instruction) {
+    return instruction.op != nullptr && instruction.op->is_costly;
+  });
+}
 
 class Chooser {
  public:
@@ -32,8 +39,11 @@ class Chooser {
     bool by_phase = parts.empty() && is_region;
     if (by_phase) parts = fusion::divide_by_phase(program);
     int64_t& spare = by_phase ? spare_for_phases_ : spare_for_tests_;
-    if (parts.empty() || std::ssize(parts) - 1 > spare) return whole;
+    int64_t copies = -count_costly_ops(program);
+    for (const Program& part : parts) copies += count_costly_ops(part);
+    if (parts.empty() || std::ssize(parts) - 1 > spare || copies > spare_copies_) return whole;
     spare -= std::ssize(parts) - 1;
+    spare_copies_ -= copies;
     Choice divided;
     for (const Program& part : parts) {
       Choice best = choose(part, true);
@@ -49,6 +59,7 @@ class Chooser {
   // Phases repeat the same code and gain less, so they must not use up the divisions that the tests need.
   int64_t spare_for_tests_ = kMostDivisionsAtTests;
   int64_t spare_for_phases_ = kMostDivisionsByPhase;
+  int64_t spare_copies_ = kMostCopiesOfCostlyOps;
 };
 
 }  // namespace
