@@ -51,17 +51,18 @@ std::string Indices::text(const Expr& index) {
 
 std::string Indices::scalar_text(const Expr& value) { return name_of({Input::kScalar, value}); }
 
-std::vector<std::string> Indices::definitions(const std::function<std::string(int)>& passed) const {
-  std::vector<std::string> lines;
+std::string Indices::definitions(const std::function<std::string(int)>& passed) const {
+  std::string lines;
   int next = 0;
-  for (const Input& input : inputs_) {
+  for (size_t position = 0; position < inputs_.size(); ++position) {
+    const Input& input = inputs_[position];
     if (input.kind != Input::kDivisor) {
-      lines.push_back(
-          cat("const ", input.kind == Input::kIndex ? type() : "i64", " n", lines.size(), " = ", passed(next++), ";"));
+      lines +=
+          cat("  const ", input.kind == Input::kIndex ? type() : "i64", " n", position, " = ", passed(next++), ";\n");
       continue;
     }
-    lines.push_back(cat("const auto n", lines.size(), " = fm_divisor_", type(), "(", passed(next), ", ",
-                        passed(next + 1), ", ", passed(next + 2), ");"));
+    lines += cat("  const auto n", position, " = fm_divisor_", type(), "(", passed(next), ", ", passed(next + 1), ", ",
+                 passed(next + 2), ");\n");
     next += kNumbersOfDivisor;
   }
   return lines;

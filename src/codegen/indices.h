@@ -19,7 +19,8 @@ class Indices {
   void pass(const Expr& value) { inputs_.push_back({Input::kScalar, value}); }
 
   // The statements that define the names in those texts, from the passed number at each position.
-  std::vector<std::string> definitions(const std::function<std::string(int)>& passed) const;
+  // They are indented for the top of a function.
+  std::string definitions(const std::function<std::string(int)>& passed) const;
   int count_passed() const;
 
   void append_passed(std::span<const int64_t> parameters, Numbers& passed) const;

@@ -30,9 +30,7 @@ void Writer::open_folded_rows() {
 
 void Writer::finish(const std::string& head, const std::function<std::string(int)>& passed) {
   close();
-  std::string start = head + " {\n";
-  for (const std::string& definition : indices_.definitions(passed)) start += cat("  ", definition, '\n');
-  text_.insert(0, start);
+  text_.insert(0, cat(head, " {\n", indices_.definitions(passed)));
 }
 
 void Writer::write_section(const Section& section) {

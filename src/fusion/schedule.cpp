@@ -47,7 +47,7 @@ class StagePlanner {
         live_(live_instructions(program)),
         was_computed_(live_.size()) {
     for (const Instruction& instruction : program.instructions) {
-      int64_t work = instruction.op != nullptr ? work_of(*instruction.op) : 1;
+      int64_t work = work_of(instruction);
       for (int input : instruction.inputs()) work += placements_[input].in_loop ? work_[input] : 0;
       work_.push_back(static_cast<int>(std::min<int64_t>(work, kSaveNothing - 1)));
     }
@@ -100,6 +100,8 @@ class StagePlanner {
 };
 
 }  // namespace
+
+int work_of(const Instruction& instruction) { return instruction.op != nullptr ? work_of(*instruction.op) : 1; }
 
 std::vector<bool> live_instructions(const Program& program) {
   std::vector<bool> live(program.instructions.size());

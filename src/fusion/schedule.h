@@ -50,6 +50,9 @@ struct Schedule : Vectorization {
   std::vector<Stage> stages;
 };
 
+// The time that an instruction takes, in additions.
+int work_of(const Instruction& instruction);
+
 // Whether each instruction has an effect, or is needed by one that has.
 std::vector<bool> live_instructions(const Program& program);
 

@@ -88,9 +88,7 @@ void write_call(const fusion::Program& program, CpuSource& source) {
   CallWriter writer(program, source);
   std::string call = program.form == fusion::Program::kUnpack ? writer.unpacking() : writer.multiplication();
   if (program.packing) source.prelude += cat(preludes::formats(), preludes::cpu_packed());
-  for (const std::string& definition : source.indices.definitions(cpu_number))
-    source.kernel += cat("  ", definition, '\n');
-  source.kernel += cat("  fm_align_frame();\n  ", call, '\n');
+  source.kernel += cat(source.indices.definitions(cpu_number), "  fm_align_frame();\n  ", call, '\n');
 }
 
 }  // namespace

@@ -9,7 +9,6 @@
 #include "codegen/preludes.h"
 #include "codegen/scalar.h"
 #include "codegen/writer.h"
-#include "fusion/graph.h"
 #include "fusion/program_builder.h"
 #include "ops/prims.h"
 
@@ -259,8 +258,7 @@ std::string write_loops(const std::vector<CpuRegion>& regions, const Expr& eleme
 }
 
 std::string write_function(const fusion::Program& program, const Indices& indices, const std::string& loops) {
-  std::string text = cpu_kernel_head(kernel_name(program)) + " {\n";
-  for (const std::string& definition : indices.definitions(cpu_number)) text += cat("  ", definition, '\n');
+  std::string text = cat(cpu_kernel_head(kernel_name(program)), " {\n", indices.definitions(cpu_number));
   for (size_t position = 0; position < program.buffers.size(); ++position) {
     const fusion::Buffer& buffer = program.buffers[position];
     std::string pointer = cat(buffer.is_result ? "" : "const ", memory_type(buffer.dtype), "*");
@@ -277,8 +275,7 @@ Expr count_work(const CpuRegion& region) {
     const Instruction& instruction = program.instructions[id];
     if (instruction.kind == Instruction::kConstant) continue;
     bool is_per_element = region.layout.schedule.placements[id].in_loop || instruction.kind == Instruction::kReduce;
-    int each = instruction.op != nullptr ? fusion::work_of(*instruction.op) : 1;
-    work = work + program.kept * each * (is_per_element ? program.reduced : 1);
+    work = work + program.kept * fusion::work_of(instruction) * (is_per_element ? program.reduced : 1);
   }
   return work;
 }

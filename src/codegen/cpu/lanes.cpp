@@ -4,7 +4,6 @@
 #include <numeric>
 #include <set>
 
-#include "fusion/graph.h"
 #include "fusion/guess.h"
 #include "fusion/runs.h"
 #include "symbolic/polynomial.h"
@@ -80,7 +79,7 @@ double cost_of(const Program& program, const Schedule& schedule, const Expr& ext
     const fusion::Placement& placement = schedule.placements[id];
     const Instruction& instruction = program.instructions[id];
     if (instruction.kind == Instruction::kConstant) continue;
-    (placement.by_lane ? per_lane : per_vector) += instruction.op != nullptr ? fusion::work_of(*instruction.op) : 1;
+    (placement.by_lane ? per_lane : per_vector) += fusion::work_of(instruction);
     if (placement.access == Access::kStrided) per_element += 1;
     if (placement.access == Access::kScattered) per_element += 3;
   }

@@ -74,8 +74,7 @@ void CompoundWriter::finish(int64_t cluster_blocks, int64_t resident_blocks) {
   source.kernel = cat("extern \"C\" __global__ void __launch_bounds__(", source.threads, ", ", resident_blocks, ")",
                       cluster_blocks > 1 ? cat(" __attribute__((cluster_dims(", cluster_blocks, ", 1, 1)))") : "", "\n",
                       source.name, "(", join(parameters), ") {\n");
-  for (const std::string& definition : source.indices.definitions(passed)) source.kernel += cat("  ", definition, '\n');
-  source.kernel += text_;
+  source.kernel += source.indices.definitions(passed) + text_;
 }
 
 void CompoundWriter::write_part(size_t position, const Surroundings& surroundings,
