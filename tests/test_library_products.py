@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 import fulmen
-from checks import NO_GPU, check, gradients, library_calls, strict
+from checks import NO_GPU, check, gradients, library_calls, names, strict
 from examples.agreement import relative_error
 
 pytestmark = NO_GPU
@@ -31,7 +31,8 @@ def test_gelu_moves_into_the_epilogue_only_below_rounding(dtype, form, is_folded
     x, weight, bias = layer(dtype)
     x[0, 0, 0] = torch.nan
     compiled = check(lambda *args: F.gelu(F.linear(*args), approximate=form), x, weight, bias)
-    assert calls(compiled) == ["_addmm_activation" if is_folded else "linear"]
+    assert ("mm_gelu" in names(fulmen.last_traces(compiled)[-1])) == is_folded
+    assert calls(compiled) == ([] if is_folded else ["linear"])
 
 
 def test_a_product_that_is_also_used_elsewhere_is_not_repeated():

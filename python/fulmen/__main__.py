@@ -92,8 +92,7 @@ def main(arguments: list[str] | None = None) -> None:
     if parser.parse_args(arguments).clear_cache:
         return _clear_cache()
     try:
-        _C.cache_limit()
-        _C.cpu_product_threads()
+        _C.check_settings()
     except ValueError as error:
         sys.exit(str(error))
     for name, value in (*_versions(), *_devices(), *_compilers(), *_cache()):

@@ -45,8 +45,7 @@ class _Fuser(Executor):
 
     def _parts(self, follows_fusion: bool) -> list[Any]:
         # A bad setting raises now, and not in the middle of a compilation.
-        _C.cache_limit()
-        _C.cpu_product_threads()
+        _C.check_settings()
         return [self]
 
 

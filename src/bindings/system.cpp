@@ -17,7 +17,8 @@ nb::str decoded(const std::string& text) {
   return nb::borrow<nb::str>(checked(PyUnicode_DecodeFSDefault(text.c_str())));
 }
 
-int64_t read_setting(const std::function<int64_t()>& read) {
+template <class Result>
+Result read_setting(Result (*read)()) {
   try {
     return read();
   } catch (const std::invalid_argument& error) {
@@ -27,7 +28,7 @@ int64_t read_setting(const std::function<int64_t()>& read) {
 }
 
 void bind_compilers(nb::module_& module) {
-  module.def("cpu_product_threads", [] { return read_setting(cpu_product_threads); });
+  module.def("check_settings", [] { read_setting(check_settings); });
   module.def("set_library_folders", &set_library_folders);
   module.def("cpu_compiler_available", &cpu_compiler_available);
   module.def("cuda_compiler_available", &cuda_compiler_available);

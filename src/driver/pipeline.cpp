@@ -4,7 +4,7 @@
 
 #include "executors/attention.h"
 #include "fusion/fuse.h"
-#include "fusion/small_products.h"
+#include "fusion/library_epilogues.h"
 #include "ops/collectives.h"
 #include "ops/prims.h"
 #include "ops/tensor.h"
@@ -20,7 +20,6 @@
 #include "transforms/functionalize.h"
 #include "transforms/gather_updates.h"
 #include "transforms/inline_backward.h"
-#include "transforms/library_products.h"
 #include "transforms/memory_budget.h"
 #include "transforms/own_results.h"
 #include "transforms/pad_products.h"
@@ -30,6 +29,7 @@
 #include "transforms/schedule_collectives.h"
 #include "transforms/sink_gathers.h"
 #include "transforms/substitute_sizes.h"
+#include "transforms/thin_products.h"
 #include "transforms/weight_gathers.h"
 
 namespace fulmen::driver {
@@ -87,8 +87,8 @@ Pipeline::Pipeline(const Trace& acquired, const Values& outputs, ValueSet inputs
     forward_.apply("autodiff and the choice of saved values", [&](const Trace& trace) { return augment(trace); });
   } else if (calls_backward_) {
     forward_.apply("decomposition, CSE and removal of dead code", [&](const Trace& trace) {
-      return recompute_in_backward(eliminate_dead_code(eliminate_common_subexpressions(flatten(trace))),
-                                   memory_budget_);
+      Trace flat = eliminate_dead_code(eliminate_common_subexpressions(flatten(trace)));
+      return recompute_in_backward(flat, sums_to_keep(flat), memory_budget_);
     });
   } else {
     forward_.apply("decomposition, CSE and removal of dead code", [&](const Trace& trace) {
@@ -96,13 +96,7 @@ Pipeline::Pipeline(const Trace& acquired, const Values& outputs, ValueSet inputs
       auto keep_whole = [&](const Op& op) {
         return op.info->decompose && !op.results.empty() && !is_fused(executors_, op.result().device());
       };
-      auto is_generated = [&, architecture = architecture()](const Op& linear) {
-        const Value& weight = linear.args[1].tensor();
-        Expr rows = ops::extent(linear.result(), all_dims(linear.result().rank() - 1));
-        return fusion::suits_warpgroups(weight.dtype(), rows, weight.size(0), weight.size(1), architecture);
-      };
-      Trace flat = flatten(tunes_cublas() ? fold_activations(trace, is_generated) : trace, keep_whole);
-      return eliminate_dead_code(eliminate_common_subexpressions(flat));
+      return eliminate_dead_code(eliminate_common_subexpressions(flatten(trace, keep_whole)));
     });
   }
   forward_.apply("in-place updates of inputs", [&](const Trace& trace) {
@@ -161,12 +155,12 @@ Trace Pipeline::augment(const Trace& trace) {
     if (aliases.root(output) != output || std::ranges::count(trace.inputs, output) > 0) continue;  // Gets a copy.
     classify(trace.outputs[i], output, is_small(output));
   }
-  saved_ = choose_saved_values_within(joint, saved_as_copies_, memory_budget_);
+  saved_ = choose_saved_values_within(joint, saved_as_copies_, sums_to_keep(joint.forward), memory_budget_);
   ValueSet chosen(saved_.begin(), saved_.end());
   std::ranges::copy_if(watched, std::back_inserter(saved_), [&](const Value& x) { return chosen.insert(x).second; });
   joint.forward.outputs.insert(joint.forward.outputs.end(), saved_.begin(), saved_.end());
   Trace augmented = eliminate_dead_code(joint.forward);
-  return calls_backward_ ? recompute_in_backward(augmented, memory_budget_) : augmented;
+  return calls_backward_ ? recompute_in_backward(augmented, sums_to_keep(augmented), memory_budget_) : augmented;
 }
 
 Values Pipeline::default_cotangents() const {
@@ -214,7 +208,15 @@ bool Pipeline::tunes_cublas() const {
   return on_gpu != claimed_->inputs.end() && is_fused(executors_, on_gpu->device());
 }
 
-int Pipeline::architecture() const { return tunes_cublas() ? common_gpu_architecture() : 0; }
+fusion::Machine Pipeline::machine() const {
+  bool has_gpu = tunes_cublas();
+  return {has_gpu ? common_gpu_architecture() : 0, cpu_product_threads(), has_gpu && calls_cublaslt()};
+}
+
+// Backward would rather add them up again from their terms, which would keep the products from making them.
+ValueSet Pipeline::sums_to_keep(const Trace& flat) const {
+  return memory_budget_ ? ValueSet() : fusion::foldable_sums(flat, machine());
+}
 
 void Pipeline::fuse(PassLog& log) const {
   auto run_users_passes = [&](bool follows_fusion) {
@@ -230,7 +232,7 @@ void Pipeline::fuse(PassLog& log) const {
   log.apply("fusion", [&](const Trace& trace) {
     auto is_enabled = [&](Device device) { return is_fused(executors_, device); };
     Trace source = SizeSubstitution().apply(tunes_cublas() ? pad_products(trace) : trace);
-    return fusion::fuse(source, is_enabled, !is_differentiable_, {architecture(), cpu_product_threads()});
+    return fusion::fuse(source, is_enabled, !is_differentiable_, machine());
   });
   run_users_passes(true);
 }

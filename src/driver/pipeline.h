@@ -1,6 +1,7 @@
 #pragma once
 
 #include "executors/executor.h"
+#include "fusion/fuse.h"
 #include "transforms/autodiff.h"
 #include "transforms/pass_log.h"
 
@@ -41,7 +42,8 @@ class Pipeline {
   Trace fuse_losses(const Trace& trace, ValueSet sources) const;
   Trace augment(const Trace& trace);
   bool tunes_cublas() const;
-  int architecture() const;
+  fusion::Machine machine() const;
+  ValueSet sums_to_keep(const Trace& flat) const;
   void fuse(PassLog& log) const;
 
   Executors executors_;

@@ -8,6 +8,7 @@
 #include "fusion/embedding_gradients.h"
 #include "fusion/guess.h"
 #include "fusion/in_place.h"
+#include "fusion/library_epilogues.h"
 #include "fusion/overwrite.h"
 #include "fusion/packed_weights.h"
 #include "fusion/products.h"
@@ -88,6 +89,7 @@ Trace fuse(const Trace& trace, const std::function<bool(Device)>& enabled, bool 
   source = take_over_embedding_gradients(source, enabled);
   if (is_inference) source = multiply_packed_weights(source, enabled, machine.architecture);
   if (is_inference) source = take_over_attention(open_outer_products(source, enabled), enabled);
+  source = fold_into_products(source, enabled, is_inference, machine);
   Graph graph(source, enabled);
   Trace fused = source.without_ops();
 

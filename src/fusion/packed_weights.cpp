@@ -4,7 +4,7 @@
 
 #include "fusion/products.h"
 #include "fusion/small_products.h"
-#include "ops/known.h"
+#include "ops/matrix_product.h"
 #include "ops/precision/unpack.h"
 #include "ops/tensor.h"
 #include "transforms/dce.h"
@@ -47,12 +47,11 @@ void append_packed_linear(Builder& b, const Op& product, Args args, const Value&
 }
 
 bool try_packed_linear(Builder& b, const Op& op, const ValueMap<const Op*>& made_by, int architecture) {
-  bool is_linear = op.is(aten("linear"));
-  bool is_addmm = op.is(aten("addmm"));
-  if (!is_linear && !is_addmm && !op.is(aten("mm"))) return false;
-  const Value& x = op.args[is_addmm ? 1 : 0].tensor();
-  const Op* unpacking = unpacking_of(op.args[is_addmm ? 2 : 1].tensor(), !is_linear, made_by);
-  Value bias = op.args[is_addmm ? 0 : 2].tensor_or_none();
+  std::optional<MatrixProduct> product = as_plain_product(op);
+  if (!product) return false;
+  const Value& x = product->left;
+  const Value& bias = product->bias;
+  const Op* unpacking = unpacking_of(product->right, !product->is_linear, made_by);
   if (unpacking == nullptr || !is_contiguous(op.result().type())) return false;
   if (!suits_packed_kernel(x) && !suits_packed_warpgroups(x, bias, architecture)) return false;
   append_packed_linear(b.at(op), op, unpacking->args, x, bias);

@@ -37,7 +37,7 @@ constexpr std::string_view kCapturable =
     "native_layer_norm_backward"
     " upsample_nearest2d upsample_nearest2d_backward upsample_bilinear2d upsample_bilinear2d_backward"
     " upsample_bicubic2d upsample_bicubic2d_backward unfold unfold_backward diagonal diagonal_backward"
-    " write write_slice scaled_mm reserve_philox sort_lookups ";
+    " write write_slice mm_add mm_gelu scaled_mm reserve_philox sort_lookups ";
 
 std::string_view name_of(const Op& op) {
   std::string_view name = op.info->target;
@@ -58,7 +58,7 @@ bool is_attention_without_dropout(const Op& op) {
 
 bool is_product(const Op& op) {
   std::string_view name = op.is(Family::kLibrary) ? name_of(op) : "";
-  return name == "mm" || name == "bmm" || name == "addmm" || name == "linear" || name == "_addmm_activation";
+  return name == "mm" || name == "bmm" || name == "addmm" || name == "linear" || name == "mm_add" || name == "mm_gelu";
 }
 
 bool is_capturable_call(const Op& op) {

@@ -54,6 +54,12 @@ std::string cuda_compiler_problem();
 // 90 if every GPU here is an sm_90. It is 0 if they differ, or if NVRTC is too old for their own instructions.
 int common_gpu_architecture();
 
+// Whether large products go to cuBLASLt without PyTorch: on sm_90, unless $FULMEN_GPU_PRODUCTS says otherwise.
+bool calls_cublaslt();
+
+// Throws std::invalid_argument if an environment variable has a value that makes no sense. Touches no GPU.
+void check_settings();
+
 // Where to look for NVRTC, after the libraries already loaded and before those of the system.
 void set_library_folders(std::vector<std::string> folders);
 

@@ -9,6 +9,7 @@
 #include "fusion/program.h"
 #include "ops/known.h"
 #include "ops/prims.h"
+#include "runtime/library_product.h"
 
 namespace fulmen {
 namespace {
@@ -127,6 +128,8 @@ Plan make_plan(const Trace& trace) {
         step.offset = step.offset + plan.steps[inner->second].offset;
       }
       view_steps[op->result()] = plan.steps.size();
+    } else {
+      step.product = LibraryProduct::of(*op);
     }
     plan.steps.push_back(std::move(step));
   }

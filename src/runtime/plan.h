@@ -5,6 +5,8 @@
 
 namespace fulmen {
 
+class LibraryProduct;
+
 // A trace made ready to run: a flat list of steps over numbered registers, each of which holds one tensor.
 struct Plan {
   struct Step {
@@ -19,6 +21,7 @@ struct Plan {
     std::vector<int> results;
     std::vector<int> released;  // Registers that no later step reads.
     std::shared_ptr<const Kernel> kernel;
+    std::shared_ptr<const LibraryProduct> product;  // Tried before PyTorch, for a call.
     Expr offset;
     std::vector<int>
         destinations;  // For each result of a launch, the argument's register that it is written into, or -1.

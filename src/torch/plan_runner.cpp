@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "fusion/program.h"
 #include "runtime/graph_analysis.h"
+#include "runtime/library_product.h"
 #include "torch/arguments.h"
 #include "torch/operators.h"
 #include "torch/profiler_range.h"
@@ -148,7 +149,7 @@ class PlanRunner::Frame {
       data(step.args[0]);
       nb::object offset = prepared.offset.is_valid() ? prepared.offset : nb::int_(evaluate(step.offset, numbers_));
       tensors_[step.results[0]] = spec(step.results[0]).view(tensors_[step.args[0]], offset);
-    } else if (prepared.call) {
+    } else if (prepared.call && !(step.product && multiply(step))) {
       Tensors results =
           results_of(prepared.call->op(), (*prepared.call)([&](size_t i) { return tensors_[step.args[i]]; }, numbers_));
       for (size_t i = 0; i < results.size(); ++i) tensors_[step.results[i]] = std::move(results[i]);
@@ -180,12 +181,53 @@ class PlanRunner::Frame {
     if (std::ranges::any_of(registers, is_wrong)) api("report_misprediction")(op.info->target.c_str());
   }
 
-  void launch(const Step& step, const Prepared& prepared) {
-    std::optional<Entered> range;
-    if (is_profiled_) range.emplace(profiler_range(*step.op));
+  // Open while a step runs without PyTorch.
+  struct Surroundings {
+    Surroundings(const Frame& frame, const Op& op) {
+      Device device = op.result().device();
+      if (frame.is_profiled_) range.emplace(profiler_range(op));
+      if (device.is_cuda() && device != frame.runner_.gpu_) on_device.emplace(api("using_device")(device.index));
+    }
+    std::optional<Entered> range, on_device;
+  };
+
+  // The first run tries no other algorithms, since loading them would lengthen the first call.
+  bool multiply(const Step& step) {
+    std::optional<kernels::MatmulProblem> problem = step.product->problem(numbers_);
+    if (!problem) return false;
+    Surroundings surroundings(*this, *step.op);
     Device device = step.op->result().device();
-    std::optional<Entered> on_device;
-    if (device.is_cuda() && device != runner_.gpu_) on_device.emplace(api("using_device")(device.index));
+    buffers_.clear();
+    for (int index : step.args) buffers_.push_back(data(index));
+    for (int index : step.results) {
+      tensors_[index] = step.in_place ? tensors_[step.args[0]] : spec(index).allocate();
+      buffers_.push_back(data(index));
+    }
+    nb::object workspace;
+    auto allocate_workspace = [&](size_t bytes) {
+      nb::gil_scoped_acquire locked;
+      TensorSpec wanted(contiguous_type(DType::kU8, device, {static_cast<int64_t>(bytes)}));
+      void* address = nullptr;
+      wanted.fit(workspace = wanted.allocate(), &address);
+      return address;
+    };
+    std::span buffers(buffers_);
+    LibraryProduct::Call call{buffers.first(step.args.size()), buffers.last(step.results.size()),
+                              current_stream(device), runner_.has_run_, allocate_workspace};
+    {
+      nb::gil_scoped_release unlocked;  // A launch waits if the stream is full.
+      if (step.product->launch(*problem, call)) return true;
+    }
+    for (int index : step.results) {
+      tensors_[index].reset();
+      data_[index] = nullptr;
+    }
+    return false;
+  }
+
+  void launch(const Step& step, const Prepared& prepared) {
+    Surroundings surroundings(*this, *step.op);
+    Device device = step.op->result().device();
     buffers_.clear();
     for (int index : step.args) buffers_.push_back(data(index));
     for (size_t i = 0; i < step.results.size(); ++i) {
@@ -258,6 +300,7 @@ PlanRunner::PlanRunner(const Trace& trace) : plan_(make_plan(trace)) {
     if (step.kind == Step::kCall) {
       prepared.call.emplace(step.in_place ? step.in_place : step.op);
       calls_pytorch_ = true;
+      if (step.product) gpu_ = gpu_.value_or(step.op->result().device());
       const auto* prediction = dynamic_cast<const Prediction*>(step.op->attachment.get());
       if (prediction != nullptr && prediction->is_extrapolated) prepared.checked = step.results;
     } else if (step.kind == Step::kView) {

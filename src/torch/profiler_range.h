@@ -9,6 +9,6 @@ namespace fulmen::torch {
 bool is_profiling();
 
 // A context manager that shows a kernel there, under the names of the program's operations that it computes.
-nb::object profiler_range(const Op& fusion);
+nb::object profiler_range(const Op& launched);
 
 }  // namespace fulmen::torch

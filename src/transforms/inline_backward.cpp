@@ -61,12 +61,13 @@ OpRef repeated(Builder& b, const Op& op, ValueMap<Value>& renamed, const ValueSe
 }
 
 // `joint.forward` has the ops since the last pass, which have been appended.
-void append_with_recomputation(Builder& b, JointTrace joint, const Op& end, std::optional<double> memory_budget) {
+void append_with_recomputation(Builder& b, JointTrace joint, const Op& end, const ValueSet& kept,
+                               std::optional<double> memory_budget) {
   joint.backward.outputs = end.args.tensors();
   joint.forward.outputs = free_values(joint.backward);
   joint.forward.inputs = free_values(joint.forward);
   joint.forward.outputs.clear();  // Or the cut would take them to be in memory anyway.
-  Values saved = choose_saved_values_within(joint, {}, memory_budget);
+  Values saved = choose_saved_values_within(joint, {}, kept, memory_budget);
   b.at(end).emit(kBeginBackward, {saved});
 
   ValueSet defined;
@@ -106,7 +107,7 @@ Trace inline_backward(const Trace& trace, const Formula& pytorch_formula) {
   return result;
 }
 
-Trace recompute_in_backward(const Trace& trace, std::optional<double> memory_budget) {
+Trace recompute_in_backward(const Trace& trace, const ValueSet& kept, std::optional<double> memory_budget) {
   Trace result = trace.without_ops();
   Builder b(result);
   JointTrace joint{b.scratch_trace(), b.scratch_trace()};
@@ -115,7 +116,8 @@ Trace recompute_in_backward(const Trace& trace, std::optional<double> memory_bud
     if (is_barrier(*op)) {
       is_inside = op->is(kBeginBackward);
       if (!is_inside)
-        append_with_recomputation(b, std::exchange(joint, {b.scratch_trace(), b.scratch_trace()}), *op, memory_budget);
+        append_with_recomputation(b, std::exchange(joint, {b.scratch_trace(), b.scratch_trace()}), *op, kept,
+                                  memory_budget);
     } else if (is_inside) {
       joint.backward.ops.push_back(op);
     } else {

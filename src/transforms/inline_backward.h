@@ -19,7 +19,8 @@ ValueSet gradient_targets(const Trace& trace);
 // Replaces each kGradients with the ops that compute them. Takes a trace without mutation.
 Trace inline_backward(const Trace& trace, const std::function<void(Backward&)>& pytorch_formula);
 
-// Makes each pass recompute what is cheaper than keeping it. Takes a flat trace, and CSE would undo it.
-Trace recompute_in_backward(const Trace& trace, std::optional<double> memory_budget);
+// Makes each pass recompute what is cheaper than keeping it, apart from what is `kept`. Takes a flat trace, and CSE
+// would undo it.
+Trace recompute_in_backward(const Trace& trace, const ValueSet& kept, std::optional<double> memory_budget);
 
 }  // namespace fulmen

@@ -160,8 +160,9 @@ JointTrace without_dead_code(JointTrace joint) {
 
 }  // namespace
 
-Values choose_saved_values_within(const JointTrace& whole, const ValueSet& copied, std::optional<double> budget) {
-  Values usual = choose_saved_values(whole, copied);
+Values choose_saved_values_within(const JointTrace& whole, const ValueSet& copied, const ValueSet& kept,
+                                  std::optional<double> budget) {
+  Values usual = choose_saved_values(whole, copied, kept);
   if (!budget) return usual;
   ValueSet inputs(whole.forward.inputs.begin(), whole.forward.inputs.end());
   auto bytes_of = [&](const Values& saved) {

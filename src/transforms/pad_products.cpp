@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "ops/known.h"
+#include "ops/matrix_product.h"
 #include "ops/tensor.h"
 #include "transforms/dce.h"
 
@@ -25,14 +26,13 @@ class Padder {
 
   // False if the op is best left as it is.
   bool rewrite(const Op& op) {
-    bool is_linear = op.is(aten("linear"));
-    bool is_addmm = op.is(aten("addmm"));
-    if (!is_linear && !is_addmm && !op.is(aten("mm"))) return false;
-    if (!op.result().device().is_cuda() || !is_half(op.result().dtype())) return false;
-    const Value& first = op.args[is_addmm ? 1 : 0].tensor();
-    const Value& second = op.args[is_addmm ? 2 : 1].tensor();
-    Value addend = op.args[is_addmm ? 0 : 2].tensor_or_none();
-    Expr rows = extent(first, all_dims(first.rank() - 1));
+    std::optional<MatrixProduct> product = as_plain_product(op);
+    if (!product || !op.result().device().is_cuda() || !is_half(op.result().dtype())) return false;
+    const Value& first = product->left;
+    const Value& second = product->right;
+    const Value& addend = product->bias;
+    bool is_linear = product->is_linear;
+    Expr rows = product->rows();
     const Expr& depth = first.size(-1);
     const Expr& columns = op.result().size(-1);
 

@@ -67,7 +67,7 @@ int64_t likely_elements(const Value& value) {
 
 int64_t likely_bytes(const Value& value) { return likely_elements(value) * item_size(value.dtype()); }
 
-ValueSet cheap_values(const Trace& forward) {
+ValueSet cheap_values(const Trace& forward, const ValueSet& kept) {
   ValueSet boundary = region_results(forward);
   ValueSet cheap;
   ValueMap<Values> reads;
@@ -84,6 +84,7 @@ ValueSet cheap_values(const Trace& forward) {
       continue;
     }
     if (!op->is(Family::kElementwise) && !op->is(Family::kMovement) && !is_view(*op) && !op->is(ops::kUnpack)) continue;
+    if (kept.contains(op->result())) continue;
     Values sources;
     for (const Value& operand : op->args.tensors()) {
       for (const Value& source : cheap.contains(operand) ? reads[operand] : Values{operand}) {

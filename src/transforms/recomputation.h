@@ -9,8 +9,8 @@ namespace fulmen {
 int64_t likely_elements(const Value& value);
 int64_t likely_bytes(const Value& value);
 
-// The values that backward computes again without a second thought.
-ValueSet cheap_values(const Trace& forward);
+// The values that backward computes again without a second thought. Outside checkpointed regions, none is `kept`.
+ValueSet cheap_values(const Trace& forward, const ValueSet& kept = {});
 
 // The price of running an op again, in the unit of a saved byte. An op that has none is never run again.
 using Prices = std::unordered_map<const Op*, int64_t>;

@@ -57,8 +57,8 @@ JointTrace join_traces(const Trace& forward, const Trace& backward) {
   return joint;
 }
 
-Values choose_saved_values(const JointTrace& joint, const ValueSet& copied) {
-  ValueSet cheap = cheap_values(joint.forward);
+Values choose_saved_values(const JointTrace& joint, const ValueSet& copied, const ValueSet& kept) {
+  ValueSet cheap = cheap_values(joint.forward, kept);
   keep_normalized_operands(joint, cheap);
   return cheapest_cut(joint, copied, cheap, {});
 }

@@ -11,11 +11,11 @@ from torch import Tensor as _Tensor
 from fulmen._precision import formats as _formats
 from fulmen._precision import library as _library
 from fulmen._precision import minifloats as _minifloats
+from fulmen._pytorch import private as _private
 from fulmen._pytorch.collectives import agree, all_gather, all_reduce, reduce_scatter, wait  # noqa: F401
 from fulmen._pytorch.formulas import composable_vjp  # noqa: F401
 from fulmen._pytorch.formulas import dense_vjp as vjp  # noqa: F401
 from fulmen._pytorch.philox import philox, reserve_philox  # noqa: F401
-from fulmen._pytorch.private import is_functorch_wrapper as _is_functorch_wrapper
 from fulmen._pytorch.tensors import restride as _restride
 from fulmen._pytorch.vmap import dense_vmap as vmap  # noqa: F401
 
@@ -129,7 +129,7 @@ def write_slice(base: _Tensor, source: _Tensor, dim: int, start: int, step: int)
 
 
 def update_slice(base: _Tensor, source: _Tensor, dim: int, start: int, step: int) -> _Tensor:
-    if _is_functorch_wrapper(source):  # A batch does not fit into a base that all examples share.
+    if _private.is_functorch_wrapper(source):  # A batch does not fit into a base that all examples share.
         return base.slice_scatter(source, dim, start, start + source.shape[dim] * step, step)
     return write_slice(base.clone(), source, dim, start, step)
 
@@ -185,6 +185,25 @@ def decode_float(codes: _Tensor, exponent_bits: int, mantissa_bits: int) -> _Ten
 
 def transpose_codes(codes: _Tensor) -> _Tensor:
     return codes.t().clone(memory_format=_torch.contiguous_format)
+
+
+def _product(left: _Tensor, right: _Tensor, bias: _Tensor | None, sizes: _Sequence[int]) -> _Tensor:
+    product: _Tensor = _private.reshape_in_own_right(left @ right if bias is None else bias.addmm(left, right), sizes)
+    return product
+
+
+def mm_add(left: _Tensor, right: _Tensor, bias: _Tensor | None, addend: _Tensor) -> _Tensor:
+    return _product(left, right, bias, addend.shape).add_(addend)
+
+
+def mm_gelu(
+    left: _Tensor, right: _Tensor, bias: _Tensor | None, sizes: _Sequence[int], input_sizes: _Sequence[int] | None
+) -> _Any:
+    if left.is_cuda and bias is not None and input_sizes is None:
+        return _private.reshape_in_own_right(_private.addmm_activation(bias, left, right, use_gelu=True), sizes)
+    product = _product(left, right, bias, sizes if input_sizes is None else input_sizes)
+    result = _torch.nn.functional.gelu(product.view(sizes), approximate="tanh")
+    return result if input_sizes is None else (result, product)
 
 
 scaled_mm = _library.scaled_mm

@@ -31,6 +31,8 @@ is_legacy_batched = C._functorch.is_legacy_batchedtensor
 is_view = TensorBase._is_view
 is_zero_tensor = torch._is_zerotensor
 scaled_mm = torch._scaled_mm
+addmm_activation = torch._addmm_activation
+reshape_in_own_right = torch.ops.aten._unsafe_view
 
 # CUDA. A build without it has none of these.
 current_cuda_device: Any = getattr(C, "_cuda_getDevice", None)

@@ -106,7 +106,6 @@ void define_matmuls(Registry& r) {
   }
   r.computed("convolution", patch_convolution);
   r.library("addmm", addmm_type, addmm_derivative);
-  r.library("_addmm_activation", [](const Args& args) { return addmm_type({args[0], args[1], args[2]}); });
   r.library("linear", linear_type, linear_derivative);
 }
 

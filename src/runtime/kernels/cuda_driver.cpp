@@ -2,10 +2,12 @@
 
 #include <dlfcn.h>
 
+#include <map>
 #include <optional>
 #include <stdexcept>
 
 #include "base/text.h"
+#include "runtime/kernels/symbol_finder.h"
 
 namespace fulmen::kernels {
 namespace {
@@ -17,17 +19,14 @@ constexpr int kComputeCapabilityMinor = 76;
 std::optional<CudaDriver> open_driver() {
   void* library = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL);
   if (library == nullptr) return std::nullopt;
-  bool is_complete = true;
-  auto find = [&]<class Function>(Function& function, const char* name) {
-    function = reinterpret_cast<Function>(dlsym(library, name));
-    is_complete &= function != nullptr;
-  };
+  SymbolFinder find{library};
   CudaDriver driver{};
   int (*initialize)(unsigned) = nullptr;
   find(initialize, "cuInit");
   find(driver.error_string, "cuGetErrorString");
   find(driver.device_count, "cuDeviceGetCount");
   find(driver.device, "cuDeviceGet");
+  find(driver.device_name, "cuDeviceGetName");
   find(driver.device_attribute, "cuDeviceGetAttribute");
   find(driver.retain_primary_context, "cuDevicePrimaryCtxRetain");
   find(driver.current_context, "cuCtxGetCurrent");
@@ -45,13 +44,14 @@ std::optional<CudaDriver> open_driver() {
   find(driver.destroy_event, "cuEventDestroy_v2");
   find(driver.record_event, "cuEventRecord");
   find(driver.finish_event, "cuEventSynchronize");
+  find(driver.time_between_events, "cuEventElapsedTime");
   find(driver.wait_for_event, "cuStreamWaitEvent");
   int (*read_version)(int*) = nullptr;
   find(read_version, "cuDriverGetVersion");
-  if (int version = 0; is_complete && read_version(&version) == 0 && version >= 12030) {
+  if (int version = 0; find.found_all && read_version(&version) == 0 && version >= 12030) {
     find(driver.launch_configured, "cuLaunchKernelEx");
   }
-  if (!is_complete || initialize(0) != 0) return std::nullopt;
+  if (!find.found_all || initialize(0) != 0) return std::nullopt;
   return driver;
 }
 
@@ -72,6 +72,14 @@ int CudaDriver::architecture(int index) const {
   check(device_attribute(&major, kComputeCapabilityMajor, handle), "querying a device");
   check(device_attribute(&minor, kComputeCapabilityMinor, handle), "querying a device");
   return major * 10 + minor;
+}
+
+std::string CudaDriver::model(int index) const {
+  int handle = 0;
+  std::array<char, 256> name{};
+  check(device(&handle, index), "finding a device");
+  check(device_name(name.data(), name.size() - 1, handle), "querying a device");
+  return name.data();
 }
 
 CudaDriver::Context CudaDriver::primary_context(int index) const {
@@ -97,6 +105,13 @@ ContextScope::ContextScope(const CudaDriver& driver, CudaDriver::Context context
 
 ContextScope::~ContextScope() {
   if (displaced_ != nullptr) driver_.set_current_context(displaced_);
+}
+
+ContextScope on_device(int device) {
+  thread_local std::map<int, CudaDriver::Context> contexts;
+  CudaDriver::Context& context = contexts[device];
+  if (context == nullptr) context = cuda_driver()->primary_context(device);
+  return {*cuda_driver(), context};
 }
 
 }  // namespace fulmen::kernels

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstddef>
+#include <string>
 
 namespace fulmen::kernels {
 
@@ -26,6 +27,7 @@ struct CudaDriver {
   int (*error_string)(int error, const char** text);
   int (*device_count)(int* count);
   int (*device)(int* device, int index);
+  int (*device_name)(char* name, int length, int device);
   int (*device_attribute)(int* value, int attribute, int device);
   int (*retain_primary_context)(Context* context, int device);
   int (*current_context)(Context* context);
@@ -45,6 +47,7 @@ struct CudaDriver {
   int (*destroy_event)(void* event);
   int (*record_event)(void* event, void* stream);
   int (*finish_event)(void* event);
+  int (*time_between_events)(float* milliseconds, void* start, void* end);
   int (*wait_for_event)(void* stream, void* event, unsigned flags);
 
   // Null before CUDA 12.3, whose graphs are the first to keep the attributes that are used.
@@ -56,6 +59,8 @@ struct CudaDriver {
 
   // 90 for sm_90.
   int architecture(int index) const;
+
+  std::string model(int index) const;
 
   // The context that PyTorch uses on this device.
   Context primary_context(int index) const;
@@ -76,5 +81,8 @@ class ContextScope {
   const CudaDriver& driver_;
   CudaDriver::Context displaced_ = nullptr;
 };
+
+// With PyTorch's context on that device.
+ContextScope on_device(int device);
 
 }  // namespace fulmen::kernels

@@ -1,6 +1,7 @@
 #include "runtime/kernels/cuda_streams.h"
 
 #include <array>
+#include <limits>
 #include <map>
 #include <mutex>
 
@@ -18,6 +19,7 @@ constexpr uint64_t kChunkBytes = 16 << 10;
 constexpr unsigned kThreads = 256;
 constexpr unsigned kNonBlockingStream = 1;
 constexpr unsigned kEventWithoutTiming = 2;
+constexpr int kNotReady = 600;
 
 struct ChunkedTransfer {
   Transfer transfer;
@@ -25,13 +27,6 @@ struct ChunkedTransfer {
 };
 
 const CudaDriver& driver() { return *cuda_driver(); }
-
-ContextScope on_device(int device) {
-  thread_local std::map<int, CudaDriver::Context> contexts;
-  CudaDriver::Context& context = contexts[device];
-  if (context == nullptr) context = driver().primary_context(device);
-  return {driver(), context};
-}
 
 CudaDriver::Function copy_kernel(int device) {
   static std::mutex mutex;
@@ -118,6 +113,24 @@ PendingRead::~PendingRead() {
 uint64_t PendingRead::wait() const {
   driver().check(driver().finish_event(mailbox_.event), "reading a tensor");
   return *mailbox_.word;
+}
+
+Stopwatch::Stopwatch(void* stream) {
+  for (void** event : {&start_, &end_}) driver().check(driver().create_event(event, 0), "making an event");
+  driver().check(driver().record_event(start_, stream), "recording an event");
+}
+
+Stopwatch::~Stopwatch() {
+  for (void* event : {start_, end_}) driver().destroy_event(event);
+}
+
+void Stopwatch::stop(void* stream) { driver().check(driver().record_event(end_, stream), "recording an event"); }
+
+std::optional<double> Stopwatch::seconds() const {
+  float milliseconds = 0;
+  int status = driver().time_between_events(&milliseconds, start_, end_);
+  if (status == kNotReady) return std::nullopt;
+  return status == 0 ? milliseconds / 1e3 : std::numeric_limits<double>::infinity();
 }
 
 Turns::Turns(int device) : device_(device) {

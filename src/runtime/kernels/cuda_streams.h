@@ -1,11 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
-// The small jobs on streams that replaying a CUDA graph needs. `device` is an index.
+// Small jobs on streams. `device` is an index.
 namespace fulmen::kernels {
 
 struct Transfer {
@@ -43,6 +44,23 @@ class PendingRead {
 
   int device_;
   Mailbox mailbox_{};
+};
+
+// Times what is put into a stream between its making and `stop`. The stream's context must be current.
+class Stopwatch {
+ public:
+  explicit Stopwatch(void* stream);
+  Stopwatch(const Stopwatch&) = delete;
+  Stopwatch& operator=(const Stopwatch&) = delete;
+  ~Stopwatch();
+
+  void stop(void* stream);
+
+  // None until the GPU has got that far, and infinite if it was never stopped.
+  std::optional<double> seconds() const;
+
+ private:
+  void *start_ = nullptr, *end_ = nullptr;
 };
 
 // Makes work that shares memory take turns, on whichever streams it runs.

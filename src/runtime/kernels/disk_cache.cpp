@@ -186,6 +186,11 @@ std::string cached(const std::string& key, const std::function<std::string()>& b
   return contents;
 }
 
+std::optional<std::string> find_cached(const std::string& key) {
+  CacheFolder folder = cache_folder();
+  return folder.problem.empty() && cache_limit() > 0 ? read_entry(folder.path / digest(key), key) : std::nullopt;
+}
+
 CacheUsage trim_cache(int64_t bytes) {
   CacheFolder folder = cache_folder();
   return folder.problem.empty() ? trim(folder.path, bytes) : CacheUsage();

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <optional>
 #include <string>
 
 namespace fulmen::kernels {
@@ -22,6 +23,9 @@ int64_t cache_limit();
 // What `build` gave for this key, now or in an earlier process. The key holds all that decides the result.
 // An entry that is damaged is built again, and one that cannot be saved is still returned.
 std::string cached(const std::string& key, const std::function<std::string()>& build);
+
+// What `cached` would give without building.
+std::optional<std::string> find_cached(const std::string& key);
 
 struct CacheUsage {
   int64_t entries = 0;

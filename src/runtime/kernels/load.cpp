@@ -13,7 +13,9 @@
 #include "runtime/kernels/backends.h"
 #include "runtime/kernels/bound_kernel.h"
 #include "runtime/kernels/cpu_compiler.h"
+#include "runtime/kernels/cublaslt.h"
 #include "runtime/kernels/cuda_driver.h"
+#include "runtime/kernels/disk_cache.h"
 #include "runtime/kernels/files.h"
 #include "runtime/kernels/nvrtc.h"
 #include "symbolic/assumptions.h"
@@ -24,6 +26,18 @@ namespace {
 using KernelRef = std::shared_ptr<const Kernel>;
 
 constexpr int kFirstNvrtcWithWarpgroups = 1203;
+constexpr int kMeasuredArchitecture = 90;
+
+constexpr const char* kCpuProducts = "FULMEN_CPU_PRODUCTS";
+constexpr const char* kGpuProducts = "FULMEN_GPU_PRODUCTS";
+
+// None if the variable is not set.
+std::optional<bool> takes_products(const char* variable) {
+  std::string chosen = kernels::environment(variable);
+  if (chosen.empty()) return std::nullopt;
+  if (chosen == "fulmen" || chosen == "torch") return chosen == "fulmen";
+  throw std::invalid_argument(cat(variable, " must be 'fulmen' or 'torch', not ", python_string(chosen)));
+}
 
 // Equal programs share their compiled code, for as long as the process lives.
 std::shared_ptr<kernels::Backend> backend_for(const fusion::Program& program) {
@@ -117,11 +131,7 @@ std::vector<KernelRef> load_kernels(const std::vector<const Op*>& fusions) {
 bool cpu_compiler_available() { return kernels::cpu_compiler_problem().empty(); }
 
 int cpu_product_threads() {
-  std::string chosen = kernels::environment("FULMEN_CPU_PRODUCTS");
-  if (chosen == "fulmen" || chosen == "torch") return chosen == "fulmen" ? 1 : 0;
-  if (!chosen.empty()) {
-    throw std::invalid_argument("FULMEN_CPU_PRODUCTS must be 'fulmen' or 'torch', not " + python_string(chosen));
-  }
+  if (std::optional<bool> is_ours = takes_products(kCpuProducts)) return *is_ours ? 1 : 0;
 #if defined(__x86_64__)
   // MKL keeps its best kernels for Intel's processors.
   if (__builtin_cpu_is("amd") && __builtin_cpu_supports("avx2")) return static_cast<int>(usable_cores());
@@ -135,6 +145,16 @@ int common_gpu_architecture() {
   std::vector<int> all = gpu_architectures();
   if (all.empty() || std::ranges::count(all, all[0]) != std::ssize(all) || !kernels::has_nvrtc()) return 0;
   return kernels::nvrtc_version_and_path().first >= kFirstNvrtcWithWarpgroups ? all[0] : 0;
+}
+
+bool calls_cublaslt() {
+  return takes_products(kGpuProducts).value_or(common_gpu_architecture() == kMeasuredArchitecture) &&
+         kernels::has_cublaslt();
+}
+
+void check_settings() {
+  kernels::cache_limit();
+  for (const char* variable : {kCpuProducts, kGpuProducts}) takes_products(variable);
 }
 
 bool cuda_compiler_available() { return cuda_compiler_problem().empty(); }

@@ -11,6 +11,7 @@
 #include "runtime/kernel.h"
 #include "runtime/kernels/disk_cache.h"
 #include "runtime/kernels/files.h"
+#include "runtime/kernels/symbol_finder.h"
 #include "runtime/kernels/system_fault.h"
 
 namespace fulmen {
@@ -55,11 +56,7 @@ void load_builtins(const fs::path& library, int major, int minor) {
 
 std::optional<Nvrtc> bind(void* library) {
   if (library == nullptr) return std::nullopt;
-  bool is_complete = true;
-  auto find = [&]<class Function>(Function& function, const char* name) {
-    function = reinterpret_cast<Function>(dlsym(library, name));
-    is_complete &= function != nullptr;
-  };
+  SymbolFinder find{library};
   Nvrtc nvrtc{};
   int (*version)(int*, int*) = nullptr;
   int (*count_architectures)(int*) = nullptr;
@@ -78,7 +75,7 @@ std::optional<Nvrtc> bind(void* library) {
   int minor = 0;
   int count = 0;
   Dl_info place{};
-  if (!is_complete || version(&major, &minor) != 0 || count_architectures(&count) != 0 ||
+  if (!find.found_all || version(&major, &minor) != 0 || count_architectures(&count) != 0 ||
       dladdr(reinterpret_cast<void*>(version), &place) == 0) {
     return std::nullopt;
   }

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <optional>
+
+#include "ir/builder.h"
+
+// The library's products of two matrices, seen alike whichever op they are.
+namespace fulmen::ops {
+
+// (left, right, bias, addend): `left @ right + bias + addend`, with the sizes of the addend. The bias may be None.
+extern const OpInfo kMmAdd;
+
+// (left, right, bias, sizes, input_sizes): the tanh form of GELU, of `left @ right + bias`. Unless `input_sizes` is
+// None, the GELU's input is a second result.
+extern const OpInfo kMmGelu;
+
+struct MatrixProduct {
+  Value left;    // All but its last dimension are rows.
+  Value right;   // As the op has it: transposed, for a linear.
+  Value bias;    // Broadcasts to the result. May be empty.
+  Value addend;  // Only in a kMmAdd.
+  bool is_linear = false;
+
+  Expr rows() const;
+  const Expr& depth() const { return left.size(-1); }
+  const Expr& columns() const { return right.size(is_linear ? 0 : 1); }
+
+  // The operands as those of an `mm`.
+  Value left_matrix(Builder& b) const;
+  Value right_matrix(Builder& b) const;
+};
+
+// For a `linear`, `mm` or `addmm`.
+std::optional<MatrixProduct> as_plain_product(const Op& op);
+
+// For those, and the two ops above.
+std::optional<MatrixProduct> as_matrix_product(const Op& op);
+
+}  // namespace fulmen::ops

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <random>
+#include <vector>
+
+namespace fulmen {
+
+// Finds the fastest of several ways to do one job, from times that are noisy and that arrive late.
+// Entrant 0 is the default, and stays unless another is clearly faster.
+class Contest {
+ public:
+  explicit Contest(size_t entrants);
+
+  // The entrant to time next. None if the times that are still due may decide the contest.
+  std::optional<size_t> next();
+
+  void report(size_t entrant, double seconds);
+  std::optional<size_t> winner() const { return winner_; }
+
+ private:
+  struct Entrant {
+    size_t starts = 0;
+    std::vector<double> times;
+    bool is_out = false;
+  };
+
+  double median(size_t entrant) const;
+  void judge();
+
+  std::vector<Entrant> entrants_;
+  std::optional<size_t> winner_;
+  std::minstd_rand random_;
+  size_t times_wanted_;
+};
+
+}  // namespace fulmen

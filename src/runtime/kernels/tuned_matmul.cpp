@@ -1,0 +1,114 @@
+#include "runtime/kernels/tuned_matmul.h"
+
+#include <algorithm>
+#include <deque>
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "base/text.h"
+#include "runtime/contest.h"
+#include "runtime/kernels/cuda_driver.h"
+#include "runtime/kernels/cuda_streams.h"
+#include "runtime/kernels/disk_cache.h"
+
+namespace fulmen::kernels {
+namespace {
+
+constexpr int kAlgorithmsToTry = 8;
+
+// Some of them are much slower, so a product must first show that it recurs.
+constexpr size_t kLaunchesBeforeTrying = 32;
+
+// Symbolic sizes can make a new problem of every call.
+constexpr size_t kMostProblems = 4096;
+
+class TunedMatmul {
+ public:
+  TunedMatmul(const MatmulProblem& problem, const MatmulBuffers& buffers)
+      : matmul_(problem, buffers), algorithms_(matmul_.algorithms(1)) {}
+
+  bool launch(const MatmulBuffers& buffers, void* stream, bool may_try, bool is_captured,
+              const std::function<void*(size_t)>& allocate_workspace) {
+    std::unique_lock lock(mutex_);
+    if (algorithms_.empty()) return false;
+    if (may_try && ++launches_ == kLaunchesBeforeTrying) look_for_others();
+    if (contest_ && !is_captured) collect_times();
+    size_t bytes = contest_ ? std::ranges::max(algorithms_, {}, &MatmulAlgorithm::workspace_bytes).workspace_bytes
+                            : algorithms_[chosen_].workspace_bytes;
+    size_t usual = chosen_;
+    bool is_open = contest_.has_value();
+    lock.unlock();
+    void* workspace = bytes > 0 ? allocate_workspace(bytes) : nullptr;
+    lock.lock();
+    std::optional<size_t> entrant = is_open && contest_ && may_try && !is_captured ? contest_->next() : std::nullopt;
+    if (entrant) trials_.emplace_back(*entrant, stream);
+    matmul_.launch(algorithms_[entrant.value_or(usual)], buffers, workspace, stream);
+    if (entrant) trials_.back().stopwatch.stop(stream);
+    return true;
+  }
+
+ private:
+  struct Trial {
+    Trial(size_t entrant, void* stream) : entrant(entrant), stopwatch(stream) {}
+    size_t entrant;
+    Stopwatch stopwatch;
+  };
+
+  void look_for_others() {
+    for (const MatmulAlgorithm& other : matmul_.algorithms(kAlgorithmsToTry)) {
+      if (other.opaque != algorithms_[0].opaque && sum_alike(other, algorithms_[0])) algorithms_.push_back(other);
+    }
+    std::optional<std::string> stored = algorithms_.size() > 1 ? find_cached(key()) : std::nullopt;
+    for (size_t i = 0; i < algorithms_.size(); ++i) {
+      if (stored != cat(i)) continue;
+      chosen_ = i;
+      return;
+    }
+    if (algorithms_.size() > 1) contest_.emplace(algorithms_.size());
+  }
+
+  std::string key() const { return cat("The fastest of ", algorithms_.size(), " algorithms for ", matmul_.identity()); }
+
+  void collect_times() {
+    for (; contest_ && !trials_.empty(); trials_.pop_front()) {
+      std::optional<double> seconds = trials_.front().stopwatch.seconds();
+      if (!seconds) return;
+      contest_->report(trials_.front().entrant, *seconds);
+      if (std::optional<size_t> winner = contest_->winner()) {
+        chosen_ = *winner;
+        contest_.reset();
+        cached(key(), [&] { return cat(chosen_); });
+      }
+    }
+  }
+
+  std::mutex mutex_;
+  Matmul matmul_;
+  std::vector<MatmulAlgorithm> algorithms_;
+  size_t chosen_ = 0;
+  size_t launches_ = 0;
+  std::optional<Contest> contest_;
+  std::deque<Trial> trials_;
+};
+
+// The table is never destroyed, since CUDA may have shut down first.
+std::shared_ptr<TunedMatmul> matmul_for(const MatmulProblem& problem, const MatmulBuffers& buffers) {
+  static std::mutex mutex;
+  static auto& known = *new std::map<MatmulProblem, std::shared_ptr<TunedMatmul>>;
+  std::scoped_lock lock(mutex);
+  if (auto found = known.find(problem); found != known.end()) return found->second;
+  if (known.size() == kMostProblems) known.clear();
+  return known.emplace(problem, std::make_shared<TunedMatmul>(problem, buffers)).first->second;
+}
+
+}  // namespace
+
+bool launch_matmul(const MatmulProblem& problem, const MatmulBuffers& buffers, void* stream, bool may_try,
+                   const std::function<void*(size_t bytes)>& allocate_workspace) {
+  ContextScope scope = on_device(problem.device);
+  bool is_captured = is_capturing(problem.device, stream);
+  return matmul_for(problem, buffers)->launch(buffers, stream, may_try, is_captured, allocate_workspace);
+}
+
+}  // namespace fulmen::kernels
