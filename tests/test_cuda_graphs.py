@@ -240,6 +240,22 @@ def test_by_default_only_where_launches_dominate():
 
 @NO_GPU
 @torch.no_grad()
+def test_two_library_calls_outlast_their_products():
+    compiled, x = strict(nn.Sequential(nn.Linear(1024, 4096), nn.ReLU(), nn.Linear(4096, 32)).cuda()), randn(96, 1024)
+    for _ in range(4):
+        compiled(x)
+    assert counts(compiled) == (1, 2)
+
+
+@NO_GPU
+def test_large_inputs_that_keep_moving_are_copied_in():
+    compiled, inputs = graphed(lambda x: x.amax(1)), [randn(1 << 14, 5000) for _ in range(5)]
+    assert all(torch.equal(compiled(x), x.amax(1)) for x in inputs)
+    assert counts(compiled) == (1, 3)
+
+
+@NO_GPU
+@torch.no_grad()
 def test_memory_is_shared_among_graphs_and_freed_with_the_callable():
     def pooled_bytes():
         gc.collect()

@@ -12,6 +12,7 @@
 #include "fusion/overwrite.h"
 #include "fusion/packed_weights.h"
 #include "fusion/products.h"
+#include "fusion/sibling_products.h"
 #include "fusion/small_products.h"
 #include "fusion/split.h"
 #include "fusion/transposes.h"
@@ -89,6 +90,7 @@ Trace fuse(const Trace& trace, const std::function<bool(Device)>& enabled, bool 
   source = take_over_embedding_gradients(source, enabled);
   if (is_inference) source = multiply_packed_weights(source, enabled, machine.architecture);
   if (is_inference) source = take_over_attention(open_outer_products(source, enabled), enabled);
+  if (machine.has_cublaslt) source = merge_sibling_products(source);
   source = fold_into_products(source, enabled, is_inference, machine);
   Graph graph(source, enabled);
   Trace fused = source.without_ops();

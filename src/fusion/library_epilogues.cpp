@@ -77,18 +77,6 @@ Folds find_sums(const Trace& trace, Machine machine) {
   return folds;
 }
 
-// What the library reads, or the caller gets. Anything else is better computed by the kernel that reads it.
-ValueSet needed_in_memory(const Trace& trace) {
-  Aliases aliases(trace);
-  ValueSet needed;
-  for (const Value& output : trace.outputs) needed.insert(aliases.root(output));
-  for (const OpRef& op : trace.ops) {
-    if (!op->is(Family::kLibrary)) continue;
-    for (const Value& operand : op->args.tensors()) needed.insert(aliases.root(operand));
-  }
-  return needed;
-}
-
 // What is still read once the ops that gave `replaced` are gone.
 ValueSet values_read(const Trace& trace, const ValueSet& replaced) {
   ValueSet read(trace.outputs.begin(), trace.outputs.end());
@@ -114,7 +102,7 @@ Folds find_gelus(const Trace& trace, bool is_inference, Machine machine) {
   }
   ValueMap<Gelu> gelus = products.empty() ? ValueMap<Gelu>() : recognize_gelus(trace, products);
   if (gelus.empty()) return {};
-  ValueSet needed = needed_in_memory(trace);
+  ValueSet needed = needed_in_memory(trace);  // Any other is better computed by the kernel that reads it.
   ValueMap<const Op*> made_by = producers(trace);
   Folds folds;
   for (const OpRef& op : trace.ops) {

@@ -16,8 +16,10 @@ constexpr double kPerByte = 1 / 2.5e12;
 constexpr double kPerHalfFlop = 1 / 6e14;
 constexpr double kPerFloatFlop = 1 / 4e13;
 constexpr double kShortestKernel = 2e-6;
-constexpr double kHostLaunch = 4e-6;
-constexpr double kHostCall = 12e-6;
+constexpr double kHostView = 2e-6;
+constexpr double kHostLaunch = 6e-6;
+constexpr double kHostCall = 18e-6;
+constexpr double kHostAttention = 60e-6;
 constexpr double kGapSaved = 1.5e-6;
 constexpr double kReplay = 20e-6;
 
@@ -105,6 +107,11 @@ double flops(const Step& step, const Numbers& numbers) {
   return (is_backward ? 20 : 8) * count(operands[0].numel() * operands[2].size(-2), numbers);
 }
 
+double host_seconds(const Step& step) {
+  if (step.kind != Step::kCall) return step.kind == Step::kView ? kHostView : kHostLaunch;
+  return is_attention(*step.op) ? kHostAttention : kHostCall;
+}
+
 }  // namespace
 
 bool accepts_any_values(const Op& op) {
@@ -146,6 +153,7 @@ bool is_bound_by_launches(const Plan& plan, const Numbers& numbers) {
   double gaps = 0;
   double largest = 0;
   for (const Step& step : plan.steps) {
+    host += host_seconds(step);
     if (step.kind == Step::kView) continue;
     double moved = 0;
     double written = 0;
@@ -158,7 +166,6 @@ bool is_bound_by_launches(const Plan& plan, const Numbers& numbers) {
     bool is_half = !step.args.empty() && item_size(plan.registers[step.args[0]].dtype()) <= 2;
     gpu += std::max({kShortestKernel, (moved + written) * kPerByte,
                      flops(step, numbers) * (is_half ? kPerHalfFlop : kPerFloatFlop)});
-    host += step.kind == Step::kCall ? kHostCall : kHostLaunch;
     gaps += kGapSaved;
     largest = std::max(largest, written);
   }

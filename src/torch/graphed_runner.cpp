@@ -13,7 +13,8 @@ constexpr size_t kMostGraphsForOneSize = 4;
 constexpr size_t kMostEntries = 1024;
 constexpr size_t kCallsUntilStale = 1024;
 constexpr size_t kCallsForEachRareMove = 32;
-constexpr ptrdiff_t kMostCopiedBytes = ptrdiff_t{256} << 20;
+constexpr ptrdiff_t kMostBytesToCopyAll = ptrdiff_t{1} << 30;
+constexpr ptrdiff_t kMostBytesToCopySome = ptrdiff_t{256} << 20;
 constexpr ptrdiff_t kSmallBytes = 64 << 10;
 
 class Claim {
@@ -114,7 +115,8 @@ bool GraphedRunner::make_room() {
 std::vector<CapturedPlan::Access> GraphedRunner::choose_access(const Tensors& inputs) const {
   using enum CapturedPlan::Access;
   std::vector<CapturedPlan::Access> access(inputs.size(), kInPlace);
-  ptrdiff_t room = kMostCopiedBytes;
+  std::vector<std::pair<size_t, ptrdiff_t>> restless;
+  ptrdiff_t total = 0;
   for (size_t i = 0; i < inputs.size(); ++i) {
     auto [count, last_call] = movements_[i];
     bool keeps_moving = last_call == calls_ || (count > 1 && count * kCallsForEachRareMove > calls_);
@@ -122,9 +124,13 @@ std::vector<CapturedPlan::Access> GraphedRunner::choose_access(const Tensors& in
     if (access[i] == kNone || std::ranges::count(runner_.plan().written_inputs, i) > 0) continue;
     ByteRange memory = byte_range(inputs[i]);
     if (!keeps_moving && !(is_temporary_[i] && memory.end - memory.begin <= kSmallBytes)) continue;
-    if (memory.end - memory.begin > room) continue;
-    access[i] = kCopied;
-    room -= memory.end - memory.begin;
+    total += restless.emplace_back(i, memory.end - memory.begin).second;
+  }
+  ptrdiff_t room = total <= kMostBytesToCopyAll ? total : kMostBytesToCopySome;
+  for (auto [input, bytes] : restless) {
+    if (bytes > room) continue;
+    access[input] = kCopied;
+    room -= bytes;
   }
   return access;
 }

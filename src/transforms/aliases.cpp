@@ -33,4 +33,15 @@ std::vector<OpRef> Aliases::path(const Value& value) const {
   return ops;
 }
 
+ValueSet needed_in_memory(const Trace& trace) {
+  Aliases aliases(trace);
+  ValueSet needed;
+  for (const Value& output : trace.outputs) needed.insert(aliases.root(output));
+  for (const OpRef& op : trace.ops) {
+    if (!op->is(Family::kLibrary)) continue;
+    for (const Value& operand : op->args.tensors()) needed.insert(aliases.root(operand));
+  }
+  return needed;
+}
+
 }  // namespace fulmen

@@ -24,6 +24,9 @@ class Aliases {
   ValueMap<OpRef> views_;
 };
 
+// The roots that a library op reads or that the trace returns, which no fusion can keep out of memory.
+ValueSet needed_in_memory(const Trace& trace);
+
 inline bool is_view(const Op& op) { return op.is(Family::kView) || op.has(kAliases); }
 
 }  // namespace fulmen
