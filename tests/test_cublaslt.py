@@ -256,5 +256,5 @@ def test_the_variable_leaves_products_to_pytorch(monkeypatch):
 
 def test_the_variable_is_checked(monkeypatch):
     monkeypatch.setenv("FULMEN_GPU_PRODUCTS", "fast")
-    with pytest.raises(ValueError, match="FULMEN_GPU_PRODUCTS must be 'fulmen' or 'torch', not .fast"):
+    with pytest.raises(ValueError, match=r"FULMEN_GPU_PRODUCTS must be 'fulmen' or 'torch', not .fast"):
         strict(torch.mm)

@@ -115,7 +115,7 @@ Folds find_gelus(const Trace& trace, bool is_inference, Machine machine) {
     bool is_generated =
         product->rows().estimate() < kLeastGeluRows ||
         suits_warpgroups(dtype, product->rows(), product->columns(), product->depth(), machine.architecture);
-    if (!is_generated) folds.try_emplace(maker, *product, op->result());
+    if (!is_generated) folds.emplace(maker, Fold{*product, op->result()});
   }
   // PyTorch's way to the epilogue needs a bias, and cannot keep the input.
   ValueSet read = values_read(trace, results_of(folds));
