@@ -20,15 +20,14 @@ constexpr int64_t kLeastGeluRows = 17;
 
 constexpr int64_t kLeastLargeSide = 256;
 constexpr double kLeastLargeWork = 4e9;
-constexpr int64_t kAlignedElements = 8;
 
 struct ForCublasLt : Attachment {};
 
 // An epilogue takes a bias only as a dense vector.
 std::optional<MatrixProduct> aligned_product(const Op& op) {
   std::optional<MatrixProduct> product = as_plain_product(op);
-  if (!product || !op.result().device().is_cuda() || !is_half(op.result().dtype())) return std::nullopt;
-  auto is_aligned = [](const Expr& size) { return floor_mod(size, kAlignedElements) == 0 && known_less(0, size); };
+  if (!product || !is_half_on_gpu(op.result())) return std::nullopt;
+  auto is_aligned = [](const Expr& size) { return floor_mod(size, kHalfAlignment) == 0 && known_less(0, size); };
   const Value& bias = product->bias;
   bool has_plain_bias = !bias || (bias.sizes() == Shape{product->columns()} && is_contiguous(bias.type()));
   bool fits = is_aligned(product->columns()) && is_aligned(product->depth()) && is_contiguous(op.result().type());
@@ -60,8 +59,7 @@ Folds find_sums(const Trace& trace, Machine machine) {
     if (!op->is(prims::kAdd) || !op->args[0].is_tensor() || !op->args[1].is_tensor()) continue;
     Values terms = op->args.tensors();
     std::ranges::sort(terms, {}, [&](const Value& term) { return defined_after[term]; });
-    const Op* maker = uses.private_producer(terms[1]);
-    while (maker != nullptr && maker->is(prims::kReshape)) maker = uses.private_producer(maker->args[0].tensor());
+    const Op* maker = uses.private_source(terms[1]);
     std::optional<MatrixProduct> product = maker != nullptr ? aligned_product(*maker) : std::nullopt;
     if (!product || !goes_to_cublaslt(*product, machine)) continue;
     // A term that only this sum reads would otherwise never be written to memory.
@@ -102,7 +100,8 @@ Folds find_gelus(const Trace& trace, bool is_inference, Machine machine) {
   }
   ValueMap<Gelu> gelus = products.empty() ? ValueMap<Gelu>() : recognize_gelus(trace, products);
   if (gelus.empty()) return {};
-  ValueSet needed = needed_in_memory(trace);  // Any other is better computed by the kernel that reads it.
+  // Any other is better computed by the kernel that reads it.
+  ValueSet needed = needed_in_memory(trace, Aliases(trace));
   ValueMap<const Op*> made_by = producers(trace);
   Folds folds;
   for (const OpRef& op : trace.ops) {
@@ -165,7 +164,7 @@ Trace fold_into_products(const Trace& flat, const std::function<bool(Device)>& e
   if (!machine.has_cublaslt) return trace;
   trace = apply_folds(trace, find_sums(trace, machine));
   for (OpRef& op : trace.ops) {
-    if (!as_matrix_product(*op) || !op->result().device().is_cuda() || !is_half(op->result().dtype())) continue;
+    if (!as_matrix_product(*op) || !is_half_on_gpu(op->result())) continue;
     Op marked = *op;
     marked.attachment = std::make_shared<ForCublasLt>();
     op = std::make_shared<const Op>(std::move(marked));

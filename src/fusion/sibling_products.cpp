@@ -16,7 +16,6 @@ namespace {
 using namespace ops;
 
 constexpr int64_t kWidestNarrow = 256;
-constexpr int64_t kAlignedElements = 8;
 
 // Costs are in elements moved.
 constexpr int64_t kLaunch = 4 << 20;
@@ -53,7 +52,7 @@ bool is_weight_gradient(const MatrixProduct& product) {
 class Merger {
  public:
   explicit Merger(const Trace& trace)
-      : trace_(trace), uses_(trace), aliases_(trace), in_memory_(needed_in_memory(trace)), b_(scratch_) {
+      : trace_(trace), uses_(trace), aliases_(trace), in_memory_(needed_in_memory(trace, aliases_)), b_(scratch_) {
     for (size_t position = 0; position < trace.ops.size(); ++position) positions_[trace.ops[position].get()] = position;
   }
 
@@ -69,9 +68,9 @@ class Merger {
  private:
   std::optional<Sibling> as_sibling(const Op* op) const {
     std::optional<MatrixProduct> product = op != nullptr ? as_plain_product(*op) : std::nullopt;
-    if (!product || !op->result().device().is_cuda() || !is_half(op->result().dtype())) return std::nullopt;
+    if (!product || !is_half_on_gpu(op->result())) return std::nullopt;
     auto is_regular = [](const Expr& size) {
-      return size.is_constant() && size != 0 && size.value() % kAlignedElements == 0;
+      return size.is_constant() && size != 0 && size.value() % kHalfAlignment == 0;
     };
     if (!std::ranges::all_of(Shape{product->rows(), product->columns(), product->depth()}, is_regular))
       return std::nullopt;
@@ -219,9 +218,7 @@ class Merger {
     Values terms = terms_of(sum);
     Siblings siblings;
     for (const Value& term : terms) {
-      const Op* maker = uses_.private_producer(term);
-      while (maker != nullptr && maker->is(prims::kReshape)) maker = uses_.private_producer(maker->args[0].tensor());
-      std::optional<Sibling> sibling = as_sibling(maker);
+      std::optional<Sibling> sibling = as_sibling(uses_.private_source(term));
       if (!sibling || sibling->product.bias) continue;
       const MatrixProduct& first = siblings.empty() ? sibling->product : siblings[0].product;
       if (first.is_linear == sibling->product.is_linear && first.rows() == sibling->product.rows())

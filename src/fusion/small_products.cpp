@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "fusion/products.h"
+#include "ops/matrix_product.h"
 #include "ops/precision/unpack.h"
 #include "ops/tensor.h"
 
@@ -125,23 +126,18 @@ Window window_of(const Launch& compound, const Graph& graph, const Matrix& matri
 }
 
 std::optional<Product> as_dense_product(const Graph& graph, const Op& op, size_t position) {
-  const std::string& target = op.info->target;
-  bool is_linear = target == "aten::linear";
-  bool is_addmm = target == "aten::addmm";
-  // Only the known ops have had their arguments checked.
-  if (!op.info->shape || !(is_linear || is_addmm || target == "aten::mm")) return std::nullopt;
-  auto node = [&](size_t argument) -> const Node& { return graph[graph.find(op.args[argument].tensor())]; };
-  std::optional<Matrix> input = as_rows(node(is_addmm ? 1 : 0));
+  std::optional<ops::MatrixProduct> plain = ops::as_plain_product(op);
+  if (!plain) return std::nullopt;
+  auto node = [&](const Value& operand) -> const Node& { return graph[graph.find(operand)]; };
+  std::optional<Matrix> input = as_rows(node(plain->left));
   if (!input || !is_contiguous(op.result().type())) return std::nullopt;
-  const Node& weight = node(is_addmm ? 2 : 1);
+  const Node& weight = node(plain->right);
   Product product{position, *input, {&weight, weight.sizes, weight.value.strides()}};
-  if (!is_linear) {
+  if (!plain->is_linear) {
     std::ranges::reverse(product.weight.sizes);
     std::ranges::reverse(product.weight.strides);
   }
-  if (is_addmm || op.args[2].is_tensor()) {
-    product.bias = broadcast_to(node(is_addmm ? 0 : 2), {input->sizes[0], product.weight.sizes[0]});
-  }
+  if (plain->bias) product.bias = broadcast_to(node(plain->bias), {input->sizes[0], product.weight.sizes[0]});
   return product;
 }
 

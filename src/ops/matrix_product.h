@@ -14,6 +14,11 @@ extern const OpInfo kMmAdd;
 // None, the GELU's input is a second result.
 extern const OpInfo kMmGelu;
 
+// cuBLAS's fast kernels for half types need rows that are multiples of this many elements.
+constexpr int64_t kHalfAlignment = 8;
+
+inline bool is_half_on_gpu(const Value& value) { return value.device().is_cuda() && is_half(value.dtype()); }
+
 struct MatrixProduct {
   Value left;    // All but its last dimension are rows.
   Value right;   // As the op has it: transposed, for a linear.

@@ -10,7 +10,6 @@ namespace {
 
 using kernels::MatmulProblem;
 
-constexpr int64_t kElementsInVector = 8;
 constexpr uintptr_t kBytesInVector = 16;
 
 std::optional<MatmulProblem::Factor> factor_of(int64_t rows, int64_t columns, const Shape& strides,
@@ -20,7 +19,7 @@ std::optional<MatmulProblem::Factor> factor_of(int64_t rows, int64_t columns, co
   std::optional<MatmulProblem::Factor> factor;
   if (between_columns == 1 && between_rows >= columns) factor = {between_rows, false};
   if (between_rows == 1 && between_columns >= rows) factor = {between_columns, true};
-  return factor && factor->stride % kElementsInVector == 0 && factor->stride <= INT32_MAX ? factor : std::nullopt;
+  return factor && factor->stride % ops::kHalfAlignment == 0 && factor->stride <= INT32_MAX ? factor : std::nullopt;
 }
 
 bool is_large(const MatmulProblem& problem) {
@@ -75,7 +74,7 @@ std::optional<MatmulProblem> LibraryProduct::problem(std::span<const int64_t> nu
   auto left = factor_of(problem.rows, problem.depth, left_strides_, numbers);
   auto right = factor_of(problem.depth, problem.columns, right_strides_, numbers);
   bool fits = std::max({problem.rows, problem.columns, problem.depth}) <= INT32_MAX;
-  if (!left || !right || !fits || problem.columns % kElementsInVector != 0) return std::nullopt;
+  if (!left || !right || !fits || problem.columns % ops::kHalfAlignment != 0) return std::nullopt;
   problem.left = *left;
   problem.right = *right;
   return problem;

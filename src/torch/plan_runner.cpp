@@ -32,10 +32,6 @@ Expr largest_tensor(const Op& kernel) {
 
 thread_local size_t corrections = 0;
 
-const Arg& argument(const Args& args, size_t index) {
-  return index < args.positional.size() ? args.positional[index] : args.keywords[index - args.positional.size()].second;
-}
-
 void note_line(nb::python_error& error, const Op& op) {
   if (op.line.file) error.value().attr("add_note")(cat("Raised by the compiled code for ", op.line).c_str());
 }
@@ -50,34 +46,6 @@ void announce_writes(const Tensors& inputs, const std::vector<int>& written) {
   nb::list tensors;
   for (int input : written) tensors.append(inputs[input]);
   announce(tensors);
-}
-
-PreparedCall::PreparedCall(OpRef op) : op_(std::move(op)), function_(function_of(*op_->info)) {
-  const Args& args = op_->args;
-  for (size_t i = 0; i < args.positional.size() + args.keywords.size(); ++i) {
-    Args single{argument(args, i)};
-    bool varies = !single.tensors().empty();
-    single.with_numbers([&](const Expr& expr) {
-      varies = true;
-      return expr;
-    });
-    constants_.push_back(varies ? nb::object() : to_python(argument(args, i), {}));
-  }
-  nb::list names;
-  for (const auto& [name, arg] : args.keywords) names.append(name.c_str());
-  if (!args.keywords.empty()) keyword_names_ = nb::tuple(names);
-}
-
-nb::object PreparedCall::operator()(const std::function<nb::handle(size_t)>& tensor, const Numbers& numbers) const {
-  static_assert(sizeof(nb::object) == sizeof(PyObject*));
-  size_t next = 0;
-  TensorSource source = [&](const Value&) { return nb::borrow(tensor(next++)); };
-  Tensors arguments = constants_;
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    if (!arguments[i].is_valid()) arguments[i] = to_python(argument(op_->args, i), source, &numbers);
-  }
-  return checked(PyObject_Vectorcall(function_.ptr(), reinterpret_cast<PyObject* const*>(arguments.data()),
-                                     op_->args.positional.size(), keyword_names_.ptr()));
 }
 
 // The registers of one run.

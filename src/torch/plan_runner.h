@@ -1,28 +1,10 @@
 #pragma once
 
 #include "runtime/plan.h"
+#include "torch/prepared_call.h"
 #include "torch/tensor.h"
 
 namespace fulmen::torch {
-
-using Tensors = std::vector<nb::object>;
-
-// A call of PyTorch for an op, with everything but its tensors and symbols converted beforehand.
-class PreparedCall {
- public:
-  explicit PreparedCall(OpRef op);
-
-  // `tensor(i)` gives the i-th of `op->args.tensors()`.
-  nb::object operator()(const std::function<nb::handle(size_t)>& tensor, const Numbers& numbers) const;
-
-  const Op& op() const { return *op_; }
-
- private:
-  OpRef op_;
-  nb::handle function_;
-  Tensors constants_;  // One for each argument, null if it holds tensors or symbols.
-  nb::object keyword_names_;
-};
 
 // How often this thread has found that a meta kernel predicted the wrong strides. Each is corrected for later traces.
 size_t layout_corrections();

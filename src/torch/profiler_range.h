@@ -9,6 +9,7 @@ namespace fulmen::torch {
 bool is_profiling();
 
 // A context manager that shows a kernel there, under the names of the program's operations that it computes.
+// A product that goes straight to cuBLASLt is shown under its op's name.
 nb::object profiler_range(const Op& launched);
 
 }  // namespace fulmen::torch

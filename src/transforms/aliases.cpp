@@ -33,14 +33,18 @@ std::vector<OpRef> Aliases::path(const Value& value) const {
   return ops;
 }
 
-ValueSet needed_in_memory(const Trace& trace) {
-  Aliases aliases(trace);
-  ValueSet needed;
-  for (const Value& output : trace.outputs) needed.insert(aliases.root(output));
+ValueSet library_operands(const Trace& trace, const Aliases& aliases) {
+  ValueSet operands;
   for (const OpRef& op : trace.ops) {
     if (!op->is(Family::kLibrary)) continue;
-    for (const Value& operand : op->args.tensors()) needed.insert(aliases.root(operand));
+    for (const Value& operand : op->args.tensors()) operands.insert(aliases.root(operand));
   }
+  return operands;
+}
+
+ValueSet needed_in_memory(const Trace& trace, const Aliases& aliases) {
+  ValueSet needed = library_operands(trace, aliases);
+  for (const Value& output : trace.outputs) needed.insert(aliases.root(output));
   return needed;
 }
 

@@ -24,8 +24,11 @@ class Aliases {
   ValueMap<OpRef> views_;
 };
 
-// The roots that a library op reads or that the trace returns, which no fusion can keep out of memory.
-ValueSet needed_in_memory(const Trace& trace);
+// The roots that the trace's library ops read.
+ValueSet library_operands(const Trace& trace, const Aliases& aliases);
+
+// Those, and the roots that it returns: what no fusion can keep out of memory.
+ValueSet needed_in_memory(const Trace& trace, const Aliases& aliases);
 
 inline bool is_view(const Op& op) { return op.is(Family::kView) || op.has(kAliases); }
 

@@ -12,8 +12,6 @@ namespace {
 
 using namespace ops;
 
-constexpr int64_t kUnit = 8;
-
 // The multiplications over which the faster kernel makes up for copying one element, and for the further launches.
 constexpr double kWorkOfCopy = 220;
 constexpr double kWorkOfLaunches = 1e9;
@@ -27,7 +25,7 @@ class Padder {
   // False if the op is best left as it is.
   bool rewrite(const Op& op) {
     std::optional<MatrixProduct> product = as_plain_product(op);
-    if (!product || !op.result().device().is_cuda() || !is_half(op.result().dtype())) return false;
+    if (!product || !is_half_on_gpu(op.result())) return false;
     const Value& first = product->left;
     const Value& second = product->right;
     const Value& addend = product->bias;
@@ -63,7 +61,7 @@ class Padder {
 
  private:
   static Expr rounded_up(const Expr& size) {
-    return size.is_constant() && size != 1 ? steps_within(size, kUnit) * kUnit : size;
+    return size.is_constant() && size != 1 ? steps_within(size, kHalfAlignment) * kHalfAlignment : size;
   }
 
   Value padded(const Value& x, const Shape& sizes) {

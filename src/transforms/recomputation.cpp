@@ -39,7 +39,6 @@ Values used_values(const Trace& trace) {
 
 // What forward writes to memory whatever is saved, and the statistics that a reduction's kernel can write as well.
 ValueSet stored_values(const Trace& forward) {
-  Aliases aliases(forward);
   ValueSet stored;
   for (const OpRef& op : forward.ops) {
     Values operands = op->args.tensors();
@@ -47,11 +46,9 @@ ValueSet stored_values(const Trace& forward) {
     if (op->is(Family::kLibrary)) continue;
     if (op->is(Family::kReduction) || std::ranges::any_of(operands, is_statistic)) stored.insert(op->result());
   }
-  for (const Value& output : forward.outputs) stored.insert(aliases.root(output));
+  stored.merge(needed_in_memory(forward, Aliases(forward)));
   for (const OpRef& op : forward.ops) {
-    if (!op->is(Family::kLibrary)) continue;
-    stored.insert(op->results.begin(), op->results.end());
-    for (const Value& operand : op->args.tensors()) stored.insert(aliases.root(operand));
+    if (op->is(Family::kLibrary)) stored.insert(op->results.begin(), op->results.end());
   }
   return stored;
 }

@@ -13,15 +13,6 @@
 namespace fulmen {
 namespace {
 
-ValueSet library_operands(const Trace& trace, const Aliases& aliases) {
-  ValueSet operands;
-  for (const OpRef& op : trace.ops) {
-    if (!op->is(Family::kLibrary)) continue;
-    for (const Value& operand : op->args.tensors()) operands.insert(aliases.root(operand));
-  }
-  return operands;
-}
-
 // An activation is recomputed by the kernel that takes its gradient. A norm's result would need a kernel of its own,
 // so where a library needs it in both passes, it is kept.
 void keep_normalized_operands(const JointTrace& joint, ValueSet& cheap) {

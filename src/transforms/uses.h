@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ir/trace.h"
+#include "ops/prims.h"
 
 namespace fulmen {
 
@@ -19,6 +20,12 @@ class SoleUses {
 
   // Null for an input, and for a value with other uses.
   const Op* private_producer(const Value& value) const { return count(value) == 1 ? producer(value) : nullptr; }
+
+  // The same for what `value` is a reshape of, if it is one.
+  const Op* private_source(const Value& value) const {
+    const Op* op = private_producer(value);
+    return op != nullptr && op->is(prims::kReshape) ? private_source(op->args[0].tensor()) : op;
+  }
 
  private:
   ValueMap<const Op*> made_by_;

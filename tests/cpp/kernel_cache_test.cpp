@@ -39,6 +39,13 @@ class DiskCache : public ::testing::Test {
   int builds_ = 0;
 };
 
+TEST_F(DiskCache, FindsOnlyWhatWasBuilt) {
+  EXPECT_EQ(find_cached("a"), std::nullopt);
+  fetch("a");
+  EXPECT_EQ(find_cached("a"), "code for a");
+  EXPECT_EQ(find_cached("b"), std::nullopt);
+}
+
 TEST_F(DiskCache, BuildsEachKeyOnce) {
   for (const char* key : {"a", "b", "a", "b"}) EXPECT_EQ(fetch(key), std::string("code for ") + key);
   EXPECT_EQ(builds_, 2);
