@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "ops/known.h"
+#include "ops/matrix_product.h"
 #include "ops/tensor.h"
 
 namespace fulmen {
@@ -10,18 +10,14 @@ namespace {
 
 using namespace ops;
 
-bool is_linear(const Op& op) { return op.is(aten("linear")); }
-
 Args without_tensors(const Args& args) {
   return args.with_tensors([](const Value&) { return Value(); });
 }
 
-std::optional<Projection> of_product(const Op& op, int class_dim) {
-  bool adds = op.is(aten("addmm"));
-  Value bias = op.args[adds ? 0 : 2].tensor_or_none();
+std::optional<Projection> of_product(const Op& op, const MatrixProduct& product, int class_dim) {
+  const Value& bias = product.bias;
   if (class_dim != op.result().rank() - 1 || (bias && bias.sizes() != Shape{op.result().size(-1)})) return std::nullopt;
-  return Projection{
-      .product = &op, .bias = bias, .features = [x = op.args[adds ? 1 : 0].tensor()](Builder&) { return x; }};
+  return Projection{.product = &op, .bias = bias, .features = [x = product.left](Builder&) { return x; }};
 }
 
 // The dimension of a view's operand that becomes `dim` whole, or -1.
@@ -39,18 +35,18 @@ int source_dim(const Op& view, int dim) {
 
 }  // namespace
 
-const Value& Projection::stored_weight() const { return product->args[product->is(aten("addmm")) ? 2 : 1].tensor(); }
+Value Projection::stored_weight() const { return as_plain_product(*product)->right; }
 
 Value Projection::weight(Builder& b) const {
-  return is_linear(*product) ? stored_weight() : transpose(b, stored_weight(), 0, 1);
+  return as_plain_product(*product)->is_linear ? stored_weight() : transpose(b, stored_weight(), 0, 1);
 }
 
-Expr Projection::width() const { return stored_weight().size(is_linear(*product) ? 1 : 0); }
+Expr Projection::width() const { return as_plain_product(*product)->depth(); }
 
 std::optional<Projection> ProjectionFinder::find(const Value& logits, int class_dim) const {
   const Op* op = uses_.private_producer(logits);
   if (op == nullptr || op->checkpoint != 0 || !is_floating(logits.dtype())) return std::nullopt;
-  if (is_linear(*op) || op->is(aten("mm")) || op->is(aten("addmm"))) return of_product(*op, class_dim);
+  if (std::optional<MatrixProduct> product = as_plain_product(*op)) return of_product(*op, *product, class_dim);
   if (op->is(prims::kCat)) return of_join(*op, class_dim);
   if (op->is(Family::kView)) return of_view(*op, class_dim);
   if (!op->is(Family::kElementwise)) return std::nullopt;

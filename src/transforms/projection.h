@@ -15,7 +15,7 @@ struct Projection {
   std::function<Value(Builder&)> features;
 
   Value weight(Builder& b) const;  // [classes, width]
-  const Value& stored_weight() const;
+  Value stored_weight() const;
   Expr width() const;
 };
 
