@@ -4,6 +4,7 @@ Kernels stay loaded for as long as a process lives, so each case runs in new one
 """
 
 import os
+import platform
 import resource
 import shutil
 import signal
@@ -295,6 +296,20 @@ def test_without_a_working_compiler_pytorch_runs_after_one_warning(machine, vari
     machine.run(train_and_quantize, **variables)
     (warning,) = machine.warnings
     assert warning.startswith("Fulmen found no C++ compiler") and warning.endswith(reason)
+
+
+def compute_functions():
+    def fn(x):
+        return x.erf() + x.sinh().log1p() + x.tan().atan2(x.acos()) + x**x + x.erfc() % 0.1
+
+    for dtype in (torch.float32, torch.float64):
+        check(fn, torch.rand(100, dtype=dtype), kernels=1)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names an x86-64 processor")
+def test_a_processor_without_fused_multiply_add(machine):
+    machine.compiler.with_suffix(".first").write_text('set -- "$@" -mno-avx -mno-fma')
+    assert machine.compilations(compute_functions) >= 2 and not machine.warnings
 
 
 def compile_for_cuda():

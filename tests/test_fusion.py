@@ -152,3 +152,14 @@ def test_a_result_that_is_copied_there_and_back_has_its_own_memory(device):
     first, second = strict(both)(torch.ones(3, 4, device=device))
     first.zero_()
     assert second.eq(2).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("rows", [8, 128])
+def test_large_cpu_doubles_leave_scalar_functions_to_pytorch(rows, dtype):
+    def fn(x, y):
+        return (x.T * 2).sin() + x.cos().T * (y / 4).tan() + (x.T.abs() + 1) ** y + 2**x.T + x.T % 0.3 + x.T.atan2(y)
+
+    x, y = torch.randn(64, rows, dtype=dtype, requires_grad=True), torch.randn(64, dtype=dtype, requires_grad=True)
+    left = set(names(fulmen.last_traces(check(fn, x, y))[-1])) & {"sin", "cos", "tan", "pow", "fmod", "atan2"}
+    assert left == ({"sin", "cos", "pow", "fmod"} if (rows, dtype) == (128, torch.float64) else set())

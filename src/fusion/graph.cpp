@@ -21,6 +21,8 @@ constexpr size_t kMaxInlinedReads = 12;
 constexpr int64_t kLeastLargeElements = 1 << 20;
 constexpr int64_t kDwarfingRatio = 16;
 
+constexpr int64_t kLeastElementsForPyTorch = 1 << 12;
+
 struct Usage {
   int users = 0;
   bool is_broadcast = false;
@@ -65,6 +67,15 @@ bool reads_transposed(const Node& node, const Node& operand, const Node& root) {
          innermost_dim(operand.value) != innermost_dim(node.value);
 }
 
+// A CPU kernel calls the C library for each of these doubles, where PyTorch has vector code.
+bool is_faster_in_pytorch(const Op& op) {
+  const Value& result = op.result();
+  if (result.dtype() != DType::kF64 || result.device().kind != Device::kCpu) return false;
+  bool is_scalar =
+      op.is(prims::kSin) || op.is(prims::kCos) || op.is(prims::kTan) || op.is(prims::kPow) || op.is(prims::kFmod);
+  return is_scalar && guess(result.numel()) >= kLeastElementsForPyTorch;
+}
+
 // The uses of a view count for its root.
 std::vector<Usage> count_usage(const std::vector<Node>& nodes) {
   std::vector<Usage> usage(nodes.size());
@@ -99,7 +110,7 @@ Graph::Graph(const Trace& trace, const std::function<bool(Device)>& enabled) {
   for (const Value& input : trace.inputs) add(input, nullptr);
   for (Node& node : nodes_) node.is_input = true;
   for (const OpRef& op : trace.ops) {
-    if (is_fusible(*op) && enabled(op->result().device())) {
+    if (is_fusible(*op) && enabled(op->result().device()) && !is_faster_in_pytorch(*op)) {
       add(op->result(), op);
       continue;
     }

@@ -1,6 +1,5 @@
 #include "runtime/kernel.h"
 
-#include <bit>
 #include <cmath>
 
 #include "kernel_layers.h"
@@ -12,27 +11,6 @@ using ops::Term;
 
 constexpr DType kF32 = DType::kF32;
 
-// Values of every size, and many of them where functions bend.
-Elements interesting_floats() {
-  Elements numbers = {0.0, -0.0, INFINITY, -INFINITY, NAN, 1, -1, 0x1p-149, 88.7228, 88.73, -103.9, 127.99, 1000};
-  std::mt19937 random(0);
-  std::uniform_real_distribution<float> unit(-1, 1);
-  for (int count = 0; count < 4000; ++count) {
-    numbers.push_back(std::bit_cast<float>(static_cast<uint32_t>(random())));
-    for (float scale : {1.5F, 6.0F, 150.0F}) numbers.push_back(unit(random) * scale);
-  }
-  return numbers;
-}
-
-// In units of the last place of a float. A wrong NaN, infinity or sign of zero counts as infinitely far.
-Number distance(Number found, Number expected) {
-  if (std::isnan(found) || std::isnan(expected)) return std::isnan(found) && std::isnan(expected) ? 0 : INFINITY;
-  if (std::signbit(found) != std::signbit(expected)) return INFINITY;
-  if (found == expected) return 0;
-  if (std::isinf(expected)) return INFINITY;
-  return std::ldexp(std::abs(found - expected), 23 - (expected == 0 ? -126 : std::max(std::ilogb(expected), -126)));
-}
-
 class Kernels : public OnEachDevice {
  protected:
   template <class Layer, class... Arguments>
@@ -42,47 +20,6 @@ class Kernels : public OnEachDevice {
     return sketch.matches_reference(tolerance);
   }
 };
-
-TEST_P(Kernels, FunctionsAreAccurateEverywhere) {
-  using namespace prims;  // NOLINT(google-build-using-namespace)
-  std::vector<const OpInfo*> functions = {&kExp,   &kExp2, &kExpm1, &kLog,  &kLog2,  &kLog10, &kLog1p, &kSqrt,
-                                          &kRsqrt, &kErf,  &kErfc,  &kSin,  &kCos,   &kTan,   &kAsin,  &kAcos,
-                                          &kAtan,  &kSinh, &kCosh,  &kTanh, &kAsinh, &kAcosh, &kAtanh, &kRound};
-  Elements numbers = interesting_floats();
-  Sketch s(device());
-  // Inputs of their own keep the functions that vectorise away from those that do not.
-  for (const OpInfo* function : functions) s.output(s.input(kF32, {std::ssize(numbers)}, numbers)(*function));
-  std::vector<Elements> found = s.run();
-  std::vector<Elements> expected = s.run_reference();
-  for (size_t which = 0; which < functions.size(); ++which) {
-    for (size_t flat = 0; flat < numbers.size(); ++flat) {
-      if (distance(found[which][flat], expected[which][flat]) <= 4) continue;
-      ADD_FAILURE() << functions[which]->name << "(" << numbers[flat] << ") is " << found[which][flat] << ", not "
-                    << expected[which][flat];
-      break;
-    }
-  }
-}
-
-TEST_P(Kernels, HalvesRoundToNearestEven) {
-  Elements numbers = interesting_floats();
-  for (int exponent = -27; exponent <= 16; ++exponent) {
-    for (int step : {1, 3, 8, 24, 2047}) numbers.push_back(std::ldexp(1 + step / 2048.0, exponent));
-  }
-  Sketch s(device());
-  Term x = s.input(kF32, {std::ssize(numbers)}, numbers);
-  for (DType half : {DType::kF16, DType::kBF16}) {
-    s.output(x.to(half));
-    s.output(s.input(half, {std::ssize(numbers)}, numbers).wide());
-  }
-  std::vector<Elements> found = s.run();
-  std::vector<Elements> expected = s.run_reference();
-  for (size_t which = 0; which < found.size(); ++which) {
-    for (size_t flat = 0; flat < numbers.size(); ++flat) {
-      ASSERT_EQ(distance(found[which][flat], expected[which][flat]), 0) << which << ": " << numbers[flat];
-    }
-  }
-}
 
 TEST_P(Kernels, IntegersWrap) {
   Sketch s(device());

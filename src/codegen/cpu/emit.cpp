@@ -27,6 +27,11 @@ bool needs_math(const Instruction& instruction) {
   return op != nullptr && op->is_costly && op != &prims::kSqrt && op != &prims::kRsqrt;
 }
 
+std::string math_prelude(const fusion::Program& program) {
+  if (std::ranges::none_of(program.instructions, needs_math)) return "";
+  return cat(preludes::cpu_math(), preludes::cpu_trigonometry(), preludes::cpu_powers());
+}
+
 class CpuWriter final : public Writer {
  public:
   CpuWriter(const fusion::Program& program, const CpuLayout& layout)
@@ -302,9 +307,7 @@ CpuSource emit_cpu(const fusion::Program& general, std::span<const int64_t> para
   source.indices = Indices(source.sizes.needs_wide_indices(indices));
   std::string loops = write_loops(regions, program.kept, source);
   source.kernel = write_function(general, source.indices, loops);
-  source.prelude =
-      cat(preludes::cpu(), std::ranges::any_of(program.instructions, needs_math) ? preludes::cpu_math() : "",
-          preludes::common(), formats_prelude(program));
+  source.prelude = cat(preludes::cpu(), math_prelude(program), preludes::common(), formats_prelude(program));
   return source;
 }
 

@@ -17,12 +17,25 @@ FM_INLINE double fm_double(u64 bits) { return __builtin_bit_cast(double, bits); 
 FM_INLINE u32 fm_high_product(u32 a, u32 b) { return (u32)((u64)a * b >> 32); }
 FM_INLINE u64 fm_high_product(u64 a, u64 b) { return (u64)((unsigned __int128)a * b >> 64); }
 
+// A selection in bits. Given `?:`, GCC moves the operands into branches and may then fail to vectorise.
+template <class T> FM_INLINE T fm_blend(bool condition, T a, T b) { return b ^ ((a ^ b) & (T)-(i64)condition); }
+FM_INLINE float fm_blend(bool condition, float a, float b) {
+  return fm_float(fm_blend(condition, fm_bits(a), fm_bits(b)));
+}
+FM_INLINE double fm_blend(bool condition, double a, double b) {
+  return fm_double(fm_blend(condition, __builtin_bit_cast(u64, a), __builtin_bit_cast(u64, b)));
+}
+
+// As in common.inc, whose `?:` would turn several clamps into branches. On doubles, GCC 13 does better with that.
+FM_INLINE float fm_maximum(float a, float b) { return fm_blend(a != a, a, fm_blend(a > b, a, b)); }
+FM_INLINE float fm_minimum(float a, float b) { return fm_blend(a != a, a, fm_blend(a < b, a, b)); }
+
 // A half is held as the float of the same value, and is rounded before it is packed.
 FM_INLINE float fm_unpack_bf16(u16 x) { return fm_float((u32)x << 16); }
 FM_INLINE u16 fm_pack_bf16(float x) { return (u16)(fm_bits(x) >> 16); }
 FM_INLINE float fm_round_bf16(float x) {
   u32 rounded = (fm_bits(x) + 0x7FFF + (fm_bits(x) >> 16 & 1)) & 0xFFFF0000;
-  return fm_float(x != x ? 0x7FC00000 : rounded);
+  return fm_float(fm_blend(x != x, 0x7FC00000u, rounded));
 }
 
 FM_INLINE float fm_unpack_f16(u16 x) {
@@ -49,16 +62,14 @@ FM_INLINE float fm_round_f16(float x) {
 #define FM_BUILTIN(name, builtin)                                        \
   FM_INLINE float fm_##name(float x) { return __builtin_##builtin##f(x); } \
   FM_INLINE double fm_##name(double x) { return __builtin_##builtin(x); }
-#define FM_BUILTIN2(name)                                                          \
-  FM_INLINE float fm_##name(float a, float b) { return __builtin_##name##f(a, b); } \
-  FM_INLINE double fm_##name(double a, double b) { return __builtin_##name(a, b); }
 FM_BUILTIN(abs, fabs)
 FM_BUILTIN(floor, floor)
 FM_BUILTIN(ceil, ceil)
 FM_BUILTIN(trunc, trunc)
 FM_BUILTIN(round, rint)
 FM_BUILTIN(sqrt, sqrt)
-FM_BUILTIN2(copysign)
+FM_INLINE float fm_copysign(float a, float b) { return __builtin_copysignf(a, b); }
+FM_INLINE double fm_copysign(double a, double b) { return __builtin_copysign(a, b); }
 template <class T> FM_INLINE T fm_rsqrt(T x) { return 1 / fm_sqrt(x); }
 
 // When the most aligned array of a leaf function is optimised away, GCC 12 misplaces the others but keeps the aligned
@@ -72,15 +83,6 @@ FM_INLINE i32 fm_opaque_zero() {
   i32 zero = 0;
   __asm__("" : "+r"(zero));
   return zero;
-}
-
-// A selection in bits. Given `?:`, GCC moves the operands into branches and may then fail to vectorise.
-template <class T> FM_INLINE T fm_blend(bool condition, T a, T b) { return b ^ ((a ^ b) & (T)-(i64)condition); }
-FM_INLINE float fm_blend(bool condition, float a, float b) {
-  return fm_float(fm_blend(condition, fm_bits(a), fm_bits(b)));
-}
-FM_INLINE double fm_blend(bool condition, double a, double b) {
-  return fm_double(fm_blend(condition, __builtin_bit_cast(u64, a), __builtin_bit_cast(u64, b)));
 }
 
 // Where a task starts, if `count` vectors are spread evenly over `tasks`.

@@ -26,7 +26,7 @@ Value hypot(Builder& b, const Args& args) {
   Term longer = first(kMaximum, second);
   Term ratio = first(kMinimum, second) / longer;
   Term length = where(longer.eq(0), 0, longer * (ratio * ratio + 1)(kSqrt));
-  return p.finish(where(first.eq(kInfinity) | second.eq(kInfinity), kInfinity, length));
+  return p.finish(where(first.eq(kInfinity), kInfinity, where(second.eq(kInfinity), kInfinity, length)));
 }
 
 Value logaddexp2(Builder& b, const Args& args) {
