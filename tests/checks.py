@@ -8,6 +8,8 @@ import fulmen
 from fulmen.examine import get_fusions
 
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+IS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+on_hopper = pytest.mark.skipif(not IS_HOPPER, reason="needs an sm_90 GPU")
 
 TOLERANCES = {
     torch.float64: {"rtol": 1e-9, "atol": 1e-9},
@@ -41,6 +43,12 @@ def library_calls(trace):
 def products(trace):
     """The matrix products among them."""
     return [name for name in library_calls(trace) if name in ("linear", "mm", "addmm")]
+
+
+def profiled(call):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        call()
+    return {event.name for event in profile.events()}
 
 
 def layout(tensor):

@@ -1,6 +1,7 @@
 """Large half-precision products, which go to cuBLASLt without PyTorch."""
 
 import math
+import os
 import threading
 
 import pytest
@@ -10,12 +11,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import fulmen
-from checks import gradients, layout, names, strict
+from checks import gradients, layout, names, on_hopper, profiled, strict
 from examples.agreement import relative_error
 from fulmen._pytorch import primitives
-
-IS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
-on_hopper = pytest.mark.skipif(not IS_HOPPER, reason="needs an sm_90 GPU")
+from processes import PATIENCE, context
 
 ROWS, INNER, OUTER = 4096, 1024, 1536
 
@@ -47,12 +46,6 @@ def agree(fn, *args, compiled=None):
 
 def forward_names(compiled):
     return names(fulmen.last_traces(compiled)[-1])
-
-
-def profiled(call):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        call()
-    return {event.name for event in profile.events()}
 
 
 def written_gelu(x):
@@ -202,15 +195,34 @@ def test_trying_algorithms_changes_no_bit(product, sizes):
     assert all(torch.equal(compiled(left, right), first) for _ in range(200))
 
 
-@on_hopper
-def test_the_fastest_algorithm_goes_into_the_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("FULMEN_CACHE_DIR", str(tmp_path))
+def kernels_of_a_product(cache):
+    """Those that run while algorithms may be tried, and those that run afterwards."""
+    os.environ["FULMEN_CACHE_DIR"] = str(cache)
     left, right = randn(4112, INNER).detach(), randn(INNER, OUTER).detach()
     compiled = strict(torch.mm, cuda_graphs=False)
-    for _ in range(200):
-        compiled(left, right).sum().item()
+
+    def kernels(launches):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            for _ in range(launches):
+                compiled(left, right)
+                torch.cuda.synchronize()
+        on_gpu = {event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA}
+        return {name for name in on_gpu if not name.startswith("Memset")}
+
+    return [kernels(launches) for launches in (40, 160, 10)][1:]
+
+
+@on_hopper
+def test_a_second_process_takes_the_fastest_algorithm_from_the_cache(tmp_path):
+    def in_a_new_process():
+        with context.Pool(1) as pool:
+            return pool.apply_async(kernels_of_a_product, [tmp_path]).get(PATIENCE)
+
+    tried, chosen = in_a_new_process()
+    assert len(tried) > len(chosen) == 1
     (entry,) = (tmp_path / "kernels").iterdir()
     assert "4112 x 1536 x 1024" in entry.read_text()
+    assert in_a_new_process() == [chosen, chosen]
 
 
 @on_hopper
