@@ -56,7 +56,10 @@ WORKLOADS = {
         deep=True,
     ),
     "prompt-8b": on_gpu(
-        partial(models.llama_prompt, models.LLAMA_8B, 2048), compiled_peers=(), plugins=("quantize-int4",), deep=True
+        partial(models.llama_prompt, models.LLAMA_8B, 2048),
+        compiled_peers=("causal",),
+        plugins=("quantize-int4",),
+        deep=True,
     ),
     "generate-1b-batch": generating(partial(models.llama_generation, models.LLAMA_1B, batch=8)),
     "generate-1b-long": generating(partial(models.llama_generation, models.LLAMA_1B, length=4096)),
