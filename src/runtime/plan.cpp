@@ -9,6 +9,7 @@
 #include "fusion/program.h"
 #include "ops/known.h"
 #include "ops/prims.h"
+#include "runtime/heap.h"
 #include "runtime/library_product.h"
 
 namespace fulmen {
@@ -140,6 +141,7 @@ Plan make_plan(const Trace& trace) {
   auto is_final = [](const Step& step) { return step.kind == Step::kLaunch && fusion::fusion_of(*step.op).is_final; };
   plan.first_final_kernel = std::ranges::find_if(plan.steps, is_final) - plan.steps.begin();
   attach_kernels(plan);
+  prepare_heap(std::span(plan.registers).subspan(plan.input_count));
   return plan;
 }
 
