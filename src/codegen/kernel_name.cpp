@@ -10,6 +10,8 @@ std::string kernel_name(const fusion::Program& program) {
   if (program.packing) return program.form == fusion::Program::kUnpack ? "fulmen_unpack" : "fulmen_packed_product";
   if (program.form == fusion::Program::kProducts) return "fulmen_product";
   if (program.form == fusion::Program::kBlockedProduct) return "fulmen_blocked_product";
+  if (program.form == fusion::Program::kCpuAttention) return "fulmen_attention";
+  if (program.form == fusion::Program::kCpuAttentionGradients) return "fulmen_attention_gradients";
   std::vector<std::string> words = {"fulmen", program.reduced == 1          ? "pointwise"
                                               : program.rows_are_contiguous ? "rows"
                                                                             : "columns"};

@@ -8,7 +8,9 @@ namespace fulmen::codegen::preludes {
 std::string_view common();
 std::string_view copies();
 std::string_view cpu();
+std::string_view cpu_attention();
 std::string_view cpu_blocked_products();
+std::string_view cpu_blocks();
 std::string_view cpu_math();
 std::string_view cpu_packed();
 std::string_view cpu_powers();

@@ -210,7 +210,8 @@ bool Pipeline::tunes_cublas() const {
 
 fusion::Machine Pipeline::machine() const {
   bool has_gpu = tunes_cublas();
-  return {has_gpu ? common_gpu_architecture() : 0, cpu_product_threads(), has_gpu && calls_cublaslt()};
+  return {has_gpu ? common_gpu_architecture() : 0, cpu_product_threads(), has_gpu && calls_cublaslt(),
+          takes_cpu_attention()};
 }
 
 // Backward would rather add them up again from their terms, which would keep the products from making them.

@@ -89,7 +89,9 @@ struct Program {
     kTranspose,
     kSumRows,
     kWarpgroupProducts,
-    kBlockedProduct
+    kBlockedProduct,
+    kCpuAttention,
+    kCpuAttentionGradients
   };
 
   Device device;

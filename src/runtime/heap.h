@@ -6,7 +6,8 @@
 
 namespace fulmen {
 
-// Readies malloc for making and freeing these tensors on every call. It does nothing unless one is large and on the CPU.
+// Readies malloc for making and freeing these tensors on every call. It does nothing unless one is large and on the
+// CPU.
 void prepare_heap(std::span<const Value> tensors);
 
 }  // namespace fulmen

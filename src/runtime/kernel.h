@@ -44,6 +44,9 @@ bool cpu_compiler_available();
 // `fusion::Machine::product_threads` for this processor, unless $FULMEN_CPU_PRODUCTS says otherwise.
 int cpu_product_threads();
 
+// Whether attention on the CPU may be fused: with AVX2, unless $FULMEN_CPU_ATTENTION says otherwise.
+bool takes_cpu_attention();
+
 // Whether there is an NVRTC that can compile for every GPU of this machine, which need not have any.
 // Starts the CUDA driver, so a process that may fork should ask only once it has a CUDA tensor.
 bool cuda_compiler_available();

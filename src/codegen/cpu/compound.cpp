@@ -1,11 +1,14 @@
 #include "codegen/cpu/compound.h"
 
+#include <bit>
+
 #include "base/text.h"
 #include "codegen/formats.h"
 #include "codegen/kernel_name.h"
 #include "codegen/preludes.h"
 #include "codegen/scalar.h"
 #include "fusion/blocked_products.h"
+#include "fusion/cpu_attention.h"
 #include "fusion/packed_weights.h"
 #include "fusion/products.h"
 
@@ -16,6 +19,7 @@ using fusion::Window;
 
 constexpr int64_t kColumnsOfTask = 8;
 constexpr int64_t kBlockedScratchBytes = 288 << 10;
+constexpr int64_t kAttentionScratchBytes = 176 << 10;
 
 class CallWriter {
  public:
@@ -67,21 +71,47 @@ class CallWriter {
   CpuSource& source_;
 };
 
+// The buffer, offset and strides of each. Strides that a window lacks are 0.
+void pass_windows(const fusion::Program& program, size_t rank, CpuSource& source) {
+  for (const Window& window : program.windows) {
+    Shape numbers = {window.buffer, window.offset};
+    numbers.insert(numbers.end(), window.strides.begin(), window.strides.end());
+    numbers.resize(2 + rank);
+    for (const Expr& number : numbers) source.indices.pass(number);
+  }
+}
+
 // The sizes and even the buffers' positions are passed, so that one source serves every product.
 void write_blocked_product(const fusion::Program& program, CpuSource& source) {
   const Shape& sizes = program.windows[fusion::kBlockedResult].sizes;
   const Expr& depth = program.windows[fusion::kLeftFactor].sizes[1];
   for (const Expr& size : {sizes[0], sizes[1], depth}) source.indices.pass(size);
-  for (const Window& window : program.windows) {
-    Shape strides = window.buffer == fusion::kNone ? Shape{0, 0} : window.strides;
-    for (const Expr& number : {Expr(window.buffer), window.offset, strides[0], strides[1]}) source.indices.pass(number);
-  }
+  pass_windows(program, 2, source);
   source.tasks = fusion::blocked_tasks(sizes[0], sizes[1]);
   source.work = product(sizes) * depth;
   source.scratch_bytes = kBlockedScratchBytes;
-  source.prelude += cat("constexpr int kBlockRows = ", fusion::kBlockRows, ", kTaskColumns = ", fusion::kTaskColumns,
-                        ", kScratchBytes = ", kBlockedScratchBytes, ";\n", preludes::cpu_blocked_products());
+  source.prelude +=
+      cat("constexpr int kBlockRows = ", fusion::kBlockRows, ", kTaskColumns = ", fusion::kTaskColumns,
+          ", kScratchBytes = ", kBlockedScratchBytes, ";\n", preludes::cpu_blocks(), preludes::cpu_blocked_products());
   source.kernel += "  fm_align_frame();\n  fm_multiply_tasks(buffers, numbers, scratch, begin, end);\n";
+}
+
+void write_attention(const fusion::Program& program, CpuSource& source) {
+  const Shape& queries = program.windows[fusion::kCpuQueries].sizes;
+  const Shape& keys = program.windows[fusion::kCpuKeys].sizes;
+  int64_t scale = std::bit_cast<uint32_t>(static_cast<float>(program.scale));
+  for (const Expr& number : Shape{queries[1], keys[1], queries[2], keys[2], queries[3], scale})
+    source.indices.pass(number);
+  pass_windows(program, 4, source);
+  bool is_forward = program.form == fusion::Program::kCpuAttention;
+  source.tasks = queries[0] * (is_forward ? queries[1] * fusion::divide_up(queries[2], fusion::kTaskQueries) : keys[1]);
+  source.work = product(queries) * keys[2];
+  source.scratch_bytes = kAttentionScratchBytes;
+  source.prelude += cat("constexpr int kTaskQueries = ", fusion::kTaskQueries,
+                        ", kMostFeatures = ", fusion::kMostCpuFeatures, ", kScratchBytes = ", kAttentionScratchBytes,
+                        ";\n", preludes::cpu_math(), preludes::cpu_blocks(), preludes::cpu_attention());
+  source.kernel += cat("  fm_align_frame();\n  ", is_forward ? "fm_attend_tasks" : "fm_attention_gradient_tasks",
+                       "(buffers, numbers, scratch, begin, end);\n");
 }
 
 void write_call(const fusion::Program& program, CpuSource& source) {
@@ -97,7 +127,14 @@ CpuSource emit_compound_for_cpu(const fusion::Program& program, std::span<const 
   CpuSource source{{.sizes = SizeClass(parameters)}};
   source.prelude = cat(preludes::cpu(), preludes::common(), preludes::cpu_products());
   source.kernel = cat(cpu_kernel_head(kernel_name(program)), " {\n");
-  (program.form == fusion::Program::kBlockedProduct ? write_blocked_product : write_call)(program, source);
+  if (program.form == fusion::Program::kBlockedProduct) {
+    write_blocked_product(program, source);
+  } else if (program.form == fusion::Program::kCpuAttention ||
+             program.form == fusion::Program::kCpuAttentionGradients) {
+    write_attention(program, source);
+  } else {
+    write_call(program, source);
+  }
   source.kernel += "  return 0;\n}\n";
   return source;
 }

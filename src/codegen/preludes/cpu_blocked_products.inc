@@ -1,76 +1,11 @@
 // Matrix products of any size on the CPU. A block of the left matrix stays in the L2 cache, a narrow panel of the right
 // one in the L1 cache, and a tile of the result in registers. kBlockRows, kTaskColumns and kScratchBytes are given.
 
-constexpr int kTileRows = kWidth == 16 ? 8 : 6, kTileVectors = 2, kPanelWidth = kTileVectors * kWidth;
 constexpr int kBlockDepth = 256, kUnrolled = kWidth == 16 ? 4 : 8;
 constexpr int kLine = 16;  // Floats in a cache line.
 constexpr int kBlockStride = kBlockDepth + kLine;
 constexpr int kMostStreamedRows = 4;
 static_assert(kBlockRows % kTileRows == 0 && kTaskColumns % kPanelWidth == 0);
-
-static const float kZeros[kPanelWidth] = {};  // The bias of a product that has none.
-
-typedef float fm_eight __attribute__((vector_size(32)));
-
-struct fm_matrix {
-  const float* values;
-  i64 row_stride, column_stride;
-
-  const float* at(i64 row, i64 column) const { return values + row * row_stride + column * column_stride; }
-  fm_matrix from(i64 row, i64 column) const { return {at(row, column), row_stride, column_stride}; }
-};
-
-template <class V> FM_INLINE void fm_put(float* address, V vector) { __builtin_memcpy(address, &vector, sizeof(V)); }
-
-FM_INLINE void fm_clear(float* values, i64 count) {
-  for (i64 n = 0; n < count; n += kWidth) fm_put(values + n, fm_floats{});
-}
-
-#if __has_builtin(__builtin_shufflevector)
-#define FM_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#else
-#define FM_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (int __attribute__((vector_size(32)))){__VA_ARGS__})
-#endif
-
-FM_INLINE void fm_transpose_eight(float* to, i64 to_stride, const float* from, i64 from_stride) {
-  fm_eight a[8], b[8];
-  fm_each<8>(FM_EACH(n) { a[n.value] = fm_load<fm_eight, 32>(from + n.value * from_stride); });
-  fm_each<4>(FM_EACH(n) {
-    b[2 * n.value] = FM_SHUFFLE(a[2 * n.value], a[2 * n.value + 1], 0, 8, 1, 9, 4, 12, 5, 13);
-    b[2 * n.value + 1] = FM_SHUFFLE(a[2 * n.value], a[2 * n.value + 1], 2, 10, 3, 11, 6, 14, 7, 15);
-  });
-  fm_each<4>(FM_EACH(n) {
-    constexpr int first = n.value / 2 * 4 + n.value % 2;
-    a[2 * n.value] = FM_SHUFFLE(b[first], b[first + 2], 0, 1, 8, 9, 4, 5, 12, 13);
-    a[2 * n.value + 1] = FM_SHUFFLE(b[first], b[first + 2], 2, 3, 10, 11, 6, 7, 14, 15);
-  });
-  fm_each<4>(FM_EACH(n) {
-    fm_put(to + n.value * to_stride, FM_SHUFFLE(a[n.value], a[n.value + 4], 0, 1, 2, 3, 8, 9, 10, 11));
-    fm_put(to + (n.value + 4) * to_stride, FM_SHUFFLE(a[n.value], a[n.value + 4], 4, 5, 6, 7, 12, 13, 14, 15));
-  });
-}
-
-// Copies into contiguous rows.
-static __attribute__((noinline)) void fm_copy_block(float* to, i64 stride, const fm_matrix from, i64 rows, i64 columns) {
-  i64 whole_rows = 0;
-  const i64 whole_columns = columns / 8 * 8;
-  if (from.column_stride == 1) {
-    for (; whole_rows < rows; ++whole_rows) {
-      for (i64 column = 0; column < whole_columns; column += 8)
-        fm_put(to + whole_rows * stride + column, fm_load<fm_eight, 32>(from.at(whole_rows, column)));
-    }
-  } else if (from.row_stride == 1) {
-    whole_rows = rows / 8 * 8;
-    for (i64 column = 0; column < whole_columns; column += 8) {
-      for (i64 row = 0; row < whole_rows; row += 8)
-        fm_transpose_eight(to + row * stride + column, stride, from.at(row, column), from.column_stride);
-    }
-  }
-  for (i64 row = whole_columns == columns ? whole_rows : 0; row < rows; ++row) {
-    for (i64 column = row < whole_rows ? whole_columns : 0; column < columns; ++column)
-      to[row * stride + column] = *from.at(row, column);
-  }
-}
 
 // Walks over the cache lines of a panel, to fetch them while the panel before it is multiplied.
 struct fm_fetcher {
@@ -121,16 +56,10 @@ FM_INLINE void fm_multiply_tile(const float* block, const float* panel, i64 dept
 static __attribute__((noinline)) void fm_multiply_panel(const float* block, const float* panel, i64 rows, i64 depth,
                                                         const float* start, i64 start_stride, float* result, i64 stride,
                                                         fm_fetcher fetcher) {
-  for (i64 row = 0; row < rows;) {
-    auto multiply = [&](auto count) __attribute__((always_inline)) {
-      fm_multiply_tile<count.value>(block + row * kBlockStride, panel, depth, start + row * start_stride, start_stride,
-                                    result + row * stride, stride, fetcher);
-      row += count.value;
-    };
-    if (rows - row >= kTileRows) multiply(fm_constant<kTileRows>());
-    else if (rows - row >= 2) multiply(fm_constant<2>());
-    else multiply(fm_constant<1>());
-  }
+  fm_each_tile(rows, [&](i64 row, auto count) __attribute__((always_inline)) {
+    fm_multiply_tile<count.value>(block + row * kBlockStride, panel, depth, start + row * start_stride, start_stride,
+                                  result + row * stride, stride, fetcher);
+  });
 }
 
 struct fm_scratch {

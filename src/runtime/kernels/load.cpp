@@ -28,11 +28,12 @@ using KernelRef = std::shared_ptr<const Kernel>;
 constexpr int kFirstNvrtcWithWarpgroups = 1203;
 constexpr int kMeasuredArchitecture = 90;
 
+constexpr const char* kCpuAttention = "FULMEN_CPU_ATTENTION";
 constexpr const char* kCpuProducts = "FULMEN_CPU_PRODUCTS";
 constexpr const char* kGpuProducts = "FULMEN_GPU_PRODUCTS";
 
 // None if the variable is not set.
-std::optional<bool> takes_products(const char* variable) {
+std::optional<bool> chooses_fulmen(const char* variable) {
   std::string chosen = kernels::environment(variable);
   if (chosen.empty()) return std::nullopt;
   if (chosen == "fulmen" || chosen == "torch") return chosen == "fulmen";
@@ -131,12 +132,21 @@ std::vector<KernelRef> load_kernels(const std::vector<const Op*>& fusions) {
 bool cpu_compiler_available() { return kernels::cpu_compiler_problem().empty(); }
 
 int cpu_product_threads() {
-  if (std::optional<bool> is_ours = takes_products(kCpuProducts)) return *is_ours ? 1 : 0;
+  if (std::optional<bool> is_ours = chooses_fulmen(kCpuProducts)) return *is_ours ? 1 : 0;
 #if defined(__x86_64__)
   // MKL keeps its best kernels for Intel's processors.
   if (__builtin_cpu_is("amd") && __builtin_cpu_supports("avx2")) return static_cast<int>(usable_cores());
 #endif
   return 0;
+}
+
+bool takes_cpu_attention() {
+  if (std::optional<bool> is_ours = chooses_fulmen(kCpuAttention)) return *is_ours;
+#if defined(__x86_64__)
+  return __builtin_cpu_supports("avx2");
+#else
+  return false;
+#endif
 }
 
 std::string cuda_compiler_problem() { return kernels::nvrtc_problem(gpu_architectures()); }
@@ -148,13 +158,13 @@ int common_gpu_architecture() {
 }
 
 bool calls_cublaslt() {
-  return takes_products(kGpuProducts).value_or(common_gpu_architecture() == kMeasuredArchitecture) &&
+  return chooses_fulmen(kGpuProducts).value_or(common_gpu_architecture() == kMeasuredArchitecture) &&
          kernels::has_cublaslt();
 }
 
 void check_settings() {
   kernels::cache_limit();
-  for (const char* variable : {kCpuProducts, kGpuProducts}) takes_products(variable);
+  for (const char* variable : {kCpuAttention, kCpuProducts, kGpuProducts}) chooses_fulmen(variable);
 }
 
 bool cuda_compiler_available() { return cuda_compiler_problem().empty(); }
