@@ -42,7 +42,7 @@ std::optional<Attention> as_causal_attention(const Op& op) {
   if (is_set(dropout) || !is_set(is_causal) || !op.args.keyword("attn_mask").is_none()) return std::nullopt;
   if (!scale.is_none() && !(static_cast<float>(scale.number()) > 0)) return std::nullopt;
   Values tensors = op.args.tensors();
-  if (!is_forward) std::ranges::rotate(tensors, tensors.begin() + 1);  // The output's gradient goes last.
+  if (!is_forward) std::rotate(tensors.begin(), tensors.begin() + 1, tensors.end());  // The gradient goes last.
   tensors.insert(tensors.end(), op.results.begin(), op.results.end());
   return Attention{is_forward ? Program::kCpuAttention : Program::kCpuAttentionGradients, std::move(tensors), scale};
 }
