@@ -1,10 +1,6 @@
 """Matrix products on Fulmen's own CPU kernel."""
 
 import itertools
-import os
-import platform
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -13,6 +9,7 @@ import torch.nn.functional as F
 import fulmen
 from allocations import peak_bytes, saved_bytes
 from checks import assert_same, check, library_calls, products, strict
+from processors import NARROWER_VECTORS, assert_tests_pass_with, with_each_thread_count
 
 
 @pytest.fixture(autouse=True)
@@ -151,13 +148,8 @@ def test_a_symbolic_size_may_shrink_to_nothing(cut):
 @pytest.mark.parametrize("rows", [1, 300])
 def test_rounding_is_like_eagers_and_the_same_with_any_threads(rows):
     a, b = torch.randn(rows, 3000), torch.randn(3000, 203)
-    compiled, threads, results = strict(lambda a, b: a @ b), torch.get_num_threads(), []
-    try:
-        for count in (1, 2, 5):
-            torch.set_num_threads(count)
-            results.append(compiled(a, b))
-    finally:
-        torch.set_num_threads(threads)
+    compiled = strict(lambda a, b: a @ b)
+    results = with_each_thread_count(lambda: compiled(a, b))
     assert all(torch.equal(result, results[0]) for result in results)
     exact = a.double() @ b.double()
     assert (results[0] - exact).norm() < 5e-7 * exact.norm()
@@ -181,10 +173,6 @@ def test_the_variable_can_choose_the_library_and_is_checked(monkeypatch):
         strict(lambda x: x @ x)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="these options are for x86")
-@pytest.mark.parametrize("option", ["-mno-avx512f", "-mno-avx"])
+@pytest.mark.parametrize("option", NARROWER_VECTORS)
 def test_with_narrower_vectors(option):
-    variables = {**os.environ, "CXX": f"{os.environ.get('CXX', 'c++')} {option}"}
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "every or nans"]
-    done = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stdout
+    assert_tests_pass_with(option, __file__, "every or nans")

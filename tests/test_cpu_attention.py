@@ -1,16 +1,12 @@
 """Causal attention on Fulmen's own CPU kernels."""
 
-import os
-import platform
-import subprocess
-import sys
-
 import pytest
 import torch
 import torch.nn.functional as F
 
 import fulmen
 from checks import assert_same, check, gradients, library_calls, strict
+from processors import NARROWER_VECTORS, assert_tests_pass_with, with_each_thread_count
 
 FLASH = "_scaled_dot_product_flash_attention_for_cpu"
 
@@ -91,13 +87,8 @@ def test_rounding_is_like_eagers_and_the_same_with_any_threads(sharpness):
         return causal(q, k, v, scale=sharpness / 8)
 
     args = operands(groups=2, queries=300, keys=300)
-    compiled, threads, results = strict(attend), torch.get_num_threads(), []
-    try:
-        for count in (1, 2, 5):
-            torch.set_num_threads(count)
-            results.append(with_gradients(compiled, args))
-    finally:
-        torch.set_num_threads(threads)
+    compiled = strict(attend)
+    results = with_each_thread_count(lambda: with_gradients(compiled, args))
     assert left_to_library(compiled) == []
     exact = with_gradients(attend, [x.detach().double().requires_grad_() for x in args])
     for true, eager, first, *others in zip(exact, with_gradients(attend, args), *results, strict=True):
@@ -169,10 +160,6 @@ def test_the_variable_can_choose_the_library_and_is_checked(monkeypatch):
         strict(causal)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="these options are for x86")
-@pytest.mark.parametrize("option", ["-mno-avx512f", "-mno-avx"])
+@pytest.mark.parametrize("option", NARROWER_VECTORS)
 def test_with_narrower_vectors(option):
-    variables = {**os.environ, "CXX": f"{os.environ.get('CXX', 'c++')} {option}"}
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "every or nans"]
-    done = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stdout
+    assert_tests_pass_with(option, __file__, "every or nans")
