@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from benchmarks import backends, chart, prompts, report
+from benchmarks import attention, backends, chart, prompts, report
 from benchmarks.__main__ import main
 from benchmarks.isolation import measure_in_fresh_processes
 from benchmarks.measure import measure
@@ -99,6 +99,13 @@ def test_rows_that_take_turns_survive_a_failed_one():
 def test_prompts_are_timed_for_each_format_and_length(capsys):
     assert prompts.main(["--formats", "int8", "--lengths", "3", "9", "--device", "cpu", "--duration", "0"]) == 0
     assert re.search(r"\| int8 \| [\d.]+x \| [\d.]+x \|", capsys.readouterr().out)
+
+
+def test_attention_is_timed_only_where_fulmen_has_kernels(capsys):
+    assert attention.main(["--shape", "4", "4", "2", "100", "64", "--turns", "1"]) == 0
+    assert re.search(r"\| 4 \| 4 \| 2 \| 100 \| 64 (\| [\d.]+ \w+, [\d.]+x ){2}\|", capsys.readouterr().out)
+    with pytest.raises(SystemExit, match="leaves attention of this shape to PyTorch"):
+        attention.main(["--shape", "1", "1", "1", "8", "64"])
 
 
 def test_command_line_prints_tables_and_writes_json(tmp_path, capsys):
