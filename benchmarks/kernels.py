@@ -109,7 +109,8 @@ def passes(function: Callable[..., Any], operands: tuple[Tensor, ...]) -> tuple[
 
 
 def seconds(step: meters.Step, options: argparse.Namespace) -> float:
-    return meters.median_seconds(step, options.device, meters.warm_up(step, options.device), options.duration)
+    with torch.autograd.set_multithreading_enabled(not options.same_thread):
+        return meters.median_seconds(step, options.device, meters.warm_up(step, options.device), options.duration)
 
 
 def time_kernel(
@@ -136,6 +137,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--dtype", choices=("bfloat16", "float32"), help="default: bfloat16 on a GPU, and float32 on the CPU")
     add("--rows", type=int, help=f"of {WIDTH} elements, a multiple of {CLASSES_PER_WIDTH} (default: {ROWS})")
     add("--duration", type=float, default=0.1, metavar="SECONDS", help="time each pass this long (default: 0.1)")
+    add("--same-thread", action="store_true", help="run backward without the hand-over to autograd's GPU thread")
     add("--limit", type=float, default=100, metavar="SECONDS", help="then leave out torch.compile (default: 100)")
     return parser
 

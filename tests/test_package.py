@@ -98,6 +98,7 @@ def test_types_are_shipped():
 
 def test_the_stub_has_the_extensions_signatures():
     pytest.importorskip("nanobind")
+    pytest.importorskip("ruff")
     written = runpy.run_path(str(ROOT / "tools" / "write_stub.py"))["stub_text"]()
     assert (PACKAGE / "_C.pyi").read_text() == written, "run tools/write_stub.py"
 
