@@ -225,6 +225,7 @@ nb::object CompiledFunction::trace(Call& call) {
   progress.reset();
   timed.reset();
   Assumptions::Scope running(nullptr);
+  if (segmenter.should_start_again && call.journal.can_undo()) return start_again(call);
   if (options_.only_rehearses) {
     end_rehearsal(call, last);
     return last ? nb::none() : describe_failure(abandoned, acquired);
@@ -259,7 +260,7 @@ void CompiledFunction::end_rehearsal(Call& call, const StageRef& last) {
   if (last) last_stages_.push_back(last);
 }
 
-// The trace assumed strides that PyTorch's kernels did not give. The next one knows better.
+// The trace assumed strides that PyTorch's kernels did not give, or a copy that is a view. The next one knows better.
 nb::object CompiledFunction::start_again(Call& call) {
   call.journal.undo();
   call.path.clear();

@@ -107,6 +107,30 @@ bool Segmenter::allow_input_write(const Value& input, bool through_data) {
 
 bool Segmenter::allow_rebinding(nb::handle proxy) { return tracked(proxy).slot == kUnrealized; }
 
+bool Segmenter::allow_layout_copy(const Value& source, const Value& copy) {
+  if (ask([&] { return symbolizer_.history().guards_layout_copies; })) return rule_out_view(source.type(), copy.type());
+  layout_copies_.add(source, copy, aliases_, !is_computed(aliases_.root(source)));
+  return true;
+}
+
+void Segmenter::before_write(const Value& root) {
+  start_again_unless(layout_copies_.settle_for_write(root, !is_computed(root)));
+}
+
+void Segmenter::start_again_unless(bool copies_hold) {
+  if (copies_hold) return;
+  should_start_again = symbolizer_.history().guards_layout_copies = true;
+  throw Unsupported("a tensor that is a copy at other sizes is a view at these");
+}
+
+Values Segmenter::realized_values() const {
+  Values values;
+  for (const Tracked& entry : tracked_) {
+    if (entry.slot != kUnrealized) values.push_back(value_of(entry.proxy));
+  }
+  return values;
+}
+
 void Segmenter::expose(nb::handle proxy) {
   note_hidden_uses();
   if (used_in_own_segment_.contains(value_of(proxy)))
@@ -181,6 +205,7 @@ const EagerCall::Outcome& Segmenter::cut(const std::function<void(Stage&)>& add_
   if (stage_index_ > kMostStages) throw Unsupported(cat("the call passed the limit of ", kMostStages, " value reads"));
   if (is_transforming() || torch::Modes::current().obstacle()) throw Unsupported(kNeedsRealTensors);
   std::vector<Slot> dropped = request_live_proxies();
+  layout_copies_.keep_reachable(realized_values(), aliases_);
   StageRef stage = end_stage();
   if (stage) {
     stage->released = std::move(dropped);
@@ -210,6 +235,8 @@ StageRef Segmenter::finish(interpreter::Epilogue epilogue, const torch::Modes& f
   if (has_changed_settings() && !original_settings_.equal(torch::api("read_settings")())) {
     throw Unsupported("it changes one of PyTorch's back-end settings for good");
   }
+  layout_copies_.keep_reachable(realized_values(), aliases_);
+  start_again_unless(layout_copies_.settle_all());  // The caller may write to them.
   StageRef stage = end_stage(&epilogue);
   stage->epilogue = std::move(epilogue);
   stage->exported_numbers = std::move(exported_numbers_);

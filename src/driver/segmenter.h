@@ -2,6 +2,7 @@
 
 #include "driver/earlier_segments.h"
 #include "driver/host_numbers.h"
+#include "driver/layout_copies.h"
 #include "driver/stage.h"
 #include "driver/symbolizer.h"
 #include "driver/users_stage.h"
@@ -77,6 +78,9 @@ class Segmenter : public torch::Recorder {
   // Inference mode is only simulated while tracing.
   bool in_inference_mode;
 
+  // The tracing was given up, but one from the start of the call knows better.
+  bool should_start_again = false;
+
   // For each stage before the last, where the parts of its outcome went.
   std::vector<std::vector<Slot>> outcome_slots;
 
@@ -96,7 +100,12 @@ class Segmenter : public torch::Recorder {
   Value literal(nb::handle tensor) override;
   bool allow_input_write(const Value& input, bool through_data) override;
   bool allow_rebinding(nb::handle proxy) override;
+  bool allow_layout_copy(const Value& source, const Value& copy) override;
+  void before_write(const Value& root) override;
   void on_new_proxy(nb::handle proxy) override;
+
+  void start_again_unless(bool copies_hold);
+  Values realized_values() const;
 
   Tracked& tracked(nb::handle proxy);
   std::vector<Tracked> untrack(const std::function<bool(const Tracked&)>& condition);
@@ -140,6 +149,7 @@ class Segmenter : public torch::Recorder {
   std::vector<Region> regions_;   // The open ones, outermost first.
   ValueSet used_in_own_segment_;  // Autograd sees only a part of their gradients.
   EarlierSegments earlier_;
+  LayoutCopies layout_copies_;
   bool has_run_backward_ = false;
   size_t history_stage_ = 0;     // Of the last `find_history`,
   Values direct_sources_;        // what it reached in its own segment,

@@ -110,6 +110,8 @@ nb::object Segmenter::call_eagerly(nb::handle function, nb::handle args, nb::han
     return call_inside_regions(tensors_in(args, kwargs), only_reads, effects.is_random,
                                [&] { return call_eagerly(function, args, kwargs, effects, sizing); });
   }
+  // The call may write to an operand, or give a view of it.
+  for (const Value& operand : values_of(tensors_in(args, kwargs))) before_write(aliases_.root(operand));
   torch::Modes modes = torch::Modes::current();
   modes.inference = in_inference_mode;
   const EagerCall::Outcome& outcome = cut([&](Stage& stage) {

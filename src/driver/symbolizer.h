@@ -23,6 +23,8 @@ class SizeHistory {
   };
   std::unordered_map<std::string, Pins> pins;  // By call site.
 
+  bool guards_layout_copies = false;  // Each at once, since one turned out to be a view when it was too late.
+
  private:
   struct Entry {
     int64_t first;
@@ -54,6 +56,8 @@ class Symbolizer {
   void note_pins(const std::string& site, const std::vector<int>& symbols, const Values& operands,
                  EagerCall::Effects effects);
   std::optional<EagerCall::Effects> would_pin_anew(const std::function<std::string()>& site);
+
+  SizeHistory& history() { return history_; }
 
  private:
   TensorType actual_type(nb::handle tensor);

@@ -56,6 +56,10 @@ Shape current_values(const Shape& shape) {
   return values;
 }
 
+TensorType current_type(const TensorType& type) {
+  return {type.dtype, type.device, current_values(type.sizes), current_values(type.strides)};
+}
+
 // Sizes that both shapes have are set aside, so that only the others are tied together.
 bool decide_same_count(const Shape& a, const Shape& b) {
   Shape only_a = a;
@@ -204,10 +208,36 @@ std::optional<Shape> decide_view_strides(const TensorType& type, const Shape& si
   }
   if (!decide_same_count(type.sizes, sizes)) return std::nullopt;
   if (std::optional<Shape> strides = view_strides(type, sizes)) return strides;
-  TensorType now{type.dtype, type.device, current_values(type.sizes), current_values(type.strides)};
-  if (!view_strides(now, current_values(sizes))) return std::nullopt;
+  if (!view_strides(current_type(type), current_values(sizes))) return std::nullopt;
   assume_runs_of_this_call(type, sizes);
   return view_strides(type, sizes);
+}
+
+bool is_viewable_as(const TensorType& from, const TensorType& to) {
+  return from.sizes == to.sizes ? same_layout(from, to) : view_strides(from, to.sizes).has_value();
+}
+
+// Only an equality can turn a copy into a view, so it is enough that those which fail now go on failing.
+bool rule_out_view(const TensorType& from, const TensorType& to) {
+  TensorType from_now = current_type(from);
+  TensorType to_now = current_type(to);
+  if (from.sizes == to.sizes ? same_layout(from_now, to_now) : view_strides(from_now, to_now.sizes).has_value())
+    return false;
+  auto keep_apart = [](const Expr& a, const Expr& b) {
+    if (current_value(a) != current_value(b)) decide_equal(a, b);
+  };
+  for (int outer = 0; outer < from.rank(); ++outer) {
+    if (from.sizes[outer] == 1) continue;
+    keep_apart(from.sizes[outer], 1);
+    keep_apart(from.strides[outer], 1);
+    for (int inner = 0; inner < from.rank(); ++inner) {
+      if (inner != outer) keep_apart(from.strides[outer], from.strides[inner] * from.sizes[inner]);
+    }
+    for (auto end = to.sizes.begin(); from.sizes != to.sizes && end != to.sizes.end(); ++end) {
+      keep_apart(product({from.sizes.begin(), from.sizes.begin() + outer}), product({to.sizes.begin(), end}));
+    }
+  }
+  return true;
 }
 
 void append(std::string& text, const TensorType& type) {

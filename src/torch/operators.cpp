@@ -36,6 +36,7 @@ const Operator& Operator::of(nb::handle overload) {
   op.decomposition = op.facts.attr("decomposition");
   op.symbolic_decomposition = op.facts.attr("symbolic_decomposition");
   op.mutates = flag("mutates");
+  op.may_alias = flag("aliases");
   op.may_be_random = flag("may_be_random");
   op.is_elementwise = flag("is_elementwise");
   op.changes_metadata = flag("changes_metadata");
@@ -54,8 +55,7 @@ const Operator& Operator::of(nb::handle overload) {
   op.composite = &define_call(composite, overload);
   for (bool is_random : {false, true}) {
     OpInfo opaque = info;
-    opaque.effects =
-        (is_random ? kRandom : 0) | (flag("aliases") ? kAliases : 0) | (flag("is_external") ? kExternal : 0);
+    opaque.effects = (is_random ? kRandom : 0) | (op.may_alias ? kAliases : 0) | (flag("is_external") ? kExternal : 0);
     if (flag("updates_first_argument")) {
       OpInfo in_place = opaque;
       in_place.effects |= kWrites;

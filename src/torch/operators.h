@@ -12,6 +12,7 @@ struct Operator {
   nb::object decomposition;           // Or None.
   nb::object symbolic_decomposition;  // Or None. It comes first if a size is symbolic.
   bool mutates = false;
+  bool may_alias = false;
   bool may_be_random = false;
   bool is_elementwise = false;
   bool changes_metadata = false;

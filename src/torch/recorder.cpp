@@ -182,7 +182,10 @@ nb::object Recorder::record_op(nb::handle overload, nb::handle python_args, nb::
     if (function->is_none() || (function != &op.decomposition && !has_symbolic_sizes(args))) continue;
     nb::object result =
         record_composite(op, args, [&] { return record_decomposition(op, *function, python_args, kwargs); });
-    if (!result.is(Py_NotImplemented)) return result;
+    if (result.is(Py_NotImplemented)) continue;
+    if (op.may_alias && depth_ == 0 && is_proxy(result) && is_proxy(python_args[0]))
+      follow_layout_copy(args[0].tensor(), value_of(result));
+    return result;
   }
   if (!op.mutates) return record_opaque(op, args, python_args, kwargs);
   return record_composite(op, args, [&] { return record_in_place(op, args, python_args, kwargs); });
@@ -331,6 +334,14 @@ void Recorder::commit(const std::function<void()>& build) {
   }
 }
 
+void Recorder::follow_layout_copy(const Value& source, const Value& result) {
+  if (!is_symbolic(source.type()) || aliases_.root(source) == aliases_.root(result)) return;
+  if (source.dtype() != result.dtype() || source.device() != result.device()) return;
+  if (is_viewable_as(source.type(), result.type()) || allow_layout_copy(source, result)) return;
+  PyErr_SetString(PyExc_RuntimeError, "whether this call copies depends on symbolic sizes");
+  throw nb::python_error();
+}
+
 void Recorder::follow(const OpRef& op) {
   if (op->is(prims::kWrite)) return follow_write(*op);
   for (const OpRef& inner : op->body) follow(inner);
@@ -352,6 +363,7 @@ void Recorder::follow_write(const Op& write) {
   Value root = aliases_.root(target);
   bool is_tracked = !write.no_grad && (active_.contains(target) || active_.contains(write.args[1].tensor()));
   constants_.erase(root);
+  before_write(root);
   require(is_dense(root.type()));
   bool through_data = false;
   for (const OpRef& view : aliases_.path(target)) {

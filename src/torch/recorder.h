@@ -49,6 +49,10 @@ class Recorder {
   // Whether a proxy may be made to stand for another value, as by `unsqueeze_`.
   virtual bool allow_rebinding(nb::handle /*proxy*/) { return true; }
 
+  // Whether a call that gives a view where the layout allows it may copy at these symbolic sizes. If not, it raises.
+  virtual bool allow_layout_copy(const Value& /*source*/, const Value& /*copy*/) { return true; }
+
+  virtual void before_write(const Value& /*root*/) {}
   virtual void on_new_proxy(nb::handle /*proxy*/) {}
 
   void set_requires_grad(nb::handle proxy, bool requires_grad);
@@ -88,6 +92,7 @@ class Recorder {
   Extrapolation infer_results(const Operator& op, const Args& args, nb::handle python_args, nb::handle kwargs);
   nb::object record_opaque(const Operator& op, const Args& args, nb::handle python_args, nb::handle kwargs);
 
+  void follow_layout_copy(const Value& source, const Value& result);
   void follow(const OpRef& op);
   void follow_write(const Op& write);
 
