@@ -42,6 +42,18 @@ def test_gradients_are_laid_out_like_their_tensors_and_accumulated_in_place(devi
     assert args[0].grad is gradient and gradient.data_ptr() == address and gradient._version > 0
 
 
+@pytest.mark.parametrize(
+    "compute", [lambda x, w: x @ w, lambda x, w: (x * w[0]).mT.reshape(-1)], ids=["matmul", "reshape"]
+)
+def test_a_step_returns_a_view_of_what_a_composite_computed(compute, device):
+    def fn(x, w):
+        result = compute(x, w)
+        result.sin().sum().backward()
+        return result
+
+    compare(fn, torch.randn(2, 3, 4, device=device), leaf(4, 4, device=device))
+
+
 def test_equal_gradients_do_not_share_memory():
     def fn(a, b, cotangent):
         (a + b).backward(cotangent)

@@ -32,6 +32,20 @@ Values active_sources(const Trace& opened, const ValueSet& active) {
   return History(opened, opened.outputs, inputs).reached;
 }
 
+bool defines(const Op& op, const Value& value) {
+  return std::ranges::count(op.results, value) > 0 ||
+         std::ranges::any_of(op.body, [&](const OpRef& inner) { return defines(*inner, value); });
+}
+
+// A composite such as `matmul` may give only a view of what it computes. It is then replaced by its body.
+void bring_to_top_level(std::vector<OpRef>& ops, const Value& root) {
+  auto maker = std::ranges::find_if(ops, [&](const OpRef& op) { return defines(*op, root); });
+  if (maker == ops.end() || std::ranges::count((*maker)->results, root) > 0) return;
+  std::vector<OpRef> body = (*maker)->body;
+  bring_to_top_level(body, root);
+  ops.insert(ops.erase(maker), body.begin(), body.end());
+}
+
 // As autograd lays out `.grad`.
 TensorType gradient_type(const Value& target, const Value& earlier) {
   TensorType type = target.type();
@@ -182,6 +196,7 @@ std::vector<size_t> Segmenter::detach_spent(Trace& acquired, Values& roots) {
   b.line = acquired.ops.back()->line;
   for (size_t i = 0; i < roots.size(); ++i) {
     if (!active_.contains(roots[i]) || !spent.contains(opened.outputs[i])) continue;
+    bring_to_top_level(acquired.ops, roots[i]);
     roots[i] = b.emit_one(prims::kDetach, {roots[i]});
     positions.push_back(i);
   }
