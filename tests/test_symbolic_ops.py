@@ -19,6 +19,16 @@ def assert_compiles(fn, calls, times=1):
     return compiled
 
 
+def test_a_symbolic_slice_of_one_element_whose_stride_is_not_one(device):
+    def fn(x, n):
+        return x.mul_(2)[:n] + 1
+
+    x = torch.arange(2.0, device=device)[::2].add_(1)
+    compiled = strict(fn, cache="symbolic values")
+    for n in (1, 0, 3):
+        assert_same(compiled(*duplicate((x, n))), fn(*duplicate((x, n))))
+
+
 def tensor(*shape, device):
     return torch.randn(shape, dtype=torch.float64, device=device, requires_grad=True)
 

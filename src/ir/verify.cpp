@@ -4,6 +4,15 @@
 namespace fulmen {
 namespace {
 
+// A slice of a dimension of size 1 has 0 or 1 elements along it, even if its length is symbolic.
+bool has_view_layout(const Op& view, const TensorType& found, TensorType expected) {
+  const Value& source = view.args[0].tensor();
+  for (int dim = 0; view.info->name == "slice" && dim < source.rank(); ++dim) {
+    if (source.size(dim) == 1) expected.strides[dim] = found.strides[dim];
+  }
+  return same_layout(found, expected);
+}
+
 void check_types(const Op& op) {
   if (!op.info->shape) return;
   std::vector<TensorType> types;
@@ -17,7 +26,7 @@ void check_types(const Op& op) {
     const TensorType& found = op.results[i].type();
     FULMEN_CHECK(found.dtype == types[i].dtype && found.sizes == types[i].sizes, "wrong type in ", print(op));
     // A computed result may be laid out in any way; a view has no choice.
-    FULMEN_CHECK(!op.is(Family::kView) || same_layout(found, types[i]), "wrong strides in ", print(op));
+    FULMEN_CHECK(!op.is(Family::kView) || has_view_layout(op, found, types[i]), "wrong strides in ", print(op));
   }
 }
 
