@@ -13,6 +13,7 @@ COPIES = {
     "contiguous": lambda x: x.contiguous(),
     "reshape_as": lambda x: x.reshape_as(x.t()),
     "channels_last": lambda x: x[None, :, :, None].permute(0, 3, 1, 2).contiguous(memory_format=torch.channels_last),
+    "ravel_of_a_column": lambda x: x[:, 0, None].ravel(),
     "twice": lambda x: x.contiguous().t().contiguous(),
 }
 

@@ -87,6 +87,7 @@ nb::object Recorder::record(nb::handle function, nb::handle args, nb::handle kwa
   is_autocast_live_ = modes.has_autocast();
   tracks_gradients_ = !with_autograd;
   depth_ = 0;
+  gives_views_ = true;
   just_made_ = {};
   is_declined_ = has_raised_ = saw_mutation_ = saw_randomness_ = saw_value_read_ = saw_unknown_sizes_ = false;
   nb::object result;
@@ -183,7 +184,7 @@ nb::object Recorder::record_op(nb::handle overload, nb::handle python_args, nb::
     nb::object result =
         record_composite(op, args, [&] { return record_decomposition(op, *function, python_args, kwargs); });
     if (result.is(Py_NotImplemented)) continue;
-    if (op.may_alias && depth_ == 0 && is_proxy(result) && is_proxy(python_args[0]))
+    if (op.may_alias && gives_views_ && is_proxy(result) && is_proxy(python_args[0]))
       follow_layout_copy(args[0].tensor(), value_of(result));
     return result;
   }
@@ -284,9 +285,11 @@ nb::object Recorder::record_composite(const Operator& op, const Args& args,
 nb::object Recorder::record_decomposition(const Operator& op, nb::handle function, nb::handle args, nb::handle kwargs) {
   bool outer = is_autocast_live_;
   is_autocast_live_ = outer && !is_true(op.facts.attr("has_autocast_rule")(args));
+  bool outer_gives_views = std::exchange(gives_views_, gives_views_ && op.may_alias);
   ++depth_;
   nb::object result = mode_.attr("decompose")(function, args, kwargs, is_autocast_live_);
   --depth_;
+  gives_views_ = outer_gives_views;
   is_autocast_live_ = outer;
   return result;
 }

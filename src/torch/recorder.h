@@ -105,8 +105,9 @@ class Recorder {
   const Op* reused_ = nullptr;
   bool tracks_gradients_ = true;
   bool is_autocast_live_ = false;
-  int depth_ = 0;    // Of decompositions.
-  int escapes_ = 0;  // Counts what a composite's body may not do: use a literal, or rebind a proxy.
+  bool gives_views_ = true;  // Every open decomposition may, so a view made here may reach the program.
+  int depth_ = 0;            // Of decompositions.
+  int escapes_ = 0;          // Counts what a composite's body may not do: use a literal, or rebind a proxy.
 
   bool has_raised_ = false;  // PyTorch did, and not because the recorder declined.
 
