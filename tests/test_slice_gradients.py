@@ -73,3 +73,13 @@ def test_the_sum_rounds_as_eagers_does():
 
     x = tensor(16, 64).bfloat16()
     assert torch.equal(*gradients(strict(fn)(x), x), *gradients(fn(x), x))
+
+
+def test_an_empty_slice_gives_zeros_when_the_wholes_own_gradient_is_absent(device):
+    def fn(x):
+        whole = x + 1
+        return whole, whole[1:].sin()
+
+    x = torch.randn(1, 3, device=device, requires_grad=True)
+    (gradient,) = torch.autograd.grad(strict(fn)(x)[1].sum(), x)
+    assert_same(gradient, torch.zeros_like(x))
