@@ -14,6 +14,7 @@ COPIES = {
     "reshape_as": lambda x: x.reshape_as(x.t()),
     "channels_last": lambda x: x[None, :, :, None].permute(0, 3, 1, 2).contiguous(memory_format=torch.channels_last),
     "ravel_of_a_column": lambda x: x[:, 0, None].ravel(),
+    "asked_for": lambda x: x.to(x.dtype, copy=True),
     "twice": lambda x: x.contiguous().t().contiguous(),
 }
 
@@ -92,6 +93,16 @@ def test_a_write_through_another_argument_shows_in_a_view(device):
     for rows in (3, 1, 2):
         mine, theirs = (torch.arange(24.0, device=device).view(4, 6) for _ in range(2))
         assert_same(compiled(mine, mine[:], rows), fn(theirs, theirs[:], rows))
+
+
+def test_a_reshape_that_may_be_empty_is_still_a_view(device):
+    def fn(x, n):
+        return x[:, n:].reshape(-1).mul_(2) + 0
+
+    compiled = strict(fn, cache="symbolic values")
+    for n in (0, 1):
+        mine, theirs = (torch.ones(1, 2, device=device)[:, ::2] for _ in range(2))
+        assert_same((compiled(mine, n), mine), (fn(theirs, n), theirs))
 
 
 def test_a_copy_that_nothing_tells_from_a_view_needs_no_compilation(device):

@@ -213,10 +213,6 @@ std::optional<Shape> decide_view_strides(const TensorType& type, const Shape& si
   return view_strides(type, sizes);
 }
 
-bool is_viewable_as(const TensorType& from, const TensorType& to) {
-  return from.sizes == to.sizes ? same_layout(from, to) : view_strides(from, to.sizes).has_value();
-}
-
 // Only an equality can turn a copy into a view, so it is enough that those which fail now go on failing.
 bool rule_out_view(const TensorType& from, const TensorType& to) {
   TensorType from_now = current_type(from);

@@ -57,10 +57,7 @@ std::optional<Shape> view_strides(const TensorType& type, const Shape& sizes);
 // The same, if there is one in this call. It adds the conditions under which `view_strides` finds it from then on.
 std::optional<Shape> decide_view_strides(const TensorType& type, const Shape& sizes);
 
-// Whether a tensor of type `from` serves as one of type `to` without a copy, in every call.
-bool is_viewable_as(const TensorType& from, const TensorType& to);
-
-// Adds conditions under which it never does. False, with none added, if it does in this call.
+// Adds conditions under which making a `to` of a `from` needs a copy. False, with none added, if this call needs none.
 bool rule_out_view(const TensorType& from, const TensorType& to);
 
 // cuda:0 f32[4, 2048]

@@ -185,7 +185,7 @@ nb::object Recorder::record_op(nb::handle overload, nb::handle python_args, nb::
         record_composite(op, args, [&] { return record_decomposition(op, *function, python_args, kwargs); });
     if (result.is(Py_NotImplemented)) continue;
     if (op.may_alias && gives_views_ && is_proxy(result) && is_proxy(python_args[0]))
-      follow_layout_copy(args[0].tensor(), value_of(result));
+      follow_layout_copy(op, args[0].tensor(), value_of(result));
     return result;
   }
   if (!op.mutates) return record_opaque(op, args, python_args, kwargs);
@@ -337,10 +337,13 @@ void Recorder::commit(const std::function<void()>& build) {
   }
 }
 
-void Recorder::follow_layout_copy(const Value& source, const Value& result) {
-  if (!is_symbolic(source.type()) || aliases_.root(source) == aliases_.root(result)) return;
+// The innermost op that copies has the say: `ravel` copies where `contiguous` does, not where `reshape` does.
+void Recorder::follow_layout_copy(const Operator& op, const Value& source, const Value& result) {
+  Value copy = aliases_.root(result);
+  if (!is_symbolic(source.type()) || copy == aliases_.root(source) || copy == std::exchange(last_copy_, copy)) return;
   if (source.dtype() != result.dtype() || source.device() != result.device()) return;
-  if (is_viewable_as(source.type(), result.type()) || allow_layout_copy(source, result)) return;
+  bool was_asked_for = op.composite->name == "to" && same_layout(source.type(), result.type());
+  if (was_asked_for || allow_layout_copy(source, result)) return;
   PyErr_SetString(PyExc_RuntimeError, "whether this call copies depends on symbolic sizes");
   throw nb::python_error();
 }

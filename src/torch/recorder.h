@@ -92,7 +92,7 @@ class Recorder {
   Extrapolation infer_results(const Operator& op, const Args& args, nb::handle python_args, nb::handle kwargs);
   nb::object record_opaque(const Operator& op, const Args& args, nb::handle python_args, nb::handle kwargs);
 
-  void follow_layout_copy(const Value& source, const Value& result);
+  void follow_layout_copy(const Operator& op, const Value& source, const Value& result);
   void follow(const OpRef& op);
   void follow_write(const Op& write);
 
@@ -102,6 +102,7 @@ class Recorder {
   ValueSet computed_;
   ValueMap<Arg> constants_;  // The CPU tensors that are known to hold one number.
   Value just_made_;          // The last root made by the call being recorded.
+  Value last_copy_;
   const Op* reused_ = nullptr;
   bool tracks_gradients_ = true;
   bool is_autocast_live_ = false;
