@@ -1,11 +1,11 @@
-"""Times causal attention on the CPU, compiled with Fulmen's kernels and with PyTorch's, in turns."""
+"""Times attention on the CPU, compiled with Fulmen's kernels and with PyTorch's, in turns."""
 
 import argparse
 import os
 import statistics
 import sys
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -31,6 +31,12 @@ class Shape(NamedTuple):
         projected = (torch.randn(self.batch, self.length, count, self.features) for count in counts)
         return tuple(x.transpose(1, 2).requires_grad_() for x in projected)
 
+    def options(self, kind: str) -> dict[str, Any]:
+        if kind != "masked":
+            return {"is_causal": kind == "causal"}
+        hidden = torch.rand(self.batch, 1, self.length, self.length) < 0.25
+        return {"attn_mask": torch.where(hidden, -torch.inf, 0.0)}
+
 
 SHAPES = (
     Shape(64, 8, 8, 16, 64),
@@ -46,13 +52,19 @@ SHAPES = (
     Shape(1, 8, 1, 512, 64),
     Shape(1, 1, 1, 512, 64),
 )
+LONG_SHAPES = (
+    Shape(1, 12, 12, 1024, 64),
+    Shape(1, 32, 8, 2048, 128),
+    Shape(1, 8, 8, 4096, 128),
+)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=q.shape[1] != k.shape[1])
+def checked_passes(
+    provider: str, operands: tuple[Tensor, ...], options: dict[str, Any]
+) -> tuple[meters.Step, meters.Step]:
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return F.scaled_dot_product_attention(q, k, v, enable_gqa=q.shape[1] != k.shape[1], **options)
 
-
-def checked_passes(provider: str, operands: tuple[Tensor, ...]) -> tuple[meters.Step, meters.Step]:
     compiled = fulmen.compile(attend, fullgraph=True)
     with mock.patch.dict(os.environ, FULMEN_CPU_ATTENTION=provider):
         forward, backward, results = passes(compiled, operands)
@@ -70,9 +82,9 @@ def compare(theirs: meters.Step, ours: meters.Step, turns: int) -> str:
     return f"{report.duration(our_seconds)}, {their_seconds / our_seconds:.2f}x"
 
 
-def row(shape: Shape, turns: int) -> list[str]:
-    operands = shape.operands()
-    theirs, ours = (checked_passes(provider, operands) for provider in ("torch", "fulmen"))
+def row(shape: Shape, kind: str, turns: int) -> list[str]:
+    operands, options = shape.operands(), shape.options(kind)
+    theirs, ours = (checked_passes(provider, operands, options) for provider in ("torch", "fulmen"))
     return [*map(str, shape), *map(partial(compare, turns=turns), theirs, ours)]
 
 
@@ -80,14 +92,17 @@ def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.attention", description=__doc__)
     add = parser.add_argument
     add("--shape", nargs=len(Shape._fields), type=int, metavar="N", help=f"{', '.join(Shape._fields)} (default: many)")
+    add("--long", action="store_true", help="time shapes with 1,024 keys or more")
+    add("--kind", choices=("causal", "open", "masked"), default="causal", help="(default: causal)")
     add("--turns", type=int, default=25, help="calls of each pass (default: 25)")
     options = parser.parse_args(arguments)
     if min(options.turns, *(options.shape or [1])) < 1:
         parser.error("--turns and each size must be at least 1")
-    shapes = [Shape(*options.shape)] if options.shape else SHAPES
+    shapes = [Shape(*options.shape)] if options.shape else LONG_SHAPES if options.long else SHAPES
     if any(shape.heads % shape.kv_heads for shape in shapes):
         parser.error("heads must be a multiple of kv_heads")
-    print(report.markdown((*Shape._fields, "forward", "backward"), (row(shape, options.turns) for shape in shapes)))
+    rows = (row(shape, options.kind, options.turns) for shape in shapes)
+    print(report.markdown((*Shape._fields, "forward", "backward"), rows))
     return 0
 
 

@@ -1,4 +1,4 @@
-"""Causal attention on Fulmen's own CPU kernels."""
+"""Attention on Fulmen's own CPU kernels."""
 
 import pytest
 import torch
@@ -14,6 +14,11 @@ FLASH = "_scaled_dot_product_flash_attention_for_cpu"
 @pytest.fixture(autouse=True)
 def own_attention(monkeypatch):
     monkeypatch.setenv("FULMEN_CPU_ATTENTION", "fulmen")
+    monkeypatch.setenv("FULMEN_CPU_PRODUCTS", "fulmen")
+
+
+def masked(q, k, v, mask=None):
+    return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=q.shape[1] != k.shape[1])
 
 
 def causal(q, k, v, scale=None):
@@ -60,6 +65,57 @@ def with_gradients(fn, args):
 )
 def test_every_layout_and_remainder(sizes, layout):
     assert left_to_library(check(causal, *operands(*sizes, layout))) == []
+
+
+@pytest.mark.parametrize("attend", [causal, masked])
+@pytest.mark.parametrize("sizes", [(2, 4, 2, 203, 75, 64), (1, 2, 2, 33, 1100, 96), (16, 8, 8, 600, 2, 32)])
+def test_every_length_if_products_are_faster(attend, sizes):
+    assert left_to_library(check(attend, *operands(*sizes, "padded"))) == []
+
+
+MASKS = {
+    "whole": lambda: between_nans(torch.randn(4, 4, 75, 139)),
+    "shared": lambda: torch.rand(4, 1, 75, 139) < 0.7,
+    "matrix": lambda: torch.randn(75, 139),
+    "transposed": lambda: torch.randn(139, 75).t(),
+    "strided": lambda: torch.randn(1, 4, 150, 278)[..., ::2, ::2],
+    "keys": lambda: torch.arange(139) >= torch.tensor([0, 70, 138, 139]).view(4, 1, 1, 1),
+    "queries": lambda: torch.rand(4, 4, 75, 1) < 0.7,
+    "lowest": lambda: torch.full((75, 139), torch.finfo().min).triu(-3),
+}
+
+
+@pytest.mark.parametrize("kind", MASKS)
+def test_every_kind_of_mask(kind):
+    assert left_to_library(check(masked, *operands(groups=2, queries=75, keys=139), MASKS[kind]())) == []
+
+
+def test_a_mask_hides_no_nans():
+    q, k, v = (x.detach() for x in operands(batch=8))
+    mask = torch.zeros(8, 1, 100, 100)
+    mask[..., 64:] = -torch.inf
+    k[0, 0, 70, 1] = v[1, 1, 80, 2] = mask[2, 0, 5, 6] = torch.nan
+    compiled = strict(masked)
+    got = compiled(q, k, v, mask)
+    assert left_to_library(compiled) == []
+    assert_same(got, (q @ k.mT / 8 + mask).softmax(-1) @ v, strides=False)
+    assert got.isnan().sum() == 100 * 64 + 100 + 4 * 64
+
+
+def test_a_symbolic_mask_follows_its_sizes():
+    weight = torch.nn.Parameter(torch.randn(16, 256) / 4)
+
+    def attend(x, mask):
+        heads = (x @ weight).unflatten(2, (4, 64)).transpose(1, 2)
+        return masked(heads, heads, heads, mask[:, None, None])
+
+    compiled = strict(attend, cache="symbolic values")
+    for batch, length in [(9, 100), (2, 3), (3, 700)]:
+        x, mask = torch.randn(batch, length, 16, requires_grad=True), torch.rand(batch, length) < 0.7
+        got, want = compiled(x, mask), attend(x, mask)
+        assert_same((got, *gradients(got, [x])), (want, *gradients(want, [x])), strides=False)
+        assert left_to_library(compiled) == []
+    assert fulmen.cache_misses(compiled) == 1
 
 
 def test_slices_of_one_projection_and_a_gradient_that_is_one_number():
@@ -129,8 +185,7 @@ def test_one_compilation_serves_every_symbolic_size():
         {"batch": 1},
         {"batch": 16, "features": 48},
         {"features": 288},
-        {"queries": 513, "keys": 513},
-        {"queries": 200},
+        {"batch": 1, "keys": 4097},
         {"batch": 64, "queries": 8},
         {"batch": 8, "dtype": torch.float64},
     ],
@@ -140,10 +195,21 @@ def test_other_sizes_stay_with_the_library(sizes):
     assert left_to_library(check(causal, *operands(**sizes))) == [FLASH, FLASH + "_backward"]
 
 
+@pytest.mark.usefixtures("library_products")
+def test_only_short_causal_attention_gains_if_products_are_no_faster():
+    assert left_to_library(check(causal, *operands(batch=8))) == []
+    for attend, sizes in [(masked, {"batch": 8}), (causal, {"queries": 513, "keys": 513}), (causal, {"queries": 200})]:
+        assert left_to_library(check(attend, *operands(**sizes))) == [FLASH, FLASH + "_backward"]
+
+
+def test_the_gradients_of_one_head_stay_with_the_library():
+    assert left_to_library(check(masked, *operands(1, 1, 1, 300, 300))) == [FLASH + "_backward"]
+
+
 @pytest.mark.parametrize(
     "options",
-    [{}, {"is_causal": True, "attn_mask": torch.eye(100)}, {"is_causal": True, "scale": -1.0}],
-    ids=["open", "masked", "negative"],
+    [{"is_causal": True, "attn_mask": torch.eye(100)}, {"is_causal": True, "scale": -1.0}],
+    ids=["both", "negative"],
 )
 def test_other_options_stay_with_the_library(options):
     def attend(q, k, v):

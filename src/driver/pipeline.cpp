@@ -9,6 +9,7 @@
 #include "ops/prims.h"
 #include "ops/tensor.h"
 #include "runtime/kernel.h"
+#include "runtime/providers.h"
 #include "torch/dropout_executor.h"
 #include "torch/expansion.h"
 #include "transforms/aliases.h"
@@ -211,7 +212,7 @@ bool Pipeline::tunes_cublas() const {
 fusion::Machine Pipeline::machine() const {
   bool has_gpu = tunes_cublas();
   return {has_gpu ? common_gpu_architecture() : 0, cpu_product_threads(), has_gpu && calls_cublaslt(),
-          takes_cpu_attention()};
+          takes_cpu_attention(), has_faster_cpu_tiles()};
 }
 
 // Backward would rather add them up again from their terms, which would keep the products from making them.

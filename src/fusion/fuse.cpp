@@ -65,7 +65,7 @@ Launches arrange(const Trace& trace, const Graph& graph, const std::function<boo
   if (is_inference) fuse_tiny_cpu_products(launches, graph, trace.outputs, enabled);
   make_decoding_kernels(launches, graph, trace.outputs, enabled);
   if (machine.product_threads > 0) fuse_blocked_products(launches, graph, enabled, machine.product_threads);
-  if (machine.has_cpu_attention) fuse_cpu_attention(launches, graph, enabled);
+  if (machine.has_cpu_attention) fuse_cpu_attention(launches, graph, enabled, machine.has_faster_cpu_tiles);
   fuse_embedding_gradients(launches, graph);
   fuse_transposes(launches, trace, graph, enabled);
   std::ranges::move(writes, std::back_inserter(launches));

@@ -12,6 +12,7 @@ struct Machine {
   int product_threads = 0;    // The threads that a CPU product must keep busy to be fused, or 0 if none is to be.
   bool has_cublaslt = false;  // Whether the runtime calls it without PyTorch.
   bool has_cpu_attention = false;
+  bool has_faster_cpu_tiles = false;  // Than the library's, so that attention gains even if it skips nothing.
 };
 
 // Replaces the fusible primitives on enabled devices with fusions, each of which is one kernel.

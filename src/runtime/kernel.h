@@ -41,12 +41,6 @@ std::vector<std::shared_ptr<const Kernel>> load_kernels(const std::vector<const 
 
 bool cpu_compiler_available();
 
-// `fusion::Machine::product_threads` for this processor, unless $FULMEN_CPU_PRODUCTS says otherwise.
-int cpu_product_threads();
-
-// Whether attention on the CPU may be fused: with AVX2, unless $FULMEN_CPU_ATTENTION says otherwise.
-bool takes_cpu_attention();
-
 // Whether there is an NVRTC that can compile for every GPU of this machine, which need not have any.
 // Starts the CUDA driver, so a process that may fork should ask only once it has a CUDA tensor.
 bool cuda_compiler_available();
@@ -56,12 +50,6 @@ std::string cuda_compiler_problem();
 
 // 90 if every GPU here is an sm_90. It is 0 if they differ, or if NVRTC is too old for their own instructions.
 int common_gpu_architecture();
-
-// Whether large products go to cuBLASLt without PyTorch: on sm_90, unless $FULMEN_GPU_PRODUCTS says otherwise.
-bool calls_cublaslt();
-
-// Throws std::invalid_argument if an environment variable has a value that makes no sense. Touches no GPU.
-void check_settings();
 
 // Where to look for NVRTC, after the libraries already loaded and before those of the system.
 void set_library_folders(std::vector<std::string> folders);

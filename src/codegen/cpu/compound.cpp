@@ -19,7 +19,7 @@ using fusion::Window;
 
 constexpr int64_t kColumnsOfTask = 8;
 constexpr int64_t kBlockedScratchBytes = 288 << 10;
-constexpr int64_t kAttentionScratchBytes = 176 << 10;
+constexpr int64_t kAttentionScratchBytes = 184 << 10;
 
 class CallWriter {
  public:
@@ -100,7 +100,9 @@ void write_attention(const fusion::Program& program, CpuSource& source) {
   const Shape& queries = program.windows[fusion::kCpuQueries].sizes;
   const Shape& keys = program.windows[fusion::kCpuKeys].sizes;
   int64_t scale = std::bit_cast<uint32_t>(static_cast<float>(program.scale));
-  for (const Expr& number : Shape{queries[1], keys[1], queries[2], keys[2], queries[3], scale})
+  int64_t is_causal = program.is_causal ? 1 : 0;
+  int64_t has_mask = program.windows[fusion::kCpuMask].buffer == fusion::kNone ? 0 : 1;
+  for (const Expr& number : Shape{queries[1], keys[1], queries[2], keys[2], queries[3], scale, is_causal, has_mask})
     source.indices.pass(number);
   pass_windows(program, 4, source);
   bool is_forward = program.form == fusion::Program::kCpuAttention;

@@ -1,4 +1,4 @@
-// Causal attention and its gradients on the CPU. Each lane of a panel is one query, so softmax never crosses lanes, and
+// Attention and its gradients on the CPU. Each lane of a panel is one query, so softmax never crosses lanes, and
 // keys and values are read where they lie. kTaskQueries, kMostFeatures and kScratchBytes are given.
 
 constexpr int kStepKeys = 64;
@@ -48,24 +48,25 @@ FM_INLINE float fm_weight(float x) { return fm_exp(fm_blend(x < -87.0f, -kInfini
 
 struct fm_attention_scratch {
   float queries[kMostFeatures * kPanelWidth], totals[kMostFeatures * kPanelWidth];
-  float scores[kStepKeys * kPanelWidth], score_gradients[kStepKeys * kPanelWidth];
+  float scores[kStepKeys * kPanelWidth], score_gradients[kStepKeys * kPanelWidth], mask[kStepKeys * kPanelWidth];
   float gradient[kMostFeatures * kPanelWidth];
   float query_rows[kPanelWidth * kMostFeatures], gradient_rows[kPanelWidth * kMostFeatures];
 };
 static_assert(sizeof(fm_attention_scratch) <= kScratchBytes);
 
-enum { kQueries, kKeys, kValues, kOutput, kLogSums, kOutputGradient, kQueryGradient, kKeyGradient, kValueGradient };
+enum { kQueries, kKeys, kValues, kMask, kOutput, kLogSums, kOutputGradient, kQueryGradient, kKeyGradient, kValueGradient };
 
-// `numbers` has these six, and then the buffer, offset and four strides of each tensor.
+// `numbers` has these eight, and then the buffer, offset and four strides of each tensor.
 struct fm_attention {
   void* const* buffers;
   const i64* numbers;
   const i64 heads = numbers[0], key_heads = numbers[1], queries = numbers[2], keys = numbers[3], features = numbers[4];
   const float scale = fm_float((u32)numbers[5]);
+  const bool is_causal = numbers[6] != 0, has_mask = numbers[7] != 0;
 
   // One head of a tensor.
   fm_matrix operator()(i32 tensor, i64 batch, i64 head) const {
-    const i64* its = numbers + 6 + 6 * tensor;
+    const i64* its = numbers + 8 + 6 * tensor;
     return {(const float*)buffers[its[0]] + its[1] + batch * its[2] + head * its[3], its[4], its[5]};
   }
 };
@@ -75,19 +76,34 @@ struct fm_queries {
   const fm_attention& a;
   i64 batch, head, first;
   const i64 count = fm_minimum<i64>(kPanelWidth, a.queries - first);
-  const i64 seen_keys = fm_minimum(a.keys, first + count);
+  const i64 seen_keys = a.is_causal ? fm_minimum(a.keys, first + count) : a.keys;
 
   fm_matrix rows(i32 tensor) const { return a(tensor, batch, head).from(first, 0); }
   fm_matrix key_rows(i32 tensor, i64 key) const { return a(tensor, batch, head / (a.heads / a.key_heads)).from(key, 0); }
 };
 
-// The scaled scores of some keys. A query sees none that is later than itself.
+FM_INLINE void fm_scale_and_mask(const fm_queries& q, i64 key, i64 keys, fm_attention_scratch& s) {
+  const float scale = q.a.scale;
+  const fm_matrix mask = q.rows(kMask).from(0, key);
+  if (mask.row_stride == 0) {
+    for (i64 j = 0; j < keys; ++j) {
+      const float added = *mask.at(0, j);
+      FM_LANES s.mask[j * kPanelWidth + l] = added;
+    }
+  } else {
+    fm_fill_panel(s.mask, mask, q.count, keys);
+  }
+  for (i64 n = 0; n < keys * kPanelWidth; n += kPanelWidth) FM_LANES s.scores[n + l] = s.scores[n + l] * scale + s.mask[n + l];
+}
+
+// The scaled scores of some keys. A causal query sees none that is later than itself.
 FM_INLINE void fm_score(const fm_queries& q, i64 key, i64 keys, fm_attention_scratch& s) {
   fm_multiply_narrow(q.key_rows(kKeys, key), keys, q.a.features, s.queries, kPanelWidth, s.scores, kPanelWidth, false);
+  if (q.a.has_mask) return fm_scale_and_mask(q, key, keys, s);
   const float scale = q.a.scale;
   for (i64 j = 0; j < keys; ++j) {
     float* const scores = s.scores + j * kPanelWidth;
-    const i32 hidden_lanes = (i32)fm_maximum<i64>(key + j - q.first, 0);
+    const i32 hidden_lanes = q.a.is_causal ? (i32)fm_maximum<i64>(key + j - q.first, 0) : 0;
     FM_LANES scores[l] = fm_blend(l < hidden_lanes, -kInfinity<float>, scores[l] * scale);
   }
 }

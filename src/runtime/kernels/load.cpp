@@ -1,5 +1,3 @@
-#include <sched.h>
-
 #include <algorithm>
 #include <atomic>
 #include <future>
@@ -15,9 +13,8 @@
 #include "runtime/kernels/cpu_compiler.h"
 #include "runtime/kernels/cublaslt.h"
 #include "runtime/kernels/cuda_driver.h"
-#include "runtime/kernels/disk_cache.h"
-#include "runtime/kernels/files.h"
 #include "runtime/kernels/nvrtc.h"
+#include "runtime/kernels/processor.h"
 #include "symbolic/assumptions.h"
 
 namespace fulmen {
@@ -26,19 +23,6 @@ namespace {
 using KernelRef = std::shared_ptr<const Kernel>;
 
 constexpr int kFirstNvrtcWithWarpgroups = 1203;
-constexpr int kMeasuredArchitecture = 90;
-
-constexpr const char* kCpuAttention = "FULMEN_CPU_ATTENTION";
-constexpr const char* kCpuProducts = "FULMEN_CPU_PRODUCTS";
-constexpr const char* kGpuProducts = "FULMEN_GPU_PRODUCTS";
-
-// None if the variable is not set.
-std::optional<bool> chooses_fulmen(const char* variable) {
-  std::string chosen = kernels::environment(variable);
-  if (chosen.empty()) return std::nullopt;
-  if (chosen == "fulmen" || chosen == "torch") return chosen == "fulmen";
-  throw std::invalid_argument(cat(variable, " must be 'fulmen' or 'torch', not ", python_string(chosen)));
-}
 
 // Equal programs share their compiled code, for as long as the process lives.
 std::shared_ptr<kernels::Backend> backend_for(const fusion::Program& program) {
@@ -62,11 +46,6 @@ std::vector<int> gpu_architectures() {
   return architectures;
 }
 
-size_t usable_cores() {
-  cpu_set_t cores;
-  return sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : 1;
-}
-
 // Runs `job` on 0, 1, ..., count - 1. If any throws, so does this, once all have stopped.
 void run_in_parallel(size_t count, const std::function<void(size_t)>& job) {
   std::atomic<size_t> next = 0;
@@ -74,7 +53,8 @@ void run_in_parallel(size_t count, const std::function<void(size_t)>& job) {
     for (size_t position = next++; position < count; position = next++) job(position);
   };
   std::vector<std::future<void>> helpers;
-  while (helpers.size() + 1 < std::min(count, usable_cores())) helpers.push_back(std::async(std::launch::async, work));
+  while (helpers.size() + 1 < std::min(count, kernels::usable_cores()))
+    helpers.push_back(std::async(std::launch::async, work));
   work();
   for (std::future<void>& helper : helpers) helper.get();
 }
@@ -131,40 +111,12 @@ std::vector<KernelRef> load_kernels(const std::vector<const Op*>& fusions) {
 
 bool cpu_compiler_available() { return kernels::cpu_compiler_problem().empty(); }
 
-int cpu_product_threads() {
-  if (std::optional<bool> is_ours = chooses_fulmen(kCpuProducts)) return *is_ours ? 1 : 0;
-#if defined(__x86_64__)
-  // MKL keeps its best kernels for Intel's processors.
-  if (__builtin_cpu_is("amd") && __builtin_cpu_supports("avx2")) return static_cast<int>(usable_cores());
-#endif
-  return 0;
-}
-
-bool takes_cpu_attention() {
-  if (std::optional<bool> is_ours = chooses_fulmen(kCpuAttention)) return *is_ours;
-#if defined(__x86_64__)
-  return __builtin_cpu_supports("avx2");
-#else
-  return false;
-#endif
-}
-
 std::string cuda_compiler_problem() { return kernels::nvrtc_problem(gpu_architectures()); }
 
 int common_gpu_architecture() {
   std::vector<int> all = gpu_architectures();
   if (all.empty() || std::ranges::count(all, all[0]) != std::ssize(all) || !kernels::has_nvrtc()) return 0;
   return kernels::nvrtc_version_and_path().first >= kFirstNvrtcWithWarpgroups ? all[0] : 0;
-}
-
-bool calls_cublaslt() {
-  return chooses_fulmen(kGpuProducts).value_or(common_gpu_architecture() == kMeasuredArchitecture) &&
-         kernels::has_cublaslt();
-}
-
-void check_settings() {
-  kernels::cache_limit();
-  for (const char* variable : {kCpuAttention, kCpuProducts, kGpuProducts}) chooses_fulmen(variable);
 }
 
 bool cuda_compiler_available() { return cuda_compiler_problem().empty(); }
