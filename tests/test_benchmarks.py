@@ -101,8 +101,10 @@ def test_prompts_are_timed_for_each_format_and_length(capsys):
     assert re.search(r"\| int8 \| [\d.]+x \| [\d.]+x \|", capsys.readouterr().out)
 
 
-def test_attention_is_timed_only_where_fulmen_has_kernels(capsys):
-    assert attention.main(["--shape", "4", "4", "2", "100", "64", "--turns", "1"]) == 0
+@pytest.mark.parametrize("kind", ["causal", "masked"])
+def test_attention_is_timed_only_where_fulmen_has_kernels(kind, capsys, monkeypatch):
+    monkeypatch.setenv("FULMEN_CPU_PRODUCTS", "fulmen")
+    assert attention.main(["--shape", "4", "4", "2", "100", "64", "--kind", kind, "--turns", "1"]) == 0
     assert re.search(r"\| 4 \| 4 \| 2 \| 100 \| 64 (\| [\d.]+ \w+, [\d.]+x ){2}\|", capsys.readouterr().out)
     with pytest.raises(SystemExit, match="leaves attention of this shape to PyTorch"):
         attention.main(["--shape", "1", "1", "1", "8", "64"])
