@@ -72,7 +72,8 @@ void Segment::run(Slots& slots, const Numbers& numbers, const torch::Modes& mode
   };
   for (const View& view : views) {
     torch::ModeScope scope(modes, modes.with_grad(!view.take.op().no_grad));
-    outputs.push_back(view.take([&](size_t /*operand*/) { return at(view.base_place); }, numbers));
+    nb::object taken = view.take([&](size_t /*operand*/) { return at(view.base_place); }, numbers);
+    outputs.push_back(torch::is_tensor(taken) ? taken : taken[0]);  // `unbind` and its like may give a list of one.
   }
   for (const Result& result : results) slots[result.slot] = at(result.place);
 }

@@ -22,6 +22,18 @@ bool stretches_to(const Expr& size, const Expr& target) {
   return decide_equal(size, current_value(size) == current_value(target) || current_value(size) != 1 ? target : 1);
 }
 
+// A reshape that chooses the strides of dimensions of size 1, from which PyTorch guesses whether channels come last.
+Value view_with(Builder& b, const Value& x, const Shape& sizes, const Shape& strides) {
+  TensorType type{x.dtype(), x.device(), sizes, strides};
+  std::optional<Shape> usual = view_strides(x.type(), sizes);
+  if (x.sizes() == sizes || !usual || !same_layout(type, {x.dtype(), x.device(), sizes, *usual}))
+    return reshape(b, x, sizes);
+  Op op = b.draft(prims::kReshape, {x, sizes});
+  Value result = op.results.emplace_back(b.new_value(std::move(type)));
+  b.append(std::move(op));
+  return result;
+}
+
 }  // namespace
 
 Value convert(Builder& b, const Value& x, DType dtype) {
@@ -72,16 +84,24 @@ Value slice(Builder& b, const Value& x, int dim, const Expr& start, const Expr& 
 
 Value unsqueeze(Builder& b, const Value& x, const Dims& dims) {
   Shape sizes = x.sizes();
-  for (int dim : dims) sizes.insert(sizes.begin() + dim, 1);
-  return reshape(b, x, sizes);
+  Shape strides = x.strides();
+  for (int dim : dims) {
+    Expr stride = dim < std::ssize(sizes) ? sizes[dim] * strides[dim] : 1;
+    sizes.insert(sizes.begin() + dim, 1);
+    strides.insert(strides.begin() + dim, stride);
+  }
+  return view_with(b, x, sizes, strides);
 }
 
 Value squeeze(Builder& b, const Value& x, const Dims& dims) {
   Shape sizes;
+  Shape strides;
   for (int dim = 0; dim < x.rank(); ++dim) {
-    if (std::ranges::count(dims, dim) == 0) sizes.push_back(x.size(dim));
+    if (std::ranges::count(dims, dim) > 0) continue;
+    sizes.push_back(x.size(dim));
+    strides.push_back(x.strides()[dim]);
   }
-  return reshape(b, x, sizes);
+  return view_with(b, x, sizes, strides);
 }
 
 Value positions(Builder& b, const Shape& sizes, int dim, Device device) {

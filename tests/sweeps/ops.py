@@ -1,6 +1,6 @@
 """Compares every entry of PyTorch's OpInfo database with eager, forward and backward.
 
-python -m tests.sweeps.ops [--device cuda] [--samples N] [--workers N] [--log FILE] [NAME ...]
+python -m tests.sweeps.ops [--device cuda] [--dtype NAME] [--permuted] [--samples N] [--workers N] [--log FILE] [NAME ...]
 """
 
 import argparse
@@ -140,18 +140,36 @@ def check_sample(op, sample, dtype, with_backward, compiled=None):
     return None
 
 
-def check_entry(name, dtype, device, most_samples, first=0):
+def with_other_layouts(sample, rng):
+    """Tensors of one rank usually share an order of dimensions, which is often that of channels last."""
+    orders = {}
+
+    def permute(x):
+        if not is_dense(x) or x.dim() < 2:
+            return x
+        if x.dim() not in orders or rng.random() < 0.2:
+            orders[x.dim()] = rng.choice([[0, *range(2, x.dim()), 1], rng.sample(range(x.dim()), x.dim())])
+        laid_out = torch.empty_permuted(x.shape, orders[x.dim()], dtype=x.dtype, device=x.device)
+        return laid_out.copy_(x.detach()).requires_grad_(x.requires_grad)
+
+    return sample.transform(permute)
+
+
+def check_entry(name, dtype, device, most_samples, is_permuted=False, first=0):
     """Gives the number of samples, and (verdict, reason) for those of this job that are not simply right."""
     warnings.simplefilter("ignore")
     torch._C._set_cudnn_allow_tf32(False)
     op = ENTRIES[name]
-    with_backward = op.supports_autograd and dtype.is_floating_point and dtype in op.supported_backward_dtypes(device)
+    is_inexact = dtype.is_floating_point or dtype.is_complex
+    with_backward = op.supports_autograd and is_inexact and dtype in op.supported_backward_dtypes(device)
     seed_generators()
     random.seed(0)
     np.random.seed(0)
     samples = list(op.sample_inputs_func(op, device, dtype, with_backward))
     if most_samples and len(samples) > most_samples:
         samples = random.Random(f"{name}{dtype}").sample(samples, most_samples)
+    if is_permuted:
+        samples = [with_other_layouts(sample, random.Random(f"{name}{dtype}{n}")) for n, sample in enumerate(samples)]
     problems = []
     for sample in samples[first : first + SAMPLES_PER_JOB]:
         if problem := check_sample(op, sample, dtype, with_backward):
@@ -161,11 +179,11 @@ def check_entry(name, dtype, device, most_samples, first=0):
     return len(samples), problems
 
 
-def jobs_for(names, device, most_samples):
+def jobs_for(names, device, most_samples, dtypes=DTYPES, is_permuted=False):
     return [
-        (name, dtype, device, most_samples, 0)
+        (name, dtype, device, most_samples, is_permuted, 0)
         for name in names
-        for dtype in DTYPES
+        for dtype in dtypes
         if dtype in ENTRIES[name].supported_dtypes(device)
     ]
 
@@ -200,11 +218,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="entries to check (default: all)")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--dtype", type=lambda name: getattr(torch, name), help="in place of the usual four")
+    parser.add_argument("--permuted", action="store_true", help="lay the operands out in other orders")
     parser.add_argument("--samples", type=int, default=0, help="at most this many for each entry and dtype")
     parser.add_argument("--workers", type=int, default=os.cpu_count())
     parser.add_argument("--log", type=Path, default=Path(os.devnull), help="keeps results, for a later run to resume")
     options = parser.parse_args()
-    jobs = jobs_for(options.names or ENTRIES, options.device, options.samples)
+    dtypes = [options.dtype] if options.dtype else DTYPES
+    jobs = jobs_for(options.names or ENTRIES, options.device, options.samples, dtypes, options.permuted)
     verdicts, total = collections.defaultdict(set), 0
     for (name, dtype, *_, first), result in sweep(jobs, options.workers, options.log):
         count, problems = result or (0, [("wrong", "the process died")])

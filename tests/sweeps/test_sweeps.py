@@ -3,6 +3,7 @@
 import random
 
 import pytest
+import torch
 
 from tests.sweeps import function_transforms, ops, programs, steps, symbolic_ops, symbolic_programs
 
@@ -22,6 +23,12 @@ CANDIDATES = [name for name in ops.ENTRIES if not any(word in name for word in N
 @pytest.mark.parametrize("name", sorted({*PINNED, *random.Random(0).sample(CANDIDATES, 80)}))
 def test_opinfo_entry(name, device):
     for job in ops.jobs_for([name], device, most_samples=3):
+        assert ops.check_entry(*job)[1] == []
+
+
+@pytest.mark.parametrize("name", ["stack", "cat", "nn.functional.avg_pool1d", "nn.functional.max_unpool1d"])
+def test_opinfo_entry_in_other_layouts(name):
+    for job in ops.jobs_for([name], "cpu", most_samples=10, dtypes=[torch.float32], is_permuted=True):
         assert ops.check_entry(*job)[1] == []
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fulmen._pytorch import primitives, private
-from fulmen._pytorch.attention import multi_head_attention
+from fulmen._pytorch.decompositions import DECOMPOSITIONS
 from fulmen._pytorch.private import DispatchKey
 from fulmen._pytorch.symbolic_composites import symbolic_decomposition
 from fulmen._pytorch.trees import leaves, map_leaves
@@ -47,18 +47,6 @@ _OUT_OF_PLACE = {
     "aten::transpose_": "aten::transpose.int",
 }
 
-
-def _running_maximum(peak: torch.Tensor, other: torch.Tensor, *, out: torch.Tensor) -> Any:
-    """As AMSGrad keeps one."""
-    is_plain = out is peak and other.dtype == peak.dtype and not (peak.requires_grad or other.requires_grad)
-    return peak.clamp_min_(other) if is_plain and other.shape == peak.shape else NotImplemented
-
-
-_DECOMPOSITIONS: dict[str, Any] = {
-    "aten::_native_multi_head_attention": multi_head_attention,
-    "aten::maximum.out": _running_maximum,
-}
-
 # Quicker to call than their overloads.
 _BUILTINS: dict[str, Any] = {
     "aten::mm": torch.mm,
@@ -92,8 +80,8 @@ class Facts:
         self.updates_first_argument = [i for i, _ in self._mutated] == [0] and returns == ["Tensor"]
         self.changes_metadata = torch.Tag.inplace_view in overload.tags
         self.aliases = not self.mutates and any(result.alias_info is not None for result in schema.returns)
-        is_copy = self.mutates or self.name in ("clone", "masked_fill")
-        self.is_elementwise = is_aten and torch.Tag.pointwise in overload.tags and not is_copy
+        has_own_layout = self.mutates or self.name in ("clone", "masked_fill", "mvlgamma")
+        self.is_elementwise = is_aten and torch.Tag.pointwise in overload.tags and not has_own_layout
         self.may_be_random = torch.Tag.nondeterministic_seeded in overload.tags
         # Nothing says that a custom operator is pure.
         self.is_external = not is_aten or not (returns or self.mutates)
@@ -108,7 +96,7 @@ class Facts:
         pure_name = self.target.replace(self.name, self.name.removesuffix("_"), 1)
         self.out_of_place_target = _OUT_OF_PLACE.get(self.target, pure_name) if self.name.endswith("_") else ""
         self.function = self._run_on_copies if self._mutated else resolve(self.target)
-        self.decomposition = _DECOMPOSITIONS.get(self.target) or self._composite_kernel()
+        self.decomposition = DECOMPOSITIONS.get(self.target) or self._composite_kernel()
         self.symbolic_decomposition = symbolic_decomposition(self.target)
 
     def _has_kernel(self, key: Any) -> bool:

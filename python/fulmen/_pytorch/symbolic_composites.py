@@ -76,15 +76,10 @@ def _unflatten(source: Tensor, dim: int, sizes: Any) -> Any:
     return source.view(*source.shape[:dim], *sizes, *source.shape[dim + 1 :])
 
 
-def _max_pool1d(*arguments: Any) -> Any:
-    return aten.max_pool1d_with_indices(*arguments)[0]
-
-
 _DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "aten::matmul": _matmul,
     "aten::cross_entropy_loss": _soft_cross_entropy,
     "aten::unflatten.int": _unflatten,
-    "aten::max_pool1d": _max_pool1d,
 }
 
 

@@ -29,7 +29,8 @@ void assigned_derivative(Backward& d) {
   d.give(d[1], [&] { return d.grad(); });
 }
 
-Value concatenate(Builder& b, Values parts, const Arg& axis) {
+// In any layout.
+Value join_parts(Builder& b, const Values& parts, const Arg& axis) {
   require(!parts.empty());
   DType dtype = parts[0].dtype();
   for (const Value& part : parts) {
@@ -50,12 +51,19 @@ Value concatenate(Builder& b, Values parts, const Arg& axis) {
     if (part.size(dim) != 0) filled.push_back(convert(b, part, dtype));
   }
   require(!filled.empty());
-  Value result = filled.size() == 1 ? filled[0] : b.emit_one(prims::kCat, {filled, dim});
-  Shape strides = suggested_strides(first.type(), result.sizes());
-  for (const Value& part : parts) {
-    if (suggested_strides(part.type(), result.sizes()) != strides) strides = contiguous_strides(result.sizes());
-  }
-  return with_strides(b, result, strides);
+  return filled.size() == 1 ? filled[0] : b.emit_one(prims::kCat, {filled, dim});
+}
+
+// Channels come last only if they do in every part.
+Shape joined_strides(const Values& parts, const Shape& sizes) {
+  Shape strides = suggested_strides(parts[0].type(), sizes);
+  auto agrees = [&](const Value& part) { return suggested_strides(part.type(), sizes) == strides; };
+  return std::ranges::all_of(parts, agrees) ? strides : contiguous_strides(sizes);
+}
+
+Value concatenate(Builder& b, const Values& parts, const Arg& axis) {
+  Value result = join_parts(b, parts, axis);
+  return with_strides(b, result, joined_strides(parts, result.sizes()));
 }
 
 void cat_derivative(Backward& d) {
@@ -79,7 +87,16 @@ Value stack(Builder& b, const Args& args) {
     require(decide_equal(part.sizes(), sizes) && part.numel() != 0);
     part = unsqueeze(b, part, {dim});
   }
-  return concatenate(b, parts, dim);
+  if (dim == std::ssize(sizes)) return concatenate(b, parts, dim);
+
+  // PyTorch joins the parts as they are, and then splits that dimension.
+  Value result = join_parts(b, parts, dim);
+  Shape joined_sizes = sizes;
+  joined_sizes[dim] = sizes[dim] * std::ssize(parts);
+  Shape strides = joined_strides(args[0].tensors(), joined_sizes);
+  Expr between_parts = strides[dim] * sizes[dim];
+  strides.insert(strides.begin() + dim, between_parts);
+  return with_strides(b, result, strides);
 }
 
 Value pad(Builder& b, const Args& args) {
@@ -159,6 +176,7 @@ Rule pixel_shuffle(bool is_inverse) {
     const Value& x = args[0].tensor();
     int64_t factor = args[1].integer();
     require(x.rank() >= 3 && factor > 0 && is_contiguous(x.type()));
+    require(suggested_strides(x.type(), x.sizes()) == contiguous_strides(x.sizes()));  // One channel can be last too.
     require(x.numel() > 0);  // Eager gives some empty results another shape.
     Shape sizes(x.sizes().begin(), x.sizes().end() - 3);
     Expr batch = product(sizes);
