@@ -1,6 +1,7 @@
 """Compares every entry of PyTorch's OpInfo database with eager, forward and backward.
 
-python -m tests.sweeps.ops [--device cuda] [--dtype NAME] [--permuted] [--samples N] [--workers N] [--log FILE] [NAME ...]
+python -m tests.sweeps.ops [--device cuda] [--dtype NAME] [--permuted] [--samples N] [--workers N]
+                           [--log FILE] [NAME ...]
 """
 
 import argparse
