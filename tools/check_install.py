@@ -19,6 +19,7 @@ ROOT = Path(__file__).resolve().parents[1]
 SMOKE_TESTS = [
     *(f"tests/test_{name}.py" for name in ("api", "autograd", "fusion", "generation", "kinks", "modes", "mutation")),
     *(f"tests/test_{name}.py" for name in ("cpu_attention", "package", "plugins", "value_guards", "whole_step")),
+    "tests/test_result_layouts.py",
     "tests/conformance/test_programs.py",
     "tests/distributed/test_plugin_pairs.py",
     "--deselect=tests/test_generation.py::test_pretrained_models_give_eagers_tokens",
