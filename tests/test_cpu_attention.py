@@ -111,9 +111,8 @@ def test_a_symbolic_mask_follows_its_sizes():
 
     compiled = strict(attend, cache="symbolic values")
     for batch, length in [(9, 100), (2, 3), (3, 700)]:
-        x, mask = torch.randn(batch, length, 16, requires_grad=True), torch.rand(batch, length) < 0.7
-        got, want = compiled(x, mask), attend(x, mask)
-        assert_same((got, *gradients(got, [x])), (want, *gradients(want, [x])), strides=False)
+        args = [torch.randn(batch, length, 16, requires_grad=True), torch.rand(batch, length) < 0.7]
+        assert_same(with_gradients(compiled, args), with_gradients(attend, args), strides=False)
         assert left_to_library(compiled) == []
     assert fulmen.cache_misses(compiled) == 1
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "torch/arguments.h"
 #include "torch/arrays.h"
 #include "torch/program_numbers.h"
 #include "torch/scalars.h"
@@ -73,7 +74,7 @@ void Segment::run(Slots& slots, const Numbers& numbers, const torch::Modes& mode
   for (const View& view : views) {
     torch::ModeScope scope(modes, modes.with_grad(!view.take.op().no_grad));
     nb::object taken = view.take([&](size_t /*operand*/) { return at(view.base_place); }, numbers);
-    outputs.push_back(torch::is_tensor(taken) ? taken : taken[0]);  // `unbind` and its like may give a list of one.
+    outputs.push_back(torch::results_of(view.take.op(), taken)[0]);
   }
   for (const Result& result : results) slots[result.slot] = at(result.place);
 }

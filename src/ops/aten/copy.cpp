@@ -176,8 +176,8 @@ Rule pixel_shuffle(bool is_inverse) {
     const Value& x = args[0].tensor();
     int64_t factor = args[1].integer();
     require(x.rank() >= 3 && factor > 0 && is_contiguous(x.type()));
-    require(suggested_strides(x.type(), x.sizes()) == contiguous_strides(x.sizes()));  // One channel can be last too.
-    require(x.numel() > 0);  // Eager gives some empty results another shape.
+    require_channels_first(x);  // One channel can be last too.
+    require(x.numel() > 0);     // Eager gives some empty results another shape.
     Shape sizes(x.sizes().begin(), x.sizes().end() - 3);
     Expr batch = product(sizes);
     Expr channels = is_inverse ? x.size(-3) : floor_div(floor_div(x.size(-3), factor), factor);

@@ -23,11 +23,6 @@ const Value& image(const Arg& operand, int spatial) {
   return x;
 }
 
-// For the ops whose layout differs between devices otherwise.
-void require_channels_first(const Value& x) {
-  require(suggested_strides(x.type(), x.sizes()) == contiguous_strides(x.sizes()));
-}
-
 Value in_layout_of(const Value& x, const Term& result, DType dtype) {
   return with_strides(result.b, result.to(dtype), suggested_strides(x.type(), result.value.sizes()));
 }

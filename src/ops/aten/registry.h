@@ -80,4 +80,9 @@ Shape strides_like(const TensorType& x, const Args& args);
 // Channels-last strides if `x` looks channels-last, and contiguous ones otherwise.
 Shape suggested_strides(const TensorType& x, const Shape& sizes);
 
+// For the ops whose layout differs between devices otherwise.
+inline void require_channels_first(const Value& x) {
+  require(suggested_strides(x.type(), x.sizes()) == contiguous_strides(x.sizes()));
+}
+
 }  // namespace fulmen::ops
