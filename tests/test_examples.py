@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub.errors import LocalEntryNotFoundError
 
 from checks import NO_GPU
 from examples.agreement import check_agreement
@@ -15,7 +16,12 @@ EXAMPLES = sorted({path.stem for path in FOLDER.glob("*.py")} - {"agreement", "c
 def test_example_matches_eager_with_fused_kernels(name, monkeypatch, capsys):
     monkeypatch.syspath_prepend(FOLDER)
     monkeypatch.setattr("sys.argv", [name])
-    runpy.run_path(str(FOLDER / f"{name}.py"), run_name="__main__")
+    try:
+        runpy.run_path(str(FOLDER / f"{name}.py"), run_name="__main__")
+    except OSError as error:
+        if isinstance(error.__cause__, LocalEntryNotFoundError):
+            pytest.skip(f"its pretrained model cannot be had: {error}")
+        raise
     assert "matches eager" in capsys.readouterr().out
 
 
