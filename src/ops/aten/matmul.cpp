@@ -77,7 +77,7 @@ Value patch_convolution(Builder& b, const Args& args) {
   const Value& weight = args[1].tensor();
   require(x.rank() == 4 && weight.rank() == 4 && is_half(x.dtype()) && is_contiguous(x.type()) &&
           is_contiguous(weight.type()));
-  require(suggested_strides(x.type(), x.sizes()) == contiguous_strides(x.sizes()));
+  require_channels_first(x);
   Shape window = {weight.size(2), weight.size(3)};
   require(args[4].shape() == Shape{0, 0} && args[5].shape() == Shape{1, 1} && args[6] == Arg(false) &&
           args[8] == Arg(1));

@@ -11,7 +11,6 @@
 #include "runtime/kernels/backends.h"
 #include "runtime/kernels/bound_kernel.h"
 #include "runtime/kernels/cpu_compiler.h"
-#include "runtime/kernels/cublaslt.h"
 #include "runtime/kernels/cuda_driver.h"
 #include "runtime/kernels/nvrtc.h"
 #include "runtime/kernels/processor.h"
