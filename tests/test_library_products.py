@@ -21,13 +21,14 @@ def layer(dtype, rows=(3, 20), inner=64, outer=128):
 @pytest.mark.parametrize(
     ("dtype", "form", "is_folded"),
     [
-        (torch.bfloat16, "none", True),
+        (torch.bfloat16, "none", False),
+        (torch.bfloat16, "tanh", True),
         (torch.float16, "tanh", True),
         (torch.float16, "none", False),
         (torch.float32, "tanh", False),
     ],
 )
-def test_gelu_moves_into_the_epilogue_only_below_rounding(dtype, form, is_folded):
+def test_gelu_moves_into_the_epilogue_only_in_its_tanh_form(dtype, form, is_folded):
     x, weight, bias = layer(dtype)
     x[0, 0, 0] = torch.nan
     compiled = check(lambda *args: F.gelu(F.linear(*args), approximate=form), x, weight, bias)
@@ -36,7 +37,7 @@ def test_gelu_moves_into_the_epilogue_only_below_rounding(dtype, form, is_folded
 
 
 def test_a_product_that_is_also_used_elsewhere_is_not_repeated():
-    compiled = check(lambda *args: F.gelu(y := F.linear(*args)) + y, *layer(torch.bfloat16))
+    compiled = check(lambda *args: F.gelu(y := F.linear(*args), approximate="tanh") + y, *layer(torch.bfloat16))
     assert calls(compiled) == ["linear"]
 
 

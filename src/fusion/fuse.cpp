@@ -93,7 +93,7 @@ Trace fuse(const Trace& trace, const std::function<bool(Device)>& enabled, bool 
   if (is_inference) source = multiply_packed_weights(source, enabled, machine.architecture);
   if (is_inference) source = take_over_attention(open_outer_products(source, enabled), enabled);
   if (machine.has_cublaslt) source = merge_sibling_products(source);
-  source = fold_into_products(source, enabled, is_inference, machine);
+  source = fold_into_products(source, enabled, machine);
   Graph graph(source, enabled);
   Trace fused = source.without_ops();
 

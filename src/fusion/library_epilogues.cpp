@@ -93,12 +93,12 @@ ValueSet results_of(const Folds& folds) {
   return results;
 }
 
-Folds find_gelus(const Trace& trace, bool is_inference, Machine machine) {
+Folds find_gelus(const Trace& trace, Machine machine) {
   ValueSet products;
   for (const OpRef& op : trace.ops) {
     if (aligned_product(*op)) products.insert(op->result());
   }
-  ValueMap<Gelu> gelus = products.empty() ? ValueMap<Gelu>() : recognize_gelus(trace, products);
+  ValueMap<Value> gelus = products.empty() ? ValueMap<Value>() : recognize_gelus(trace, products);
   if (gelus.empty()) return {};
   // Any other is better computed by the kernel that reads it.
   ValueSet needed = needed_in_memory(trace, Aliases(trace));
@@ -108,9 +108,9 @@ Folds find_gelus(const Trace& trace, bool is_inference, Machine machine) {
     auto gelu = op->results.empty() ? gelus.end() : gelus.find(op->result());
     if (gelu == gelus.end() || !needed.contains(op->result()) || !is_contiguous(op->result().type())) continue;
     DType dtype = op->result().dtype();
-    const Op* maker = made_by[gelu->second.input];
+    const Op* maker = made_by[gelu->second];
     std::optional<MatrixProduct> product = aligned_product(*maker);
-    if (!product || !(gelu->second.uses_tanh || (is_inference && dtype == DType::kBF16))) continue;
+    if (!product) continue;
     bool is_generated =
         product->rows().estimate() < kLeastGeluRows ||
         suits_warpgroups(dtype, product->rows(), product->columns(), product->depth(), machine.architecture);
@@ -154,13 +154,12 @@ Trace apply_folds(const Trace& trace, const Folds& folds) {
 
 }  // namespace
 
-Trace fold_into_products(const Trace& flat, const std::function<bool(Device)>& enabled, bool is_inference,
-                         Machine machine) {
+Trace fold_into_products(const Trace& flat, const std::function<bool(Device)>& enabled, Machine machine) {
   auto is_enabled = [&](const OpRef& op) {
     return as_plain_product(*op) && op->result().device().is_cuda() && enabled(op->result().device());
   };
   if (std::ranges::none_of(flat.ops, is_enabled)) return flat;
-  Trace trace = apply_folds(flat, find_gelus(flat, is_inference, machine));
+  Trace trace = apply_folds(flat, find_gelus(flat, machine));
   if (!machine.has_cublaslt) return trace;
   trace = apply_folds(trace, find_sums(trace, machine));
   for (OpRef& op : trace.ops) {

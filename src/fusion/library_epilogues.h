@@ -7,12 +7,8 @@
 namespace fulmen::fusion {
 
 // Moves a GELU, or a sum with another tensor, into the product before it, and marks the products that the runtime is
-// to hand to cuBLASLt itself.
-//
-// The epilogue has only GELU's tanh form. That is within 5e-4 of the other, which it therefore replaces only in
-// bfloat16, whose rounding is coarser, and only for inference.
-Trace fold_into_products(const Trace& flat, const std::function<bool(Device)>& enabled, bool is_inference,
-                         Machine machine);
+// to hand to cuBLASLt itself. The epilogue has only GELU's tanh form, so the erf form stays in a kernel.
+Trace fold_into_products(const Trace& flat, const std::function<bool(Device)>& enabled, Machine machine);
 
 // The sums that it would move, unless something else came to read their products.
 ValueSet foldable_sums(const Trace& flat, Machine machine);

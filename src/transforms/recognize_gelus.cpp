@@ -21,10 +21,9 @@ constexpr double kLargestCoefficient = 4;
 // The coefficient of each product of a power of x and a power of the gate.
 using Polynomial = std::map<std::pair<int, int>, double>;
 
-// The gate is the tanh or erf that a GELU has in it.
+// The gate is the tanh that a GELU has in it.
 struct Formula {
   Value x;  // Empty for a constant.
-  const OpInfo* gate = nullptr;
   Polynomial terms;
 };
 
@@ -34,16 +33,14 @@ bool is_close(const Polynomial& found, const Polynomial& wanted) {
   });
 }
 
-Polynomial gate_argument(const OpInfo& gate) {
+Polynomial gate_argument() {
   constexpr double kSlope = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-  if (&gate == &prims::kErf) return {{{1, 0}, std::numbers::sqrt2 / 2}};
   return {{{1, 0}, kSlope}, {{3, 0}, kSlope * 0.044715}};
 }
 
 std::optional<Formula> combine(const Formula& left, const Formula& right, bool multiplies) {
   if (left.x && right.x && left.x != right.x) return std::nullopt;
-  if (left.gate != nullptr && right.gate != nullptr && left.gate != right.gate) return std::nullopt;
-  Formula result{left.x ? left.x : right.x, left.gate != nullptr ? left.gate : right.gate};
+  Formula result{left.x ? left.x : right.x};
   if (!multiplies) result.terms = left.terms;
   for (const auto& [powers, coefficient] : right.terms) {
     if (!multiplies) {
@@ -87,9 +84,9 @@ class Expander {
       DType dtype = op.result().dtype();
       return dtype == DType::kF32 || dtype == first->x.dtype() ? first : std::nullopt;
     }
-    if (op.is(prims::kTanh) || op.is(prims::kErf)) {
-      if (!is_close(first->terms, gate_argument(*op.info))) return std::nullopt;
-      return Formula{first->x, op.info, {{{0, 1}, 1}}};
+    if (op.is(prims::kTanh)) {
+      if (!is_close(first->terms, gate_argument())) return std::nullopt;
+      return Formula{first->x, {{{0, 1}, 1}}};
     }
     std::optional<Formula> second = op.is(Family::kElementwise) ? operand(op.args[1]) : std::nullopt;
     if (!second) return std::nullopt;
@@ -103,14 +100,14 @@ class Expander {
 
 }  // namespace
 
-ValueMap<Gelu> recognize_gelus(const Trace& flat, const ValueSet& inputs) {
+ValueMap<Value> recognize_gelus(const Trace& flat, const ValueSet& inputs) {
   const Polynomial gelu = {{{1, 0}, 0.5}, {{1, 1}, 0.5}};
   Expander expander(inputs);
-  ValueMap<Gelu> found;
+  ValueMap<Value> found;
   for (const OpRef& op : flat.ops) {
     const Formula* formula = expander.visit(*op);
     if (formula != nullptr && is_close(formula->terms, gelu) && op->result().dtype() == formula->x.dtype())
-      found[op->result()] = {formula->x, formula->gate == &prims::kTanh};
+      found[op->result()] = formula->x;
   }
   return found;
 }

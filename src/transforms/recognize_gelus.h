@@ -4,13 +4,8 @@
 
 namespace fulmen {
 
-struct Gelu {
-  Value input;
-  bool uses_tanh;  // Rather than erf.
-};
-
-// The values of a flat trace that are the GELU of one of `inputs`, element for element, whichever way the formula is
-// written. They have their input's dtype, but may have been reshaped.
-ValueMap<Gelu> recognize_gelus(const Trace& flat, const ValueSet& inputs);
+// The values of a flat trace that are the tanh form of GELU of one of `inputs`, whichever way the formula is written,
+// each with that input. They have its dtype, but may have been reshaped.
+ValueMap<Value> recognize_gelus(const Trace& flat, const ValueSet& inputs);
 
 }  // namespace fulmen

@@ -30,10 +30,10 @@ class Epilogues : public ::testing::Test {
   }
 
   // What is left of the ops that give these, views aside, with a "2" after those that have a second result.
-  Names folded(const Values& outputs, bool is_inference = false, fusion::Machine machine = kHopper) {
+  Names folded(const Values& outputs, fusion::Machine machine = kHopper) {
     sketch_.trace.outputs = outputs;
     Trace trace = fusion::fold_into_products(
-        eliminate_dead_code(sketch_.trace), [](Device) { return true; }, is_inference, machine);
+        eliminate_dead_code(sketch_.trace), [](Device) { return true; }, machine);
     verify(trace);
     Names names;
     for (const OpRef& op : trace.ops) {
@@ -42,8 +42,8 @@ class Epilogues : public ::testing::Test {
     return names;
   }
 
-  bool has_gelu(const Value& output, bool is_inference = false, fusion::Machine machine = kHopper) {
-    return folded({output}, is_inference, machine)[0].starts_with("mm_gelu");
+  bool has_gelu(const Value& output, fusion::Machine machine = kHopper) {
+    return folded({output}, machine)[0].starts_with("mm_gelu");
   }
 
   Sketch sketch_{{Device::kCuda, 0}};
@@ -69,17 +69,17 @@ TEST_F(Epilogues, WhatOnlyResemblesAGeluIsLeft) {
   EXPECT_FALSE(has_gelu(product(matrix()) * 0.5 * (((x + x * x * x * 0.044715) * kSlope)(prims::kTanh) + 1)));
 }
 
-TEST_F(Epilogues, TheErfFormIsReplacedOnlyForInference) {
-  Term activated = erf_gelu(product(matrix()));
-  EXPECT_TRUE(has_gelu(activated, true));
-  EXPECT_FALSE(has_gelu(activated, false));
+TEST_F(Epilogues, TheErfFormIsLeft) {
+  Term activated = erf_gelu(product(matrix(), true));
+  EXPECT_FALSE(has_gelu(activated));
+  EXPECT_FALSE(has_gelu(activated, {}));
 }
 
 TEST_F(Epilogues, AGelusInputIsKeptOnlyIfItIsRead) {
   Term x = product(matrix(), true);
   EXPECT_EQ(folded({tanh_gelu(x), x}), Names{"mm_gelu2"});
-  EXPECT_EQ(folded({tanh_gelu(x)}, true, {}), Names{"mm_gelu"});
-  EXPECT_EQ(folded({tanh_gelu(x), x}, true, {})[0], "linear");
+  EXPECT_EQ(folded({tanh_gelu(x)}, {}), Names{"mm_gelu"});
+  EXPECT_EQ(folded({tanh_gelu(x), x}, {})[0], "linear");
 }
 
 TEST_F(Epilogues, AGeluThatAKernelReadsStaysInThatKernel) {
@@ -91,7 +91,7 @@ TEST_F(Epilogues, SumsAreChainedThroughTheirProducts) {
   Term two = first + product(matrix());
   Term three = product(matrix(), true) + two;
   EXPECT_EQ(folded({three}), (Names{"linear", "mm_add", "mm_add"}));
-  EXPECT_EQ(folded({three}, false, {}), (Names{"linear", "linear", "add", "linear", "add"}));
+  EXPECT_EQ(folded({three}, {}), (Names{"linear", "linear", "add", "linear", "add"}));
 }
 
 TEST_F(Epilogues, OtherSumsStayInKernels) {
