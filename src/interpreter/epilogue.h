@@ -13,6 +13,9 @@ class Epilogue {
   nb::object run(Slots& slots) const;
   std::string print() const;
 
+  // Whether all that it does to existing objects is to store truth values and None, which keeps and counts nothing.
+  bool only_sets_flags() const { return only_sets_flags_; }
+
  private:
   friend class Rebuilder;
 
@@ -43,6 +46,7 @@ class Epilogue {
   std::vector<nb::object> constants_;
   std::vector<Action> actions_;
   Input result_;
+  bool only_sets_flags_ = true;
 };
 
 }  // namespace fulmen::interpreter

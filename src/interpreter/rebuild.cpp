@@ -61,6 +61,8 @@ class Rebuilder {
   void repeat(const Effect& effect) {
     using enum Effect::Kind;
     if (effect.kind == kCancelled) return;
+    const nb::handle stored = effect.kind == kStore ? nb::handle(effect.arguments.positional.back()) : nb::handle();
+    epilogue_.only_sets_flags_ &= stored.is_valid() && (stored.is_none() || PyBool_Check(stored.ptr()));
     Arguments operands = effect.arguments;
     operands.positional.insert(operands.positional.begin(), effect.target);
     if (effect.kind == kCall) {
