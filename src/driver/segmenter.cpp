@@ -46,6 +46,8 @@ const TensorType& Segmenter::adopt(nb::handle tensor, Slot slot, const std::stri
   tracked(proxy) = {.proxy = proxy, .real = tensor, .slot = slot};
   call_.reserve(slot + 1);
   call_.slots[slot] = nb::borrow(tensor);
+  static nb::handle watched_class = torch::api("Watched");
+  if (tensor.type().is(watched_class)) watch(proxy, true);
   return value_of(proxy).type();
 }
 
@@ -114,6 +116,11 @@ bool Segmenter::allow_layout_copy(const Value& source, const Value& copy) {
 }
 
 void Segmenter::before_write(const Value& root) {
+  watched_.note_write(root);
+  settle_layout_copies(root);
+}
+
+void Segmenter::settle_layout_copies(const Value& root) {
   start_again_unless(layout_copies_.settle_for_write(root, !is_computed(root)));
 }
 
@@ -206,6 +213,7 @@ const EagerCall::Outcome& Segmenter::cut(const std::function<void(Stage&)>& add_
   if (is_transforming() || torch::Modes::current().obstacle()) throw Unsupported(kNeedsRealTensors);
   std::vector<Slot> dropped = request_live_proxies();
   layout_copies_.keep_reachable(realized_values(), aliases_);
+  watched_.keep_reachable(realized_values(), aliases_);
   StageRef stage = end_stage();
   if (stage) {
     stage->released = std::move(dropped);

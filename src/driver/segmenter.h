@@ -6,6 +6,7 @@
 #include "driver/stage.h"
 #include "driver/symbolizer.h"
 #include "driver/users_stage.h"
+#include "driver/watched_memory.h"
 #include "interpreter/capture.h"
 #include "torch/recorder.h"
 
@@ -59,6 +60,11 @@ class Segmenter : public torch::Recorder {
   nb::object find_history(nb::handle roots, nb::handle cotangents, nb::handle targets);
   nb::object record_gradients(nb::handle args);
 
+  // For tensors that only stand for a weight: see `fulmen._pytorch.watched`.
+  void watch(nb::handle proxy, bool refuses_writes) { watched_.watch(aliases_.root(value_of(proxy)), refuses_writes); }
+  void note_write(nb::handle proxy) { watched_.note_write(aliases_.root(value_of(proxy))); }
+  bool was_written(nb::handle proxy) const { return watched_.was_written(aliases_.root(value_of(proxy))); }
+
   // `proxy.item()` without a cut, or None.
   nb::object number_in(nb::handle proxy);
 
@@ -104,6 +110,7 @@ class Segmenter : public torch::Recorder {
   void before_write(const Value& root) override;
   void on_new_proxy(nb::handle proxy) override;
 
+  void settle_layout_copies(const Value& root);
   void start_again_unless(bool copies_hold);
   Values realized_values() const;
 
@@ -150,6 +157,7 @@ class Segmenter : public torch::Recorder {
   ValueSet used_in_own_segment_;  // Autograd sees only a part of their gradients.
   EarlierSegments earlier_;
   LayoutCopies layout_copies_;
+  WatchedMemory watched_;
   bool has_run_backward_ = false;
   size_t history_stage_ = 0;     // Of the last `find_history`,
   Values direct_sources_;        // what it reached in its own segment,

@@ -111,7 +111,9 @@ nb::object Segmenter::call_eagerly(nb::handle function, nb::handle args, nb::han
                                [&] { return call_eagerly(function, args, kwargs, effects, sizing); });
   }
   // The call may write to an operand, or give a view of it.
-  for (const Value& operand : values_of(tensors_in(args, kwargs))) before_write(aliases_.root(operand));
+  Values touched = values_of(tensors_in(args, kwargs));
+  for (const Value& operand : touched) settle_layout_copies(aliases_.root(operand));
+  if (effects.mutates && !touched.empty()) watched_.note_write(aliases_.root(touched[0]));
   torch::Modes modes = torch::Modes::current();
   modes.inference = in_inference_mode;
   const EagerCall::Outcome& outcome = cut([&](Stage& stage) {

@@ -35,6 +35,7 @@ void Tracer::assign_data(nb::handle tensor, nb::handle data) {
                   decide_equal(type_of(data).sizes, type_of(tensor).sizes) &&
                   decide_equal(type_of(data).strides, type_of(tensor).strides);
   if (!is_alike) throw Unsupported("it assigns to `data` a tensor of another dtype, device, shape or layout");
+  segmenter_.note_write(segmenter_.proxy_for(tensor));
   data_.assign(tensor, call_with_policy(Policy::kRecord, api("read_data"), nb::make_tuple(data), {}));
 }
 
@@ -61,8 +62,14 @@ void Tracer::defer_assignments(interpreter::Capture& capture) {
 }
 
 nb::object Tracer::answer(nb::handle question, nb::handle args) {
-  if (segmenter_.is_transforming()) throw Unsupported("it uses autograd or an optimizer inside a function transform");
   std::string name = torch::text_of(question.attr("__name__"));
+  if (name == "is_tracing") return nb::bool_(true);
+  if (name == "was_written") return nb::bool_(segmenter_.was_written(args[0]));
+  if (name == "watch") {
+    segmenter_.watch(args[0], torch::is_true(args[1]));
+    return nb::borrow(args[0]);
+  }
+  if (segmenter_.is_transforming()) throw Unsupported("it uses autograd or an optimizer inside a function transform");
   if (name == "hook_handles") return hook_handles_;
   if (name == "existed_before") return nb::bool_(segmenter_.real_behind(args[0]).is_valid());
   if (name == "number_in") return segmenter_.number_in(args[0]);

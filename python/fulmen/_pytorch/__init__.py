@@ -93,6 +93,7 @@ from fulmen._pytorch.tensors import (
 )
 from fulmen._pytorch.users_code import TraceableCallable, call_operator, keep_alive, reject_call
 from fulmen._pytorch.vmap import leave_indexing_modes, vmap_by_rule
+from fulmen._pytorch.watched import Watched
 
 read_data = operator.attrgetter("data")
 add_product = TensorBase.addmm_

@@ -24,6 +24,7 @@ from fulmen._pytorch import (
     triton_kernels,
     user_autograd,
     vmap,
+    watched,
 )
 from fulmen._pytorch.private import C, TensorBase
 from fulmen._pytorch.users_code import TraceableCallable
@@ -112,6 +113,7 @@ _NAMES = {
         backward: "find_history record_gradients tensors_requiring_grad existed_before",
         optimizers: "number_in",
         user_autograd: "hook_handles",
+        watched: "is_tracing watch was_written",
     },
     Policy.EAGER_BACKWARD: {engine: "run"},
     Policy.REFUSE: {

@@ -52,6 +52,7 @@ are_functorch_transforms_active = C._are_functorch_transforms_active
 jit_tracing_state = C._get_tracing_state
 DisableTorchDispatch = C._DisableTorchDispatch
 DisableTorchFunction = C.DisableTorchFunction
+DisableTorchFunctionSubclass = C.DisableTorchFunctionSubclass
 ExcludeKeys = C._ExcludeDispatchKeyGuard
 InferenceMode = C._InferenceMode
 ForceKeys = C._ForceDispatchKeyGuard
@@ -166,6 +167,14 @@ def gradient_hooks(tensor: torch.Tensor) -> tuple[Any, Any]:
     return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
 
 
+def set_gradient_hooks(tensor: torch.Tensor, before: Any, after: Any) -> None:
+    """Hands autograd those dicts, where they are not None."""
+    if before is not None:
+        tensor._backward_hooks = before
+    if after is not None:
+        tensor._post_accumulate_grad_hooks = after
+
+
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return any(gradient_hooks(tensor))
 
@@ -182,6 +191,11 @@ def unsaved_buffers(module: torch.nn.Module) -> list[Any]:
 def local_tensor(distributed: Any) -> Any:
     """A DTensor's own part, outside autograd."""
     return distributed._local_tensor
+
+
+def distributed_like(model: Any, part: torch.Tensor) -> Any:
+    """A DTensor that is divided as `model` is, without the cost of `from_local`."""
+    return type(model)(part, model._spec, requires_grad=False)
 
 
 def store_of(group: Any) -> Any:

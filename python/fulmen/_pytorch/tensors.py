@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from fulmen._pytorch import private
+from fulmen._pytorch.watched import Watched
 
 _HAS_NAMED_TENSORS = hasattr(torch.Tensor, "has_names")  # Later versions have dropped them.
 
@@ -21,7 +22,7 @@ def _has_custom_dispatch(kind: Any) -> bool:
 def tensor_obstacle(tensor: torch.Tensor) -> str | None:
     """What makes a tensor more than sizes, strides and memory, if anything does."""
     kind = type(tensor)
-    if kind is not torch.Tensor and kind is not torch.nn.Parameter and _has_custom_dispatch(kind):
+    if kind not in (torch.Tensor, torch.nn.Parameter, Watched) and _has_custom_dispatch(kind):
         return f"of the tensor subclass {kind.__name__}"
     if tensor.is_nested or tensor.is_quantized or tensor.layout != torch.strided:
         return "a nested, quantized or sparse tensor"

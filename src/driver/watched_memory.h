@@ -1,0 +1,28 @@
+#pragma once
+
+#include <memory>
+
+#include "transforms/aliases.h"
+
+namespace fulmen::driver {
+
+// Tensors that only stand for a weight which is kept in another form: see `fulmen._pytorch.watched`.
+class WatchedMemory {
+ public:
+  void watch(const Value& root, bool refuses_writes);
+  void note_write(const Value& root);
+  bool was_written(const Value& root) const;
+
+  // At the end of a segment. The values that live on are the roots of the next.
+  void keep_reachable(const Values& live, const Aliases& aliases);
+
+ private:
+  struct State {
+    bool refuses_writes = false;
+    bool was_written = false;
+  };
+
+  ValueMap<std::shared_ptr<State>> states_;
+};
+
+}  // namespace fulmen::driver
