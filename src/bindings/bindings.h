@@ -8,6 +8,7 @@ void bind_driver(nb::module_& module);
 void bind_inspection(nb::module_& module);
 void bind_interpreter(nb::module_& module);
 void bind_system(nb::module_& module);
+void bind_cuda_graphs(nb::module_& module);
 void bind_traces(nb::module_& module);
 
 // Sets Python's error.

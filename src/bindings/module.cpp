@@ -5,8 +5,6 @@
 #include "bindings/bindings.h"
 #include "ops/collectives.h"
 #include "ops/known.h"
-#include "runtime/graph_analysis.h"
-#include "runtime/kernels/cuda_streams.h"
 #include "torch/api.h"
 #include "torch/symbolic_node.h"
 
@@ -20,10 +18,9 @@ NB_MODULE(_C, module) {
   module.def("define_group", [](const std::string& name, int64_t rank, int64_t size, int64_t bucket, int64_t window) {
     collectives::define_group(name, {rank, size, bucket, window});
   });
-  module.def("new_stream", [](int device) { return reinterpret_cast<uintptr_t>(kernels::new_stream(device)); });
-  module.attr("LANE_COUNT") = kLaneCount;
   torch::bind_symbolic_node(module);
   bind_system(module);
+  bind_cuda_graphs(module);
   bind_traces(module);
   bind_driver(module);
   bind_inspection(module);

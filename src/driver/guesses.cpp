@@ -21,7 +21,7 @@ uint64_t wait_for(const kernels::PendingRead& read) {
 bool Guesses::guess(const StageRef& stage) {
   if (!stage->call || stage->truth_repeats < kRepeatsBeforeGuessing) return false;
   nb::handle tensor = stage->call->tested_tensor(call_.slots);
-  if (!torch::is_on_gpu(tensor)) return false;
+  if (!torch::is_on_gpu(tensor) || !kernels::has_streams()) return false;
   TensorType type = torch::type_of(tensor);
   const char* address = torch::byte_range(tensor).begin;
   void* stream = torch::current_stream(type.device);

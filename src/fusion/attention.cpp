@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 
+#include "fusion/architectures.h"
 #include "ops/tensor.h"
 #include "transforms/dce.h"
 
@@ -12,6 +13,11 @@ namespace {
 
 // Each query position reads the keys anew.
 constexpr int64_t kMaxQueries = 4;
+
+// Where one block must read all the keys of a query, PyTorch's kernels that split them win by estimate with more keys
+// than this, unless there are queries for every multiprocessor.
+constexpr int64_t kMaxUnsplitKeys = 1024;
+constexpr int64_t kBusyQueries = 128;
 
 // A thread holds eight features, and the threads of a key are in one warp.
 constexpr int64_t kFeatureUnit = 8;
@@ -30,11 +36,12 @@ const OpInfo kAttend = {.module = "fusion", .name = "attend"};
 struct Signature {
   std::string_view target;
   int mask, dropout;
+  bool splits_keys = true;
 };
 constexpr std::array<Signature, 4> kSignatures = {{
     {"aten::_scaled_dot_product_flash_attention", kNone, 3},
     {"aten::_scaled_dot_product_flash_attention_for_cpu", kNone, 3},
-    {"aten::_scaled_dot_product_efficient_attention", 3, 5},
+    {"aten::_scaled_dot_product_efficient_attention", 3, 5, false},
     {"aten::_scaled_dot_product_cudnn_attention", 3, 5},
 }};
 
@@ -46,8 +53,13 @@ bool is_off(const Arg& option) { return option.is_none() || (!option.is_symbolic
 
 bool has_few_queries(const Value& q, bool is_causal) { return !is_causal && is_at_most(q.size(2), kMaxQueries); }
 
-bool suits_tiles(const Value& q, const Value& k) {
-  return is_half(q.dtype()) && is_at_most(q.size(3), kMaxTiledFeatures) && is_at_most(k.size(2), kMaxTiledKeys) &&
+bool needs_split_keys(const Value& q, const Value& k) {
+  return !is_at_most(k.size(2), kMaxUnsplitKeys) && (q.size(0) * q.size(1) * q.size(2)).estimate() < kBusyQueries;
+}
+
+bool suits_tiles(const Value& q, const Value& k, int architecture) {
+  return !predates(architecture, kFirstWithTensorCoreKernels) && is_half(q.dtype()) &&
+         is_at_most(q.size(3), kMaxTiledFeatures) && is_at_most(k.size(2), kMaxTiledKeys) &&
          is_at_most(q.numel() * k.size(2), kMaxTiledWork);
 }
 
@@ -65,8 +77,8 @@ void require_supported(const Value& q, const Value& k, const Value& v, const Val
 
 class AttentionRewriter {
  public:
-  explicit AttentionRewriter(const Trace& trace)
-      : made_by_(producers(trace)), read_(trace.outputs.begin(), trace.outputs.end()) {
+  AttentionRewriter(const Trace& trace, int architecture)
+      : architecture_(architecture), made_by_(producers(trace)), read_(trace.outputs.begin(), trace.outputs.end()) {
     for (const OpRef& op : trace.ops) {
       for (const Value& operand : op->args.tensors()) read_.insert(operand);
     }
@@ -81,7 +93,9 @@ class AttentionRewriter {
     require(is_off(args[signature.dropout]) && !args.keyword("scale").is_symbolic());
     bool is_causal = !is_off(args[signature.dropout + 1]);
     // With unequal lengths, PyTorch's kernels differ in the corner from which the diagonal runs.
-    require(has_few_queries(q, is_causal) || (suits_tiles(q, k) && (!is_causal || q.size(2) == k.size(2))));
+    require(has_few_queries(q, is_causal) ||
+            (suits_tiles(q, k, architecture_) && (!is_causal || q.size(2) == k.size(2))));
+    require(!predates(architecture_, kFirstWithClusters) || !signature.splits_keys || !needs_split_keys(q, k));
     require(std::none_of(op.results.begin() + 1, op.results.end(), [&](const Value& x) { return read_.contains(x); }));
     Value mask = (signature.mask == kNone ? args.keyword("attn_mask") : args[signature.mask]).tensor_or_none();
     if (mask) {
@@ -117,14 +131,15 @@ class AttentionRewriter {
     return merged == x.sizes() ? grouped : Value();
   }
 
+  int architecture_;
   ValueMap<const Op*> made_by_;
   ValueSet read_;
 };
 
 }  // namespace
 
-Trace take_over_attention(const Trace& trace, const std::function<bool(Device)>& enabled) {
-  AttentionRewriter rewriter(trace);
+Trace take_over_attention(const Trace& trace, const std::function<bool(Device)>& enabled, int architecture) {
+  AttentionRewriter rewriter(trace, architecture);
   Trace result = trace.without_ops();
   Builder b(result);
   bool has_changed = false;

@@ -91,7 +91,7 @@ Trace fuse(const Trace& trace, const std::function<bool(Device)>& enabled, bool 
   Trace source = place_updates(split_large_ops(trace, enabled), enabled);
   source = take_over_embedding_gradients(source, enabled);
   if (is_inference) source = multiply_packed_weights(source, enabled, machine.architecture);
-  if (is_inference) source = take_over_attention(open_outer_products(source, enabled), enabled);
+  if (is_inference) source = take_over_attention(open_outer_products(source, enabled), enabled, machine.architecture);
   if (machine.has_cublaslt) source = merge_sibling_products(source);
   source = fold_into_products(source, enabled, machine);
   Graph graph(source, enabled);

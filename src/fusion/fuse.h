@@ -8,7 +8,7 @@ namespace fulmen::fusion {
 bool is_fusible(const Op& op);
 
 struct Machine {
-  int architecture = 0;       // 90 for sm_90, or 0 if the kernels must suit every GPU.
+  int architecture = 0;       // 90 for sm_90, or 0 if it is not known.
   int product_threads = 0;    // The threads that a CPU product must keep busy to be fused, or 0 if none is to be.
   bool has_cublaslt = false;  // Whether the runtime calls it without PyTorch.
   bool has_cpu_attention = false;

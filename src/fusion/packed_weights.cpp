@@ -53,7 +53,7 @@ bool try_packed_linear(Builder& b, const Op& op, const ValueMap<const Op*>& made
   const Value& bias = product->bias;
   const Op* unpacking = unpacking_of(product->right, !product->is_linear, made_by);
   if (unpacking == nullptr || !is_contiguous(op.result().type())) return false;
-  if (!suits_packed_kernel(x) && !suits_packed_warpgroups(x, bias, architecture)) return false;
+  if (!suits_packed_kernel(x, architecture) && !suits_packed_warpgroups(x, bias, architecture)) return false;
   append_packed_linear(b.at(op), op, unpacking->args, x, bias);
   return true;
 }

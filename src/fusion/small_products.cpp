@@ -1,6 +1,7 @@
 #include "fusion/small_products.h"
 
 #include <algorithm>
+#include "fusion/architectures.h"
 
 #include "fusion/products.h"
 #include "ops/matrix_product.h"
@@ -65,7 +66,11 @@ bool has_fast_cpu_kernel(const Product& product) {
          (input.sizes[0] == 1 || input.strides[0] == input.sizes[1]);
 }
 
-bool has_fast_kernel(const Product& product) {
+int64_t most_rows(DType dtype, int architecture) {
+  return is_half(dtype) && !predates(architecture, kFirstWithTensorCoreKernels) ? kMaxTensorCoreRows : kMaxRows;
+}
+
+bool has_fast_kernel(const Product& product, int architecture) {
   if (!product.input.view->value.device().is_cuda()) return has_fast_cpu_kernel(product);
   DType dtype = product.input.view->value.dtype();
   const Expr& rows = product.input.sizes[0];
@@ -81,7 +86,7 @@ bool has_fast_kernel(const Product& product) {
   int fast = product.has_contiguous_depth() ? 1 : 0;
   if (product.weight.strides[fast] != 1 || product.weight.sizes[fast].value() * item_size(dtype) % kVectorBytes != 0)
     return false;
-  return rows.value() <= (product.has_contiguous_depth() && is_half(dtype) ? kMaxTensorCoreRows : kMaxRows);
+  return rows.value() <= (product.has_contiguous_depth() ? most_rows(dtype, architecture) : kMaxRows);
 }
 
 bool has_warpgroup_kernel(const Product& product, int architecture) {
@@ -146,15 +151,15 @@ std::optional<Product> as_product(const Graph& graph, const Op& op, size_t posit
   std::optional<Product> product = as_dense_product(graph, op, position);
   if (!product) return std::nullopt;
   product->uses_warpgroups = has_warpgroup_kernel(*product, architecture);
-  return product->uses_warpgroups || has_fast_kernel(*product) ? product : std::nullopt;
+  return product->uses_warpgroups || has_fast_kernel(*product, architecture) ? product : std::nullopt;
 }
 
-bool suits_packed_kernel(const Value& input) {
+bool suits_packed_kernel(const Value& input, int architecture) {
   Expr rows = ops::extent(input, all_dims(input.rank() - 1));
   if (!rows.is_constant() || rows.value() == 0 || !input.size(-1).is_constant()) return false;
   if (!input.device().is_cuda()) return rows.value() <= kMaxPackedCpuRows;
   return input.size(-1).value() * item_size(input.dtype()) % kVectorBytes == 0 &&
-         rows.value() <= (is_half(input.dtype()) ? kMaxTensorCoreRows : kMaxRows);
+         rows.value() <= most_rows(input.dtype(), architecture);
 }
 
 bool suits_packed_warpgroups(const Value& input, const Value& bias, int architecture) {

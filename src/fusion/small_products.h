@@ -33,7 +33,7 @@ std::optional<Product> as_dense_product(const Graph& graph, const Op& op, size_t
 std::optional<Product> as_product(const Graph& graph, const Op& op, size_t position, int architecture = 0);
 
 // Whether the product of this input with a packed weight is best made without unpacking that.
-bool suits_packed_kernel(const Value& input);
+bool suits_packed_kernel(const Value& input, int architecture = 0);
 
 // The same with more rows, on the GPUs that have warpgroup instructions. `bias` may be null.
 bool suits_packed_warpgroups(const Value& input, const Value& bias, int architecture);

@@ -39,7 +39,7 @@ constexpr std::string_view kCapturable =
     "native_layer_norm_backward"
     " upsample_nearest2d upsample_nearest2d_backward upsample_bilinear2d upsample_bilinear2d_backward"
     " upsample_bicubic2d upsample_bicubic2d_backward unfold unfold_backward diagonal diagonal_backward"
-    " write write_slice mm_add mm_gelu scaled_mm reserve_philox sort_lookups ";
+    " write write_slice write_view after mm_add mm_gelu scaled_mm reserve_philox sort_lookups ";
 
 std::string_view name_of(const Op& op) {
   std::string_view name = op.info->target;
@@ -63,11 +63,26 @@ bool is_product(const Op& op) {
   return name == "mm" || name == "bmm" || name == "addmm" || name == "linear" || name == "mm_add" || name == "mm_gelu";
 }
 
+// Its seed is on the GPU if forward is captured, and backward takes it to be there only if it is captured too.
+bool keeps_seed_on_host(const Op& op) {
+  return name_of(op).starts_with("_scaled_dot_product_efficient") && !is_attention_without_dropout(op);
+}
+
+bool can_draw_between_graphs(const Op& op) {
+  return !name_of(op).empty() && !op.has(kExternal | kWrites | kAliases) && !keeps_seed_on_host(op);
+}
+
+// PyTorch reads these operands on the host: the deviations, to check them, and the value to fill with.
+bool reads_an_operand(const Op& op) {
+  std::string_view name = name_of(op);
+  if (name == "normal") return op.args.positional.size() > 1 && op.args[1].is_tensor();
+  return name == "index_fill" && op.args.tensors().size() > 2;
+}
+
 bool is_capturable_call(const Op& op) {
   std::string_view name = name_of(op);
-  if (op.has(kExternal) || !op.args.keyword("generator").is_none()) return false;
-  // Its seed is on the GPU if forward is captured, and backward takes it to be there only if it is captured too.
-  if (name.starts_with("_scaled_dot_product_efficient") && !is_attention_without_dropout(op)) return false;
+  if (op.has(kExternal) || !op.args.keyword("generator").is_none() || keeps_seed_on_host(op) || reads_an_operand(op))
+    return false;
   // A mask is turned into indices on the host.
   auto is_mask = [](const Value& value) { return value.dtype() == DType::kBool || value.dtype() == DType::kU8; };
   if (name.find("index") != std::string_view::npos && std::ranges::any_of(op.args.tensors(), is_mask)) return false;
@@ -134,7 +149,8 @@ bool is_unread_seed(const Plan& plan, int input) {
 std::optional<Device> capturable_device(const Plan& plan) {
   std::optional<Device> device;
   for (const Step& step : plan.steps) {
-    if (step.kind == Step::kCall && !is_capturable_call(*step.op)) return std::nullopt;
+    if (step.kind == Step::kCall && !(is_draw(step) ? can_draw_between_graphs : is_capturable_call)(*step.op))
+      return std::nullopt;
     for (const std::vector<int>* registers : {&step.args, &step.results}) {
       for (int index : *registers) {
         Device place = plan.registers[index].device();
@@ -147,7 +163,13 @@ std::optional<Device> capturable_device(const Plan& plan) {
   return device;
 }
 
-bool is_bound_by_launches(const Plan& plan, const Numbers& numbers) {
+bool can_capture_draws(const Plan& plan) {
+  return std::ranges::all_of(plan.steps,
+                             [](const Step& step) { return !is_draw(step) || is_capturable_call(*step.op); });
+}
+
+bool is_bound_by_launches(const Plan& plan, const Numbers& numbers, bool draws_between_graphs) {
+  double cost = kReplay;
   double host = 0;
   double gpu = 0;
   double gaps = 0;
@@ -168,8 +190,8 @@ bool is_bound_by_launches(const Plan& plan, const Numbers& numbers) {
                      flops(step, numbers) * (is_half ? kPerHalfFlop : kPerFloatFlop)});
     gaps += kGapSaved;
     largest = std::max(largest, written);
+    if (draws_between_graphs && is_draw(step)) cost += host_seconds(step) + 2 * kHostLaunch + 2 * written * kPerByte;
   }
-  double cost = kReplay;
   for (int output : plan.outputs) {
     auto makes_it = [&](const Step& step) { return allocates(step, output); };
     if (std::ranges::any_of(plan.steps, makes_it)) cost += 2 * bytes(plan.registers[output], numbers) * kPerByte;

@@ -8,8 +8,14 @@
 namespace fulmen {
 
 // The GPU that all of its work is on, unless some step may wait for the GPU, run on the host, or have effects that a
-// replay would miss.
+// replay would miss. Draws need not be capturable, since they can be made between graphs.
 std::optional<Device> capturable_device(const Plan& plan);
+
+// Whether a step takes numbers from one of PyTorch's generators.
+inline bool is_draw(const Plan::Step& step) { return step.op->has(kRandom); }
+
+// Whether every draw can be in the graph.
+bool can_capture_draws(const Plan& plan);
 
 // Whether an input is the seed of attention without dropout, which goes unread and may be on any device.
 bool is_unread_seed(const Plan& plan, int input);
@@ -18,7 +24,7 @@ bool is_unread_seed(const Plan& plan, int input);
 bool accepts_any_values(const Op& op);
 
 // Whether the launches that a graph saves are likely to cost more than copying its results out.
-bool is_bound_by_launches(const Plan& plan, const Numbers& numbers);
+bool is_bound_by_launches(const Plan& plan, const Numbers& numbers, bool draws_between_graphs);
 
 // The steps in an order in which they can run, with independent matrix products gathered to run side by side.
 struct Batch {

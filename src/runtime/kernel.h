@@ -48,7 +48,8 @@ bool cuda_compiler_available();
 // Why there is not, or the empty string.
 std::string cuda_compiler_problem();
 
-// 90 if every GPU here is an sm_90. It is 0 if they differ, or if NVRTC is too old for their own instructions.
+// That of the oldest GPU here, such as 90 for sm_90, or 0 if none can be compiled for. Later ones than sm_89 have
+// instructions of their own, and count as sm_89 if the GPUs differ or NVRTC is too old for those.
 int common_gpu_architecture();
 
 // Where to look for NVRTC, after the libraries already loaded and before those of the system.

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "runtime/graph_analysis.h"
+
 namespace fulmen::torch {
 namespace {
 
@@ -12,25 +14,30 @@ uint64_t size_of(const ByteRange& range) { return range.end - range.begin; }
 GraphPool::OnDevice::OnDevice(int device) : memory(api("GraphPool")(device)), turns(device) {}
 
 CapturedPlan::CapturedPlan(const PlanRunner& runner, const Tensors& inputs, const Numbers& numbers,
-                           const std::vector<Access>& access, Device device, GraphPool& pool)
+                           const std::vector<Access>& access, const DrawnTypes& drawn, Device device, GraphPool& pool)
     : device_(device), written_(runner.plan().written_inputs) {
-  nb::object capture = pool.on(device).memory.attr("capture")();
+  bool is_random = std::ranges::any_of(runner.plan().steps, is_draw);
+  has_generator_ = is_random && drawn.empty();
+  capture_ = pool.on(device).memory.attr("capture")(has_generator_);
+  auto cut_at_draws = [&](const Plan::Step& step, Tensors& registers, const std::function<void()>& execute) {
+    if (has_generator_ || !is_draw(step)) return execute();
+    draws_.emplace_back(runner, step, registers, drawn);
+    capture_.attr("cut")();
+  };
   Tensors seen = inputs;
   Tensors outputs;
   {
-    Entered capturing(capture);
+    Entered capturing(capture_);
     for (size_t i = 0; i < inputs.size(); ++i) {
       if (access[i] == Access::kNone) continue;
       if (access[i] == Access::kCopied) seen[i] = TensorSpec(type_of(inputs[i])).allocate();
       ByteRange memory = byte_range(seen[i]);
       if (size_of(memory) > 0) (access[i] == Access::kCopied ? copied_ : fixed_).push_back({i, memory});
     }
-    outputs = runner.run(seen, numbers, capture);
+    outputs = runner.run(seen, numbers, capture_, cut_at_draws);
   }
-  graph_ = capture.attr("finish")();
-  launch_ = graph_.attr("replay");
-  bool is_random =
-      std::ranges::any_of(runner.plan().steps, [](const Plan::Step& step) { return step.op->has(kRandom); });
+  launches_ = leaves(capture_.attr("finish")());
+  kernels::prepare_copies(std::max(outputs.size(), copied_.size()), device.index);
   for (size_t i = 0; i < outputs.size(); ++i) outputs_.push_back(describe_output(outputs, i, seen, is_random));
   ++pool.captures;
 }
@@ -62,10 +69,13 @@ CapturedPlan::Output CapturedPlan::describe_output(const Tensors& outputs, size_
 }
 
 bool CapturedPlan::accepts(const std::vector<void*>& addresses) const {
+  static nb::handle is_only_thread = api("is_only_thread");
+  if (has_generator_ && !is_true(is_only_thread())) return false;
   return std::ranges::all_of(fixed_, [&](const Input& input) { return addresses[input.index] == input.memory.begin; });
 }
 
-Tensors CapturedPlan::replay(const Tensors& inputs, const std::vector<void*>& addresses, GraphPool& pool) const {
+Tensors CapturedPlan::replay(const PlanRunner& runner, const Tensors& inputs, const Numbers& numbers,
+                             const std::vector<void*>& addresses, GraphPool& pool) const {
   void* stream = current_stream(device_);
   kernels::Turns& turns = pool.on(device_).turns;
   std::vector<kernels::Transfer> copies_in;
@@ -94,7 +104,16 @@ Tensors CapturedPlan::replay(const Tensors& inputs, const std::vector<void*>& ad
   announce_writes(inputs, written_);
   turns.begin(stream);
   kernels::copy_all(copies_in, device_.index, stream);
-  launch_();
+  launches_[0]();
+  try {
+    for (size_t i = 0; i < draws_.size(); ++i) {
+      draws_[i].run(runner, numbers, device_, stream);
+      launches_[i + 1]();
+    }
+  } catch (const nb::python_error&) {
+    turns.end(stream);
+    throw;
+  }
   kernels::copy_all(copies_out, device_.index, stream);
   turns.end(stream);
   ++pool.replays;

@@ -3,7 +3,7 @@
 #include <map>
 
 #include "runtime/kernels/cuda_streams.h"
-#include "torch/plan_runner.h"
+#include "torch/draws.h"
 
 namespace fulmen::torch {
 
@@ -15,7 +15,7 @@ struct GraphPool {
 
   struct OnDevice {
     explicit OnDevice(int device);
-    nb::object memory;  // `fulmen._pytorch.cuda_graphs.Pool`.
+    nb::object memory;  // `fulmen._pytorch.cuda_graphs.GraphPool`.
     kernels::Turns turns;
   };
   std::map<int, OnDevice> devices;
@@ -25,18 +25,21 @@ struct GraphPool {
   OnDevice& on(Device device) { return devices.try_emplace(device.index, device.index).first->second; }
 };
 
-// One CUDA graph of a plan. Inputs are read where they were at capture, or copied in; results are always copied out.
+// The CUDA graph of a plan, or the graphs between its draws. Inputs are read where they were at capture, or copied in;
+// results are always copied out.
 class CapturedPlan {
  public:
   enum class Access : uint8_t { kNone, kInPlace, kCopied };
 
   // Runs nothing. Throws Declined for results that cannot be handed out again.
+  // With `drawn`, the draws stay outside the graphs. Without, they need this thread to be the only one.
   CapturedPlan(const PlanRunner& runner, const Tensors& inputs, const Numbers& numbers,
-               const std::vector<Access>& access, Device device, GraphPool& pool);
+               const std::vector<Access>& access, const DrawnTypes& drawn, Device device, GraphPool& pool);
 
   // `addresses` are those of inputs that have the layouts of the captured ones.
   bool accepts(const std::vector<void*>& addresses) const;
-  Tensors replay(const Tensors& inputs, const std::vector<void*>& addresses, GraphPool& pool) const;
+  Tensors replay(const PlanRunner& runner, const Tensors& inputs, const Numbers& numbers,
+                 const std::vector<void*>& addresses, GraphPool& pool) const;
 
  private:
   struct Input {
@@ -55,7 +58,10 @@ class CapturedPlan {
   Output describe_output(const Tensors& outputs, size_t index, const Tensors& inputs, bool is_random) const;
 
   Device device_;
-  nb::object graph_, launch_;
+  bool has_generator_ = false;
+  nb::object capture_;                // It holds the memory.
+  std::vector<nb::object> launches_;  // One more than there are draws.
+  std::vector<Draw> draws_;
   std::vector<Input> fixed_, copied_;
   std::vector<int> written_;
   std::vector<Output> outputs_;

@@ -8,6 +8,7 @@ namespace fulmen::torch {
 namespace {
 
 constexpr size_t kCallsBeforeCapture = 3;
+constexpr size_t kMostFailures = 3;
 constexpr size_t kMostGraphs = 64;
 constexpr size_t kMostGraphsForOneSize = 4;
 constexpr size_t kMostEntries = 1024;
@@ -33,6 +34,7 @@ class Claim {
 GraphedRunner::GraphedRunner(const Trace& trace, std::shared_ptr<GraphPool> pool, std::vector<bool> is_temporary)
     : runner_(trace), pool_(std::move(pool)), is_temporary_(std::move(is_temporary)) {
   if (pool_->use != GraphPool::Use::kNever) device_ = capturable_device(runner_.plan());
+  if (device_ && !kernels::has_streams()) device_.reset();
   if (!device_) return;
   for (const Expr& symbol : symbols_in(trace)) symbols_.push_back(symbol_index(symbol));
   if (symbols_.empty() && !is_worthwhile({})) device_.reset();
@@ -44,7 +46,13 @@ GraphedRunner::GraphedRunner(const Trace& trace, std::shared_ptr<GraphPool> pool
 }
 
 bool GraphedRunner::is_worthwhile(const Numbers& numbers) const {
-  return pool_->use == GraphPool::Use::kAlways || is_bound_by_launches(runner_.plan(), numbers);
+  return pool_->use == GraphPool::Use::kAlways || is_bound_by_launches(runner_.plan(), numbers, draws_between_graphs());
+}
+
+bool GraphedRunner::draws_between_graphs() const {
+  static nb::handle is_only_thread = api("is_only_thread");
+  return std::ranges::any_of(runner_.plan().steps, is_draw) &&
+         !(is_true(is_only_thread()) && can_capture_draws(runner_.plan()));
 }
 
 GraphedRunner::Entry& GraphedRunner::entry_for(const Numbers& numbers) {
@@ -66,13 +74,26 @@ std::optional<Tensors> GraphedRunner::replay(Tensors& inputs, const Numbers& num
     nb::list given = to_list(std::exchange(inputs, {}));
     return leaves(stand_in_(given, nb::bytes(numbers.data(), numbers.size() * sizeof(int64_t))));
   }
-  if (device_ && !pool_->is_busy && nb::cast<int>(current_device()) == device_->index &&
-      !kernels::is_capturing(device_->index, current_stream(*device_))) {
-    Claim claim(pool_->is_busy);
-    if (const CapturedPlan* graph = graph_for(entry_for(numbers), inputs, numbers))
-      return graph->replay(inputs, addresses_, *pool_);
+  if (!device_ || pool_->is_busy || nb::cast<int>(current_device()) != device_->index ||
+      kernels::is_capturing(device_->index, current_stream(*device_))) {
+    return std::nullopt;
   }
-  return std::nullopt;
+  Claim claim(pool_->is_busy);
+  Entry& entry = entry_for(numbers);
+  if (!may_have_graph(entry, inputs)) return std::nullopt;
+  for (const CapturedPlan& graph : entry.graphs) {
+    if (graph.accepts(addresses_)) return graph.replay(runner_, inputs, numbers, addresses_, *pool_);
+  }
+  ++entry.misses;
+  bool is_cut = draws_between_graphs();
+  if (is_cut && entry.drawn.empty()) {
+    Tensors outputs = rehearse(runner_, std::move(inputs), numbers, entry.drawn);
+    if (entry.drawn.empty()) device_.reset();
+    return outputs;
+  }
+  const CapturedPlan* graph = capture_if_due(entry, inputs, numbers, is_cut);
+  if (graph == nullptr) return std::nullopt;
+  return graph->replay(runner_, inputs, numbers, addresses_, *pool_);
 }
 
 // False if the inputs are laid out in a new way, which starts the entry afresh.
@@ -135,36 +156,52 @@ std::vector<CapturedPlan::Access> GraphedRunner::choose_access(const Tensors& in
   return access;
 }
 
-const CapturedPlan* GraphedRunner::graph_for(Entry& entry, const Tensors& inputs, const Numbers& numbers) {
+bool GraphedRunner::may_have_graph(Entry& entry, const Tensors& inputs) {
   ++calls_;
   // Most numbers never come again, and are not worth a look at the inputs.
   if (!symbols_.empty() && !entry.settings.is_valid() && entry.misses == 0) {
     entry.misses = 1;
-    return nullptr;
+    return false;
   }
-  if (!entry.is_worthwhile || !find_addresses(entry, inputs)) return nullptr;
+  if (!entry.is_worthwhile || !find_addresses(entry, inputs)) return false;
   entry.last_call = calls_;
-  for (const CapturedPlan& graph : entry.graphs) {
-    if (graph.accepts(addresses_)) return &graph;
-  }
+  return true;
+}
+
+const CapturedPlan* GraphedRunner::capture_if_due(Entry& entry, const Tensors& inputs, const Numbers& numbers,
+                                                  bool is_cut) {
   // Addresses that never settle get ever fewer captures.
   size_t patience = kCallsBeforeCapture << std::min<size_t>(
                         std::max(entry.captures, kMostGraphsForOneSize) - kMostGraphsForOneSize, 16);
-  if (++entry.misses < patience || !is_true(api("can_capture_now")())) return nullptr;
+  if (entry.misses < patience) return nullptr;
   entry.misses = 0;
   if (entry.graphs.size() == kMostGraphsForOneSize) entry.graphs.erase(entry.graphs.begin());
   entry.is_worthwhile = is_worthwhile(numbers);
   if (!entry.is_worthwhile || !make_room()) return nullptr;
   ++entry.captures;
   try {
-    return &entry.graphs.emplace_back(runner_, inputs, numbers, choose_access(inputs), *device_, *pool_);
+    require(is_true(api("allocator_suits_graphs")(device_->index)));
+    entry.graphs.emplace_back(runner_, inputs, numbers, choose_access(inputs), is_cut ? entry.drawn : DrawnTypes(),
+                              *device_, *pool_);
+    failures_ = 0;
+    return &entry.graphs.back();
   } catch (const nb::python_error& error) {
     if (is_interruption(error)) throw;
-    api("warn_of_failed_capture")(error.value());
-  } catch (const Declined&) {  // NOLINT(bugprone-empty-catch)
+    if (!error.matches(PyExc_TimeoutError))
+      note_failure(text_of(error.value()), !error.matches(api("torch").attr("OutOfMemoryError")));
+  } catch (const std::runtime_error& error) {
+    note_failure(error.what(), true);
+  } catch (const Declined&) {
+    device_.reset();
   }
-  device_.reset();
   return nullptr;
+}
+
+// The cause may have been another thread's, so the first failures are not final.
+void GraphedRunner::note_failure(const std::string& reason, bool warns) {
+  if (++failures_ < kMostFailures) return;
+  device_.reset();
+  if (warns) api("warn_of_failed_capture")(reason.c_str());
 }
 
 }  // namespace fulmen::torch

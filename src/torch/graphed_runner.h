@@ -27,14 +27,18 @@ class GraphedRunner {
     nb::object settings;                           // Those that choose a library's kernels.
     std::vector<std::optional<TensorSpec>> specs;  // Nothing for an input that is None or unread.
     std::vector<CapturedPlan> graphs;              // For different addresses.
+    DrawnTypes drawn;                              // Empty until a rehearsal.
     size_t misses = 0, captures = 0, last_call = 0;
   };
 
   bool is_worthwhile(const Numbers& numbers) const;
+  bool draws_between_graphs() const;
   Entry& entry_for(const Numbers& numbers);
   bool find_addresses(Entry& entry, const Tensors& inputs);
   bool make_room();
-  const CapturedPlan* graph_for(Entry& entry, const Tensors& inputs, const Numbers& numbers);
+  bool may_have_graph(Entry& entry, const Tensors& inputs);
+  const CapturedPlan* capture_if_due(Entry& entry, const Tensors& inputs, const Numbers& numbers, bool is_cut);
+  void note_failure(const std::string& reason, bool warns);
   std::vector<CapturedPlan::Access> choose_access(const Tensors& inputs) const;
 
   PlanRunner runner_;
@@ -51,6 +55,7 @@ class GraphedRunner {
   std::vector<Movement> movements_;
   std::vector<bool> is_unread_, is_temporary_;
   size_t calls_ = 0;
+  size_t failures_ = 0;  // Of captures, in a row.
 };
 
 }  // namespace fulmen::torch

@@ -82,6 +82,7 @@ class PlanRunner::Frame {
   }
 
   void execute(size_t position, const Watcher& watcher) {
+    if (!watcher) return execute(position);
     watcher(runner_.plan_.steps[position], tensors_, [&] { execute(position); });
   }
 
@@ -90,12 +91,12 @@ class PlanRunner::Frame {
   }
 
   // Nothing is released until the lanes have joined, since the allocator takes each stream to be on its own.
-  void execute(const Batch& batch, nb::handle lanes) {
+  void execute(const Batch& batch, nb::handle lanes, const Watcher& watcher) {
     for (size_t i = 0; i < batch.steps.size(); ++i) {
       size_t lane = i - batch.first_parallel;
       bool is_parallel = batch.parallel_count > 1 && i >= batch.first_parallel && lane < batch.parallel_count;
       if (is_parallel) lanes.attr(lane == 0 ? "fork" : "switch")(lane == 0 ? batch.parallel_count : lane);
-      execute(batch.steps[i]);
+      execute(batch.steps[i], watcher);
       if (is_parallel && lane + 1 == batch.parallel_count) lanes.attr("join")();
     }
     for (size_t position : batch.steps) release(position);
@@ -303,11 +304,11 @@ Tensors PlanRunner::run(Tensors inputs, const Numbers& numbers, nb::handle lanes
   announce_writes(inputs, written_by_kernels_);
   Frame frame(*this, std::move(inputs), numbers);
   if (lanes.is_valid()) {
-    for (const Batch& batch : batch_steps(plan_)) frame.execute(batch, lanes);
+    for (const Batch& batch : batch_steps(plan_)) frame.execute(batch, lanes, watcher);
   } else {
     for (size_t position = 0; position < prepared_.size(); ++position) {
       if (position == plan_.first_final_kernel) frame.allocate_ahead(position);
-      watcher ? frame.execute(position, watcher) : frame.execute(position);
+      frame.execute(position, watcher);
       frame.release(position);
     }
   }
@@ -316,6 +317,11 @@ Tensors PlanRunner::run(Tensors inputs, const Numbers& numbers, nb::handle lanes
   outputs.reserve(plan_.outputs.size());
   for (int index : plan_.outputs) outputs.push_back(frame.output(index));
   return outputs;
+}
+
+Tensors PlanRunner::call(size_t position, const Tensors& args, const Numbers& numbers) const {
+  const PreparedCall& call = prepared_[position].call.value();
+  return results_of(call.op(), call([&](size_t i) { return args[i]; }, numbers));
 }
 
 PlanRunner::Resumable::Resumable(const PlanRunner& runner, Tensors inputs, Numbers numbers)

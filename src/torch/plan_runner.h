@@ -17,12 +17,15 @@ class PlanRunner {
  public:
   explicit PlanRunner(const Trace& trace);
 
-  // Is given each step, the registers, and a function that executes the step.
-  using Watcher = std::function<void(const Plan::Step&, const Tensors&, const std::function<void()>&)>;
+  // Is given each step, the registers, and a function that executes the step. It may supply the results instead.
+  using Watcher = std::function<void(const Plan::Step&, Tensors&, const std::function<void()>&)>;
 
   // Lets go of each input after its last use.
   // While a CUDA graph is captured, `lanes` switches streams so that independent steps run side by side.
   Tensors run(Tensors inputs, const Numbers& numbers, nb::handle lanes = {}, const Watcher& watcher = {}) const;
+
+  // Has PyTorch run one of the calls alone, and gives its results.
+  Tensors call(size_t position, const Tensors& args, const Numbers& numbers) const;
 
   bool calls_pytorch() const { return calls_pytorch_; }
   const Plan& plan() const { return plan_; }

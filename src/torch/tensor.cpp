@@ -139,9 +139,10 @@ std::optional<DType> dtype_from(nb::handle dtype) {
 
 std::optional<Device> device_from(nb::handle device) {
   static nb::handle current = api("current_cuda_device");
+  static nb::handle is_rocm = api("is_rocm");  // It calls AMD's GPUs "cuda" too.
   std::string kind = text_of(device.attr("type"));
   if (kind == "cpu") return Device();
-  if (kind != "cuda") return std::nullopt;
+  if (kind != "cuda" || is_true(nb::borrow(is_rocm))) return std::nullopt;
   nb::object index = device.attr("index");
   return Device{Device::kCuda, nb::cast<int>(index.is_none() ? current() : index)};
 }

@@ -28,7 +28,7 @@ from fulmen._pytorch.arrays import ArrayStandIn, is_array_result
 from fulmen._pytorch.autograd_chain import apply_graph_in_stretches
 from fulmen._pytorch.autograd_node import apply_graph
 from fulmen._pytorch.backend_registry import register_backend
-from fulmen._pytorch.cuda_graphs import GraphPool, can_capture_now, warn_of_failed_capture
+from fulmen._pytorch.cuda_graphs import GraphPool, allocator_suits_graphs, borrowed, warn_of_failed_capture
 from fulmen._pytorch.engine import assign, assign_data, second_backward_error, with_freed_history
 from fulmen._pytorch.formulas import clamp_has_gradient_at_bounds, vjp, vjp_with_graph
 from fulmen._pytorch.inference import (
@@ -51,6 +51,7 @@ from fulmen._pytorch.modes import (
 )
 from fulmen._pytorch.operators import describe_operator, overload_of, primitive, resolve
 from fulmen._pytorch.optimizers import round_to_float32
+from fulmen._pytorch.other_threads import is_only_thread
 from fulmen._pytorch.outcomes import TENSOR_PLACEHOLDER, describe_outcome, outcome_obstacle
 from fulmen._pytorch.philox import drawing_order
 from fulmen._pytorch.policy import METADATA_ATTRIBUTES, RECORDED_ATTRIBUTES, classify, is_constant, name_of
@@ -95,6 +96,7 @@ from fulmen._pytorch.users_code import TraceableCallable, call_operator, keep_al
 from fulmen._pytorch.vmap import leave_indexing_modes, vmap_by_rule
 from fulmen._pytorch.watched import Watched
 
+is_rocm = torch.version.hip is not None
 read_data = operator.attrgetter("data")
 add_product = TensorBase.addmm_
 truth_of_tensor = TensorBase.__bool__

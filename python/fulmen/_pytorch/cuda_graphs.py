@@ -1,91 +1,145 @@
-"""Capturing CUDA graphs, through PyTorch so that its allocator and its generator take part."""
+"""Capturing CUDA graphs whose memory comes from PyTorch's allocator."""
 
+import collections
 import contextlib
-import functools
-import sys
-import threading
 import warnings
 import weakref
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from fulmen import _C
 from fulmen._pytorch import private
+from fulmen._pytorch.other_threads import are_others_waiting, turn_to_capture
 
-# A thread whose innermost frame is in one of these is waiting, the last of them for a backward pass.
-_WAITING_FILES = {"threading.py", "queue.py", "selectors.py", "connection.py", "socket.py", "thread.py", "graph.py"}
-
-_one_at_a_time = threading.Lock()
-
-
-def can_capture_now() -> bool:
-    """During a capture, CUDA refuses another thread's `synchronize()`, and PyTorch its random numbers."""
-    frames = sys._current_frames()
-    others = [thread for thread in threading.enumerate() if thread is not threading.current_thread()]
-    busy = [frames.get(thread.ident or 0) for thread in others if not thread.daemon]
-    return all(frame is None or Path(frame.f_code.co_filename).name in _WAITING_FILES for frame in busy)
+# PyTorch's own streams come from a small pool, so the program could be using any of them. Ours are never destroyed.
+_spare_lanes: collections.defaultdict[int, list[torch.cuda.Stream]] = collections.defaultdict(list)
 
 
-def warn_of_failed_capture(error: BaseException) -> None:
-    if not isinstance(error, torch.OutOfMemoryError):
-        warnings.warn(f"Fulmen runs without a CUDA graph, whose capture raised {error!r}", RuntimeWarning, stacklevel=2)
+def allocator_suits_graphs(device: int) -> bool:
+    """Only PyTorch's own allocator keeps memory for a graph, and only while its cache is on."""
+
+    def allocations() -> int:
+        return int(torch.cuda.memory_stats_as_nested_dict(device)["allocation"]["all"]["allocated"])
+
+    if torch.cuda.get_allocator_backend() != "native":
+        return False
+    before = allocations()
+    private.empty_strided_cuda((1,), (1,), torch.uint8)
+    return allocations() != before
 
 
-@functools.cache
-def _lanes(device: int) -> list[torch.cuda.Stream]:
-    """PyTorch's own streams come from a small pool, so the program could be using any of them."""
-    return [torch.cuda.ExternalStream(_C.new_stream(device), device) for _ in range(_C.LANE_COUNT)]
+def warn_of_failed_capture(reason: str) -> None:
+    warnings.warn(f"Fulmen runs without a CUDA graph, whose capture failed: {reason}", RuntimeWarning, stacklevel=2)
+
+
+def borrowed(tensor: torch.Tensor) -> torch.Tensor:
+    """The same elements, without keeping their memory from the pool's other graphs."""
+    storage = tensor.untyped_storage()
+    memory = private.storage_at(storage.data_ptr(), storage.device, storage.nbytes())
+    return tensor.new_empty(0).set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def _release(device: int, lanes: list[torch.cuda.Stream], pools: list[Any]) -> None:
+    private.clear_cublas_workspaces()
+    for pool in pools:
+        private.release_pool(device, pool)
+    _spare_lanes[device].extend(lanes)
+
+
+class _Memory:
+    """Streams to capture on, with a pool for each. No others share them, since cuBLAS has a workspace per stream."""
+
+    def __init__(self, device: int) -> None:
+        spares = _spare_lanes[device]
+        self.device = device
+        self.lanes = [
+            spares.pop() if spares else torch.cuda.ExternalStream(_C.new_stream(device), device)
+            for _ in range(_C.LANE_COUNT)
+        ]
+        self.pools = [torch.cuda.graph_pool_handle() for _ in self.lanes]
+        # Once all of PyTorch's graphs of a pool have gone, it refuses another.
+        self.first_torch_graph: torch.cuda.CUDAGraph | None = None
+        with contextlib.ExitStack() as stack:
+            self.serve_lanes(stack, keeps_pools=True)
+        weakref.finalize(self, _release, device, self.lanes, self.pools).atexit = False
+
+    def serve_lanes(self, stack: contextlib.ExitStack, keeps_pools: bool = False) -> None:
+        for lane, pool in zip(self.lanes, self.pools, strict=True):
+            with torch.cuda.stream(lane):
+                private.begin_allocating_to_pool(self.device, pool)
+            if not keeps_pools:
+                stack.callback(private.release_pool, self.device, pool)
+            stack.callback(private.end_allocating_to_pool, self.device, pool)
 
 
 class GraphPool:
-    """Memory that lasts as long as any of its graphs."""
+    """Memory that lasts as long as any of its captures."""
 
     def __init__(self, device: int) -> None:
         self._device = device
-        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+        self._memory: weakref.ref[_Memory] | None = None
 
-    def capture(self) -> "Capture":
-        return Capture(_lanes(self._device), self._graphs)
+    def capture(self, with_generator: bool) -> "Capture":
+        memory = (self._memory and self._memory()) or _Memory(self._device)
+        self._memory = weakref.ref(memory)
+        return (CaptureWithGenerator if with_generator else Capture)(memory)
 
 
 class Capture:
-    def __init__(self, lanes: list[torch.cuda.Stream], graphs: weakref.WeakSet[torch.cuda.CUDAGraph]) -> None:
-        self._lanes = lanes
-        self._graphs = graphs
-        self._graph = torch.cuda.CUDAGraph()
+    """Of one graph, or of several if it is cut. PyTorch's random ops cannot be in them."""
+
+    def __init__(self, memory: _Memory) -> None:
+        self._memory = memory
+        self._lanes = memory.lanes
+        self._graphs: list[Any] = []
         self._forked = 1
-        self._error: Exception | None = None
+        self._failure: str | None = None
 
     def __enter__(self) -> None:
+        torch.cuda.current_blas_handle()  # A thread's first cannot be made during a capture.
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_one_at_a_time)
+            stack.enter_context(turn_to_capture())
             stack.enter_context(torch.cuda.stream(self._lanes[0]))
-            # cuBLAS's workspaces go back to the pool, or they would outlive it.
-            stack.callback(private.clear_cublas_workspaces)
-            sibling: Any = next(iter(self._graphs), None)
-            # The generator keeps tensors for graphs, which later calls must be able to write to.
-            with torch.inference_mode(False), torch.no_grad():
-                self._graph.capture_begin(sibling and sibling.pool(), "relaxed")
-            stack.callback(self._end)
+            stack.callback(self._free_workspaces)
+            self._begin(stack)
+            stack.callback(self._close)
             self._stack = stack.pop_all()
 
     def __exit__(self, *exception: object) -> None:
         self._stack.close()
 
-    def _end(self) -> None:
-        try:
-            self.join()
-            self._graph.capture_end()
-        except Exception as error:
-            self._error = error
+    def _begin(self, stack: contextlib.ExitStack) -> None:
+        self._memory.serve_lanes(stack)
+        _C.begin_capture(self._memory.device)
 
-    def finish(self) -> torch.cuda.CUDAGraph:
-        if self._error:
-            raise self._error
-        self._graphs.add(self._graph)
-        return self._graph
+    def _end(self) -> None:
+        self._graphs.append(_C.end_capture(self._memory.device))
+
+    def _close(self) -> None:
+        try:
+            try:
+                self.join()
+            finally:
+                self._end()
+        except RuntimeError as error:
+            self._failure = str(error)
+
+    @staticmethod
+    def _free_workspaces() -> None:
+        """That frees those of every thread, so it waits for a time when none can be about to use its own."""
+        if are_others_waiting():
+            private.clear_cublas_workspaces()
+
+    def cut(self) -> None:
+        self._end()
+        _C.begin_capture(self._memory.device)
+
+    def finish(self) -> list[Any]:
+        """A function that replays each graph, for as long as this object lives."""
+        if self._failure:
+            raise RuntimeError(self._failure)
+        return [graph.replay for graph in self._graphs]
 
     def fork(self, count: int) -> None:
         self._forked = count
@@ -100,3 +154,23 @@ class Capture:
         for lane in self._lanes[1 : self._forked]:
             self._lanes[0].wait_stream(lane)
         self._forked = 1
+
+
+class CaptureWithGenerator(Capture):
+    """PyTorch's own, which takes in random ops. No other thread could draw during it, or safely during a replay."""
+
+    def _begin(self, stack: contextlib.ExitStack) -> None:
+        graph = torch.cuda.CUDAGraph()
+        # The generator keeps tensors for graphs, which later calls must be able to write to.
+        with torch.inference_mode(False), torch.no_grad():
+            graph.capture_begin(self._memory.pools[0], "relaxed")
+        self._graphs.append(graph)
+        self._memory.first_torch_graph = self._memory.first_torch_graph or graph
+
+    def _end(self) -> None:
+        # PyTorch puts its generator and its allocators back only if the capture ends well.
+        has_failed = _C.restart_failed_capture(self._memory.device)
+        with warnings.catch_warnings(action="ignore"):  # That the graph is empty.
+            self._graphs[0].capture_end()
+        if has_failed:
+            raise RuntimeError("CUDA has invalidated the capture")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fulmen._pytorch import private
+from fulmen._pytorch.other_threads import is_only_thread
 
 _LOW = 0xFFFFFFFF
 _WORDS = 4
@@ -27,30 +28,30 @@ def philox(seed: Any, counter: Tensor, stream: Tensor, word: Tensor) -> Tensor:
 
 def reserve_philox(count: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """The seed and the offset of the device's generator, which then moves on by `count`."""
-    if count and torch.cuda.is_current_stream_capturing():
-        # A replay's state is known only on the device, and no other operator hands it out. This one draws a number
-        # for each pair of a query and a key.
-        query, key = (torch.zeros(1, 1, rows, 8, device=device) for rows in (count // _WORDS, _WORDS))
-        return torch.ops.aten._scaled_dot_product_efficient_attention(query, key, key, None, False, 0.5)[2:]
     seed = offset = 0
-    if count:
+    if count and (torch.cuda.is_current_stream_capturing() or not is_only_thread()):
+        # A replay's state is known only on the device, and another thread could draw between a read and a write of it.
+        # No other operator hands it out. This one draws a number for each pair of a query and a key.
+        query, key = (
+            torch.zeros(1, 1, rows, 8, dtype=torch.float32, device=device) for rows in (count // _WORDS, _WORDS)
+        )
+        state = torch.ops.aten._scaled_dot_product_efficient_attention(query, key, key, None, False, 0.5)[2:]
+        if state[0].is_cuda:
+            return state
+        seed, offset = map(int, state)
+    elif count:
         generator = torch.cuda.default_generators[device.index]
         seed, offset = generator.initial_seed(), generator.get_offset()
         generator.set_offset(offset + count)
     as_tensor = functools.partial(torch.full, (), dtype=torch.int64, device=device)
-    return as_tensor(seed - (seed >> 63 << 64)), as_tensor(offset)
+    return as_tensor(seed - (seed >= 1 << 63) * (1 << 64)), as_tensor(offset)
 
 
 def _sampled_mask(device: torch.device, dtype: torch.dtype, elements: int, places: Tensor) -> tuple[Tensor, int]:
-    """Of a dropout by one half, with how far it moved the generator."""
-    generator = torch.cuda.default_generators[device.index]
-    state = generator.get_state()
-    try:
-        generator.manual_seed(_PROBE_SEED)
-        mask = torch.native_dropout(torch.empty(elements, dtype=dtype, device=device), 0.5, True)[1]
-        return mask.cpu()[places], generator.get_offset()
-    finally:
-        generator.set_state(state)
+    """Of a dropout by one half, with how far it moved the generator. This is the form of it that takes one."""
+    generator = torch.Generator(device).manual_seed(_PROBE_SEED)
+    mask = torch.ops.aten._fused_dropout(torch.empty(elements, dtype=dtype, device=device), 0.5, generator)[1]
+    return mask.cpu()[places].bool(), generator.get_offset()
 
 
 def drawing_order(device: torch.device, dtype: torch.dtype) -> tuple[int, int] | None:

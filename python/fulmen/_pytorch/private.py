@@ -38,6 +38,24 @@ reshape_in_own_right = torch.ops.aten._unsafe_view
 current_cuda_device: Any = getattr(C, "_cuda_getDevice", None)
 current_raw_stream = getattr(C, "_cuda_getCurrentRawStream", None)
 clear_cublas_workspaces: Any = getattr(C, "_cuda_clearCublasWorkspaces", None)
+begin_allocating_to_pool: Any = getattr(C, "_cuda_beginAllocateCurrentStreamToPool", None)
+end_allocating_to_pool: Any = getattr(
+    C, "_cuda_endAllocateToPool", getattr(C, "_cuda_endAllocateCurrentStreamToPool", None)
+)
+release_pool: Any = getattr(C, "_cuda_releasePool", None)
+storage_at = C._construct_storage_from_data_pointer
+
+# The functions of `C` that wait for a whole GPU, each with the code that calls it.
+DEVICE_WIDE_CALLS = {
+    name: operator.attrgetter(caller)(torch).__code__
+    for name, caller in [
+        ("_cuda_synchronize", "cuda.synchronize"),
+        ("_cuda_emptyCache", "cuda.empty_cache"),
+        ("_accelerator_synchronizeDevice", "accelerator.synchronize"),
+        ("_accelerator_emptyCache", "accelerator.empty_cache"),
+    ]
+    if hasattr(C, name)
+}
 
 # Modes.
 set_grad_enabled = C._set_grad_enabled

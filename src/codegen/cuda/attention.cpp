@@ -1,4 +1,5 @@
 #include "fusion/attention.h"
+#include "fusion/architectures.h"
 
 #include <array>
 #include <bit>
@@ -21,7 +22,6 @@ constexpr int64_t kMaxHeads = 4;
 // The blocks that share a long context form a cluster, which merges their parts in shared memory.
 constexpr int64_t kMaxSplits = 8;
 constexpr int64_t kRoundsWithoutSplit = 2;
-constexpr int kFirstWithClusters = 90;
 
 // About one for each multiprocessor.
 constexpr int64_t kBusyBlocks = 128;
@@ -38,8 +38,8 @@ Division divide(CompoundWriter& writer, const Expr& queries, int64_t group) {
   auto threads_of_key = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(keys[3].value() / kFeaturesOfThread)));
   int64_t keys_at_once = kThreads / threads_of_key * kKeysOfThread;
   Division division;
-  if (writer.architecture >= kFirstWithClusters && !sizes.at_most(keys[2], kRoundsWithoutSplit * keys_at_once) &&
-      sizes.at_most(queries, kMaxHeads * kBusyBlocks)) {
+  if (writer.architecture >= fusion::kFirstWithClusters &&
+      !sizes.at_most(keys[2], kRoundsWithoutSplit * keys_at_once) && sizes.at_most(queries, kMaxHeads * kBusyBlocks)) {
     division.splits = kMaxSplits;
   }
   const Window& mask = windows[fusion::kMask];

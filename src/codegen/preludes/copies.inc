@@ -12,7 +12,13 @@ struct alignas(16) Wide {
   unsigned long long halves[2];
 };
 
-extern "C" __global__ void fulmen_copy_tensors(const __grid_constant__ Transfers all) {
+#if __CUDA_ARCH__ >= 700 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1107
+#define FM_GRID_CONSTANT __grid_constant__
+#else
+#define FM_GRID_CONSTANT
+#endif
+
+extern "C" __global__ void fulmen_copy_tensors(const FM_GRID_CONSTANT Transfers all) {
   int which = 0;
   while (all.items[which].end_chunk <= blockIdx.x) ++which;
   const Transfer item = all.items[which];

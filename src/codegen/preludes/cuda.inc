@@ -17,6 +17,9 @@ FM_INLINE double fm_double(u64 bits) { return __longlong_as_double((i64)bits); }
 FM_INLINE u32 fm_high_product(u32 a, u32 b) { return __umulhi(a, b); }
 FM_INLINE u64 fm_high_product(u64 a, u64 b) { return __umul64hi(a, b); }
 
+// CUDA 12.1 is the first to know that sm_89 has instructions for FP8.
+#define FM_CONVERTS_FP8 (__CUDA_ARCH__ >= (__CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201 ? 890 : 900))
+
 // A half is held as the float of the same value, and is rounded before it is packed.
 FM_INLINE float fm_unpack_bf16(u16 x) { return fm_float((u32)x << 16); }
 FM_INLINE u16 fm_pack_bf16(float x) { return (u16)(fm_bits(x) >> 16); }

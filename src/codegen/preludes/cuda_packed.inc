@@ -44,7 +44,7 @@ struct fm_decoder {
       return fm_float((code & 15) | 0x4B000000) - fm_float(P::zero(stored_scale) | 0x4B000000);
     } else if constexpr (P::kBits == 4) {
       return __shfl_sync(0xFFFFFFFF, own_level, code, 16);
-#if __CUDA_ARCH__ >= 890
+#if FM_CONVERTS_FP8
     } else if constexpr (P::kBits == 8 && P::kMantissa == 3) {
       u32 pair;
       const u16 both = codes.at[word] >> shift / 16 * 16;

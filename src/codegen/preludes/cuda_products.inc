@@ -130,7 +130,7 @@ struct fm_row_product {
   }
 
   __device__ void prefetch(int most_bytes) const {
-#if __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ >= 12
     if (!kIsAligned || warp != 0 || quarter != 0 || most_bytes == 0) return;
     int bytes = min(most_bytes / (kTile * kCount), (int)min((i64)kDepth * (i64)sizeof(T), (i64)most_bytes));
 #pragma unroll

@@ -5,7 +5,7 @@ FM_INLINE float fm_power_of_two(i32 exponent) { return fm_float((u32)(127 + expo
 FM_INLINE u8 fm_encode_float(float x, i32 exponent_bits, i32 mantissa_bits) {
   if (exponent_bits == 8) return (u8)(fm_bits(x) >> 23);
   const bool is_e4m3 = exponent_bits == 4, is_e5m2 = exponent_bits == 5;
-#if __CUDA_ARCH__ >= 890
+#if FM_CONVERTS_FP8
   if (is_e4m3 || is_e5m2) {
     u16 pair;
     if (is_e4m3) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));

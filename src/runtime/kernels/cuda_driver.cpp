@@ -40,6 +40,13 @@ std::optional<CudaDriver> open_driver() {
   find(driver.allocate_pinned, "cuMemHostAlloc");
   find(driver.create_stream, "cuStreamCreate");
   find(driver.stream_capture_status, "cuStreamIsCapturing");
+  find(driver.begin_capture, "cuStreamBeginCapture_v2");
+  find(driver.end_capture, "cuStreamEndCapture");
+  find(driver.graph_nodes, "cuGraphGetNodes");
+  find(driver.instantiate_graph, "cuGraphInstantiateWithFlags");
+  find(driver.launch_graph, "cuGraphLaunch");
+  find(driver.destroy_graph, "cuGraphDestroy");
+  find(driver.destroy_executable, "cuGraphExecDestroy");
   find(driver.create_event, "cuEventCreate");
   find(driver.destroy_event, "cuEventDestroy_v2");
   find(driver.record_event, "cuEventRecord");

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstddef>
+#include <cstdint>
 #include <string>
 
 namespace fulmen::kernels {
@@ -43,6 +44,13 @@ struct CudaDriver {
   int (*allocate_pinned)(void** memory, size_t bytes, unsigned flags);
   int (*create_stream)(void** stream, unsigned flags);
   int (*stream_capture_status)(void* stream, int* status);
+  int (*begin_capture)(void* stream, int mode);
+  int (*end_capture)(void* stream, void** graph);
+  int (*graph_nodes)(void* graph, void** nodes, size_t* count);
+  int (*instantiate_graph)(void** executable, void* graph, uint64_t flags);
+  int (*launch_graph)(void* executable, void* stream);
+  int (*destroy_graph)(void* graph);
+  int (*destroy_executable)(void* executable);
   int (*create_event)(void** event, unsigned flags);
   int (*destroy_event)(void* event);
   int (*record_event)(void* event, void* stream);

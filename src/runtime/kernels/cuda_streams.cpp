@@ -28,17 +28,20 @@ struct ChunkedTransfer {
 
 const CudaDriver& driver() { return *cuda_driver(); }
 
+// Null if NVRTC cannot compile for the device.
 CudaDriver::Function copy_kernel(int device) {
   static std::mutex mutex;
   static std::map<int, CudaDriver::Function> functions;
   std::scoped_lock lock(mutex);
-  CudaDriver::Function& function = functions[device];
-  if (function != nullptr) return function;
-  std::string cubin = compile_cubin(copy_kernel_source(), cat("sm_", driver().architecture(device)));
+  if (auto known = functions.find(device); known != functions.end()) return known->second;
+  int architecture = driver().architecture(device);
+  if (!nvrtc_problem({architecture}).empty()) return functions[device] = nullptr;
+  std::string cubin = compile_cubin(copy_kernel_source(), cat("sm_", architecture));
   CudaDriver::Module module = nullptr;
+  CudaDriver::Function function = nullptr;
   driver().check(driver().load_module(&module, cubin.data()), "loading a kernel");
   driver().check(driver().module_function(&function, module, "fulmen_copy_tensors"), "loading a kernel");
-  return function;
+  return functions[device] = function;
 }
 
 }  // namespace
@@ -48,10 +51,15 @@ std::string copy_kernel_source() {
              codegen::preludes::copies());
 }
 
+void prepare_copies(size_t count, int device) {
+  ContextScope scope = on_device(device);
+  if (count > kMostPlainCopies) copy_kernel(device);
+}
+
 void copy_all(std::span<const Transfer> transfers, int device, void* stream) {
   if (transfers.empty()) return;
   ContextScope scope = on_device(device);
-  if (transfers.size() <= kMostPlainCopies || !has_nvrtc()) {
+  if (transfers.size() <= kMostPlainCopies || copy_kernel(device) == nullptr) {
     for (const auto& [source, target, bytes] : transfers)
       driver().check(driver().copy(target, source, bytes, stream), "copying a tensor");
     return;
@@ -69,6 +77,8 @@ void copy_all(std::span<const Transfer> transfers, int device, void* stream) {
                    "copying tensors");
   }
 }
+
+bool has_streams() { return cuda_driver() != nullptr; }
 
 bool is_capturing(int device, void* stream) {
   ContextScope scope = on_device(device);

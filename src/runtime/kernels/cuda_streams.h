@@ -9,6 +9,9 @@
 // Small jobs on streams. `device` is an index.
 namespace fulmen::kernels {
 
+// False without a driver that Fulmen can use. Nothing else here may then be called.
+bool has_streams();
+
 struct Transfer {
   const void* source;
   void* target;
@@ -18,6 +21,9 @@ struct Transfer {
 // Copies on the device, with one launch for many.
 void copy_all(std::span<const Transfer> transfers, int device, void* stream);
 std::string copy_kernel_source();
+
+// Loads what so many copies need, so that they cannot fail for want of it.
+void prepare_copies(size_t count, int device);
 
 bool is_capturing(int device, void* stream);
 

@@ -22,6 +22,7 @@ namespace {
 using KernelRef = std::shared_ptr<const Kernel>;
 
 constexpr int kFirstNvrtcWithWarpgroups = 1203;
+constexpr int kLastWithoutOwnInstructions = 89;
 
 // Equal programs share their compiled code, for as long as the process lives.
 std::shared_ptr<kernels::Backend> backend_for(const fusion::Program& program) {
@@ -114,8 +115,10 @@ std::string cuda_compiler_problem() { return kernels::nvrtc_problem(gpu_architec
 
 int common_gpu_architecture() {
   std::vector<int> all = gpu_architectures();
-  if (all.empty() || std::ranges::count(all, all[0]) != std::ssize(all) || !kernels::has_nvrtc()) return 0;
-  return kernels::nvrtc_version_and_path().first >= kFirstNvrtcWithWarpgroups ? all[0] : 0;
+  if (all.empty() || !kernels::has_nvrtc()) return 0;
+  auto [oldest, newest] = std::ranges::minmax(all);
+  bool has_own_instructions = oldest == newest && kernels::nvrtc_version_and_path().first >= kFirstNvrtcWithWarpgroups;
+  return has_own_instructions ? oldest : std::min(oldest, kLastWithoutOwnInstructions);
 }
 
 bool cuda_compiler_available() { return cuda_compiler_problem().empty(); }
