@@ -60,7 +60,7 @@ struct fm_attention {
   }
 
   FM_INLINE void meet_cluster() {
-    asm volatile("barrier.cluster.arrive.release;\nbarrier.cluster.wait.acquire;" ::: "memory");
+    asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
   }
 
   FM_INLINE float read_from_block(int block, const float* address) {
