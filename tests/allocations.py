@@ -18,7 +18,7 @@ def peak_bytes(call, device):
         call()
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
-    return max(itertools.accumulate(event.nbytes() for event in events))
+    return max(itertools.accumulate(event.nbytes() for event in events), default=0)
 
 
 def saved_storages(call):

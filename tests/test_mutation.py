@@ -97,7 +97,7 @@ def test_backward_sees_an_input_as_it_was(device):
     check(fn, torch.randn(4, device=device, requires_grad=True), torch.randn(4, device=device))
 
 
-@pytest.mark.parametrize("update", ["index_copy_", "write_slice"])
+@pytest.mark.parametrize("update", ["index_copy_", "write_view"])
 def test_a_cache_is_written_in_place(update, device):
     def fn(cache, position, x):
         if update == "index_copy_":

@@ -120,7 +120,7 @@ def test_a_cache_is_written_in_place_at_any_position(device):
 
     cache, row = torch.zeros(9, 4, device=device), torch.randn(1, 4, device=device)
     compiled = assert_compiles(fn, [(cache, row, position) for position in (3, 2, 8)])
-    assert "write_slice" in str(fulmen.last_traces(compiled)[-1])
+    assert "write_view" in str(fulmen.last_traces(compiled)[-1])
 
 
 @pytest.mark.parametrize(

@@ -233,7 +233,6 @@ nb::object CompiledFunction::trace(Call& call) {
 
   if (last) {
     bool can_repeat = last->segment.written.empty();
-    if (can_repeat) last->segment.protect(call.slots, call.journal);
     call.visit(last, call.modes);
     if (torch::layout_corrections() != corrections_seen && can_repeat && call.journal.can_undo()) {
       return start_again(call);

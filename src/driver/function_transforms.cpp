@@ -57,7 +57,7 @@ class Replacement {
     Trace whole = function;
     std::ranges::copy(free_values(whole), std::back_inserter(whole.inputs));
     check_writes(whole);
-    Trace functional = functionalize(whole);
+    Trace functional = functionalize(whole, Views::kOpened, Parts::kMerged);
     function.outputs = functional.outputs;
     function.ops.clear();
     for (const OpRef& op : functional.ops) (op->is(prims::kWrite) ? writes : function.ops).push_back(op);

@@ -22,19 +22,36 @@ void Stage::note_truth(nb::handle truth) {
   truth_repeats = std::exchange(last_truth, value) == value ? truth_repeats + 1 : 1;
 }
 
+void Call::protect(Stage& stage) {
+  const Segment& segment = stage.segment;
+  if (segment.graph->communicates()) return journal.give_up();
+  bool is_last = stage.epilogue.has_value();
+  if (!segment.written.empty()) {
+    if (!stage.written_parts) {
+      std::vector<PassLog::Entry> traces = segment.graph->forward_traces();
+      auto is_functional = [](const PassLog::Entry& trace) {
+        return trace->provenance.starts_with("removal of mutation");
+      };
+      stage.written_parts.emplace(**std::ranges::find_if(traces.rbegin(), traces.rend(), is_functional),
+                                  *traces.back());
+    }
+    if (is_last && !stage.written_parts->writes_early()) return;
+    Tensors inputs;
+    for (const Segment::Input& input : segment.inputs)
+      inputs.push_back(input.literal.is_valid() ? input.literal : slots[input.slot]);
+    stage.written_parts->save(inputs, numbers, is_last, journal);
+  } else if (is_last && !journal.spares_no_cost()) {
+    return;
+  }
+  if (segment.graph->is_random()) journal.save_generators(segment.generators);
+}
+
 void Call::run_segment(const StageRef& stage, const torch::Modes& current) {
   Assumptions::Scope running(nullptr);
   const Segment& segment = stage->segment;
-  if (segment.graph->communicates()) {
-    journal.give_up();
-  } else if (!stage->epilogue) {
-    segment.protect(slots, journal);
-  } else if (std::optional<Device> device = segment.graph->early_write_device()) {
-    // On a GPU a bad index ends the process, so copies would buy little.
-    device->is_cuda() ? journal.give_up() : segment.protect(slots, journal);
-  }
   torch::Entered settings(using_settings(*stage));
   try {
+    protect(*stage);
     segment.run(slots, numbers, current);
   } catch (nb::python_error& error) {
     if (torch::is_interruption(error)) throw;

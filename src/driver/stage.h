@@ -1,6 +1,7 @@
 #pragma once
 
 #include "driver/segment.h"
+#include "driver/written_parts.h"
 #include "interpreter/epilogue.h"
 #include "interpreter/prologue.h"
 #include "torch/number_guards.h"
@@ -26,7 +27,8 @@ struct Stage {
   bool is_retired = false;    // It mispredicted a size.
 
   Segment segment;
-  nb::object settings;  // Of PyTorch's back ends, or null for the caller's.
+  std::optional<WrittenParts> written_parts;  // Found when the segment first runs.
+  nb::object settings;                        // Of PyTorch's back ends, or null for the caller's.
   std::optional<EagerCall> call;
   SourceLine call_line;
   bool last_truth = false;     // If the call is `bool(tensor)`,
@@ -76,6 +78,7 @@ struct Call {
     run_segment(stage, current);
     conclude(stage, current);
   }
+  void protect(Stage& stage);  // Lets the journal undo what the stage's segment is about to do.
   void run_segment(const StageRef& stage, const torch::Modes& current);
   void conclude(const StageRef& stage, const torch::Modes& current);
   void release(const Stage& stage);

@@ -4,6 +4,7 @@
 
 #include "fusion/guess.h"
 #include "ops/tensor.h"
+#include "transforms/uses.h"
 
 namespace fulmen::fusion {
 namespace {
@@ -17,16 +18,10 @@ std::vector<TensorType> placed_type(const Args& args) {
 
 std::vector<TensorType> committed_type(const Args& args) { return {args[0].tensor().type()}; }
 
-// (base, source, dim, start, step)
-Value place_slice(Builder& b, const Args& args) {
-  Shape strides = args[0].tensor().strides();
-  Expr& stride = strides[args[2].integer()];
-  Expr offset = args[3].as<Expr>() * stride;
-  stride = stride * args[4].as<Expr>();
-  return b.emit_one(kPlaced, {args[1], strides, offset});
-}
+// (base, source, strides, offset)
+Args place_view(Builder& /*b*/, const Args& args) { return {args[1], args[2], args[3]}; }
 
-Value place_at(Builder& b, const Value& base, int dim, const Value& index, Value source, bool wraps) {
+Args place_at(Builder& b, const Value& base, int dim, const Value& index, Value source, bool wraps) {
   require(index.sizes() == Shape{1} && index.device() == base.device());
   require(index.dtype() == DType::kI64 || index.dtype() == DType::kI32);
   require(source.dtype() == base.dtype() && source.device() == base.device() && source.rank() <= base.rank());
@@ -41,11 +36,11 @@ Value place_at(Builder& b, const Value& base, int dim, const Value& index, Value
   const Expr& size = base.size(dim);
   Value checked = b.emit_one(prims::kCheckIndex,
                              {wraps ? where(position < 0, position + size, position) : position, size, "IndexError"});
-  return b.emit_one(kPlaced, {source, base.strides(), checked, size, base.strides()[dim]});
+  return {source, base.strides(), checked, size, base.strides()[dim]};
 }
 
 // (base, dim, index, source)
-Value place_index_copy(Builder& b, const Args& args) {
+Args place_index_copy(Builder& b, const Args& args) {
   const Value& base = args[0].tensor();
   require(base.rank() > 0 && !args[1].is_symbolic() && args[3].tensor().rank() == base.rank());
   auto dim = static_cast<int>((args[1].integer() + base.rank()) % base.rank());
@@ -56,7 +51,7 @@ Value place_index_copy(Builder& b, const Args& args) {
 }
 
 // (base, indices, values, accumulate)
-Value place_index_put(Builder& b, const Args& args) {
+Args place_index_put(Builder& b, const Args& args) {
   Values indices = args[1].tensors();
   auto is_given = [](const Value& index) { return static_cast<bool>(index); };
   require(args.get(3, false) == Arg(false) && std::ranges::count_if(indices, is_given) == 1);
@@ -65,16 +60,21 @@ Value place_index_put(Builder& b, const Args& args) {
 }
 
 auto* rule_for(const Op& op) {
-  if (op.is(prims::kWriteSlice)) return place_slice;
+  if (op.is(prims::kWriteView)) return place_view;
   if (op.info->target == "aten::index_copy_") return place_index_copy;
   return op.info->target == "aten::index_put_" ? place_index_put : nullptr;
 }
 
-void place_update(Builder& b, const OpRef& op) {
+void place_update(Builder& b, const OpRef& op, const SoleUses& uses) {
   const Value& base = op->args[0].tensor();
   require(is_basic(base.dtype()) && same_layout(base.type(), op->result().type()));
-  Value placed;
-  for (const OpRef& part : b.at(*op).collect([&] { placed = rule_for(*op)(b, op->args); })) b.append(part);
+  // After `prims.after` the source is in memory, and PyTorch's copy is as good as a kernel.
+  const Op* earlier = uses.producer(base);
+  require(earlier == nullptr || (earlier->has(kWrites) && !earlier->is(prims::kAfter)));
+  Args args;
+  for (const OpRef& part : b.at(*op).collect([&] { args = rule_for(*op)(b, op->args); })) b.append(part);
+  if (earlier != nullptr || uses.count(base) > 1) args.keywords.emplace_back("into", base);
+  Value placed = b.emit_one(kPlaced, std::move(args));
   Op commit = b.draft(kCommit, {base, placed});
   commit.results = op->results;
   auto replaced = std::make_shared<Replaced>();
@@ -88,16 +88,19 @@ void place_update(Builder& b, const OpRef& op) {
 const OpInfo kPlaced = {.module = "fusion", .name = "placed", .family = Family::kMovement, .shape = placed_type};
 const OpInfo kCommit = {.module = "fusion", .name = "commit", .effects = kWrites, .shape = committed_type};
 
+bool needs_own_kernel(const Op& op) { return op.is(kPlaced) && op.args.keyword("into").is_tensor(); }
+
 Trace place_updates(const Trace& trace, const std::function<bool(Device)>& enabled) {
   Trace result = trace.without_ops();
   Builder b(result);
+  SoleUses uses(trace);
   for (const OpRef& op : trace.ops) {
     if (!op->has(kWrites) || rule_for(*op) == nullptr || !enabled(op->result().device())) {
       b.append(op);
       continue;
     }
     try {
-      place_update(b, op);
+      place_update(b, op, uses);
     } catch (const Declined&) {
       b.append(op);
     }

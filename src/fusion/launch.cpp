@@ -56,7 +56,8 @@ Launch kernel_launch(const Graph& graph, Step& step) {
                 .refusals = std::move(step.refusals)};
   for (int argument : step.lowered.arguments) launch.arguments.push_back(graph[argument].value);
   for (int result : step.lowered.results) launch.results.push_back(graph[result].value);
-  tile_transposed_loads(launch.program);
+  // Tiles may overlap.
+  if (!needs_own_kernel(*graph[step.members[0]].op)) tile_transposed_loads(launch.program);
   if (!launch.program.device.is_cuda()) cut_into_runs(launch.program);
   return launch;
 }
@@ -80,7 +81,12 @@ Launch op_launch(const Graph& graph, const OpRef& op) {
 void absorb_commit(Launch& launch, const OpRef& commit) {
   const Value& destination = commit->args[0].tensor();
   const Value& placed = commit->args[1].tensor();
-  add_unread_argument(launch, destination);
+  if (!launch.reads(destination)) add_unread_argument(launch, destination);
+  // It reads the old elements through its result, so that its buffers never overlap.
+  for (Instruction& load : launch.program.instructions) {
+    if (load.kind == Instruction::kLoad && load.buffer == position_of(launch.arguments, destination))
+      load.buffer = position_of(buffers_of(launch), placed);
+  }
   std::ranges::replace(launch.results, placed, commit->result());
   launch.destinations[commit->result()] = destination;
   const auto* replaced = dynamic_cast<const Replaced*>(commit->attachment.get());
@@ -98,6 +104,10 @@ bool Launch::needs(const Launch& earlier) const {
 
 bool Launch::can_be_part() const {
   if (op != nullptr || results.empty() || program.form != Program::kLoops || !program.device.is_cuda()) return false;
+  auto reads_result = [&](const Instruction& load) {
+    return load.kind == Instruction::kLoad && program.buffers[load.buffer].is_result;
+  };
+  if (std::ranges::any_of(program.instructions, reads_result)) return false;
   if (program.kept == 0 || program.folded_rows != 1 || !program.reduced.is_constant()) return false;
   return program.reduced == 1 || (program.rows_are_contiguous && program.reduced.value() <= kLongestRowOfPart);
 }

@@ -50,6 +50,8 @@ class Lowering {
 
   void run() {
     list_buffers();
+    auto is_alone = [&](int member) { return needs_own_kernel(*graph_[member].op); };
+    if (members_.size() > 1 && std::ranges::any_of(members_, is_alone)) refuse("one of them updates a tensor in place");
     int leader = leader_ = choose_leader();
     program_.device = graph_[leader].value.device();
     if (graph_[leader].numel == 0) {

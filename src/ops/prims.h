@@ -44,8 +44,12 @@ extern const OpInfo kSum, kProd, kAmax, kAmin;
 // (destination, source), of one shape and dtype, with no result. The only way in which an acquired trace mutates.
 extern const OpInfo kWrite;
 
-// kUpdateSlice, done in place by PyTorch.
-extern const OpInfo kWriteSlice;
+// (base, source, strides, offset): base, with source in the part of it that `as_strided` selects. Only base gets a
+// gradient. kWriteView does the same in place.
+extern const OpInfo kUpdateView, kWriteView;
+
+// (x, tensors): x itself, once those tensors are in memory. It orders an in-place update after the readers of x.
+extern const OpInfo kAfter;
 
 // (old, new): the value of `new` with the gradient going to `old`, as after a write under no_grad. Elementwise.
 extern const OpInfo kOverwrite;

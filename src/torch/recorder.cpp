@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "ops/aten/pointwise.h"
 #include "ops/known.h"
+#include "ops/partial_write.h"
 #include "ops/tensor.h"
 #include "torch/arguments.h"
 #include "torch/modes.h"
@@ -295,7 +296,10 @@ nb::object Recorder::record_decomposition(const Operator& op, nb::handle functio
 }
 
 nb::object Recorder::record_in_place(const Operator& op, const Args& args, nb::handle python_args, nb::handle kwargs) {
-  if (std::optional<Values> results = try_known(op.known_out_of_place, args)) {
+  auto is_of_input = [&](const Value& target) { return !computed_.contains(aliases_.root(target)); };
+  // A rule would compute, and later store, the elements that are not selected too.
+  bool stays_whole = selector_count(op.target) > 0 && tracks_gradients_ && is_of_input(args[0].tensor());
+  if (std::optional<Values> results = try_known(stays_whole ? nullptr : op.known_out_of_place, args)) {
     const Value& target = args[0].tensor();
     const Value& result = results->front();
     for (const Value& operand : args.tensors()) require(!partly_overlap(aliases_, target, operand));
@@ -303,8 +307,12 @@ nb::object Recorder::record_in_place(const Operator& op, const Args& args, nb::h
     commit([&] { builder_.emit(prims::kWrite, {target, ops::convert(builder_, result, target.dtype())}); });
     return python_args[0];
   }
-  nb::object copies_and_result = record_opaque(op, args, python_args, kwargs);
   std::vector<nb::object> targets = leaves(op.facts.attr("mutated")(python_args, kwargs));
+  // A custom operator may change any part of an input, so it must be given the input itself.
+  if (const OpInfo& info = op.opaque(false); info.in_place == nullptr && !op.target.starts_with("aten::")) {
+    for (const nb::object& target : targets) require(target.is_none() || !is_of_input(value_of(target)));
+  }
+  nb::object copies_and_result = record_opaque(op, args, python_args, kwargs);
   std::vector<nb::object> copies = leaves(copies_and_result[0]);
   commit([&] {
     for (size_t i = 0; i < targets.size(); ++i) {

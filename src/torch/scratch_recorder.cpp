@@ -28,7 +28,7 @@ void ScratchRecorder::ignore_detaching() {
 
 Values ScratchRecorder::splice(const std::vector<nb::object>& results, Views views) {
   for (const nb::object& result : results) scratch_.outputs.push_back(is_tensor(result) ? value_of(result) : Value());
-  Trace functional = functionalize(scratch_, views);
+  Trace functional = functionalize(scratch_, views, Parts::kMerged);
   for (const OpRef& op : functional.ops) outer_.append(op);
   return functional.outputs;
 }

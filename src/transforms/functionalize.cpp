@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "ops/partial_write.h"
 #include "ops/tensor.h"
 #include "transforms/aliases.h"
 
@@ -15,7 +16,9 @@ bool writes(const Op& op) {
 
 class Functionalizer {
  public:
-  Functionalizer(const Trace& trace, Views views) : source_(trace), views_(views), aliases_(trace), rewriter_(trace) {
+  Functionalizer(const Trace& trace, Views views, Parts parts)
+      : source_(trace), views_(views), aliases_(trace), rewriter_(trace) {
+    if (parts == Parts::kSeparate) written_in_parts_.insert(trace.inputs.begin(), trace.inputs.end());
     note_writes(trace.ops);
   }
 
@@ -32,9 +35,56 @@ class Functionalizer {
  private:
   void note_writes(const std::vector<OpRef>& ops) {
     for (const OpRef& op : ops) {
-      if (op->is(prims::kWrite)) written_.insert(aliases_.root(op->args[0].tensor()));
       note_writes(op->body);
+      if (op->info->in_place != nullptr || op->info->target == "aten::copy") sources_[op->result()] = op.get();
+      if (!op->is(prims::kWrite)) continue;
+      Value root = aliases_.root(op->args[0].tensor());
+      written_.insert(root);
+      if (!is_partial(*op)) written_in_parts_.erase(root);
     }
+  }
+
+  const Op* source_of(const Op& write) const {
+    auto found = sources_.find(write.args[1].tensor());
+    return found == sources_.end() ? nullptr : found->second;
+  }
+
+  // Only PyTorch knows which elements one of its own in-place ops changes.
+  bool is_partial(const Op& write) const {
+    auto is_slice = [](const OpRef& view) { return view->is(prims::kSlice); };
+    const Op* source = source_of(write);
+    return std::ranges::any_of(aliases_.path(write.args[0].tensor()), is_slice) ||
+           (source != nullptr && source->info->in_place != nullptr);
+  }
+
+  std::optional<TensorPart> part_of(const Value& view) const { return part_shown(aliases_.path(view), view); }
+
+  // Python ends `x[i] += y` by assigning the part to itself.
+  bool changes_nothing(const Op& write, const Value& root) {
+    const Op* copy = source_of(write);
+    if (version_[root] == 0 || copy == nullptr || copy->info->in_place != nullptr) return false;
+    const Value& copied = copy->args[1].tensor();
+    return aliases_.root(copied) == root && copy->args[0] == write.args[0] &&
+           part_of(copied) == part_of(write.args[0].tensor());
+  }
+
+  void write_part(const Op& op, const Value& root) {
+    std::optional<TensorPart> part = part_of(op.args[0].tensor());
+    FULMEN_CHECK(part.has_value(), "cannot write through a view in ", print(op));
+    if (changes_nothing(op, root)) return;
+    Value contents = refresh(op.args[1].tensor());
+    Builder& b = rewriter_.at(op);
+    b.no_grad = false;
+    contents = b.emit_one(prims::kDetach, {contents});
+    // NOLINTNEXTLINE(bugprone-unchecked-optional-access)
+    set_contents(root, b.emit_one(prims::kUpdateView, {rewriter_.lookup(root), contents, part->strides, part->offset}),
+                 op);
+  }
+
+  void set_contents(const Value& root, const Value& contents, const Op& write) {
+    rewriter_.replace(root, contents);
+    ++version_[root];
+    last_write_[root] = &write;
   }
 
   void visit(const OpRef& op) {
@@ -71,6 +121,7 @@ class Functionalizer {
   void write(const Op& op) {
     const Value& destination = op.args[0].tensor();
     Value root = aliases_.root(destination);
+    if (written_in_parts_.contains(root)) return write_part(op, root);
     Value contents = refresh(op.args[1].tensor());
     refresh(destination);
     Builder& b = rewriter_.at(op);
@@ -84,9 +135,7 @@ class Functionalizer {
     if (is_hidden_from_autograd) {
       contents = b.emit_one(prims::kOverwrite, {rewriter_.lookup(root), b.emit_one(prims::kDetach, {contents})});
     }
-    rewriter_.replace(root, ops::copy(b, contents, root.strides()));
-    ++version_[root];
-    last_write_[root] = &op;
+    set_contents(root, ops::copy(b, contents, root.strides()), op);
   }
 
   Value invert(Builder& b, const Op& view, const Value& contents) {
@@ -103,6 +152,8 @@ class Functionalizer {
   Views views_;
   Aliases aliases_;
   ValueSet written_;
+  ValueSet written_in_parts_;
+  ValueMap<const Op*> sources_;  // The assignments, and the ops that have an in-place form.
   Rewriter rewriter_;
   ValueMap<int> version_;       // Of each root.
   ValueMap<int> seen_version_;  // Of its root, when each view was taken.
@@ -111,6 +162,6 @@ class Functionalizer {
 
 }  // namespace
 
-Trace functionalize(const Trace& trace, Views views) { return Functionalizer(trace, views).run(); }
+Trace functionalize(const Trace& trace, Views views, Parts parts) { return Functionalizer(trace, views, parts).run(); }
 
 }  // namespace fulmen

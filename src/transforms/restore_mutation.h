@@ -1,11 +1,14 @@
 #pragma once
 
-#include "ir/trace.h"
+#include "transforms/aliases.h"
 
 namespace fulmen {
 
-// Updates an input in place, rather than copying all of it twice, where only part of it changes and nothing else
-// reads its old contents. That is how a KV cache is written. Takes a flat trace without dead code.
+// Makes the `prims.update_view`s of each input in place, so that they touch only their parts, as for a KV cache.
+// Whatever reads a part's old contents is made to run first, or gets a copy. Takes a flat trace without dead code.
 Trace restore_mutation(const Trace& trace);
+
+// Whether an op works on a copy of the very part that a `prims.update_view` replaces, and could do without the copy.
+bool updates_own_part(const Op& op, const Op& update, const Aliases& aliases);
 
 }  // namespace fulmen

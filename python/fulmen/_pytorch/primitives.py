@@ -123,15 +123,27 @@ def end_backward(gradients: _Sequence[_Tensor]) -> None:
     pass
 
 
-def write_slice(base: _Tensor, source: _Tensor, dim: int, start: int, step: int) -> _Tensor:
-    slice(base, dim, start, source.shape[dim], step).copy_(source)
+def write_view(base: _Tensor, source: _Tensor, strides: _Sequence[int], offset: int) -> _Tensor:
+    base.as_strided(source.shape, strides, base.storage_offset() + offset).copy_(source)
     return base
+
+
+def update_view(base: _Tensor, source: _Tensor, strides: _Sequence[int], offset: int) -> _Tensor:
+    result = base.clone()
+    write_view(result.detach(), source.detach(), strides, offset)
+    return result
+
+
+def after(x: _Tensor, earlier: _Sequence[_Tensor]) -> _Tensor:
+    return x
 
 
 def update_slice(base: _Tensor, source: _Tensor, dim: int, start: int, step: int) -> _Tensor:
     if _private.is_functorch_wrapper(source):  # A batch does not fit into a base that all examples share.
         return base.slice_scatter(source, dim, start, start + source.shape[dim] * step, step)
-    return write_slice(base.clone(), source, dim, start, step)
+    result = base.clone()
+    slice(result, dim, start, source.shape[dim], step).copy_(source)
+    return result
 
 
 def sum(x: _Tensor, dims: _Sequence[int]) -> _Tensor:

@@ -10,7 +10,6 @@ import torch
 
 from fulmen._pytorch.arrays import snapshot_numpy_generator
 
-_MOST_BYTES_ON_A_WARM_CALL = 1 << 20
 _MOST_BYTES_ON_A_GPU = 1 << 28
 
 
@@ -19,10 +18,10 @@ def _copy(tensor: torch.Tensor, size_of_all: int) -> torch.Tensor:
     return tensor.detach().to("cpu" if size_of_all > _MOST_BYTES_ON_A_GPU else tensor.device, copy=True)
 
 
-def snapshot_tensors(tensors: list[torch.Tensor], at_any_cost: bool) -> Callable[[], None] | None:
-    """None if that costs too much."""
+def snapshot_tensors(tensors: list[torch.Tensor], most_bytes: int | None = None) -> Callable[[], None] | None:
+    """None if they are larger than that."""
     size = sum(tensor.nbytes for tensor in tensors)
-    if not at_any_cost and size > _MOST_BYTES_ON_A_WARM_CALL:
+    if most_bytes is not None and size > most_bytes:
         return None
     copies = [(tensor, tensor.detach(), _copy(tensor, size)) for tensor in tensors]
 
@@ -33,6 +32,57 @@ def snapshot_tensors(tensors: list[torch.Tensor], at_any_cost: bool) -> Callable
             if not torch.equal(memory, copy.to(memory.device)):
                 with torch.inference_mode(tensor.is_inference()):
                     memory.copy_(copy)
+
+    return restore
+
+
+def _selection(
+    view: torch.Tensor, target: str, selector: Sequence[Any]
+) -> tuple[Callable[[], torch.Tensor], Callable[[torch.Tensor], object]]:
+    """How to copy out the elements that an in-place operator selects, and how to put such a copy back."""
+    if not selector or view.ndim == 0:
+        return view.clone, view.copy_
+    name = target.removeprefix("aten::")
+    if name.startswith("put_"):
+        index = selector[0].clone()
+        return functools.partial(view.take, index), functools.partial(view.put_, index)
+    if name.startswith("masked_"):
+        key: tuple[Any, ...] = (selector[0].expand_as(view).clone(),)
+    elif "index_put" in name:
+        key = tuple(slice(None) if index is None else index.clone() for index in selector[0])
+    else:
+        dim, index = selector[0], selector[1].to(torch.int64, copy=True)
+        if name.startswith("scatter"):
+            return functools.partial(view.gather, dim, index), functools.partial(view.scatter_, dim, index)
+        index = index.reshape(-1)
+        if not name.startswith("index_fill"):  # That alone counts negative indices from the end.
+            return functools.partial(view.index_select, dim, index), functools.partial(view.index_copy_, dim, index)
+        key = (*[slice(None)] * (dim % view.ndim), index)
+    return functools.partial(view.__getitem__, key), functools.partial(view.__setitem__, key)
+
+
+def snapshot_parts(
+    parts: list[tuple[torch.Tensor, Sequence[Any]]], most_bytes: int | None, of_any_size: bool
+) -> Callable[[], None] | None:
+    """Copies only what a segment will write, since other threads may be writing the rest.
+
+    None if that is more than `most_bytes`. With `of_any_size`, only what is copied for want of its indices counts.
+    """
+    copies = []
+    for tensor, (sizes, strides, offset, target, selector) in parts:
+        view = tensor.detach().as_strided(sizes, strides, tensor.storage_offset() + offset)
+        if most_bytes is not None and not selector and (target or not of_any_size):
+            most_bytes -= view.nbytes
+            if most_bytes < 0:
+                return None
+        read, write = _selection(view, target, selector)
+        copies.append((view.is_inference(), read, write, read()))
+
+    def restore() -> None:
+        for is_inference, read, write, copy in copies:
+            if not torch.equal(read(), copy):
+                with torch.inference_mode(is_inference):
+                    write(copy)
 
     return restore
 

@@ -41,7 +41,7 @@ def _tensors_kept(fn: Any) -> Iterator[None]:
     tensors = [*module.buffers(), *module.parameters()] if is_module else []
     leaves = [(x, x.requires_grad) for x in tensors if not torch.nn.parameter.is_lazy(x) and x.is_leaf]
     buffers = [x for x, _ in leaves if type(x) is torch.Tensor and x.layout == torch.strided and not x.is_meta]
-    restore = snapshot_tensors(buffers, at_any_cost=True)
+    restore = snapshot_tensors(buffers)
     try:
         yield
     finally:

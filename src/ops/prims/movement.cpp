@@ -126,7 +126,11 @@ Types gather_type(const Args& args) {
   return {contiguous_type(x.dtype(), x.device(), index.sizes())};
 }
 
-Types detach_type(const Args& args) { return {args[0].tensor().type()}; }
+Types first_type(const Args& args) { return {args[0].tensor().type()}; }
+
+void update_view_derivative(Backward& d) {
+  d.give(d[0], [&] { return d.grad(); });
+}
 
 Types no_results(const Args& args) {
   require(args[0].tensor().sizes() == args[1].tensor().sizes() && args[0].tensor().dtype() == args[1].tensor().dtype());
@@ -139,7 +143,7 @@ const OpInfo kReshape = record(Family::kView, "reshape", reshape_type, reshape_d
 const OpInfo kPermute = record(Family::kView, "permute", permute_type, permute_derivative);
 const OpInfo kExpand = record(Family::kView, "expand", expand_type, expand_derivative);
 const OpInfo kSlice = record(Family::kView, "slice", slice_type, slice_derivative);
-const OpInfo kDetach = record(Family::kView, "detach", detach_type, nullptr);
+const OpInfo kDetach = record(Family::kView, "detach", first_type, nullptr);
 
 const OpInfo kFull = record(Family::kMovement, "full", full_type, nullptr);
 const OpInfo kIota = record(Family::kMovement, "iota", iota_type, nullptr);
@@ -148,7 +152,9 @@ const OpInfo kUpdateSlice = record(Family::kMovement, "update_slice", update_sli
 const OpInfo kGather = record(Family::kMovement, "gather", gather_type, by_pytorch_formula);
 
 const OpInfo kWrite = {.module = "prims", .name = "write", .effects = kWrites, .shape = no_results};
-const OpInfo kWriteSlice = {.module = "prims", .name = "write_slice", .effects = kWrites, .shape = update_slice_type};
+const OpInfo kUpdateView = record(Family::kLibrary, "update_view", first_type, update_view_derivative);
+const OpInfo kWriteView = {.module = "prims", .name = "write_view", .effects = kWrites, .shape = first_type};
+const OpInfo kAfter = {.module = "prims", .name = "after", .effects = kWrites, .shape = first_type};
 
 Expr view_offset(const Op& view) {
   return view.is(kSlice) ? view.args[2].as<Expr>() * view.args[0].tensor().strides()[dim_of(view.args[1])] : 0;
