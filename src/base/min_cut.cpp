@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/interruption.h"
+
 namespace fulmen {
 
 int MinCut::add_node() {
@@ -59,8 +61,7 @@ bool MinCut::augment() {
 std::vector<bool> MinCut::solve() {
   for (measure_distances(); distance_[kSource] >= 0; measure_distances()) {
     cursor_.assign(outgoing_.size(), 0);
-    while (augment()) {
-    }
+    while (augment()) check_for_interruption();
   }
   std::vector<bool> with_sink;
   with_sink.reserve(distance_.size());

@@ -2,6 +2,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "base/interruption.h"
 #include "bindings/bindings.h"
 #include "runtime/kernel.h"
 #include "runtime/kernels/cpu_compiler.h"
@@ -26,6 +27,13 @@ Result read_setting(Result (*read)()) {
     PyErr_SetObject(PyExc_ValueError, decoded(error.what()).ptr());
     throw nb::python_error();
   }
+}
+
+// Only the main thread handles signals, so another that compiles must let it run.
+void handle_signals() {
+  if (PyGILState_Check() == 0) return;
+  PyEval_RestoreThread(PyEval_SaveThread());
+  if (PyErr_CheckSignals() < 0) throw nb::python_error();
 }
 
 void bind_compilers(nb::module_& module) {
@@ -70,6 +78,7 @@ void bind_system(nb::module_& module) {
       raise_os_error(fault);
     }
   });
+  set_interruption_handler(handle_signals);
   bind_compilers(module);
   bind_cache(module);
 }

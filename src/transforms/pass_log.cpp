@@ -3,6 +3,7 @@
 #include <chrono>
 
 #include "base/error.h"
+#include "base/interruption.h"
 #include "base/progress.h"
 #include "base/timings.h"
 
@@ -10,6 +11,7 @@ namespace fulmen {
 
 const Trace& PassLog::run(std::string_view name, const std::function<Trace()>& pass) {
   Progress::report(std::string(name));
+  check_for_interruption();
   Timed timed(name);
   auto start = std::chrono::steady_clock::now();
   Trace trace = pass();

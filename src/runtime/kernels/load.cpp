@@ -4,6 +4,7 @@
 #include <mutex>
 #include <set>
 
+#include "base/interruption.h"
 #include "base/progress.h"
 #include "base/timings.h"
 #include "codegen/cuda/emit.h"
@@ -46,11 +47,19 @@ std::vector<int> gpu_architectures() {
   return architectures;
 }
 
-// Runs `job` on 0, 1, ..., count - 1. If any throws, so does this, once all have stopped.
+// Runs `job` on 0, 1, ..., count - 1. If any throws, so does this, once those under way have ended.
 void run_in_parallel(size_t count, const std::function<void(size_t)>& job) {
   std::atomic<size_t> next = 0;
   auto work = [&] {
-    for (size_t position = next++; position < count; position = next++) job(position);
+    try {
+      for (size_t position = next++; position < count; position = next++) {
+        check_for_interruption();
+        job(position);
+      }
+    } catch (...) {
+      next = count;
+      throw;
+    }
   };
   std::vector<std::future<void>> helpers;
   while (helpers.size() + 1 < std::min(count, kernels::usable_cores()))
