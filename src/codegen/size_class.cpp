@@ -4,12 +4,15 @@
 
 #include "symbolic/atom.h"
 #include "symbolic/bounds.h"
+#include "symbolic/limits.h"
 
 namespace fulmen::codegen {
 namespace {
 
-// Leaves room for the threads that overshoot an axis.
-constexpr int64_t kMaxNarrowIndex = (int64_t{1} << 31) - (1 << 20);
+bool is_wide(int64_t magnitude) {
+  if (magnitude >= kUnbounded) refuse_overflow();
+  return magnitude > kMaxNarrowIndex;
+}
 
 }  // namespace
 
@@ -23,10 +26,12 @@ bool SizeClass::at_most(const Expr& size, int64_t limit) {
 }
 
 bool SizeClass::needs_wide_indices(const std::vector<Expr>& indices) {
-  auto is_always_wide = [](const Expr& index) { return !has_symbols(index) && magnitude(index) > kMaxNarrowIndex; };
-  if (std::ranges::any_of(indices, is_always_wide)) return true;
   for (const Expr& index : indices) {
-    if (has_symbols(index) && std::ranges::count(indices_, index) == 0) indices_.push_back(index);
+    if (!has_symbols(index)) {
+      is_always_wide_ |= is_wide(magnitude(index));
+    } else if (std::ranges::count(indices_, index) == 0) {
+      indices_.push_back(index);
+    }
   }
   return has_wide_index_ = has_wide_index(example_);
 }
@@ -40,8 +45,9 @@ bool SizeClass::contains(std::span<const int64_t> parameters) const {
 }
 
 bool SizeClass::has_wide_index(std::span<const int64_t> parameters) const {
-  return std::ranges::any_of(indices_,
-                             [&](const Expr& index) { return magnitude(index, parameters) > kMaxNarrowIndex; });
+  int64_t largest = 0;
+  for (const Expr& index : indices_) largest = std::max(largest, magnitude(index, parameters));
+  return is_wide(largest) || is_always_wide_;
 }
 
 }  // namespace fulmen::codegen

@@ -13,6 +13,7 @@ class SizeClass {
   bool at_most(const Expr& size, int64_t limit);
 
   // Whether any of these is too large for 32-bit arithmetic. May be asked once.
+  // This and `contains` throw `Inexpressible` if 64 bits might not do either.
   bool needs_wide_indices(const std::vector<Expr>& indices);
 
   bool contains(std::span<const int64_t> parameters) const;
@@ -23,6 +24,7 @@ class SizeClass {
   Numbers example_;
   std::vector<std::pair<Expr, Range>> ranges_;
   std::vector<Expr> indices_;
+  bool is_always_wide_ = false;
   bool has_wide_index_ = false;
 };
 

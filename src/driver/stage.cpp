@@ -1,5 +1,7 @@
 #include "driver/stage.h"
 
+#include "symbolic/limits.h"
+
 namespace fulmen::driver {
 namespace {
 
@@ -56,6 +58,9 @@ void Call::run_segment(const StageRef& stage, const torch::Modes& current) {
   } catch (nb::python_error& error) {
     if (torch::is_interruption(error)) throw;
     throw SegmentFailed{std::move(error), stage};
+  } catch (const Inexpressible& error) {
+    PyErr_SetString(PyExc_OverflowError, error.what());
+    throw SegmentFailed{nb::python_error(), stage};
   }
 }
 

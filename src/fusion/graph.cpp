@@ -2,8 +2,10 @@
 
 #include <algorithm>
 
+#include "base/interruption.h"
 #include "fusion/fuse.h"
 #include "fusion/guess.h"
+#include "fusion/lower.h"
 #include "ops/prims.h"
 
 namespace fulmen::fusion {
@@ -120,6 +122,8 @@ Graph::Graph(const Trace& trace, const std::function<bool(Device)>& enabled) {
   for (const Value& output : trace.outputs) pin(output);
   pin_unread_checks();
   choose_anchors();
+  collect_readers();
+  anchor_tangled_values();
 }
 
 bool Graph::reduces(int node) const {
@@ -167,16 +171,12 @@ void Graph::choose_anchors() {
     if (node.op->is(prims::kCat)) effort.work = 4 * static_cast<int>(node.operands.size());
     for (int operand : evaluated_operands(node)) {
       effort.transposes |= reads_transposed(node, nodes_[operand], nodes_[nodes_[operand].root]);
-      if (nodes_[operand].is_stored()) {
-        node.reads.push_back(operand);
-        continue;
-      }
-      node.reads.insert(node.reads.end(), nodes_[operand].reads.begin(), nodes_[operand].reads.end());
+      if (nodes_[operand].is_stored()) continue;
       effort.work += efforts[operand].work;
       effort.is_costly |= efforts[operand].is_costly;
       effort.transposes |= efforts[operand].transposes;
     }
-    sort_unique(node.reads);
+    collect_reads(node);
     efforts[id] = effort;
     if (node.is_view()) continue;
 
@@ -192,13 +192,54 @@ void Graph::choose_anchors() {
                             effort.work > kMaxInlinedWork || node.reads.size() > kMaxInlinedReads;
     node.is_anchor = node.is_pinned || is_worth_storing;
   }
-  // An anchor that nothing needs is dropped, and so no longer keeps its own inputs.
+}
+
+void Graph::collect_reads(Node& node) const {
+  node.reads.clear();
+  for (int operand : node.operands) {
+    if (nodes_[operand].is_stored()) {
+      node.reads.push_back(operand);
+    } else {
+      node.reads.insert(node.reads.end(), nodes_[operand].reads.begin(), nodes_[operand].reads.end());
+    }
+  }
+  sort_unique(node.reads);
+}
+
+// An anchor that nothing needs is dropped, and so no longer keeps its own inputs.
+void Graph::collect_readers() {
+  for (Node& node : nodes_) node.readers.clear();
   for (int id = size() - 1; id >= 0; --id) {
     Node& node = nodes_[id];
     node.is_anchor = node.is_anchor && (node.is_pinned || !node.readers.empty());
     if (!node.is_anchor) continue;
     for (int read : node.reads) nodes_[read].readers.push_back(id);
   }
+}
+
+// An index is composed from the reader back, so only lowering shows where it gets out of hand. A view of a stored
+// value is read by its strides, which ends the chain.
+void Graph::anchor_tangled_values() {
+  std::vector<bool> reshapes(nodes_.size());  // Whether computing it inlines a value through a reshape.
+  for (int id = 0; id < size(); ++id) {
+    const Node& node = nodes_[id];
+    if (node.op == nullptr || (node.is_view() && nodes_[node.root].is_stored())) continue;
+    auto inlines_reshape = [&](int operand) { return reshapes[operand] && !nodes_[operand].is_stored(); };
+    reshapes[id] = node.op->is(prims::kReshape) || std::ranges::any_of(node.operands, inlines_reshape);
+  }
+  bool has_changed = false;
+  for (int id = size() - 1; id >= 0; --id) {
+    while (nodes_[id].is_anchor && reshapes[id]) {
+      check_for_interruption();
+      int tangled = lower(*this, {id}).tangled;
+      if (tangled == kNone) break;
+      nodes_[tangled].is_anchor = has_changed = true;
+      nodes_[tangled].readers.push_back(id);
+    }
+  }
+  if (!has_changed) return;
+  for (Node& node : nodes_) collect_reads(node);
+  collect_readers();
 }
 
 }  // namespace fulmen::fusion

@@ -49,6 +49,9 @@ class Graph {
   void add(const Value& value, const OpRef& op);
   void pin_unread_checks();
   void choose_anchors();
+  void collect_reads(Node& node) const;
+  void collect_readers();
+  void anchor_tangled_values();
 
   std::vector<Node> nodes_;
   ValueMap<int> positions_;

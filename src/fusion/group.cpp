@@ -4,6 +4,7 @@
 #include <map>
 
 #include "base/error.h"
+#include "base/interruption.h"
 #include "fusion/cost.h"
 #include "fusion/guess.h"
 #include "ops/collectives.h"
@@ -84,6 +85,7 @@ class Grouper {
   }
 
   void add_anchor(int node) {
+    check_for_interruption();
     Group group{.step = {.members = {node}, .lowered = lower(graph_, {node})}};
     const Lowered& lowered = group.step.lowered;
     FULMEN_CHECK(lowered.refusal == nullptr, "cannot lower ", print(*graph_[node].op), ": ", lowered.refusal);
@@ -146,6 +148,7 @@ class Grouper {
     if (has_detour) return "something else must run between them";
     if (would_hold_memory(early, late, follows)) return "a large tensor would be freed later";
 
+    check_for_interruption();
     Group merged;
     std::ranges::merge(early.step.members, late.step.members, std::back_inserter(merged.step.members));
     merged.step.lowered = lower(graph_, merged.step.members);

@@ -11,6 +11,8 @@
 #include "fusion/pieces.h"
 #include "fusion/program_builder.h"
 #include "ops/tensor.h"
+#include "symbolic/bounds.h"
+#include "symbolic/limits.h"
 #include "symbolic/polynomial.h"
 
 namespace fulmen::fusion {
@@ -19,6 +21,10 @@ namespace {
 // Merging stops here, to bound compile time and register use.
 constexpr size_t kMaxMergedInstructions = 400;
 constexpr size_t kMaxMergedBuffers = 48;
+
+// Each reshape of a permuted tensor repeats the index so far in every dimension, so a chain of them needs a limit.
+constexpr size_t kMaxIndexLength = 96;
+constexpr int64_t kMaxIndexMagnitude = int64_t{1} << 48;
 
 // A kernel that folds rows keeps an accumulator for every column.
 constexpr int64_t kMaxFoldedColumns = 8192;
@@ -32,6 +38,15 @@ Expr offset_of(const Value& value, const Index& index) {
     if (value.size(dim) != 1) offset = offset + index[dim] * value.strides()[dim];
   }
   return offset;
+}
+
+bool is_tangled(const Index& index) {
+  size_t length = 0;
+  for (const Expr& position : index) {
+    if (!has_symbols(position) && magnitude(position) > kMaxIndexMagnitude) return true;
+    length += length_of(position);
+  }
+  return length > kMaxIndexLength;
 }
 
 Buffer buffer_for(const Node& node, bool is_result) {
@@ -233,7 +248,7 @@ class Lowering {
     if (node.numel == 0) return number(0, node.value.dtype());
     if (graph_[node.root].is_stored() && !is_member(node.root)) return load(node, at.index, mask);
     const Op& op = *node.op;
-    if (op.is(Family::kView)) return evaluate(node.operands[0], place(index_behind_view(node, at.index)), mask);
+    if (op.is(Family::kView)) return view(node, at.index, mask);
     if (op.is(Family::kElementwise)) return elementwise(node, at, mask);
     if (op.is(Family::kReduction)) return reduction(id, at.index, mask);
     if (op.is(prims::kFull)) return number(op.args[1], node.value.dtype());
@@ -282,6 +297,13 @@ class Lowering {
                          .index = offset_of(node.value, index) + node.offset,
                          .mask = mask,
                          .buffer = static_cast<int>(buffer)});
+  }
+
+  int view(const Node& node, const Index& index, int mask) {
+    Index source = index_behind_view(node, index);
+    if (!node.op->is(prims::kReshape) || !is_tangled(source)) return evaluate(node.operands[0], place(source), mask);
+    lowered_.tangled = node.root;
+    return refuse("its indices would be too complex");
   }
 
   Index index_behind_view(const Node& node, const Index& index) const {

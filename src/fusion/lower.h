@@ -7,7 +7,8 @@ namespace fulmen::fusion {
 
 // A set of anchors as one kernel.
 struct Lowered {
-  const char* refusal = nullptr;  // Why there is no such kernel. A single anchor is never refused.
+  const char* refusal = nullptr;  // Why there is no such kernel. No single anchor of a finished graph is refused.
+  int tangled = kNone;            // A node that it would compute at too long or too large an index.
   Program program;
   std::vector<int> arguments, results;  // The node in each buffer.
 };

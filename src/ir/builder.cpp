@@ -4,6 +4,8 @@
 #include <utility>
 
 #include "base/error.h"
+#include "symbolic/assumptions.h"
+#include "symbolic/limits.h"
 
 namespace fulmen {
 
@@ -37,7 +39,14 @@ std::vector<OpRef> Builder::collect(const std::function<void()>& build) {
   return ops;
 }
 
-Value Builder::new_value(TensorType type) { return {cat("t", (*trace_.next_name)++), std::move(type)}; }
+Value Builder::new_value(TensorType type) {
+  // Repeated slices and joins can double the formula for a size each time.
+  if (Assumptions::current() != nullptr && std::ranges::any_of(type.sizes, is_unwieldy)) {
+    for (Expr& size : type.sizes) size = is_unwieldy(size) ? size.value() : size;
+    for (Expr& stride : type.strides) stride = simplified(stride);
+  }
+  return {cat("t", (*trace_.next_name)++), std::move(type)};
+}
 
 Builder& Builder::at(const Op& op) {
   line = op.line;

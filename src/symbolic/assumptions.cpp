@@ -1,10 +1,11 @@
 #include "symbolic/assumptions.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "base/error.h"
 #include "symbolic/atom.h"
+#include "symbolic/bounds.h"
+#include "symbolic/limits.h"
 #include "symbolic/polynomial.h"
 
 namespace fulmen {
@@ -15,21 +16,34 @@ constexpr int64_t kSizeWellAboveOne = 4;
 // Below this, the difference of two constants neither wraps nor leaves what ranges can hold.
 constexpr int64_t kHuge = kUnbounded / 2;
 
+// Solving an equation may take this many steps for each of its symbols.
+constexpr size_t kStepsForEachSymbol = 8;
+
+// Writing a symbol as a multiple of something larger than itself makes factors that no value vouches for.
+constexpr int64_t kLargestUnvouchedFactor = 1 << 12;
+
 thread_local Assumptions* current_assumptions = nullptr;
 
 bool has_huge_constant(const Expr& expr) { return expr.constant_part() >= kHuge || expr.constant_part() <= -kHuge; }
+
+// `b - a`, if ranges can reason about it.
+std::optional<Expr> gap_between(const Expr& a, const Expr& b) {
+  if (has_huge_constant(a) || has_huge_constant(b)) return std::nullopt;
+  return attempt([&] { return b - a; });
+}
 
 // Measuring each variable from its least value lets ranges see that `a * b - b` is not negative.
 Range tight_range(const Expr& expr, int64_t least_size = -kUnbounded) {
   Range plain = expr.range();
   if (expr.is_constant()) return plain;
-  Range shifted = substitute(expr, [&](const Expr& variable) {
-                    Range range = variable.range();
-                    if (range.low < 0) return variable;
-                    int64_t low = std::min(range.high, std::max(range.low, least_size));
-                    int64_t high = range.high == kUnbounded ? kUnbounded : range.high - low;
-                    return Expr::variable(as_atom(variable)->name + "'", {0, high}) + low;
-                  }).range();
+  auto from_least = [&](const Expr& variable) {
+    Range range = variable.range();
+    if (range.low < 0) return variable;
+    int64_t low = std::min(range.high, std::max(range.low, least_size));
+    int64_t high = range.high == kUnbounded ? kUnbounded : range.high - low;
+    return Expr::variable(as_atom(variable)->name + "'", {0, high}) + low;
+  };
+  Range shifted = attempt([&] { return substitute(expr, from_least); }).value_or(expr).range();
   return {std::max(plain.low, shifted.low), std::min(plain.high, shifted.high)};
 }
 
@@ -40,12 +54,11 @@ struct Normal {
   int64_t sign, offset;
   Expr varying;
 
-  int64_t root() const { return -offset * sign; }
+  int64_t root() const { return checked_multiply(offset, -sign); }
 };
 
 Expr without_common_factor(const Expr& expr) {
-  int64_t factor = expr.constant_part();
-  for (const Multiple& multiple : expr.multiples()) factor = std::gcd(factor, multiple.factor);
+  int64_t factor = content(expr);
   return factor > 1 ? floor_div(expr, factor) : expr;
 }
 
@@ -82,11 +95,7 @@ const Atom* find_division(const Expr& expr) {
 
 bool Condition::check(Numbers& numbers) const {
   std::optional<int64_t> value = try_evaluate(expr, numbers);
-  if (!value) {
-    // Pinning a symbol to the least int64, which is the bits of -0.0, gives a sum that is zero only by wrapping.
-    int pinned = kind == kZero && expr.constant_part() == INT64_MIN ? symbol_index(expr - INT64_MIN) : -1;
-    return pinned >= 0 && numbers[pinned] == INT64_MIN;
-  }
+  if (!value) return false;
   if (kind != kDefinition)
     return kind == kNoOverflow || (kind == kNotNegative ? *value >= 0 : (*value == 0) == (kind == kZero));
   numbers.resize(std::max<size_t>(numbers.size(), symbol + 1));
@@ -96,7 +105,7 @@ bool Condition::check(Numbers& numbers) const {
 
 void append(std::string& text, const Condition& condition) {
   if (condition.kind == Condition::kDefinition) return append(text, cat("s", condition.symbol, " = ", condition.expr));
-  if (condition.kind == Condition::kNoOverflow) return append(text, cat("abs(", condition.expr, ") < 2**62"));
+  if (condition.kind == Condition::kNoOverflow) return append(text, cat("abs(", condition.expr, ") < 2**63"));
   Expr left = 0;
   for (const auto& [factor, atom] : condition.expr.multiples())
     left = left + to_expr(atom) * std::max<int64_t>(factor, 0);
@@ -151,17 +160,19 @@ std::optional<bool> Assumptions::known_less(const Expr& a, const Expr& b) const 
   Expr left = simplified(a);
   Expr right = simplified(b);
   if (left.is_constant() && right.is_constant()) return left.constant_part() < right.constant_part();
-  if (has_huge_constant(left) || has_huge_constant(right)) return std::nullopt;
-  Range gap = range_of(without_common_factor(right - left));
-  return gap.low > 0 || gap.high <= 0 ? std::optional(gap.low > 0) : std::nullopt;
+  std::optional<Expr> gap = gap_between(left, right);
+  if (!gap) return std::nullopt;
+  Range range = range_of(without_common_factor(*gap));
+  return range.low > 0 || range.high <= 0 ? std::optional(range.low > 0) : std::nullopt;
 }
 
 std::optional<bool> Assumptions::known_equal(const Expr& a, const Expr& b) const {
   Expr left = simplified(a);
   Expr right = simplified(b);
   if (left.is_constant() && right.is_constant()) return left.constant_part() == right.constant_part();
-  if (has_huge_constant(left) || has_huge_constant(right)) return std::nullopt;
-  Expr gap = without_positive_factors(right - left);
+  std::optional<Expr> difference = gap_between(left, right);
+  if (!difference) return std::nullopt;
+  Expr gap = without_positive_factors(*difference);
   if (gap.is_constant()) return gap.constant_part() == 0;
   Range range = range_of(gap);
   if (range.low > 0 || range.high < 0) return false;
@@ -175,16 +186,15 @@ bool Assumptions::decide_less(const Expr& a, const Expr& b) {
   if (std::optional<bool> answer = known_less(a, b)) return *answer;
   Expr left = simplified(a);
   Expr right = simplified(b);
-  FULMEN_CHECK(has_only_symbols(right - left), "cannot decide whether ", a, " < ", b);
+  FULMEN_CHECK(has_only_symbols(left) && has_only_symbols(right), "cannot decide whether ", a, " < ", b);
   if (right.is_constant() && has_huge_constant(right) && !has_huge_constant(left)) {
     if (right.constant_part() > 0 ? decide_less(left, kHuge - 1) : decide_less(1 - kHuge, left)) return right > 0;
   } else if (left.is_constant() && has_huge_constant(left) && !has_huge_constant(right)) {
     if (left.constant_part() > 0 ? decide_less(right, kHuge - 1) : decide_less(1 - kHuge, right)) return left < 0;
   }
-  if (has_huge_constant(left) || has_huge_constant(right) || !try_evaluate(right - left, numbers_)) {
-    return pin_symbols(left) < pin_symbols(right);
-  }
-  Expr gap = without_common_factor(right - left);
+  std::optional<Expr> difference = gap_between(left, right);
+  if (!difference || !try_evaluate(*difference, numbers_)) return pin_symbols(left) < pin_symbols(right);
+  Expr gap = without_common_factor(*difference);
   bool is_less = evaluate(gap, numbers_) > 0;
   assume_not_negative(is_less ? gap - 1 : 0 - gap);
   return is_less;
@@ -194,16 +204,17 @@ bool Assumptions::decide_equal(const Expr& a, const Expr& b) {
   if (std::optional<bool> answer = known_equal(a, b)) return *answer;
   Expr left = simplified(a);
   Expr right = simplified(b);
-  FULMEN_CHECK(has_only_symbols(right - left), "cannot decide whether ", a, " == ", b);
-  if (has_huge_constant(left) || has_huge_constant(right) || !try_evaluate(right - left, numbers_)) {
+  FULMEN_CHECK(has_only_symbols(left) && has_only_symbols(right), "cannot decide whether ", a, " == ", b);
+  std::optional<Expr> difference = gap_between(left, right);
+  if (!difference || !try_evaluate(*difference, numbers_)) {
     bool differ = evaluate(left, numbers_) != evaluate(right, numbers_);
     return differ ? !decide_less(left, right) && !decide_less(right, left) : pin_symbols(left) == pin_symbols(right);
   }
-  if (evaluate(right - left, numbers_) == 0) {
-    assume_zero(right - left);
+  if (evaluate(*difference, numbers_) == 0) {
+    assume_zero(*difference);
     return true;
   }
-  Expr gap = without_positive_factors(right - left);
+  Expr gap = without_positive_factors(*difference);
   add(Condition::kNonZero, gap);
   Normal normal(gap);
   Known& facts = known(normal.varying);
@@ -220,8 +231,10 @@ int64_t Assumptions::pin(const Expr& expr) {
 }
 
 int64_t Assumptions::pin_symbols(const Expr& expr) {
-  for (const Expr& symbol : symbols_in(simplified(expr))) eliminate(symbol, evaluate(symbol, numbers_));
-  return simplified(expr).constant_part();
+  for (const Expr& original : symbols_in(expr)) {
+    for (const Expr& symbol : symbols_in(simplified(original))) eliminate(symbol, evaluate(symbol, numbers_));
+  }
+  return evaluate(expr, numbers_);
 }
 
 void Assumptions::rule_out_overflow(const Expr& expr) {
@@ -245,10 +258,13 @@ void Assumptions::assume_not_negative(const Expr& expr) {
 
 // Symbols are eliminated until the equation holds by its form, at worst by pinning them all.
 void Assumptions::assume_zero(const Expr& expr) {
-  for (Expr rest = expr; !rest.is_constant(); rest = simplified(expr)) {
-    Expr zero = vanishing_factor(rest, numbers_);
+  size_t steps = kStepsForEachSymbol * symbols_in(expr).size();
+  for (std::optional<Expr> rest = expr; !rest || !rest->is_constant();
+       rest = attempt([&] { return simplified(expr); })) {
+    if (!rest || steps-- == 0) return void(pin_symbols(expr));
+    Expr zero = vanishing_factor(*rest, numbers_);
     if (solve(zero) || tie_equal_symbols(zero) || take_out_division(zero)) continue;
-    Expr symbol = symbols_in(zero.is_constant() ? rest : zero).back();
+    Expr symbol = symbols_in(zero.is_constant() ? *rest : zero).back();
     eliminate(symbol, evaluate(symbol, numbers_));
   }
 }
@@ -309,6 +325,13 @@ bool Assumptions::take_out_division(const Expr& expr) {
   auto is_multiple = [&](const Expr& symbol) { return evaluate(symbol, numbers_) % divisor == 0; };
   auto found = std::ranges::find_if(symbols, is_multiple);
   const Expr& symbol = found == symbols.end() ? symbols.back() : *found;
+  int64_t room = kLargestUnvouchedFactor;
+  for (const auto& [index, replacement] : replacements_) {
+    for (const auto& [factor, atom] : replacement.multiples()) {
+      if (same_atom(*atom, *as_atom(symbol))) room = std::min(room, kLargestUnvouchedFactor / std::abs(factor));
+    }
+  }
+  if (evaluate(symbol, numbers_) / divisor == 0 && divisor > room) return false;
   int64_t remainder = evaluate(floor_mod(symbol, divisor), numbers_);
   Expr definition = floor_div(symbol, divisor);
   Range range = floor_div(symbol + (divisor - 1 - remainder), divisor).range();
@@ -319,19 +342,21 @@ bool Assumptions::take_out_division(const Expr& expr) {
 }
 
 void Assumptions::eliminate(const Expr& symbol, const Expr& replacement) {
-  add(Condition::kZero, symbol - replacement);
+  // The least int64, which is the bits of -0.0, cannot be negated.
+  add(Condition::kZero, replacement.constant_part() == INT64_MIN ? replacement - symbol : symbol - replacement);
   known(symbol);
   replacements_[symbol_index(symbol)] = replacement;
   for (auto& [index, expr] : replacements_) expr = simplified(expr);
   // What was known of the symbol, its range included, now holds for its replacement.
-  for (auto& [varying, facts] : std::exchange(known_, {})) {
-    Expr now = simplified(varying);
-    if (now.is_constant()) continue;
-    Normal normal(now);
+  for (const auto& [varying, facts] : std::exchange(known_, {})) {
+    std::optional<Expr> now = attempt([&, &varying = varying] { return simplified(varying); });
+    if (!now || now->is_constant() || has_huge_constant(*now)) continue;
+    Normal normal(*now);
     Range range = ((Expr::variable("x", facts.range) - normal.offset) * normal.sign).range();
     Known& merged = known(normal.varying);
     merged.range = {std::max(merged.range.low, range.low), std::min(merged.range.high, range.high)};
-    for (int64_t value : facts.excluded) merged.excluded.insert((value - normal.offset) * normal.sign);
+    for (int64_t value : facts.excluded)
+      merged.excluded.insert(checked_multiply(checked_subtract(value, normal.offset), normal.sign));
   }
 }
 
@@ -347,7 +372,7 @@ bool decide_equal(std::span<const Expr> a, std::span<const Expr> b) {
   if (a.size() != b.size()) return false;
   // One pair that differs settles it, with no need to tie the other pairs together.
   for (size_t i = 0; current_assumptions != nullptr && i < a.size(); ++i) {
-    if (evaluate(a[i] - b[i], current_assumptions->numbers()) != 0) return decide_equal(a[i], b[i]);
+    if (current_value(a[i]) != current_value(b[i])) return decide_equal(a[i], b[i]);
   }
   return std::ranges::equal(a, b, [](const Expr& x, const Expr& y) { return decide_equal(x, y); });
 }

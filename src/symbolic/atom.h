@@ -18,6 +18,7 @@ struct Atom {
   Expr limit;                // What an index variable stays below, if that is not a constant.
   bool is_fixed = false;     // Made of symbols alone.
   bool has_symbols = false;  // In itself or in a limit.
+  size_t length = 1;         // Of itself and the atoms inside it.
 };
 
 using AtomRef = std::shared_ptr<const Atom>;
@@ -39,9 +40,6 @@ bool has_symbols(const Expr& expr);
 
 // The atoms whose product this is.
 std::vector<AtomRef> factors(const AtomRef& atom);
-
-// A bound on the absolute value of everything computed while evaluating `expr`, in any order.
-int64_t magnitude(const Expr& expr);
 
 // Rewrites `x // d * d + x % d` as `x`, and neighbouring digits of `x` as one.
 Expr join_digits(const Expr& expr);

@@ -3,12 +3,11 @@
 #include <algorithm>
 
 #include "symbolic/assumptions.h"
+#include "symbolic/limits.h"
 #include "symbolic/polynomial.h"
 
 namespace fulmen {
 namespace {
-
-__extension__ using Wide = __int128;
 
 std::optional<Expr> extreme(const Expr& expr, bool is_highest);
 
@@ -56,19 +55,27 @@ struct Measurer {
   }
 
   int64_t measure(const Atom& atom) {
-    if (atom.symbol >= 0) return saturate(numbers[atom.symbol]);
+    int64_t by_range = std::max(saturate(atom.range.low), saturate(atom.range.high));
     if (atom.kind == Atom::kVariable) {
-      return atom.limit.is_constant() ? saturate(std::max(-atom.range.low, atom.range.high))
-                                      : saturate(evaluate(atom.limit, numbers));
+      if (!numbers || !atom.has_symbols) return by_range;
+      // At least 1, so that its factor counts too.
+      return std::max<int64_t>(atom.symbol >= 0 ? saturate((*numbers)[atom.symbol]) : size_of(atom.limit), 1);
     }
     int64_t left = measure(atom.left);
     int64_t right = measure(atom.right);
     if (atom.kind == Atom::kProduct) return saturate(Wide{left} * right);
-    if (atom.kind == Atom::kRemainder) return right;
-    return left / std::max<int64_t>(is_fixed(atom.right) ? evaluate(atom.right, numbers) : 1, 1) + 1;
+    if (atom.kind == Atom::kQuotient) {
+      int64_t divisor = numbers && is_fixed(atom.right) && largest < kUnbounded ? size_of(atom.right) : 1;
+      return std::min(by_range, left == kUnbounded ? left : left / std::max<int64_t>(divisor, 1) + 1);
+    }
+    // The remainder of a negative number is its distance from the next lower multiple.
+    if (atom.left.range().low < 0) largest = std::max(largest, saturate(Wide{left} + right));
+    return std::min(by_range, right);
   }
 
-  std::span<const int64_t> numbers;
+  int64_t size_of(const Expr& size) const { return std::clamp<int64_t>(evaluate(size, *numbers), 0, kUnbounded); }
+
+  std::optional<std::span<const int64_t>> numbers;
   int64_t largest = 0;
 };
 
@@ -86,10 +93,16 @@ bool is_never_negative(const Expr& expr) {
   Range range = expr.range();
   if (range.low >= 0 || range.high < 0) return range.low >= 0;
   if (!has_symbols(expr)) return false;
-  std::optional<Expr> lowest = extreme(expr, false);
+  std::optional<Expr> lowest = attempt([&] { return extreme(expr, false); });
   if (!lowest || lowest->estimate() < 0) return false;
   Assumptions::Scope none(nullptr);
   return lowest->range().low >= 0 || known_at_most(0, *lowest);
+}
+
+int64_t magnitude(const Expr& expr) {
+  Measurer measurer;
+  measurer.measure(expr);
+  return measurer.largest;
 }
 
 int64_t magnitude(const Expr& expr, std::span<const int64_t> numbers) {

@@ -1,6 +1,7 @@
 // Puts together the digits that division took apart. Their bases and weights may be symbolic.
 #include <algorithm>
 
+#include "symbolic/limits.h"
 #include "symbolic/polynomial.h"
 
 namespace fulmen {
@@ -50,18 +51,12 @@ std::optional<Expr> without_digits(const Expr& expr, const AtomRef& low, const E
   int64_t constant = expr.constant_part();
   for (const Expr& part : {varying, high_weight * high.constant_part(), to_expr(low) * weight}) {
     for (const auto& [factor, atom] : part.multiples()) multiples.push_back({-factor, atom});
-    constant -= part.constant_part();
+    constant = checked_subtract(constant, part.constant_part());
   }
   return join_digits(Expr::sum(constant, std::move(multiples)));
 }
 
-}  // namespace
-
-Expr join_digits(const Expr& expr) {
-  if (expr.multiples().size() < 2) return expr;
-  std::vector<const AtomRef*> digits;
-  collect_divisions(expr, digits);
-  if (digits.size() < 2) return expr;
+Expr join_any(const Expr& expr, const std::vector<const AtomRef*>& digits) {
   std::vector<Expr> weights;
   weights.reserve(digits.size());
   for (const AtomRef* digit : digits) weights.push_back(weight_of(expr, *digit));
@@ -85,6 +80,15 @@ Expr join_digits(const Expr& expr) {
     }
   }
   return expr;
+}
+
+}  // namespace
+
+Expr join_digits(const Expr& expr) {
+  if (expr.multiples().size() < 2) return expr;
+  std::vector<const AtomRef*> digits;
+  collect_divisions(expr, digits);
+  return digits.size() < 2 ? expr : attempt([&] { return join_any(expr, digits); }).value_or(expr);
 }
 
 }  // namespace fulmen

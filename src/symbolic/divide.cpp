@@ -6,17 +6,22 @@
 
 #include "base/error.h"
 #include "symbolic/bounds.h"
+#include "symbolic/limits.h"
 #include "symbolic/polynomial.h"
 
 namespace fulmen {
 namespace {
 
-int64_t quotient_of(int64_t a, int64_t b) { return a / b - (a % b != 0 && (a < 0) != (b < 0) ? 1 : 0); }
-int64_t remainder_of(int64_t a, int64_t b) { return a % b != 0 && (a < 0) != (b < 0) ? a % b + b : a % b; }
-
 Range quotient_range(Range range, int64_t divisor) {
   return {range.low == -kUnbounded ? -kUnbounded : quotient_of(range.low, divisor),
           range.high == kUnbounded ? kUnbounded : quotient_of(range.high, divisor)};
+}
+
+Expr make_quotient(const Expr& expr, const Expr& divisor) {
+  Range range = expr.range();
+  return make_atom(Atom::kQuotient, expr, divisor,
+                   divisor.is_constant() ? quotient_range(range, divisor.constant_part())
+                                         : Range{std::min<int64_t>(range.low, 0), std::max<int64_t>(range.high, 0)});
 }
 
 // An expression as `whole * unit + rest`.
@@ -40,7 +45,7 @@ Parts split(const Expr& expr, int64_t unit) {
   Expr left = whole.empty() ? expr : Expr::sum(expr.constant_part(), std::move(rest));
   Range units = quotient_range(left.range(), unit);
   int64_t carry = units.low == units.high ? units.low : quotient_of(expr.constant_part(), unit);
-  return {Expr::sum(carry, std::move(whole)), left - carry * unit, unit};
+  return {Expr::sum(carry, std::move(whole)), left - checked_multiply(carry, unit), unit};
 }
 
 Parts split_by_symbolic(const Expr& expr, const Expr& unit) {
@@ -50,7 +55,7 @@ Parts split_by_symbolic(const Expr& expr, const Expr& unit) {
 
 bool is_digit(const Parts& parts) {
   if (parts.unit.is_constant()) {
-    return parts.rest.range().low >= 0 && parts.rest.range().high < parts.unit.constant_part();
+    return parts.rest.range().low >= 0 && parts.rest.range().high < std::min(parts.unit.constant_part(), kUnbounded);
   }
   return is_never_negative(parts.rest) && is_never_negative(parts.unit - 1 - parts.rest);
 }
@@ -98,7 +103,18 @@ Expr divide_by_constant(const Expr& expr, int64_t divisor) {
     return parts.whole + floor_div(low->whole, floor_div(divisor, low->unit));
   }
   if (std::optional<Expr> quotient = divide_again(rest, divisor)) return parts.whole + *quotient;
-  return parts.whole + make_atom(Atom::kQuotient, rest, divisor, quotient_range(rest.range(), divisor));
+  return parts.whole + make_quotient(rest, divisor);
+}
+
+// Equal to `expr` modulo `divisor`, with one remainder replaced by its dividend.
+Expr without_remainder(const Expr& expr, const Multiple& remainder, int64_t divisor) {
+  auto scaled = [&](int64_t number) { return static_cast<int64_t>(Wide{number} * remainder.factor % divisor); };
+  // Built as a plain sum, since joining digits could bring the remainder back.
+  std::vector<Multiple> multiples(expr.multiples().begin(), expr.multiples().end());
+  multiples.push_back({-remainder.factor, remainder.atom});
+  const Expr& dividend = remainder.atom->left;
+  for (const auto& [factor, atom] : dividend.multiples()) multiples.push_back({scaled(factor), atom});
+  return Expr::sum(checked_add(expr.constant_part(), scaled(dividend.constant_part())), std::move(multiples));
 }
 
 Expr remainder_by_constant(const Expr& expr, int64_t divisor) {
@@ -111,11 +127,9 @@ Expr remainder_by_constant(const Expr& expr, int64_t divisor) {
   for (const auto& [factor, atom] : rest.multiples()) {
     if (atom->kind != Atom::kRemainder) continue;
     if (content(atom->right) % (divisor / std::gcd(divisor, factor)) != 0) continue;
-    // Built as a plain sum, since joining digits could bring the inner remainder back.
-    std::vector<Multiple> multiples(rest.multiples().begin(), rest.multiples().end());
-    multiples.push_back({-factor, atom});
-    for (const Multiple& inner : atom->left.multiples()) multiples.push_back({inner.factor * factor, inner.atom});
-    return floor_mod(Expr::sum(rest.constant_part() + atom->left.constant_part() * factor, multiples), divisor);
+    Expr shorter = without_remainder(rest, {factor, atom}, divisor);
+    // One remainder less is not worth wider arithmetic.
+    if (magnitude(shorter) <= std::max(magnitude(rest), kMaxNarrowIndex)) return floor_mod(shorter, divisor);
   }
   return make_remainder(rest, divisor);
 }
@@ -129,9 +143,7 @@ Expr divide_by_symbolic(const Expr& expr, const Expr& divisor) {
     if (auto count = polynomial_quotient(divisor, low->unit)) return parts.whole + floor_div(low->whole, *count);
   }
   if (std::optional<Expr> quotient = divide_again(rest, divisor)) return parts.whole + *quotient;
-  Range range = rest.range();
-  Range quotients{std::min<int64_t>(range.low, 0), std::max<int64_t>(range.high, 0)};
-  return parts.whole + make_atom(Atom::kQuotient, rest, divisor, quotients);
+  return parts.whole + make_quotient(rest, divisor);
 }
 
 Expr remainder_by_symbolic(const Expr& expr, const Expr& divisor) {
@@ -153,25 +165,33 @@ Expr remainder_by_symbolic(const Expr& expr, const Expr& divisor) {
 
 Expr make_remainder(const Expr& expr, const Expr& divisor) {
   int64_t limit = std::max<int64_t>(divisor.range().high, 1);
-  return make_atom(Atom::kRemainder, expr, divisor, {0, limit == kUnbounded ? limit : limit - 1});
+  return make_atom(Atom::kRemainder, expr, divisor, {0, limit >= kUnbounded ? kUnbounded : limit - 1});
 }
 
 Expr floor_div(const Expr& a, const Expr& b) {
-  if (!b.is_constant()) return divide_by_symbolic(a, b);
-  int64_t divisor = b.constant_;
-  FULMEN_CHECK(divisor != 0, "division by zero");
-  if (divisor == 1 || divisor == -1) return a * divisor;
-  if (a.is_constant()) return quotient_of(a.constant_, divisor);
-  return divisor > 0 ? divide_by_constant(a, divisor) : divide_by_constant(a * -1, -divisor);
+  if (b.is_constant()) {
+    int64_t divisor = b.constant_;
+    FULMEN_CHECK(divisor != 0, "division by zero");
+    if (divisor == 1 || divisor == -1) return a * divisor;
+    if (a.is_constant()) return quotient_of(a.constant_, divisor);
+    if (divisor < 0) return floor_div(0 - a, 0 - b);
+  }
+  std::optional<Expr> simpler =
+      attempt([&] { return b.is_constant() ? divide_by_constant(a, b.constant_) : divide_by_symbolic(a, b); });
+  return simpler ? *std::move(simpler) : make_quotient(a, b);
 }
 
 Expr floor_mod(const Expr& a, const Expr& b) {
-  if (!b.is_constant()) return remainder_by_symbolic(a, b);
-  int64_t divisor = b.constant_;
-  FULMEN_CHECK(divisor != 0, "division by zero");
-  if (divisor == 1 || divisor == -1) return 0;
-  if (a.is_constant()) return remainder_of(a.constant_, divisor);
-  return divisor > 0 ? remainder_by_constant(a, divisor) : remainder_by_constant(a * -1, -divisor) * -1;
+  if (b.is_constant()) {
+    int64_t divisor = b.constant_;
+    FULMEN_CHECK(divisor != 0, "division by zero");
+    if (divisor == 1 || divisor == -1) return 0;
+    if (a.is_constant()) return remainder_of(a.constant_, divisor);
+    if (divisor < 0) return 0 - floor_mod(0 - a, 0 - b);
+  }
+  std::optional<Expr> simpler =
+      attempt([&] { return b.is_constant() ? remainder_by_constant(a, b.constant_) : remainder_by_symbolic(a, b); });
+  return simpler ? *std::move(simpler) : make_remainder(a, b);
 }
 
 }  // namespace fulmen

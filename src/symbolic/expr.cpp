@@ -1,10 +1,12 @@
 #include "symbolic/expr.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/error.h"
 #include "symbolic/assumptions.h"
 #include "symbolic/atom.h"
+#include "symbolic/limits.h"
 
 namespace fulmen {
 
@@ -15,8 +17,6 @@ struct Expr::Sum {
 };
 
 namespace {
-
-__extension__ using Wide = __int128;
 
 int64_t saturate(Wide value) { return static_cast<int64_t>(std::clamp<Wide>(value, -kUnbounded, kUnbounded)); }
 
@@ -32,9 +32,6 @@ Range multiply(Range a, Range b) {
       std::minmax({Wide{a.low} * b.low, Wide{a.low} * b.high, Wide{a.high} * b.low, Wide{a.high} * b.high});
   return {saturate(low), saturate(high)};
 }
-
-int64_t wrapping_add(int64_t a, int64_t b) { return static_cast<int64_t>(Wide{a} + b); }
-int64_t wrapping_multiply(int64_t a, int64_t b) { return static_cast<int64_t>(Wide{a} * b); }
 
 size_t mix(size_t seed, size_t value) {
   size_t mixed = (seed ^ value) * 0x9E3779B97F4A7C15ULL;
@@ -72,14 +69,15 @@ Expr scale(const Expr& expr, int64_t factor) {
   if (factor == 1) return expr;
   if (factor == 0) return 0;
   std::vector<Multiple> multiples(expr.multiples().begin(), expr.multiples().end());
-  for (Multiple& multiple : multiples) multiple.factor = wrapping_multiply(multiple.factor, factor);
-  return Expr::sum(wrapping_multiply(expr.constant_part(), factor), std::move(multiples));
+  for (Multiple& multiple : multiples) multiple.factor = checked_multiply(multiple.factor, factor);
+  return Expr::sum(checked_multiply(expr.constant_part(), factor), std::move(multiples));
 }
 
 AtomRef new_atom(Atom::Kind kind, const Expr& left, const Expr& right, Range range) {
   Atom atom{kind, {}, left, right, range, mix(mix(kind, left.hash()), right.hash())};
   atom.is_fixed = is_fixed(left) && is_fixed(right);
   atom.has_symbols = has_symbols(left) || has_symbols(right);
+  atom.length += length_of(left) + length_of(right);
   return std::make_shared<const Atom>(std::move(atom));
 }
 
@@ -137,20 +135,9 @@ std::vector<AtomRef> factors(const AtomRef& atom) {
   return all;
 }
 
-int64_t magnitude(const Expr& expr) {
-  auto absolute = [](int64_t value) { return value < 0 ? -Wide{value} : Wide{value}; };
-  int64_t total = saturate(absolute(expr.constant_part()));
-  int64_t inner = 0;
-  for (const auto& [factor, atom] : expr.multiples()) {
-    total = saturate(total + absolute(factor) * std::max(absolute(atom->range.low), absolute(atom->range.high)));
-    inner = std::max({inner, magnitude(atom->left), magnitude(atom->right)});
-  }
-  return std::max(total, inner);
-}
-
 Expr Expr::variable(std::string name, Range range) {
   FULMEN_CHECK(range.low <= range.high, "the range of ", name, " is empty");
-  if (range.low == range.high) return range.low;
+  if (range.low == range.high && range.low != kUnbounded && range.low != -kUnbounded) return range.low;
   size_t hash = 0;
   for (char letter : name) hash = mix(hash, static_cast<size_t>(letter));
   range = {saturate(range.low), saturate(range.high)};
@@ -172,14 +159,17 @@ Expr Expr::sum(int64_t constant, std::vector<Multiple> multiples) {
             [](const Multiple& a, const Multiple& b) { return std::is_lt(compare(*a.atom, *b.atom)); });
   for (size_t i = 1; i < multiples.size(); ++i) {
     if (!same_atom(*multiples[i - 1].atom, *multiples[i].atom)) continue;
-    multiples[i].factor = wrapping_add(multiples[i].factor, multiples[i - 1].factor);
+    multiples[i].factor = checked_add(multiples[i].factor, multiples[i - 1].factor);
     multiples[i - 1].factor = 0;
   }
   std::erase_if(multiples, [](const Multiple& multiple) { return multiple.factor == 0; });
   Expr result = constant;
   if (multiples.empty()) return result;
   Sum sum{std::move(multiples)};
+  size_t length = 0;
   for (const auto& [factor, atom] : sum.multiples) {
+    if (factor == INT64_MIN) refuse_overflow();  // So that any factor can be negated.
+    refuse_if_too_long(length += atom->length);
     sum.range = add(sum.range, multiply(atom->range, {factor, factor}));
     sum.hash = mix(mix(sum.hash, atom->hash), static_cast<size_t>(factor));
   }
@@ -207,7 +197,7 @@ std::span<const Multiple> Expr::multiples() const {
 }
 
 Expr operator+(const Expr& a, const Expr& b) {
-  int64_t constant = wrapping_add(a.constant_, b.constant_);
+  int64_t constant = checked_add(a.constant_, b.constant_);
   if (a.is_constant() || b.is_constant()) {
     Expr result = a.is_constant() ? b : a;
     result.constant_ = constant;
@@ -220,20 +210,27 @@ Expr operator+(const Expr& a, const Expr& b) {
   return join_digits(Expr::sum(constant, std::move(multiples)));
 }
 
-Expr operator-(const Expr& a, const Expr& b) { return a + b * -1; }
+// The constants are kept apart, since the least int64 can be subtracted but not negated.
+Expr operator-(const Expr& a, const Expr& b) {
+  Expr first = a;
+  Expr second = b;
+  first.constant_ = checked_subtract(a.constant_, std::exchange(second.constant_, 0));
+  return first + second * -1;
+}
 
 Expr operator*(const Expr& a, const Expr& b) {
-  if (a.is_constant()) return b.is_constant() ? wrapping_multiply(a.constant_, b.constant_) : scale(b, a.constant_);
+  if (a.is_constant()) return b.is_constant() ? checked_multiply(a.constant_, b.constant_) : scale(b, a.constant_);
   if (b.is_constant()) return scale(a, b.constant_);
+  refuse_if_too_long(length_of(a) * b.multiples().size() + length_of(b) * a.multiples().size());
   std::vector<Multiple> multiples;
-  for (const Multiple& y : b.multiples()) multiples.push_back({wrapping_multiply(y.factor, a.constant_), y.atom});
+  for (const Multiple& y : b.multiples()) multiples.push_back({checked_multiply(y.factor, a.constant_), y.atom});
   for (const Multiple& x : a.multiples()) {
-    multiples.push_back({wrapping_multiply(x.factor, b.constant_), x.atom});
+    multiples.push_back({checked_multiply(x.factor, b.constant_), x.atom});
     for (const Multiple& y : b.multiples()) {
-      multiples.push_back({wrapping_multiply(x.factor, y.factor), multiply(x.atom, y.atom)});
+      multiples.push_back({checked_multiply(x.factor, y.factor), multiply(x.atom, y.atom)});
     }
   }
-  return join_digits(Expr::sum(wrapping_multiply(a.constant_, b.constant_), std::move(multiples)));
+  return join_digits(Expr::sum(checked_multiply(a.constant_, b.constant_), std::move(multiples)));
 }
 
 bool operator==(const Expr& a, const Expr& b) {
@@ -282,7 +279,8 @@ void append(std::string& text, const Expr& expr) {
     text += cat(first ? "" : factor < 0 ? " - " : " + ", atom_text(*atom), shown == 1 ? "" : cat(" * ", shown));
     first = false;
   }
-  if (int64_t constant = expr.constant_part()) text += cat(constant < 0 ? " - " : " + ", std::abs(constant));
+  if (int64_t constant = expr.constant_part())
+    text += constant < 0 ? " - " + cat(constant).substr(1) : cat(" + ", constant);
 }
 
 }  // namespace fulmen

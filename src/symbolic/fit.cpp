@@ -2,14 +2,15 @@
 
 #include <algorithm>
 
+#include "symbolic/bounds.h"
+#include "symbolic/limits.h"
+
 namespace fulmen {
 namespace {
 
 constexpr int64_t kLargestDivisor = 256;
 constexpr int64_t kLongestSearch = 1 << 14;
 constexpr size_t kMostPartsToPair = 24;
-
-int64_t divide(int64_t a, int64_t b) { return floor_div(Expr(a), Expr(b)).constant_part(); }
 
 class Fitter {
  public:
@@ -27,12 +28,12 @@ class Fitter {
   std::optional<Expr> line(const Expr& part) const {
     auto [run, rise] = widest_step(part);
     if (run == 0 || rise % run != 0) return std::nullopt;
-    return shifted(part * (rise / run));
+    return attempt([&, slope = rise / run] { return shifted(part * slope); });
   }
 
   // `expr + b`.
   std::optional<Expr> shifted(const Expr& expr) const {
-    return checked(expr + (observations_[0].value - evaluate(expr, observations_[0].numbers)));
+    return checked(expr + observations_[0].value - evaluate(expr, observations_[0].numbers));
   }
 
   // `(part + c) // d`, as convolutions give, or that times `d`, as padding gives.
@@ -50,7 +51,10 @@ class Fitter {
  private:
   std::optional<Expr> checked(const Expr& expr) const { return fits(expr) ? std::optional(expr) : std::nullopt; }
 
+  // No step at all if the part overflows, as a product of sizes may where they are all large.
   std::pair<int64_t, int64_t> widest_step(const Expr& part) const {
+    auto is_huge = [&](const Observation& seen) { return magnitude(part, seen.numbers) >= kUnbounded; };
+    if (std::ranges::any_of(observations_, is_huge)) return {0, 0};
     auto [low, high] = std::ranges::minmax_element(
         observations_, {}, [&](const Observation& seen) { return evaluate(part, seen.numbers); });
     return {evaluate(part, high->numbers) - evaluate(part, low->numbers), high->value - low->value};
@@ -60,7 +64,7 @@ class Fitter {
   Range offsets(const Expr& part, int64_t divisor, int64_t factor) const {
     Range range{-kUnbounded, kUnbounded};
     for (const auto& [numbers, value] : observations_) {
-      if (value % factor != 0) return {1, 0};
+      if (value % factor != 0 || value >= kUnbounded / kLargestDivisor) return {1, 0};
       int64_t least = value / factor * divisor - evaluate(part, numbers);
       range = {std::max(range.low, least), std::min(range.high, least + divisor - 1)};
     }
@@ -74,8 +78,8 @@ class Fitter {
       for (const Expr& symbol : symbols_in(part)) ++numbers[symbol_index(symbol)];
       int64_t at = evaluate(part, numbers);
       int64_t middle = range.low + (range.high - range.low) / 2;
-      bool halves = divide(at + middle, divisor) != divide(at + middle + 1, divisor);
-      bool splits = divide(at + range.low, divisor) != divide(at + range.high, divisor);
+      bool halves = quotient_of(at + middle, divisor) != quotient_of(at + middle + 1, divisor);
+      bool splits = quotient_of(at + range.low, divisor) != quotient_of(at + range.high, divisor);
       if (!(step < kLongestSearch / 2 ? halves : splits)) continue;
       std::optional<int64_t> value = observe_(numbers);
       if (!value) return std::nullopt;

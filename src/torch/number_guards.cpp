@@ -29,7 +29,10 @@ bool store(const Arg& symbol, nb::handle number, Numbers& numbers) {
 // Null if it raises.
 nb::object compute(const NumberGuards::Compute& step, const Numbers& numbers) {
   nb::list operands;
-  for (const Arg& operand : step.operands) operands.append(python_number(operand, numbers));
+  for (const Arg& operand : step.operands) {
+    if (operand.is<Expr>() && !try_evaluate(operand.as<Expr>(), numbers)) return {};
+    operands.append(python_number(operand, numbers));
+  }
   PyObject* result = PyObject_CallObject(step.function.ptr(), nb::tuple(operands).ptr());
   if (result == nullptr && PyErr_ExceptionMatches(PyExc_Exception) == 0) throw nb::python_error();
   if (result == nullptr) PyErr_Clear();
@@ -60,7 +63,7 @@ struct Runner {
     auto binds = [&](const Expr& expr, int64_t found) {
       return symbol_index(expr) < read.first_new || store(expr, found, numbers);
     };
-    auto matches = [&](const Expr& expr, int64_t found) { return evaluate(expr, numbers) == found; };
+    auto matches = [&](const Expr& expr, int64_t found) { return try_evaluate(expr, numbers) == found; };
     if (!std::ranges::equal(read.type.sizes, layout->sizes, binds)) return false;
     for (size_t dim = 0; dim < layout->sizes.size(); ++dim) {
       const Expr& stride = read.type.strides[dim];
@@ -121,10 +124,12 @@ bool NumberGuards::run(const Slots& slots, Numbers& numbers, GuardFailure* failu
 }
 
 std::string NumberGuards::claim_text(const Condition& condition) const {
-  Expr symbol = condition.expr - condition.expr.constant_part();
+  int64_t offset = condition.expr.constant_part();
+  bool is_flipped = offset == INT64_MIN;
+  Expr symbol = is_flipped ? offset - condition.expr : condition.expr - offset;
   auto origin = origins_->find(symbol_index(symbol));
   if (origin == origins_->end() || !origin->second.is_float) return cat(condition);
-  return cat(symbol, " == ", python_float(std::bit_cast<double>((symbol - condition.expr).constant_part())));
+  return cat(symbol, " == ", python_float(std::bit_cast<double>(is_flipped ? offset : -offset)));
 }
 
 std::string NumberGuards::values_text(const std::vector<Arg>& args, const Numbers& numbers) const {

@@ -8,6 +8,7 @@
 #include "ops/known.h"
 #include "ops/partial_write.h"
 #include "ops/tensor.h"
+#include "symbolic/limits.h"
 #include "torch/arguments.h"
 #include "torch/modes.h"
 #include "torch/scalars.h"
@@ -150,6 +151,8 @@ nb::object Recorder::dispatch(nb::handle overload, nb::handle args, nb::handle k
     throw;
   } catch (const Declined&) {
     is_declined_ = true;
+  } catch (const Inexpressible&) {
+    is_declined_ = true;
   } catch (...) {
     failure_ = std::current_exception();
   }
@@ -247,6 +250,8 @@ std::optional<Values> Recorder::try_known(const OpInfo* known, const Args& args)
   try {
     ops = builder_.collect([&] { results = builder_.emit(*known, with_constants_moved(args)); });
   } catch (const Declined&) {
+    return std::nullopt;
+  } catch (const Inexpressible&) {
     return std::nullopt;
   } catch (const std::bad_variant_access&) {  // An argument of a kind that the rule does not take.
     return std::nullopt;

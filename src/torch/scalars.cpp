@@ -5,20 +5,20 @@
 #include <limits>
 
 #include "base/error.h"
+#include "symbolic/bounds.h"
+#include "symbolic/limits.h"
 #include "torch/api.h"
 
 namespace fulmen::torch {
 namespace {
 
-constexpr int64_t kLargestOperand = int64_t{1} << 30;  // Of a product whose factors and value surely fit.
 constexpr int64_t kLargestExponent = 4;
 
 thread_local Scalars* current_scalars = nullptr;
 
-bool has_small_parts(const Expr& expr, int64_t limit) {
-  auto is_small = [&](int64_t number) { return number > -limit && number < limit; };
-  return is_small(expr.constant_part()) && is_small(evaluate(expr, Assumptions::current()->numbers())) &&
-         std::ranges::all_of(expr.multiples(), is_small, &Multiple::factor);
+// Other integers are left to Python's own arithmetic. These can be compared, and pinned in part, without overflow.
+bool is_tame(const Expr& expr) {
+  return !is_unwieldy(expr) && magnitude(expr, Assumptions::current()->numbers()) < kUnbounded / 2;
 }
 
 std::optional<Arg> compare(std::string_view name, const Expr& a, const Expr& b) {
@@ -28,21 +28,24 @@ std::optional<Arg> compare(std::string_view name, const Expr& a, const Expr& b) 
   return std::nullopt;
 }
 
-std::optional<Arg> operate_on_integers(std::string_view name, const Expr& a, const Expr& b) {
-  if (!has_small_parts(a, kUnbounded / 2) || !has_small_parts(b, kUnbounded / 2)) return std::nullopt;
+std::optional<Expr> arithmetic(std::string_view name, const Expr& a, const Expr& b) {
   if (name == "add") return a + b;
   if (name == "sub") return a - b;
-  if (name == "floordiv" || name == "mod") {
-    if (b.is_constant() ? b == 0 : b <= 0) return std::nullopt;
-    return name == "mod" ? floor_mod(a, b) : floor_div(a, b);
-  }
-  if (name == "mul" && has_small_parts(a, kLargestOperand) && has_small_parts(b, kLargestOperand)) return a * b;
-  if (name == "pow" && b.is_constant() && b >= 1 && b <= kLargestExponent) {
-    std::optional<Arg> power = a;
-    for (int64_t i = 1; power && i < b.value(); ++i) power = operate_on_integers("mul", power->as<Expr>(), a);
-    return power;
-  }
-  return compare(name, a, b);
+  if (name == "mul") return a * b;
+  if (name == "mod") return floor_mod(a, b);
+  if (name == "floordiv") return floor_div(a, b);
+  if (name != "pow" || !b.is_constant() || b < 1 || b > kLargestExponent) return std::nullopt;
+  Expr power = a;
+  for (int64_t i = 1; i < b.value(); ++i) power = power * a;
+  return power;
+}
+
+std::optional<Arg> operate_on_integers(std::string_view name, const Expr& a, const Expr& b) {
+  if (!is_tame(a) || !is_tame(b)) return std::nullopt;
+  if (std::optional<Arg> truth = compare(name, a, b)) return truth;
+  if ((name == "floordiv" || name == "mod") && (b.is_constant() ? b == 0 : b <= 0)) return std::nullopt;
+  std::optional<Expr> result = attempt([&] { return arithmetic(name, a, b); });
+  return result && is_tame(*result) ? std::optional<Arg>(*result) : std::nullopt;
 }
 
 std::optional<Arg> plain_number(nb::handle object) {
@@ -127,7 +130,10 @@ bool can_be_symbolic(nb::handle number) {
 Arg simplified(const Arg& number) {
   if (!number.is_symbolic()) return number;
   if (Assumptions::current() == nullptr) throw std::runtime_error("this number belongs to a tracing that is over");
-  if (number.is<Expr>()) return Assumptions::current()->simplified(number.as<Expr>());
+  if (number.is<Expr>()) {
+    // An equation may have made its factors too large. Its old form is as right as before.
+    return attempt([&] { return Assumptions::current()->simplified(number.as<Expr>()); }).value_or(number.as<Expr>());
+  }
   Expr bits = Assumptions::current()->simplified(number.as<SymbolicFloat>().bits);
   return bits.is_constant() ? Arg(std::bit_cast<double>(bits.value())) : Arg(SymbolicFloat{bits});
 }

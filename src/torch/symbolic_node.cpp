@@ -37,8 +37,9 @@ struct Claim {
   }
 
   bool holds_now() const {
-    int64_t gap = kind == kLess || kind == kEqual ? evaluate(b - a, Assumptions::current()->numbers()) : 0;
-    bool plain = kind == kLess ? gap > 0 : gap == 0 && std::ranges::all_of(parts, &Claim::holds_now);
+    int64_t left = current_value(a);
+    int64_t right = current_value(b);
+    bool plain = kind == kLess ? left < right : left == right && std::ranges::all_of(parts, &Claim::holds_now);
     return plain != is_negated;
   }
 
