@@ -19,7 +19,7 @@ using interpreter::kKwargsSlot;
 
 thread_local bool is_tracing = false;
 
-// One thread traces at a time, since tracing writes to the program's objects before it undoes that.
+// One thread traces at a time, since tracing changes PyTorch's global settings before it restores them.
 class TracingLock {
  public:
   TracingLock() {
@@ -50,6 +50,17 @@ nb::object run_eagerly(const Call& call) {
   return checked(PyObject_Call(slots[kCallableSlot].ptr(), slots[kArgsSlot].ptr(), slots[kKwargsSlot].ptr()));
 }
 
+// The stages that had run were retraced later, by when other threads may have changed what their guards had found.
+void return_to_known_state(Call& call, size_t known_stages, const Slots& known_slots) {
+  Slots scratch = call.slots;
+  for (size_t i = 0; i < known_stages; ++i) {
+    if (!call.path[i].stage->prologue.run(scratch)) throw interpreter::Raced();
+  }
+  for (size_t slot = 0; slot < known_slots.size(); ++slot) {
+    if (known_slots[slot].is_valid() && call.slots[slot].is_valid()) call.slots[slot] = known_slots[slot];
+  }
+}
+
 // How a tracing ended, if not with a stage.
 struct Abandoned {
   std::string cause;
@@ -75,7 +86,13 @@ nb::object CompiledFunction::call(nb::handle callable, nb::handle args, nb::hand
   try {
     nb::object result = run_cached(call);
     return result.is_valid() ? result : trace(call);
+  } catch (const interpreter::Raced&) {
+    if (!call.journal.can_undo()) return fall_back(call, "another thread changed what it had read", {});
+    call.journal.undo();
+    torch::restore(call.modes);
+    return run_eagerly(call);
   } catch (const SegmentFailed& failure) {
+    call.withdraw_claim();
     if (!failure.error.matches(torch::api("MispredictionError"))) return rerun_after_error(call, failure.error, {});
     failure.stage->is_retired = true;
     if (!call.journal.can_undo()) throw failure.error;
@@ -114,10 +131,14 @@ nb::object CompiledFunction::run_cached(Call& call) {
   Guesses guesses(call);
   while (true) {
     StageRef stage = match(call);
-    bool is_harmless = stage && !stage->runs_eagerly && stage->segment.graph->is_harmless();
+    bool is_harmless = stage && !stage->runs_eagerly && !stage->is_contested() && stage->segment.graph->is_harmless();
     if (!is_harmless && !guesses.confirm()) continue;
     if (!stage) return {};
     if (stage->runs_eagerly) return run_eagerly(call);
+    if (stage->calls_to_yield > 0 && interpreter::has_other_threads()) {
+      --stage->calls_to_yield;
+      return run_eagerly(call);
+    }
     try {
       call.run_segment(stage, call.modes);
     } catch (const SegmentFailed&) {
@@ -135,9 +156,10 @@ nb::object CompiledFunction::run_cached(Call& call) {
 nb::object CompiledFunction::finish(Call& call) {
   last_stages_.clear();
   for (const Visit& visit : call.path) last_stages_.push_back(visit.stage);
-  const Stage& stage = *call.path.back().stage;
+  Stage& stage = *call.path.back().stage;
   if (stage.final_modes != call.modes) torch::restore(stage.final_modes);
-  return stage.epilogue->run(call.slots);  // NOLINT(bugprone-unchecked-optional-access)
+  if (stage.is_contested()) call.check_for_race(stage);
+  return stage.epilogue->run(call.slots, call.claim.has_value());  // NOLINT(bugprone-unchecked-optional-access)
 }
 
 // Of the stages that the call could not use, the newest tells most.
@@ -179,6 +201,8 @@ nb::object CompiledFunction::trace(Call& call) {
 
   if (recompilations_.size() < compilations_) note_recompilation(call);
   size_t known_stages = call.path.size();
+  Slots known_slots(call.slots.begin(),
+                    call.slots.begin() + (known_stages > 0 ? call.path.back().stage->slot_count : 0));
   size_t corrections_seen = torch::layout_corrections();
   call.journal.spare_no_cost();
   torch::Entered autocast(torch::api("autocast_settings_kept")());
@@ -208,6 +232,11 @@ nb::object CompiledFunction::trace(Call& call) {
     interpreter::Epilogue epilogue = capture.make_epilogue(result);
     last = segmenter.finish(std::move(epilogue), torch::Modes::current());
     capture.fill(call.slots);
+    if (interpreter::has_other_threads()) return_to_known_state(call, known_stages, known_slots);
+  } catch (const interpreter::Raced&) {
+    roll_back();
+    ++compilations_;
+    throw;
   } catch (const Unsupported& error) {
     abandoned.cause = error.what();
     abandoned.may_be_misuse = segmenter.is_transforming();
@@ -233,8 +262,14 @@ nb::object CompiledFunction::trace(Call& call) {
 
   if (last) {
     bool can_repeat = last->segment.written.empty();
-    call.visit(last, call.modes);
-    if (torch::layout_corrections() != corrections_seen && can_repeat && call.journal.can_undo()) {
+    try {
+      call.visit(last, call.modes);
+    } catch (const interpreter::Raced&) {
+      call.path.push_back({last});
+      remember(call, known_stages, segmenter.outcome_slots);
+      throw;
+    }
+    if (torch::layout_corrections() != corrections_seen && can_repeat && !call.claim && call.journal.can_undo()) {
       return start_again(call);
     }
     remember(call, known_stages, segmenter.outcome_slots);

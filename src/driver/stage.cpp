@@ -5,6 +5,12 @@
 namespace fulmen::driver {
 namespace {
 
+// A call that loses a race has been computed in vain, and the next ones would probably be too.
+constexpr size_t kCallsToYield = 16;
+
+// An optimizer's step writes to many more, and should not copy them just because another thread exists.
+constexpr size_t kMostInputsSavedForRace = 8;
+
 nb::object using_settings(const Stage& stage) {
   return stage.settings.is_valid() ? torch::api("using_settings")(stage.settings) : nb::object();
 }
@@ -37,11 +43,19 @@ void Call::protect(Stage& stage) {
       stage.written_parts.emplace(**std::ranges::find_if(traces.rbegin(), traces.rend(), is_functional),
                                   *traces.back());
     }
-    if (is_last && !stage.written_parts->writes_early()) return;
+    bool may_race = !claim && stage.is_contested();
+    is_repeatable = !is_last;
+    if (is_last && !may_race && !stage.written_parts->writes_early()) return;
     Tensors inputs;
     for (const Segment::Input& input : segment.inputs)
       inputs.push_back(input.literal.is_valid() ? input.literal : slots[input.slot]);
-    stage.written_parts->save(inputs, numbers, is_last, journal);
+    if (may_race && (segment.written.size() <= kMostInputsSavedForRace || journal.spares_no_cost())) {
+      Journal extended = journal;
+      stage.written_parts->save(inputs, numbers, false, extended);
+      if ((is_repeatable = extended.can_undo())) journal = std::move(extended);
+    }
+    if (!is_last || (!is_repeatable && stage.written_parts->writes_early()))
+      stage.written_parts->save(inputs, numbers, is_last, journal);
   } else if (is_last && !journal.spares_no_cost()) {
     return;
   }
@@ -52,6 +66,13 @@ void Call::run_segment(const StageRef& stage, const torch::Modes& current) {
   Assumptions::Scope running(nullptr);
   const Segment& segment = stage->segment;
   torch::Entered settings(using_settings(*stage));
+  if (stage->is_contested()) {
+    check_for_race(*stage);
+    if (stage->epilogue->can_claim()) {  // NOLINT(bugprone-unchecked-optional-access)
+      export_numbers(*stage);
+      claim = stage->epilogue->claim(slots);  // NOLINT(bugprone-unchecked-optional-access)
+    }
+  }
   try {
     protect(*stage);
     segment.run(slots, numbers, current);
@@ -70,8 +91,24 @@ void Call::conclude(const StageRef& stage, const torch::Modes& current) {
   path.push_back({stage, stage->call ? stage->call->run(slots, numbers, current, journal) : EagerCall::Outcome()});
   if (stage->call && stage->call->is_truth_test() && path.back().outcome.result.is_valid())
     stage->note_truth(path.back().outcome.result);
-  for (const auto& [slot, number] : stage->exported_numbers) slots[slot] = torch::python_number(number, numbers);
+  export_numbers(*stage);
   release(*stage);
+}
+
+void Call::export_numbers(const Stage& stage) {
+  for (const auto& [slot, number] : stage.exported_numbers) slots[slot] = torch::python_number(number, numbers);
+}
+
+void Call::check_for_race(Stage& stage) {
+  if (claim || stage.epilogue->still_holds(slots)) return;  // NOLINT(bugprone-unchecked-optional-access)
+  bool can_start_again = is_repeatable && journal.can_undo();
+  (path.empty() ? stage : *path.front().stage).calls_to_yield = can_start_again ? kCallsToYield : SIZE_MAX;
+  if (can_start_again) throw interpreter::Raced();
+}
+
+void Call::withdraw_claim() {
+  if (!claim || !journal.can_undo()) return;
+  claim->withdraw() ? claim.reset() : journal.give_up();
 }
 
 void Call::release(const Stage& stage) {

@@ -4,6 +4,7 @@
 #include "driver/written_parts.h"
 #include "interpreter/epilogue.h"
 #include "interpreter/prologue.h"
+#include "interpreter/threads.h"
 #include "torch/number_guards.h"
 
 namespace fulmen::driver {
@@ -24,6 +25,7 @@ struct Stage {
   interpreter::Prologue prologue;
   torch::NumberGuards number_guards;
   bool runs_eagerly = false;  // Calls that pass the guards cannot be compiled.
+  size_t calls_to_yield = 0;  // So many more calls run eagerly, since other threads change what they read.
   bool is_retired = false;    // It mispredicted a size.
 
   Segment segment;
@@ -46,6 +48,7 @@ struct Stage {
   size_t op_count = 0;
   size_t eliminated_count = 0;  // Of symbols.
 
+  bool is_contested() const { return epilogue && epilogue->is_contested() && interpreter::has_other_threads(); }
   bool accepts(Slots& slots, Numbers& numbers, GuardFailure* failure = nullptr) const;
   void note_truth(nb::handle truth);
 };
@@ -69,6 +72,8 @@ struct Call {
   torch::Modes modes;
   Journal journal;
   std::vector<Visit> path;
+  std::optional<interpreter::Epilogue::Claim> claim;
+  bool is_repeatable = true;  // The journal covers the last segment too.
 
   void reserve(Slot count) { slots.resize(std::max<size_t>(slots.size(), count)); }
 
@@ -82,6 +87,14 @@ struct Call {
   void run_segment(const StageRef& stage, const torch::Modes& current);
   void conclude(const StageRef& stage, const torch::Modes& current);
   void release(const Stage& stage);
+  void export_numbers(const Stage& stage);
+
+  // For the last stage. Throws Raced if another thread has written where its epilogue will, and the call can start
+  // again.
+  void check_for_race(Stage& stage);
+
+  // Gives up on undoing if other threads have gone on from the claimed writes.
+  void withdraw_claim();
 };
 
 }  // namespace fulmen::driver

@@ -30,7 +30,7 @@ nb::object generic_setattr(Interpreter& in, nb::handle /*callable*/, Arguments& 
   return nb::none();
 }
 
-nb::object set_field(Interpreter& in, nb::handle /*callable*/, Arguments& a) {
+nb::object assign_field(Interpreter& in, nb::handle /*callable*/, Arguments& a) {
   in.set_with_descriptor(a[0], a[1], argument(a, 2));
   return nb::none();
 }
@@ -133,7 +133,7 @@ nb::object instance_check(Interpreter& in, nb::handle /*callable*/, Arguments& a
 nb::object new_class(Interpreter& in, nb::handle callable, Arguments& a) {
   if (!PyTuple_Check(a[2].ptr()) || !PyDict_Check(a[3].ptr())) return call_natively(callable, a);
   in.ledger.read_contents(a[3]);
-  const nb::object names = checked(PyDict_Copy(a[3].ptr()));
+  const nb::object names = checked(PyDict_Copy(in.ledger.view(a[3]).ptr()));
   if (!dict_find(names, "__module__"_id) && in.frame() != nullptr) {
     if (const nb::object module = in.ledger.dict_item(in.frame()->globals, "__name__"_id))
       dict_store(names, "__module__"_id, module);
@@ -172,7 +172,8 @@ nb::object default_repr(Interpreter& in, nb::handle callable, Arguments& a) {
 nb::object print(Interpreter& in, nb::handle callable, Arguments& a) {
   static const nb::handle system = find_object("sys", "__dict__");
   nb::handle file = argument(a, kAnyCount, "file"_id);
-  if ((!file || file.is_none()) && in.ledger.has_stored(system, "stdout"_id)) file = dict_find(system, "stdout"_id);
+  if ((!file || file.is_none()) && in.ledger.has_stored(system, "stdout"_id))
+    file = dict_find(in.ledger.view(system), "stdout"_id);
   if (file && !file.is_none() && !in.ledger.has_source(file)) {
     throw Unsupported("print writes to a file object made during the call");
   }
@@ -252,7 +253,7 @@ void declare_builtin_models() {
   }
   declare("_thread", "_local", "__setattr__ __delattr__", {{}, generic_setattr, 2, 3});
   for (const char* owner : {"GetSetDescriptorType", "MemberDescriptorType"}) {
-    declare("types", owner, "__set__ __delete__", {{}, set_field, 2, 3});
+    declare("types", owner, "__set__ __delete__", {{}, assign_field, 2, 3});
   }
 
   method("object", "__eq__", 2, 2, [](In& in, H, A& a) { return nb::borrow(in.identical(a[0], a[1]) ? Py_True : Py_NotImplemented); });

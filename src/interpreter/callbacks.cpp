@@ -113,6 +113,7 @@ struct Interpreter::Watch {
     const nb::object method = in.special(arguments[0], fields->co_name);
     if (!method || !PyFunction_Check(method.ptr()) || !code.is(PyFunction_GET_CODE(method.ptr()))) refuse("");
     const size_t writes = in.ledger.write_count();
+    const size_t draft_reads = in.ledger.draft_reads();
     const uint64_t traced = in.traced_calls_;
     try {
       in.call(method, std::move(arguments));
@@ -120,6 +121,7 @@ struct Interpreter::Watch {
       in.rethrow_if_stopped();  // Otherwise the real call raises the same error.
     }
     if (in.ledger.write_count() != writes) refuse(", which has side effects");
+    if (in.ledger.draft_reads() != draft_reads) refuse(", which reads what the call has written");
     if (in.traced_calls_ != traced) refuse(", which computes with tensors");
     return nb::none();
   }

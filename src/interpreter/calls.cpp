@@ -109,14 +109,17 @@ nb::object Interpreter::call_for_tracer(CallKind kind, nb::handle callable, Argu
     kind = CallKind::kTraced;
   }
   if (!arguments.has_keywords()) arguments.keywords.reset();
-  const nb::object positional = tuple_of(arguments.positional);
-  inspect(positional, Depth::kArgument);
+  inspect(tuple_of(arguments.positional), Depth::kArgument);
   if (arguments.keywords) inspect(arguments.keywords, Depth::kArgument);
   if (kind == CallKind::kQuery || kind == CallKind::kPure) pin_numbers(arguments);
   if (kind == CallKind::kQuery) return ledger.query(callable, arguments);
+  for (nb::object& value : arguments.positional) value = ledger.as_seen(value);
+  if (arguments.keywords) arguments.keywords = ledger.as_seen(arguments.keywords);
   if (kind != CallKind::kTraced) return call_natively(callable, arguments);
   ++traced_calls_;
-  return tracer.call(callable, positional, arguments.keywords);
+  nb::object result = tracer.call(callable, tuple_of(arguments.positional), arguments.keywords);
+  if (!PyLong_Check(result.ptr()) && !is_symbolic(result)) ledger.note_tensor_operation();
+  return result;
 }
 
 bool Interpreter::leaves_texts_open(nb::handle callable) {
@@ -161,6 +164,7 @@ nb::object Interpreter::read_cell(nb::handle cell) {
     if (ledger.has_source(cell)) return ledger.field(cell, _PyType_Lookup(&PyCell_Type, "cell_contents"_id.ptr()));
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_ValueError)) throw;
+    return {};
   }
   return nb::borrow(PyCell_GET(cell.ptr()));
 }

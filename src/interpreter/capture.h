@@ -23,8 +23,8 @@ class Capture {
   Capture(TensorTracer& tracer, nb::dict lookasides, History* history = nullptr);
   ~Capture();
 
-  // Interprets the call. Writes to existing objects really happen, until `roll_back`.
-  // Throws nb::python_error if the program raises, and Unsupported, which the program cannot catch.
+  // Interprets the call. Existing objects stay as they are, except for context variables until `roll_back`.
+  // Throws nb::python_error if the program raises, and Unsupported or Raced, which the program cannot catch.
   nb::object run(nb::handle callable, nb::handle args, nb::handle kwargs);
 
   // The loads and guards found since the last take. They describe the state before the call.
@@ -39,7 +39,6 @@ class Capture {
   // Puts into `slots` what the prologues would load, for the call that is being traced.
   void fill(Slots& slots) const;
 
-  // Undoes every write to an object that existed before the call.
   void roll_back();
 
   Slot new_slot();

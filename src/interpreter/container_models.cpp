@@ -87,20 +87,43 @@ nb::object list_getitem(Interpreter& in, nb::handle callable, Arguments& a) {
   } else {
     in.ledger.read_contents(a[0]);
   }
-  return call_natively(callable, a);
+  return call_natively(callable, arguments_of(in.ledger.view(a[0]), a[1]));
 }
 
 nb::object list_setitem(Interpreter& in, nb::handle callable, Arguments& a) {
+  a[1] = in.to_number(a[1]);
+  if (PyLong_Check(a[1].ptr()) && in.ledger.store_element(a[0], PyNumber_AsSsize_t(a[1].ptr(), nullptr), a[2]))
+    return nb::none();
   if (PySlice_Check(a[1].ptr())) a[2] = tuple_of(in.collect(a[2]));
   return call_with_signature(in, callable, a, "wn-");
 }
 
-nb::object list_append(Interpreter& in, nb::handle /*callable*/, Arguments& a) {
-  in.ledger.append(a[0], a[1]);
+template <bool kAtFront>
+nb::object append(Interpreter& in, nb::handle /*callable*/, Arguments& a) {
+  in.ledger.append(a[0], a[1], kAtFront);
   return nb::none();
 }
 
-nb::object list_extend(Interpreter& in, nb::handle callable, Arguments& a) {
+template <bool kFromFront>
+nb::object pop(Interpreter& in, nb::handle callable, Arguments& a) {
+  if (a.size() == 2) a[1] = in.to_number(a[1]);
+  const auto is_at = [&](int index) { return a.size() == 2 && same_value(a[1].ptr(), nb::int_(index).ptr()); };
+  if (!a.has_keywords() && (a.size() == 1 || is_at(0) || is_at(-1))) {
+    if (nb::object element = in.ledger.take(a[0], kFromFront || is_at(0))) return element;
+  }
+  return call_with_signature(in, callable, a, "wn");
+}
+
+template <bool kIsMember>
+nb::object store_member(Interpreter& in, nb::handle callable, Arguments& a) {
+  // An `id()` that is added and discarded again must leave no effect behind.
+  if (PySet_Check(a[1].ptr()) || in.ledger.is_address(a[1])) return call_with_signature(in, callable, a, "wh");
+  prepare_key(in, a);
+  in.ledger.store_member(a[0], a[1], kIsMember);
+  return nb::none();
+}
+
+nb::object extend(Interpreter& in, nb::handle callable, Arguments& a) {
   const nb::object iterator = in.get_iterator(a[0].is(a[1]) ? tuple_of(in.collect(a[1])) : a[1]);
   while (const nb::object item = in.next(iterator)) in.ledger.append(a[0], item);
   return has_type(callable, PyWrapperDescr_Type) ? a[0] : nb::none();  // `+=` gives the list.
@@ -132,8 +155,16 @@ void declare_container_models() {
   for (const char* owner : {"dict", "set", "frozenset"}) method(owner, "__contains__", 2, 2, contains);
   method("list", "__getitem__", 2, 2, list_getitem);
   method("list", "__setitem__", 3, 3, list_setitem);
-  method("list", "append", 2, 2, list_append);
-  method("list", "extend __iadd__", 2, 2, list_extend);
+  method("list", "append", 2, 2, append<false>);
+  method("list", "extend __iadd__", 2, 2, extend);
+  method("list", "pop", 1, 2, pop<false>);
+  method("set", "add", 2, 2, store_member<true>);
+  method("set", "discard", 2, 2, store_member<false>);
+  declare("collections", "deque", "append", {{}, append<false>, 2, 2});
+  declare("collections", "deque", "appendleft", {{}, append<true>, 2, 2});
+  declare("collections", "deque", "extend __iadd__", {{}, extend, 2, 2});
+  declare("collections", "deque", "pop", {{}, pop<false>, 1, 1});
+  declare("collections", "deque", "popleft", {{}, pop<true>, 1, 1});
   declare(
       "types", "MappingProxyType",
       "__getitem__ __contains__ __len__ __iter__ __reversed__ __eq__ __ne__ __or__ __str__ get keys values items copy",

@@ -11,6 +11,8 @@ class Snapshot {
 
   nb::object of(nb::handle object) {
     if (in_.tracer.is_tensor(object) || in_.tracer.array_type(object) != nullptr) return in_.tracer.snapshot(object);
+    static const nb::handle logger = find_object("logging", "Logger");
+    shows_existing_object |= in_.ledger.has_source(object) && !is_constant(object) && !nb::isinstance(object, logger);
     if (in_.ledger.has_source(object) || is_constant(object) || in_.is_symbolic(object)) return nb::borrow(object);
     if (const auto found = copies_.find(object.ptr()); found != copies_.end()) return found->second;
     check_stack();
@@ -27,6 +29,8 @@ class Snapshot {
     if (has_instance_dict(type)) fill(in_.ledger.instance_dict(copy), in_.ledger.instance_dict(object));
     return copy;
   }
+
+  bool shows_existing_object = false;
 
  private:
   nb::object of_each(nb::handle tuple) {
@@ -51,7 +55,7 @@ nb::object Interpreter::defer(nb::handle callable, Arguments arguments) {
   Snapshot snapshot(*this);
   for (nb::object& value : arguments.positional) value = snapshot.of(value);
   if (arguments.keywords) arguments.keywords = snapshot.of(arguments.keywords);
-  ledger.defer(callable, std::move(arguments));
+  ledger.defer(callable, std::move(arguments), !snapshot.shows_existing_object);
   return nb::none();
 }
 

@@ -187,6 +187,23 @@ class Interpreter::Evaluator {
     return text.attr("encode")("ascii", "backslashreplace").attr("decode")();
   }
 
+  // The ledger can add to a counter whatever it holds by then, if it knows that the program stores a sum.
+  nb::object binary(int operation, nb::handle left, nb::handle right) {
+    constexpr int kAdd = 0;
+    constexpr int kSubtract = 10;
+    nb::object result = in_.binary(operation, left, right);
+    const PyTypeObject* type = in_.class_of(result);
+    const int plain = operation % kFirstInPlaceOperator;
+    if ((plain == kAdd || plain == kSubtract) && (type == &PyLong_Type || type == &PyFloat_Type)) {
+      const Opcode next = frame_.code->instructions[frame_.next].opcode;
+      const bool is_local = next == Opcode::kStoreFast ||
+                            (next == Opcode::kStoreDeref &&
+                             !in_.ledger.has_source(frame_.locals[frame_.code->instructions[frame_.next].argument]));
+      in_.ledger.note_sum(left, result, operation != plain && !is_local);
+    }
+    return result;
+  }
+
   // A loop in CPython 3.11 drops its iterator as it ends; later versions jump to an instruction that does so.
   void end_iteration(nb::object result, int target) {
     if (PY_MINOR_VERSION == 11) pop();
@@ -333,7 +350,7 @@ void Interpreter::Evaluator::execute_rare(const Instruction& instruction) {
       return push(boolean(in_.truth(pop())));
     case kBinary:
       take(2);
-      return push(in_.binary(argument, v[0], v[1]));
+      return push(binary(argument, v[0], v[1]));
     case kCompare:
       take(2);
       return push(in_.compare(argument, v[0], v[1]));

@@ -53,7 +53,7 @@ void Interpreter::inspect(nb::handle object, Depth depth, Findings& findings, st
   if (PyTuple_Check(raw)) return visit_all(nb::borrow(object));
   if (is_container(object)) {
     ledger.read_contents(object);
-    return visit_all(container_contents(object));
+    return visit_all(container_contents(ledger.view(object)));
   }
   if (PySlice_Check(raw)) {
     const auto* slice = reinterpret_cast<PySliceObject*>(raw);
@@ -99,7 +99,7 @@ void Interpreter::prepare_key(nb::handle container, nb::handle key) {
   static const nb::handle frozenset_contains = find_object("builtins", "frozenset.__contains__");
   ledger.read_keys(container);
   const nb::handle of_set = PySet_Check(container.ptr()) ? set_contains : frozenset_contains;
-  run_native(PyDict_Check(container.ptr()) ? dict_contains : of_set, arguments_of(container, key), true);
+  run_native(PyDict_Check(container.ptr()) ? dict_contains : of_set, arguments_of(ledger.view(container), key), true);
 }
 
 }  // namespace fulmen::interpreter

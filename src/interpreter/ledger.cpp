@@ -64,7 +64,7 @@ Slot Ledger::new_slot() {
 }
 
 Ledger::Source* Ledger::find(nb::handle object) {
-  const auto found = sources_.find(object.ptr());
+  const auto found = sources_.find(original(object).ptr());
   return found == sources_.end() ? nullptr : &found->second;
 }
 
@@ -147,6 +147,7 @@ void Ledger::track(Step step, nb::handle object, const Source* parent) {
   std::string name = name_for(step, object, parent);
   emit(std::move(step));
   if (earlier != nullptr) {
+    loaded_.emplace_back(slot, nb::borrow(object));
     Source again{.object = nb::borrow(object), .slot = slot, .name = std::move(name)};
     return track_parts(again);
   }
@@ -234,6 +235,7 @@ bool Ledger::fix_addresses(nb::handle value) {
 
 void Ledger::fill(Slots& slots) const {
   for (const Source* source : source_order_) slots[source->slot] = source->object;
+  for (const auto& [slot, object] : loaded_) slots[slot] = object;
 }
 
 // Importing a submodule adds it to its package for good, and a lazy package does so when the name is first missed.
@@ -256,6 +258,7 @@ void Ledger::note_cached_attribute(nb::handle object, nb::handle name, nb::handl
   const nb::object dict = checked(PyObject_GenericGetDict(object.ptr(), nullptr));
   Source* source = find(dict);
   if (source == nullptr || source->written || !dict_find(dict, name).is(value)) return;
+  place(*source, name).is_seen = false;
   for (size_t i = prologue_.steps_.size(); i-- > 0;) {
     const Step& step = prologue_.steps_[i];
     if (step.from != source->slot || step.check != Check::kAbsent || !step.key || !step.key.equal(name)) continue;
@@ -291,6 +294,7 @@ Prologue Ledger::take_prologue(bool more_follow) {
     }
     if (prologue_.distinct_.size() + prologue_.bystanders_.size() == 1) prologue_.distinct_.clear();
   }
+  taken_steps_.insert(taken_steps_.end(), prologue_.steps_.begin(), prologue_.steps_.end());
   Prologue taken = std::exchange(prologue_, {});
   prologue_.paths_ = paths_;
   return taken;

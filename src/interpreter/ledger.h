@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+#include <deque>
 #include <functional>
 #include <map>
 #include <set>
@@ -21,11 +23,25 @@ struct Arguments {
 
 // A write that the epilogue repeats.
 struct Effect {
-  enum class Kind : uint8_t { kCancelled, kStore, kDelete, kRefill, kCall };
+  enum class Kind : uint8_t {
+    kCancelled,
+    kStore,       // dict: (key, value)
+    kDelete,      // dict: (key)
+    kStoreField,  // object: (descriptor, value)
+    kTake,        // list or deque: (0 for its first element or -1 for its last)
+    kRefill,      // container: (contents...)
+    kCall,        // callable: (arguments...)
+    kOutput,      // The same, for a call such as `print` that is shown no existing object.
+  };
   Kind kind;
-  nb::object target;  // A container, or the callable.
+  nb::object target;
   Arguments arguments;
   nb::object result;  // Of a call, if the program may keep it.
+
+  nb::object owner;    // The object that it changes,
+  nb::object place;    // and the key, descriptor or index there. Null for a change that follows from what it held.
+  nb::object summand;  // The number that was there, if the stored one is a sum with that.
+  bool follows_tensors = false;  // The program has computed with tensors before.
 };
 
 // The record of what a trace read from, and wrote to, the objects that existed before it.
@@ -33,6 +49,9 @@ struct Effect {
 // Such an object has a source: the slot that the prologue loads it into. Every other object that the interpreter
 // holds is a constant or was made by the trace, and needs no guards. So whatever takes one object out of another
 // must come through here. Guards describe the state before the call, even after writes.
+//
+// Tracing leaves those objects alone, since other threads may be using them. The program's writes to a container go to
+// a *draft*, a private copy that is also what C code is given to read.
 class Ledger {
  public:
   Ledger(TensorTracer& tracer, std::function<SourceLine()> current_line);
@@ -41,7 +60,7 @@ class Ledger {
   // Gives the arguments as the program is to see them.
   Arguments add_inputs(nb::handle callable, nb::handle args, nb::handle kwargs,
                        std::vector<std::string> argument_names);
-  bool has_source(nb::handle object) const { return sources_.contains(object.ptr()); }
+  bool has_source(nb::handle object) const { return sources_.contains(original(object).ptr()); }
   Slot anchor(nb::handle object);  // Its slot. An object with no source becomes a constant of the prologue.
   Slot new_slot();
   Slot slot_count() const { return paths_->size(); }
@@ -49,6 +68,14 @@ class Ledger {
   Prologue take_prologue(bool more_follow);
   void forget_imported_absences();
   void note_cached_attribute(nb::handle object, nb::handle name, nb::handle value);  // Of its `__getattr__`.
+
+  // Drafts.
+  nb::handle view(nb::handle object) const;            // Its draft if it has one, and otherwise itself.
+  nb::handle original(nb::handle object) const;        // The other way round.
+  nb::object as_seen(nb::handle object) const;         // With the drafts that are written, at any depth of containers.
+  void refresh_drafts();                               // After Python code has run natively, as an import does.
+  size_t draft_reads() const { return draft_reads_; }  // Of what the program has written.
+  bool is_written(nb::handle object) const;
 
   // Identity.
   void pin(nb::handle object);            // The source must give this very object.
@@ -78,14 +105,23 @@ class Ledger {
   void store_item(nb::handle dict, nb::handle key, nb::handle value);
   void store_field(nb::handle object, nb::handle descriptor, nb::handle value);
   void store_class_attribute(nb::handle type, nb::handle name, nb::handle value);
-  void append(nb::handle list, nb::handle value);
-  void begin_rewrite(nb::handle container);  // Brackets any other change to a container.
+  void store_member(nb::handle set, nb::handle key, bool is_member);
+  bool store_element(nb::handle list, Py_ssize_t index, nb::handle value);  // False if it is out of range.
+  void append(nb::handle list_or_deque, nb::handle value, bool at_front = false);
+  nb::object take(nb::handle list_or_deque, bool from_front);  // Null if that would need all of it guarded.
+  void begin_rewrite(nb::handle container);                    // Brackets any other change to a container's draft.
   void end_rewrite(nb::handle container);
-  void defer(nb::handle callable, Arguments arguments);
+  void defer(nb::handle callable, Arguments arguments, bool is_output = false);
   nb::object get_context_variable(nb::handle variable, Arguments arguments);
   nb::object set_context_variable(nb::handle variable, nb::handle value);
   void reset_context_variable(nb::handle variable, nb::handle token);
-  void roll_back();
+  void roll_back();  // Context variables, which belong to the thread, are really set.
+
+  // Other threads. A write is *contested* if it follows from a read of the same place, which they may change meanwhile.
+  void note_sum(nb::handle summand, nb::handle sum, bool is_only_stored);
+  void note_tensor_operation() { follows_tensors_ = true; }
+  bool is_contested(const Effect& effect);
+  Prologue contested_guards();
 
   const std::vector<Effect>& effects() const { return effects_; }
   size_t write_count() const { return write_count_; }
@@ -93,16 +129,29 @@ class Ledger {
   nb::handle proxy_attributes(nb::handle proxy) const;  // A dict, or null.
 
  private:
+  // A key of a dict or set, or a field of an object.
+  struct Place {
+    nb::object value;  // What the program last found or put there. Null for nothing, and True for a member of a set.
+    bool is_seen = false;
+    bool is_stored = false;
+    bool was_read = false;  // Before it was stored to.
+    int uses = 0;           // Reads, other than those of an augmented assignment.
+    size_t last_store = 0;  // One past the index of that effect.
+  };
+
   struct Source {
     nb::object object;
     Slot slot = kNoSlot;
     std::string name;          // For the tensors found in it.
     nb::object known_items;    // The set of keys whose values were guarded or written.
     nb::object known_members;  // The set of keys whose presence was guarded.
-    nb::object original_keys;  // Its keys or elements before the first write.
-    nb::object last_stores;    // For each key, the index of the effect that stored to it last.
-    nb::object stand_ins;      // For each key or field whose value varies, what the program sees in its place.
-    size_t last_refill = 0;    // One past the index of the effect that refilled it last.
+    nb::object draft;
+    nb::object original_keys;        // Its keys or elements when the draft was made.
+    nb::object places;               // For each key or descriptor, an index into `places_`.
+    nb::object stand_ins;            // For each key or field whose value varies, what the program sees in its place.
+    size_t last_rewrite = 0;         // One past the index of the effect that refilled it last.
+    std::array<int, 2> taken{};      // Elements, from its back and its front,
+    std::array<bool, 2> extended{};  // and whether any were added there.
     bool length_read = false;
     bool keys_read = false;
     bool contents_read = false;
@@ -110,7 +159,8 @@ class Ledger {
     bool pinned = false;
     bool distinct = false;
     bool written = false;
-    bool restorable = false;  // The undo log holds a full copy.
+    bool rewritten = false;          // Other than by a key or at an end.
+    bool size_is_contested = false;  // The program has read it, and then changed it.
   };
 
   Source* find(nb::handle object);
@@ -129,13 +179,24 @@ class Ledger {
   bool set_key(Step& step, const Source& source, nb::handle key);
   void guard_length(const Source& source, Py_ssize_t size);
   void note_write(Source& source);
-  void save_copy(Source& source);
-  void add_call(nb::handle callable, Arguments arguments, nb::handle result = {});
+  Source& draft(Source& source);
+  Place& place(Source& source, nb::handle key);
+  Place* find_place(const Source& source, nb::handle key);
+  nb::object look_up(Source& source, nb::handle key, bool wants_value);
+  void note_sighting(Place& place, nb::handle value);
+  void store_at(Source& source, Effect effect, nb::handle value);
+  bool is_contested(Source& source, const Step& step);
+  Effect& add_effect(Effect effect);
+  Effect& add_call(nb::handle callable, Arguments arguments, nb::handle result = {});
 
   TensorTracer& tracer_;
   std::function<SourceLine()> current_line_;
   std::unordered_map<PyObject*, Source> sources_;
   std::vector<Source*> source_order_;
+  std::unordered_map<PyObject*, nb::handle> originals_;  // Of drafts.
+  std::deque<Place> places_;
+  std::vector<std::pair<Slot, nb::object>> loaded_;  // What the prologue loads besides sources.
+  std::vector<Step> taken_steps_;
   std::shared_ptr<std::vector<std::string>> paths_;
   std::vector<std::string> argument_names_;
   Prologue prologue_;
@@ -151,6 +212,12 @@ class Ledger {
 
   std::vector<Effect> effects_;
   size_t write_count_ = 0;
+  size_t draft_reads_ = 0;
+  bool follows_tensors_ = false;
+  struct {
+    nb::object summand, sum;
+    bool is_only_stored = false;
+  } last_sum_;
   std::vector<std::function<void()>> undo_;
   std::unordered_map<PyObject*, std::vector<size_t>> context_writes_;  // Indices of effects, for each variable.
   size_t last_deferred_ = 0;                                           // One past the index of that effect.

@@ -29,6 +29,7 @@ nb::object Ledger::track_varying(const Step& step, nb::handle object, const Sour
     expect(loading, Check::kType, found.type());
     const Slot slot = loading.to = new_slot();
     emit(std::move(loading));
+    loaded_.emplace_back(slot, nb::borrow(found));
     return slot;
   };
   const Slot slot = load(step, object);

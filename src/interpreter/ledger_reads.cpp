@@ -13,6 +13,8 @@ bool add_new(nb::object& set, nb::handle key) {
   return true;
 }
 
+bool has_keys(nb::handle container) { return PyDict_Check(container.ptr()) || PyAnySet_Check(container.ptr()); }
+
 bool is_frozen(PyTypeObject* type) {
   return std::ranges::all_of(elements(type->tp_mro), [](PyObject* base) {
     return PyType_HasFeature(as_type(base), Py_TPFLAGS_IMMUTABLETYPE) != 0;
@@ -31,7 +33,7 @@ nb::object interned(nb::handle name) {
 bool Ledger::set_key(Step& step, const Source& source, nb::handle key) {
   if (is_address(key)) {
     // The next call may have another address, which makes no difference to a container that starts out empty.
-    if (container_size(source.written ? source.original_keys : source.object) == 0) return false;
+    if (container_size(source.draft ? source.original_keys : source.object) == 0) return false;
     if (!fix_addresses(key)) throw Unsupported("the id() of a new object is looked up in an existing container");
   }
   if (is_new_class(key)) return false;
@@ -45,10 +47,10 @@ bool Ledger::set_key(Step& step, const Source& source, nb::handle key) {
 }
 
 nb::object Ledger::dict_item(nb::handle dict, nb::handle key) {
-  nb::object value = nb::borrow(dict_find(dict, key));
   Source* source = find(dict);
-  if (const nb::handle symbolic = stand_in(source, key)) return nb::borrow(symbolic);
-  if (source == nullptr || source->contents_read || has(source->known_items, key)) return value;
+  if (source == nullptr) return nb::borrow(dict_find(dict, key));
+  nb::object value = look_up(*source, key, true);
+  if (source->contents_read || has(source->known_items, key)) return value;
   if (!value && (source->keys_read || has(source->known_members, key))) return value;
   Step step{.load = Load::kDictItem, .from = source->slot};
   if (!set_key(step, *source, key)) {
@@ -69,9 +71,11 @@ nb::object Ledger::dict_item(nb::handle dict, nb::handle key) {
 
 bool Ledger::contains(nb::handle dict_or_set, nb::handle key) {
   PyObject* raw = dict_or_set.ptr();
-  const bool found = checked_status((PyDict_Check(raw) ? PyDict_Contains : PySet_Contains)(raw, key.ptr())) != 0;
   Source* source = find(dict_or_set);
-  if (source == nullptr || source->keys_read || has(source->known_items, key)) return found;
+  if (source == nullptr)
+    return checked_status((PyDict_Check(raw) ? PyDict_Contains : PySet_Contains)(raw, key.ptr())) != 0;
+  const bool found = look_up(*source, key, false).is_valid();
+  if (source->keys_read || has(source->known_items, key)) return found;
   Step step{.load = Load::kContains, .from = source->slot};
   if (!set_key(step, *source, key)) {
     read_keys(dict_or_set);
@@ -124,7 +128,7 @@ nb::object Ledger::type_attribute(PyTypeObject* type, nb::handle name) {
     for (PyObject* base : elements(type->tp_mro)) {
       if (nb::object found = dict_item(class_namespace(base), name)) return found;
     }
-    return value;
+    return {};
   }
   nb::object key = interned(name);
   if (first_read(as_handle(type), key)) {
@@ -138,10 +142,23 @@ nb::object Ledger::field(nb::handle object, nb::handle descriptor) {
   const bool existed = has_source(object) || (is_singleton(object) && !is_new_class(object) &&
                                               !(PyType_Check(object.ptr()) && is_frozen(as_type(object))) &&
                                               PyCFunction_Check(object.ptr()) == 0);
+  // Only the interpreter reads cells and slots.
+  const bool is_variable = PyCell_Check(object.ptr()) || is_python_class(PyDescr_TYPE(descriptor.ptr()));
+  Source* source = find(object);
+  Place* at = nullptr;
+  if (source != nullptr) at = is_variable ? &place(*source, descriptor) : find_place(*source, descriptor);
   const auto get = [&] {
-    return checked(Py_TYPE(descriptor.ptr())->tp_descr_get(descriptor.ptr(), object.ptr(), object.type().ptr()));
+    nb::object value = get_field(original(object), descriptor);
+    if (at != nullptr) note_sighting(*at, value);
+    return value;
   };
-  if (const nb::handle symbolic = stand_in(find(object), descriptor)) return nb::borrow(symbolic);
+  if (at != nullptr) {
+    ++at->uses;
+    at->was_read |= !at->is_stored;
+    draft_reads_ += at->is_stored ? 1 : 0;
+    if (at->is_stored) return at->value ? at->value : try_field(original(object), descriptor, {});
+  }
+  if (const nb::handle symbolic = stand_in(source, descriptor)) return nb::borrow(symbolic);
   if (!existed || !first_read(object, descriptor)) return get();
   Step step{.load = Load::kField, .from = anchor(object), .key = nb::borrow(descriptor)};
   nb::object value;
@@ -151,19 +168,19 @@ nb::object Ledger::field(nb::handle object, nb::handle descriptor) {
     track(std::move(step), {}, nullptr);
     throw;
   }
-  // Only the interpreter reads cells and slots.
-  if (PyCell_Check(object.ptr()) || is_python_class(PyDescr_TYPE(descriptor.ptr())))
-    return track_item(step, descriptor, value, *find(object));
+  if (is_variable) return track_item(step, descriptor, value, *find(object));
   track(std::move(step), value, find(object));
   return value;
 }
 
 void Ledger::read_length(nb::handle container) {
   Source* source = find(container);
-  if (source == nullptr || !is_container(container) || std::exchange(source->length_read, true)) return;
+  if (source == nullptr || !is_container(container)) return;
+  draft_reads_ += source->written ? 1 : 0;
+  if (std::exchange(source->length_read, true)) return;
   // After a blind store, the length also depends on whether the key was there.
-  if (source->written && PyDict_Check(container.ptr())) return read_keys(container);
-  const Py_ssize_t size = container_size(source->written ? source->original_keys : container);
+  if (source->written && has_keys(container)) return read_keys(container);
+  const Py_ssize_t size = container_size(draft(*source).original_keys);
   guard_length(*source, size);
   if (size == 0) source->keys_read = source->contents_read = true;
 }
@@ -181,12 +198,14 @@ void Ledger::guard_length(const Source& source, Py_ssize_t size) {
 
 void Ledger::read_keys(nb::handle container) {
   Source* source = find(container);
-  if (source == nullptr || source->keys_read || !is_container(container)) return;
-  const nb::object keys = source->written ? source->original_keys : container_keys(container);
+  if (source == nullptr || !is_container(container)) return;
+  draft_reads_ += source->written ? 1 : 0;
+  if (source->keys_read) return;
+  const nb::object keys = draft(*source).original_keys;
   const bool is_list = PyList_Check(container.ptr());
   source->keys_read = true;
   if (is_list || elements(keys).empty()) {
-    if (!source->length_read || PyDict_Check(container.ptr())) {
+    if (!source->length_read || has_keys(container)) {
       guard_length(*source, std::ssize(elements(keys)));
     }
     uint32_t index = 0;
@@ -204,16 +223,17 @@ void Ledger::read_keys(nb::handle container) {
 
 void Ledger::read_contents(nb::handle container) {
   Source* source = find(container);
-  if (source == nullptr || source->contents_read) return;
   read_keys(container);
+  if (source == nullptr || source->contents_read) return;
   if (PyDict_Check(container.ptr())) {
     if (source->stand_ins) tracer_.pinned(std::exchange(source->stand_ins, {}));  // C code sees the real numbers.
-    const nb::object keys = container_keys(container);
+    const nb::object keys = container_keys(source->draft);
     for (PyObject* key : elements(keys)) {
+      const nb::object value = look_up(*source, key, true);
       if (!add_new(source->known_items, key)) continue;
       Step step{.load = Load::kDictItem, .from = source->slot};
       if (!set_key(step, *source, key)) throw Unsupported("a dict has a key that the prologue cannot name");
-      track(std::move(step), dict_find(container, key), source);
+      track(std::move(step), value, source);
     }
   }
   source->contents_read = true;
@@ -221,16 +241,17 @@ void Ledger::read_contents(nb::handle container) {
 
 void Ledger::read_element(nb::handle list, Py_ssize_t index) {
   Source* source = find(list);
-  if (source == nullptr || source->keys_read) return;
-  const Py_ssize_t size = PyList_GET_SIZE(list.ptr());
-  // A list whose elements are not all guarded has at most been appended to.
-  const Py_ssize_t original_size = source->written ? Py_SIZE(source->original_keys.ptr()) : size;
-  if (index < 0 && size + index >= original_size) return;
-  if (index < 0 || index >= original_size) read_length(list);
+  if (source == nullptr) return;
+  if (source->keys_read || source->taken[0] + source->taken[1] > 0) return read_keys(list);
+  draft_reads_ += source->written ? 1 : 0;
+  // Otherwise its original elements are still in their places.
+  const auto original = elements(draft(*source).original_keys);
+  const Py_ssize_t size = PyList_GET_SIZE(source->draft.ptr());
+  if (index < 0 && size + index >= std::ssize(original)) return;
+  if (index < 0 || index >= std::ssize(original)) read_length(list);
   if (index < 0) index += size;
-  if (index < 0 || index >= original_size || !add_new(source->known_items, nb::int_(index))) return;
-  track({.load = Load::kItem, .from = source->slot, .index = static_cast<uint32_t>(index)},
-        PyList_GET_ITEM(list.ptr(), index), source);
+  if (index < 0 || index >= std::ssize(original) || !add_new(source->known_items, nb::int_(index))) return;
+  track({.load = Load::kItem, .from = source->slot, .index = static_cast<uint32_t>(index)}, original[index], source);
 }
 
 bool Ledger::can_query(const Arguments& arguments) const {

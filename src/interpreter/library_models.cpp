@@ -21,7 +21,7 @@ nb::object log(Interpreter& in, nb::handle callable, Arguments& a) {
 nb::object warn(Interpreter& in, nb::handle callable, Arguments& a) {
   static const nb::handle state = find_object("warnings", "__dict__");
   const nb::handle show = "_showwarnmsg_impl"_id;
-  if (in.ledger.has_stored(state, show) && !in.ledger.has_source(dict_find(state, show))) {
+  if (in.ledger.has_stored(state, show) && !in.ledger.has_source(dict_find(in.ledger.view(state), show))) {
     throw Unsupported("the program records its own warnings");
   }
   return defer(in, callable, a);
@@ -65,7 +65,13 @@ nb::object call_cached(Interpreter& in, nb::handle callable, Arguments& a) {
                             (a.keywords && in.inspect(a.keywords, Depth::kCompare).tensor);
   const bool caches = !nb::object(nb::object(cache.attr("cache_info")())[2]).equal(nb::int_(0));
   if (caches && !sees_tensors) in.pin_numbers(a);  // The cache hashes them.
-  if (caches && !sees_tensors && in.ledger.can_query(a)) return in.ledger.query(cache, a);
+  if (caches && !sees_tensors && in.ledger.can_query(a)) {
+    const auto misses = [&] { return nb::object(nb::object(cache.attr("cache_info")())[1]); };
+    const nb::object earlier = misses();
+    nb::object result = in.ledger.query(cache, a);
+    if (!misses().equal(earlier)) in.ledger.refresh_drafts();
+    return result;
+  }
   return in.call(in.get_attribute(cache, "__wrapped__"_id), std::move(a));
 }
 

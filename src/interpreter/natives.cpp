@@ -118,7 +118,7 @@ nb::object guarded_iterable(Interpreter& in, nb::handle iterable) {
   if (is_atom(iterable) || (PyTuple_Check(iterable.ptr()) && !is_python_class(type))) return nb::borrow(iterable);
   if (is_container(iterable) && !is_python_class(type)) {
     in.ledger.read_keys(iterable);
-    return nb::borrow(iterable);
+    return nb::borrow(in.ledger.view(iterable));
   }
   nb::object iterator = in.get_iterator(iterable);
   const bool is_native = !is_python_class(Py_TYPE(iterator.ptr())) && !in.ledger.has_source(iterator);
@@ -169,6 +169,21 @@ nb::object prepare(Interpreter& in, char letter, const nb::object& value, Findin
     default:
       return value;
   }
+}
+
+// C code reads, and writes, the drafts of existing containers.
+Arguments with_drafts(const Ledger& ledger, Arguments arguments, std::string_view signature) {
+  const auto is_among = [](char letter, std::string_view letters) {
+    return letters.find(letter) != std::string_view::npos;
+  };
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const char letter = signature[std::min(i, signature.size() - 1)];
+    if (is_among(letter, "lkswW")) arguments[i] = nb::borrow(ledger.view(arguments[i]));
+    if (is_among(letter, "hdHD")) arguments[i] = ledger.as_seen(arguments[i]);
+  }
+  if (arguments.has_keywords() && is_among(signature.back(), "hdHD"))
+    arguments.keywords = ledger.as_seen(arguments.keywords);
+  return arguments;
 }
 
 }  // namespace
@@ -248,7 +263,11 @@ nb::object call_with_signature(Interpreter& in, nb::handle callable, Arguments& 
     in.pin_numbers(arguments);
   }
   const bool writes = signature.front() == 'w' || signature.front() == 'W';
-  if (!writes || arguments.size() == 0) return in.run_native(callable, arguments, findings.python);
+  const auto run = [&] {
+    return nb::borrow(
+        in.ledger.original(in.run_native(callable, with_drafts(in.ledger, arguments, signature), findings.python)));
+  };
+  if (!writes || arguments.size() == 0) return run();
 
   struct Rewrite {
     Ledger& ledger;
@@ -257,7 +276,7 @@ nb::object call_with_signature(Interpreter& in, nb::handle callable, Arguments& 
   };
   in.ledger.begin_rewrite(arguments[0]);
   const Rewrite rewrite{in.ledger, arguments[0]};
-  return in.run_native(callable, arguments, findings.python);
+  return run();
 }
 
 nb::object Interpreter::run_native(nb::handle callable, const Arguments& arguments, bool watch) {

@@ -97,6 +97,15 @@ bool same_value(PyObject* left, PyObject* right) {
   return nb::repr(left).equal(nb::repr(right));
 }
 
+bool is_interchangeable(nb::handle left, nb::handle right) {
+  if (left.is(right) || !left || !right) return left.is(right);
+  if (PyTuple_CheckExact(left.ptr()) && PyTuple_CheckExact(right.ptr())) {
+    return std::ranges::equal(elements(left), elements(right),
+                              [](PyObject* a, PyObject* b) { return is_interchangeable(a, b); });
+  }
+  return is_atom(left) && same_value(left.ptr(), right.ptr());
+}
+
 bool is_python_class(PyTypeObject* type) {
   static const auto traverse = as_type(find_object("abc", "ABCMeta"))->tp_traverse;
   return type->tp_traverse == traverse && PyType_HasFeature(type, Py_TPFLAGS_HEAPTYPE) != 0;
@@ -173,6 +182,36 @@ void refill(nb::handle container, std::span<PyObject* const> contents) {
   }
 }
 
+nb::object copy_container(nb::handle container) {
+  PyObject* raw = container.ptr();
+  if (PyFrozenSet_Check(raw)) return nb::borrow(container);
+  if (PyDict_CheckExact(raw)) return checked(PyDict_Copy(raw));
+  PyTypeObject* base = native_base(Py_TYPE(raw));
+  PyTypeObject* type = Py_TYPE(raw)->tp_finalize == nullptr ? Py_TYPE(raw) : base;
+  nb::object copy = checked(base->tp_new(type, nb::tuple().ptr(), nullptr));
+  if (PyObject_TypeCheck(raw, deque_type())) {
+    const nb::handle deque = as_handle(deque_type());
+    deque.attr("__init__")(copy, nb::tuple(), deque.attr("maxlen").attr("__get__")(container));
+  } else if (const nb::handle factory = _PyType_Lookup(base, "default_factory"_id.ptr())) {
+    factory.attr("__set__")(copy, factory.attr("__get__")(container));
+  }
+  if (is_python_class(type) && has_instance_dict(type))
+    checked_status(PyObject_GenericSetDict(copy.ptr(), checked(PyObject_GenericGetDict(raw, nullptr)).ptr(), nullptr));
+  if (PySet_Check(raw)) {
+    as_handle(&PySet_Type).attr("update")(copy, container);  // Its elements then mostly keep their order.
+  } else {
+    refill(copy, elements(container_contents(container)));
+  }
+  return copy;
+}
+
+nb::object element_at(nb::handle list_or_deque, Py_ssize_t index) {
+  const Py_ssize_t size = container_size(list_or_deque);
+  if (index < -size || index >= size) return {};
+  PyTypeObject* base = PyList_Check(list_or_deque.ptr()) ? &PyList_Type : deque_type();
+  return checked(base->tp_as_sequence->sq_item(list_or_deque.ptr(), index < 0 ? index + size : index));
+}
+
 nb::handle dict_find(nb::handle dict, nb::handle key) {
   PyObject* value = PyDict_GetItemWithError(dict.ptr(), key.ptr());
   if (value == nullptr && PyErr_Occurred() != nullptr) throw nb::python_error();
@@ -197,6 +236,33 @@ nb::handle mapping_behind(nb::handle mapping_proxy) {
   };
   PyDictProxy_Type.tp_traverse(mapping_proxy.ptr(), remember, static_cast<void*>(&mapping));
   return mapping;
+}
+
+nb::object get_field(nb::handle object, nb::handle descriptor) {
+  return checked(Py_TYPE(descriptor.ptr())->tp_descr_get(descriptor.ptr(), object.ptr(), object.type().ptr()));
+}
+
+void set_field(nb::handle object, nb::handle descriptor, nb::handle value) {
+  checked_status(Py_TYPE(descriptor.ptr())->tp_descr_set(descriptor.ptr(), object.ptr(), value.ptr()));
+}
+
+nb::object find_field(nb::handle object, nb::handle descriptor) {
+  nb::object value = nb::steal(Py_TYPE(descriptor.ptr())->tp_descr_get(descriptor.ptr(), object.ptr(), nullptr));
+  if (!value) PyErr_Clear();
+  return value;
+}
+
+nb::object try_field(nb::handle object, nb::handle descriptor, nb::handle value) {
+  const nb::object old = find_field(object, descriptor);
+  if (value || old) set_field(object, descriptor, value);
+  try {
+    nb::object found = get_field(object, descriptor);
+    set_field(object, descriptor, old);
+    return found;
+  } catch (const nb::python_error&) {
+    if (value || old) set_field(object, descriptor, old);
+    throw;
+  }
 }
 
 nb::object tuple_of(std::span<const nb::object> items) {

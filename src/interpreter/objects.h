@@ -48,6 +48,9 @@ bool is_constant(nb::handle object);
 // Equal in type and value. Tells 0.0 from -0.0, and takes a NaN for itself.
 bool same_value(PyObject* left, PyObject* right);
 
+// The same object, or the same value, or tuples of such. Either may be null.
+bool is_interchangeable(nb::handle left, nb::handle right);
+
 // Made by a `class` statement, as opposed to C.
 bool is_python_class(PyTypeObject* type);
 // The nearest base that C implements.
@@ -61,9 +64,18 @@ Py_ssize_t container_size(nb::handle container);
 nb::object container_keys(nb::handle container);      // A tuple of its elements, or of a dict's keys.
 nb::object container_contents(nb::handle container);  // The same, with each key of a dict followed by its value.
 void refill(nb::handle container, std::span<PyObject* const> contents);
+nb::object copy_container(nb::handle container);                     // Of the same class, sharing its attributes.
+nb::object element_at(nb::handle list_or_deque, Py_ssize_t index);   // Null if out of range. It may be negative.
 nb::handle dict_find(nb::handle dict, nb::handle key);               // Null if absent.
 void dict_store(nb::handle dict, nb::handle key, nb::handle value);  // A null value deletes.
 nb::handle mapping_behind(nb::handle mapping_proxy);
+
+// Through a C descriptor, whose error they throw. A null value deletes.
+nb::object get_field(nb::handle object, nb::handle descriptor);
+void set_field(nb::handle object, nb::handle descriptor, nb::handle value);
+nb::object find_field(nb::handle object, nb::handle descriptor);  // Null in place of an error.
+// What reading the field would do after that assignment, which no other code gets to see.
+nb::object try_field(nb::handle object, nb::handle descriptor, nb::handle value);
 
 // The elements of a tuple or a list.
 inline std::span<PyObject* const> elements(nb::handle sequence) {

@@ -210,7 +210,7 @@ std::vector<nb::object> Interpreter::collect(nb::handle iterable) {
   std::vector<nb::object> items;
   if (PyTuple_CheckExact(iterable.ptr()) || PyList_CheckExact(iterable.ptr())) {
     ledger.read_contents(iterable);
-    for (PyObject* item : elements(iterable)) items.push_back(nb::borrow(item));
+    for (PyObject* item : elements(ledger.view(iterable))) items.push_back(nb::borrow(item));
     return items;
   }
   const nb::object iterator = get_iterator(iterable);

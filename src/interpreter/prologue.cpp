@@ -88,6 +88,8 @@ nb::object Prologue::load(const Step& step, const Slots& slots) const {
       return nb::borrow(type_dict(as_type(from)));
     case Load::kItem:
       return step.index < Py_SIZE(from) ? nb::borrow(PySequence_Fast_ITEMS(from)[step.index]) : nb::object();
+    case Load::kElement:
+      return element_at(from, static_cast<int32_t>(step.index));
     case Load::kField:
       return unless_raised(Py_TYPE(step.key.ptr())->tp_descr_get(step.key.ptr(), from, nb::handle(from).type().ptr()));
     case Load::kLength:
@@ -214,6 +216,13 @@ void Prologue::renew_shortcuts(const Slots& slots) const {
   }
   shortcuts_ = std::make_shared<const std::vector<Shortcut>>(std::move(shortcuts));
   last_renewal_ = runs_;
+}
+
+bool Prologue::still_holds(const Slots& slots) const {
+  return std::ranges::all_of(steps_, [&](const Step& step) {
+    const nb::object object = load(step, slots);
+    return step.to == kNoSlot ? passes(step, object.ptr(), slots) : is_interchangeable(object, slots[step.to]);
+  });
 }
 
 bool Prologue::run(Slots& slots, GuardFailure* failure) const {

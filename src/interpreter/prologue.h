@@ -23,6 +23,7 @@ enum class Load : uint8_t {
   kTypeAttribute,  // What a class or its bases define under the name `key`.
   kTypeDict,       // A class's own namespace.
   kItem,           // Element `index` of a tuple or list.
+  kElement,        // Of a list or deque, at `index` as a signed number.
   kField,          // What the C descriptor `key` gives.
   kLength,
   kKeys,   // A container's keys or elements, as a tuple.
@@ -84,6 +85,10 @@ struct Query {
 class Prologue {
  public:
   bool run(Slots& slots, GuardFailure* failure = nullptr) const;
+
+  // After a run: whether each step would still pass, and load what is in its slot.
+  bool still_holds(const Slots& slots) const;
+
   std::string print(const std::string& further_checks = {}) const;
   size_t size() const { return steps_.size(); }
 

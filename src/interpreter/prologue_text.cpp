@@ -56,6 +56,8 @@ std::string Prologue::load_text(const Step& step, bool as_path) const {
       return as_path ? cat(from, ".", single_line(text_of(step.key))) : cat("class_attribute(", from, ", ", key(), ")");
     case Load::kItem:
       return cat(from, "[", step.index, "]");
+    case Load::kElement:
+      return cat(from, "[", static_cast<int32_t>(step.index), "]");
     case Load::kField: {
       const bool named = has_type(step.key, PyGetSetDescr_Type) || has_type(step.key, PyMemberDescr_Type);
       return cat(from, ".", named ? identifier(text_of(PyDescr_NAME(step.key.ptr()))) : "field");

@@ -11,8 +11,13 @@ class Rebuilder {
       : ledger_(ledger), tracer_(tracer), texts_(texts) {}
 
   Epilogue finish(nb::handle result) {
-    for (const Effect& effect : ledger_.effects()) repeat(effect);
+    for (const Effect& effect : ledger_.effects()) {
+      if (effect.kind == Effect::Kind::kCancelled) continue;
+      repeat(effect);
+      consider_going_first(effect);
+    }
     epilogue_.result_ = build(result);
+    epilogue_.contested_ = ledger_.contested_guards();
     return std::move(epilogue_);
   }
 
@@ -60,18 +65,48 @@ class Rebuilder {
 
   void repeat(const Effect& effect) {
     using enum Effect::Kind;
-    if (effect.kind == kCancelled) return;
     const nb::handle stored = effect.kind == kStore ? nb::handle(effect.arguments.positional.back()) : nb::handle();
     epilogue_.only_sets_flags_ &= stored.is_valid() && (stored.is_none() || PyBool_Check(stored.ptr()));
     Arguments operands = effect.arguments;
     operands.positional.insert(operands.positional.begin(), effect.target);
-    if (effect.kind == kCall) {
+    if (effect.summand && (effect.kind == kStore || effect.kind == kStoreField))
+      operands.positional.push_back(effect.summand);
+    if (effect.kind == kCall || effect.kind == kOutput) {
       const Input result = call(operands);
       if (effect.result) remember(effect.result, result);
     } else {
-      const Verb verb = effect.kind == kStore ? Verb::kStore : (effect.kind == kDelete ? Verb::kDelete : Verb::kRefill);
-      add(verb, build_all(operands.positional));
+      add(verb_for(effect.kind), build_all(operands.positional));
     }
+  }
+
+  static Verb verb_for(Effect::Kind kind) {
+    using enum Effect::Kind;
+    if (kind == kStore || kind == kStoreField) return kind == kStore ? Verb::kStore : Verb::kStoreField;
+    if (kind == kDelete || kind == kTake) return kind == kDelete ? Verb::kDelete : Verb::kTake;
+    return Verb::kRefill;
+  }
+
+  // The writes up to the last contested one can go first, if they all need nothing that the call computes or builds.
+  void consider_going_first(const Effect& effect) {
+    using enum Effect::Kind;
+    if (effect.kind == kOutput) {
+      has_output_ = true;
+      return;
+    }
+    const auto is_ready = [&](nb::handle value) {
+      return ledger_.has_source(value) || tracer_.number_type(value) != nullptr ||
+             (is_constant(value) && find(value) != nullptr && find(value)->place == Place::kConstant);
+    };
+    // Other stores may say where output goes, or whether it is wanted.
+    const bool may_pass_output = effect.kind == kTake || effect.kind == kDelete || effect.summand;
+    is_opening_ = is_opening_ && effect.kind != kCall && effect.kind != kRefill && (!has_output_ || may_pass_output) &&
+                  std::ranges::all_of(effect.arguments.positional, is_ready);
+    is_before_tensors_ &= !effect.follows_tensors;
+    if (is_opening_) opening_.push_back(epilogue_.actions_.size() - 1);
+    if (!ledger_.is_contested(effect)) return;
+    for (const size_t action : is_opening_ ? std::exchange(opening_, {}) : std::vector<size_t>())
+      epilogue_.actions_[action].can_go_first = true;
+    epilogue_.can_claim_ = is_opening_ && is_before_tensors_;
   }
 
   Input build(nb::handle object) {
@@ -276,6 +311,10 @@ class Rebuilder {
   TensorTracer& tracer_;
   const OpenTexts& texts_;
   Epilogue epilogue_;
+  std::vector<size_t> opening_;  // Actions that could go first, since the last contested one.
+  bool is_opening_ = true;
+  bool is_before_tensors_ = true;
+  bool has_output_ = false;
   std::unordered_map<PyObject*, std::pair<nb::object, Input>> built_;
 };
 

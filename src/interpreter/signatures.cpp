@@ -59,7 +59,7 @@ constexpr auto kRows = std::to_array<Row>({
     {"builtins", "list", "__contains__ index count __repr__", "d"},
     {"builtins", "list", kComparisons, "d"},
     {"builtins", "list", "__init__", "wi"},
-    {"builtins", "list", "pop __delitem__ __imul__ clear reverse", "wn"},
+    {"builtins", "list", "__delitem__ __imul__ clear reverse", "wn"},
     {"builtins", "list", "insert", "wn-"},
 
     {"builtins", "dict", "__new__ __class_getitem__", "-"},
@@ -79,7 +79,7 @@ constexpr auto kRows = std::to_array<Row>({
     {"builtins", "set", "__new__ __class_getitem__", "-"},
     {"builtins", "frozenset", "__new__", "-H"},
     {"builtins", "frozenset", "__hash__", "h"},
-    {"builtins", "set", "add remove discard pop clear __ior__ __iand__ __isub__ __ixor__", "wh"},
+    {"builtins", "set", "remove pop clear __ior__ __iand__ __isub__ __ixor__", "wh"},
     {"builtins", "set", "__init__ update difference_update intersection_update symmetric_difference_update", "wH"},
 
     {"collections", "deque", "__new__ __class_getitem__", "-"},
@@ -87,8 +87,8 @@ constexpr auto kRows = std::to_array<Row>({
     {"collections", "deque", "__iter__ __reversed__ copy __copy__ __add__", "s"},
     {"collections", "deque", "__getitem__", "sn"},
     {"collections", "deque", "__contains__ index count __repr__ __eq__ __ne__", "d"},
-    {"collections", "deque", "append appendleft pop popleft clear reverse", "w-"},
-    {"collections", "deque", "extend extendleft __iadd__", "wi"},
+    {"collections", "deque", "clear reverse", "w-"},
+    {"collections", "deque", "extendleft", "wi"},
     {"collections", "deque", "__init__", "win"},
     {"collections", "deque", "rotate insert __setitem__ __delitem__", "wn-"},
 

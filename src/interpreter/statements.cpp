@@ -16,6 +16,9 @@ nb::object Interpreter::load_global(const Frame& frame, nb::handle name) {
 nb::object Interpreter::import_module(nb::handle name, nb::handle globals, nb::handle from_list, int level) {
   const nb::handle modules = PyImport_GetModuleDict();
   ledger.anchor(modules);
+  const bool has_changed_search = ledger.is_written(modules) || ledger.is_written(PySys_GetObject("path")) ||
+                                  ledger.has_stored(find_object("sys", "__dict__"), "path"_id);
+  if (has_changed_search) throw Unsupported("the program imports a module after changing `sys.path` or `sys.modules`");
   const Py_ssize_t loaded = container_size(modules);
   nb::object module;
   try {
@@ -25,7 +28,10 @@ nb::object Interpreter::import_module(nb::handle name, nb::handle globals, nb::h
     if (error.matches(PyExc_ImportError) && PyUnicode_CheckExact(missing.ptr())) ledger.dict_item(modules, missing);
     throw;
   }
-  if (container_size(modules) != loaded) ledger.forget_imported_absences();
+  if (container_size(modules) != loaded) {
+    ledger.refresh_drafts();
+    ledger.forget_imported_absences();
+  }
   const nb::object full_name =
       level == 0 && truth(from_list) ? nb::borrow(name) : nb::getattr(module, "__name__"_id, name);
   if (!module.is(ledger.dict_item(modules, full_name))) ledger.anchor(module);
@@ -54,9 +60,9 @@ void Interpreter::update_dict(nb::handle dict, nb::handle mapping, bool for_call
   if (PyDict_Check(mapping.ptr()) &&
       special(mapping, "__iter__"_id).is(_PyType_Lookup(&PyDict_Type, "__iter__"_id.ptr()))) {
     ledger.read_keys(mapping);
-    const bool has_plain_keys = is_value(container_keys(mapping));  // Then each value may stay symbolic.
+    const bool has_plain_keys = is_value(container_keys(ledger.view(mapping)));  // Then each value may stay symbolic.
     if (!has_plain_keys) ledger.read_contents(mapping);
-    const nb::object contents = container_contents(mapping);
+    const nb::object contents = container_contents(ledger.view(mapping));
     for (size_t i = 0; i < elements(contents).size(); i += 2) {
       PyObject* key = elements(contents)[i];
       store(key, has_plain_keys ? ledger.dict_item(mapping, key) : nb::borrow(elements(contents)[i + 1]));

@@ -1,4 +1,4 @@
-"""Writes are rolled back after the trace, and repeated in order by the epilogue."""
+"""Tracing leaves existing objects alone, and the epilogue makes the writes in order."""
 
 import collections
 import contextvars
@@ -64,6 +64,39 @@ def edit_deque(window):
     return window.popleft()
 
 
+def edit_while_iterating(values):
+    for i, value in enumerate(values):
+        if i + 1 < len(values):
+            values[i + 1] += value
+    return values, sum(values), str([values, {"again": values}])
+
+
+def edit_ends(jobs):
+    jobs.append("new")
+    first, second = jobs.popleft(), jobs.popleft()
+    jobs.appendleft(second)
+    return first, jobs.pop(), len(jobs), list(jobs)
+
+
+def edit_list_ends(values):
+    taken = values.pop(), values.pop(-1), values.pop(0)
+    values[-1] = taken
+    return values[0], values.pop(), values
+
+
+def edit_members(items):
+    items.add(1)
+    items.add(7)
+    items.discard(2)
+    return 1 in items, 2 in items, 3 in items, len(items), items | {9}
+
+
+def edit_under_a_view(table):
+    values = table.values()
+    table["a"] = 5
+    return list(values), {**table}, table == {"a": 5, "b": 1}
+
+
 def edit_attributes(thing):
     thing.child = Thing(parent=thing)
     thing.child.value = thing.a
@@ -84,6 +117,12 @@ def edit_slots(slotted):
         (edit_ordered, collections.OrderedDict(a=1, b=2)),
         (edit_set, {1, 2}),
         (edit_deque, collections.deque([1, 2], maxlen=2)),
+        (edit_while_iterating, [1, 2, 3]),
+        (edit_ends, collections.deque([1, 2, 3])),
+        (edit_ends, collections.deque([1, 2, 3], maxlen=3)),
+        (edit_list_ends, [1, 2, 3, 4, 5]),
+        (edit_members, {1, 2, 3}),
+        (edit_under_a_view, {"a": 0, "b": 1}),
         (edit_attributes, Thing(a=1, b=2)),
         (edit_slots, Slotted()),
         (lambda table: table["k"].append(1), collections.defaultdict(list)),
