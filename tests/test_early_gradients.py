@@ -173,7 +173,7 @@ def test_gradients_of_some_inputs_stop_the_pass_and_free_it(model, x):
     finally:
         gc.enable()
     assert_same(got, want)
-    assert len(products.seen) == 2
+    assert len(products.seen) == 1
 
 
 def accumulates(f, model, x):
@@ -305,5 +305,5 @@ def test_a_pass_that_is_a_cuda_graph_stays_whole(model, x, device):
     for _ in range(8):
         out = compiled(x)
         assert_same(torch.autograd.grad(out.sum(), list(model.parameters())), want)
-    assert out.grad_fn.name() == ("CompiledGraphBackward" if device == "cuda" else "CompiledGraphHeadBackward")
+    assert ("AccumulateGrad" in out.grad_fn.next_functions[0][0].name()) == (device == "cuda")
     assert fulmen.cache_misses(compiled) == 1

@@ -8,6 +8,7 @@
 #include <array>
 
 #include "bindings/bindings.h"
+#include "driver/autograd/backward_task.h"
 #include "driver/compiled_function.h"
 #include "driver/pullback.h"
 #include "runtime/kernels/system_fault.h"
@@ -26,12 +27,6 @@ torch::Tensors tensors_from(nb::handle sequence) {
   torch::Tensors tensors;
   for (nb::handle item : sequence) tensors.push_back(item.is_none() ? nb::object() : nb::borrow(item));
   return tensors;
-}
-
-Numbers numbers_from(const nb::bytes& packed) {
-  Numbers numbers(packed.size() / sizeof(int64_t));
-  std::copy_n(packed.c_str(), packed.size(), reinterpret_cast<char*>(numbers.data()));
-  return numbers;
 }
 
 nb::list reasons(const std::vector<GuardFailure>& failures) {
@@ -85,48 +80,19 @@ driver::Options options_from(nb::handle executors, nb::handle hooks, nb::dict lo
   return options;
 }
 
-// Empties the list, so that each tensor is freed after its last use.
-torch::Tensors take_tensors(nb::list list) {
-  torch::Tensors tensors = tensors_from(list);
-  list.clear();
-  return tensors;
-}
-
 void bind_graph(nb::module_& module) {
-  nb::class_<driver::BackwardPass>(module, "BackwardPass")
-      .def("could_add_to_total", &driver::BackwardPass::could_add_to_total)
-      .def("finish", [](driver::BackwardPass& pass, const std::vector<size_t>& inputs, nb::handle totals) {
-        return torch::to_list(pass.finish(inputs, tensors_from(totals)));
+  nb::class_<driver::AutogradNode>(module, "AutogradNode")
+      .def("backward", [](driver::AutogradNode& node, nb::handle cotangents) {
+        return torch::to_list(node.backward(tensors_from(cotangents)));
       });
+  nb::class_<driver::TaskOwner>(module, "TaskOwner").def("__call__", [](driver::TaskOwner& owner) {
+    owner.task.reset();
+  });
   nb::class_<Graph>(module, "Graph")
-      .def("forward",
-           [](Graph& graph, nb::handle inputs, const nb::bytes& numbers) {
-             return torch::to_list(graph.forward(tensors_from(inputs), numbers_from(numbers)));
-           })
-      .def("backward",
-           [](Graph& graph, nb::list saved, nb::handle cotangents, const nb::bytes& numbers) {
-             return torch::to_list(
-                 graph.backward(take_tensors(std::move(saved)), tensors_from(cotangents), numbers_from(numbers)));
-           })
-      .def("start_backward",
-           [](Graph& graph, nb::list saved, nb::handle cotangents, const nb::bytes& numbers) {
-             return graph.start_backward(take_tensors(std::move(saved)), tensors_from(cotangents),
-                                         numbers_from(numbers));
-           })
-      .def_prop_ro("stretches", &Graph::stretches)
-      .def("replay",
-           [](const Graph& graph, nb::handle inputs, const nb::bytes& numbers) {
-             return torch::to_list(graph.replay(tensors_from(inputs), numbers_from(numbers)));
-           })
-      .def("output_requires_grad", &Graph::output_requires_grad)
-      .def("saved_values_read", &Graph::saved_values_read)
-      .def_prop_ro("output_groups", &Graph::output_groups)
       .def("forward_traces", &Graph::forward_traces)
       .def("backward_traces", &Graph::backward_traces)
       .def_prop_ro("has_run_backward", &Graph::has_run_backward)
-      .def_prop_ro("output_count", &Graph::output_count)
-      .def_prop_ro("differentiable_inputs", &Graph::differentiable_inputs)
-      .def_prop_ro("is_random", &Graph::is_random);
+      .def_prop_ro("output_count", &Graph::output_count);
 }
 
 // The callable is an attribute of the Python subclass, where the garbage collector can see it.

@@ -20,12 +20,14 @@
 #include "transforms/flatten.h"
 #include "transforms/functionalize.h"
 #include "transforms/gather_updates.h"
+#include "transforms/history.h"
 #include "transforms/inline_backward.h"
 #include "transforms/memory_budget.h"
 #include "transforms/own_results.h"
 #include "transforms/pad_products.h"
 #include "transforms/recognize_losses.h"
 #include "transforms/remat.h"
+#include "transforms/replay_sources.h"
 #include "transforms/restore_mutation.h"
 #include "transforms/schedule_collectives.h"
 #include "transforms/sink_gathers.h"
@@ -39,17 +41,61 @@ namespace {
 // In elements. A second copy of a language model's logits would cost more than it is worth.
 constexpr int64_t kLargestCopiedOutput = 1 << 24;
 
+// Whether some results have ops to themselves beside those of other results. A chain, as of logits and a loss, has
+// none.
+bool has_branches(const AutogradPartition& partition) {
+  auto is_beside = [](const auto& a, const auto& b) { return !includes(a.reach, b.reach); };
+  return std::ranges::adjacent_find(partition.parts, is_beside) != partition.parts.end();
+}
+
+bool is_small(const Value& value) { return value.numel().estimate() <= kLargestCopiedOutput; }
+
 ValueSet values_requiring_grad(const Trace& trace, ValueSet active) {
   for (const OpRef& op : trace.ops) propagate_requires_grad(*op, active);
   return active;
+}
+
+ValueSet values_eager_saves(const Trace& trace, const Trace& reverse) {
+  Aliases aliases(trace);
+  ValueSet read;
+  for (const OpRef& op : eliminate_dead_code(reverse).ops) {
+    for (const Value& operand : op->args.tensors()) read.insert(aliases.root(operand));
+  }
+  for (auto op = trace.ops.rbegin(); op != trace.ops.rend(); ++op) {
+    // A shard is never copied, since its size, which differs between ranks, would then decide what they gather.
+    if ((*op)->is(collectives::kUnshard) || ((*op)->is(collectives::kReplicated) && read.contains((*op)->result())))
+      read.insert(aliases.root((*op)->args[0].tensor()));
+  }
+  ValueMap<const Op*> made_by = producers(trace);
+  for (const OpRef& op : trace.ops) {
+    if (op->is(prims::kWrite)) {
+      read.erase(op->args[0].tensor());
+    } else if (op->checkpoint != 0) {  // A region saves what enters it.
+      for (const Value& operand : op->args.tensors()) {
+        auto maker = made_by.find(operand);
+        if (maker == made_by.end() || maker->second->checkpoint != op->checkpoint) read.insert(aliases.root(operand));
+      }
+    }
+  }
+  return read;
+}
+
+// Has a pass treat these values as outputs, and notes what it replaces them with.
+Trace with_extra_outputs(Trace trace, Values& extra, const std::function<Trace(const Trace&)>& pass) {
+  auto own = std::ssize(trace.outputs);
+  trace.outputs.insert(trace.outputs.end(), extra.begin(), extra.end());
+  Trace result = pass(trace);
+  extra.assign(result.outputs.begin() + own, result.outputs.end());
+  result.outputs.resize(own);
+  return result;
 }
 
 }  // namespace
 
 Value make_cotangent(size_t output, TensorType type) { return {cat("grad_output", output), std::move(type)}; }
 
-Pipeline::Pipeline(const Trace& acquired, const Values& outputs, ValueSet inputs_requiring_grad, Executors executors,
-                   std::optional<double> memory_budget)
+Pipeline::Pipeline(const Trace& acquired, const Values& outputs, const Values& views, ValueSet inputs_requiring_grad,
+                   Executors executors, std::optional<double> memory_budget)
     : executors_(std::move(executors)), memory_budget_(memory_budget) {
   SizeSubstitution known_sizes;
   forward_.run("the interpreter", [&] { return known_sizes.apply(acquired); });
@@ -57,9 +103,12 @@ Pipeline::Pipeline(const Trace& acquired, const Values& outputs, ValueSet inputs
     inputs_requiring_grad.insert(known_sizes.apply(input));
   functional_ = &forward_.apply("removal of mutation", [&](Trace trace) {
     trace.outputs = known_sizes.apply(outputs);
-    return functionalize(trace);
+    views_ = known_sizes.apply(views);
+    return with_extra_outputs(trace, views_, [](const Trace& whole) { return functionalize(whole); });
   });
-  claimed_ = &forward_.apply("operator executors", [&](const Trace& trace) {
+  functional_views_ = views_;
+  functional_active_ = values_requiring_grad(*functional_, inputs_requiring_grad);
+  claimed_ = &apply_keeping_views("operator executors", [&](const Trace& trace) {
     Executors built_in = executors_;  // The users' have had their turn.
     std::erase_if(built_in, [](const Executor& executor) { return executor.is_users; });
     auto is_enabled = [&](Device device) { return is_fused(executors_, device); };
@@ -68,16 +117,16 @@ Pipeline::Pipeline(const Trace& acquired, const Values& outputs, ValueSet inputs
           preferring_swapped_queries(preferring_grouped_attention(std::move(executor), trace), trace, is_enabled);
     }
     built_in.push_back(torch::dropout_executor(is_enabled));
-    return claim_operators(trace, built_in, values_requiring_grad(trace, inputs_requiring_grad));
+    return claim_operators(trace, built_in, functional_active_);
   });
   if (collectives::has_collectives(*claimed_)) {
-    claimed_ = &forward_.apply("placement of collectives", [](const Trace& trace) {
+    claimed_ = &apply_keeping_views("placement of collectives", [](const Trace& trace) {
       Trace placed = sink_gathers(merge_weight_gathers(trace), gradient_targets(trace));
       return may_have_cross_entropy(placed, [](Device) { return true; }) ? keep_last_weight(placed) : placed;
     });
   }
   calls_backward_ = calls_backward(*claimed_);
-  claimed_ = &forward_.apply("fusion of losses, and inlining of backward", [&](const Trace& trace) {
+  claimed_ = &apply_keeping_views("fusion of losses, and inlining of backward", [&](const Trace& trace) {
     Trace fused = fuse_losses(trace, inputs_requiring_grad);
     return calls_backward_ ? inline_backward(fused, torch::trace_pytorch_formula) : fused;
   });
@@ -85,6 +134,7 @@ Pipeline::Pipeline(const Trace& acquired, const Values& outputs, ValueSet inputs
   is_differentiable_ = std::ranges::any_of(claimed_->outputs, [&](const Value& out) { return active_.contains(out); });
 
   if (is_differentiable_) {
+    partition_ = std::make_shared<const AutogradPartition>(*claimed_, views_, active_);
     forward_.apply("autodiff and the choice of saved values", [&](const Trace& trace) { return augment(trace); });
   } else if (calls_backward_) {
     forward_.apply("decomposition, CSE and removal of dead code", [&](const Trace& trace) {
@@ -107,6 +157,11 @@ Pipeline::Pipeline(const Trace& acquired, const Values& outputs, ValueSet inputs
   fuse(forward_);
 }
 
+// A gradient must pass through a view that the caller gets, so no pass may look through it.
+const Trace& Pipeline::apply_keeping_views(std::string_view name, const std::function<Trace(const Trace&)>& pass) {
+  return forward_.apply(name, [&](const Trace& trace) { return with_extra_outputs(trace, views_, pass); });
+}
+
 Trace Pipeline::fuse_losses(const Trace& trace, ValueSet sources) const {
   auto is_enabled = [&](Device device) { return is_fused(executors_, device); };
   if (!may_have_cross_entropy(trace, is_enabled)) return trace;
@@ -115,53 +170,65 @@ Trace Pipeline::fuse_losses(const Trace& trace, ValueSet sources) const {
   return chunk_losses(recognized, values_requiring_grad(recognized, sources));
 }
 
+// The caller may overwrite an input or an output before backward. Then that must raise if eager saved the tensor, and
+// must do no harm otherwise.
 Trace Pipeline::augment(const Trace& trace) {
-  Trace reverse = differentiate(trace, active_, default_cotangents(), torch::trace_pytorch_formula);
-  Aliases aliases(trace);
-  ValueSet read;
-  for (const OpRef& op : eliminate_dead_code(reverse).ops) {
-    for (const Value& operand : op->args.tensors()) read.insert(aliases.root(operand));
-  }
-  for (auto op = trace.ops.rbegin(); op != trace.ops.rend(); ++op) {
-    // A shard is never copied, since its size, which differs between ranks, would then decide what they gather.
-    if ((*op)->is(collectives::kUnshard) || ((*op)->is(collectives::kReplicated) && read.contains((*op)->result())))
-      read.insert(aliases.root((*op)->args[0].tensor()));
-  }
-  ValueMap<const Op*> made_by = producers(trace);
-  for (const OpRef& op : trace.ops) {
-    if (op->is(prims::kWrite)) {
-      read.erase(op->args[0].tensor());
-    } else if (op->checkpoint != 0) {  // A region saves what enters it.
-      for (const Value& operand : op->args.tensors()) {
-        auto maker = made_by.find(operand);
-        if (maker == made_by.end() || maker->second->checkpoint != op->checkpoint) read.insert(aliases.root(operand));
-      }
-    }
-  }
-
+  Trace to_all_ports = trace;  // The gradient of any may be asked for, even one that no input's depends on.
+  std::copy_if(partition_->ports.begin() + std::ssize(trace.inputs), partition_->ports.end(),
+               std::back_inserter(to_all_ports.inputs), [](const Value& port) { return static_cast<bool>(port); });
+  Trace reverse = differentiate(to_all_ports, active_, default_cotangents(), torch::trace_pytorch_formula);
+  ValueSet read = values_eager_saves(trace, reverse);
   JointTrace joint = join_traces(trace, reverse);
-  Values watched;
+  std::vector<std::pair<Value, Value>> watched;  // Before and after CSE.
   auto classify = [&](const Value& original, const Value& value, bool may_copy) {
     if (read.contains(original)) {
-      watched.push_back(value);
+      watched.emplace_back(original, value);
     } else if (may_copy) {
       saved_as_copies_.insert(value);
     }
   };
-  auto is_small = [](const Value& value) { return value.numel().estimate() <= kLargestCopiedOutput; };
   ValueSet logits = logit_sources(trace);
   for (const Value& input : trace.inputs) classify(input, input, is_small(input) || !logits.contains(input));
+  Aliases aliases(trace);
   for (size_t i = 0; i < trace.outputs.size(); ++i) {
     const Value& output = joint.forward.outputs[i];
     if (aliases.root(output) != output || std::ranges::count(trace.inputs, output) > 0) continue;  // Gets a copy.
     classify(trace.outputs[i], output, is_small(output));
   }
-  saved_ = choose_saved_values_within(joint, saved_as_copies_, sums_to_keep(joint.forward), memory_budget_);
-  ValueSet chosen(saved_.begin(), saved_.end());
-  std::ranges::copy_if(watched, std::back_inserter(saved_), [&](const Value& x) { return chosen.insert(x).second; });
-  joint.forward.outputs.insert(joint.forward.outputs.end(), saved_.begin(), saved_.end());
+  Values& saved = saved_.values =
+      choose_saved_values_within(joint, saved_as_copies_, sums_to_keep(joint.forward), memory_budget_);
+  ValueMap<size_t> places;
+  for (const Value& value : saved) places.emplace(value, places.size());
+  for (const auto& [original, value] : watched) {
+    auto [place, is_new] = places.emplace(value, saved.size());
+    if (is_new) saved.push_back(value);
+    saved_.watched[original] = place->second;
+  }
+  if (has_branches(*partition_)) {
+    for (size_t place : watched_elsewhere(*partition_, find_saved_uses(), saved_)) {
+      if (is_small(saved[place])) saved_as_copies_.insert(saved[place]);
+    }
+  }
+  save_for_replay(joint);
+  joint.forward.outputs.insert(joint.forward.outputs.end(), saved.begin(), saved.end());
   Trace augmented = eliminate_dead_code(joint.forward);
   return calls_backward_ ? recompute_in_backward(augmented, sums_to_keep(augmented), memory_budget_) : augmented;
+}
+
+void Pipeline::save_for_replay(const JointTrace& joint) {
+  if (std::ranges::none_of(functional_->ops, [](const OpRef& op) { return op->is(prims::kWrite); })) return;
+  ValueSet available;
+  for (const auto& [value, op] : producers(joint.forward)) available.insert(value);
+  ValueSet saved(saved_.values.begin(), saved_.values.end());
+  for (const Value& value :
+       snapshots_for_replay(open_for_autodiff(*functional_), functional_active_, saved, available)) {
+    saved_.values.push_back(value);
+    if (!available.contains(value)) saved_as_copies_.insert(value);
+  }
+}
+
+std::vector<SavedUse> Pipeline::find_saved_uses() const {
+  return fulmen::find_saved_uses(*claimed_, *partition_, active_, saved_, torch::trace_pytorch_formula);
 }
 
 Values Pipeline::default_cotangents() const {
@@ -169,19 +236,21 @@ Values Pipeline::default_cotangents() const {
   for (size_t i = 0; i < claimed_->outputs.size(); ++i) {
     TensorType type = claimed_->outputs[i].type();
     type.strides = preserved_strides(type);
-    cotangents.push_back(output_requires_grad(i) ? make_cotangent(i, type) : Value());
+    cotangents.push_back(active_.contains(claimed_->outputs[i]) ? make_cotangent(i, type) : Value());
   }
   return cotangents;
 }
 
-Pipeline::Backward Pipeline::backward(const Values& cotangents) const {
+Pipeline::Backward Pipeline::backward(const BackwardScope& scope, const Values& cotangents) const {
   Backward result;
   result.log.run("autodiff and recomputation", [&] {
-    Trace reverse = differentiate(*claimed_, active_, cotangents, torch::trace_pytorch_formula);
+    ScopedTrace scoped(*partition_, scope, cotangents);
+    Trace reverse = differentiate(scoped.trace, scoped.active, scoped.cotangents, torch::trace_pytorch_formula);
     for (size_t i = 0; i < reverse.outputs.size(); ++i) {
-      if (reverse.outputs[i]) result.targets.push_back(i);
+      if (reverse.outputs[i]) result.targets.push_back(scoped.sources[i]);
     }
-    return own_results(close_backward(join_traces(*claimed_, reverse), saved_), result.targets.size(), {}, true);
+    result.steps = std::move(scoped.steps);
+    return own_results(close_backward(join_traces(*claimed_, reverse), saved_.values), result.targets.size(), {}, true);
   });
   if (std::ranges::any_of(executors_, &Executor::is_users)) {
     result.log.apply("users' executors", [&](const Trace& trace) {
@@ -191,17 +260,6 @@ Pipeline::Backward Pipeline::backward(const Values& cotangents) const {
   }
   fuse(result.log);
   return result;
-}
-
-std::vector<bool> Pipeline::saved_values_read(const Values& cotangents) const {
-  Trace reverse = differentiate(*claimed_, active_, cotangents, torch::trace_pytorch_formula);
-  ValueSet read;
-  for (const OpRef& op : close_backward(join_traces(*claimed_, reverse), saved_).ops) {
-    for (const Value& operand : op->args.tensors()) read.insert(operand);
-  }
-  std::vector<bool> flags;
-  for (const Value& value : saved_) flags.push_back(read.contains(value));
-  return flags;
 }
 
 bool Pipeline::tunes_cublas() const {
@@ -225,7 +283,7 @@ void Pipeline::fuse(PassLog& log) const {
     for (const Executor& executor : executors_) {
       if (!executor.pass || executor.follows_fusion != follows_fusion) continue;
       log.apply(executor.name, [&](const Trace& trace) {
-        return executor.pass(trace, is_differentiable_ ? std::optional(saved_.size()) : std::nullopt);
+        return executor.pass(trace, is_differentiable_ ? std::optional(saved_.values.size()) : std::nullopt);
       });
     }
   };

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "driver/autograd/node.h"
 #include "torch/arguments.h"
 #include "torch/arrays.h"
 #include "torch/program_numbers.h"
@@ -27,6 +28,55 @@ int index_in(const Tensors& tensors, nb::handle tensor) {
   auto found = std::ranges::find_if(tensors, [&](const nb::object& other) { return other.is(tensor); });
   return found == tensors.end() ? -1 : static_cast<int>(found - tensors.begin());
 }
+
+// The tensors of one run of a segment.
+class Places {
+ public:
+  Places(const Segment& segment, const Slots& slots, const Numbers& numbers, const torch::Modes& modes, Tensors outputs)
+      : segment_(segment), slots_(slots), numbers_(numbers), modes_(modes), tensors_(std::move(outputs)) {
+    tensors_.resize(tensors_.size() + segment.views.size());
+  }
+
+  nb::object& output(size_t index) { return tensors_[index]; }
+
+  const nb::object& at(size_t place) {
+    if (place < segment_.inputs.size()) return tensor_of(segment_.inputs[place], slots_);
+    size_t index = place - segment_.inputs.size();
+    if (tensors_[index].is_valid()) return tensors_[index];
+    const Segment::View& view = segment_.views[index + segment_.views.size() - tensors_.size()];
+    nb::handle base = at(view.base_place);
+    torch::ModeScope scope(modes_, modes_.with_grad(!view.take.op().no_grad));
+    nb::object taken = view.take([&](size_t /*operand*/) { return base; }, numbers_);
+    return tensors_[index] = torch::results_of(view.take.op(), taken)[0];
+  }
+
+  void give_history(Tensors saved, nb::object rewind) {
+    size_t first_view = segment_.inputs.size() + segment_.graph->output_count();
+    auto place = [&](size_t port) { return port < first_view ? port : segment_.view_ports[port - first_view]; };
+    CallTensors tensors{
+        .at = [&](size_t port) { return at(place(port)); },
+        .replace = [&](size_t port, nb::object tensor) { output(port - segment_.inputs.size()) = std::move(tensor); },
+        .is_returned =
+            [&](size_t port) {
+              return std::ranges::count(segment_.results, place(port), &Segment::Result::place) > 0;
+            }};
+    torch::Modes outer = modes_;
+    modes_.grad = true;
+    modes_.inference = false;
+    torch::ModeScope scope(outer, modes_);
+    attach_nodes(
+        std::make_shared<Tape>(segment_.graph->derivative(), tensors.at, std::move(saved), numbers_, std::move(rewind)),
+        tensors);
+    modes_ = outer;
+  }
+
+ private:
+  const Segment& segment_;
+  const Slots& slots_;
+  const Numbers& numbers_;
+  torch::Modes modes_;  // Those in force.
+  Tensors tensors_;     // The outputs, and then the views, which are taken on demand.
+};
 
 }  // namespace
 
@@ -60,23 +110,24 @@ void Segment::run(Slots& slots, const Numbers& numbers, const torch::Modes& mode
     for (size_t input : unversioned) tensors.append(arguments[input]);
     versions_kept.emplace(torch::api("versions_kept")(tensors));
   }
+  nb::object rewind;
+  if (graph->derivative() && graph->is_random()) rewind = torch::api("Rewind")(torch::to_list(generators));
   Tensors outputs = graph->run(std::move(arguments), numbers, modes, in_inference_mode);
   versions_kept.reset();
+  auto first_saved = outputs.begin() + static_cast<ptrdiff_t>(graph->output_count());
+  Tensors saved(std::make_move_iterator(first_saved), std::make_move_iterator(outputs.end()));
+  outputs.erase(first_saved, outputs.end());
+  Places places(*this, slots, numbers, modes, std::move(outputs));
+  if (graph->derivative()) places.give_history(std::move(saved), std::move(rewind));
   for (size_t output : spent) {
     static nb::handle with_freed_history = torch::api("with_freed_history");
     torch::ModeScope scope(modes, modes.with_grad(true));
-    outputs[output] = with_freed_history(outputs[output]);
+    places.output(output) = with_freed_history(places.output(output));
   }
-  if (hooks.is_valid()) torch::api("keep_alive")(torch::to_list(outputs), hooks);
-  auto at = [&](size_t place) -> const nb::object& {
-    return place < inputs.size() ? tensor_of(inputs[place], slots) : outputs[place - inputs.size()];
-  };
-  for (const View& view : views) {
-    torch::ModeScope scope(modes, modes.with_grad(!view.take.op().no_grad));
-    nb::object taken = view.take([&](size_t /*operand*/) { return at(view.base_place); }, numbers);
-    outputs.push_back(torch::results_of(view.take.op(), taken)[0]);
-  }
-  for (const Result& result : results) slots[result.slot] = at(result.place);
+  for (size_t output = 0; hooks.is_valid() && output < graph->output_count(); ++output)
+    torch::api("keep_alive")(nb::make_tuple(places.output(output)), hooks);
+  for (size_t view = 0; view < views.size(); ++view) places.at(inputs.size() + graph->output_count() + view);
+  for (const Result& result : results) slots[result.slot] = places.at(result.place);
 }
 
 EagerCall::EagerCall(nb::handle function, nb::handle args, nb::handle kwargs,

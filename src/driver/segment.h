@@ -28,6 +28,7 @@ struct Segment {
   std::vector<size_t> unversioned;  // Those written only through `data`, which autograd does not notice.
   std::vector<size_t> spent;  // The graph's outputs that require a gradient, but whose history backward has freed.
   std::vector<View> views;
+  std::vector<size_t> view_ports;  // The places of the views that the graph was told of.
   std::vector<Result> results;
   std::vector<nb::object> generators;
   nb::object hooks;  // As in `Backends`.

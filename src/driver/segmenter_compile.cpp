@@ -15,7 +15,8 @@ void collect_generators(const std::vector<OpRef>& ops, std::vector<nb::object>& 
 }
 
 // Sends each output of the trace to its slot, and gives the roots, which are what the graph computes.
-Values connect_results(Segment& segment, const Trace& trace, const std::vector<Slot>& slots) {
+// `views` gets the outputs that are not roots.
+Values connect_results(Segment& segment, const Trace& trace, const std::vector<Slot>& slots, Values& views) {
   Aliases aliases(trace);
   ValueMap<size_t> places;
   for (const Value& input : trace.inputs) places.emplace(input, places.size());
@@ -30,6 +31,9 @@ Values connect_results(Segment& segment, const Trace& trace, const std::vector<S
       segment.views.push_back({places.at(view->args[0].tensor()), torch::PreparedCall(view)});
     }
     segment.results.push_back({slots[i], places.at(trace.outputs[i])});
+    if (!aliases.view_op(trace.outputs[i])) continue;
+    views.push_back(trace.outputs[i]);
+    segment.view_ports.push_back(places.at(trace.outputs[i]));
   }
   return roots;
 }
@@ -81,10 +85,11 @@ Segment Segmenter::compile_segment(const std::function<UsersStage::Context()>& d
     for (const nb::object& constant : users.constants()) add_input({.literal = constant});
   }
   collect_generators(acquired.ops, segment.generators);
-  Values roots = connect_results(segment, acquired, result_slots);
+  Values views;
+  Values roots = connect_results(segment, acquired, result_slots, views);
   segment.spent = under(assumptions, [&] { return detach_spent(acquired, roots); });
-  segment.graph = std::make_shared<Graph>(acquired, roots, inputs_requiring_grad, backends_, std::move(assumptions),
-                                          std::move(history));
+  segment.graph = std::make_shared<Graph>(acquired, roots, views, inputs_requiring_grad, backends_,
+                                          std::move(assumptions), std::move(history));
   return segment;
 }
 

@@ -108,6 +108,14 @@ bool requires_grad(nb::handle tensor) {
   return is_true(checked(Py_TYPE(descriptor.ptr())->tp_descr_get(descriptor.ptr(), tensor.ptr(), nullptr)));
 }
 
+int64_t version_of(nb::handle tensor) {
+  static nb::handle descriptor = api("version_descriptor");
+  auto version = nb::steal(Py_TYPE(descriptor.ptr())->tp_descr_get(descriptor.ptr(), tensor.ptr(), nullptr));
+  if (version.is_valid()) return PyLong_AsLongLong(version.ptr());
+  PyErr_Clear();
+  return -1;
+}
+
 nb::handle to_python(DType dtype) {
   static const auto kDTypes = [] {
     std::array<nb::handle, kDTypeCount> all;

@@ -8,6 +8,7 @@ namespace fulmen::torch {
 bool is_tensor(nb::handle object);
 bool is_on_gpu(nb::handle object);  // False for anything but a tensor.
 bool requires_grad(nb::handle tensor);
+int64_t version_of(nb::handle tensor);  // -1 for an inference tensor, which has none.
 
 nb::handle to_python(DType dtype);
 nb::object to_python(Device device);

@@ -113,27 +113,6 @@ void propagate_requires_grad(const Op& op, ValueSet& active) {
   }
 }
 
-std::vector<size_t> connected_outputs(const Trace& forward, const ValueSet& active) {
-  ValueMap<const Op*> made_by = producers(forward);
-  std::unordered_map<const Op*, size_t> reached_from;
-  std::vector<size_t> groups;
-  for (const Value& output : forward.outputs) {
-    size_t self = groups.emplace_back(groups.size());
-    for (Values pending = {output}; !pending.empty();) {
-      auto maker = active.contains(pending.back()) ? made_by.find(pending.back()) : made_by.end();
-      pending.pop_back();
-      if (maker == made_by.end()) continue;
-      if (auto [visit, is_first] = reached_from.emplace(maker->second, self); is_first) {
-        std::ranges::copy(maker->second->args.tensors(), std::back_inserter(pending));
-      } else if (groups[visit->second] != groups[self]) {
-        auto [kept, merged] = std::minmax({groups[visit->second], groups[self]});
-        std::ranges::replace(groups, merged, kept);
-      }
-    }
-  }
-  return groups;
-}
-
 Trace differentiate(const Trace& forward, const ValueSet& active, const Values& cotangents,
                     const std::function<void(Backward&)>& pytorch_formula) {
   Trace backward{.name = "backward", .next_name = forward.next_name};

@@ -7,9 +7,6 @@ namespace fulmen {
 // Adds to `active` the results of `op`, and the values in its body, that require a gradient.
 void propagate_requires_grad(const Op& op, ValueSet& active);
 
-// For each output, the first output that shares some of its history, not counting the inputs.
-std::vector<size_t> connected_outputs(const Trace& forward, const ValueSet& active);
-
 // Reverse mode over a trace without mutation. `active` holds all its values that require a gradient, and
 // `cotangents` has a value, or an empty one for zero, for each output.
 // The trace that comes back has the cotangents as inputs, and freely uses the values of `forward`.

@@ -8,9 +8,7 @@
 #include "transforms/flatten.h"
 
 namespace fulmen {
-namespace {
 
-// Backward can run through these any number of times.
 bool saves_nothing(const Op& op) {
   static constexpr std::array<std::string_view, 10> kLinear = {"add",  "sub", "rsub",  "neg", "sum",
                                                                "mean", "cat", "stack", "to",  "clone"};
@@ -18,8 +16,6 @@ bool saves_nothing(const Op& op) {
   return op.is(Family::kView) || op.is(prims::kCopy) || op.is(prims::kOverwrite) || op.is(prims::kConvert) ||
          std::ranges::count(kLinear, name.ends_with('_') ? name.substr(0, name.size() - 1) : name) > 0;
 }
-
-}  // namespace
 
 const OpInfo kGradients = {.module = "prims", .name = "gradients"};
 

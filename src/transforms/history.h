@@ -9,6 +9,9 @@ namespace fulmen {
 // the gradient of each target, plus its `earlier` one where that is not None. Nothing differentiates it.
 extern const OpInfo kGradients;
 
+// Backward can run through such an op any number of times.
+bool saves_nothing(const Op& op);
+
 // The trace with the composites opened that are differentiated through their bodies.
 Trace open_for_autodiff(const Trace& trace);
 

@@ -115,7 +115,7 @@ def grow(rng, args, numbers, exact, inexact):
             continue
         if is_last or all(map(is_tame, found)):
             lines, names, values = [*lines, line], [*names, name], found
-    outputs = [*rng.sample(names, min(len(names), rng.randint(0, 2))), names[-1]]
+    outputs = [*rng.sample(names, min(len(names), rng.randint(0, 4))), names[-1]]
     return lines, inputs, outputs
 
 
@@ -134,20 +134,44 @@ def aliasing(tensors):
     ]
 
 
-def observe(fn, args):
+def differentiate(results, leaves, rng):
+    """Uses some results and leaves the rest alone. Gives the gradients of the leaves, and of the results it watches."""
+    tracked = [x for x in results if x.requires_grad]
+    used = [x for x in tracked if rng.random() < 0.6] or tracked[-1:]
+    watched = [x for x in tracked if rng.random() < 0.4]
+    style = rng.choice(("backward", "backward", "grad", "one by one", "create_graph"))
+    if not used:
+        return []
+    generator = torch.Generator().manual_seed(1)
+    cotangents = [torch.randn(x.shape, generator=generator).to(x) for x in used]
+    if style in ("grad", "create_graph"):
+        asked = [x for x in leaves if rng.random() < 0.7] + watched or leaves
+        found = torch.autograd.grad(used, asked, cotangents, allow_unused=True, create_graph=style == "create_graph")
+        return [None if grad is None else grad.detach() for grad in found]
+    for x in watched:
+        x.retain_grad() if rng.random() < 0.5 else x.register_hook(lambda grad: None if grad is None else grad * 2)
+    if style == "backward":
+        torch.autograd.backward(used, cotangents)
+    for x, cotangent in zip(used, cotangents, strict=True) if style == "one by one" else ():
+        x.backward(cotangent, retain_graph=True)
+    return [x.grad for x in (*leaves, *watched) if x.is_leaf or x.retains_grad]
+
+
+def observe(fn, args, seed=0):
     mine = duplicate(args)
     tensors = [x for x in mine if isinstance(x, torch.Tensor)]
     leaves = [x for x in tensors if x.requires_grad]
     results = fn(*mine)
-    grads = gradients(results, leaves) or [None] * len(leaves)
-    grads = [torch.zeros_like(x) if grad is None else grad for x, grad in zip(leaves, grads, strict=True)]
+    grads = differentiate(results, leaves, random.Random(seed))
     return (results, tensors, aliasing([*results, *tensors])), grads
 
 
-def assert_agrees(compiled, program, source, args):
-    (got, got_grads), (want, want_grads) = observe(compiled, args), observe(program, args)
+def assert_agrees(compiled, program, source, args, seed=0):
+    (got, got_grads), (want, want_grads) = observe(compiled, args, seed), observe(program, args, seed)
     assert_same(got, want)
-    assert_close_gradients(zip(got_grads, want_grads, strict=True), want[1], source)
+    assert [grad is None for grad in got_grads] == [grad is None for grad in want_grads]
+    pairs = [(a, b) for a, b in zip(got_grads, want_grads, strict=True) if b is not None]
+    assert_close_gradients(pairs, want[1], source)
 
 
 def assert_close_gradients(pairs, inputs, source):
@@ -171,8 +195,8 @@ def check_program(seed, device):
     program, source, args = generate(seed, device)
     compiled = fulmen.jit(program, fullgraph=True)
     try:
-        for _ in range(2):
-            assert_agrees(compiled, program, source, args)
+        for call in range(3):
+            assert_agrees(compiled, program, source, args, 3 * seed + call)
     except Exception as error:
         return f"seed {seed}: {type(error).__name__}: {error}\n{describe(args)}\n{source}"
     return ""

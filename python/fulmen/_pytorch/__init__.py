@@ -24,13 +24,21 @@ from torch.nn import Parameter
 from fulmen import _C
 from fulmen._C import InternalError
 from fulmen._errors import TransformError, raise_capture_error, warn_of_fallback
+from fulmen._pytorch.accumulation import unobserved_total
 from fulmen._pytorch.arrays import ArrayStandIn, is_array_result
-from fulmen._pytorch.autograd_chain import apply_graph_in_stretches
-from fulmen._pytorch.autograd_node import apply_graph
+from fulmen._pytorch.autograd_node import (
+    add_gradients,
+    apply_node,
+    edges_not_taken,
+    history_alone,
+    pack_saved,
+    unpack_saved,
+    with_history,
+)
 from fulmen._pytorch.backend_registry import register_backend
 from fulmen._pytorch.cuda_graphs import GraphPool, allocator_suits_graphs, borrowed, warn_of_failed_capture
 from fulmen._pytorch.engine import assign, assign_data, second_backward_error, with_freed_history
-from fulmen._pytorch.formulas import clamp_has_gradient_at_bounds, vjp, vjp_with_graph
+from fulmen._pytorch.formulas import clamp_has_gradient_at_bounds, gradients, vjp, vjp_with_graph
 from fulmen._pytorch.inference import (
     MispredictionError,
     Operand,
@@ -58,22 +66,29 @@ from fulmen._pytorch.policy import METADATA_ATTRIBUTES, RECORDED_ATTRIBUTES, cla
 from fulmen._pytorch.private import (
     ProfilerRange,
     TensorBase,
+    at_end_of_backward,
     current_cuda_device,
+    current_graph_task,
     current_raw_stream,
     dispatch_mode_count,
     dlpack_exchange,
     empty_strided_cpu,
     empty_strided_cuda,
+    has_saved_tensor_hooks,
     is_any_autocast_enabled,
+    keeps_graph,
     library_folders,
     profiler_state,
     reinterpret_tensor,
+    runs_every_node,
     set_grad_enabled,
     stop_recomputation_error,
-    version_of,
+    version_descriptor,
     versions_kept,
 )
 from fulmen._pytorch.proxies import RecordingMode, make_proxy, restride_proxy, set_proxy_requires_grad
+from fulmen._pytorch.result_hooks import Watch
+from fulmen._pytorch.rewind import Rewind
 from fulmen._pytorch.settings import (
     read_library_settings,
     read_settings,

@@ -18,7 +18,7 @@ def has_hooks(node: Any) -> bool:
     return False
 
 
-def _will_accumulate(node: Any) -> bool:
+def will_accumulate(node: Any) -> bool:
     try:
         return bool(private.will_run_node(node))
     except RuntimeError:  # It is among the inputs of `autograd.grad`.
@@ -44,4 +44,4 @@ def unobserved_total(node: Any) -> torch.Tensor | None:
     is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     if is_distributed or torch.is_anomaly_enabled() or private.has_gradient_hooks(leaf) or _could_race(total):
         return None
-    return total if _will_accumulate(node) and not has_hooks(node) else None
+    return total if will_accumulate(node) and not has_hooks(node) else None

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fulmen._pytorch import private
 from fulmen._pytorch.accumulation import has_hooks
+from fulmen._pytorch.autograd_node import plain_apply
 
 
 class Call(NamedTuple):
@@ -107,7 +108,7 @@ def second_backward_error() -> RuntimeError:
     )
 
 
-_apply_freed = vars(private.FunctionBase)["apply"].__get__(None, FreedGraph)
+_apply_freed = plain_apply(FreedGraph)
 
 
 def with_freed_history(result: Tensor) -> Any:

@@ -81,6 +81,7 @@ has_any_kernel = C._dispatch_has_kernel
 # Autograd.
 run_backward = torch.autograd.Variable._execution_engine.run_backward
 keeps_graph = C._autograd._get_current_graph_task_keep_graph
+runs_every_node = torch.autograd._is_checkpoint_valid  # False under `autograd.grad` and `backward(inputs=...)`.
 will_run_node = C._will_engine_execute_node
 AccumulateGrad = C._functions.AccumulateGrad
 _top_saved_tensor_hooks = getattr(C._autograd, "_top_saved_tensors_default_hooks", None)
@@ -89,6 +90,7 @@ _PRESERVES_SEVERAL_VERSIONS = "tensors" in torch.autograd._unsafe_preserve_versi
 UNPACKING_HARMS_LEAVES = torch.__version__ < "2.11"
 FunctionBase = C._FunctionBase
 engine_entry = torch.autograd.graph._engine_run_backward
+version_descriptor = vars(TensorBase)["_version"]
 use_count = TensorBase._use_count
 current_graph_task = C._current_graph_task_id
 at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
@@ -191,6 +193,12 @@ def set_gradient_hooks(tensor: torch.Tensor, before: Any, after: Any) -> None:
         tensor._backward_hooks = before
     if after is not None:
         tensor._post_accumulate_grad_hooks = after
+
+
+def install_hook_dict(tensor: Any, hooks: dict[int, Any]) -> None:
+    """Makes it the dict to which `tensor.register_hook` adds."""
+    tensor._backward_hooks = hooks
+    tensor.grad_fn._register_hook_dict(tensor)
 
 
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:

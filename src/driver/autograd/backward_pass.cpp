@@ -1,45 +1,32 @@
-#include "driver/backward_pass.h"
+#include "driver/autograd/backward_pass.h"
 
 #include <algorithm>
 
 #include "torch/modes.h"
 
 namespace fulmen::driver {
-namespace {
 
-nb::object version_of(nb::handle tensor) {
-  static nb::handle read = torch::api("version_of");
-  return read(tensor);
-}
-
-}  // namespace
-
-BackwardPass::BackwardPass(std::shared_ptr<const void> owner, const torch::PlanRunner& runner,
-                           const Milestones& milestones, torch::Tensors arguments, Numbers numbers)
-    : owner_(std::move(owner)), milestones_(&milestones) {
+BackwardPass::BackwardPass(const torch::PlanRunner& runner, const Milestones& milestones, torch::Tensors arguments,
+                           Numbers numbers)
+    : milestones_(&milestones) {
   for (size_t i = 0; i < arguments.size(); ++i) {
     nb::object& tensor = arguments[i];
     if (milestones.reads[i].end == 0) {
       tensor.reset();
     } else if (tensor.is_valid() && torch::is_tensor(tensor)) {
-      watched_.push_back({tensor, version_of(tensor), torch::byte_range(tensor), milestones.reads[i]});
+      watched_.push_back({tensor, torch::version_of(tensor), torch::byte_range(tensor), milestones.reads[i]});
     }
   }
   run_ = std::make_unique<torch::PlanRunner::Resumable>(runner, std::move(arguments), std::move(numbers));
 }
 
 bool BackwardPass::could_add_to_total(size_t input) const {
-  if (!run_) return false;
   const std::optional<size_t>& product = milestones_->gradients.at(input).product;
   return product && *product >= run_->position();
 }
 
 torch::Tensors BackwardPass::finish(const std::vector<size_t>& inputs, const torch::Tensors& totals) {
   torch::Tensors gradients;
-  if (!run_) {
-    for (size_t input : inputs) gradients.push_back(std::move(finished_.at(input)));
-    return gradients;
-  }
   torch::Modes current = torch::Modes::current();
   torch::ModeScope scope(current, current.without_autocast());
   size_t end = 0;
@@ -68,7 +55,7 @@ void BackwardPass::add_to_total(const Milestones::Gradient& gradient, const nb::
 void BackwardPass::check_arguments(size_t end) {
   bool has_paused = run_->position() > 0;
   for (const Watched& watched : watched_) {
-    if (has_paused && watched.reads.begin < end && !watched.version.equal(version_of(watched.tensor))) {
+    if (has_paused && watched.reads.begin < end && watched.version != torch::version_of(watched.tensor)) {
       throw std::runtime_error("a tensor needed for gradient computation has been modified by an inplace operation");
     }
   }

@@ -1,0 +1,91 @@
+#pragma once
+
+#include "driver/graph.h"
+#include "runtime/autograd_nodes.h"
+#include "transforms/replay_sources.h"
+
+namespace fulmen::driver {
+
+// What all calls of a graph share for backward: the plan of its autograd nodes, what they keep, and the compiled
+// passes.
+class Derivative {
+ public:
+  Derivative(std::shared_ptr<const Pipeline> pipeline, const Backends& backends, Assumptions assumptions);
+
+  const AutogradPartition& partition() const { return pipeline_->partition(); }
+
+  // A backward pass that is a CUDA graph cannot pause, so it has no nodes for stretches.
+  const std::vector<NodePlan>& nodes() const { return replays_cuda_graph_ ? whole_nodes_ : stretched_nodes_; }
+  bool has_stretches() const { return has_stretches_; }
+
+  // A tensor that a call keeps. The saved values come first, and then the inputs that only a replay reads.
+  struct Kept {
+    Value value;
+    std::optional<size_t> input;  // If it is that very tensor.
+    bool is_output = false;
+    bool is_watched = false;
+    std::optional<torch::TensorSpec> spec;  // Of a saved input, whose `data` the caller may replace.
+  };
+  const std::vector<Kept>& kept() const { return kept_; }
+  size_t saved_count() const { return pipeline_->saved().values.size(); }
+  const std::vector<SavedUse>& saved_uses();
+
+  // The steps that cannot run again once backward has freed their saved values.
+  const IndexSet& saving_steps() const { return saving_steps_; }
+
+  // If autograd wants the gradients of all these inputs, asking about the others is unlikely to save any work.
+  const IndexSet& telling_inputs() const { return telling_inputs_; }
+  bool calls_library() const { return calls_library_; }
+
+  struct Variant {
+    BackwardScope scope;
+    Values cotangents;  // For each port. Empty where there is none.
+    std::vector<Condition> conditions;
+    Pipeline::Backward compiled;
+    torch::GraphedRunner runner;
+    IndexSet saving_steps;
+    IndexSet reads;                        // Among the saved values.
+    std::optional<Milestones> milestones;  // If it can pause.
+  };
+
+  // Compiles it on first use, which may add to `numbers`.
+  Variant& variant_for(const BackwardScope& scope, const Tensors& cotangents, Numbers& numbers);
+  void note_cuda_graph(bool is_replayed) { replays_cuda_graph_ = is_replayed; }
+
+  // The trace as PyTorch would run it. Its inputs and results are the same ports as in `partition()`.
+  struct Replayable {
+    AutogradPartition partition;
+    std::vector<std::optional<size_t>> twins;  // For each of its parts, the one of `partition()` with the same results.
+  };
+  const Replayable& replayable();
+  const ReplaySources& replay_sources() const { return replay_sources_; }
+
+  std::vector<PassLog::Entry> traces() const;
+  bool has_run() const { return last_variant_ != nullptr; }
+
+ private:
+  void list_kept();
+  void choose_telling_inputs();
+  Values cotangent_values(const Tensors& cotangents) const;
+  Variant& compile(const BackwardScope& scope, Values cotangents, Numbers& numbers);
+
+  std::shared_ptr<const Pipeline> pipeline_;
+  std::shared_ptr<torch::GraphPool> cuda_graphs_;
+  std::shared_ptr<Timings> timings_;
+  nb::object stand_in_for_;
+  Assumptions assumptions_;
+  ReplaySources replay_sources_;
+  std::optional<Replayable> replayable_;
+  std::vector<NodePlan> whole_nodes_, stretched_nodes_;
+  bool has_stretches_ = false;
+  bool replays_cuda_graph_ = false;
+  std::vector<Kept> kept_;
+  std::optional<std::vector<SavedUse>> saved_uses_;
+  IndexSet saving_steps_;
+  IndexSet telling_inputs_;
+  bool calls_library_ = false;
+  std::vector<std::unique_ptr<Variant>> variants_;
+  const Variant* last_variant_ = nullptr;
+};
+
+}  // namespace fulmen::driver

@@ -1,0 +1,163 @@
+#include "driver/autograd/tape.h"
+
+#include "base/text.h"
+
+namespace fulmen::driver {
+namespace {
+
+[[noreturn]] void refuse_second_pass() {
+  PyErr_SetObject(PyExc_RuntimeError, torch::api("second_backward_error")().ptr());
+  throw nb::python_error();
+}
+
+[[noreturn]] void refuse_overwritten(const Value& value) {
+  throw std::runtime_error(cat(
+      "one of the variables needed for gradient computation has been modified by an inplace operation: ", value.name(),
+      " of compiled code, ", value.type()));
+}
+
+bool has_history(nb::handle tensor) { return torch::requires_grad(tensor) && !torch::is_true(tensor.attr("is_leaf")); }
+
+nb::object detached(nb::handle tensor) { return tensor.attr("detach")(); }
+
+}  // namespace
+
+Tape::Tape(std::shared_ptr<Derivative> derivative, const Source& tensor_at, Tensors saved, Numbers numbers,
+           nb::object rewind)
+    : derivative_(std::move(derivative)),
+      plans_(derivative_->nodes()),
+      nodes_(plans_.size()),
+      numbers_(std::move(numbers)),
+      rewind_(std::move(rewind)),
+      histories_(derivative_->partition().first_output) {
+  static nb::handle has_saved_tensor_hooks = torch::api("has_saved_tensor_hooks");
+  static nb::handle history_alone = torch::api("history_alone");
+  bool has_hooks = torch::is_true(has_saved_tensor_hooks());
+  kept_.reserve(derivative_->kept().size());
+  for (const Derivative::Kept& plan : derivative_->kept()) {
+    size_t place = kept_.size();
+    keep(plan, place < saved.size() ? std::move(saved[place]) : tensor_at(plan.input.value_or(0)), has_hooks);
+  }
+  for (size_t input = 0; input < histories_.size(); ++input) {
+    if (!derivative_->partition().ports[input]) continue;
+    nb::object tensor = tensor_at(input);
+    histories_[input] = has_history(tensor) ? history_alone(tensor) : tensor;
+  }
+}
+
+// A tensor with a history is kept without it, since a write could make that history lead back to this tape.
+void Tape::keep(const Derivative::Kept& plan, nb::object tensor, bool has_hooks) {
+  static nb::handle pack = torch::api("pack_saved");
+  static nb::handle parameter = torch::api("Parameter");
+  if (!torch::is_tensor(tensor)) {
+    kept_.push_back({std::move(tensor)});
+    return;
+  }
+  if (plan.is_output || (plan.input && has_history(tensor))) tensor = detached(tensor);
+  int64_t version = torch::version_of(tensor);
+  if (version < 0 && plan.is_watched) {
+    PyErr_SetString(PyExc_RuntimeError, "Inference tensors cannot be saved for backward.");
+    throw nb::python_error();
+  }
+  // Hooks are there to free memory, which the model and autograd would not do for these.
+  bool stays =
+      kept_.size() >= derivative_->saved_count() && (torch::requires_grad(tensor) || nb::isinstance(tensor, parameter));
+  bool is_packed = has_hooks && !stays && version >= 0;
+  kept_.push_back({is_packed ? pack(tensor) : std::move(tensor), version, is_packed});
+}
+
+void Tape::set_node(size_t index, AutogradNode* node) {
+  nodes_[index] = node;
+  if (node == nullptr && uses_ != nullptr) free_unneeded();
+}
+
+bool Tape::is_stale(const Kept& kept) const {
+  return kept.tensor.is_valid() && !kept.is_packed && torch::is_tensor(kept.tensor) &&
+         torch::version_of(kept.tensor) != kept.version;
+}
+
+IndexSet Tape::stale() const {
+  IndexSet found;
+  for (size_t place = 0; place < derivative_->saved_count(); ++place) {
+    if (is_stale(kept_[place])) found.push_back(place);
+  }
+  return found;
+}
+
+nb::object Tape::tensor(size_t kept, Unpacked& unpacked) const {
+  static nb::handle unpack = torch::api("unpack_saved");
+  Kept found = kept_[kept];
+  if (!found.is_packed) return is_stale(found) ? nb::object() : found.tensor;
+  if (found.tensor.is_valid() && !unpacked.contains(kept)) unpacked.emplace(kept, unpack(found.tensor));
+  return found.tensor.is_valid() ? unpacked.at(kept) : nb::object();
+}
+
+void Tape::check(const IndexSet& saving_steps, const IndexSet& stale) const {
+  if (!spent_.empty() && std::ranges::any_of(saving_steps, [&](size_t step) { return contains(spent_, step); }))
+    refuse_second_pass();
+  for (size_t place : stale) {
+    const Derivative::Kept& plan = derivative_->kept()[place];
+    auto watches = [&](size_t step) { return contains(derivative_->saved_uses()[step].watches, place); };
+    if (plan.is_watched && std::ranges::any_of(saving_steps, watches)) refuse_overwritten(plan.value);
+  }
+}
+
+Tensors Tape::arguments(const Derivative::Variant& variant, Unpacked& unpacked) const {
+  IndexSet overwritten = stale();
+  check(variant.saving_steps, overwritten);
+  Tensors arguments(derivative_->saved_count());
+  for (size_t place : variant.reads) {
+    const Derivative::Kept& plan = derivative_->kept()[place];
+    if (contains(overwritten, place)) refuse_overwritten(plan.value);
+    const nb::object& found = arguments[place] = kept_[place].is_packed ? tensor(place, unpacked) : kept_[place].tensor;
+    if (!found.is_valid()) refuse_second_pass();
+    if (plan.spec && plan.spec->fit(found) == torch::TensorSpec::Fit::kOtherType) {
+      throw std::runtime_error(cat("backward needs ", plan.value.name(), " as ", plan.value.type(),
+                                   ", but its `data` has been replaced by ",
+                                   torch::text_of(torch::api("describe_tensor")(found))));
+    }
+  }
+  // Under a checkpoint, it is unpacking that makes the function run again.
+  for (size_t place = 0; place < arguments.size() && unpacked.empty() && !variant.saving_steps.empty(); ++place) {
+    if (kept_[place].is_packed) tensor(place, unpacked);
+  }
+  return arguments;
+}
+
+void Tape::spend(const IndexSet& saving_steps, Unpacked& unpacked) {
+  if (saving_steps.empty()) return;
+  unite(spent_, saving_steps);
+  free_unneeded();
+  std::erase_if(unpacked, [&](const auto& entry) { return !kept_[entry.first].tensor.is_valid(); });
+}
+
+// Freeing a tensor may drop other nodes of this tape, so the tensors go last.
+void Tape::free_unneeded() {
+  IndexSet left;
+  for (size_t index = 0; index < plans_.size() && spent_.size() < derivative_->saving_steps().size(); ++index) {
+    if (nodes_[index] == nullptr || !plans_[index].part) continue;
+    for (size_t step : derivative_->partition().parts[*plans_[index].part].steps) {
+      if (contains(derivative_->saving_steps(), step) && !contains(spent_, step)) left.push_back(step);
+    }
+  }
+  if (left.empty()) {
+    uses_ = nullptr;
+    std::vector<Kept> freed = std::exchange(kept_, std::vector<Kept>(kept_.size()));
+    Tensors histories = std::exchange(histories_, Tensors(histories_.size()));
+    return;
+  }
+  if (uses_ == nullptr) uses_ = &derivative_->saved_uses();
+  std::vector<bool> is_needed(kept_.size(), true);  // What no step uses is there for a replay.
+  auto mark = [&](size_t step, bool needed) {
+    for (size_t place : (*uses_)[step].reads) is_needed[place] = needed;
+    for (size_t place : (*uses_)[step].watches) is_needed[place] = needed;
+  };
+  for (size_t step : derivative_->saving_steps()) mark(step, false);
+  for (size_t step : left) mark(step, true);
+  std::vector<Kept> freed;
+  for (size_t place = 0; place < kept_.size(); ++place) {
+    if (!is_needed[place]) freed.push_back(std::exchange(kept_[place], {}));
+  }
+}
+
+}  // namespace fulmen::driver

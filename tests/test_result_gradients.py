@@ -1,0 +1,418 @@
+"""Autograd sees every result of compiled code, and connects results and inputs as it would in eager."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import fulmen
+from checks import assert_same, names, strict
+
+
+class Network(nn.Module):
+    """A trunk with two heads. It returns a value of the trunk, a view that a head reads, and both heads."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(4, 6), nn.Linear(6, 6)
+        self.left, self.right = nn.Linear(3, 2), nn.Linear(6, 2)
+
+    def forward(self, x):
+        hidden = self.first(x).tanh()
+        trunk = self.second(hidden).sin() + hidden
+        folded = (trunk * 2).view(-1, 3)
+        return hidden, folded, self.left(folded).square().sum(), self.right(trunk).exp().sum()
+
+
+def outcome(call):
+    try:
+        return call()
+    except RuntimeError as error:
+        return next(words for words in ("second time", "inplace", "not have been used") if words in str(error))
+
+
+def compare(program, model, *shape, device="cpu", **options):
+    """Runs `program(callable, model, x)` twice eagerly and twice compiled, and compares all that it leaves."""
+    model, x = model.to(device), torch.randn(shape, device=device)
+
+    def run(wrap):
+        own, seen = copy.deepcopy(model), []
+        f = wrap(own)
+        for _ in range(2):
+            torch.manual_seed(1)
+            leaf = x.clone().requires_grad_()
+            seen.append((program(f, own, leaf), leaf.grad))
+        return seen, [p.grad for p in own.parameters()], own.state_dict()
+
+    assert_same(run(lambda m: strict(m, **options)), run(lambda m: m), strides=False)
+
+
+def retains_gradients(f, model, x):
+    hidden, folded, left, right = f(x)
+    hidden.retain_grad(), folded.retain_grad()
+    (left + right + hidden.sum()).backward()
+    return hidden.grad, folded.grad
+
+
+def hooks_outlive_their_tensors(f, model, x):
+    hidden, folded, left, right = f(x)
+    hidden.register_hook(lambda grad: grad * 3)
+    folded.register_hook(lambda grad: -grad)
+    del hidden, folded
+    (left + right).backward()
+
+
+def hooks_a_node(f, model, x):
+    hidden, folded, left, _ = f(x)
+    seen = []
+    hidden.grad_fn.register_prehook(lambda grads: seen.append(grads[0].clone()))
+    folded.grad_fn.register_hook(lambda _, grads: seen.append(grads[0].clone()))
+    left.backward()
+    return seen
+
+
+def hooks_a_view_after_a_write(f, model, x):
+    _, folded, _, _ = f(x)
+    folded.mul_(2)
+    seen = []
+    folded.register_hook(lambda grad: seen.append(grad.clone()))
+    folded.register_hook(lambda grad: grad * 0).remove()
+    folded.square().sum().backward()
+    return seen
+
+
+def asks_for_gradients_of_results(f, model, x):
+    hidden, folded, left, right = f(x)
+    found = torch.autograd.grad(right, [hidden, folded], retain_graph=True, allow_unused=True)
+    return found, torch.autograd.grad(left, [hidden, folded, x])
+
+
+def asks_through_an_edge(f, model, x):
+    hidden, _, left, _ = f(x)
+    edge = torch.autograd.graph.get_gradient_edge(hidden)
+    del hidden
+    return torch.autograd.grad(left, [edge])
+
+
+def accumulates_into_a_result(f, model, x):
+    hidden, _, left, _ = f(x)
+    left.backward(inputs=[hidden, model.left.bias])
+    return hidden.grad
+
+
+def leaves_a_head_unused(f, model, x):
+    calls = []
+    for name, weight in model.named_parameters():
+        weight.register_hook(lambda grad, name=name: calls.append((name, grad is None)))
+    f(x)[2].backward()
+    return sorted(calls), outcome(lambda: torch.autograd.grad(f(x)[2], model.right.weight))
+
+
+def steps_between_two_losses(f, model, x):
+    _, _, left, right = f(x)
+    left.backward(retain_graph=True)
+    with torch.no_grad():
+        model.left.weight.sub_(1)
+    right.backward(retain_graph=True)
+    return outcome(left.backward)
+
+
+def runs_the_trunk_twice(f, model, x):
+    _, _, left, right = f(x)
+    left.backward()
+    found = torch.autograd.grad(right, model.right.weight, retain_graph=True)
+    return found, outcome(lambda: right.backward(inputs=[x]))
+
+
+def steps_what_is_not_asked_for(f, model, x):
+    loss = f(x)[3]
+    with torch.no_grad():
+        model.second.weight.sub_(1)
+    return torch.autograd.grad(loss, model.right.weight, retain_graph=True), outcome(lambda: loss.backward(inputs=[x]))
+
+
+def differentiates_twice_by_a_result(f, model, x):
+    hidden, folded, left, right = f(x)
+    slopes = torch.autograd.grad(left + right, [hidden, folded, x], create_graph=True)
+    penalty = sum(slope.square().sum() for slope in slopes)
+    found = torch.autograd.grad(penalty, folded, retain_graph=True)
+    penalty.backward()
+    return found
+
+
+def batches_cotangents(f, model, x):
+    hidden, _, left, _ = f(x)
+    return torch.autograd.grad(left, [hidden, x], torch.arange(3.0).to(x), is_grads_batched=True)
+
+
+def offloads(f, model, x):
+    with torch.autograd.graph.save_on_cpu():
+        _, folded, left, right = f(x * 2)
+    folded.retain_grad()
+    (slope,) = torch.autograd.grad(left, x, create_graph=True)
+    (slope.square().sum() + right).backward()
+    return folded.grad
+
+
+def differentiates_a_checkpoint_twice(f, model, x):
+    right = checkpoint(f, x * 2, use_reentrant=False)[3]
+    torch.autograd.grad(right, x, create_graph=True)[0].square().sum().backward()
+
+
+@pytest.mark.parametrize("cache", [None, "symbolic values"])
+@pytest.mark.parametrize(
+    "program",
+    [
+        retains_gradients,
+        hooks_outlive_their_tensors,
+        hooks_a_node,
+        hooks_a_view_after_a_write,
+        asks_for_gradients_of_results,
+        asks_through_an_edge,
+        accumulates_into_a_result,
+        leaves_a_head_unused,
+        steps_between_two_losses,
+        runs_the_trunk_twice,
+        steps_what_is_not_asked_for,
+        differentiates_twice_by_a_result,
+        batches_cotangents,
+        offloads,
+        differentiates_a_checkpoint_twice,
+    ],
+)
+def test_agrees_with_eager(program, cache, device):
+    compare(program, Network(), 5, 4, device=device, cache=cache)
+
+
+def test_one_fused_pass_runs_when_nobody_looks(device):
+    model = Network().to(device)
+    compiled = strict(model)
+    hidden, folded, left, right = compiled(torch.randn(5, 4, device=device))
+    (left + right + hidden.sum() + folded.sum()).backward()
+    assert len(fulmen.last_backward_traces(compiled)[-1].output) == len(list(model.parameters()))
+
+
+def test_a_gradient_that_nobody_asked_for_is_not_computed():
+    layer, x = nn.Linear(4, 4), torch.randn(3, 4, requires_grad=True)
+    compiled = strict(layer)
+    torch.autograd.grad(compiled(x).sum(), x)
+    assert names(fulmen.last_backward_traces(compiled)[-1]).count("mm") == 1
+
+
+def test_an_activation_that_a_forward_hook_kept(device):
+    def explain(f, model, x):
+        kept = []
+        with model[1].register_forward_hook(lambda module, args, out: kept.append(out)):
+            scores = f(x)
+        kept[0].retain_grad()
+        scores[0, 1].backward()
+        return kept[0].grad
+
+    layers = nn.Conv2d(3, 4, 1), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 5)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        compare(explain, nn.Sequential(*layers), 1, 3, 8, 8, device=device)
+
+
+@pytest.mark.parametrize("looks", [False, True])
+def test_hidden_states_keys_and_logits_of_a_language_model(looks, device):
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 4, "num_key_value_heads": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=31, num_hidden_layers=2, **sizes))
+    tokens = torch.randint(31, (2, 7), device=device)
+
+    def program(f, model, x):
+        out = f(tokens, labels=tokens, output_hidden_states=True)
+        layer = out.past_key_values.layers[0]
+        seen = [*out.hidden_states, layer.keys, layer.values, out.logits] if looks else []
+        for tensor in seen:
+            tensor.retain_grad()
+        (out.loss + out.hidden_states[1].square().mean()).backward()
+        return [tensor.grad for tensor in seen]
+
+    compare(program, model, 1, device=device)
+
+
+def test_a_view_of_an_input_that_is_returned_and_used():
+    def run(f):
+        x = torch.arange(6.0, requires_grad=True)
+        view, loss = f(x)
+        view.register_hook(lambda grad: grad * 2)
+        loss.backward()
+        return x.grad
+
+    def fn(x):
+        view = x.view(2, 3).t()
+        return view, view.sin().sum() + x.cos().sum()
+
+    assert_same(run(strict(fn)), run(fn))
+
+
+def test_a_result_that_was_clamped_without_a_gradient_after_its_use():
+    def fn(x):
+        hidden = x * 2
+        out = (hidden + 1).sum()
+        with torch.no_grad():
+            hidden.clamp_(max=1)
+        return hidden, out
+
+    hidden, out = strict(fn)(torch.ones(2, requires_grad=True))
+    assert torch.autograd.grad(out, hidden)[0].tolist() == [1, 1]
+
+
+class Sqrt(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(root := x.sqrt())
+        return root
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad / (2 * ctx.saved_tensors[0])
+
+
+def test_the_history_of_an_unused_result_does_not_run():
+    def fn(w):
+        metric = Sqrt.apply(w).sum() * 2
+        return (w * 3).sum(), metric
+
+    w = torch.tensor([0.0, 1.0], requires_grad=True)
+    strict(fn)(w)[0].backward()
+    assert w.grad.tolist() == [3, 3]
+
+
+def test_a_running_total_keeps_earlier_steps_out_of_backward():
+    def step(w, x, total):
+        loss = (w * x).sin().sum()
+        return loss, total + loss
+
+    compiled, w, total = strict(step), torch.zeros(2, requires_grad=True), torch.zeros(())
+    for _ in range(3):
+        loss, total = compiled(w, torch.ones(2), total)
+        loss.backward()
+    assert w.grad.tolist() == [3, 3]
+
+
+def test_independent_terms_of_one_result_each_allow_one_pass():
+    u, v = (torch.zeros(2, requires_grad=True) for _ in range(2))
+    out = strict(lambda u, v: u.sin().sum() + v.exp().sum())(u, v)
+    assert [torch.autograd.grad(out, x)[0].tolist() for x in (u, v)] == [[1, 1]] * 2
+    assert outcome(lambda: torch.autograd.grad(out, u)) == "second time"
+
+
+def test_overwriting_what_only_an_unused_result_saved():
+    def across_a_read(x):
+        hidden = x * 2
+        unused = hidden.sin()  # noqa: F841
+        hidden += x.sum().item()
+        return hidden
+
+    x = torch.ones(3, requires_grad=True)
+    strict(across_a_read)(x).sum().backward()
+    assert x.grad.tolist() == [2, 2, 2]
+
+    hidden = x * 2
+    first, _ = strict(lambda h: ((h + 1).cos().sum(), h.sin().sum()))(hidden)
+    hidden.detach().zero_()
+    assert_same(torch.autograd.grad(first, hidden)[0], -torch.full((3,), 3.0).sin())
+
+
+def test_overwriting_a_large_result_before_backward():
+    def fn(x):
+        logits = x.expand(2**12 + 1, -1) * 2
+        return logits, F.cross_entropy(logits, torch.zeros(len(logits), dtype=torch.long))
+
+    x = torch.zeros(2**12, requires_grad=True)
+    logits, loss = strict(fn)(x)
+    logits.detach()[:, 0] = 50
+    loss.backward()
+    assert_same(x.grad, 2 * (2.0**-12 - torch.eye(1, 2**12)[0]))
+
+
+def test_a_dropped_result_frees_what_only_it_saved():
+    model, saved = Network(), []
+
+    def note(tensor):
+        saved.append(weakref.ref(tensor.untyped_storage()))
+        return tensor
+
+    compiled, x = strict(lambda x: model(x)[2:]), torch.randn(5, 4)
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        left, right = compiled(x)
+    owned = {tensor.untyped_storage().data_ptr() for tensor in (x, *model.parameters())}
+    gc.disable()
+    try:
+        left.backward()
+        assert any(storage() is not None and storage().data_ptr() not in owned for storage in saved)
+        del right
+        assert all(storage() is None or storage().data_ptr() in owned for storage in saved)
+    finally:
+        gc.enable()
+
+
+def test_adding_a_result_to_its_input_leaks_nothing():
+    hidden = torch.ones(4, requires_grad=True) * 2
+    hidden += strict(lambda h: (h * 3).sin())(hidden)
+    memory = weakref.ref(hidden.untyped_storage())
+    del hidden
+    assert memory() is None
+
+
+def test_replacing_the_data_of_a_saved_weight_names_the_cause():
+    w, x = nn.Parameter(torch.ones(4)), torch.ones(4, requires_grad=True)
+    out = strict(lambda x: (x * w).sum())(x)
+    w.data = torch.zeros(1)
+    with pytest.raises(RuntimeError, match="`data` has been replaced") as raised:
+        out.backward()
+    assert raised.type is RuntimeError
+
+
+class Centered(nn.Module):
+    """Reads a buffer that no derivative needs, and then updates it."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("center", torch.ones(8))
+
+    def forward(self, x):
+        out = x - self.center
+        self.center.lerp_(x.detach().mean(0), 0.5)
+        return out
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        lambda: nn.BatchNorm1d(8),
+        lambda: nn.utils.spectral_norm(nn.Linear(8, 8)),
+        lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8)),
+        lambda: nn.Dropout(),
+        Centered,
+    ],
+    ids=["batch norm", "spectral norm", "parametrized spectral norm", "dropout", "own buffer"],
+)
+def test_gradient_penalty_of_a_critic_with_state(middle, device):
+    def penalise(f, model, real):
+        on_real, on_fake = f(real), f(real.detach().flip(0) * 2)
+        (slope,) = torch.autograd.grad(on_real.square().sum(), real, create_graph=True)
+        (slope.square().sum() + on_fake.sum()).backward()
+
+    critic = nn.Sequential(nn.Linear(4, 8), middle(), nn.Tanh(), nn.Linear(8, 1))
+    for module in critic:
+        if hasattr(module, "weight_orig"):
+            module.weight = module.weight.detach()  # Or it could not be copied.
+    compare(penalise, critic, 6, 4, device=device)
+
+
+def test_noise_from_a_generator_is_drawn_once(device):
+    def run(wrap):
+        generator, x = torch.Generator(device).manual_seed(1), torch.ones(3, device=device, requires_grad=True)
+        out = wrap(lambda x: (x + torch.rand(3, generator=generator, device=device)).square().sum())(x)
+        between = torch.rand(2, generator=generator, device=device)
+        return torch.autograd.grad(out, x, create_graph=True), between, generator.get_state()
+
+    assert_same(run(strict), run(lambda f: f))
