@@ -447,7 +447,6 @@ UNCOMPILED = {
     "autograd_function ": lambda T, x: T.jvp(Reversed.apply, (x,), (x,)),
     "hides": lambda T, x: T.grad(lambda x: T.jvp(through_no_grad, (x,), (x,))[1].sum())(x),
     "needs real tensors": lambda T, x: T.grad(lambda x: x[x > 0].sum())(x),
-    "transposed": lambda T, x: T.jvp(lambda x: x.logcumsumexp(1), (x,), (x,)),
     "catches": caught,
 }
 

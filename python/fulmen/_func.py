@@ -1,5 +1,6 @@
 """`grad`, `vjp`, `jvp` and `vmap`: those of `torch.func`, compiled."""
 
+import collections
 import functools
 import inspect
 import weakref
@@ -71,8 +72,9 @@ def vmap(
     )
 
 
-# `vjp` and `jvp` take the function with each call, so their compiled forms are kept here.
-_compiled_calls: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+# `vjp` and `jvp` take the function with each call, so their compiled forms are kept here. Options may not be hashable.
+_compiled_calls: weakref.WeakKeyDictionary[Any, collections.deque[tuple[Any, Function]]] = weakref.WeakKeyDictionary()
+_MOST_FORMS = 8  # Of one function.
 
 
 def _owner(func: Function) -> Any:
@@ -88,10 +90,12 @@ def _compiled_call(transform: Function, func: Function) -> Function:
         return transform
     compiled = func._compiled if isinstance(func, ThunderModule) else func
     key = transform, compiled._options if isinstance(compiled, CompiledFunction) else None
-    known = _compiled_calls.setdefault(_owner(compiled), {})
-    if key not in known:
-        known[key] = _compile_like(func, transform)
-    call: Function = known[key]
+    known = _compiled_calls.setdefault(_owner(compiled), collections.deque(maxlen=_MOST_FORMS))
+    for other, form in tuple(known):
+        if other == key:
+            return form
+    call: Function = _compile_like(func, transform)
+    known.append((key, call))
     return call
 
 

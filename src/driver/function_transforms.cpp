@@ -39,6 +39,8 @@ class Replacement {
     Values outputs = segmenter.use(results);
     function = segmenter.region(nb::cast<size_t>(depth));
     function.outputs = outputs;
+    Values outside = free_values(function);
+    for (const Value& output : outputs) is_handed_through.push_back(std::ranges::count(outside, output) > 0);
     replacement_.next_name = function.next_name;
     b.line = segmenter.builder().line;
     is_hidden = !torch::Modes::current().grad;
@@ -67,12 +69,17 @@ class Replacement {
     for (const OpRef& op : ops) b.append(op);
   }
 
-  // Gives proxies for the function's outputs. Each is the result of an op, even one that is only handed through.
+  // Gives proxies for the function's outputs, and None for one from outside that is handed through as it is.
   nb::list close() {
     append(writes);
     ValueMap<const Op*> made_by = producers(replacement_);
-    for (Value& output : function.outputs) {
-      if (!made_by.contains(output)) output = alias(b, output);
+    for (size_t i = 0; i < function.outputs.size(); ++i) {
+      Value& output = function.outputs[i];
+      if (is_handed_through[i]) {
+        output = {};
+      } else if (!made_by.contains(output)) {
+        output = alias(b, output);
+      }
     }
     segmenter_.close_region(is_hidden ? with_grad_mode(replacement_.ops, false) : replacement_.ops);
     return proxies(segmenter_, function.outputs);
@@ -96,9 +103,10 @@ class Replacement {
 
  public:
   Builder b{replacement_};
-  Trace function;             // Its inputs are the transformed arguments.
-  std::vector<OpRef> writes;  // To tensors from outside.
-  bool is_hidden = false;     // From autograd and from outer reverse transforms.
+  Trace function;                       // Its inputs are the transformed arguments.
+  std::vector<OpRef> writes;            // To tensors from outside.
+  std::vector<bool> is_handed_through;  // For each output.
+  bool is_hidden = false;               // From autograd and from outer reverse transforms.
 };
 
 // Passes trace PyTorch's own rules, which must not see the program's autocast or no_grad.
@@ -184,7 +192,8 @@ nb::object leave_jvp(Segmenter& segmenter, nb::handle depth, nb::handle results,
   r.remove_mutation();
   if (!r.writes.empty()) throw Unsupported("under jvp, it writes to a tensor from outside");
   Trace function = first_outputs(r.function, count);
-  Trace forward = in_plain_modes([&] { return jvp(function, directions, torch::trace_composable_formula); });
+  Trace forward = in_plain_modes(
+      [&] { return jvp(function, directions, torch::trace_composable_formula, torch::apply_forward_rule); });
   r.append(reveal(function, free_values(forward)).ops);
   r.append(forward.ops);
   nb::list outputs = r.close();
@@ -233,6 +242,7 @@ nb::object leave_vmap(Segmenter& segmenter, nb::handle depth, nb::handle results
       outputs.push_back(output);
       continue;
     }
+    r.is_handed_through[outputs.size()] = false;
     Shape sizes = batched_sizes(batch.size, output);
     Value all = varies ? batched.at(output) : ops::broadcast(r.b, output, sizes);
     // `zeros_like(x)` reads nothing of `x`, yet each example has its own.

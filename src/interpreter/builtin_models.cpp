@@ -46,6 +46,7 @@ nb::object next(Interpreter& in, nb::handle /*callable*/, Arguments& a) {
 }
 
 nb::object address(Interpreter& in, nb::handle callable, Arguments& a) {
+  if (in.tracer.array_type(a[0]) != nullptr) throw Unsupported("the program takes the id() of what NumPy computed");
   nb::object number = call_natively(callable, a);
   if (!is_singleton(a[0]) || in.ledger.is_new_class(a[0])) in.ledger.note_address(a[0], number);
   return number;

@@ -132,6 +132,11 @@ bool Interpreter::identical(nb::handle left, nb::handle right) {
   if (left.is(right)) return true;
   if ((is_symbolic(left) || is_symbolic(right)) && class_of(left) == class_of(right))
     return truth(compare(Py_EQ, left, right));
+  // NumPy may give back an array that it was given, so only the real ones can tell.
+  if (PyTypeObject* kind = tracer.array_type(left); kind != nullptr && kind == tracer.array_type(right)) {
+    static const nb::handle is = find_object("operator", "is_");
+    return truth(tracer.call(is, nb::make_tuple(left, right), {}));
+  }
   if (left.type().is(right.type()) && ledger.has_source(left) && ledger.has_source(right)) {
     ledger.keep_distinct(left);
     ledger.keep_distinct(right);

@@ -136,6 +136,26 @@ void trace_pytorch_formula(Backward& d) { apply_formula(d, false); }
 
 void trace_composable_formula(Backward& d) { apply_formula(d, true); }
 
+// `jvp(function, positions, tangents, *args, **kwargs)` gives the tangents of the results at `positions`.
+Values apply_forward_rule(Builder& b, const Op& op, const Values& tangents) {
+  static const OpInfo& jvp = define_primitive({.name = "jvp"});
+  Dims all = result_positions(op);
+  Dims positions;
+  Values results(op.results.size());
+  for (size_t i = 0; i < results.size(); ++i) {
+    const Value& result = op.results[i];
+    if (!is_differentiable(result.dtype())) continue;
+    positions.push_back(all[i]);
+    results[i] = b.new_value(contiguous_type(result.dtype(), result.device(), result.sizes()));
+  }
+  Args args = op.args;
+  args.positional.insert(args.positional.begin(), {foreign(function_of(*op.info)), positions, tangents});
+  Op forward = b.draft(jvp, args);
+  std::ranges::copy_if(results, std::back_inserter(forward.results), &Value::operator bool);
+  b.append(std::move(forward));
+  return results;
+}
+
 PytorchBatching pytorch_batching() { return {apply_batching_rule, draft_batched_composite}; }
 
 Executor python_executor(std::string name, const nb::dict& implementations) {

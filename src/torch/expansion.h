@@ -15,6 +15,9 @@ void trace_pytorch_formula(Backward& d);
 // The same, in a form that can be differentiated and batched in its turn.
 void trace_composable_formula(Backward& d);
 
+// A `ForwardRule`: the op runs under `torch.func.jvp` on every call.
+Values apply_forward_rule(Builder& b, const Op& op, const Values& tangents);
+
 // Batches an op by tracing PyTorch's own rule. If that cannot be traced, the op runs under `torch.vmap` on every call.
 PytorchBatching pytorch_batching();
 

@@ -7,7 +7,6 @@
 #include "transforms/autodiff.h"
 #include "transforms/dce.h"
 #include "transforms/flatten.h"
-#include "transforms/linear_ops.h"
 
 namespace fulmen {
 namespace {
@@ -69,7 +68,7 @@ Trace vjp(const Trace& function, const Values& cotangents, const Formula& formul
 }
 
 // The reverse pass is linear in its cotangents, so its own reverse pass is the forward one, whatever they are.
-Trace jvp(const Trace& function, const Values& tangents, const Formula& formula) {
+Trace jvp(const Trace& function, const Values& tangents, const Formula& formula, const ForwardRule& forward_rule) {
   if (stops_at_no_grad(function.ops, depending_on_inputs(function)))
     throw Unsupported("under jvp, it hides part of its work from autograd");
   Trace forward{.name = function.name, .inputs = tangents, .next_name = function.next_name};
@@ -77,7 +76,7 @@ Trace jvp(const Trace& function, const Values& tangents, const Formula& formula)
   if (!function.ops.empty()) b.line = function.ops.back()->line;
   Values cotangents;
   for (const Value& output : function.outputs) cotangents.push_back(ops::full_like(b, output, 0));
-  Trace linear = reverse(with_exact_transposes(function), cotangents, formula);
+  Trace linear = reverse(with_exact_transposes(function, forward_rule), cotangents, formula);
   linear.inputs = cotangents;
   Trace transposed = reverse(linear, tangents, formula);
   for (const Trace& part : {reveal(linear, free_values(transposed)), transposed}) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ops/backward.h"
+#include "transforms/linear_ops.h"
 
 // Derivatives that become part of the program, where they can be transformed and differentiated in their turn.
 // In each, `function` has no mutation, its inputs are what it is differentiated by, and it may use other values.
@@ -14,7 +15,7 @@ using Formula = std::function<void(Backward&)>;
 Trace vjp(const Trace& function, const Values& cotangents, const Formula& formula);
 
 // Forward mode, likewise. An output is empty where it does not depend on the inputs.
-Trace jvp(const Trace& function, const Values& tangents, const Formula& formula);
+Trace jvp(const Trace& function, const Values& tangents, const Formula& formula, const ForwardRule& forward_rule);
 
 // The values that a trace uses and does not define, in order of first use.
 Values free_values(const Trace& trace);

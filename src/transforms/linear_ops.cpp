@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "base/error.h"
 #include "ops/backward.h"
 #include "ops/tensor.h"
 #include "transforms/flatten.h"
@@ -11,11 +10,12 @@ namespace fulmen {
 namespace {
 
 struct Original : Attachment {
-  explicit Original(OpRef linear) : op(std::move(linear)) {}
+  Original(OpRef op, ForwardRule rule) : op(std::move(op)), rule(std::move(rule)) {}
   OpRef op;
+  ForwardRule rule;
 };
 
-bool has_inexact_gradient(const Op& op) {
+bool is_linear_with_inexact_gradient(const Op& op) {
   static const std::unordered_set<std::string> kTargets = {"aten::embedding",    "aten::embedding_dense_backward",
                                                            "aten::max_unpool2d", "aten::max_unpool3d",
                                                            "aten::index_put",    "aten::index_put_",
@@ -26,39 +26,53 @@ bool has_inexact_gradient(const Op& op) {
 }
 
 // PyTorch's forward mode differs from the transposed gradient for these too, and they cannot simply be applied again.
-void refuse_other_inexact_gradients(const Op& op) {
-  static const std::unordered_set<std::string> kNames = {"ltorch.logcumsumexp", "ltorch.triangular_solve"};
+bool needs_pytorch_rule(const Op& op) {
+  static const std::unordered_set<std::string> kNames = {"ltorch.logcumsumexp",
+                                                         "ltorch.triangular_solve",
+                                                         "ltorch.linalg_cholesky_ex",
+                                                         "ltorch.cholesky",
+                                                         "ltorch._linalg_eigh",
+                                                         "ltorch.cholesky_inverse",
+                                                         "prims.jvp"};
   bool is_mapped = op.info->name == "vmap";
   std::string name = is_mapped ? op.args[0].as<Foreign>().text : cat(op.info->module, ".", op.info->name);
-  if (kNames.contains(name) || (is_mapped && name == "ltorch.embedding"))
-    throw Unsupported(cat("under jvp, the gradient of ", name, " cannot be transposed"));
+  return kNames.contains(name) || (is_mapped && name == "ltorch.embedding");
+}
+
+Values apply_again(Builder& b, const Op& op, const Values& tangents) {
+  auto tangent = tangents.begin();
+  Args args = op.args.with_tensors([&](const Value& operand) {
+    Value given = *tangent++;
+    if (!is_differentiable(operand.dtype())) return operand;
+    return given ? given : ops::full_like(b, operand, 0);
+  });
+  if (op.info->decompose) return {b.emit_one(*op.info, args)};
+  Op again = op;
+  again.args = args;
+  Values results = again.results = {b.new_value(op.result().type())};
+  b.append(std::move(again));
+  return results;
 }
 
 // The cotangents are the tangents of the original's operands, other than its indices.
 void apply_original(Backward& d) {
-  Builder& b = d.builder;
-  const Op& original = *static_cast<const Original&>(*d.op.attachment).op;
-  auto tangent = d.cotangents.begin();
-  Args args = original.args.with_tensors([&](const Value& operand) {
-    if (!is_differentiable(operand.dtype())) return operand;
-    Value given = *tangent++;
-    return given ? given : ops::full_like(b, operand, 0);
-  });
-  d.give(d[0], [&] {
-    if (original.info->decompose) return b.emit_one(*original.info, args);
-    Op again = original;
-    again.args = args;
-    again.results = {b.new_value(original.result().type())};
-    Value result = again.result();
-    b.append(std::move(again));
-    return result;
-  });
+  const auto& original = static_cast<const Original&>(*d.op.attachment);
+  Values tangents;
+  auto given = d.cotangents.begin();
+  for (const Value& operand : original.op->args.tensors())
+    tangents.push_back(is_differentiable(operand.dtype()) ? *given++ : Value());
+  Values results = original.rule(d.builder, *original.op, tangents);
+  for (size_t i = 0; i < results.size(); ++i) {
+    if (results[i] && d[i].is_tensor()) d.give(d[i], [&] { return results[i]; });
+  }
 }
 
 const OpInfo kTransposed = {.module = "prims", .name = "transposed", .derivative = apply_original};
 
 void apply_transposed(Backward& d) {
-  Op transposed = d.builder.draft(kTransposed, {d.grad()});
+  Args cotangents;
+  cotangents.positional.assign(d.cotangents.begin(), d.cotangents.end());
+  Op transposed = d.builder.draft(kTransposed, cotangents);
   transposed.attachment = d.op.attachment;
   for (const Value& operand : d.op.args.tensors()) {
     if (!is_differentiable(operand.dtype())) continue;
@@ -77,13 +91,14 @@ const OpInfo kLinear = {.module = "prims", .name = "linear", .derivative = apply
 
 }  // namespace
 
-Trace with_exact_transposes(const Trace& trace) {
+Trace with_exact_transposes(const Trace& trace, const ForwardRule& pytorch_rule) {
   Trace marked = flatten(trace, [](const Op& op) { return static_cast<bool>(op.info->derivative); });
   for (OpRef& op : marked.ops) {
-    refuse_other_inexact_gradients(*op);
-    if (!has_inexact_gradient(*op)) continue;
+    bool is_linear = is_linear_with_inexact_gradient(*op);
+    if (!is_linear && !needs_pytorch_rule(*op)) continue;
     Op linear{.info = &kLinear, .args = op->args, .results = op->results, .line = op->line, .no_grad = op->no_grad};
-    linear.attachment = std::make_shared<Original>(op);
+    linear.attachment = std::make_shared<Original>(op, is_linear ? apply_again : pytorch_rule);
+    linear.constant_results = op->constant_results;
     op = std::make_shared<const Op>(std::move(linear));
   }
   return marked;

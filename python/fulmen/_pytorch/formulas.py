@@ -8,6 +8,8 @@ import torch
 
 from fulmen._pytorch import private
 from fulmen._pytorch.modes import private_autograd
+from fulmen._pytorch.node_walk import walk_backward
+from fulmen._pytorch.proxies import Proxy
 from fulmen._pytorch.trees import leaves, map_leaves
 
 
@@ -18,6 +20,10 @@ def gradients(outputs: Sequence[Any], cotangents: Sequence[Any], inputs: Sequenc
     if not pairs:
         return [None] * len(inputs)
     roots, grads = zip(*pairs, strict=True)
+    # During a backward pass the engine has started anyway, and a node would ask that pass which gradients it wants.
+    if isinstance(roots[0], Proxy) and private.current_graph_task() < 0:
+        with torch.set_grad_enabled(create_graph):
+            return walk_backward(roots, grads, inputs)
     with torch.autograd.set_multithreading_enabled(False):
         return private.run_backward(roots, grads, create_graph, create_graph, tuple(inputs), True, False)
 
@@ -61,6 +67,27 @@ def dense_vjp(function: Callable[..., Any], wanted: Sequence[int], /, *args: Any
     return found[0] if len(found) == 1 else found
 
 
+def _as_function_of(
+    wanted: Sequence[int], positions: Sequence[int], function: Callable[..., Any], args: Any, kwargs: Any
+) -> tuple[Callable[..., list[torch.Tensor]], list[torch.Tensor]]:
+    """A function from the `wanted` tensors among the arguments to the results at `positions`, and those tensors."""
+    operands = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+
+    def of_wanted(*primals: torch.Tensor) -> list[torch.Tensor]:
+        replaced = dict(zip(wanted, primals, strict=True))
+        tensors = (replaced.get(i, operand) for i, operand in enumerate(operands))
+        new = map_leaves(lambda leaf: next(tensors) if isinstance(leaf, torch.Tensor) else leaf, (args, kwargs))
+        results = leaves(function(*new[0], **new[1]))
+        return [results[at] for at in positions]
+
+    return of_wanted, [operands[i] for i in wanted]
+
+
+def _own_copies(tensors: Sequence[torch.Tensor]) -> Any:
+    found = [x.to_dense().resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format) for x in tensors]
+    return found[0] if len(found) == 1 else found
+
+
 def composable_vjp(
     function: Callable[..., Any],
     wanted: Sequence[int],
@@ -71,23 +98,22 @@ def composable_vjp(
     **kwargs: Any,
 ) -> Any:
     """`dense_vjp`, for use under autograd and `torch.vmap`."""
-    operands = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     given = {at: grad for at, grad in zip(positions, cotangents, strict=True) if grad is not None}
-
-    def of_wanted(*primals: torch.Tensor) -> list[torch.Tensor]:
-        replaced = dict(zip(wanted, primals, strict=True))
-        tensors = (replaced.get(i, operand) for i, operand in enumerate(operands))
-        new = map_leaves(lambda leaf: next(tensors) if isinstance(leaf, torch.Tensor) else leaf, (args, kwargs))
-        results = leaves(function(*new[0], **new[1]))
-        return [results[at] for at in given]
-
-    pullback = torch.func.vjp(of_wanted, *(operands[i] for i in wanted))[1]
+    of_wanted, primals = _as_function_of(wanted, list(given), function, args, kwargs)
+    pullback = torch.func.vjp(of_wanted, *primals)[1]
     with torch.autograd.set_multithreading_enabled(False):  # A GPU's autograd thread would not be tracing.
-        grads = pullback(list(given.values()), create_graph=True)
-    found = [
-        grad.to_dense().resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format) for grad in grads
-    ]
-    return found[0] if len(found) == 1 else found
+        return _own_copies(pullback(list(given.values()), create_graph=True))
+
+
+def jvp(
+    function: Callable[..., Any], positions: Sequence[int], tangents: Sequence[Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """The tangents of the results at `positions`, from one or None for each tensor among the arguments."""
+    given = {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}
+    of_wanted, primals = _as_function_of(list(given), positions, function, args, kwargs)
+    # Forward mode refuses a primal that repeats its elements.
+    dense = tuple(primal.contiguous() for primal in primals)
+    return _own_copies(torch.func.jvp(of_wanted, dense, tuple(given.values()))[1])
 
 
 def clamp_has_gradient_at_bounds() -> bool:

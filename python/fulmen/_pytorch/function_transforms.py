@@ -16,7 +16,8 @@ from fulmen._pytorch.private import pytree
 
 Tensors = list[Tensor]
 
-# Requests to the tracer, never run. Each `leave` takes the depth that its `enter` gave, and gives `results` back.
+# Requests to the tracer, never run. Each `leave` takes the depth that its `enter` gave, and gives `results` back,
+# with None for one that stays the object that it is.
 
 
 def is_transforming() -> bool:
@@ -79,6 +80,15 @@ def _tensors_among(*trees: Any) -> Tensors:
     return [leaf for leaf in pytree.tree_leaves(trees) if isinstance(leaf, Tensor)]
 
 
+def _keeping_identity(results: Tensors, found: Sequence[Any], originals: list[tuple[Tensor, Tensor]]) -> Tensors:
+    """What `leave` found for the results, as PyTorch's unwrapping gives them: each object inside is one outside."""
+    known, kept = list(originals), []
+    for result, outside in zip(results, found, strict=True):
+        known.append((result, result if outside is None else outside))
+        kept.append(next(outer for inner, outer in known if inner is result))
+    return kept
+
+
 class _Derivative:
     """One call of a function that is being differentiated by the arguments at `argnums`, or by all of them."""
 
@@ -96,6 +106,7 @@ class _Derivative:
 
     def run(self, func: Callable[..., Any], kwargs: dict[str, Any], has_aux: bool) -> None:
         self.depth, seen = enter_derivative(self.primals, self.is_reverse)
+        self.originals = list(zip(seen, self.primals, strict=True)) if self.is_reverse else []
         chosen = pytree.tree_unflatten(seen, self.primal_structure)
         args = list(self.args)
         for at, arg in [(self.argnums, chosen)] if isinstance(self.argnums, int) else zip(self.argnums, chosen):  # noqa: B905
@@ -108,9 +119,11 @@ class _Derivative:
         aux, self.aux_structure = _flat_tensors(returned[1] if has_aux else (), "auxiliary outputs")
         self.results = self.outputs + aux
 
-    def output_and_aux(self, results: Tensors) -> tuple[Any, Any]:
+    def output_and_aux(self, found: Tensors) -> tuple[Any, Any]:
+        results = _keeping_identity(self.results, found, self.originals)
         count = len(self.outputs)
-        output = pytree.tree_unflatten(results[:count], self.output_structure)
+        outputs = results[:count] if self.is_reverse else [x.view_as(x) for x in results[:count]]  # Each is unpacked.
+        output = pytree.tree_unflatten(outputs, self.output_structure)
         return output, pytree.tree_unflatten(results[count:], self.aux_structure)
 
 
@@ -179,8 +192,9 @@ def _jvp(
     call.run(func, {}, has_aux)
     results, found = leave_jvp(call.depth, call.results, len(call.outputs), directions)
     _require(not strict or all(tangent is not None for tangent in found), "an output does not depend on the primals")
-    filled = [torch.zeros_like(results[i]) if tangent is None else tangent for i, tangent in enumerate(found)]
     output, aux = call.output_and_aux(results)
+    outputs = pytree.tree_leaves(output)
+    filled = [torch.zeros_like(outputs[i]) if tangent is None else tangent for i, tangent in enumerate(found)]
     tangent = pytree.tree_unflatten(filled, call.output_structure)
     return (output, tangent, aux) if has_aux else (output, tangent)
 
@@ -191,6 +205,10 @@ def _flat_out_dims(out_dims: Any, returned: Any, structure: Any) -> list[int | N
     dims = pytree._broadcast_to_and_flatten(out_dims, structure)
     _require(dims is not None, "out_dims must have the structure of the outputs", ValueError)
     return list(dims)
+
+
+def _batch_of(example: Tensor, dim: int | None, known: list[tuple[Tensor, Any, Tensor]]) -> Tensor:
+    return next(batch for other, other_dim, batch in known if other is example and other_dim == dim)
 
 
 def _vmap(
@@ -219,7 +237,12 @@ def _vmap(
             dims.append(None if dim is None else range(leaf.dim() + 1)[dim])
         else:
             _require(dim is None, "an output that is no tensor needs None in out_dims", ValueError)
-    results = iter(leave_vmap(depth, [leaf for leaf in flat if isinstance(leaf, Tensor)], dims, randomness))
+    tensors = [leaf for leaf in flat if isinstance(leaf, Tensor)]
+    found = leave_vmap(depth, tensors, dims, randomness)
+    # A batch is the same object for as long as its dimension stays where it is.
+    known = [(example, dim, flat_args[at]) for example, dim, (at, _) in zip(examples, dims_in, mapped, strict=True)]
+    known += [(x, dim, x if batch is None else batch) for x, dim, batch in zip(tensors, dims, found, strict=True)]
+    results = iter([_batch_of(x, dim, known) for x, dim in zip(tensors, dims, strict=True)])
     return pytree.tree_unflatten([next(results) if isinstance(x, Tensor) else x for x in flat], output_structure)
 
 

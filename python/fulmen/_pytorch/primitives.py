@@ -13,7 +13,7 @@ from fulmen._precision import library as _library
 from fulmen._precision import minifloats as _minifloats
 from fulmen._pytorch import private as _private
 from fulmen._pytorch.collectives import agree, all_gather, all_reduce, reduce_scatter, wait  # noqa: F401
-from fulmen._pytorch.formulas import composable_vjp  # noqa: F401
+from fulmen._pytorch.formulas import composable_vjp, jvp  # noqa: F401
 from fulmen._pytorch.formulas import dense_vjp as vjp  # noqa: F401
 from fulmen._pytorch.philox import philox, reserve_philox  # noqa: F401
 from fulmen._pytorch.tensors import restride as _restride

@@ -28,6 +28,7 @@ make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 disabled_torch_function = C._disabled_torch_function_impl
 is_functorch_wrapper = C._functorch.is_functorch_wrapped_tensor
 is_legacy_batched = C._functorch.is_legacy_batchedtensor
+forbid_mutable_data_access = C._set_throw_on_mutable_data_ptr
 is_view = TensorBase._is_view
 is_zero_tensor = torch._is_zerotensor
 scaled_mm = torch._scaled_mm
@@ -43,7 +44,8 @@ end_allocating_to_pool: Any = getattr(
     C, "_cuda_endAllocateToPool", getattr(C, "_cuda_endAllocateCurrentStreamToPool", None)
 )
 release_pool: Any = getattr(C, "_cuda_releasePool", None)
-storage_at = C._construct_storage_from_data_pointer
+storage_at: Any = getattr(C, "_construct_storage_from_data_pointer", None)
+forbid_data_access = getattr(C, "_set_storage_data_ptr_access_error_msg", None)
 
 # The functions of `C` that wait for a whole GPU, each with the code that calls it.
 DEVICE_WIDE_CALLS = {
@@ -92,6 +94,8 @@ FunctionBase = C._FunctionBase
 engine_entry = torch.autograd.graph._engine_run_backward
 version_descriptor = vars(TensorBase)["_version"]
 use_count = TensorBase._use_count
+input_metadata = operator.attrgetter("_input_metadata")
+node_number = operator.methodcaller("_sequence_nr")
 current_graph_task = C._current_graph_task_id
 at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
 
@@ -141,6 +145,10 @@ def unwrapped(overload: Any) -> Any:
 
 def composite_kernel(overload: Any) -> Any:
     return functools.partial(overload._op_dk, DispatchKey.CompositeImplicitAutograd)
+
+
+def storage_handle(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -246,7 +254,12 @@ def default_device_of(mode: object) -> torch.device | None:
 def new_fake_mode() -> Any:
     from torch._subclasses.fake_tensor import FakeTensorMode
 
-    return FakeTensorMode(allow_fallback_kernels=False)
+    class Mode(FakeTensorMode):
+        avoid_device_init = False  # Or it makes the whole process believe in a GPU, for which autograd starts a thread.
+
+    mode = Mode(allow_fallback_kernels=False)
+    mode.cache_enabled = False  # That cache belongs to the process, and never forgets a size.
+    return mode
 
 
 def is_dynamo_wrapper(function: Any) -> bool:

@@ -16,20 +16,35 @@ _AUTOGRAD_KEYS = private.key_set(
     DispatchKey.ADInplaceOrView,
 )
 
+_NO_DATA = "this tensor is a placeholder that Fulmen used while tracing, and has no data"
+
 
 class Proxy(torch.Tensor):
     __torch_function__ = private.disabled_torch_function
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        raise RuntimeError("this tensor is a placeholder that Fulmen used while tracing, and has no data")
+        raise RuntimeError(_NO_DATA)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Proxy({self.device} {self.dtype}{list(self.shape)})"
 
 
 def make_proxy(sizes: Any, strides: Any, dtype: torch.dtype, device: torch.device, requires_grad: bool) -> Any:
-    return private.make_wrapper_subclass(Proxy, sizes, strides, dtype=dtype, device=device, requires_grad=requires_grad)
+    """C++ code that reads its memory, as a composite operator may, raises and is then run for real."""
+    options = {"dtype": dtype, "device": device, "requires_grad": requires_grad}
+    proxy = private.make_wrapper_subclass(Proxy, sizes, strides, **options)
+    if private.forbid_data_access is not None:
+        private.forbid_data_access(private.storage_handle(proxy), _NO_DATA)
+        return proxy
+    if any(isinstance(size, torch.SymInt) for size in (*sizes, *strides)):
+        # PyTorch's own check for missing data goes by a count of elements, which stays as it was for symbolic sizes.
+        size = proxy.untyped_storage().nbytes()
+        proxy = private.make_wrapper_subclass(Proxy, (1,), (1,), storage_size=size, **options)
+        with torch.no_grad():
+            restride_proxy(proxy, sizes, strides)
+    private.forbid_mutable_data_access(proxy)
+    return proxy
 
 
 def restride_proxy(proxy: Proxy, sizes: Any, strides: Any) -> None:

@@ -11,7 +11,7 @@ from fulmen.extend._fusion import FusionExecutor, Region
 __all__ = ["torch_compile_cat_ex", "torch_compile_ex"]
 
 # These read values, or call autograd or torch.func.
-_LEFT_OUT = ("check_index", "vjp", "composable_vjp", "vmap", "overwrite", "gradients")
+_LEFT_OUT = ("check_index", "vjp", "composable_vjp", "jvp", "vmap", "overwrite", "gradients")
 
 
 def _primitives_of(lines: list[BoundSymbol]) -> list[BoundSymbol]:

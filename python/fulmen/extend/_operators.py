@@ -9,6 +9,7 @@ import torch
 from fulmen import _gradient_rules as rules
 from fulmen._errors import TransformError
 from fulmen._hooks import blamed_on
+from fulmen._pytorch.private import version_of
 from fulmen._pytorch.proxies import active_recording
 from fulmen._pytorch.trees import leaves
 from fulmen._pytorch.users_code import owned
@@ -27,6 +28,10 @@ class OpTags(enum.Enum):
 
 def _any_requires_grad(tree: Any) -> bool:
     return any(isinstance(leaf, torch.Tensor) and leaf.requires_grad for leaf in leaves(tree))
+
+
+def _versions(tree: Any) -> list[int]:
+    return [version_of(leaf) for leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def _is_floating(leaf: object) -> bool:
@@ -56,7 +61,12 @@ class Operator(Symbol):
         is_tracked = torch.is_grad_enabled() and _any_requires_grad((args, kwargs))
         if is_tracked and self._reference:
             return self._reference(*args, **kwargs)
+        before = _versions((args, kwargs))
         results = owned(self._function(*args, **kwargs), (args, kwargs))
+        if _versions((args, kwargs)) != before:
+            error = TransformError(f"the operator {self.name!r} wrote to one of its arguments, which it must not")
+            vars(error)["_fulmen_raised_by_hook"] = True  # Or the call would start again in eager.
+            raise error
         if is_tracked and not _any_requires_grad(results) and any(map(_is_floating, leaves(results))):
             remedy = "`like=`" if self._gradient else "`like=` or a `grad_transform`"
             raise RuntimeError(f"PyTorch cannot differentiate the operator {self.name!r}; give it {remedy}")
