@@ -1,0 +1,103 @@
+// Hopper's tensor memory accelerator (TMA), and the mbarriers that say when its copies have arrived.
+// Shared memory is named by 32-bit addresses.
+
+// The driver's description of a tensor. It must be a `__grid_constant__` parameter of the kernel.
+struct alignas(64) fm_tensor_map { u64 opaque[16]; };
+
+FM_INLINE u32 fm_shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+
+// True in one thread of a warp. Under any other condition, the compiler wraps each copy in a loop over the threads.
+FM_INLINE bool fm_is_elected() {
+  u32 is_elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(is_elected));
+  return is_elected;
+}
+
+FM_INLINE void fm_prefetch_map(const fm_tensor_map& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+
+// Copies a box of a matrix, with zeros where it lies outside, to the same place in each of the cluster's `kBlocks` blocks.
+template <int kBlocks>
+FM_INLINE void fm_copy_box(u32 target, const fm_tensor_map& map, i32 outer, i32 inner, u32 barrier) {
+  if constexpr (kBlocks == 1) {
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+                 ::"r"(target), "l"(&map), "r"(inner), "r"(outer), "r"(barrier) : "memory");
+  } else {
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;"
+                 ::"r"(target), "l"(&map), "r"(inner), "r"(outer), "r"(barrier), "h"((u16)((1 << kBlocks) - 1)) : "memory");
+  }
+}
+
+// Both are multiples of 16.
+FM_INLINE void fm_prefetch_bytes(const void* address, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+}
+
+// Waits for the end of the phase that has this parity. A new mbarrier counts as having ended an odd one.
+FM_INLINE void fm_wait_for_phase(u32 barrier, u32 parity) {
+  u32 has_ended;
+  do {
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(has_ended) : "r"(barrier), "r"(parity) : "memory");
+  } while (!has_ended);
+}
+
+// One thread's place in a ring of stages, which producers fill and consumers empty. A stage has an mbarrier for each
+// of those. The `kBlocks` blocks of a cluster copy into each other's stages, so a stage is empty once it is so in all.
+template <int kStages, int kBlocks>
+struct fm_pipeline {
+  static constexpr int kBytes = 16 * kStages;
+  const u32 barriers;
+  u32 stage = 0, parity = 0;
+
+  __device__ u32 full(u32 which) const { return barriers + 8 * which; }
+  __device__ u32 empty(u32 which) const { return barriers + 8 * (kStages + which); }
+
+  // Every thread of the cluster calls it. The counts are those of one block and one stage.
+  __device__ void initialize(u32 producer_threads, u32 consumer_warps) const {
+    if (threadIdx.x < kStages) {
+      asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(full(threadIdx.x)), "r"(producer_threads) : "memory");
+      asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(empty(threadIdx.x)), "r"(consumer_warps * kBlocks) : "memory");
+      asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    }
+    __syncthreads();
+    if constexpr (kBlocks > 1) asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
+  }
+
+  __device__ void advance() {
+    if (++stage == kStages) stage = 0, parity ^= 1;
+  }
+  __device__ void skip(u32 count) {
+    parity ^= (stage + count) / kStages % 2;
+    stage = (stage + count) % kStages;
+  }
+
+  __device__ void wait_until_empty() const { fm_wait_for_phase(empty(stage), parity ^ 1); }
+  __device__ void wait_until_full() const { fm_wait_for_phase(full(stage), parity); }
+
+  // The stage will be full once TMA has brought this much.
+  __device__ void expect(u32 bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(full(stage)), "r"(bytes) : "memory");
+  }
+
+  // This thread has filled its part of the stage with ordinary stores, which wgmma sees only after the fence.
+  __device__ void publish() const {
+    asm volatile("fence.proxy.async.shared::cta;\nmbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(full(stage)) : "memory");
+  }
+
+  // This warp has finished with a stage.
+  __device__ void release(u32 which) const {
+    const u32 lane = threadIdx.x % 32;
+    if (lane >= kBlocks) return;
+    if constexpr (kBlocks == 1) {
+      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(empty(which)) : "memory");
+    } else {
+      asm volatile("{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [remote]; }"
+                   ::"r"(empty(which)), "r"(lane) : "memory");
+    }
+  }
+
+  // A producer ends with this, since no block may end while others are still to arrive at its mbarriers.
+  __device__ void drain() {
+    for (int n = 0; kBlocks > 1 && n < kStages; ++n, advance()) wait_until_empty();
+  }
+};
