@@ -15,8 +15,9 @@ def device(request):
 
 @pytest.fixture
 def library_products(monkeypatch):
-    """For tests that watch PyTorch's matrix products, which some processors leave to a kernel of Fulmen's."""
+    """For tests that watch the library's matrix products, which some machines leave to a kernel of Fulmen's."""
     monkeypatch.setenv("FULMEN_CPU_PRODUCTS", "torch")
+    monkeypatch.setenv("FULMEN_GPU_MATMUL", "torch")
 
 
 @pytest.fixture(autouse=True)

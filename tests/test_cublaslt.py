@@ -16,6 +16,8 @@ from examples.agreement import relative_error
 from fulmen._pytorch import primitives
 from processes import PATIENCE, context
 
+pytestmark = pytest.mark.usefixtures("library_products")
+
 ROWS, INNER, OUTER = 4096, 1024, 1536
 
 

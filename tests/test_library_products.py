@@ -6,7 +6,7 @@ import fulmen
 from checks import NO_GPU, check, gradients, library_calls, names, strict
 from examples.agreement import relative_error
 
-pytestmark = NO_GPU
+pytestmark = [NO_GPU, pytest.mark.usefixtures("library_products")]
 
 
 def calls(compiled):

@@ -19,13 +19,17 @@ std::string_view cpu_trigonometry();
 std::string_view cuda();
 std::string_view cuda_attention();
 std::string_view cuda_compound();
+std::string_view cuda_matmul();
 std::string_view cuda_packed();
 std::string_view cuda_products();
 std::string_view cuda_sum_rows();
+std::string_view cuda_tile_order();
 std::string_view cuda_tiled_attention();
+std::string_view cuda_tma();
 std::string_view cuda_transpose();
 std::string_view cuda_warpgroup_packed();
 std::string_view cuda_warpgroup_products();
+std::string_view cuda_wgmma();
 std::string_view formats();
 
 }  // namespace fulmen::codegen::preludes

@@ -269,8 +269,12 @@ bool Pipeline::tunes_cublas() const {
 
 fusion::Machine Pipeline::machine() const {
   bool has_gpu = tunes_cublas();
-  return {has_gpu ? common_gpu_architecture() : 0, cpu_product_threads(), has_gpu && calls_cublaslt(),
-          takes_cpu_attention(), has_faster_cpu_tiles()};
+  return {has_gpu ? common_gpu_architecture() : 0,
+          cpu_product_threads(),
+          has_gpu && calls_cublaslt(),
+          takes_cpu_attention(),
+          has_faster_cpu_tiles(),
+          matmul_target(has_gpu ? tma_multiprocessors() : 0)};
 }
 
 // Backward would rather add them up again from their terms, which would keep the products from making them.

@@ -10,6 +10,7 @@
 #include "fusion/guess.h"
 #include "fusion/in_place.h"
 #include "fusion/library_epilogues.h"
+#include "fusion/matmul.h"
 #include "fusion/overwrite.h"
 #include "fusion/packed_weights.h"
 #include "fusion/products.h"
@@ -69,6 +70,7 @@ Launches arrange(const Trace& trace, const Graph& graph, const std::function<boo
   fuse_embedding_gradients(launches, graph);
   fuse_transposes(launches, trace, graph, enabled);
   std::ranges::move(writes, std::back_inserter(launches));
+  fuse_matmuls(launches, graph, trace, enabled, machine);
   return launches;
 }
 

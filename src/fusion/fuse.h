@@ -7,12 +7,19 @@ namespace fulmen::fusion {
 // Whether generated code can compute this primitive.
 bool is_fusible(const Op& op);
 
+// For the Hopper matmul.
+struct MatmulTarget {
+  int multiprocessors = 0;  // 0 if the library is to keep every product.
+  bool is_forced = false;   // Whether it takes all that it can, however slowly.
+};
+
 struct Machine {
   int architecture = 0;       // 90 for sm_90, or 0 if it is not known.
   int product_threads = 0;    // The threads that a CPU product must keep busy to be fused, or 0 if none is to be.
   bool has_cublaslt = false;  // Whether the runtime calls it without PyTorch.
   bool has_cpu_attention = false;
   bool has_faster_cpu_tiles = false;  // Than the library's, so that attention gains even if it skips nothing.
+  MatmulTarget matmul;
 };
 
 // Replaces the fusible primitives on enabled devices with fusions, each of which is one kernel.

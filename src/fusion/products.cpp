@@ -5,7 +5,6 @@
 #include <optional>
 
 #include "base/text.h"
-#include "fusion/small_products.h"
 #include "ops/precision/unpack.h"
 
 namespace fulmen::fusion {
@@ -32,12 +31,10 @@ bool are_siblings(const Product& a, const Product& b) {
 class ProductFuser {
  public:
   ProductFuser(Launches& launches, const Graph& graph, const Values& outputs, int architecture = 0)
-      : launches_(launches), graph_(graph), architecture_(architecture) {
-    for (const Launch& launch : launches) {
-      for (const Value& argument : launch.arguments) ++readers_[argument];
-    }
-    for (const Value& output : outputs) ++readers_[graph[graph[graph.find(output)].root].value];
-  }
+      : launches_(launches),
+        graph_(graph),
+        architecture_(architecture),
+        readers_(count_readers(launches, graph, outputs)) {}
 
   void fuse_at(size_t position) {
     std::optional<Product> first = product_at(position);
@@ -75,23 +72,13 @@ class ProductFuser {
     return true;
   }
 
-  // Whether each element of a pointwise kernel reads the same element of the product, and no other.
-  bool follows(const Launch& launch, const Product& product) const {
-    const Program& program = launch.program;
-    if (!launch.reads(result(product)) || program.reduced != 1 || program.kept != result(product).numel()) return false;
-    auto buffer = std::ranges::find(launch.arguments, result(product)) - launch.arguments.begin();
-    return std::ranges::all_of(program.instructions, [&](const Instruction& load) {
-      return load.kind != Instruction::kLoad || load.buffer != buffer || load.index == axis(kKeptAxis, program.kept);
-    });
-  }
-
   std::optional<size_t> find_epilogue() const {
     const Expr& rows = products_[0].input.sizes[0];
     bool is_small = rows.is_constant() && rows.value() <= kMaxEpilogueRows;
     if (products_[0].uses_warpgroups && (products_.size() > 1 || !is_small)) return std::nullopt;
     for (size_t later = start() + 1; later < reach() && products_.size() <= kMaxCombined; ++later) {
       const Launch& launch = launches_[later];
-      auto is_followed = [&](const Product& product) { return follows(launch, product); };
+      auto is_followed = [&](const Product& product) { return follows(launch, result(product)); };
       if (launch.can_be_part() && std::ranges::all_of(products_, is_followed) && is_ready(later, true)) return later;
     }
     return std::nullopt;
@@ -158,12 +145,7 @@ class ProductFuser {
     Program& program = joined.program;
     program.packing = products_[0].packing;
     program.windows = {window_of(joined, graph_, products_[0].input)};
-    for (const Product& product : products_) {
-      const Expr& columns = product.weight.sizes[0];
-      Matrix matrix{&graph_[graph_.find(result(product))], {product.input.sizes[0], columns}, {columns, 1}};
-      for (const Matrix& each : {product.weight, product.bias, matrix, product.scales, product.factor})
-        program.windows.push_back(window_of(joined, graph_, each));
-    }
+    for (const Product& product : products_) add_product_windows(joined, graph_, product, result(product));
     if (prologue_) {
       const Launch& launch = launches_[*prologue_];
       Part& part = program.parts.emplace_back(part_of(joined, launch, Part::kPrologue));
@@ -192,6 +174,31 @@ class ProductFuser {
 };
 
 }  // namespace
+
+void add_product_windows(Launch& compound, const Graph& graph, const Product& product, const Value& result) {
+  const Expr& columns = product.weight.sizes[0];
+  Matrix matrix{&graph[graph.find(result)], {product.input.sizes[0], columns}, {columns, 1}};
+  for (const Matrix& each : {product.weight, product.bias, matrix, product.scales, product.factor})
+    compound.program.windows.push_back(window_of(compound, graph, each));
+}
+
+bool follows(const Launch& launch, const Value& tensor) {
+  const Program& program = launch.program;
+  if (!launch.reads(tensor) || program.reduced != 1 || program.kept != tensor.numel()) return false;
+  auto buffer = std::ranges::find(launch.arguments, tensor) - launch.arguments.begin();
+  return std::ranges::all_of(program.instructions, [&](const Instruction& load) {
+    return load.kind != Instruction::kLoad || load.buffer != buffer || load.index == axis(kKeptAxis, program.kept);
+  });
+}
+
+ValueMap<size_t> count_readers(const Launches& launches, const Graph& graph, const Values& outputs) {
+  ValueMap<size_t> readers;
+  for (const Launch& launch : launches) {
+    for (const Value& argument : launch.arguments) ++readers[argument];
+  }
+  for (const Value& output : outputs) ++readers[graph[graph[graph.find(output)].root].value];
+  return readers;
+}
 
 void fuse_products(Launches& launches, const Graph& graph, const Values& outputs,
                    const std::function<bool(Device)>& enabled, int architecture) {

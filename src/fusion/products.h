@@ -1,6 +1,7 @@
 #pragma once
 
 #include "fusion/launch.h"
+#include "fusion/small_products.h"
 
 namespace fulmen::fusion {
 
@@ -17,6 +18,15 @@ constexpr int factor_window(int product) { return 5 + kWindowsOfProduct * produc
 
 // The depth of a kWarpgroupProducts program is a multiple of this, and its biases are the same for every row.
 inline constexpr int64_t kWarpgroupDepth = 64;
+
+// Appends the five windows of a product.
+void add_product_windows(Launch& compound, const Graph& graph, const Product& product, const Value& result);
+
+// Whether each element of a pointwise kernel reads the same element of the tensor, and no other.
+bool follows(const Launch& launch, const Value& tensor);
+
+// How many launches read each stored tensor. The caller counts as one.
+ValueMap<size_t> count_readers(const Launches& launches, const Graph& graph, const Values& outputs);
 
 // Makes CUDA kernels of the matrix products that have only a few rows. Products of one input share a kernel, which
 // may also absorb the kernel that computes the input, and a pointwise one that combines the products.

@@ -65,6 +65,7 @@ std::string print(const Program& program) {
     text += '\n';
   }
   if (program.form != Program::kLoops) text += cat("form ", int{program.form}, " ", python_float(program.scale), '\n');
+  if (program.multiprocessors != 0) text += cat(program.multiprocessors, " multiprocessors\n");
   if (program.is_causal) text += "causal\n";
   if (program.packing) text += cat(program.packing.format->name, " in blocks of ", program.packing.block, '\n');
   for (const Window& window : program.windows) {

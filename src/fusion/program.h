@@ -89,6 +89,7 @@ struct Program {
     kTranspose,
     kSumRows,
     kWarpgroupProducts,
+    kMatmul,
     kBlockedProduct,
     kCpuAttention,
     kCpuAttentionGradients
@@ -111,7 +112,8 @@ struct Program {
   std::vector<Window> windows;
   double scale = 1;  // Of attention's scores.
   bool is_causal = false;
-  Packing packing;  // Of the weights, if they are codes.
+  Packing packing;          // Of the weights, if they are codes.
+  int multiprocessors = 0;  // Among which a persistent kernel shares its tiles.
 };
 
 // Loops inside a compound program, whose parameters they share.

@@ -4,6 +4,8 @@
 #include <unordered_set>
 
 #include "base/text.h"
+#include "fusion/program.h"
+#include "ops/matrix_product.h"
 #include "ops/prims.h"
 
 namespace fulmen {
@@ -109,6 +111,11 @@ double flops(const Step& step, const Numbers& numbers) {
   if (is_product(*step.op)) {
     const Value& left = operands[name.find("addmm") != std::string_view::npos ? 1 : 0];
     return 2 * count(step.op->result().numel() * left.size(-1), numbers);
+  }
+  if (step.op->is(Family::kFusion) && fusion::fusion_of(*step.op).program.form == fusion::Program::kMatmul) {
+    for (const OpRef& op : step.op->body) {
+      if (auto product = ops::as_plain_product(*op)) return 2 * count(op->result().numel() * product->depth(), numbers);
+    }
   }
   if (name == "scaled_mm") return count(step.op->result().numel() * operands[0].size(-1), numbers);
   bool is_backward = name.ends_with("backward");

@@ -1,8 +1,11 @@
 #include "runtime/providers.h"
 
+#include <algorithm>
+
 #include "base/text.h"
 #include "runtime/kernel.h"
 #include "runtime/kernels/cublaslt.h"
+#include "runtime/kernels/cuda_driver.h"
 #include "runtime/kernels/disk_cache.h"
 #include "runtime/kernels/files.h"
 #include "runtime/kernels/processor.h"
@@ -15,6 +18,7 @@ constexpr int kMeasuredArchitecture = 90;
 
 constexpr const char* kCpuAttention = "FULMEN_CPU_ATTENTION";
 constexpr const char* kCpuProducts = "FULMEN_CPU_PRODUCTS";
+constexpr const char* kGpuMatmul = "FULMEN_GPU_MATMUL";
 constexpr const char* kGpuProducts = "FULMEN_GPU_PRODUCTS";
 
 // None if the variable is not set.
@@ -47,9 +51,26 @@ bool calls_cublaslt() {
          kernels::has_cublaslt();
 }
 
+fusion::MatmulTarget matmul_target(int multiprocessors) {
+  std::optional<bool> is_ours = chooses_fulmen(kGpuMatmul);
+  return {is_ours.value_or(true) ? multiprocessors : 0, is_ours.value_or(false)};
+}
+
+int tma_multiprocessors() {
+  const kernels::CudaDriver* driver = kernels::cuda_driver();
+  int devices = 0;
+  if (driver != nullptr && driver->encode_tensor_map != nullptr) driver->device_count(&devices);
+  int fewest = 0;
+  for (int index = 0; index < devices; ++index) {
+    int count = driver->multiprocessors(index);
+    fewest = index == 0 ? count : std::min(fewest, count);
+  }
+  return fewest;
+}
+
 void check_settings() {
   kernels::cache_limit();
-  for (const char* variable : {kCpuAttention, kCpuProducts, kGpuProducts}) chooses_fulmen(variable);
+  for (const char* variable : {kCpuAttention, kCpuProducts, kGpuMatmul, kGpuProducts}) chooses_fulmen(variable);
 }
 
 }  // namespace fulmen

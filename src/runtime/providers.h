@@ -1,5 +1,7 @@
 #pragma once
 
+#include "fusion/fuse.h"
+
 // Whether Fulmen or PyTorch runs products and attention on this machine.
 namespace fulmen {
 
@@ -15,6 +17,12 @@ bool has_faster_cpu_tiles();
 
 // Whether large products go to cuBLASLt without PyTorch: on sm_90, unless $FULMEN_GPU_PRODUCTS says otherwise.
 bool calls_cublaslt();
+
+// Generated kernels take the large products at which they are faster, unless $FULMEN_GPU_MATMUL says otherwise.
+fusion::MatmulTarget matmul_target(int multiprocessors);
+
+// The fewest that a GPU here has, or 0 if the driver cannot describe matrices to them.
+int tma_multiprocessors();
 
 // Throws std::invalid_argument if an environment variable has a value that makes no sense. Touches no GPU.
 void check_settings();

@@ -52,11 +52,11 @@ CompoundWriter::CompoundWriter(const fusion::Program& program, CudaSource& sourc
   source.starts_early = architecture >= kFirstWithEarlyStart;
 }
 
-void CompoundWriter::begin(int64_t threads) {
+void CompoundWriter::begin(int64_t threads, int64_t epilogue_lanes) {
   source.threads = threads;
   std::vector<Expr> indices;
   for (const fusion::Part& part : program.parts) {
-    layouts_.push_back(lay_out_part(part, source.sizes, threads));
+    layouts_.push_back(lay_out_part(part, source.sizes, threads, epilogue_lanes));
     std::ranges::copy(indices_of(part.program, layouts_.back().schedule), std::back_inserter(indices));
   }
   source.indices = Indices(source.sizes.needs_wide_indices(indices));
@@ -71,6 +71,8 @@ void CompoundWriter::finish(int64_t cluster_blocks, int64_t resident_blocks) {
   }
   for (int position = 0; position < source.indices.count_passed(); ++position)
     parameters.push_back("i64 " + passed(position));
+  for (size_t position = 0; position < source.tensor_maps.size(); ++position)
+    parameters.push_back(cat("const __grid_constant__ fm_tensor_map map", position));
   source.kernel = cat("extern \"C\" __global__ void __launch_bounds__(", source.threads, ", ", resident_blocks, ")",
                       cluster_blocks > 1 ? cat(" __attribute__((cluster_dims(", cluster_blocks, ", 1, 1)))") : "", "\n",
                       source.name, "(", join(parameters), ") {\n");
@@ -92,6 +94,15 @@ void CompoundWriter::write_part(size_t position, const Surroundings& surrounding
   for (std::string statement; std::getline(statements, statement);) line(statement.substr(2));
 }
 
+void CompoundWriter::write_epilogue(size_t position, const std::function<std::string(int)>& handed) {
+  const fusion::Part& part = program.parts[position];
+  Surroundings surroundings{.block = ""};
+  for (int own = 0; own < std::ssize(part.buffers); ++own) {
+    if (part.windows[own] != kNone) surroundings.held.insert(own);
+  }
+  write_part(position, surroundings, handed);
+}
+
 void CompoundWriter::prefetch_arguments(size_t position) {
   const fusion::Part& part = program.parts[position];
   for (size_t own = 0; own < part.buffers.size(); ++own) {
@@ -109,6 +120,11 @@ std::string CompoundWriter::number(const Expr& value) {
 std::string CompoundWriter::pointer(const fusion::Window& window) {
   if (window.buffer == kNone) return "nullptr";
   return window.offset == 0 ? cat("p", window.buffer) : cat("(p", window.buffer, " + ", number(window.offset), ")");
+}
+
+std::string CompoundWriter::tensor_map(TensorMap map) {
+  source.tensor_maps.push_back(std::move(map));
+  return cat("map", source.tensor_maps.size() - 1);
 }
 
 bool CompoundWriter::use_alignment(const fusion::Window& window) {
@@ -134,6 +150,8 @@ CudaSource emit_compound(const fusion::Program& program, std::span<const int64_t
     write_products(writer);
   } else if (program.form == fusion::Program::kWarpgroupProducts) {
     write_warpgroup_products(writer);
+  } else if (program.form == fusion::Program::kMatmul) {
+    write_matmul(writer);
   } else if (program.form == fusion::Program::kAttention) {
     write_attention(writer);
   } else if (program.form == fusion::Program::kTiledAttention) {

@@ -14,7 +14,7 @@ class CompoundWriter : public IndentedText {
   CompoundWriter(const fusion::Program& program, CudaSource& source, bool has_aligned_arguments, int architecture);
 
   // Sets the size of a block, and lays out the parts for it.
-  void begin(int64_t threads);
+  void begin(int64_t threads, int64_t epilogue_lanes = 1);
 
   // Left to aim for over two blocks on a multiprocessor, ptxas saves registers by making loads wait for each other.
   void finish(int64_t cluster_blocks = 1, int64_t resident_blocks = 2);
@@ -22,6 +22,10 @@ class CompoundWriter : public IndentedText {
   // `handed` names each window that the part exchanges with the schedule.
   void write_part(size_t position, const Surroundings& surroundings,
                   const std::function<std::string(int)>& handed = {});
+
+  // The same for a pointwise part, for element or vector `i`. What is handed over is that of each window.
+  void write_epilogue(size_t position, const std::function<std::string(int)>& handed);
+
   const Expr& blocks_of_part(size_t position) const { return layouts_[position].blocks; }
 
   // Asks for the small arguments of a part, such as the weight of a norm, which are seldom in the cache.
@@ -29,6 +33,7 @@ class CompoundWriter : public IndentedText {
 
   std::string number(const Expr& value);
   std::string pointer(const fusion::Window& window);
+  std::string tensor_map(TensorMap map);
 
   // Whether 16-byte vectors along its contiguous dimension are aligned. The kernel then depends on it.
   bool use_alignment(const fusion::Window& window);
@@ -50,6 +55,7 @@ std::string element_type(DType dtype);
 
 void write_products(CompoundWriter& writer);
 void write_warpgroup_products(CompoundWriter& writer);
+void write_matmul(CompoundWriter& writer);
 void write_attention(CompoundWriter& writer);
 void write_tiled_attention(CompoundWriter& writer);
 void write_sum_rows(CompoundWriter& writer);

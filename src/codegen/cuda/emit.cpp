@@ -257,7 +257,8 @@ class CudaWriter final : public Writer {
 
   std::string load(int id) const override {
     if (is_vector(id)) return cat("m", id, ".get(l)");
-    if (surroundings_.held.contains(instruction(id).buffer)) return cat("b", instruction(id).buffer);
+    if (surroundings_.held.contains(instruction(id).buffer))
+      return cat("b", instruction(id).buffer, schedule_.lanes > 1 ? ".get(l)" : "");
     int mask = instruction(id).mask;
     return mask == kNone ? element(id) : cat("(", value_name(mask), " ? ", element(id), " : 0)");
   }

@@ -6,7 +6,15 @@
 
 namespace fulmen::codegen {
 
-// Defines an `extern "C" __global__` function called `name`, which takes a pointer for each buffer, then its numbers.
+// A matrix of 16-bit elements in a buffer, as TMA is to read it: in swizzled boxes whose lines have 128 bytes.
+struct TensorMap {
+  int buffer;
+  Expr offset, lines, length, stride;  // In elements.
+  int64_t box_lines;
+};
+
+// Defines an `extern "C" __global__` function called `name`, which takes a pointer for each buffer, then its numbers,
+// then its tensor maps.
 struct CudaSource : Source {
   std::string name;
   int64_t threads = 0;
@@ -14,6 +22,8 @@ struct CudaSource : Source {
   bool starts_early = false;    // Waits by itself for the kernel before it, and so may be launched while that runs.
   int64_t shared_bytes = 0;     // Given at launch, besides what it declares.
   bool is_for_one_architecture = false;
+  int64_t most_blocks = INT64_MAX;  // Of a persistent kernel, whose blocks then take several tasks each.
+  std::vector<TensorMap> tensor_maps;
 
   // NVRTC's name for what it is compiled to.
   std::string target(int architecture) const { return cat("sm_", architecture, is_for_one_architecture ? "a" : ""); }

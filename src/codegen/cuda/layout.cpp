@@ -146,10 +146,11 @@ CudaLayout lay_out(const Program& program, SizeClass& sizes) {
   return layout;
 }
 
-CudaLayout lay_out_part(const fusion::Part& part, SizeClass& sizes, int64_t threads) {
+CudaLayout lay_out_part(const fusion::Part& part, SizeClass& sizes, int64_t threads, int64_t epilogue_lanes) {
   const Program& program = part.program;
   bool is_epilogue = part.role == fusion::Part::kEpilogue;
-  CudaLayout layout{.schedule = is_epilogue ? fusion::vectorize(program, {}) : vectorize_for_cuda(program, sizes),
+  CudaLayout layout{.schedule = is_epilogue ? fusion::vectorize(program, {.lanes = epilogue_lanes})
+                                            : vectorize_for_cuda(program, sizes),
                     .threads_along_rows = program.rows_are_contiguous};
   int64_t vectors = layout.schedule.reduced.value();
   layout.row_threads = vectors <= kWarp ? next_power_of_two(vectors) : threads;

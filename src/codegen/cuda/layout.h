@@ -23,6 +23,6 @@ struct CudaLayout {
 CudaLayout lay_out(const fusion::Program& program, SizeClass& sizes);
 
 // For a part of a compound kernel, whose blocks have this many threads.
-CudaLayout lay_out_part(const fusion::Part& part, SizeClass& sizes, int64_t threads);
+CudaLayout lay_out_part(const fusion::Part& part, SizeClass& sizes, int64_t threads, int64_t epilogue_lanes);
 
 }  // namespace fulmen::codegen

@@ -10,7 +10,7 @@ namespace fulmen::codegen {
 // What a compound kernel does for one of its parts, besides naming its buffers.
 struct Surroundings {
   std::string block = "blockIdx.x";  // The number of the block among the part's. If empty, each thread has its `i`.
-  std::set<int> held;                // Buffers whose name is the thread's element, rather than a pointer.
+  std::set<int> held;                // Buffers whose name is the thread's element or vector, rather than a pointer.
   std::set<int> stored_once;         // Results that every block computes.
 };
 

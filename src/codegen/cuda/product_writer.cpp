@@ -77,13 +77,7 @@ bool ProductWriter::use_alignment_of_weights() {
 
 void ProductWriter::write_epilogue() {
   if (epilogue_ == kNone) return;
-  const Part& part = program_.parts[epilogue_];
-  Surroundings surroundings{.block = ""};
-  for (int own = 0; own < std::ssize(part.buffers); ++own) {
-    if (part.windows[own] != kNone) surroundings.held.insert(own);
-  }
-  out_.write_part(epilogue_, surroundings,
-                  [](int window) { return cat("result", window / fusion::kWindowsOfProduct); });
+  out_.write_epilogue(epilogue_, [](int window) { return cat("result", window / fusion::kWindowsOfProduct); });
 }
 
 }  // namespace fulmen::codegen

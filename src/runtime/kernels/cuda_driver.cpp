@@ -13,6 +13,7 @@ namespace fulmen::kernels {
 namespace {
 
 // Values of CUdevice_attribute.
+constexpr int kMultiprocessorCount = 16;
 constexpr int kComputeCapabilityMajor = 75;
 constexpr int kComputeCapabilityMinor = 76;
 
@@ -57,6 +58,7 @@ std::optional<CudaDriver> open_driver() {
   find(read_version, "cuDriverGetVersion");
   if (int version = 0; find.found_all && read_version(&version) == 0 && version >= 12030) {
     find(driver.launch_configured, "cuLaunchKernelEx");
+    find(driver.encode_tensor_map, "cuTensorMapEncodeTiled");
   }
   if (!find.found_all || initialize(0) != 0) return std::nullopt;
   return driver;
@@ -79,6 +81,14 @@ int CudaDriver::architecture(int index) const {
   check(device_attribute(&major, kComputeCapabilityMajor, handle), "querying a device");
   check(device_attribute(&minor, kComputeCapabilityMinor, handle), "querying a device");
   return major * 10 + minor;
+}
+
+int CudaDriver::multiprocessors(int index) const {
+  int handle = 0;
+  int count = 0;
+  check(device(&handle, index), "finding a device");
+  check(device_attribute(&count, kMultiprocessorCount, handle), "querying a device");
+  return count;
 }
 
 std::string CudaDriver::model(int index) const {

@@ -58,9 +58,12 @@ struct CudaDriver {
   int (*time_between_events)(float* milliseconds, void* start, void* end);
   int (*wait_for_event)(void* stream, void* event, unsigned flags);
 
-  // Null before CUDA 12.3, whose graphs are the first to keep the attributes that are used.
+  // These two are null before CUDA 12.3, whose graphs are the first to keep the attributes that are used.
   int (*launch_configured)(const LaunchConfiguration* configuration, Function function, void** parameters,
                            void** extra);
+  int (*encode_tensor_map)(void* map, int type, unsigned rank, uint64_t address, const uint64_t* sizes,
+                           const uint64_t* strides, const uint32_t* box, const uint32_t* steps, int interleave,
+                           int swizzle, int promotion, int fill);
 
   // Throws std::runtime_error unless `status` is 0.
   void check(int status, const char* action) const;
@@ -68,6 +71,7 @@ struct CudaDriver {
   // 90 for sm_90.
   int architecture(int index) const;
 
+  int multiprocessors(int index) const;
   std::string model(int index) const;
 
   // The context that PyTorch uses on this device.

@@ -10,10 +10,6 @@
 namespace fulmen::kernels {
 namespace {
 
-// The keys with which cuLaunchKernel takes all parameters as one block of memory.
-constexpr uintptr_t kParameterBlock = 1;
-constexpr uintptr_t kParameterBlockSize = 2;
-
 // The launch attribute that lets a kernel start before the one ahead of it in the stream has finished.
 constexpr int kProgrammaticSerialization = 6;
 
@@ -21,6 +17,16 @@ constexpr int kProgrammaticSerialization = 6;
 constexpr int kMaxDynamicSharedBytes = 8;
 
 constexpr int64_t kMaxBlocks = INT32_MAX;
+
+// The options of a tensor map.
+constexpr int kUint16 = 1;
+constexpr int kSwizzle128Bytes = 3;
+constexpr int kPromoteTo128Bytes = 2;
+constexpr uint32_t kBoxLength = 64;
+
+struct alignas(64) EncodedMap {
+  std::array<uint64_t, 16> words;
+};
 
 using CudaVariants = Variants<codegen::CudaSource>;
 
@@ -45,9 +51,9 @@ class CudaBackend final : public Backend {
     block.resize(count);
     std::memcpy(block.data(), buffers, count * sizeof(void*));
     CudaVariants::Launch usual = aligned_.prepare(parameters, block);
-    if (is_aligned(usual.variant.source, buffers)) return start(usual, block, context);
+    if (is_aligned(usual.variant.source, buffers)) return start(usual, block, parameters, context);
     block.resize(count);
-    start(unaligned_.prepare(parameters, block), block, context);
+    start(unaligned_.prepare(parameters, block), block, parameters, context);
   }
 
   const std::string& prepare(std::span<const int64_t> parameters) override {
@@ -81,29 +87,49 @@ class CudaBackend final : public Backend {
     return function;
   }
 
-  void start(const CudaVariants::Launch& launch, Numbers& block, const LaunchContext& context) const {
-    if (launch.tasks > kMaxBlocks) throw std::runtime_error("a kernel has more rows than a GPU can launch blocks");
-    if (launch.tasks == 0) return;
-    size_t size = block.size() * sizeof(int64_t);
-    // NOLINTBEGIN(performance-no-int-to-ptr)
-    std::array<void*, 5> extra = {reinterpret_cast<void*>(kParameterBlock), block.data(),
-                                  reinterpret_cast<void*>(kParameterBlockSize), &size, nullptr};
-    // NOLINTEND(performance-no-int-to-ptr)
+  EncodedMap encode(const codegen::TensorMap& map, const Numbers& block, std::span<const int64_t> parameters) const {
+    auto value = [&](const Expr& size) { return static_cast<uint64_t>(evaluate(size, parameters)); };
+    uint64_t address = block[map.buffer] + value(map.offset) * sizeof(uint16_t);
+    uint64_t stride = value(map.stride) * sizeof(uint16_t);
+    std::array sizes = {value(map.length), value(map.lines)};
+    std::array box = {kBoxLength, static_cast<uint32_t>(map.box_lines)};
+    std::array<uint32_t, 2> steps = {1, 1};
+    EncodedMap encoded{};
+    driver_.check(
+        driver_.encode_tensor_map(&encoded, kUint16, 2, address, sizes.data(), &stride, box.data(), steps.data(),
+                                  /*interleave=*/0, kSwizzle128Bytes, kPromoteTo128Bytes, /*fill=*/0),
+        "describing a matrix");
+    return encoded;
+  }
+
+  void start(const CudaVariants::Launch& launch, Numbers& block, std::span<const int64_t> parameters,
+             const LaunchContext& context) const {
+    const codegen::CudaSource& source = launch.variant.source;
+    int64_t blocks = std::min(launch.tasks, source.most_blocks);
+    if (blocks > kMaxBlocks) throw std::runtime_error("a kernel has more rows than a GPU can launch blocks");
+    if (blocks == 0) return;
     ContextScope scope(driver_, context_);
-    if (launch.variant.source.starts_early && driver_.launch_configured != nullptr) {
+    thread_local std::vector<EncodedMap> maps;
+    thread_local std::vector<void*> arguments;
+    maps.clear();
+    arguments.clear();
+    for (const codegen::TensorMap& map : source.tensor_maps) maps.push_back(encode(map, block, parameters));
+    for (int64_t& word : block) arguments.push_back(&word);
+    for (EncodedMap& map : maps) arguments.push_back(&map);
+    if (source.starts_early && driver_.launch_configured != nullptr) {
       CudaDriver::LaunchAttribute early{.kind = kProgrammaticSerialization, .value = {1}};
-      CudaDriver::LaunchConfiguration configuration{
-          .grid = {static_cast<unsigned>(launch.tasks), 1, 1},
-          .block = {static_cast<unsigned>(launch.variant.source.threads), 1, 1},
-          .shared_bytes = static_cast<unsigned>(launch.variant.source.shared_bytes),
-          .stream = context.stream,
-          .attributes = &early,
-          .attribute_count = 1};
-      return driver_.check(driver_.launch_configured(&configuration, launch.variant.function, nullptr, extra.data()),
-                           "launching a kernel");
+      CudaDriver::LaunchConfiguration configuration{.grid = {static_cast<unsigned>(blocks), 1, 1},
+                                                    .block = {static_cast<unsigned>(source.threads), 1, 1},
+                                                    .shared_bytes = static_cast<unsigned>(source.shared_bytes),
+                                                    .stream = context.stream,
+                                                    .attributes = &early,
+                                                    .attribute_count = 1};
+      return driver_.check(
+          driver_.launch_configured(&configuration, launch.variant.function, arguments.data(), nullptr),
+          "launching a kernel");
     }
-    driver_.check(driver_.launch(launch.variant.function, launch.tasks, 1, 1, launch.variant.source.threads, 1, 1,
-                                 launch.variant.source.shared_bytes, context.stream, nullptr, extra.data()),
+    driver_.check(driver_.launch(launch.variant.function, blocks, 1, 1, source.threads, 1, 1, source.shared_bytes,
+                                 context.stream, arguments.data(), nullptr),
                   "launching a kernel");
   }
 

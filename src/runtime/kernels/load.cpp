@@ -15,6 +15,7 @@
 #include "runtime/kernels/cuda_driver.h"
 #include "runtime/kernels/nvrtc.h"
 #include "runtime/kernels/processor.h"
+#include "runtime/providers.h"
 #include "symbolic/assumptions.h"
 
 namespace fulmen {
@@ -23,6 +24,7 @@ namespace {
 using KernelRef = std::shared_ptr<const Kernel>;
 
 constexpr int kFirstNvrtcWithWarpgroups = 1203;
+constexpr int kMultiprocessorsOfH100 = 132;  // Stands in where there is no GPU to ask.
 constexpr int kLastWithoutOwnInstructions = 89;
 
 // Equal programs share their compiled code, for as long as the process lives.
@@ -109,7 +111,8 @@ std::vector<KernelRef> load_kernels(const std::vector<const Op*>& fusions) {
   // The longest start first, so that the threads finish together.
   std::ranges::sort(distinct, std::greater<>(), [&](size_t position) {
     const fusion::Program& program = fusion::fusion_of(*fusions[position]).program;
-    return program.form == fusion::Program::kBlockedProduct ? SIZE_MAX : program.instructions.size();
+    bool is_long = program.form == fusion::Program::kBlockedProduct || program.form == fusion::Program::kMatmul;
+    return is_long ? SIZE_MAX : program.instructions.size();
   });
   run_in_parallel(distinct.size(), [&](size_t job) {
     Progress::report(cat("kernel ", job + 1, " of ", distinct.size()));
@@ -135,7 +138,8 @@ bool cuda_compiler_available() { return cuda_compiler_problem().empty(); }
 std::vector<std::string> compile_for_cuda(const Trace& flat_cpu_trace, const std::string& arch) {
   Assumptions::Scope none(nullptr);
   int architecture = std::stoi(arch.substr(3));
-  Trace fused = fusion::fuse(moved_to_gpu(flat_cpu_trace), [](Device) { return true; }, true, {architecture});
+  Trace fused = fusion::fuse(moved_to_gpu(flat_cpu_trace), [](Device) { return true; }, true,
+                             {.architecture = architecture, .matmul = matmul_target(kMultiprocessorsOfH100)});
   std::vector<std::string> sources;
   std::vector<codegen::CudaSource> distinct;
   std::set<std::string> seen;
