@@ -7,21 +7,6 @@ namespace {
 
 constexpr int64_t kThreads = 512;
 
-// The instruction names each of its registers, which no template can do.
-std::string instruction_type(DType dtype, int64_t rows) {
-  std::vector<std::string> names;
-  std::vector<std::string> operands;
-  for (int64_t sum = 0; sum < rows / 2; ++sum) {
-    names.push_back(cat("%", sum));
-    operands.push_back(cat("\"+f\"(sums[", sum, "])"));
-  }
-  return cat("struct fm_instruction {\n  static constexpr int kRows = ", rows, ";\n",
-             "  FM_INLINE void run(float* sums, u64 left, u64 right) {\n",
-             "    asm volatile(\"wgmma.mma_async.sync.aligned.m64n", rows, "k16.f32.", short_name(dtype), ".",
-             short_name(dtype), " {", join(names), "}, %", rows / 2, ", %", rows / 2 + 1,
-             ", 1, 1, 1, 0, 0;\" : ", join(operands), " : \"l\"(left), \"l\"(right));\n  }\n};\n");
-}
-
 class WarpgroupWriter : ProductWriter {
  public:
   explicit WarpgroupWriter(CompoundWriter& writer)
@@ -33,15 +18,14 @@ class WarpgroupWriter : ProductWriter {
   void write() {
     begin("warpgroup_", kThreads);
     CudaSource& source = out_.source;
-    source.prelude +=
-        cat(preludes::cuda_warpgroup_products(), program_.packing ? preludes::cuda_warpgroup_packed() : "",
-            instruction_type(input_.dtype, tiling_.instruction_rows()));
+    source.prelude += cat(preludes::cuda_wgmma(), preludes::cuda_warpgroup_products(),
+                          program_.packing ? preludes::cuda_warpgroup_packed() : "");
     source.tasks = fusion::divide_up(rows_, tiling_.rows) * (column_tiles_ * tiling_.splits);
     source.shared_bytes = tiling_.shared_bytes;
     source.is_for_one_architecture = true;
     out_.line("const i64 rows = ", out_.number(rows_), ";");
-    out_.line("const fm_warpgroup_product<fm_instruction, ", tiling_.rows, ", ", depth_, ", ", tiling_.splits, ", ",
-              tiling_.stages, "> product(rows, ", column_tiles_, ");");
+    out_.line("const fm_warpgroup_product<E, ", tiling_.rows, ", ", depth_, ", ", tiling_.splits, ", ", tiling_.stages,
+              "> product(rows, ", column_tiles_, ");");
     choose_operands("product.column_tile", kWarpgroupColumns);
     declare_tiles();
     out_.line("product.prefetch(weight);");

@@ -41,7 +41,7 @@ struct fm_scaled_levels {
 // The codes wait in shared memory, because the fence of each step would wait for a load into registers.
 template <class E, class P, int kStages, bool kIsAligned>
 struct fm_decoded_tiles {
-  static constexpr int kTileBytes = fm_tile_columns * fm_tile_row_bytes, kLead = 1, kSlots = kStages - 1;
+  static constexpr int kTileBytes = fm_tile_columns * fm_line_bytes, kLead = 1, kSlots = kStages - 1;
   static constexpr int kOwn = fm_tile_depth / 2, kOwnBytes = kOwn / 8 * P::kBits, kScales = kOwn > P::kBlock ? kOwn / P::kBlock : 1;
   static constexpr int kRowVectors = kOwnBytes / 8, kCopies = (kRowVectors + 1) / 2;
   static constexpr int kChunk = P::kBits == 4 ? 32 : 16, kChunkWords = kChunk * P::kBits / 32;
@@ -105,7 +105,7 @@ struct fm_decoded_tiles {
   __device__ void read(int step) { words = *(const Own*)(fm_tiles + slot(step) + threadIdx.x * kOwnBytes); }
 
   __device__ void write(int step, int vector, const fm_words& weights) const {
-    *(fm_words*)(fm_tiles + tile(step) + fm_swizzled(threadIdx.x / 2, threadIdx.x % 2 * kOwn / 8 + vector)) = weights;
+    *(fm_words*)(fm_tiles + tile(step) + fm_swizzle(threadIdx.x / 2, threadIdx.x % 2 * kOwn / 8 + vector)) = weights;
   }
 
   __device__ void decode(int step) const {

@@ -4,17 +4,9 @@
 
 extern __shared__ __align__(1024) u8 fm_tiles[];
 
-constexpr int fm_tile_columns = 128, fm_tile_depth = 64, fm_tile_row_bytes = 128, fm_loaders = 256;
+constexpr int fm_tile_columns = 128, fm_tile_depth = fm_panel_side, fm_loaders = 256;
 
 FM_INLINE u32 fm_tiles_address() { return (u32)__cvta_generic_to_shared(fm_tiles); }
-
-// Where a row's sixteen bytes lie in a tile, by the hardware's 128-byte swizzle.
-FM_INLINE u32 fm_swizzled(u32 row, u32 vector) { return row * fm_tile_row_bytes + (vector ^ row % 8) * 16; }
-
-FM_INLINE u64 fm_describe_tile(u32 offset) {
-  constexpr u64 kSwizzled = 1ull << 62, kEightRows = (u64)(8 * fm_tile_row_bytes / 16) << 32;
-  return kSwizzled | kEightRows | ((fm_tiles_address() + offset) & 0x3FFFF) / 16;
-}
 
 template <bool kIsAligned, class T>
 FM_INLINE void fm_request_words(u32 offset, const T* source) {
@@ -29,7 +21,7 @@ FM_INLINE void fm_request_words(u32 offset, const T* source) {
 // Tiles of a matrix that is stored as it is used. Rows beyond the last repeat it.
 template <class E, int kRows, int kStages, bool kIsAligned>
 struct fm_copied_tiles {
-  static constexpr int kTileBytes = kRows * fm_tile_row_bytes, kBytes = kStages * kTileBytes;
+  static constexpr int kTileBytes = kRows * fm_line_bytes, kBytes = kStages * kTileBytes;
   static constexpr int kLead = 0;  // The steps by which its requests are ahead of the input's.
   const typename E::Stored* sources[kRows / 32];
   const u32 offset;
@@ -45,21 +37,24 @@ struct fm_copied_tiles {
 #pragma unroll
     for (int n = 0; n < kRows / 32; ++n) {
       if (!kIsAligned || threadIdx.x % 8 != 0) continue;
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(sources[n] + first_step * fm_tile_depth), "r"(min(end - first_step, 8) * fm_tile_row_bytes));
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(sources[n] + first_step * fm_tile_depth), "r"(min(end - first_step, 8) * fm_line_bytes));
     }
   }
 
   __device__ void request(int step) const {
-    const u32 target = tile(step) + fm_swizzled(threadIdx.x / 8, threadIdx.x % 8);
+    const u32 target = tile(step) + fm_swizzle(threadIdx.x / 8, threadIdx.x % 8);
 #pragma unroll
-    for (int n = 0; n < kRows / 32; ++n) fm_request_words<kIsAligned>(target + n * 32 * fm_tile_row_bytes, sources[n] + step * fm_tile_depth);
+    for (int n = 0; n < kRows / 32; ++n) fm_request_words<kIsAligned>(target + n * 32 * fm_line_bytes, sources[n] + step * fm_tile_depth);
   }
 };
 
 // The `kSplits` blocks of a cluster share the depth of one tile, and then its rows.
-template <class Instruction, int kRows, int kDepth, int kSplits, int kStages>
+template <class E, int kRows, int kDepth, int kSplits, int kStages>
 struct fm_warpgroup_product {
   static constexpr int kSteps = kDepth / fm_tile_depth, kPitch = fm_tile_columns + 4;
+
+  // One instruction for 256 rows would name more registers than a block of this size starts with.
+  static constexpr int kInstructionRows = kRows == 256 ? 128 : kRows, kInstructionSums = kInstructionRows / 2;
 
   // A tile may be written again two barriers after its step.
   static constexpr int kAhead = kStages - 2;
@@ -136,30 +131,29 @@ struct fm_warpgroup_product {
   template <class Input, class Weight>
   __device__ void consume(const Input& input, const Weight& weight) const {
     const u32 thread = threadIdx.x % fm_loaders;
-    float sums[kRows / 2] = {};
+    float sums[kRows / kInstructionRows][kInstructionSums] = {};
 #pragma unroll 1
     for (int step = first_step; step < end; ++step) {
       meet();
-      const u64 left = fm_describe_tile(weight.tile(step) + thread / 128 * 64 * fm_tile_row_bytes);
-      const u64 right = fm_describe_tile(input.tile(step));
-      asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+      const u32 left = fm_tiles_address() + weight.tile(step) + thread / 128 * fm_panel_bytes, right = fm_tiles_address() + input.tile(step);
+      fm_begin_wgmmas();
 #pragma unroll
-      for (int k = 0; k < fm_tile_depth; k += 16) {
+      for (int k = 0; k < fm_tile_depth / 16; ++k) {
 #pragma unroll
-        for (int row = 0; row < kRows; row += Instruction::kRows) {
-          Instruction::run(sums + row / 2, left + k / 8, right + k / 8 + row * fm_tile_row_bytes / 16);
+        for (int row = 0; row < kRows; row += kInstructionRows) {
+          fm_wgmma<true, true>(E(), sums[row / kInstructionRows], fm_describe<true>(left, k), fm_describe<true>(right, k) + row * fm_line_bytes / 16);
         }
       }
-      asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 1;" ::: "memory");
+      fm_commit_wgmmas();
+      fm_await_wgmmas<1>();
     }
-    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    fm_await_wgmmas<0>();
     meet();
     float* const own = (float*)fm_tiles + thread % 4 * 2 * kPitch + thread / 32 * 16 + thread % 32 / 4;
 #pragma unroll
-    for (int n = 0; n < kRows / 2; ++n) {
-      asm volatile("" : "+f"(sums[n])::"memory");  // Keeps the reads after the wait.
-      own[(n / 4 * 8 + n % 2) * kPitch + n % 4 / 2 * 8] = sums[n];
-    }
+    for (auto& part : sums) fm_pin(part);
+#pragma unroll
+    for (int n = 0; n < kRows / 2; ++n) own[(n / 4 * 8 + n % 2) * kPitch + n % 4 / 2 * 8] = sums[n / kInstructionSums][n % kInstructionSums];
   }
 
   __device__ static void synchronize() {
