@@ -1,5 +1,8 @@
 #include "fusion/matmul.h"
 
+#include <algorithm>
+#include <array>
+
 #include "codegen/cuda/compound.h"
 #include "codegen/cuda/lanes.h"
 #include "codegen/preludes.h"
