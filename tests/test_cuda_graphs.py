@@ -80,6 +80,16 @@ def test_many_forward_passes_before_their_backward_passes(dtype):
 
 
 @NO_GPU
+def test_a_backward_pass_that_reads_only_some_saved_tensors():
+    model = blocks()
+    compiled = graphed(model)
+    for _ in range(5):
+        x = randn(2, 20, 64, requires_grad=True)
+        assert_same(gradients(compiled(x), x), gradients(model(x), x))
+    assert counts(compiled)[0] == 2
+
+
+@NO_GPU
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_training_with_dropout_follows_the_same_random_numbers(dtype):
     def train(wrap, model):

@@ -144,13 +144,18 @@ bool accepts_any_values(const Op& op) {
   return std::ranges::all_of(op.body, [](const OpRef& inner) { return accepts_any_values(*inner); });
 }
 
-bool is_unread_seed(const Plan& plan, int input) {
-  const Value& value = plan.registers[input];
-  return value.rank() == 0 && !is_floating(value.dtype()) && std::ranges::count(plan.outputs, input) == 0 &&
-         std::ranges::all_of(plan.steps, [&](const Step& step) {
-           return std::ranges::count(step.args, input) == 0 ||
-                  (step.kind == Step::kCall && is_attention_without_dropout(*step.op));
-         });
+std::vector<bool> unread_inputs(const Plan& plan) {
+  std::vector<bool> is_unread(plan.registers.size(), true);
+  for (int index : plan.outputs) is_unread[index] = false;
+  for (const Step& step : plan.steps) {
+    bool ignores_seed = step.kind == Step::kCall && is_attention_without_dropout(*step.op);
+    for (int index : step.args) {
+      const Value& value = plan.registers[index];
+      if (!ignores_seed || value.rank() > 0 || is_floating(value.dtype())) is_unread[index] = false;
+    }
+  }
+  is_unread.resize(plan.input_count);
+  return is_unread;
 }
 
 std::optional<Device> capturable_device(const Plan& plan) {

@@ -17,8 +17,9 @@ inline bool is_draw(const Plan::Step& step) { return step.op->has(kRandom); }
 // Whether every draw can be in the graph.
 bool can_capture_draws(const Plan& plan);
 
-// Whether an input is the seed of attention without dropout, which goes unread and may be on any device.
-bool is_unread_seed(const Plan& plan, int input);
+// For each input, whether no step reads it. It may then be missing, or on any device. Attention without dropout does
+// not read the seed that it is given.
+std::vector<bool> unread_inputs(const Plan& plan);
 
 // Whether an op of a fused trace only computes results, whatever its operands hold: it has no effect and no assertion.
 bool accepts_any_values(const Op& op);

@@ -41,8 +41,7 @@ GraphedRunner::GraphedRunner(const Trace& trace, std::shared_ptr<GraphPool> pool
   addresses_.resize(trace.inputs.size());
   is_temporary_.resize(trace.inputs.size());
   movements_.resize(trace.inputs.size());
-  for (int input = 0; input < std::ssize(trace.inputs); ++input)
-    is_unread_.push_back(is_unread_seed(runner_.plan(), input));
+  is_unread_ = unread_inputs(runner_.plan());
 }
 
 bool GraphedRunner::is_worthwhile(const Numbers& numbers) const {
