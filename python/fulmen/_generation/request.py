@@ -11,6 +11,7 @@ from transformers import cache_utils, generation
 from fulmen._generation.steps import CACHE, TAKES_CACHE_POSITION
 
 _FOREVER = 2**31 - 1
+_LIBRARIES = ("fulmen", "transformers")  # Their hooks add adapters, or collect outputs that were asked for.
 # Sliding layers keep every position here, which may cost this many tokens or twice the window.
 _LONGEST_PAST_A_WINDOW = 8192
 
@@ -97,6 +98,18 @@ def _is_inherited(model: Any, name: str) -> bool:
     return getattr(method, "__func__", method) is getattr(transformers.GenerationMixin, name, None)
 
 
+def _is_users(function: Any) -> bool:
+    return str(getattr(function, "__module__", None)).partition(".")[0] not in _LIBRARIES
+
+
+def _has_users_hooks(model: Any) -> bool:
+    """They would see the loop's buffers, a cache with empty places, and on a GPU a step after the end."""
+    registry = torch.nn.modules.module
+    tables = [registry._global_forward_hooks, registry._global_forward_pre_hooks]
+    tables += [table for module in model.modules() for table in (module._forward_hooks, module._forward_pre_hooks)]
+    return any(_is_users(hook) for table in tables if table for hook in table.values())
+
+
 def _is_plain_decoder(model: Any) -> bool:
     return (
         model._can_compile_fullgraph  # transformers' word that it works with a cache of fixed size.
@@ -104,6 +117,7 @@ def _is_plain_decoder(model: Any) -> bool:
         and model.config._attn_implementation in ("sdpa", "eager")
         and len(set(getattr(model, "hf_device_map", {}).values())) <= 1
         and all(_is_inherited(model, name) for name in _REPLACED_METHODS)
+        and not _has_users_hooks(model)
     )
 
 

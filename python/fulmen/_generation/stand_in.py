@@ -29,6 +29,9 @@ class _Methods:
     """Copied into a subclass of the model's class."""
 
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        first_output, self._fulmen_first_output = self._fulmen_first_output, None
+        if first_output is not None:
+            return first_output()
         with lengths_marked(kwargs):
             return self._fulmen_generation.compiled(self._fulmen_entry)(self._fulmen_model, args, kwargs)
 
@@ -53,8 +56,13 @@ class _TokenLoopMethods:
         from fulmen._generation import request, token_loop
 
         wanted = request.understand(self, *args, **kwargs) if self._fulmen_makes_cache else None
-        result = wanted and token_loop.generate(self._fulmen_generation, self._fulmen_model, wanted)
-        return type(self._fulmen_model)._sample(self, *args, **kwargs) if result is None else result
+        if wanted is not None:
+            result = token_loop.generate(self._fulmen_generation, self._fulmen_model, wanted)
+            if not isinstance(result, token_loop.HandOver):
+                return result
+            self._fulmen_first_output = result.first_output
+            del result
+        return type(self._fulmen_model)._sample(self, *args, **kwargs)
 
 
 @functools.lru_cache(maxsize=64)
@@ -66,7 +74,7 @@ def _subclass(base: type, has_token_loop: bool) -> type:
         for name, method in vars(source).items()
         if callable(method) and hasattr(base, name)
     }
-    slots = ("_fulmen_model", "_fulmen_generation", "_fulmen_entry", "_fulmen_makes_cache", *_DIVERTED)
+    slots = (*(f"_fulmen_{x}" for x in ("model", "generation", "entry", "makes_cache", "first_output")), *_DIVERTED)
     return type(base.__name__, (base,), {**namespace, "__slots__": slots, "__module__": base.__module__})
 
 
@@ -82,6 +90,7 @@ def stand_in_for(model: Any, generation: "Generation", entry: Any) -> Any:
         "_fulmen_generation": generation,
         "_fulmen_entry": entry,
         "_fulmen_makes_cache": False,
+        "_fulmen_first_output": None,
         "prepare_inputs_for_generation": getattr(model, "prepare_inputs_for_generation", None),
     }
     for name, value in attributes.items():

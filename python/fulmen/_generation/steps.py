@@ -75,12 +75,14 @@ def choose_token(workspace: Workspace, choice: Choice, logits: torch.Tensor) -> 
 
 
 def step(model: Any, workspace: Workspace, choice: Choice, options: dict[str, Any]) -> tuple[Any, Any]:
+    capacity = workspace.mask.shape[1]
+    is_filled = torch.arange(capacity, device=workspace.mask.device) <= workspace.slot  # Not every decoder is causal.
     logits = _last_logits(
         model,
         workspace.slot,
-        StepCache(workspace.states, workspace.slot, workspace.mask.shape[1]),
+        StepCache(workspace.states, workspace.slot, capacity),
         input_ids=workspace.tokens,
-        attention_mask=workspace.mask,
+        attention_mask=workspace.mask * is_filled,
         position_ids=workspace.position_ids,
         **options,
     )

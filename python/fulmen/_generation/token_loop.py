@@ -1,10 +1,13 @@
 """Greedy search and sampling, in which the host only launches one compiled step for each token."""
 
 import contextlib
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from transformers.generation import GenerateDecoderOnlyOutput
+from transformers.utils import ModelOutput
 
 from fulmen._generation.progress import Progress
 from fulmen._generation.recipe import Generation
@@ -16,6 +19,12 @@ from fulmen._marks import mark_dynamic
 # `max_new_tokens` is often far more than is used, so the buffers grow, by at least this many tokens at a time.
 # On a GPU each size costs a CUDA graph, and on the CPU attention reads the empty part too.
 _ROOM = {"cpu": 32, "cuda": 1024}
+
+
+class HandOver(NamedTuple):
+    """transformers' loop is to go on. If there is a `first_output`, that stands for its first call of the model."""
+
+    first_output: Callable[[], Any] | None = None
 
 
 def _prompt_inputs(request: Request) -> dict[str, Any]:
@@ -72,6 +81,18 @@ def _choice(workspace: Workspace, request: Request) -> Choice:
     return Choice(processors, bool(config.do_sample), *returns)
 
 
+def _filled_cache(request: Request, states: list[torch.Tensor], length: int) -> dict[str, Any]:
+    positions = {"cache_position": torch.arange(length, device=states[0].device)}
+    for layer in range(len(states) // 2):
+        keys, values = (state[:, :, :length].clone() for state in states[2 * layer : 2 * layer + 2])
+        request.cache.update(keys, values, layer, positions)
+    return {CACHE: request.cache}
+
+
+def _prompt_output(request: Request, logits: torch.Tensor, states: list[torch.Tensor]) -> Any:
+    return ModelOutput(logits=logits[:, None], **_filled_cache(request, states, request.tokens.shape[1]))
+
+
 def _result(workspace: Workspace, request: Request, choice: Choice, extras: list[tuple[Any, Any]]) -> Any:
     length = request.tokens.shape[1] + len(extras)
     sequences = workspace.sequences[:, :length].clone(memory_format=torch.contiguous_format)
@@ -79,26 +100,25 @@ def _result(workspace: Workspace, request: Request, choice: Choice, extras: list
         request.length_criterion(sequences[:, :-1], None)  # For its warning.
     if not request.config.return_dict_in_generate:
         return sequences
-    positions = {"cache_position": torch.arange(length - 1, device=sequences.device)}
-    for layer in range(len(workspace.states) // 2):
-        keys, values = (state[:, :, : length - 1].clone() for state in workspace.states[2 * layer : 2 * layer + 2])
-        request.cache.update(keys, values, layer, positions)
     scores, logits = zip(*extras, strict=True)
     return GenerateDecoderOnlyOutput(
         sequences=sequences,
         scores=scores if choice.returns_scores else None,
         logits=logits if choice.returns_logits else None,
-        **{CACHE: request.cache},
+        **_filled_cache(request, workspace.states, length - 1),
     )
 
 
 def generate(generation: Generation, model: Any, request: Request) -> Any:
-    """Returns None, having changed nothing, if the prompt shows that the model uses its cache in some other way."""
+    """Gives a `HandOver` if the prompt shows that the model has side effects, or uses its cache in some other way."""
     prompt_length, max_length = request.tokens.shape[1], request.length_criterion.max_length
     max_length = max(max_length, prompt_length + 1)
-    logits, states = generation.compiled(read_prompt)(model, _prompt_inputs(request))
+    compiled = generation.compiled(read_prompt)
+    logits, states = compiled(model, _prompt_inputs(request))
     if len(states) < 2 * max(len(request.cache.layers), 1):
-        return None
+        return HandOver()
+    if not compiled._last_stages or any(stage.has_side_effects for stage in compiled._last_stages):
+        return HandOver(functools.partial(_prompt_output, request, logits, states))
     room = _ROOM[logits.device.type]
     workspace = generation.workspaces.take(_layout(logits, states, min(max_length, prompt_length + room)))
     try:

@@ -77,7 +77,7 @@ class Workspace:
         # A repeated token changes nothing for the repetition penalty, which reads the row to its end.
         self.sequences.copy_(sequences[:, -1:])
         self.sequences[:, : sequences.shape[1]] = sequences
-        # Causality hides the positions that are yet to come.
+        # Each step hides the positions that are yet to come.
         self.mask.fill_(1)
         self.mask[:, : mask.shape[1]] = mask
 
