@@ -10,7 +10,8 @@ Graph = Callable[..., Any]
 
 
 def tag_activation_checkpoint(body: Graph, /, *args: Any, **options: Any) -> Any:
-    return checkpoint(body, *args, use_reentrant=False)
+    kept = {name: options[name] for name in ("context_fn", "preserve_rng_state") if name in options}
+    return checkpoint(body, *args, use_reentrant=False, **kept)
 
 
 def cond(predicate: Any, if_true: Graph, if_false: Graph, operands: Sequence[Any]) -> Any:

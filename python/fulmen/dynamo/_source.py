@@ -49,6 +49,12 @@ def _import_path(target: Any) -> tuple[str, str] | None:
     return None
 
 
+def _context_of(module: fx.GraphModule, checkpoint: Any) -> dict[str, Any]:
+    """Dynamo moves a checkpoint's `context_fn` from the call to the region's graph."""
+    context = operator.attrgetter(checkpoint.args[0].target)(module).meta.get("_checkpoint_context_fn")
+    return {} if context is None else {"context_fn": context}
+
+
 class GraphSource:
     """Defines `graph`. It expects the names in `constants`, and `compile_backward` for custom autograd functions.
 
@@ -107,6 +113,8 @@ class GraphSource:
             callee, args, kwargs = self._autograd_function(module, node), args[2:], {}
         else:
             callee = self._spell(_higher_order.STAND_INS.get(node.target.name(), node.target))
+            if node.target.name() == "tag_activation_checkpoint":
+                kwargs |= _context_of(module, node)
         arguments = [*map(self._spell, args), *(f"{key}={self._spell(value)}" for key, value in kwargs.items())]
         if self._calls_from_user_lines and (place := user_line(node)):
             callee, arguments = self._constant(_caller_at(*place)), [callee, *arguments]
