@@ -40,14 +40,14 @@ def save(model: nn.Module, path: files.PathLike) -> None:
     first_names: dict[Tensor, str] = {}
     aliases = {name: first for name, x in tensors.items() if (first := first_names.setdefault(x, name)) != name}
     stored = {name: x.detach().to("cpu", copy=True).contiguous() for x, name in first_names.items()}
-    packed = _packed_layers(model)
+    packed, checksums = _packed_layers(model), {name: _checksum(x) for name, x in stored.items()}
     description = files.described(
         _KIND,
         _VERSION,
         layers={name: x._setting._asdict() for name, x in packed.items()},
         depths={name: x._depth for name, x in packed.items()},
         aliases=aliases,
-        checksums={name: _checksum(x) for name, x in stored.items()},
+        checksums=checksums | {name: checksums[first] for name, first in aliases.items()},
     )
     with files.replacing(path) as partial:
         safetensors.torch.save_file(stored, partial, {"format": "pt", _METADATA_KEY: description})
@@ -70,10 +70,19 @@ def _read(path: files.PathLike) -> tuple[dict[str, Setting], dict[str, int], dic
         for name, tensor in tensors.items():
             if _checksum(tensor) != checksums[name]:
                 raise ValueError(f"the checksum of {name} is wrong")
+        for name, first in aliases.items():
+            if name in tensors or checksums.get(name, checksums[first]) != checksums[first]:
+                raise ValueError(f"{name} is not tied to {first}")
+        if lost := checksums.keys() - tensors.keys() - aliases.keys():
+            raise ValueError(f"it has lost {min(lost)}")
         settings = {name: Setting(**fields).checked() for name, fields in packed.items()}
         return settings, depths, tensors | {name: tensors[first] for name, first in aliases.items()}
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{os.fspath(path)} is damaged: {error}") from None
+
+
+def _differ(a: Tensor, b: Tensor) -> bool:
+    return a is not b and not torch.equal(a, b)
 
 
 def _mismatches(model: nn.Module, depths: dict[str, int], found: dict[str, Tensor]) -> Iterator[str]:
@@ -85,6 +94,7 @@ def _mismatches(model: nn.Module, depths: dict[str, int], found: dict[str, Tenso
             yield f"the layer {name!r} takes {depths[name]} features there, not {layer._depth}"
     wanted = _tensors(model)
     optional = {x for module in model.modules() for x in private.unsaved_buffers(module) if x is not None}
+    first_names: dict[Tensor, str] = {}
     for name, tensor in wanted.items():
         if tensor in optional and not tensor.is_meta:
             found.pop(name, None)
@@ -94,6 +104,8 @@ def _mismatches(model: nn.Module, depths: dict[str, int], found: dict[str, Tenso
             found[name].dtype == tensor.dtype or (found[name].is_floating_point() and tensor.is_floating_point())
         ):
             yield f"its {name} is {found[name].dtype}{list(found[name].shape)}, not {tensor.dtype}{list(tensor.shape)}"
+        elif (first := first_names.setdefault(tensor, name)) != name and _differ(found[first], found[name]):
+            yield f"its {first} and {name} differ, and the model ties them"
     yield from (f"the model has no {name}" for name in found if name not in wanted)
 
 

@@ -8,6 +8,8 @@ import torch
 
 _ALIGNMENT = {"tensorwise": 16, "rowwise": 16}
 _HAS_BLOCK_SCALED_MM = hasattr(torch.nn.functional, "scaled_mm")
+# The torch that brought row-wise products, by major compute capability. Those of 2.5 need Hopper.
+_ROWWISE_SINCE = {8: "2.7", 9: "2.5", 10: "2.8", 12: "2.9"}
 
 
 @functools.cache
@@ -18,6 +20,8 @@ def capability(device_type: str, index: int | None) -> tuple[int, int]:
 def has_tensor_cores(device: torch.device, scaling: str) -> bool:
     """Whether PyTorch has a matrix product for that scaling there. It has none for 6-bit elements."""
     major, minor = capability(device.type, device.index)
+    if scaling == "rowwise" and (major not in _ROWWISE_SINCE or torch.__version__ < _ROWWISE_SINCE[major]):
+        return False
     if scaling in _ALIGNMENT:
         return (major, minor) >= (8, 9)
     if scaling == "mxfp4":
@@ -31,7 +35,7 @@ def alignment(scaling: str) -> int:
 
 
 def warn_without_tensor_cores(devices: Iterable[torch.device], scaling: str, instead: str) -> None:
-    name = "FP8" if scaling in _ALIGNMENT else scaling
+    name = {"tensorwise": "FP8", "rowwise": "row-wise FP8"}.get(scaling, scaling)
     for device in dict.fromkeys(devices):
         if device.type != "meta" and not has_tensor_cores(device, scaling):
             warnings.warn(

@@ -1,16 +1,25 @@
 """Linear layers that keep their weight as codes."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import TensorWeakRef
 
 from fulmen._precision import formats, hardware, layers, operators
+from fulmen._pretrained import wrap_savers
+from fulmen._pytorch import private, watched
 
 # With no more rows than this, a product only waits for the weight.
 _FEW_ROWS = 16
+
+_FACTS = ("_setting", "_codes_name", "_block", "_depth", "_is_transposed")
+# The weight that a layer last gave out, for as long as somebody holds it.
+_given_weights: "weakref.WeakKeyDictionary[Any, TensorWeakRef]" = weakref.WeakKeyDictionary()
 
 
 class Setting(NamedTuple):
@@ -58,10 +67,11 @@ class Setting(NamedTuple):
         return self
 
 
-class PackedLayer:
+class PackedLayer(nn.Module):
     """Comes before a layer's own class. `weight` is unpacked whenever it is read, so any `forward` goes on working.
 
-    The compiler moves the unpacking into the product.
+    The compiler moves the unpacking into the product. A write to `weight` makes the layer a plain one again, since
+    packing the new values would round a small change away.
     """
 
     _unpacked_class: type
@@ -83,7 +93,94 @@ class PackedLayer:
 
     @property
     def weight(self) -> Tensor:
-        return self._unpacked(self._packed())
+        weight = self._unpacked(self._packed())
+        return watched.watch(weight, True) if watched.is_tracing() else self._writable(weight)
+
+    def _stamp(self) -> list[Any]:
+        return [self.weight_like.dtype, *((id(x), private.version_of(x)) for x in self._packed() if x is not None)]
+
+    def _given_weight(self) -> Tensor | None:
+        return _given_weights[self]() if self in _given_weights else None
+
+    def _writable(self, values: Tensor) -> Tensor:
+        weight = self._given_weight()
+        if weight is not None and (weight.dtype, weight.device) == (values.dtype, values.device):
+            watched.refill(weight, values)
+        elif type(weight := watched.watch(values.detach(), True)) is not watched.Watched:
+            return weight
+        _given_weights[self] = TensorWeakRef(weight)
+        watched.call_on_write(weight, functools.partial(self._keep_written, self._stamp()))
+        return weight
+
+    def _keep_written(self, stamp: list[Any], weight: Tensor) -> None:
+        if not isinstance(self, PackedLayer) or stamp != self._stamp():
+            raise RuntimeError("this weight was read before its packed layer changed; read it again to write to it")
+        self._become_plain(weight)
+        watched.stop_watching(weight, nn.Parameter)
+
+    def _become_plain(self, weight: Any) -> None:
+        kind, others = self._unpacked_class, dict(self._parameters)
+        if kind not in type(self).__bases__:
+            raise RuntimeError(f"the weight of a {type(self).__name__} is packed, and cannot be changed")
+        for name in (*self._setting.names, "weight_like", *_FACTS):
+            delattr(self, name)
+        _given_weights.pop(self, None)
+        self.__class__ = kind
+        self._parameters.clear()
+        self._parameters.update({"weight": weight} | others)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "weight":
+            super().__setattr__(name, value)
+        elif value is None or value is not self._given_weight():
+            if not isinstance(value, nn.Parameter | None):
+                raise TypeError(f"weight must be a torch.nn.Parameter or None, not a {type(value).__name__}")
+            self._become_plain(value)
+
+    def __delattr__(self, name: str) -> None:
+        if name == "weight":
+            self._become_plain(None)
+        nn.Module.__delattr__(self, name)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        """`type()` casts even integers. Codes and scales follow only its device."""
+        packed = self._packed()
+
+        def convert(tensor: Tensor) -> Tensor:
+            if any(tensor is x for x in packed) and (sample := fn(tensor.new_empty(0))).dtype != tensor.dtype:
+                return tensor.to(sample.device)
+            return fn(tensor)
+
+        return super()._apply(convert, *args, **kwargs)
+
+    def _pack_entries(self, state: dict[str, Any], prefix: str, name: str) -> None:
+        """Puts codes in the place of a plain weight in a state dict."""
+        if f"{prefix}weight" not in state:
+            return
+        weight, scales = state[f"{prefix}weight"], self.weight_scales
+        matrix = matrix_of(self, weight)
+        if matrix.shape != (len(scales), self._depth):
+            raise ValueError(f"{name!r} cannot take a weight of the shape {list(weight.shape)}")
+        matrix = matrix.to(matrix.device if scales.is_meta else scales.device, self.weight_like.dtype)
+        state.update({prefix + key: x for key, x in packed_state(name, matrix, self._setting).items()})
+        del state[f"{prefix}weight"]
+
+    def _unpack_entries(self, state: dict[str, Any], prefix: str, device: str | None = None) -> None:
+        if prefix + self._codes_name in state:
+            packed = tuple(state.pop(prefix + key, None) for key in self._setting.names)
+            state[f"{prefix}weight"] = self._unpacked(packed).contiguous().to(device)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        errors, state_dict = args[-1], dict(state_dict)
+        try:
+            self._pack_entries(state_dict, prefix, prefix.removesuffix("."))
+            for key, own in zip(self._setting.names, self._packed(), strict=True):
+                if own is not None and (given := state_dict.get(prefix + key, own)).dtype != own.dtype:
+                    raise ValueError(f"{prefix}{key} has been cast to {given.dtype}, but is the bits of a weight")
+        except ValueError as error:
+            errors.append(str(error))
+        else:
+            super()._load_from_state_dict(state_dict, prefix, *args)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _blank, (self._unpacked_class, isinstance(self, _RoundsActivations)), vars(self)
@@ -112,6 +209,7 @@ def _packed_class(base: type, rounds_activations: bool) -> type:
 
 
 def _blank(base: type, rounds_activations: bool) -> Any:
+    wrap_savers()
     return object.__new__(_packed_class(base, rounds_activations))
 
 
@@ -133,25 +231,28 @@ def _has_plain_forward(kind: Any) -> bool:
 def install(layer: Any, setting: Setting, state: Mapping[str, Tensor]) -> Callable[[], None]:
     """Makes a layer a packed one, in place so that its hooks and its other tensors stay. The result undoes that."""
     kind: type = type(layer)
-    parameters = dict(layer._parameters)
-    depth = matrix_of(layer, layer.weight).shape[1]
-    like = state[setting.names[0]].new_empty(0, dtype=layer.weight.dtype)
+    weight = layer.weight
+    depth = matrix_of(layer, weight).shape[1]
+    like = state[setting.names[0]].new_empty(0, dtype=weight.dtype)
     del layer.weight
     for name in setting.names:
         layer.register_buffer(name, state.get(name))
     layer.register_buffer("weight_like", like, persistent=False)
-    facts = {"_setting": setting, "_codes_name": setting.names[0], "_block": setting.block(depth), "_depth": depth}
-    vars(layer).update(facts, _is_transposed=layers.is_transposed(layer))
+    facts = setting, setting.names[0], setting.block(depth), depth, layers.is_transposed(layer)
+    vars(layer).update(zip(_FACTS, facts, strict=True))
     layer.__class__ = _packed_class(kind, setting.may_round_activations and _has_plain_forward(kind))
+    wrap_savers()
+    return functools.partial(layer._become_plain, weight)
 
-    def undo() -> None:
-        layer.__class__ = kind
-        for name in (*setting.names, "weight_like", *facts, "_is_transposed"):
-            delattr(layer, name)
-        layer._parameters.clear()
-        layer._parameters.update(parameters)
 
-    return undo
+@contextlib.contextmanager
+def staying_packed(module: nn.Module) -> Iterator[None]:
+    """What is written meanwhile to the weights of its packed layers, as by an initialiser, is packed at the end."""
+    settings = {x: x._setting for x in module.modules() if isinstance(x, PackedLayer)}
+    yield
+    for layer, setting in settings.items():
+        if not isinstance(layer, PackedLayer):
+            install(layer, setting, packed_state(type(layer).__name__, matrix_of(layer, layer.weight), setting))
 
 
 def obstacle(layer: nn.Module, shared: set[Tensor]) -> str | None:

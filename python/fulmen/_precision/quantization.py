@@ -16,7 +16,7 @@ def candidates(model: Any, skip: Sequence[layers.Selector] | None) -> dict[str, 
     wanted = {name: x for name, x in layers.linear_layers(model).items() if x not in skipped}
     able = {name: x for name, x in wanted.items() if not packed_layers.obstacle(x, shared)}
     frozen = {name: x for name, x in able.items() if not x.weight.requires_grad}
-    return frozen or able
+    return frozen if any(isinstance(x, PackedLayer) for x in wanted.values()) else frozen or able
 
 
 class PackWeights(Transform):
@@ -33,7 +33,7 @@ class PackWeights(Transform):
         settings = self._settings(model)
         if self._device is not None and any(x.is_meta for x in model.parameters()):
             raise ValueError("a model on the meta device has no weights to move; leave out device, and load them")
-        states = {name: self._state(model, name, model.get_submodule(name).weight, s) for name, s in settings.items()}
+        states = {name: self._state(name, model.get_submodule(name), s) for name, s in settings.items()}
         for setting in set(settings.values()):
             devices = [states[name]["weight_scales"].device for name in settings if settings[name] == setting]
             if setting.may_round_activations:
@@ -45,33 +45,25 @@ class PackWeights(Transform):
         if self._device is not None:
             model.to(self._device)
 
-    def _state(self, model: Any, name: str, weight: torch.Tensor, setting: Setting) -> dict[str, torch.Tensor]:
-        matrix = packed_layers.matrix_of(model.get_submodule(name), weight)
+    def _state(self, name: str, layer: Any, setting: Setting) -> dict[str, torch.Tensor]:
+        matrix = packed_layers.matrix_of(layer, layer.weight)
         return packed_layers.packed_state(name, matrix.to(self._device or matrix.device), setting)
 
     def transform_state_dict_for_submodule(
         self, model: Any, submodule_name: str, state_dict: dict[str, Any]
     ) -> dict[str, Any]:
-        layer = model.get_submodule(submodule_name)
-        if not isinstance(layer, PackedLayer) or "weight" not in state_dict:
-            return state_dict
-        weight = state_dict["weight"].to(layer.weight_like.dtype)
-        matrix = packed_layers.matrix_of(layer, weight)
-        if matrix.shape != (len(layer.weight_scales), layer._depth):
-            raise ValueError(f"{submodule_name!r} cannot take a weight of the shape {list(weight.shape)}")
-        weight = weight if layer.weight_scales.is_meta else weight.to(layer.weight_scales.device)
-        others = {key: value for key, value in state_dict.items() if key != "weight"}
-        return self._state(model, submodule_name, weight, layer._setting) | others
+        state = dict(state_dict)
+        if isinstance(layer := model.get_submodule(submodule_name), PackedLayer):
+            layer._pack_entries(state, "", submodule_name)
+        return state
 
     def reverse_transform_state_dict_for_submodule(
         self, model: Any, submodule_name: str, state_dict: dict[str, Any]
     ) -> dict[str, Any]:
-        layer = model.get_submodule(submodule_name)
-        if not isinstance(layer, PackedLayer) or layer._codes_name not in state_dict:
-            return state_dict
-        names = layer._setting.names
-        weight = layer._unpacked(tuple(map(state_dict.get, names))).contiguous()
-        return {"weight": weight} | {key: value for key, value in state_dict.items() if key not in names}
+        state = dict(state_dict)
+        if isinstance(layer := model.get_submodule(submodule_name), PackedLayer):
+            layer._unpack_entries(state, "")
+        return dict(sorted(state.items(), key=lambda entry: entry[0] != "weight"))
 
 
 class PackAlike(PackWeights):
@@ -89,7 +81,7 @@ class PackAlike(PackWeights):
         wanted = {name: x for name, x in layers.linear_layers(model).items() if x not in skipped}
         packed = [name for name, x in wanted.items() if isinstance(x, PackedLayer)]
         packed_layers.still_to_pack(model, dict.fromkeys(packed, self._setting))
-        chosen = {} if packed else candidates(model, self._skip)
+        chosen = candidates(model, self._skip)
         if not chosen and not packed:
             raise ValueError(f"the model has no linear layer that can be packed as {self._setting.format}")
         return dict.fromkeys(chosen, self._setting)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from fulmen._precision.packed_layers import staying_packed
 from fulmen._pytorch import private
 from fulmen.core.transform_common import Transform
 
@@ -31,17 +32,20 @@ def reset_modules(model: Any, modules: Iterable[torch.nn.Module]) -> None:
     """transformers initialises every submodule from the model, and PyTorch's modules do so themselves."""
     by_model = getattr(model, "_init_weights", None)
     for module in modules:
-        for name in ("reset_parameters", "_reset_parameters"):
-            if hasattr(module, name):
-                getattr(module, name)()
-        if by_model is not None:
-            by_model(module)
+        with staying_packed(module):
+            for name in ("reset_parameters", "_reset_parameters"):
+                if hasattr(module, name):
+                    getattr(module, name)()
+            if by_model is not None:
+                by_model(module)
 
 
 def _loader(load: Callable[[Any], object]) -> _Init:
     def init(transform: "MaterializationTransform", model: Any) -> None:
-        unsaved = [x for x in model.modules() if any(id(b) in transform._unset for b in private.unsaved_buffers(x))]
-        reset_modules(model, unsaved)
+        def lacks_values(module: torch.nn.Module) -> bool:
+            return any(id(x) in transform._unset and x.numel() for x in private.unsaved_buffers(module))
+
+        reset_modules(model, filter(lacks_values, model.modules()))
         load(model)
 
     return init
