@@ -61,9 +61,9 @@ class Segmenter : public torch::Recorder {
   nb::object record_gradients(nb::handle args);
 
   // For tensors that only stand for a weight: see `fulmen._pytorch.watched`.
-  void watch(nb::handle proxy, bool refuses_writes) { watched_.watch(aliases_.root(value_of(proxy)), refuses_writes); }
-  void note_write(nb::handle proxy) { watched_.note_write(aliases_.root(value_of(proxy))); }
-  bool was_written(nb::handle proxy) const { return watched_.was_written(aliases_.root(value_of(proxy))); }
+  void watch(nb::handle proxy, bool refuses_writes) { watched_.watch(root_of(proxy), refuses_writes); }
+  WatchedMemory& watched() { return watched_; }
+  Value root_of(nb::handle proxy) const { return aliases_.root(value_of(proxy)); }
 
   // `proxy.item()` without a cut, or None.
   nb::object number_in(nb::handle proxy);

@@ -7,6 +7,7 @@
 namespace fulmen::driver {
 
 using torch::api;
+using Write = WatchedMemory::Write;
 
 // Nothing if the real tensor has the answer.
 std::optional<nb::object> Tracer::gradient_of(nb::handle tensor) {
@@ -35,7 +36,7 @@ void Tracer::assign_data(nb::handle tensor, nb::handle data) {
                   decide_equal(type_of(data).sizes, type_of(tensor).sizes) &&
                   decide_equal(type_of(data).strides, type_of(tensor).strides);
   if (!is_alike) throw Unsupported("it assigns to `data` a tensor of another dtype, device, shape or layout");
-  segmenter_.note_write(segmenter_.proxy_for(tensor));
+  segmenter_.watched().note_write(segmenter_.root_of(segmenter_.proxy_for(tensor)), Write::kAssignment);
   data_.assign(tensor, call_with_policy(Policy::kRecord, api("read_data"), nb::make_tuple(data), {}));
 }
 
@@ -64,7 +65,9 @@ void Tracer::defer_assignments(interpreter::Capture& capture) {
 nb::object Tracer::answer(nb::handle question, nb::handle args) {
   std::string name = torch::text_of(question.attr("__name__"));
   if (name == "is_tracing") return nb::bool_(true);
-  if (name == "was_written") return nb::bool_(segmenter_.was_written(args[0]));
+  auto strongest_write = [&] { return segmenter_.watched().strongest_write(segmenter_.root_of(args[0])); };
+  if (name == "was_written") return nb::bool_(strongest_write() != Write::kNone);
+  if (name == "was_written_in_a_trace") return nb::bool_(strongest_write() == Write::kInPlace);
   if (name == "watch") {
     segmenter_.watch(args[0], torch::is_true(args[1]));
     return nb::borrow(args[0]);

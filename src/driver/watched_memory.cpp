@@ -1,5 +1,7 @@
 #include "driver/watched_memory.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 
 namespace fulmen::driver {
@@ -8,16 +10,16 @@ void WatchedMemory::watch(const Value& root, bool refuses_writes) {
   states_[root] = std::make_shared<State>(State{.refuses_writes = refuses_writes});
 }
 
-void WatchedMemory::note_write(const Value& root) {
+void WatchedMemory::note_write(const Value& root, Write write) {
   auto found = states_.find(root);
   if (found == states_.end()) return;
   if (found->second->refuses_writes) throw Unsupported("it writes to a weight that is kept in another form");
-  found->second->was_written = true;
+  found->second->strongest = std::max(found->second->strongest, write);
 }
 
-bool WatchedMemory::was_written(const Value& root) const {
+WatchedMemory::Write WatchedMemory::strongest_write(const Value& root) const {
   auto found = states_.find(root);
-  return found != states_.end() && found->second->was_written;
+  return found == states_.end() ? Write::kNone : found->second->strongest;
 }
 
 void WatchedMemory::keep_reachable(const Values& live, const Aliases& aliases) {

@@ -4,11 +4,12 @@ import shutil
 import signal
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from ranks import launch
+from ranks import launch, on_ranks
 from training import Net, adam, assert_same_state, backward, batch, pipelined, strict, train
 
 from checks import assert_same
@@ -101,13 +102,59 @@ def test_a_checkpoint_of_the_first_version_loads():
     assert optimizer.state[model.bias]["momentum_buffer"].tolist() == [1, 1] and optimizer.param_groups[0]["lr"] == 0.25
 
 
+def test_saving_over_the_first_version(tmp_path):
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    model = torch.nn.Linear(3, 2)
+    save_checkpoint(tmp_path, model, extra=2)
+    assert load_checkpoint(tmp_path, model) == 2
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["fulmen-checkpoint.json", "shards-1"]
+
+
+def test_only_what_can_be_loaded_replaces_a_checkpoint(tmp_path):
+    model = torch.nn.Linear(3, 2)
+    optimizer = torch.optim.SGD(model.parameters(), lr=numpy.float64(0.25))
+    save_checkpoint(tmp_path, model, optimizer)
+    optimizer.param_groups[0]["output"] = tmp_path
+    with pytest.raises(TypeError, match="the optimizer's state may hold only"):
+        save_checkpoint(tmp_path, model, optimizer)
+    resumed = torch.optim.SGD(model.parameters(), lr=1)
+    load_checkpoint(tmp_path, model, resumed)
+    assert resumed.param_groups[0]["lr"] == 0.25
+
+
+@on_ranks(2)
+def test_damage_to_one_ranks_file_stops_all(tmp_path):
+    model, data, _ = distributed("fsdp")
+    optimizer = adam(model)
+    train(model, optimizer, [0], data)
+    save_checkpoint(tmp_path, model, optimizer)
+    if dist.get_rank() == 0:
+        flip_a_bit("*/*.distcp", 0.5)(tmp_path)
+    train(model, optimizer, [1], data)
+    with pytest.raises(RuntimeError, match=r"__1_0\.distcp is damaged"):
+        load_checkpoint(tmp_path, model, optimizer)
+    reference, expected = uninterrupted(3)
+    assert_same(train(model, optimizer, [2], data), expected[2:])
+    assert_same_state(model, reference)
+
+
 def truncate(folder):
     for path in folder.glob("*/*.distcp"):
         path.write_bytes(path.read_bytes()[:-2000])
 
 
+def flip_a_bit(pattern, place):
+    def damage(folder):
+        path = sorted(folder.glob(pattern))[-1]
+        data = bytearray(path.read_bytes())
+        data[int(place * (len(data) - 1))] ^= 1
+        path.write_bytes(data)
+
+    return damage
+
+
 def from_the_future(folder):
-    (folder / "fulmen-checkpoint.json").write_text(json.dumps({"version": 2, "generation": 0}))
+    (folder / "fulmen-checkpoint.json").write_text(json.dumps({"version": 3, "generation": 0}))
 
 
 @pytest.mark.parametrize(
@@ -116,7 +163,15 @@ def from_the_future(folder):
         (truncate, Net, "could not be used"),
         (lambda folder: next(folder.glob("*/.metadata")).write_text("?"), Net, "could not be used"),
         (lambda folder: (folder / "fulmen-checkpoint.json").write_text("["), Net, "damaged"),
-        (from_the_future, Net, "version 2"),
+        *((flip_a_bit("*/*.distcp", place), Net, "distcp is damaged") for place in (0, 0.3, 0.6, 1)),
+        (flip_a_bit("*/.metadata", 0.5), Net, "metadata is damaged"),
+        (lambda folder: next(folder.glob("*/*.distcp")).unlink(), Net, "No such file"),
+        (
+            lambda folder: (folder / "fulmen-checkpoint.json").write_text('{"version": 2, "generation": 0}'),
+            Net,
+            "damaged",
+        ),
+        (from_the_future, Net, "version 3"),
         (shutil.rmtree, Net, "no checkpoint"),
         (lambda folder: None, lambda: Net(width=9), "has the shape"),
         (lambda folder: None, lambda: Net(depth=3), "only in the checkpoint"),

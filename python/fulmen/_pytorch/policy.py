@@ -113,7 +113,7 @@ _NAMES = {
         backward: "find_history record_gradients tensors_requiring_grad existed_before",
         optimizers: "number_in",
         user_autograd: "hook_handles",
-        watched: "is_tracing watch was_written",
+        watched: "is_tracing watch was_written was_written_in_a_trace",
     },
     Policy.EAGER_BACKWARD: {engine: "run"},
     Policy.REFUSE: {

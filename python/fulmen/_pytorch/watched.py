@@ -94,7 +94,7 @@ def stop_watching(root: Tensor, kind: type[Tensor]) -> None:
     root.__class__ = kind
 
 
-# The tracer answers these three itself.
+# The tracer answers these itself.
 def is_tracing() -> bool:
     return torch.compiler.is_compiling()
 
@@ -112,3 +112,8 @@ def watch(tensor: Tensor, refuses_writes: bool) -> Tensor:
 
 def was_written(root: Tensor) -> bool:
     return _WAS_WRITTEN in vars(root)
+
+
+def was_written_in_a_trace(root: Tensor) -> bool:
+    """By an op, and not only by an assignment to its `data`."""
+    return False

@@ -1,16 +1,14 @@
 """How the ranks of a group learn that they are about to do the same thing, before a mismatch could hang them."""
 
 import hashlib
-import weakref
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from fulmen._pytorch import private
+from fulmen.distributed._backends import backends_of, twin_of
 
 _LONGEST_TEXT = 2048
-_side_groups: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
 
 def _digest(text: str) -> int:
@@ -28,12 +26,8 @@ class Agreement:
     def __init__(self, group: Any) -> None:
         self._ranks = dist.get_process_group_ranks(group)
         self._side: Any = None
-        if group.size() > 1 and dist.get_backend(group) != "fake":
-            if group not in _side_groups:
-                store = dist.PrefixStore("fulmen", private.store_of(group))
-                timeout = private.timeout_of(group)
-                _side_groups[group] = dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
-            self._side = _side_groups[group]
+        if group.size() > 1 and "fake" not in backends_of(group).values():
+            self._side = twin_of(group, dist.ProcessGroupGloo)
 
     def greatest(self, numbers: list[int]) -> list[int]:
         """Of each number, over the ranks."""

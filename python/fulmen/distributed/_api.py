@@ -156,9 +156,13 @@ def save_checkpoint(
     Args:
         extra: anything else to keep, such as the step or a scheduler's `state_dict()`. Rank 0's is saved.
     """
-    _checkpoint.save(Path(path), _layout(model), optimizer, extra)
+    layout = _layout(model)
+    with layout.on_own_gpu():
+        _checkpoint.save(Path(path), layout, optimizer, extra)
 
 
 def load_checkpoint(path: str | os.PathLike[str], model: torch.nn.Module, optimizer: Any = None) -> Any:
     """Load what `save_checkpoint` wrote, under any strategies and on any number of ranks. Returns its `extra`."""
-    return _checkpoint.load(Path(path), _layout(model), optimizer)
+    layout = _layout(model)
+    with layout.on_own_gpu():
+        return _checkpoint.load(Path(path), layout, optimizer)

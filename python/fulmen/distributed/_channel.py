@@ -13,6 +13,7 @@ from torch import Tensor
 from fulmen import _C
 from fulmen._pytorch.collectives import channels
 from fulmen.distributed._agreement import Agreement
+from fulmen.distributed._backends import default_device
 
 UNLIMITED = 1 << 60
 _numbers = itertools.count()
@@ -53,6 +54,7 @@ class Channel:
         self.group, self.rank, self.size = group, group.rank(), group.size()
         self.bucket_bytes = bucket_bytes
         self.agreement = Agreement(group)
+        self.gpu = default_device(group)  # Where the CPU's tensors must go to be sent, if anywhere.
         self._scale = 1 / self.size if averages else 1
         _C.define_group(self.name, self.rank, self.size, bucket_bytes, window_bytes)
         channels[self.name] = self
@@ -113,8 +115,8 @@ class Channel:
         if tensor.is_meta:
             return
         carrier = tensor.detach().contiguous()
-        if dist.get_backend(self.group) == "nccl":
-            carrier = carrier.cuda()
+        if self.gpu is not None and not carrier.is_cuda:
+            carrier = carrier.to(self.gpu)
         dist.broadcast(carrier.view(-1).view(torch.uint8), self.global_rank(source), self.group)
         if carrier.data_ptr() != tensor.data_ptr():
             tensor.detach().copy_(carrier)

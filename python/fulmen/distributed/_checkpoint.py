@@ -2,44 +2,64 @@
 
 import io
 import json
-import os
+import numbers
 import shutil
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
+from fulmen._precision.files import replacing
+from fulmen._pytorch.trees import map_leaves
+from fulmen.distributed import _checksums
 from fulmen.distributed._layout import Layout
 from fulmen.distributed._state import named_weights, share_buffers
 
-_VERSION = 1
+_VERSION = 2
 _INDEX = "fulmen-checkpoint.json"
 
 
-def _packed(value: object) -> Tensor:
+class _Index(NamedTuple):
+    generation: int  # The number of the folder that has the latest whole checkpoint.
+    checksums: dict[str, int]  # Of that folder's files. Version 1 has none.
+
+
+def _packed(what: str, value: object) -> Tensor:
+    """Refuses what could not be loaded, while the earlier checkpoint still exists."""
     stream = io.BytesIO()
-    torch.save(value, stream)
-    return torch.frombuffer(bytearray(stream.getvalue()), dtype=torch.uint8)
+    try:
+        torch.save(value, stream)
+        data = torch.frombuffer(bytearray(stream.getvalue()), dtype=torch.uint8)
+        _unpacked(data)
+    except Exception as error:
+        raise TypeError(f"{what} may hold only tensors, numbers, strings and plain containers of those") from error
+    return data
+
+
+def _without_numpy(leaf: Any) -> Any:
+    """A scheduler may have made the learning rate one of NumPy's scalars."""
+    return leaf.item() if isinstance(leaf, numbers.Number) and hasattr(leaf, "item") else leaf
 
 
 def _unpacked(data: Tensor) -> Any:
     return torch.load(io.BytesIO(bytes(data.tolist())), weights_only=True, map_location="cpu")
 
 
-def _generation(path: Path) -> int:
-    """The number of the folder that has the latest whole checkpoint."""
+def _read_index(path: Path) -> _Index:
     try:
-        index = json.loads((path / _INDEX).read_text())
-        version, generation = index["version"], int(index["generation"])
-    except (ValueError, KeyError, TypeError) as error:
+        index = json.loads((path / _INDEX).read_bytes())
+        if (version := index["version"]) in range(1, _VERSION + 1):
+            checksums = dict(index.get("checksums", {}))
+            if (version > 1 and ".metadata" not in checksums) or any(Path(name).name != name for name in checksums):
+                raise ValueError("it does not list the checkpoint's files")
+            return _Index(int(index["generation"]), checksums)
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
         raise ValueError(f"{path / _INDEX} is damaged") from error
-    if version != _VERSION:
-        raise ValueError(f"{path} has version {version!r} of the checkpoint format; this Fulmen reads {_VERSION}")
-    return generation
+    raise ValueError(f"{path} has version {version!r} of the checkpoint format; this Fulmen reads up to {_VERSION}")
 
 
 def _folder(path: Path, generation: int) -> Path:
@@ -64,25 +84,17 @@ def _run(operation: Any, state: dict[str, Tensor], folder: Path, **options: Any)
         raise RuntimeError(f"the checkpoint in {folder} could not be used: {cause!r}") from None
 
 
-def _publish(path: Path, generation: int) -> None:
-    draft = path / f"{_INDEX}.new"
-    with draft.open("w") as file:
-        json.dump({"version": _VERSION, "generation": generation}, file)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path / _INDEX)
-    shutil.rmtree(_folder(path, generation - 1), ignore_errors=True)
+def _publish(path: Path, index: _Index) -> None:
+    with replacing(path / _INDEX) as draft:
+        draft.write_text(json.dumps({"version": _VERSION, **index._asdict()}))
+    shutil.rmtree(_folder(path, index.generation - 1), ignore_errors=True)
 
 
 def save(path: Path, layout: Layout, optimizer: Any, extra: object) -> None:
     share_buffers(layout)
-    state = {"extra": _packed(extra)}
-    try:
-        _unpacked(state["extra"])
-    except Exception as error:
-        raise TypeError("extra may hold only tensors, numbers, strings and plain containers of those") from error
+    state = {"extra": _packed("extra", extra)}
     for name, value in layout.model.state_dict().items():
-        state[f"model/{name}"] = value if isinstance(value, Tensor) else _packed(value)
+        state[f"model/{name}"] = value if isinstance(value, Tensor) else _packed(name, value)
     for name, parameter, group in _optimized(layout.model, optimizer):
         others = {}
         for key, value in optimizer.state.get(parameter, {}).items():
@@ -91,12 +103,14 @@ def save(path: Path, layout: Layout, optimizer: Any, extra: object) -> None:
             else:
                 others[key] = value
         settings = {key: value for key, value in group.items() if key not in ("params", "param_names")}
-        state[f"optimizer/{name}"] = _packed({"state": others, "group": settings})
-    generation = _generation(path) + 1 if (path / _INDEX).exists() else 0
+        rest = map_leaves(_without_numpy, {"state": others, "group": settings})
+        state[f"optimizer/{name}"] = _packed("the optimizer's state", rest)
+    generation = _read_index(path).generation + 1 if (path / _INDEX).exists() else 0
     _run(dcp.save, state, _folder(path, generation), planner=dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True))
+    index = _Index(generation, _checksums.of_written_files(_folder(path, generation)))
     try:
         if not dist.is_initialized() or dist.get_rank() == 0:
-            _publish(path, generation)
+            _publish(path, index)
     finally:
         if dist.is_initialized():
             dist.barrier()
@@ -124,7 +138,9 @@ def _check_model(layout: Layout, own: dict[str, Any], stored: dict[str, Any]) ->
 def load(path: Path, layout: Layout, optimizer: Any) -> Any:
     if not (path / _INDEX).exists():
         raise FileNotFoundError(f"there is no checkpoint in {path}")
-    folder = _folder(path, _generation(path))
+    index = _read_index(path)
+    folder = _folder(path, index.generation)
+    _checksums.verify(folder, index.checksums)
     stored, own = _stored_types(folder), layout.model.state_dict()
     _check_model(layout, own, stored)
     optimized = _optimized(layout.model, optimizer)
@@ -150,16 +166,17 @@ def load(path: Path, layout: Layout, optimizer: Any) -> Any:
         state[f"optimizer/{name}"] = blank(f"optimizer/{name}")
         state |= {f"optimizer/{name}/{key}": blank(f"optimizer/{name}/{key}", parameter) for key in moments[name]}
     _run(dcp.load, state, folder)
+    extra, loaded = _unpacked(state["extra"]), {name: state[f"model/{name}"] for name in own}
+    loaded |= {name: _unpacked(loaded[name]) for name, value in own.items() if not isinstance(value, Tensor)}
 
     if optimizer is not None:
         saved = optimizer.state_dict() | {"state": {}}
-        places = [(index, group) for group in saved["param_groups"] for index in group["params"]]
-        for (name, _, _), (index, group) in zip(optimized, places, strict=True):
+        places = [(number, group) for group in saved["param_groups"] for number in group["params"]]
+        for (name, _, _), (number, group) in zip(optimized, places, strict=True):
             rest = _unpacked(state[f"optimizer/{name}"])
             group.update(rest["group"])
             if entry := rest["state"] | {key: state[f"optimizer/{name}/{key}"] for key in moments[name]}:
-                saved["state"][index] = entry
+                saved["state"][number] = entry
         optimizer.load_state_dict(saved)
-    loaded = {name: state[f"model/{name}"] for name in own}
-    layout.model.load_state_dict({k: v if isinstance(own[k], Tensor) else _unpacked(v) for k, v in loaded.items()})
-    return _unpacked(state["extra"])
+    layout.model.load_state_dict(loaded)
+    return extra

@@ -3,24 +3,26 @@
 import collections
 import contextlib
 import functools
+import itertools
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fulmen._pytorch import private
+from fulmen._pytorch.accumulation import will_accumulate
 from fulmen._pytorch.collectives import wait_for_all
 from fulmen._pytorch.engine import RealHook
 from fulmen.core.proxies import TensorProxy
 from fulmen.core.trace import from_trace, tracectx
 from fulmen.core.transform_common import Transform
-from fulmen.distributed import _operators
+from fulmen.distributed import _hooks, _operators
 from fulmen.distributed._channel import Channel, under_way
 from fulmen.distributed._layout import Layout
-from fulmen.distributed._weight import local
+from fulmen.distributed._weight import divided_like, local
 
 _BEHIND = "some gradients are still local"
 _skips = collections.Counter[None]()  # Not of the thread, since autograd has threads of its own.
@@ -47,12 +49,15 @@ class _Pass:
         self.is_local = is_local  # Whether the collectives in traces do nothing.
         self.averaged: dict[int, Tensor] = {}  # Their buffers, by address.
         self.vouched: set[int] = set()  # The leaves whose whole gradient is in one of those.
+        self.waiting: set[int] = set()  # Those whose post-accumulate hooks wait for an average.
+        self.has_hooks: bool | None = None  # Whether any has hooks on its gradient, once that has been asked.
 
 
 class Replicas(Channel):
     """Traces average the gradients that they compute, for as long as all ranks run the same collectives.
 
-    Whatever reaches a parameter in another way, or once they have parted, is averaged when backward ends.
+    Whatever reaches a parameter in another way, or once they have parted, is averaged when backward ends, or at
+    once if something is about to see it.
     """
 
     def __init__(self, layout: Layout, group: Any, bucket_bytes: int) -> None:
@@ -61,21 +66,24 @@ class Replicas(Channel):
         self._pauses = 0
         self._pass: _Pass | None = None
         self._behind: set[int] = set()  # The leaves with local gradients in their `.grad`.
+        self._parameters: dict[int, Tensor] = {}
         self._watched: dict[int, weakref.ref[Any]] = {}
 
     def watch(self) -> None:
         me = weakref.proxy(self)
-        for _, _, leaf in self.layout.leaves():
-            hook = self._watched.get(id(leaf), lambda: None)()
-            is_watched = hook is not None and hook in (private.gradient_hooks(leaf)[0] or {}).values()
-            if is_watched or not (leaf.is_floating_point() or leaf.is_complex()):
+        self._parameters = {id(parameter): parameter for _, parameter, _ in self.layout.leaves()}
+        for name, parameter, _ in self.layout.leaves():
+            hook = self._watched.get(id(parameter), lambda: None)()
+            is_watched = hook is not None and hook in (private.gradient_hooks(parameter)[0] or {}).values()
+            if is_watched or not (parameter.is_floating_point() or parameter.is_complex()):
                 continue
-            hook = RealHook(Replicas._on_gradient, me, id(leaf))
-            self._watched[id(leaf)] = weakref.ref(hook)
-            is_trained, leaf.requires_grad = leaf.requires_grad, True  # It may be trained later.
-            leaf.register_hook(torch.utils.hooks.unserializable_hook(hook))
-            leaf.register_post_accumulate_grad_hook(RealHook(Replicas._on_accumulation, me))
-            leaf.requires_grad = is_trained
+            hook = RealHook(Replicas._on_gradient, me, name, id(parameter))
+            self._watched[id(parameter)] = weakref.ref(hook)
+            is_trained, parameter.requires_grad = parameter.requires_grad, True  # It may be trained later.
+            handle = parameter.register_hook(torch.utils.hooks.unserializable_hook(hook))
+            _hooks.put_first(private.gradient_hooks(parameter)[0], handle.id)
+            parameter.register_post_accumulate_grad_hook(RealHook(Replicas._on_accumulation, me))
+            parameter.requires_grad = is_trained
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -98,14 +106,41 @@ class Replicas(Channel):
                 private.at_end_of_backward(functools.partial(self._finish, self._pass))
         return self._pass
 
-    def _on_gradient(self, leaf: int, gradient: Tensor | None) -> None:
-        state = self._current_pass()
-        if gradient is None or (not gradient.is_sparse and gradient.untyped_storage().data_ptr() in state.averaged):
-            state.vouched.add(leaf)
+    def is_averaged(self, gradient: Tensor) -> bool:
+        part = local(gradient)
+        return not part.is_sparse and part.untyped_storage().data_ptr() in self._current_pass().averaged
 
-    def _on_accumulation(self, leaf: Tensor) -> None:
-        if id(leaf) not in self._current_pass().vouched:
-            self._behind.add(id(leaf))
+    def _is_seen_early(self, state: _Pass, parameter: Tensor) -> bool:
+        """Whether hooks or `autograd.grad` look at gradients before backward ends."""
+        if state.has_hooks is None:
+            tables = (private.gradient_hooks(each)[0] for each in self._parameters.values())
+            state.has_hooks = any(map(_hooks.has_users_hooks, tables))
+        with torch.enable_grad():
+            return state.has_hooks or not will_accumulate(torch.autograd.graph.get_gradient_edge(parameter).node)
+
+    def _on_gradient(self, name: str, key: int, gradient: Tensor | None) -> Tensor | None:
+        state, parameter = self._current_pass(), self._parameters.get(key)
+        if parameter is None:
+            return None
+        _hooks.take_over(private.gradient_hooks(parameter)[1])
+        if gradient is None or self.is_averaged(gradient):
+            state.vouched.add(key)
+            return None
+        if state.is_local or not self._is_seen_early(state, parameter):
+            return None
+        average = _operators.all_reduce(local(gradient).to_dense(), self.name, 0, 0, name, "", False)
+        if not state.is_local:
+            state.vouched.add(key)
+        return average.to_sparse(1) if gradient.is_sparse else divided_like(gradient, average)
+
+    def _on_accumulation(self, parameter: Tensor) -> None:
+        state = self._current_pass()
+        if id(parameter) not in state.vouched:
+            self._behind.add(id(parameter))
+        if id(parameter) in self._behind and not self._is_paused():
+            state.waiting.add(id(parameter))
+        else:
+            _run_hooks_after_accumulation(parameter)
 
     def _stays_in_step(self, text: str) -> bool:
         return self.agreement.is_unanimous(_BEHIND if self._behind else text) and not self._behind
@@ -129,13 +164,15 @@ class Replicas(Channel):
         self._pass = None
         state.averaged.clear()
         if not self._is_paused() and (state.is_local or not self._stays_in_step("the end of backward")):
-            self._catch_up()
+            self._catch_up(state.waiting)
 
-    def _catch_up(self) -> None:
+    def _catch_up(self, waiting: Collection[int] = ()) -> None:
         """Averages whole `.grad`s, which leaves alone any part of them that is an average already."""
         leaves = list(self.layout.leaves())
         self.agreement.require(f"{len(leaves)} parameters", "their models")
-        flags = self.agreement.greatest([id(leaf) in self._behind and p.grad is not None for _, p, leaf in leaves])
+        own = [id(p) in self._behind and p.grad is not None for _, p, _ in leaves]
+        agreed = self.agreement.greatest(own + [id(p) in waiting for _, p, _ in leaves])
+        flags, are_waiting = agreed[: len(own)], agreed[len(own) :]
         self._behind.clear()
         buckets: list[list[Any]] = []
         latest: dict[object, tuple[list[Any], int]] = {}
@@ -157,6 +194,13 @@ class Replicas(Channel):
                         parameter.grad = average.to_sparse(1)
                     else:
                         local(parameter.grad).copy_(average)
+            for _, parameter, _ in itertools.compress(leaves, are_waiting):
+                _run_hooks_after_accumulation(parameter)
+
+
+def _run_hooks_after_accumulation(parameter: Tensor) -> None:
+    for hook in _hooks.take_over(private.gradient_hooks(parameter)[1]):
+        hook(parameter)
 
 
 def _dense_gradient(parameter: Tensor) -> Tensor:

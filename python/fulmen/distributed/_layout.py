@@ -1,6 +1,7 @@
 """How a model is spread over ranks, and how its forward pass still sees whole weights."""
 
 import contextlib
+import contextvars
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
@@ -10,12 +11,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 
 from fulmen._module import LAYOUT
+from fulmen._pretrained import wrap_savers
+from fulmen._pytorch import private, watched
 from fulmen._pytorch.collectives import refresh
+from fulmen.distributed import _hooks, _messages
 from fulmen.distributed._agreement import Agreement, fingerprint
+from fulmen.distributed._backends import default_device
 from fulmen.distributed._channel import Channel
-from fulmen.distributed._state import own_state, whole_state
+from fulmen.distributed._parameter import as_divided_parameter
+from fulmen.distributed._state import named_weights, own_state, whole_state
 from fulmen.distributed._weight import Weight, local
 
 
@@ -28,27 +35,80 @@ class _Parameters(dict[str, Any]):
         self.weights: dict[str, Weight] = {}
 
     def __getitem__(self, name: str) -> Any:
-        if self.layout.is_in_forward and name in self.weights:
-            return self.weights[name].whole()
+        if name in self.weights and (in_use := self.layout.in_use.get()) is not None:
+            return in_use.whole(self.weights[name])
         return dict.__getitem__(self, name)
 
     def items(self) -> Any:
-        return ((name, self[name]) for name in self) if self.layout.is_in_forward else dict.items(self)
+        return dict.items(self) if self.layout.in_use.get() is None else ((name, self[name]) for name in self)
+
+
+class _InUse:
+    """The whole weights that the modules now running have read. What they write to one goes to its parts at the end."""
+
+    def __init__(self, layout: "Layout") -> None:
+        self._layout = layout
+        self.wholes: dict[str, tuple[Weight, Tensor, bool]] = {}
+
+    def whole(self, weight: Weight) -> Tensor:
+        if weight.name in self.wholes:
+            _, whole, has_history = self.wholes[weight.name]
+            if has_history or not torch.is_grad_enabled():
+                return whole
+            self._store(weight, whole)
+        whole = watched.watch(weight.whole(), False)
+        self.wholes[weight.name] = weight, whole, torch.is_grad_enabled()
+        return whole
+
+    def keep_first(self, count: int) -> None:
+        while len(self.wholes) > count:
+            weight, whole, _ = self.wholes.popitem()[1]
+            self._store(weight, whole)
+
+    def _store(self, weight: Weight, whole: Tensor) -> None:
+        if not watched.was_written(whole):
+            return
+        with torch.no_grad():
+            if weight.stage is not None:
+                part = _messages.unstaged(whole, weight.leaf, weight.stage, weight.name)
+            else:
+                part = weight.changed_part(whole, weight.leaf, self._layout.sharing_groups())
+            # Backward may repeat an in-place op on the old part, which autograd must then keep.
+            is_repeated = weight.steps and watched.was_written_in_a_trace(whole)
+            (weight.leaf.detach() if is_repeated else weight.leaf.data).copy_(part)
 
 
 def _with_whole_weights(layout: "Layout", forward: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(forward)
     def run(*args: Any, **kwargs: Any) -> Any:
-        if layout.is_in_forward:
-            return forward(*args, **kwargs)
+        if (in_use := layout.in_use.get()) is not None:
+            count = len(in_use.wholes)
+            result = forward(*args, **kwargs)
+            in_use.keep_first(count)
+            return result
         refresh(layout)
-        layout.is_in_forward = True
+        token = layout.in_use.set(_InUse(layout))
         try:
-            return forward(*args, **kwargs)
+            return run(*args, **kwargs)
         finally:
-            layout.is_in_forward = False
+            layout.in_use.reset(token)
 
     return run
+
+
+def _convert(module: Any, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+    """`Module._apply`. It swaps the contents of DTensors, their class and autograd's copy of their hooks included."""
+    for weight in module._parameters.weights.values():
+        if not weight.is_held:
+            weight.leaf = fn(weight.leaf.detach()).requires_grad_(weight.leaf.requires_grad)
+    weights = [weight for weight in module._parameters.weights.values() if weight.mesh is not None]
+    for weight in weights:
+        weight.unlink()
+    try:
+        return type(module)._apply(module, fn, *args, **kwargs)
+    finally:
+        for weight in weights:
+            _hooks.carry_over(weight.parameter, as_divided_parameter(weight.parameter))
 
 
 class Layout:
@@ -58,9 +118,10 @@ class Layout:
         self.model = model
         self.channels: dict[str, Any] = {}
         self.weights: list[Weight] = []
-        self.is_in_forward = False
+        self.in_use = contextvars.ContextVar[_InUse | None]("in_use", default=None)
         self.moves_state_to_cpu = False
         self._is_new = True
+        self._backward_pass = -1
 
     @staticmethod
     def of(model: torch.nn.Module) -> "Layout":
@@ -87,24 +148,29 @@ class Layout:
         description = f"{strategy} with {settings}, on {len(tensors)} tensors ({fingerprint(types)})"
         Agreement(group).require(description, "their models or their settings")
 
-    def add(self, strategy: str, channel: Channel) -> None:
+    def add(self, strategy: str, channel: Channel, device: torch.device | None = None) -> None:
+        """`device` is where the model is about to go."""
         self.channels[strategy], self._is_new = channel, True
+        if channel.gpu is not None and (own := device or self.device()).type == "cuda":
+            channel.gpu = own
         vars(self.model)[LAYOUT] = self
 
     def manage_weights(self) -> list[Weight]:
         """Takes on any parameter that is new. Gives those that this rank holds."""
+        wrap_savers()
         known = {id(weight.parameter): weight for weight in self.weights}
         for prefix, module in self.model.named_modules():
             if not isinstance(module._parameters, _Parameters):
                 if next(module.parameters(), None) is not None:
                     vars(module)["forward"] = _with_whole_weights(self, module.forward)
+                    vars(module)["_apply"] = functools.partial(_convert, module)
                 vars(module)["_parameters"] = _Parameters(module._parameters, self)
             table: Any = module._parameters
             for key, parameter in table.items():
                 if parameter is None or key in table.weights:
                     continue
                 if id(parameter) not in known:
-                    known[id(parameter)] = Weight(f"{prefix}.{key}" if prefix else key, parameter)
+                    known[id(parameter)] = Weight(self, f"{prefix}.{key}" if prefix else key, parameter)
                     self.weights.append(known[id(parameter)])
                 table.weights[key] = known[id(parameter)]
                 table.weights[key].places.append((module, key))
@@ -132,6 +198,26 @@ class Layout:
             self.move_buffers(device)
         self.note_new_leaves()
 
+    def sharing_groups(self) -> tuple[str, ...]:
+        """Those over which a write to a weight is shared. Replicas alone do not communicate in forward."""
+        kinds = ("fsdp", "ddp") if "fsdp" in self.channels else ()
+        return tuple(self.channels[kind].name for kind in kinds if kind in self.channels)
+
+    def is_from_a_collective(self, gradient: Tensor) -> bool:
+        return "fsdp" in self.channels or ("ddp" in self.channels and self.channels["ddp"].is_averaged(gradient))
+
+    def find_hooks(self) -> None:
+        """Once in each backward pass. All ranks gather a gradient, even if only one has a hook that logs it."""
+        if (task := private.current_graph_task()) == self._backward_pass:
+            return
+        self._backward_pass = task
+        weights = [weight for weight in self.weights if weight.mesh is not None]
+        flags = [int(_hooks.has_users_hooks(private.gradient_hooks(weight.parameter)[0])) for weight in weights]
+        for channel, _ in weights[0].cuts:
+            flags = channel.agreement.greatest(flags)
+        for weight, flag in zip(weights, flags, strict=True):
+            weight.set_hooked(bool(flag))
+
     def move_buffers(self, device: torch.device) -> None:
         moved: dict[int, Tensor] = {}
         for module in self.model.modules():
@@ -150,8 +236,12 @@ class Layout:
                 return parameter.device
         return default_device(dist.group.WORLD) or torch.device("cpu")
 
+    def on_own_gpu(self) -> Any:
+        """A context for PyTorch's collectives of objects, which go through the current GPU."""
+        return torch.cuda.device(device) if (device := self.device()).type == "cuda" else contextlib.nullcontext()
+
     def leaves(self) -> Iterator[tuple[str, Tensor, Tensor]]:
-        """For each parameter, its name, itself, and the tensor that autograd sees."""
+        """For each parameter, its name, itself, and the tensor that traces take."""
         leaves = {id(weight.parameter): weight.leaf for weight in self.weights}
         seen = set()
         for prefix, module in self.model.named_modules():
@@ -164,8 +254,11 @@ class Layout:
         for tensor in (*self.model.parameters(), *self.model.buffers()):
             channel.broadcast(local(tensor), source)
 
-    def whole_state(self) -> dict[str, Any]:
-        return whole_state(self, self.moves_state_to_cpu)
+    def whole_state(self, to_cpu: bool = False) -> dict[str, Any]:
+        return whole_state(self, to_cpu or self.moves_state_to_cpu)
+
+    def is_whole(self, state: Mapping[str, Any]) -> bool:
+        return all(name in state and not isinstance(state[name], DTensor) for name, _ in named_weights(self))
 
     def own_state(self, whole: Mapping[str, Any]) -> dict[str, Any]:
         return own_state(self, whole)
@@ -174,8 +267,8 @@ class Layout:
         return self.channels["ddp"].no_sync() if "ddp" in self.channels else contextlib.nullcontext()
 
     def refresh(self) -> None:
-        for weight in self.weights:
-            weight.refresh()
+        if sum(weight.refresh() for weight in self.weights):
+            self.note_new_leaves()
         if self._is_new:
             self._is_new = False
             for weight in self.weights:
@@ -188,10 +281,6 @@ def check_apart(groups: list[tuple[str, Any]]) -> None:
     for (name, group), (other_name, other) in itertools.combinations(groups, 2):
         if len(set(dist.get_process_group_ranks(group)) & set(dist.get_process_group_ranks(other))) > 1:
             raise ValueError(f"{name} and {other_name} need different dimensions of a DeviceMesh, not the same ranks")
-
-
-def default_device(group: Any) -> torch.device | None:
-    return torch.device("cuda", torch.cuda.current_device()) if dist.get_backend(group) == "nccl" else None
 
 
 def _mesh(axes: list[Channel], device_type: str) -> DeviceMesh:

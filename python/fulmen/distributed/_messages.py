@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fulmen._pytorch.collectives import channels
+from fulmen.distributed._backends import backends_of, twin_of
 from fulmen.distributed._channel import Channel
 from fulmen.distributed._operators import library
 
@@ -24,24 +25,36 @@ class Link(Channel):
         super().__init__("pp", group, averages=False)
         self.outbox: list[Any] | None = None
         self.buffer_owners: dict[str, int] = {}
-        self._is_gloo = dist.get_backend(group) != "nccl"
         # On NCCL, two ranks that send to each other through one communicator would wait for each other.
-        ranks = dist.get_process_group_ranks(group)
-        self._back = group if self._is_gloo or self.size == 1 else dist.new_group(ranks, use_local_synchronization=True)
+        self._back = twin_of(group, dist.ProcessGroupNCCL) if backends_of(group).get("cuda") == "nccl" else None
+
+    def _route(self, device: torch.device, source: int, destination: int) -> tuple[Any, torch.device]:
+        """The group that carries a tensor of that device, and the device that it travels on."""
+        gpu = device if device.type == "cuda" else self.gpu
+        if self._back is None or gpu is None:
+            return self.group, torch.device("cpu")
+        return self.group if source < destination else self._back, gpu
 
     def send(self, x: Tensor, peer: int, label: str) -> None:
-        carrier = (x.cpu() if self._is_gloo else x).contiguous()
+        group, device = self._route(x.device, self.rank, peer)
+        carrier = _as_real(x.to(device).contiguous())
         sends = [self.agreement.announce(_description(label, x.shape, x.dtype), peer)]
         if carrier.numel():
-            sends.append(dist.isend(carrier, self.global_rank(peer), self.group if peer > self.rank else self._back))
+            sends.append(group.send([carrier], peer, 0))
         finish_sends(sends) if self.outbox is None else self.outbox.extend(sends)
 
     def receive(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device, peer: int, label: str) -> Tensor:
         self.agreement.expect(_description(label, shape, dtype), peer)
-        carrier = torch.empty(shape, dtype=dtype, device="cpu" if self._is_gloo else device)
+        group, way = self._route(device, peer, self.rank)
+        carrier = torch.empty(shape, dtype=dtype, device=way)
         if carrier.numel():
-            dist.recv(carrier, self.global_rank(peer), self.group if peer < self.rank else self._back)
+            group.recv([_as_real(carrier)], peer, 0).wait()
         return carrier.to(device)
+
+
+def _as_real(x: Tensor) -> Tensor:
+    """NCCL has no complex types."""
+    return torch.view_as_real(x) if x.is_complex() else x
 
 
 def finish_sends(sends: list[Any]) -> None:
@@ -58,7 +71,7 @@ def _token(like: Tensor) -> Tensor:
     return like.new_zeros((), dtype=torch.float32)
 
 
-def _staged(x: Tensor, shape: Sequence[int], stage: int) -> Tensor:
+def _staged(*args: object) -> Tensor:
     raise RuntimeError("a pipeline's weights are on several ranks, so it runs only through its compiled module")
 
 
@@ -99,6 +112,13 @@ staged = _define(
     _staged,
     lambda x, shape, stage: x.new_empty(shape),
     lambda ctx, gradient: (None,) * 3,
+)
+unstaged = _define(
+    "unstaged",
+    "(Tensor written, Tensor leaf, int stage, str name) -> Tensor",
+    _staged,
+    lambda written, leaf, *_: torch.empty_like(leaf),
+    lambda ctx, gradient: (None,) * 4,
 )
 send = _define(
     "send", "(Tensor x, str group, int peer, str label) -> Tensor", _send, lambda x, *_: _token(x), _send_backward

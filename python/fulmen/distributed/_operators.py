@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from fulmen._pytorch.collectives import channels, wait
@@ -23,7 +24,8 @@ def _run(kind: str, x: Tensor, group: str, dim: int, size: int, name: str, *hint
     channel.agree(f"{kind} of {name}, in eager", size * (x.numel() if kind == "all_gather" else 1) or x.numel())
     if kind == "all_reduce":
         return wait(channel.all_reduce([x]))
-    return wait((channel.reduce_scatter if kind == "reduce_scatter" else channel.all_gather)([x], [dim], [size]))
+    start = channel.reduce_scatter if kind == "reduce_scatter" else channel.all_gather
+    return wait(start([x], [dim], [size])).detach()  # Autograd would not let the program write to a view.
 
 
 def _result(kind: str, x: Tensor, group: str, dim: int, size: int, *hints: object) -> Tensor:
@@ -51,6 +53,24 @@ for _kind, _adjoint in (*_ADJOINTS, *map(reversed, _ADJOINTS)):
         f"fulmen::{_kind}", functools.partial(_backward, _adjoint), setup_context=_remember, lib=library
     )
 
+
+def _merged_writes(new: Tensor, old: Tensor, group: str, name: str) -> Tensor:
+    """Each element as the first rank that changed it has it."""
+    channel = channels[group]
+    channel.agreement.require(f"a write to {name}", "the weights that they write to")
+    writer = torch.where(new != old, channel.rank, channel.size).int()
+    dist.all_reduce(writer, dist.ReduceOp.MIN, channel.group)
+    total = torch.where(writer == channel.rank, new, 0).contiguous()
+    dist.all_reduce(total, group=channel.group)
+    return torch.where(writer < channel.size, total, old).contiguous()
+
+
+library.define("merged_writes(Tensor new, Tensor old, str group, str name) -> Tensor")
+library.impl("merged_writes", _merged_writes, "CompositeExplicitAutograd")
+torch.library.register_fake("fulmen::merged_writes", lambda new, *_: new.new_empty(new.shape), lib=library)
+
+merged_writes = torch.ops.fulmen.merged_writes.default
 replicated = torch.ops.fulmen.replicated.default
+all_reduce = torch.ops.fulmen.all_reduce.default
 all_gather = torch.ops.fulmen.all_gather.default
 unshard = torch.ops.fulmen.unshard.default

@@ -57,7 +57,7 @@ def shard(
         sizes[buckets[weight]] += padded * math.prod(others) * weight.parameter.element_size()
     window = max(sizes.values(), default=0) if prefetch_bytes is None else prefetch_bytes
     channel = Channel("fsdp", group, averages=True, bucket_bytes=UNLIMITED, window_bytes=window)
-    layout.add("fsdp", channel)
+    layout.add("fsdp", channel, device)
     if source is not None:
         layout.broadcast(channel, source)
 

@@ -22,6 +22,20 @@ def _is_weight(line: Any) -> bool:
     return bool(line.sym.module == "torch.ops.fulmen" and line.sym.name == "staged")
 
 
+def _is_store(line: Any) -> bool:
+    return bool(line.sym.module == "torch.ops.fulmen" and line.sym.name == "unstaged")
+
+
+def _add_store(layout: Layout, trace: Any, line: Any, written: TensorProxy) -> None:
+    """Computes a leaf's new value. On other stages it has no elements, and stays."""
+    _, part, stage, name = line.args
+    if stage == layout.channels["pp"].rank:
+        weight = next(weight for weight in layout.weights if weight.name == name)
+        with tracectx(trace), torch.no_grad():
+            part = weight.changed_part(written, part, layout.sharing_groups()).contiguous()
+    trace.bound_symbols.append(_SAME.bind(part, output=line.output))
+
+
 def _live_lines(trace: Any) -> list[Any]:
     needed: set[TensorProxy] = set()
     lines = []
@@ -151,7 +165,7 @@ class KeepOwnStage(Transform):
                     with tracectx(trace):
                         x = (x.sum() + torch.nan).expand(shape)
                 line = _SAME.bind(x, output=line.output)
-            trace.bound_symbols.append(line)
+            _add_store(self._layout, trace, line, line.args[0]) if _is_store(line) else trace.bound_symbols.append(line)
         return trace
 
     def _cut(self, original: Any, lines: list[Any], examples: list[Any], constants: set[Any]) -> Any:
@@ -163,6 +177,9 @@ class KeepOwnStage(Transform):
         cut = _Cut(link, original, constants | buffers.keys() | {x for x in inputs if id(inputs[x]) in leaves})
         written = {line.args[0] for line in lines if line.sym is prims.write}
         for line, stage in zip(lines[:-1], _running_stages(lines), strict=False):
+            if _is_store(line):
+                _add_store(self._layout, cut.trace, line, cut.deliver(line.args[0], line.args[2], with_gradient=False))
+                continue
             if line.sym is prims.write:
                 destination = line.args[0]
                 for each in [cut.owners.get(destination, stage)] if destination in buffers else range(link.size):

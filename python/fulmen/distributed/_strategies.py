@@ -10,9 +10,10 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fulmen.core.transform_common import Transform
 from fulmen.distributed import _sharding, _tensor_parallel
+from fulmen.distributed._backends import default_device
 from fulmen.distributed._data_parallel import AverageGradients, Replicas
 from fulmen.distributed._initialization import check_initializable, leave_meta_device
-from fulmen.distributed._layout import Layout, check_apart, default_device
+from fulmen.distributed._layout import Layout, check_apart
 from fulmen.distributed._pipeline import SCHEDULES, Pipeline
 from fulmen.distributed._rehearsal import rehearse
 from fulmen.distributed._sharding import FSDPBucketingStrategy, FSDPType
@@ -62,8 +63,8 @@ def _names(name: str, value: object) -> list[str]:
     return list(value)
 
 
-def _device(device: Any, group: Any) -> torch.device | None:
-    chosen = default_device(group) if device is None else torch.device(device)
+def _device(device: Any) -> torch.device | None:
+    chosen = None if device is None else torch.device(device)
     is_vague = chosen is not None and chosen.type == "cuda" and chosen.index is None
     return torch.device("cuda", torch.cuda.current_device()) if is_vague else chosen
 
@@ -102,7 +103,7 @@ class Sharding(Transform):
         move_state_dict_to_cpu: object,
     ) -> None:
         self._group = _group(process_group)
-        self._device = _device(device, self._group)
+        self._device = _device(device)
         self._settings = (
             _source(broadcast_from, self._group),
             _member("sharding_strategy", sharding_strategy, FSDPType.ZERO2),
@@ -116,7 +117,10 @@ class Sharding(Transform):
         layout.check("fsdp", self._group, self._settings)
         if self._device != torch.device("meta"):
             check_initializable(layout.model)
-        _sharding.shard(layout, self._group, self._device, *self._settings)
+        device = self._device
+        if device is None and (gpu := default_device(self._group)):
+            device = own if (own := layout.device()).type == "cuda" else gpu
+        _sharding.shard(layout, self._group, device, *self._settings)
         layout.moves_state_to_cpu = self._moves_state_to_cpu
 
 
@@ -135,7 +139,7 @@ class TensorParallel(Transform):
 
     def __init__(self, process_group: object, device: object, columns: object, rows: object, examples: object) -> None:
         self._group = _group(process_group)
-        self._device = None if device is None else _device(device, self._group)
+        self._device = _device(device)
         self._plans = columns is None and rows is None
         self._columns, self._rows = (_names("target_modules", [] if x is None else x) for x in (columns, rows))
         self._examples = examples
@@ -171,7 +175,7 @@ class PipelineParallel(KeepOwnStage):
         schedule: object,
     ) -> None:
         self._group = _group(process_group)
-        self._device = None if device is None else _device(device, self._group)
+        self._device = _device(device)
         self._split_at = None if split_at is None else _names("split_at", split_at)
         self._examples, self._shares_results = examples, True
         count = self._group.size() if micro_batches is None else micro_batches
@@ -198,7 +202,7 @@ class PipelineParallel(KeepOwnStage):
         pipeline.agreement.require(
             f"stages of {list(stages.values())}", "their plans; give all the same example_inputs"
         )
-        layout.add("pp", pipeline)
+        layout.add("pp", pipeline, self._device)
         pipeline.keep_own_stage(stages, self._device)
         if self._device is not None:
             leave_meta_device(layout, self._device)

@@ -59,7 +59,7 @@ def _share_random_state(channel: Channel, device: torch.device) -> None:
 
 def divide(layout: Layout, group: Any, cuts: Mapping[str, int], device: torch.device | None) -> None:
     if "tp" not in layout.channels:
-        layout.add("tp", Channel("tp", group, averages=False, bucket_bytes=_BUCKET_BYTES))
+        layout.add("tp", Channel("tp", group, averages=False, bucket_bytes=_BUCKET_BYTES), device)
         layout.broadcast(layout.channels["tp"], 0)
         _share_random_state(layout.channels["tp"], device or layout.device())
     channel = layout.channels["tp"]
