@@ -167,6 +167,14 @@ def test_a_long_chain_of_views_of_a_value_that_is_not_stored(device):
     check(fn, torch.arange(210.0, device=device))
 
 
+@pytest.mark.parametrize("rank", [6, 14])
+def test_slicing_every_dimension_of_symbolic_size(rank):
+    def fn(x):
+        return (x[(slice(1, None),) * rank] + 1).transpose(0, -1).flatten()
+
+    check_calls(fn, [(torch.randn(3, *[2] * (rank - 2), last),) for last in (4, 5)], cache="symbolic values")
+
+
 def far_rows(x, rows):
     """Elements whose place in the expanded tensor is past 32 bits."""
     return (x + 1).expand(rows, 4, len(x)).view(rows // 2, 8, len(x))[-1 :: rows // 8] * 2

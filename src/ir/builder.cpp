@@ -8,6 +8,19 @@
 #include "symbolic/limits.h"
 
 namespace fulmen {
+namespace {
+
+// Repeated slices and joins can double the formula for a size each time, and each sliced dimension that for a stride.
+void pin_unwieldy_sizes(TensorType& type) {
+  bool are_too_many = have_unwieldy_product(type.sizes);
+  if (!are_too_many && std::ranges::none_of(type.sizes, is_unwieldy)) return;
+  for (Expr& size : type.sizes) {
+    if (are_too_many || is_unwieldy(size)) size = size.value();
+  }
+  for (Expr& stride : type.strides) stride = simplified(stride);
+}
+
+}  // namespace
 
 Op Builder::draft(const OpInfo& info, Args args) const {
   return {.info = &info, .args = std::move(args), .line = line, .no_grad = no_grad, .checkpoint = checkpoint};
@@ -40,11 +53,7 @@ std::vector<OpRef> Builder::collect(const std::function<void()>& build) {
 }
 
 Value Builder::new_value(TensorType type) {
-  // Repeated slices and joins can double the formula for a size each time.
-  if (Assumptions::current() != nullptr && std::ranges::any_of(type.sizes, is_unwieldy)) {
-    for (Expr& size : type.sizes) size = is_unwieldy(size) ? size.value() : size;
-    for (Expr& stride : type.strides) stride = simplified(stride);
-  }
+  if (Assumptions::current() != nullptr) pin_unwieldy_sizes(type);
   return {cat("t", (*trace_.next_name)++), std::move(type)};
 }
 

@@ -13,6 +13,9 @@ constexpr size_t kLongestExpression = 1 << 16;
 constexpr size_t kLongestNumber = 1 << 10;
 constexpr size_t kLongestAtomOfNumber = 48;
 
+// By how much other sizes may multiply the terms of the longest.
+constexpr double kMostGrowthOfProduct = 64;
+
 constexpr int kMostNestedRewrites = 512;
 
 thread_local int open_rewrites = 0;
@@ -35,6 +38,17 @@ void refuse_if_too_long(size_t length) {
 bool is_unwieldy(const Expr& expr) {
   auto is_long = [](const Multiple& multiple) { return multiple.atom->length > kLongestAtomOfNumber; };
   return length_of(expr) > kLongestNumber || std::ranges::any_of(expr.multiples(), is_long);
+}
+
+bool have_unwieldy_product(std::span<const Expr> sizes) {
+  double all = 1;
+  double most = 1;
+  for (const Expr& size : sizes) {
+    auto terms = static_cast<double>(size.multiples().size() + (size.constant_part() != 0 ? 1 : 0));
+    all *= std::max(terms, 1.0);
+    most = std::max(most, terms);
+  }
+  return all > most * kMostGrowthOfProduct;
 }
 
 RewriteBudget::RewriteBudget() {

@@ -49,6 +49,9 @@ void refuse_if_too_long(size_t length);
 // Whether a size or a number is so long that nothing more should be built on it.
 bool is_unwieldy(const Expr& expr);
 
+// Whether multiplying them out, as strides and counts of elements do, would give too many terms.
+bool have_unwieldy_product(std::span<const Expr> sizes);
+
 // Counts the rewrites that one rewrite sets off.
 class RewriteBudget {
  public:
