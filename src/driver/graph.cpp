@@ -36,7 +36,8 @@ Graph::Graph(const Trace& acquired, const Values& outputs, const Values& views, 
     : pipeline_(settled_pipeline(acquired, outputs, views, inputs_requiring_grad, backends, assumptions)),
       forward_(pipeline_->forward().last(), backends.cuda_graphs),
       history_(std::move(history)),
-      conditions_(assumptions.take_conditions()) {
+      conditions_(assumptions.take_conditions()),
+      fitted_sizes_(pipeline_->forward().last().ops, assumptions.numbers()) {
   forward_.hand_over(backends.stand_in_for(forward_traces()));
   if (pipeline_->is_differentiable())
     derivative_ = std::make_shared<Derivative>(pipeline_, backends, std::move(assumptions));

@@ -3,6 +3,7 @@
 #include "base/timings.h"
 #include "driver/pipeline.h"
 #include "symbolic/assumptions.h"
+#include "torch/fitted_sizes.h"
 #include "torch/graphed_runner.h"
 #include "torch/modes.h"
 #include "torch/users_ops.h"
@@ -65,6 +66,8 @@ class Graph {
   // Where it writes to an input before its last op, and so may fail afterwards.
   std::optional<Device> early_write_device() const { return early_write_device_; }
 
+  const torch::FittedSizes& fitted_sizes() const { return fitted_sizes_; }
+
   std::vector<PassLog::Entry> forward_traces() const;
 
   // Of the last backward pass, or of one for all outputs if none has run. Empty if there is no gradient.
@@ -76,6 +79,7 @@ class Graph {
   torch::GraphedRunner forward_;
   std::vector<PassLog::Entry> history_;
   std::vector<Condition> conditions_;
+  torch::FittedSizes fitted_sizes_;
   std::shared_ptr<Derivative> derivative_;
   bool is_random_ = false;
   bool is_harmless_ = false;

@@ -210,6 +210,7 @@ Trace Pipeline::augment(const Trace& trace) {
     }
   }
   save_for_replay(joint);
+  planned_backward_ = joint.backward.ops;
   joint.forward.outputs.insert(joint.forward.outputs.end(), saved.begin(), saved.end());
   Trace augmented = eliminate_dead_code(joint.forward);
   return calls_backward_ ? recompute_in_backward(augmented, sums_to_keep(augmented), memory_budget_) : augmented;

@@ -23,6 +23,7 @@ class Pipeline {
   const AutogradPartition& partition() const { return *partition_; }
   const SavedValues& saved() const { return saved_; }
   std::vector<SavedUse> find_saved_uses() const;
+  const std::vector<OpRef>& planned_backward() const { return planned_backward_; }  // The saved values serve these ops.
 
   // A backward pass for the given cotangents: one for each port, empty where there is none.
   struct Backward {
@@ -64,6 +65,7 @@ class Pipeline {
   bool is_differentiable_ = false;
   bool calls_backward_ = false;
   SavedValues saved_;
+  std::vector<OpRef> planned_backward_;
   ValueSet saved_as_copies_;
 };
 

@@ -31,6 +31,16 @@ Args vjp_args(const Backward& d, const Dims& wanted) {
   return args;
 }
 
+// Goes back to `before`, but keeps the special cases that a formula ruled out before it first pinned a size.
+void forget_pins(Assumptions& assumptions, Assumptions before) {
+  std::vector<Condition> conditions = assumptions.take_conditions();
+  assumptions = before;
+  for (const Condition& condition : std::span(conditions).subspan(before.take_conditions().size())) {
+    if (condition.kind == Condition::kZero || condition.kind == Condition::kDefinition) return;
+    if (condition.kind == Condition::kNonZero) assumptions.decide_equal(condition.expr, 0);
+  }
+}
+
 std::optional<Values> traced_gradients(Backward& d, const Args& args, bool is_composable) {
   Trace scratch = d.builder.scratch_trace();
   ScratchRecorder expansion(d.builder, scratch);
@@ -44,8 +54,15 @@ std::optional<Values> traced_gradients(Backward& d, const Args& args, bool is_co
   // Running the formula through autograd on every call costs less than compiling for every size.
   bool has_pinned = assumptions->eliminated_count() > before.eliminated_count();
   if (is_composable) expansion.ignore_detaching();
-  if (gradients.is_valid() && (!has_pinned || d.op.has(kRandom))) return expansion.splice(leaves(gradients));
-  *assumptions = std::move(before);
+  // Only a traced formula can give no gradient at all, as some do for empty operands.
+  auto is_empty = [](const Value& operand) { return current_value(operand.numel()) == 0; };
+  auto withholds_gradient = [&] {
+    return std::ranges::any_of(d.op.args.tensors(), is_empty) &&
+           std::ranges::any_of(leaves(gradients), &nb::object::is_none);
+  };
+  if (gradients.is_valid() && (!has_pinned || d.op.has(kRandom) || withholds_gradient()))
+    return expansion.splice(leaves(gradients));
+  forget_pins(*assumptions, std::move(before));
   return std::nullopt;
 }
 

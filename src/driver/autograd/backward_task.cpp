@@ -42,7 +42,7 @@ BackwardTask::BackwardTask(std::shared_ptr<Tape> tape)
   keeps_graph_ = torch::is_true(keeps_graph());
   creates_graph_ = torch::is_true(creates_graph());
   is_partial_ = !torch::is_true(runs_every_node());
-  replays_ = creates_graph_ || has_lost_an_output();
+  replays_ = creates_graph_ || has_lost_an_output() || !tape_->derivative().has_right_sizes(tape_->numbers());
   // Asking autograd takes longer than a few generated kernels do.
   bool may_gain = !keeps_graph_ || replays_ || !stale_.empty() || tape_->derivative().calls_library();
   if (is_partial_ && may_gain) unwanted_ = find_unwanted();

@@ -56,6 +56,7 @@ Derivative::Derivative(std::shared_ptr<const Pipeline> pipeline, const Backends&
       timings_(backends.timings),
       stand_in_for_(backends.stand_in_for),
       assumptions_(std::move(assumptions)),
+      fitted_sizes_(pipeline_->planned_backward(), assumptions_.numbers()),
       replay_sources_(open_for_autodiff(pipeline_->functional()), pipeline_->functional_active(),
                       saved_set(*pipeline_)),
       whole_nodes_(plan_autograd_nodes(partition(), {})) {
@@ -154,6 +155,18 @@ Values Derivative::cotangent_values(const Tensors& cotangents) const {
   return values;
 }
 
+bool Derivative::has_right_sizes(const Numbers& numbers) const {
+  // By index, since a meta kernel may let another thread add a variant.
+  for (size_t i = 0; i < variants_.size(); ++i) {
+    const Variant& variant = *variants_[i];
+    if (variant.fitted_sizes.is_empty()) continue;
+    Numbers extended = numbers;
+    auto holds = [&](const Condition& condition) { return condition.check(extended); };
+    if (std::ranges::all_of(variant.conditions, holds) && !variant.fitted_sizes.hold(extended)) return false;
+  }
+  return fitted_sizes_.hold(numbers);
+}
+
 Derivative::Variant& Derivative::variant_for(const BackwardScope& scope, const Tensors& cotangents, Numbers& numbers) {
   Values values = cotangent_values(cotangents);
   auto is_alike = [&](const Value& a, const Value& b) {
@@ -186,6 +199,7 @@ Derivative::Variant& Derivative::compile(const BackwardScope& scope, Values cota
   auto variant = std::make_unique<Variant>(
       Variant{scope, std::move(cotangents), assumptions.take_conditions(), std::move(compiled), std::move(runner)});
   std::ranges::set_intersection(variant->compiled.steps, saving_steps_, std::back_inserter(variant->saving_steps));
+  variant->fitted_sizes = torch::FittedSizes(variant->compiled.log.last().ops, numbers);
   variant->reads = inputs_read(backward, saved_count());
   const std::vector<size_t>& targets = variant->compiled.targets;
   if (has_stretches_ && std::ranges::all_of(targets, [&](size_t port) { return partition().is_input(port); }))

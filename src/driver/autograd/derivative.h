@@ -46,7 +46,11 @@ class Derivative {
     IndexSet saving_steps;
     IndexSet reads;                        // Among the saved values.
     std::optional<Milestones> milestones;  // If it can pause.
+    torch::FittedSizes fitted_sizes;
   };
+
+  // Whether the ops of backward give the sizes that were extrapolated for them.
+  bool has_right_sizes(const Numbers& numbers) const;
 
   // Compiles it on first use, which may add to `numbers`.
   Variant& variant_for(const BackwardScope& scope, const Tensors& cotangents, Numbers& numbers);
@@ -74,6 +78,7 @@ class Derivative {
   std::shared_ptr<Timings> timings_;
   nb::object stand_in_for_;
   Assumptions assumptions_;
+  torch::FittedSizes fitted_sizes_;
   ReplaySources replay_sources_;
   std::optional<Replayable> replayable_;
   std::vector<NodePlan> whole_nodes_, stretched_nodes_;

@@ -226,6 +226,7 @@ Value batch_norm(Builder& b, const Args& args) {
   const Value& input = args[0].tensor();
   Term x = floating_operand(b, input);
   Affine affine = per_channel(input, args[1], args[2]);
+  require(input.size(1) > 0);  // Otherwise eager fails to read the first weight.
   auto running = [&](size_t position) {
     require(args[position].tensor().rank() == 1);
     return affine.parameter(x, b.emit_one(kDetach, {args[position]}));
