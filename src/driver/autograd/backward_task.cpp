@@ -45,7 +45,7 @@ BackwardTask::BackwardTask(std::shared_ptr<Tape> tape)
   replays_ = creates_graph_ || has_lost_an_output() || !tape_->derivative().has_right_sizes(tape_->numbers());
   // Asking autograd takes longer than a few generated kernels do.
   bool may_gain = !keeps_graph_ || replays_ || !stale_.empty() || tape_->derivative().calls_library();
-  if (is_partial_ && may_gain) unwanted_ = find_unwanted();
+  if (is_partial_ && may_gain && !tape_->derivative().sends_messages()) unwanted_ = find_unwanted();
 }
 
 // Whether the caller has overwritten an output that compiled code would read and eager would not.

@@ -4,6 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "base/progress.h"
+#include "ops/collectives.h"
 #include "ops/prims.h"
 #include "torch/extrapolate.h"
 #include "transforms/aliases.h"
@@ -67,6 +68,9 @@ Derivative::Derivative(std::shared_ptr<const Pipeline> pipeline, const Backends&
   std::erase_if(saving_steps_, [&](size_t step) { return saves_nothing(*partition().opened.ops[step]); });
   calls_library_ =
       std::ranges::any_of(pipeline_->forward().last().ops, [](const OpRef& op) { return op->is(Family::kLibrary); });
+  sends_messages_ = std::ranges::any_of(pipeline_->forward().last().ops, [](const OpRef& op) {
+    return collectives::communicates(*op) && !op->is(collectives::kAgree);
+  });
   list_kept();
   choose_telling_inputs();
 }

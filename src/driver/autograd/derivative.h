@@ -37,6 +37,9 @@ class Derivative {
   const IndexSet& telling_inputs() const { return telling_inputs_; }
   bool calls_library() const { return calls_library_; }
 
+  // Whether other stages of a pipeline wait for gradients, whichever of them this rank's backward pass wants.
+  bool sends_messages() const { return sends_messages_; }
+
   struct Variant {
     BackwardScope scope;
     Values cotangents;  // For each port. Empty where there is none.
@@ -89,6 +92,7 @@ class Derivative {
   IndexSet saving_steps_;
   IndexSet telling_inputs_;
   bool calls_library_ = false;
+  bool sends_messages_ = false;
   std::vector<std::unique_ptr<Variant>> variants_;
   const Variant* last_variant_ = nullptr;
 };
