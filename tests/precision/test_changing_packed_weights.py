@@ -262,3 +262,10 @@ def test_rowwise_products_need_a_torch_that_has_them(capability, version, is_nat
     monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion(version))
     model(torch.randn(16, 32))
     assert ("emulated" not in str(fulmen.explain(model))) == is_native
+
+
+@torch.no_grad()
+def test_dynamo_still_captures_a_packed_model():
+    compiled, reference = packed_and_plain(mlp(32, 32))
+    x = torch.randn(2, 32)
+    assert_same(torch.compile(compiled._model, backend="fulmen", fullgraph=True)(x), reference(x))

@@ -1,6 +1,7 @@
 """How the ranks of a group learn that they are about to do the same thing, before a mismatch could hang them."""
 
 import hashlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -29,10 +30,10 @@ class Agreement:
         if group.size() > 1 and "fake" not in backends_of(group).values():
             self._side = twin_of(group, dist.ProcessGroupGloo)
 
-    def greatest(self, numbers: list[int]) -> list[int]:
+    def greatest(self, numbers: Sequence[int]) -> list[int]:
         """Of each number, over the ranks."""
         if self._side is None:
-            return numbers
+            return list(numbers)
         tensor = torch.tensor(numbers, dtype=torch.int64, device="cpu")
         self._side.allreduce([tensor], dist.ReduceOp.MAX).wait()
         return tensor.tolist()

@@ -17,7 +17,7 @@ class DividedParameter(DTensor):
     __slots__ = ()
 
     @property
-    def data(self) -> Tensor:  # type: ignore[override]
+    def data(self) -> Tensor:
         return as_divided_parameter(super().data)
 
     @data.setter

@@ -26,7 +26,7 @@ def _is_store(line: Any) -> bool:
     return bool(line.sym.module == "torch.ops.fulmen" and line.sym.name == "unstaged")
 
 
-def _add_store(layout: Layout, trace: Any, line: Any, written: TensorProxy) -> None:
+def _add_store(layout: Layout, trace: Any, line: Any, written: Any) -> None:
     """Computes a leaf's new value. On other stages it has no elements, and stays."""
     _, part, stage, name = line.args
     if stage == layout.channels["pp"].rank:
