@@ -149,7 +149,7 @@ def test_tensor_hooks_and_retained_gradients():
     assert_same([run(compiled), run(compiled)], [run(fn), run(fn)])
 
 
-def test_a_hook_on_a_used_tensor_falls_back():
+def test_a_hook_on_a_tensor_that_was_already_used():
     def fn(x):
         hidden = x * 2
         out = hidden.sum()
@@ -157,9 +157,33 @@ def test_a_hook_on_a_used_tensor_falls_back():
         return out
 
     x = torch.ones(2, requires_grad=True)
-    with pytest.warns(fulmen.FallbackWarning, match="already used"):
-        fulmen.jit(fn)(x).backward()
+    strict(fn)(x).backward()
     assert x.grad.tolist() == [-2, -2]
+
+
+@pytest.mark.parametrize("backward_inside", [False, True])
+def test_a_hook_stays_before_a_later_write(backward_inside):
+    def fn(x):
+        hidden = x * 2
+        hidden.register_hook(lambda grad: grad.clamp(max=2))
+        hidden.retain_grad()
+        loss = hidden.mul_(3).sum()
+        return hidden, loss.backward() if backward_inside else loss
+
+    x = torch.ones(2, requires_grad=True)
+    hidden, loss = strict(fn)(x)
+    if not backward_inside:
+        loss.backward()
+    assert (x.grad.tolist(), hidden.grad.tolist()) == ([4, 4], [1, 1])
+
+
+def test_a_view_that_was_taken_without_gradients():
+    def fn(x):
+        with torch.no_grad():
+            view = x[1:]
+        return view * 2, x * view
+
+    check(fn, torch.ones(2, requires_grad=True))
 
 
 def test_independent_outputs_each_allow_one_backward():

@@ -215,7 +215,7 @@ def test_hooks_and_retained_gradients_of_intermediates():
         (second.exp() + first).sum().backward()
         return seen, first.grad
 
-    compare(fn, leaf(3), segments=7)
+    compare(fn, leaf(3), segments=8)
 
 
 class Halved(torch.autograd.Function):
@@ -284,7 +284,7 @@ def test_a_gradient_penalty():
     compare(fn, leaf(3, 3), leaf(2, 3), segments=3)
 
 
-def test_the_gradient_of_a_tensor_that_autograd_cannot_see_falls_back():
+def test_the_gradient_of_a_tensor_that_an_earlier_segment_used():
     def fn(w):
         hidden = w @ w
         loss = hidden.sin().sum()
@@ -292,8 +292,7 @@ def test_the_gradient_of_a_tensor_that_autograd_cannot_see_falls_back():
         return torch.autograd.grad(loss, hidden, allow_unused=True)
 
     w = leaf(3, 3)
-    with pytest.warns(fulmen.FallbackWarning, match="already used"):
-        assert_same(fulmen.jit(fn)(w), fn(w))
+    assert_same(strict(fn)(w), fn(w))
 
 
 def test_a_real_pass_is_undone_before_a_fallback():

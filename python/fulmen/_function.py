@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from fulmen import _C, _executors, _lookasides
 from fulmen._hooks import Hooks, changes_results
-from fulmen._pytorch import lookasides, user_autograd
+from fulmen._pytorch import checkpoints, lookasides, user_autograd
 from fulmen._pytorch.triton_kernels import triton_lookasides
 from fulmen.core.options import CACHE_OPTIONS, SHARP_EDGES_OPTIONS, DebugOptions
 
@@ -68,4 +68,10 @@ def _inline(compiled: CompiledFunction, /, *args: Any, **kwargs: Any) -> Any:
 @functools.cache
 def _own_lookasides() -> dict[Any, Callable[..., Any]]:
     inlining = {_C.CompiledFunction.__call__: _inline}
-    return {**_lookasides.DEFAULT, **user_autograd.lookasides(), **lookasides.TABLE, **inlining}
+    return {
+        **_lookasides.DEFAULT,
+        **user_autograd.lookasides(),
+        **checkpoints.lookasides(),
+        **lookasides.TABLE,
+        **inlining,
+    }

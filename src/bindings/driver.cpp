@@ -11,6 +11,7 @@
 #include "driver/autograd/backward_task.h"
 #include "driver/compiled_function.h"
 #include "driver/pullback.h"
+#include "driver/recorded_call.h"
 #include "runtime/kernels/system_fault.h"
 #include "torch/arguments.h"
 #include "torch/expansion.h"
@@ -134,6 +135,13 @@ void bind_driver(nb::module_& module) {
       .def("run", [](const driver::Pullback& pullback, nb::handle operands,
                      nb::handle numbers) { return torch::to_list(pullback.run(tensors_from(operands), numbers)); })
       .def_rw("compiled", &driver::Pullback::compiled);
+  using driver::RecordedCall;
+  nb::class_<RecordedCall>(module, "RecordedCall")
+      .def_static("leaves", [](nb::handle arguments) { return torch::to_list(torch::leaves(arguments)); })
+      .def("took_same_way", &RecordedCall::took_same_way)
+      .def("repeat", [](const RecordedCall& call, nb::handle leaves) { call.repeat(tensors_from(leaves)); })
+      .def_prop_ro("is_random", &RecordedCall::is_random)
+      .def_prop_ro("has_only_late_effects", &RecordedCall::has_only_late_effects);
   nb::class_<Stage>(module, "Stage")
       .def_prop_ro("graph", [](const Stage& stage) { return stage.segment.graph; })
       .def_prop_ro("prologue", [](const Stage& stage) { return stage.prologue.print(stage.number_guards.print()); })

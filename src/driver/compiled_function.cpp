@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/progress.h"
 #include "driver/guesses.h"
+#include "driver/recorded_call.h"
 #include "driver/tracer.h"
 
 namespace fulmen::driver {
@@ -18,6 +19,10 @@ using interpreter::kCallableSlot;
 using interpreter::kKwargsSlot;
 
 thread_local bool is_tracing = false;
+
+constexpr const char* kStoppedMidway =
+    "a checkpoint around it would repeat only some of its side effects, which come both before and after the last op "
+    "that saves a tensor";
 
 // One thread traces at a time, since tracing changes PyTorch's global settings before it restores them.
 class TracingLock {
@@ -45,7 +50,8 @@ class TracingLock {
   }
 };
 
-nb::object run_eagerly(const Call& call) {
+nb::object run_eagerly(Call& call) {
+  if (nb::handle notify = std::exchange(call.before_eager, {})) notify();
   const Slots& slots = call.slots;
   return checked(PyObject_Call(slots[kCallableSlot].ptr(), slots[kArgsSlot].ptr(), slots[kKwargsSlot].ptr()));
 }
@@ -83,6 +89,26 @@ nb::object CompiledFunction::call(nb::handle callable, nb::handle args, nb::hand
   Call call{.slots = {nb::borrow(callable), nb::borrow(args), nb::borrow(kwargs)}, .modes = torch::Modes::current()};
   if (is_tracing) return run_eagerly(call);  // From an operator that the tracer is running for real.
   if (std::optional<std::string> obstacle = call.modes.obstacle()) return fall_back(call, *obstacle, {});
+  static nb::handle saved_tensor_hooks = torch::api("saved_tensor_hooks");
+  static nb::handle is_under_checkpoint = torch::api("is_under_checkpoint");
+  if (saved_tensor_hooks().is_none()) return run(call);
+  nb::object answer = is_under_checkpoint();
+  if (PyUnicode_Check(answer.ptr())) return fall_back(call, torch::text_of(answer), {});
+  return torch::is_true(answer) ? run_under_checkpoint(call) : run(call);
+}
+
+nb::object CompiledFunction::run_under_checkpoint(Call& call) {
+  Slots given = call.slots;
+  Tensors arguments = torch::leaves(nb::make_tuple(given[kArgsSlot], given[kKwargsSlot]));
+  nb::object attempt = nb::cpp_function([&](nb::handle before_eager) {
+    call.before_eager = before_eager;
+    nb::object result = has_effects_around_last_save_ ? fall_back(call, kStoppedMidway, {}) : run(call);
+    return nb::make_tuple(result, call.before_eager.is_valid() ? nb::cast(RecordedCall(call, arguments)) : nb::none());
+  });
+  return torch::api("call_under_checkpoint")(attempt, given[kCallableSlot], given[kArgsSlot], given[kKwargsSlot]);
+}
+
+nb::object CompiledFunction::run(Call& call) {
   try {
     nb::object result = run_cached(call);
     return result.is_valid() ? result : trace(call);
@@ -97,7 +123,9 @@ nb::object CompiledFunction::call(nb::handle callable, nb::handle args, nb::hand
     failure.stage->is_retired = true;
     if (!call.journal.can_undo()) throw failure.error;
     call.journal.undo();
-    return this->call(callable, args, kwargs);
+    call.slots.resize(kKwargsSlot + 1);
+    call = {.slots = std::move(call.slots), .modes = call.modes, .before_eager = call.before_eager};
+    return run(call);
   }
 }
 
@@ -228,9 +256,13 @@ nb::object CompiledFunction::trace(Call& call) {
   try {
     Slots inputs(call.slots.begin(), call.slots.begin() + kKwargsSlot + 1);
     nb::object result = capture.run(inputs[kCallableSlot], inputs[kArgsSlot], inputs[kKwargsSlot]);
+    EffectOrder effect_order = tracer.effect_order();
+    has_effects_around_last_save_ |= effect_order == EffectOrder::kAroundLastSave;
+    if (has_effects_around_last_save_ && call.before_eager.is_valid()) throw Unsupported(kStoppedMidway);
     tracer.defer_assignments(capture);
     interpreter::Epilogue epilogue = capture.make_epilogue(result);
     last = segmenter.finish(std::move(epilogue), torch::Modes::current());
+    last->effect_order = effect_order;
     capture.fill(call.slots);
     if (interpreter::has_other_threads()) return_to_known_state(call, known_stages, known_slots);
   } catch (const interpreter::Raced&) {
@@ -304,14 +336,14 @@ nb::object CompiledFunction::start_again(Call& call) {
 }
 
 void CompiledFunction::remember(Call& call, size_t known_stages, const std::vector<std::vector<Slot>>& outcome_slots) {
-  if (!options_.uses_cache || compilations_++ >= options_.compilation_limit) return;
+  bool is_kept = options_.uses_cache && compilations_++ < options_.compilation_limit;
   // From the end, so that other threads never find half a path.
   for (size_t i = call.path.size(); i-- > std::max<size_t>(known_stages, 1);) {
     Branch& branch = call.path[i - 1].stage->branches[call.path[i - 1].outcome.key];
     branch.results = outcome_slots[i - 1];
-    branch.next.push_back(call.path[i].stage);
+    if (is_kept) branch.next.push_back(call.path[i].stage);
   }
-  if (known_stages == 0) entries_.push_back(call.path.front().stage);
+  if (is_kept && known_stages == 0) entries_.push_back(call.path.front().stage);
 }
 
 void CompiledFunction::remember_fallback(Call& call, Stage guards) {

@@ -38,6 +38,8 @@ class CompiledFunction {
   const std::vector<GuardFailure>& fallbacks() const { return fallbacks_; }
 
  private:
+  nb::object run(Call& call);
+  nb::object run_under_checkpoint(Call& call);
   std::vector<StageRef>* candidates(Call& call);
   StageRef match(Call& call);
   nb::object run_cached(Call& call);
@@ -61,6 +63,7 @@ class CompiledFunction {
   SizeHistory history_;
   std::vector<GuardFailure> recompilations_;
   std::vector<GuardFailure> fallbacks_;
+  bool has_effects_around_last_save_ = false;  // On some path.
   size_t hits_ = 0;
   size_t misses_ = 0;
   size_t compilations_ = 0;

@@ -4,6 +4,8 @@
 #include <utility>
 
 #include "base/error.h"
+#include "ops/prims.h"
+#include "transforms/derivatives.h"
 
 namespace fulmen::driver {
 namespace {
@@ -43,6 +45,7 @@ const TensorType& Segmenter::adopt(nb::handle tensor, Slot slot, const std::stri
   Value value(unique, symbolizer_.input_type(tensor, slot, origin));
   if (ask([&] { return torch::requires_grad(tensor); })) active_.insert(value);
   nb::handle proxy = stand_ins_[tensor.ptr()] = make_proxy(value);
+  stand_in_values_[value] = proxy;
   tracked(proxy) = {.proxy = proxy, .real = tensor, .slot = slot};
   call_.reserve(slot + 1);
   call_.slots[slot] = nb::borrow(tensor);
@@ -63,7 +66,7 @@ nb::handle Segmenter::real_behind(nb::handle proxy) const { return tracked_[posi
 void Segmenter::on_new_proxy(nb::handle proxy) {
   has_open_history_ |= active_.contains(value_of(proxy)) && is_computed(value_of(proxy));
   positions_[proxy.ptr()] = tracked_.size();
-  tracked_.push_back({.proxy = proxy, .depth = regions_.size()});
+  tracked_.push_back({.proxy = proxy, .depth = regions_.size(), .number = proxy_count_++});
 }
 
 Segmenter::Tracked& Segmenter::tracked(nb::handle proxy) {
@@ -138,21 +141,54 @@ Values Segmenter::realized_values() const {
   return values;
 }
 
-void Segmenter::expose(nb::handle proxy) {
-  note_hidden_uses();
-  if (used_in_own_segment_.contains(value_of(proxy)))
-    throw Unsupported("it asks for the gradient of a tensor that it has already used");
-  if (tracked(proxy).slot == kUnrealized) cut([](Stage&) {});
+nb::handle Segmenter::stand_in_of(const Value& value) const {
+  auto input = stand_in_values_.find(value);
+  return input == stand_in_values_.end() ? nb::handle() : input->second;
 }
 
-void Segmenter::note_hidden_uses() {
-  auto is_active = [&](const Value& value) { return active_.contains(value); };
-  for (const OpRef& op : trace_.ops) {
-    if (op->no_grad || std::ranges::none_of(op->results, is_active)) continue;
-    for (const Value& operand : op->args.tensors()) {
-      if (is_active(operand) && !inputs_.contains(operand)) used_in_own_segment_.insert(operand);
-    }
+ValueSet Segmenter::visible_values() const {
+  ValueSet visible(trace_.inputs.begin(), trace_.inputs.end());
+  for (const OpRef& op : trace_.ops) visible.insert(op->results.begin(), op->results.end());
+  return visible;
+}
+
+// Garbage may still hold a composite's temporary, which the program never saw.
+bool Segmenter::is_live(const Tracked& entry, const ValueSet& visible) {
+  bool is_visible = entry.slot != kUnrealized || visible.contains(value_of(entry.proxy));
+  return entry.real.is_valid() || (is_visible && ask([&] { return Py_REFCNT(entry.proxy.ptr()) > 1; }));
+}
+
+std::vector<nb::handle> Segmenter::tracked_proxies_since(size_t count) {
+  ValueSet visible = visible_values();
+  std::vector<nb::handle> found;
+  for (const Tracked& entry : tracked_) {
+    bool is_new = entry.number >= count && !entry.real.is_valid();
+    if (is_new && requires_grad(value_of(entry.proxy)) && is_live(entry, visible)) found.push_back(entry.proxy);
   }
+  return found;
+}
+
+void Segmenter::drop_history(nb::handle proxy) {
+  Value value = use(nb::make_tuple(proxy))[0];
+  append([&] { value = builder().emit_one(prims::kDetach, {value}); });
+  tracked(proxy).slot = kUnrealized;
+  rebind(proxy, value);
+}
+
+size_t Segmenter::reveal(const Values& values) {
+  size_t before = trace_.ops.size();
+  trace_.ops = fulmen::reveal(trace_, values).ops;
+  return trace_.ops.size() - before;
+}
+
+bool Segmenter::rewinds_checkpoints() {
+  return ask([&] { return symbolizer_.history().rewinds_checkpoints; });
+}
+
+void Segmenter::require_rewinding_checkpoints() {
+  if (rewinds_checkpoints()) return;
+  should_start_again = symbolizer_.history().rewinds_checkpoints = true;
+  throw Unsupported("a checkpointed region has side effects and draws random numbers");
 }
 
 nb::object Segmenter::change_setting(const std::function<nb::object()>& change) {
@@ -191,12 +227,9 @@ std::vector<Slot> Segmenter::request_live_proxies() {
   std::vector<Tracked> all = std::move(tracked_);
   tracked_.clear();
   positions_.clear();
-  // Garbage may still hold a composite's temporary, which the program never saw.
-  ValueSet visible(trace_.inputs.begin(), trace_.inputs.end());
-  for (const OpRef& op : trace_.ops) visible.insert(op->results.begin(), op->results.end());
+  ValueSet visible = visible_values();
   for (const Tracked& entry : all) {
-    bool is_visible = entry.slot != kUnrealized || visible.contains(value_of(entry.proxy));
-    if (entry.real.is_valid() || (is_visible && ask([&] { return Py_REFCNT(entry.proxy.ptr()) > 1; }))) {
+    if (is_live(entry, visible)) {
       on_new_proxy(entry.proxy);
       tracked_.back() = entry;
       request(entry.proxy);
@@ -282,7 +315,6 @@ StageRef Segmenter::end_stage(const interpreter::Epilogue* epilogue) {
     throw Unsupported(kDiverged);
   }
   for (Tracked& entry : tracked_) entry.is_requested = false;
-  note_hidden_uses();
   // What users made of a segment is not in `trace_`.
   written_.empty() && !active_.empty() && !UsersStage::is_needed(backends_) ? earlier_.add(trace_) : earlier_.forget();
   host_numbers_ = {};

@@ -31,8 +31,18 @@ class Segmenter : public torch::Recorder {
   nb::object call_eagerly(nb::handle function, nb::handle args, nb::handle kwargs, EagerCall::Effects effects,
                           Symbolizer::Sizing sizing = Symbolizer::Sizing::kFromSizes);
 
-  // Makes a tensor real before it is used any further, so that autograd computes its whole gradient.
-  void expose(nb::handle proxy);
+  // For `Checkpoints`.
+  const Trace& trace() const { return trace_; }
+  const interpreter::Capture& capture() const { return *capture_; }
+  size_t stage_index() const { return stage_index_; }
+  size_t proxy_count() const { return proxy_count_; }
+  size_t eager_write_count() const { return eager_write_count_; }  // To tensors from outside.
+  nb::handle stand_in_of(const Value& value) const;                // Null unless it is such a tensor.
+  std::vector<nb::handle> tracked_proxies_since(size_t count);     // The live ones that require a gradient.
+  void drop_history(nb::handle proxy);
+  size_t reveal(const Values& values);  // Opens the composites that hide them, and gives how many ops that adds.
+  bool rewinds_checkpoints();
+  void require_rewinding_checkpoints();
 
   // The ops of a function under a transform.
   struct Region {
@@ -101,6 +111,7 @@ class Segmenter : public torch::Recorder {
     Slot slot = kUnrealized;
     bool is_requested = false;  // Its slot is filled by the current segment.
     size_t depth = 0;           // How many regions were open when it was made.
+    size_t number = 0;          // Counts all proxies.
   };
 
   Value literal(nb::handle tensor) override;
@@ -125,12 +136,13 @@ class Segmenter : public torch::Recorder {
   Values values_of(const std::vector<nb::object>& proxies) const;
   std::string site_of(nb::handle function) const;
   void take_inputs(nb::handle args, nb::handle kwargs);
+  ValueSet visible_values() const;
+  bool is_live(const Tracked& entry, const ValueSet& visible);
   std::vector<Slot> request_live_proxies();
   const EagerCall::Outcome& cut(const std::function<void(Stage&)>& add_call);
   StageRef end_stage(const interpreter::Epilogue* epilogue = nullptr);
   Segment compile_segment(const std::function<UsersStage::Context()>& describe);
   std::vector<size_t> detach_spent(Trace& acquired, Values& roots);
-  void note_hidden_uses();
   Values follow_into_earlier_segments(const Values& sources, const ValueMap<nb::handle>& proxies);
   Values append_gradients(const Values& roots, const Values& cotangents, const Values& targets,
                           const ValueMap<Value>& earlier, bool keeps_graph);
@@ -152,9 +164,11 @@ class Segmenter : public torch::Recorder {
   std::vector<Tracked> tracked_;  // In order of creation, which a second tracing repeats.
   std::unordered_map<PyObject*, size_t> positions_;
   std::unordered_map<PyObject*, nb::handle> stand_ins_;
+  ValueMap<nb::handle> stand_in_values_;
   std::unordered_set<std::string> names_;
-  std::vector<Region> regions_;   // The open ones, outermost first.
-  ValueSet used_in_own_segment_;  // Autograd sees only a part of their gradients.
+  std::vector<Region> regions_;  // The open ones, outermost first.
+  size_t proxy_count_ = 0;
+  size_t eager_write_count_ = 0;
   EarlierSegments earlier_;
   LayoutCopies layout_copies_;
   WatchedMemory watched_;

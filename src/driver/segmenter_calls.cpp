@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/progress.h"
 #include "driver/segmenter.h"
+#include "ops/prims.h"
 #include "torch/arrays.h"
 #include "torch/program_numbers.h"
 
@@ -42,7 +43,15 @@ void Segmenter::take_inputs(nb::handle args, nb::handle kwargs) {
     return is_new_input(proxy) && overlaps(tracked(proxy).slot, written_);
   };
   bool changes_mode = in_inference_mode != is_inference_segment_ && !trace_.ops.empty();
-  if (changes_mode || std::ranges::any_of(operands, is_stale)) cut([](Stage&) {});
+  // Eager lets a view that was taken under `no_grad` require a gradient, which leads nowhere.
+  auto is_cut_off = [&](const nb::object& proxy) {
+    const Value& view = value_of(proxy);
+    if (requires_grad(view) || !requires_grad(aliases_.root(view)) || is_transforming()) return false;
+    return std::ranges::none_of(aliases_.path(view), [](const OpRef& op) { return op->is(prims::kDetach); }) &&
+           is_differentiable(view.dtype()) && torch::Modes::current().grad;
+  };
+  if (changes_mode || std::ranges::any_of(operands, is_cut_off) || std::ranges::any_of(operands, is_stale))
+    cut([](Stage&) {});
   is_inference_segment_ = in_inference_mode;
   for (const nb::object& proxy : operands) {
     if (!is_new_input(proxy)) continue;
@@ -114,6 +123,7 @@ nb::object Segmenter::call_eagerly(nb::handle function, nb::handle args, nb::han
   Values touched = values_of(tensors_in(args, kwargs));
   for (const Value& operand : touched) settle_layout_copies(aliases_.root(operand));
   if (effects.mutates && !touched.empty()) watched_.note_write(aliases_.root(touched[0]));
+  eager_write_count_ += effects.mutates && !touched.empty() && stand_in_of(aliases_.root(touched[0])).is_valid();
   torch::Modes modes = torch::Modes::current();
   modes.inference = in_inference_mode;
   const EagerCall::Outcome& outcome = cut([&](Stage& stage) {

@@ -11,10 +11,6 @@ constexpr size_t kCallsToYield = 16;
 // An optimizer's step writes to many more, and should not copy them just because another thread exists.
 constexpr size_t kMostInputsSavedForRace = 8;
 
-nb::object using_settings(const Stage& stage) {
-  return stage.settings.is_valid() ? torch::api("using_settings")(stage.settings) : nb::object();
-}
-
 }  // namespace
 
 bool Stage::accepts(Slots& slots, Numbers& numbers, GuardFailure* failure) const {
@@ -23,6 +19,10 @@ bool Stage::accepts(Slots& slots, Numbers& numbers, GuardFailure* failure) const
   if (failure != nullptr)
     failure->reason = is_retired ? "a size was mispredicted" : "an input that is written to now overlaps another";
   return false;
+}
+
+nb::object Stage::using_settings() const {
+  return settings.is_valid() ? torch::api("using_settings")(settings) : nb::object();
 }
 
 void Stage::note_truth(nb::handle truth) {
@@ -65,7 +65,7 @@ void Call::protect(Stage& stage) {
 void Call::run_segment(const StageRef& stage, const torch::Modes& current) {
   Assumptions::Scope running(nullptr);
   const Segment& segment = stage->segment;
-  torch::Entered settings(using_settings(*stage));
+  torch::Entered settings(stage->using_settings());
   if (stage->is_contested()) {
     check_for_race(*stage);
     if (stage->epilogue->can_claim()) {  // NOLINT(bugprone-unchecked-optional-access)
@@ -87,7 +87,7 @@ void Call::run_segment(const StageRef& stage, const torch::Modes& current) {
 
 void Call::conclude(const StageRef& stage, const torch::Modes& current) {
   Assumptions::Scope running(nullptr);
-  torch::Entered settings(stage->call ? using_settings(*stage) : nb::object());
+  torch::Entered settings(stage->call ? stage->using_settings() : nb::object());
   path.push_back({stage, stage->call ? stage->call->run(slots, numbers, current, journal) : EagerCall::Outcome()});
   if (stage->call && stage->call->is_truth_test() && path.back().outcome.result.is_valid())
     stage->note_truth(path.back().outcome.result);

@@ -18,6 +18,9 @@ struct Branch {
   std::vector<StageRef> next;
 };
 
+// Where a call's side effects lie. A checkpoint's rerun stops at the last op that saves a tensor for backward.
+enum class EffectOrder : uint8_t { kNoneAfterLastSave, kAroundLastSave, kAllAfterLastSave };
+
 // A node of a cache entry: guards, a segment, and then either the epilogue or a step to further stages.
 struct Stage {
   torch::Modes modes;  // Of the call.
@@ -41,6 +44,7 @@ struct Stage {
   std::optional<interpreter::Epilogue> epilogue;
   std::vector<std::pair<Slot, Arg>> exported_numbers;  // For the epilogue.
   torch::Modes final_modes;
+  EffectOrder effect_order = EffectOrder::kNoneAfterLastSave;
 
   // What the tracer found out about the call, so that it can retrace this stage just so in another.
   std::vector<int64_t> answers;
@@ -50,6 +54,7 @@ struct Stage {
 
   bool is_contested() const { return epilogue && epilogue->is_contested() && interpreter::has_other_threads(); }
   bool accepts(Slots& slots, Numbers& numbers, GuardFailure* failure = nullptr) const;
+  nb::object using_settings() const;  // A context manager, or null.
   void note_truth(nb::handle truth);
 };
 
@@ -72,6 +77,7 @@ struct Call {
   torch::Modes modes;
   Journal journal;
   std::vector<Visit> path;
+  nb::handle before_eager;  // Under a checkpoint, what to call if the call turns to eager.
   std::optional<interpreter::Epilogue::Claim> claim;
   bool is_repeatable = true;  // The journal covers the last segment too.
 

@@ -24,6 +24,7 @@ class SizeHistory {
   std::unordered_map<std::string, Pins> pins;  // By call site.
 
   bool guards_layout_copies = false;  // Each at once, since one turned out to be a view when it was too late.
+  bool rewinds_checkpoints = false;   // Each notes the generators' states, since the rerun of one needed them.
 
  private:
   struct Entry {

@@ -107,6 +107,10 @@ Tracer::Policy Tracer::policy_of(nb::handle callable) {
 }
 
 CallKind Tracer::classify(nb::handle callable) {
+  static nb::handle is_grad_enabled = api("is_grad_enabled");
+  // Eager runs such a region first without gradients and then with them, and only the second is traced.
+  if (callable.is(is_grad_enabled) && checkpoints_.is_in_reentrant_region() && segmenter_.capture().is_in_user_code())
+    throw Unsupported("a reentrant checkpointed region asks whether gradients are enabled");
   switch (policy_of(callable)) {
     case Policy::kUnknown:
       return CallKind::kUnknown;
@@ -145,15 +149,6 @@ nb::object Tracer::call_with_policy(Policy policy, nb::handle callable, nb::hand
         bool& flag = segmenter_.in_inference_mode;
         return nb::bool_(std::exchange(flag, nb::len(args) > 0 ? torch::is_true(args[0]) : flag));
       }
-      case Policy::kCheckpointFlag: {
-        int& region = segmenter_.builder().checkpoint;
-        bool is_inside = region != 0;
-        if (torch::is_true(args[0]) != is_inside) region = is_inside ? 0 : ++checkpoints_;
-        return nb::bool_(is_inside);
-      }
-      case Policy::kExpose:
-        segmenter_.expose(segmenter_.proxy_for(args[0]));
-        return nb::none();
       case Policy::kFunctionTransform:
         settle_data_for(args);
         return transform_function(segmenter_, text_of(callable.attr("__name__")),
@@ -201,7 +196,8 @@ nb::object Tracer::call_on_proxies(Policy policy, nb::handle callable, nb::handl
   nb::object result = policy == Policy::kRecord   ? segmenter_.call(callable, positional, keywords)
                       : policy == Policy::kAnswer ? answer(callable, positional)
                                                   : segmenter_.call_eagerly(callable, positional, keywords, effects);
-  if (result.is(hook_handles_)) return result;
+  if (result.is(hook_handles_) || result.is(checkpoints_.reruns())) return result;
+  if (policy != Policy::kAnswer) checkpoints_.follow(result);
   return torch::map_leaves(result, [&](nb::handle leaf) {
     if (std::optional<Arg> number = torch::symbolic_from(leaf)) return torch::to_program(*number);
     nb::handle real = segmenter_.is_proxy(leaf) ? segmenter_.real_behind(leaf) : nb::handle();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "driver/assigned_field.h"
+#include "driver/checkpoints.h"
 #include "driver/segmenter.h"
 #include "torch/program_numbers.h"
 
@@ -9,7 +10,7 @@ namespace fulmen::driver {
 // Answers the interpreter's questions about tensors and PyTorch's functions.
 class Tracer : public interpreter::TensorTracer {
  public:
-  explicit Tracer(Segmenter& segmenter) : segmenter_(segmenter) {}
+  explicit Tracer(Segmenter& segmenter) : segmenter_(segmenter), checkpoints_(segmenter) {}
 
   bool is_tensor(nb::handle object) const override { return torch::is_tensor(object); }
   bool is_proxy(nb::handle object) const override;
@@ -36,8 +37,10 @@ class Tracer : public interpreter::TensorTracer {
   interpreter::CallKind classify(nb::handle callable) override;
   nb::object call(nb::handle callable, nb::handle args, nb::handle kwargs) override;
 
-  // Leaves to the epilogue what the program has assigned to tensors' `grad` and `data`.
+  // Leaves to the epilogue what the program has assigned to tensors' `grad` and `data`, and checkpoints' reruns.
   void defer_assignments(interpreter::Capture& capture);
+
+  EffectOrder effect_order() const { return checkpoints_.effect_order(); }
 
   // The error of a stage that ended the tracing.
   std::optional<SegmentFailed> failure;
@@ -56,8 +59,6 @@ class Tracer : public interpreter::TensorTracer {
     kReadSetting,
     kWriteSetting,
     kInferenceFlag,
-    kCheckpointFlag,
-    kExpose,
     kRefuse,
     kPureOnSizes,
     kArray,
@@ -79,10 +80,10 @@ class Tracer : public interpreter::TensorTracer {
   nb::object answer(nb::handle question, nb::handle args);
 
   Segmenter& segmenter_;
+  Checkpoints checkpoints_;
   AssignedField gradients_;
   AssignedField data_;
   nb::list hook_handles_;
-  int checkpoints_ = 0;
   std::unordered_map<PyObject*, std::pair<nb::object, Policy>> policies_;
 };
 

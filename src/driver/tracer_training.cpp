@@ -60,6 +60,7 @@ void Tracer::defer_assignments(interpreter::Capture& capture) {
     auto [tensors, values] = field->take();
     capture.defer(api("assign"), nb::make_tuple(name, tensors, values));
   }
+  if (!checkpoints_.reruns().empty()) capture.defer(api("attach_reruns"), nb::make_tuple(checkpoints_.reruns()));
 }
 
 nb::object Tracer::answer(nb::handle question, nb::handle args) {
@@ -72,6 +73,7 @@ nb::object Tracer::answer(nb::handle question, nb::handle args) {
     segmenter_.watch(args[0], torch::is_true(args[1]));
     return nb::borrow(args[0]);
   }
+  if (std::optional<nb::object> answered = checkpoints_.answer(name, args)) return *answered;
   if (segmenter_.is_transforming()) throw Unsupported("it uses autograd or an optimizer inside a function transform");
   if (name == "hook_handles") return hook_handles_;
   if (name == "existed_before") return nb::bool_(segmenter_.real_behind(args[0]).is_valid());

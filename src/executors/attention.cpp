@@ -54,8 +54,10 @@ Value before_repeating(const Value& x, const ValueMap<const Op*>& made_by, bool 
 
 Executor preferring_grouped_attention(Executor executor, const Trace& trace) {
   if (!executor.implement) return executor;
-  executor.implement = [implement = std::move(executor.implement), made_by = producers(trace)](Builder& b, const Op& op,
-                                                                                               const ValueSet& active) {
+  ValueMap<const Op*> made_by = producers(trace);
+  for (const Value& output : trace.outputs) made_by.erase(output);  // A gradient must not go around one.
+  executor.implement = [implement = std::move(executor.implement), made_by = std::move(made_by)](
+                           Builder& b, const Op& op, const ValueSet& active) {
     if (!is_attention(op)) return implement(b, op, active);
     Value keys = before_repeating(op.args[1].tensor(), made_by, op.no_grad);
     Value values = before_repeating(op.args[2].tensor(), made_by, op.no_grad);

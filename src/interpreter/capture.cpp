@@ -36,6 +36,15 @@ void Capture::fill(Slots& slots) const { state_->ledger.fill(slots); }
 
 void Capture::roll_back() { state_->ledger.roll_back(); }
 
+size_t Capture::effect_count() const { return state_->ledger.effects().size(); }
+
+bool Capture::has_effects(size_t begin, size_t end) const {
+  std::span effects = std::span(state_->ledger.effects()).subspan(begin, end - begin);
+  return std::ranges::any_of(effects, [](const Effect& effect) { return effect.kind != Effect::Kind::kCancelled; });
+}
+
+bool Capture::is_in_user_code() const { return state_->frame() != nullptr && !state_->frame()->code->is_library; }
+
 Slot Capture::new_slot() { return state_->ledger.new_slot(); }
 
 Slot Capture::slot_count() const { return state_->ledger.slot_count(); }

@@ -41,6 +41,13 @@ class Capture {
 
   void roll_back();
 
+  // How many side effects there have been, and whether any between two such counts is still to be repeated.
+  size_t effect_count() const;
+  bool has_effects(size_t begin, size_t end) const;
+
+  // Whether the innermost frame is outside torch and the standard library.
+  bool is_in_user_code() const;
+
   Slot new_slot();
   Slot slot_count() const;
 

@@ -337,10 +337,15 @@ nb::object Recorder::record_metadata_change(const Operator& op, const Args& args
   require(view || depth_ == 0);  // A composite may do as it likes with its temporaries, when run for real.
   if (!view) throw Unsupported(cat(op.composite->name, " changes a tensor's shape, memory or history in place"));
   ++escapes_;
-  const Value& value = proxies_.at(proxy.ptr()).value = view->front();
+  const Value& value = view->front();
   api("restride_proxy")(proxy, to_python(value.sizes()), to_python(value.strides()));
-  if (tracks_gradients_) set_requires_grad(proxy, active_.contains(value));
+  rebind(proxy, value);
   return nb::borrow(proxy);
+}
+
+void Recorder::rebind(nb::handle proxy, const Value& value) {
+  proxies_.at(proxy.ptr()).value = value;
+  if (tracks_gradients_) set_requires_grad(proxy, active_.contains(value));
 }
 
 void Recorder::commit(const std::function<void()>& build) {

@@ -55,6 +55,7 @@ class Recorder {
   virtual void before_write(const Value& /*root*/) {}
   virtual void on_new_proxy(nb::handle /*proxy*/) {}
 
+  void rebind(nb::handle proxy, const Value& value);  // Of the same type.
   void set_requires_grad(nb::handle proxy, bool requires_grad);
   bool is_computed(const Value& value) const { return computed_.contains(value); }
   void forget(nb::handle proxy) { proxies_.erase(proxy.ptr()); }

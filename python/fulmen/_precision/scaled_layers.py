@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fulmen._precision import formats, hardware, layers, library, operators
 from fulmen._precision.minifloats import E4M3
+from fulmen._pytorch.checkpoints import update_once
 from fulmen.core.transform_common import Transform
 
 _HISTORIES = ("fp8_input_amax", "fp8_weight_amax", "fp8_gradient_amax")
@@ -104,7 +105,7 @@ class ScaledLayers:
             self._has_history.add(layer)
         amaxes = []
         for name, operand in zip(_HISTORIES, (x, weight), strict=False):
-            history, amax = getattr(layer, name), _largest(operand)
+            history, amax = update_once(getattr(layer, name)), _largest(operand)
             earlier = history.amax().float()
             amaxes.append(torch.where(earlier > 0, earlier, amax if is_first else E4M3.largest))
             history.copy_(library.with_latest(history, amax))

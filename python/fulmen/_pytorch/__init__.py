@@ -36,6 +36,9 @@ from fulmen._pytorch.autograd_node import (
     with_history,
 )
 from fulmen._pytorch.backend_registry import register_backend
+from fulmen._pytorch.checkpoint_frames import is_under_checkpoint
+from fulmen._pytorch.checkpointed_calls import call_under_checkpoint
+from fulmen._pytorch.checkpoints import attach_reruns
 from fulmen._pytorch.cuda_graphs import GraphPool, allocator_suits_graphs, borrowed, warn_of_failed_capture
 from fulmen._pytorch.engine import assign, assign_data, second_backward_error, with_freed_history
 from fulmen._pytorch.formulas import clamp_has_gradient_at_bounds, gradients, vjp, vjp_with_graph
@@ -81,6 +84,7 @@ from fulmen._pytorch.private import (
     profiler_state,
     reinterpret_tensor,
     runs_every_node,
+    saved_tensor_hooks,
     set_grad_enabled,
     stop_recomputation_error,
     version_descriptor,

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fulmen._pytorch import engine, private, user_autograd
+from fulmen._pytorch import checkpoints, engine, private, user_autograd
 
 
 def find_history(roots: Sequence[Tensor], cotangents: Sequence[Tensor], targets: Sequence[Tensor]) -> Any:
@@ -103,26 +103,23 @@ def _run_in_trace(call: engine.Call, sources: list[Tensor], reached: list[Tensor
 
 
 def _run_inner_hooks(call: engine.Call, handles: list[Any]) -> list[tuple[Tensor, Tensor]]:
-    """Gives the gradients that hooks put in place of those of non-leaf tensors. Each tensor takes a pass of its own."""
-    tensors = list({id(handle.tensor): handle.tensor for handle in handles if not handle.tensor.is_leaf}.values())
+    """Gives the gradients that hooks put in place of those of non-leaf tensors. Each hook takes a pass of its own."""
+    retained = {id(handle.tensor): handle for handle in handles if handle.hook is None and not handle.tensor.is_leaf}
+    inner = [*(handle for handle in handles if handle.site is not None), *retained.values()]
+    places = [handle.tensor if handle.site is None else handle.site for handle in inner]
     replaced: list[tuple[Tensor, Tensor]] = []
-    for position in engine.latest_first(tensors) if len(tensors) > 1 else range(len(tensors)):
-        tensor = tensors[position]
-        probe = call._replace(inputs=(tensor,), keeps_graph=True, allows_unused=True, accumulates=False)
+    for position in engine.latest_first(places) if len(places) > 1 else range(len(places)):
+        place, hook = places[position], inner[position].hook
+        probe = call._replace(inputs=(place,), keeps_graph=True, allows_unused=True, accumulates=False)
         (gradient,), _ = engine.run([], [], [], replaced, tuple(probe))
-        if gradient is None:
-            continue
-        if hooks := _hooks_of(tensor, handles):
-            gradient = _pass_through(hooks.before, gradient)
-            replaced.append((tensor, gradient))
-        if any(handle.tensor is tensor and handle.hook is None for handle in handles):
-            tensor.grad = gradient.clone() if tensor.grad is None else tensor.grad + gradient
+        if gradient is not None and hook is not None:
+            replaced.append((place, _pass_through([hook], gradient)))
+        elif gradient is not None:
+            place.grad = gradient.clone() if place.grad is None else place.grad + gradient
     return replaced
 
 
 def _run_for_real(call: engine.Call, handles: list[Any]) -> Any:
-    for tensor in call.inputs:
-        user_autograd.expose(tensor)
     replaced = _run_inner_hooks(call, handles)
     seen = [t for t in tensors_requiring_grad() if t.is_leaf or (existed_before(t) and t.retains_grad)]
     seen += [t for t in call.inputs if call.accumulates and not t.is_leaf and not any(t is other for other in seen)]
@@ -156,6 +153,13 @@ def _fits_trace(call: engine.Call) -> bool:
     return all(tensor.is_leaf for tensor in call.inputs) if call.accumulates else bool(call.inputs)
 
 
+def _repeat_checkpointed_effects(call: engine.Call) -> None:
+    for rerun in reversed(list(checkpoints.pending_reruns())):
+        history = find_history(call.roots, (), rerun.tensors) if rerun.tensors and _fits_trace(call) else None
+        if history is None or history[1] or not all(source.is_leaf for source in history[0]):
+            rerun.run(call.keeps_graph)
+
+
 def _run_backward(
     roots: Sequence[Tensor],
     cotangents: Sequence[Any],
@@ -171,6 +175,7 @@ def _run_backward(
     call = engine.Call(
         tuple(roots), tuple(cotangents), keeps_graph, creates_graph, tuple(inputs), allow_unreachable, accumulate_grad
     )
+    _repeat_checkpointed_effects(call)
     handles = [handle for handle in user_autograd.hook_handles() if handle.tensor is not None]
     with torch.set_grad_enabled(creates_graph):
         is_eligible = _fits_trace(call) and all(handle.tensor.is_leaf for handle in handles)

@@ -2,15 +2,17 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from fulmen._pytorch import private
 from fulmen._pytorch.accumulation import has_hooks
-from fulmen._pytorch.autograd_node import plain_apply
+from fulmen._pytorch.autograd_node import history_alone, plain_apply
 
 
 class Call(NamedTuple):
@@ -48,9 +50,33 @@ def is_watched_by_autograd(leaf: Tensor) -> bool:
         return has_hooks(torch.autograd.graph.get_gradient_edge(leaf).node)
 
 
-def latest_first(tensors: Sequence[Tensor]) -> list[int]:
-    """Their positions, in an order in which backward may reach them."""
-    return sorted(range(len(tensors)), key=lambda i: -private.sequence_number(tensors[i]))
+def hook_site(tensor: Tensor) -> Tensor:
+    """Stands, in the functions below, for the place that a tensor now has in autograd's graph."""
+    with torch.enable_grad():
+        site: Any = history_alone(tensor)
+    if private.gradient_hooks(tensor)[0] is None:
+        private.install_hook_dict(tensor, OrderedDict())
+    site.hooks_of_site = private.gradient_hooks(tensor)[0]
+    return site  # type: ignore[no-any-return]
+
+
+def _edge(place: Any) -> Any:
+    is_site = hasattr(place, "hooks_of_site")
+    return torch.autograd.graph.GradientEdge(*place.grad_fn.next_functions[0]) if is_site else place
+
+
+def register_hook(place: Any, hook: Callable[..., Any]) -> Any:
+    if not hasattr(place, "hooks_of_site"):
+        return place.register_hook(hook)
+    handle = RemovableHandle(place.hooks_of_site)
+    place.hooks_of_site[handle.id] = hook
+    return handle
+
+
+def latest_first(places: Sequence[Any]) -> list[int]:
+    """Their positions, in an order in which backward may reach them. Of one node, a site comes before its tensor."""
+    nodes = [(place.grad_fn, 1) if _edge(place) is place else (_edge(place).node, 0) for place in places]
+    return sorted(range(len(places)), key=lambda i: (-private.sequence_number(nodes[i][0]), nodes[i][1]))
 
 
 def _gradients(tensors: Sequence[Tensor]) -> list[Any]:
@@ -73,11 +99,14 @@ def run(
         for hooks in (hooks for tensor in muted for hooks in private.gradient_hooks(tensor) if hooks):
             stack.callback(hooks.update, dict(hooks))
             hooks.clear()
-        for tensor, gradient in replaced:
-            stack.enter_context(tensor.register_hook(functools.partial(_instead, gradient)))
+        for place, gradient in replaced:
+            stack.enter_context(register_hook(place, functools.partial(_instead, gradient)))
         stack.callback(assign, "grad", tensors, originals)
         assign("grad", tensors, earlier)
-        return private.run_backward(*call), _gradients(tensors)
+        arguments = Call(*call)
+        return private.run_backward(*arguments._replace(inputs=tuple(map(_edge, arguments.inputs)))), _gradients(
+            tensors
+        )
 
 
 def assign(name: str, tensors: Sequence[Tensor], values: Sequence[Any]) -> None:

@@ -14,6 +14,7 @@ import torch
 from fulmen._pytorch import (
     arrays,
     backward,
+    checkpoints,
     collectives,
     engine,
     function_transforms,
@@ -42,15 +43,13 @@ class Policy(enum.IntEnum):
     READ_SETTING = 8  # QUERY, until the trace has written a setting.
     WRITE_SETTING = 9
     INFERENCE_FLAG = 10  # Gives the tracer's flag, and sets it if given an argument.
-    CHECKPOINT_FLAG = 11  # Likewise.
-    EXPOSE = 12  # Ends the segment that computes its argument.
-    REFUSE = 13
-    PURE_ON_SIZES = 14  # PURE, and it leaves symbolic numbers symbolic.
-    ARRAY = 15  # NumPy's. As EAGER, and it may change its arguments and generators.
-    FUNCTION_TRANSFORM = 16  # A request to `src/driver/function_transforms.cpp`.
-    ANSWER = 17  # A question that the tracer answers itself.
-    EAGER_WRITING = 18  # As EAGER, and it changes its arguments.
-    EAGER_BACKWARD = 19  # As EAGER, and it runs autograd's engine.
+    REFUSE = 11
+    PURE_ON_SIZES = 12  # PURE, and it leaves symbolic numbers symbolic.
+    ARRAY = 13  # NumPy's. As EAGER, and it may change its arguments and generators.
+    FUNCTION_TRANSFORM = 14  # A request to `src/driver/function_transforms.cpp`.
+    ANSWER = 15  # A question that the tracer answers itself.
+    EAGER_WRITING = 16  # As EAGER, and it changes its arguments.
+    EAGER_BACKWARD = 17  # As EAGER, and it runs autograd's engine.
 
 
 METADATA_ATTRIBUTES = frozenset(
@@ -97,7 +96,7 @@ _NAMES = {
         torch.Tensor: "__repr__ __format__",
         torch: "is_inference initial_seed",
         torch.cuda: "synchronize",
-        engine: "latest_first",
+        engine: "latest_first hook_site",
     },
     Policy.EAGER_SEEDING: {
         torch.random: "manual_seed get_rng_state set_rng_state",
@@ -113,6 +112,7 @@ _NAMES = {
         backward: "find_history record_gradients tensors_requiring_grad existed_before",
         optimizers: "number_in",
         user_autograd: "hook_handles",
+        checkpoints: "open_region close_region pending_reruns update_once",
         watched: "is_tracing watch was_written was_written_in_a_trace",
     },
     Policy.EAGER_BACKWARD: {engine: "run"},
@@ -151,14 +151,12 @@ def _table() -> dict[int, tuple[Any, Policy]]:
         (torch.is_inference_mode_enabled, Policy.INFERENCE_FLAG),
         (lookasides.swap_inference_mode, Policy.INFERENCE_FLAG),
         (lookasides.change_requires_grad, Policy.EAGER),
-        (user_autograd.swap_checkpointing, Policy.CHECKPOINT_FLAG),
         (user_autograd.attach_backward, Policy.EAGER),
         (user_autograd.backward_of_a_local_function_with_a_closure, Policy.REFUSE),
         (user_autograd.an_autograd_function_inside_a_function_transform, Policy.REFUSE),
         (backward.an_option_of_autograds_engine, Policy.REFUSE),
         (lookasides.compiled_code_with_transforms_or_lookasides_of_its_own, Policy.REFUSE),
         (triton_kernels.launch, Policy.EAGER_WRITING),
-        (user_autograd.expose, Policy.EXPOSE),
         (user_autograd.HookHandle.attach, Policy.DEFER),
     ]
     return {id(member): (member, policy) for member, policy in policies}

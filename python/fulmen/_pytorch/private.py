@@ -190,6 +190,14 @@ def has_saved_tensor_hooks() -> bool:
     return False
 
 
+# None where there are none. It runs on every call.
+saved_tensor_hooks: Any = (
+    functools.partial(_top_saved_tensor_hooks, False)
+    if _top_saved_tensor_hooks
+    else lambda: has_saved_tensor_hooks() or None
+)
+
+
 def gradient_hooks(tensor: torch.Tensor) -> tuple[Any, Any]:
     """The dict of those that see its gradient, and that of those that run after accumulation. Either may be None."""
     return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
@@ -213,9 +221,9 @@ def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return any(gradient_hooks(tensor))
 
 
-def sequence_number(tensor: Any) -> int:
-    """Of its node. One that was made later has a greater number."""
-    return int(tensor.grad_fn._sequence_nr())
+def sequence_number(node: Any) -> int:
+    """A node that was made later has a greater one."""
+    return int(node._sequence_nr())
 
 
 def unsaved_buffers(module: torch.nn.Module) -> list[Any]:

@@ -11,6 +11,10 @@ from fulmen._pytorch.accumulation import has_hooks
 from fulmen._pytorch.autograd_node import history_alone
 
 
+class BlindHook:
+    """A tensor hook that only wants to know when backward arrives, and may be given None for the gradient."""
+
+
 class Watch:
     __slots__ = ("base", "history", "hooks", "tensor")
 
@@ -28,7 +32,7 @@ class Watch:
             return True
         if self.tensor is None:
             return False
-        tensor = self.tensor()
-        if self.hooks or (tensor is not None and tensor.retains_grad):
+        tensor, looks = self.tensor(), not all(isinstance(hook, BlindHook) for hook in self.hooks.values())
+        if looks or (tensor is not None and tensor.retains_grad):
             return True
         return has_hooks(self.history.grad_fn.next_functions[0][0])

@@ -1,4 +1,4 @@
-"""Custom autograd functions, tensor hooks and checkpoints inside compiled code.
+"""Custom autograd functions and tensor hooks inside compiled code.
 
 The interpreter runs these stand-ins. A user's backward or hook is not traced: PyTorch calls it, as in eager.
 """
@@ -12,18 +12,8 @@ from typing import Any
 import torch
 from torch.autograd.function import FunctionCtx, FunctionMeta
 
-from fulmen._pytorch import private
+from fulmen._pytorch import engine, private
 from fulmen._pytorch.function_transforms import is_transforming
-
-
-def swap_checkpointing(enabled: bool) -> bool:
-    """Stands for the tracer's own flag, and is never run."""
-    raise NotImplementedError
-
-
-def expose(tensor: torch.Tensor) -> None:
-    """Stands for a request to the tracer, and is never run."""
-    raise NotImplementedError
 
 
 def hook_handles() -> list[Any]:
@@ -113,27 +103,28 @@ def _apply(function: Any, /, *args: Any) -> Any:
 
 
 class HookHandle:
-    """Registers a hook from the epilogue, where the hook and the tensor are real."""
+    """Registers a hook from the epilogue, where the hook and the tensor are real. No hook stands for `retain_grad`."""
 
-    __slots__ = ("handle", "hook", "tensor")
+    __slots__ = ("handle", "hook", "site", "tensor")
 
     def __init__(self, tensor: torch.Tensor, hook: Callable[..., Any] | None) -> None:
-        expose(tensor)
         self.tensor: torch.Tensor | None = tensor
+        # A hook stays with the tensor's present node, even if the program goes on to write to the tensor.
+        self.site = None if hook is None or tensor.is_leaf else engine.hook_site(tensor)
         self.hook = hook
         self.handle: Any = None
 
     def attach(self) -> None:
-        tensor, self.tensor = self.tensor, None
+        tensor, site, self.tensor, self.site = self.tensor, self.site, None, None
         if tensor is None:
             return
         if self.hook is None:
             tensor.retain_grad()
         else:
-            self.handle = tensor.register_hook(self.hook)
+            self.handle = engine.register_hook(tensor if site is None else site, self.hook)
 
     def remove(self) -> None:
-        self.tensor = None
+        self.tensor = self.site = None
         if self.handle is not None:
             self.handle.remove()
 
@@ -151,41 +142,11 @@ def _retain_grad(tensor: torch.Tensor) -> None:
     _register_hook(tensor, None)
 
 
-def _checkpoint(
-    function: Callable[..., Any],
-    *args: Any,
-    use_reentrant: bool | None = None,
-    context_fn: object = None,
-    determinism_check: object = None,
-    debug: object = None,
-    early_stop: object = None,
-    preserve_rng_state: object = None,
-    **kwargs: Any,
-) -> Any:
-    return _run_region(function, args, kwargs, use_reentrant=use_reentrant)
-
-
-def _run_region(function: Any, args: Any, kwargs: Any, *, use_reentrant: bool | None = None, **options: object) -> Any:
-    is_reentrant = use_reentrant is not False
-    if is_reentrant and kwargs:
-        raise ValueError("Unexpected keyword arguments: " + ",".join(kwargs))
-    # The reentrant kind has a backward pass only if one of its own arguments needs it.
-    tracked = not is_reentrant or any(isinstance(arg, torch.Tensor) and arg.requires_grad for arg in args)
-    outer = swap_checkpointing(True)
-    try:
-        with torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
-            return function(*args, **kwargs)
-    finally:
-        swap_checkpointing(outer)
-
-
 def lookasides() -> dict[Any, Callable[..., Any]]:
-    apply, checkpoint = vars(private.FunctionBase)["apply"], private.checkpoint_module()
-    region = getattr(checkpoint, "_checkpoint_impl", None)  # There since `checkpoint` became a decorator too.
+    apply = vars(private.FunctionBase)["apply"]
     return {
         apply: _apply_with_defaults if vars(torch.autograd.Function)["apply"] is apply else _apply,
         FunctionMeta.__init__: _define_function,
         torch.Tensor.register_hook: _register_hook,
         private.TensorBase.retain_grad: _retain_grad,
-        region or checkpoint.checkpoint: _run_region if region else _checkpoint,
     }
