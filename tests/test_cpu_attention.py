@@ -13,6 +13,7 @@ FLASH = "_scaled_dot_product_flash_attention_for_cpu"
 
 @pytest.fixture(autouse=True)
 def own_attention(monkeypatch):
+    pytest.importorskip("torch", "2.6", "PyTorch runs attention itself in earlier versions")
     monkeypatch.setenv("FULMEN_CPU_ATTENTION", "fulmen")
     monkeypatch.setenv("FULMEN_CPU_PRODUCTS", "fulmen")
 
@@ -159,9 +160,9 @@ def test_nans_and_infinities_reach_only_the_queries_that_see_them():
     compiled = strict(causal)
     got, want = compiled(q, k, v), causal(q, k, v)
     assert left_to_library(compiled) == []
-    want[0, 0, 40] = want[1, 1, 70:] = torch.nan  # torch 2.5 gives zeros for some of these.
     assert_same(got, want)
     assert got[1, 1, :70].isfinite().all()
+    assert got[1, 1, 70:].isnan().all()
     assert not got[3, 1, :80].any()
 
 

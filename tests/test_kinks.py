@@ -23,8 +23,6 @@ KINKED = {
 
 @pytest.mark.parametrize("name", KINKED)
 def test_gradients_at_kinks_are_eagers(name, device):
-    if name == "hardswish":
-        pytest.importorskip("torch", "2.8", "earlier versions differ between their vectorised loop and its tail")
     points = torch.tensor([-3.0, -1, 0, 1, 3, 6], device=device)
     x, y = (grid.clone().requires_grad_() for grid in torch.meshgrid(points, points, indexing="ij"))
     check(KINKED[name], x, y)

@@ -14,6 +14,7 @@ NB_MODULE(_C, module) {
   nb::exception<InternalError> internal_error(module, "InternalError", PyExc_RuntimeError);
   module.def("set_api_module", &torch::set_api_module);
   module.def("known_targets", &ops::known_targets);
+  module.def("leave_to_pytorch", &ops::leave_to_pytorch);
   module.def("set_clamp_gradient_at_bounds", &ops::set_clamp_gradient_at_bounds);
   module.def("define_group", [](const std::string& name, int64_t rank, int64_t size, int64_t bucket, int64_t window) {
     collectives::define_group(name, {rank, size, bucket, window});

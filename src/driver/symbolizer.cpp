@@ -14,6 +14,9 @@ namespace {
 constexpr Range kUsualSizes{2, kUnbounded};
 constexpr Range kAnySize{0, kUnbounded};
 
+// Calls that raise count towards no limit, and each may read under a new key.
+constexpr size_t kMostObserved = 1 << 16;
+
 std::string size_key(const std::string& subject, int dim) { return cat(subject, ".size(", dim, ")"); }
 
 bool is_symbolic(const Shape& exprs) { return !std::ranges::all_of(exprs, &Expr::is_constant); }
@@ -21,6 +24,7 @@ bool is_symbolic(const Shape& exprs) { return !std::ranges::all_of(exprs, &Expr:
 }  // namespace
 
 int64_t SizeHistory::observe(const std::string& key, int64_t value) {
+  if (entries_.size() >= kMostObserved && !entries_.contains(key)) return 0;
   Entry& entry = entries_.try_emplace(key, Entry{value, 0}).first->second;
   entry.has_changed |= value != entry.first;
   entry.digest = (entry.digest ^ static_cast<uint64_t>(value)) * 0x9E3779B97F4A7C15ULL + 1;

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "fusion/guess.h"
+#include "ops/known.h"
 
 namespace fulmen::fusion {
 namespace {
@@ -37,6 +38,7 @@ bool is_set(const Arg& option) { return !option.is_none() && option.number() != 
 
 // PyTorch scales the infinities that hide later keys, so only a positive scale means the same to it.
 std::optional<Attention> as_attention(const Op& op) {
+  if (ops::is_left_to_pytorch(kForward)) return std::nullopt;
   bool is_forward = op.info->target == kForward && op.results.size() == 2;
   if (!is_forward && (op.info->target != kBackward || op.results.size() != 3)) return std::nullopt;
   const Arg& dropout = op.args[is_forward ? 3 : 6];

@@ -12,6 +12,10 @@ const OpInfo& aten(std::string_view name);
 
 std::vector<std::string> known_targets();
 
+// For an operator whose kernel in this version of torch gives other values than Fulmen's would.
+void leave_to_pytorch(const std::string& target);
+bool is_left_to_pytorch(std::string_view target);
+
 // Whether `clamp` passes a gradient to an element that equals a bound. Versions of torch differ.
 void set_clamp_gradient_at_bounds(bool passes);
 

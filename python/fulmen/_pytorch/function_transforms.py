@@ -240,6 +240,7 @@ def _vmap(
     tensors = [leaf for leaf in flat if isinstance(leaf, Tensor)]
     found = leave_vmap(depth, tensors, dims, randomness)
     # A batch is the same object for as long as its dimension stays where it is.
+    known: list[tuple[Tensor, int | None, Tensor]]
     known = [(example, dim, flat_args[at]) for example, dim, (at, _) in zip(examples, dims_in, mapped, strict=True)]
     known += [(x, dim, x if batch is None else batch) for x, dim, batch in zip(tensors, dims, found, strict=True)]
     results = iter([_batch_of(x, dim, known) for x, dim in zip(tensors, dims, strict=True)])

@@ -32,7 +32,7 @@ class Proxy(torch.Tensor):
 
 def make_proxy(sizes: Any, strides: Any, dtype: torch.dtype, device: torch.device, requires_grad: bool) -> Any:
     """C++ code that reads its memory, as a composite operator may, raises and is then run for real."""
-    options = {"dtype": dtype, "device": device, "requires_grad": requires_grad}
+    options: dict[str, Any] = {"dtype": dtype, "device": device, "requires_grad": requires_grad}
     proxy = private.make_wrapper_subclass(Proxy, sizes, strides, **options)
     if private.forbid_data_access is not None:
         private.forbid_data_access(private.storage_handle(proxy), _NO_DATA)

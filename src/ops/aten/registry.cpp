@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <set>
 #include <sstream>
 
 #include "base/error.h"
@@ -48,6 +49,11 @@ bool looks_channels_last(const TensorType& x) {
     least = x.strides[*dim] * x.sizes[*dim];
   }
   return true;
+}
+
+std::set<std::string, std::less<>>& left_to_pytorch() {
+  static std::set<std::string, std::less<>> targets;
+  return targets;
 }
 
 }  // namespace
@@ -119,7 +125,12 @@ void Registry::library(std::string_view overloads, const std::function<TensorTyp
   add(overloads, {.shape = [shape](const Args& args) { return std::vector{shape(args)}; }, .derivative = derivative});
 }
 
+void leave_to_pytorch(const std::string& target) { left_to_pytorch().insert(target); }
+
+bool is_left_to_pytorch(std::string_view target) { return left_to_pytorch().contains(target); }
+
 const OpInfo* find_known(std::string_view target) {
+  if (is_left_to_pytorch(target)) return nullptr;
   auto found = registry().records.find(target);
   return found == registry().records.end() ? find_precision_op(target) : &found->second;
 }
