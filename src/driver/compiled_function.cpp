@@ -18,6 +18,8 @@ using interpreter::kArgsSlot;
 using interpreter::kCallableSlot;
 using interpreter::kKwargsSlot;
 
+constexpr size_t kMostFallbacks = 256;  // That are remembered.
+
 thread_local bool is_tracing = false;
 
 constexpr const char* kStoppedMidway =
@@ -381,6 +383,7 @@ nb::object CompiledFunction::rerun_after_error(Call& call, const nb::python_erro
 void CompiledFunction::report(const std::string& cause, const SourceLine& line) {
   auto is_same = [&](const GuardFailure& earlier) { return earlier.reason == cause && cat(earlier.line) == cat(line); };
   if (std::ranges::none_of(fallbacks_, is_same)) {
+    if (fallbacks_.size() == kMostFallbacks) fallbacks_.erase(fallbacks_.begin());
     fallbacks_.push_back({cause, line});
   } else if (!options_.fullgraph) {
     return;

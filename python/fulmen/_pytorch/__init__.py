@@ -60,6 +60,7 @@ from fulmen._pytorch.modes import (
     using_device,
     using_modes,
 )
+from fulmen._pytorch.old_versions import LEFT_TO_PYTORCH
 from fulmen._pytorch.operators import describe_operator, overload_of, primitive, resolve
 from fulmen._pytorch.optimizers import round_to_float32
 from fulmen._pytorch.other_threads import is_only_thread
@@ -126,4 +127,6 @@ requires_grad_descriptor = vars(TensorBase)["requires_grad"]
 _C.set_api_module(sys.modules[__name__])
 _C.set_library_folders(library_folders())
 _C.set_clamp_gradient_at_bounds(clamp_has_gradient_at_bounds())
+for _target in LEFT_TO_PYTORCH:
+    _C.leave_to_pytorch(_target)
 register_backend()
