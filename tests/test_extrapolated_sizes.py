@@ -45,6 +45,52 @@ def test_a_wrong_fit_in_backward(lengths, first_backward):
     assert fulmen.cache_misses(compiled) == 1
 
 
+def in_an_earlier_segment(x, state):
+    state.add_(1)
+    return stretch(x) * 2 if state[0] > 0 else x
+
+
+def in_the_same_segment(x, state):
+    state.add_(1)
+    return stretch(x + state[0]) * 2
+
+
+def before_a_branch(x, state):
+    y = in_the_same_segment(x, state)
+    return y if y.sum() > 0 else -y
+
+
+@pytest.mark.parametrize("fn", [in_an_earlier_segment, in_the_same_segment, before_a_branch])
+def test_a_wrong_fit_after_a_write_too_large_to_undo(fn):
+    compiled, mine, theirs = strict(fn, cache="symbolic values"), torch.zeros(2**20), torch.zeros(2**20)
+    for count in LENGTHS:
+        x = torch.rand(count)
+        assert_same((compiled(x, mine), mine), (fn(x, theirs), theirs))
+    assert fulmen.cache_misses(compiled) == 2
+
+
+def test_a_wrong_fit_after_a_random_draw():
+    def fn(x):
+        return stretch(x + torch.rand_like(x))
+
+    compiled = strict(fn, cache="symbolic values")
+    for count in LENGTHS:
+        with torch.random.fork_rng(devices=[]):
+            got = compiled(torch.ones(count)), torch.rand(1)
+        assert_same(got, (fn(torch.ones(count)), torch.rand(1)))
+
+
+def test_a_minimum_that_no_example_reaches():
+    def fn(x, state):
+        state.add_(1)
+        return torch.linalg.svdvals(x) * 2 if state[0] > 0 and len(x) > 2 else x
+
+    compiled, mine, theirs = strict(fn), torch.zeros(2**20), torch.zeros(2**20)
+    for rows in (7, 9, 3, 8):
+        x = torch.randn(rows, 5)
+        assert_same((compiled(x, mine), mine), (fn(x, theirs), theirs))
+
+
 def on_derived_sizes(op):
     """One compilation may serve such sizes even when they are 0."""
     return lambda *args: op(*[x[(slice(2, None),) * x.ndim].clone() for x in args])

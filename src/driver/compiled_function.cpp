@@ -69,6 +69,14 @@ void return_to_known_state(Call& call, size_t known_stages, const Slots& known_s
   }
 }
 
+// A size that was extrapolated wrongly shows once its op has run. That is too late if the call could not start again.
+bool may_trust_sizes(const Call& call, const Stage& stage) {
+  if (stage.runs_eagerly) return true;
+  const Graph& graph = *stage.segment.graph;
+  bool has_effects = !stage.segment.written.empty() || graph.communicates() || graph.is_random();
+  return (call.journal.can_undo() && !has_effects) || graph.fitted_sizes().hold(call.numbers);
+}
+
 // How a tracing ended, if not with a stage.
 struct Abandoned {
   std::string cause;
@@ -151,7 +159,7 @@ StageRef CompiledFunction::match(Call& call) {
     StageRef stage = (*stages)[i];
     if (stage->modes != call.modes) continue;
     call.reserve(stage->slot_count);
-    if (stage->accepts(call.slots, call.numbers)) return stage;
+    if (stage->accepts(call.slots, call.numbers) && may_trust_sizes(call, *stage)) return stage;
   }
   return nullptr;
 }
@@ -204,7 +212,7 @@ void CompiledFunction::note_recompilation(Call& call) {
     return;
   } else if (auto stage = std::ranges::find(stages->rbegin(), stages->rend(), call.modes, &Stage::modes);
              stage != stages->rend()) {
-    StageRef(*stage)->accepts(call.slots, call.numbers, &failure);
+    if (StageRef(*stage)->accepts(call.slots, call.numbers, &failure)) failure.reason = "a size was mispredicted";
   } else {
     failure.reason = "the gradient, inference or autocast mode, or a default dtype or device, has changed";
   }
