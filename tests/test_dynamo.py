@@ -140,6 +140,17 @@ def test_a_checkpoint_is_recomputed(device):
     assert "tanh" in names(fulmen.last_backward_traces(functions(backend)[0])[0])
 
 
+def test_a_checkpoint_keeps_its_contexts():
+    def contexts():
+        return torch.autocast("cpu", torch.bfloat16), torch.autocast("cpu", torch.bfloat16)
+
+    def fn(x, w):
+        return checkpoint(lambda y: (y @ w).tanh(), x, use_reentrant=False, context_fn=contexts)
+
+    x, w = rand(4, 4), rand(4, 4)
+    assert_same(torch.compile(fn, backend="fulmen", fullgraph=True)(x, w), fn(x, w))
+
+
 def test_control_flow_operators(device):
     def branch(x):
         return torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,))
