@@ -58,6 +58,9 @@ nb::object run_eagerly(Call& call) {
   return checked(PyObject_Call(slots[kCallableSlot].ptr(), slots[kArgsSlot].ptr(), slots[kKwargsSlot].ptr()));
 }
 
+// Eager would not repeat such an error.
+bool is_from_hook(const nb::python_error& error) { return nb::hasattr(error.value(), "_fulmen_raised_by_hook"); }
+
 // The stages that had run were retraced later, by when other threads may have changed what their guards had found.
 void return_to_known_state(Call& call, size_t known_stages, const Slots& known_slots) {
   Slots scratch = call.slots;
@@ -120,7 +123,7 @@ nb::object CompiledFunction::run_under_checkpoint(Call& call) {
 
 nb::object CompiledFunction::run(Call& call) {
   try {
-    nb::object result = run_cached(call);
+    nb::object result = call.is_careful ? nb::object() : run_cached(call);
     return result.is_valid() ? result : trace(call);
   } catch (const interpreter::Raced&) {
     if (!call.journal.can_undo()) return fall_back(call, "another thread changed what it had read", {});
@@ -129,9 +132,11 @@ nb::object CompiledFunction::run(Call& call) {
     return run_eagerly(call);
   } catch (const SegmentFailed& failure) {
     call.withdraw_claim();
-    if (!failure.error.matches(torch::api("MispredictionError"))) return rerun_after_error(call, failure.error, {});
-    failure.stage->is_retired = true;
-    if (!call.journal.can_undo()) throw failure.error;
+    bool was_mispredicted = failure.error.matches(torch::api("MispredictionError"));
+    failure.stage->is_retired |= was_mispredicted;
+    // The error is then raised inside the program, which gets to handle it and keeps its side effects.
+    if (!call.journal.can_undo() && !is_from_hook(failure.error) && call.step_back()) return run(call);
+    if (!was_mispredicted || !call.journal.can_undo()) return rerun_after_error(call, failure.error, {});
     call.journal.undo();
     call.slots.resize(kKwargsSlot + 1);
     call = {.slots = std::move(call.slots), .modes = call.modes, .before_eager = call.before_eager};
@@ -222,7 +227,7 @@ void CompiledFunction::note_recompilation(Call& call) {
 nb::object CompiledFunction::trace(Call& call) {
   size_t compilations_seen = compilations_;
   std::optional<TracingLock> lock(std::in_place);
-  if (compilations_ != compilations_seen) {
+  if (compilations_ != compilations_seen && !call.is_careful) {
     lock.reset();
     nb::object result = run_cached(call);
     return result.is_valid() ? result : trace(call);
@@ -237,7 +242,7 @@ nb::object CompiledFunction::trace(Call& call) {
                      {});
   }
 
-  if (recompilations_.size() < compilations_) note_recompilation(call);
+  if (recompilations_.size() < compilations_ && !call.is_careful) note_recompilation(call);
   size_t known_stages = call.path.size();
   Slots known_slots(call.slots.begin(),
                     call.slots.begin() + (known_stages > 0 ? call.path.back().stage->slot_count : 0));
@@ -263,9 +268,17 @@ nb::object CompiledFunction::trace(Call& call) {
 
   StageRef last;
   Abandoned abandoned;
+  std::optional<nb::python_error> raised;  // By a program that cannot start again. Its effects come first.
   try {
     Slots inputs(call.slots.begin(), call.slots.begin() + kKwargsSlot + 1);
-    nb::object result = capture.run(inputs[kCallableSlot], inputs[kArgsSlot], inputs[kKwargsSlot]);
+    nb::object result = nb::none();
+    try {
+      result = capture.run(inputs[kCallableSlot], inputs[kArgsSlot], inputs[kKwargsSlot]);
+    } catch (nb::python_error& error) {
+      if (call.journal.can_undo() || options_.only_rehearses || torch::is_interruption(error)) throw;
+      error.value().attr("add_note")(cat("Raised by the compiled code for ", capture.user_line()).c_str());
+      raised.emplace(std::move(error));
+    }
     EffectOrder effect_order = tracer.effect_order();
     has_effects_around_last_save_ |= effect_order == EffectOrder::kAroundLastSave;
     if (has_effects_around_last_save_ && call.before_eager.is_valid()) throw Unsupported(kStoppedMidway);
@@ -302,6 +315,14 @@ nb::object CompiledFunction::trace(Call& call) {
     return last ? nb::none() : describe_failure(abandoned, acquired);
   }
 
+  if (tracer.failure && abandoned.error && !call.journal.can_undo())
+    throw SegmentFailed{std::move(*abandoned.error), tracer.failure->stage};
+  if (raised || (last && call.is_careful)) {
+    if (last) call.visit(last, call.modes);
+    nb::object result = last ? finish(call) : nb::object();
+    if (raised) throw std::move(*raised);
+    return result;
+  }
   if (last) {
     bool can_repeat = last->segment.written.empty();
     try {
@@ -381,7 +402,7 @@ nb::object CompiledFunction::fall_back(Call& call, const std::string& cause, con
 nb::object CompiledFunction::rerun_after_error(Call& call, const nb::python_error& error, const SourceLine& line) {
   if (!call.journal.can_undo()) throw error;
   call.journal.undo();
-  if (nb::hasattr(error.value(), "_fulmen_raised_by_hook")) throw error;  // Eager would not repeat it.
+  if (is_from_hook(error)) throw error;
   nb::object result = run_eagerly(call);
   report(cat("compiling or running it raised ", torch::text_of(nb::repr(error.value())), ", which eager does not"),
          line);

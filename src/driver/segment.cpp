@@ -170,12 +170,6 @@ EagerCall::Outcome EagerCall::run(const Slots& slots, const Numbers& numbers, co
     outcome.key = cat("raises ", torch::text_of(nb::repr(outcome.exception)));
     return outcome;
   }
-  // A write that autograd has recorded cannot be taken back, which matters if the caller can see the tensor.
-  if (effects_.mutates && modes_.grad && !operands.empty() && torch::requires_grad(operands[0])) {
-    torch::ByteRange target = torch::byte_range(operands[0]);
-    auto is_target = [&](Slot slot) { return target.overlaps(torch::byte_range(slots[slot])); };
-    if (std::ranges::any_of(outside_tensors, is_target)) journal.give_up();
-  }
   return outcome_of(std::move(outcome.result), operands);
 }
 

@@ -321,6 +321,7 @@ StageRef Segmenter::end_stage(const interpreter::Epilogue* epilogue) {
   versioned_.clear();
   has_open_history_ = false;
   trace_.inputs.clear();
+  past_ops_.insert(past_ops_.end(), trace_.ops.begin(), trace_.ops.end());
   trace_.ops.clear();
   inputs_.clear();
   written_.clear();

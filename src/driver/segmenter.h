@@ -78,6 +78,10 @@ class Segmenter : public torch::Recorder {
   // `proxy.item()` without a cut, or None.
   nb::object number_in(nb::handle proxy);
 
+  // What eager would print as its `grad_fn`: empty for a leaf, and None if that is not known.
+  nb::object grad_fn_name(nb::handle proxy);
+  void defer(nb::handle function, nb::handle args);  // To the epilogue.
+
   // Back-end settings really change while tracing. Those that kernels read go with the segments recorded under them.
   nb::object change_setting(const std::function<nb::object()>& change);
   bool has_changed_settings() const { return original_settings_.is_valid(); }
@@ -170,6 +174,7 @@ class Segmenter : public torch::Recorder {
   size_t proxy_count_ = 0;
   size_t eager_write_count_ = 0;
   EarlierSegments earlier_;
+  std::vector<OpRef> past_ops_;  // Of all the segments that have ended.
   LayoutCopies layout_copies_;
   WatchedMemory watched_;
   bool has_run_backward_ = false;

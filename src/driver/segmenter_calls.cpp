@@ -83,7 +83,13 @@ nb::object Segmenter::call(nb::handle function, nb::handle args, nb::handle kwar
     return call_eagerly(function, args, kwargs, *known_effects, kMaybeFromValues);
 
   std::vector<int> pinned_before = scalars_.assumptions.pinned_symbols();
+  auto earlier_ops = std::ssize(trace_.ops);
   nb::object result = record_or_pin(symbolic_form(function, args, kwargs), args, kwargs);
+  if (call_.is_careful && !is_retracing() && !is_transforming() &&
+      std::any_of(trace_.ops.begin() + earlier_ops, trace_.ops.end(), [](const OpRef& op) { return may_raise(*op); })) {
+    trace_.ops.resize(earlier_ops);
+    result.reset();
+  }
   EagerCall::Effects effects{.mutates = saw_mutation_, .is_random = saw_randomness_};
   std::vector<int> pinned = scalars_.assumptions.pinned_symbols();
   std::erase_if(pinned, [&](int symbol) { return std::ranges::count(pinned_before, symbol) > 0; });

@@ -25,6 +25,13 @@ nb::object Stage::using_settings() const {
   return settings.is_valid() ? torch::api("using_settings")(settings) : nb::object();
 }
 
+const WrittenParts& Stage::parts() {
+  if (written_parts) return *written_parts;
+  std::vector<PassLog::Entry> traces = segment.graph->forward_traces();
+  auto is_functional = [](const PassLog::Entry& trace) { return trace->provenance.starts_with("removal of mutation"); };
+  return written_parts.emplace(**std::ranges::find_if(traces.rbegin(), traces.rend(), is_functional), *traces.back());
+}
+
 void Stage::note_truth(nb::handle truth) {
   bool value = truth.is(Py_True);
   truth_repeats = std::exchange(last_truth, value) == value ? truth_repeats + 1 : 1;
@@ -32,32 +39,28 @@ void Stage::note_truth(nb::handle truth) {
 
 void Call::protect(Stage& stage) {
   const Segment& segment = stage.segment;
-  if (segment.graph->communicates()) return journal.give_up();
   bool is_last = stage.epilogue.has_value();
+  segment_journal = {};
+  if (segment.graph->communicates()) {
+    journal.give_up();
+    return segment_journal.give_up();
+  }
+  bool can_be_undone = !is_last || (segment.written.empty() ? journal.spares_no_cost() : stage.parts().writes_early());
+  bool may_race = !segment.written.empty() && !claim && stage.is_contested();
+  if (!can_be_undone && !may_race) return;
   if (!segment.written.empty()) {
-    if (!stage.written_parts) {
-      std::vector<PassLog::Entry> traces = segment.graph->forward_traces();
-      auto is_functional = [](const PassLog::Entry& trace) {
-        return trace->provenance.starts_with("removal of mutation");
-      };
-      stage.written_parts.emplace(**std::ranges::find_if(traces.rbegin(), traces.rend(), is_functional),
-                                  *traces.back());
-    }
-    bool may_race = !claim && stage.is_contested();
-    is_repeatable = !is_last;
-    if (is_last && !may_race && !stage.written_parts->writes_early()) return;
     Tensors inputs;
     for (const Segment::Input& input : segment.inputs)
       inputs.push_back(input.literal.is_valid() ? input.literal : slots[input.slot]);
+    const WrittenParts& parts = stage.parts();
+    is_repeatable = !is_last;
     if (may_race && (segment.written.size() <= kMostInputsSavedForRace || journal.spares_no_cost())) {
       Journal extended = journal;
-      stage.written_parts->save(inputs, numbers, false, extended);
+      parts.save(inputs, numbers, false, extended);
       if ((is_repeatable = extended.can_undo())) journal = std::move(extended);
     }
-    if (!is_last || (!is_repeatable && stage.written_parts->writes_early()))
-      stage.written_parts->save(inputs, numbers, is_last, journal);
-  } else if (is_last && !journal.spares_no_cost()) {
-    return;
+    if (!is_last || (!is_repeatable && parts.writes_early())) parts.save(inputs, numbers, is_last, journal);
+    if (!journal.can_undo() && parts.writes_early()) parts.save(inputs, numbers, true, segment_journal);
   }
   if (segment.graph->is_random()) journal.save_generators(segment.generators);
 }
@@ -109,6 +112,13 @@ void Call::check_for_race(Stage& stage) {
 void Call::withdraw_claim() {
   if (!claim || !journal.can_undo()) return;
   claim->withdraw() ? claim.reset() : journal.give_up();
+}
+
+bool Call::step_back() {
+  if (is_careful || !segment_journal.can_undo() || (claim && !claim->withdraw())) return false;
+  claim.reset();
+  segment_journal.undo();
+  return is_careful = true;
 }
 
 void Call::release(const Stage& stage) {

@@ -55,6 +55,7 @@ struct Stage {
   bool is_contested() const { return epilogue && epilogue->is_contested() && interpreter::has_other_threads(); }
   bool accepts(Slots& slots, Numbers& numbers, GuardFailure* failure = nullptr) const;
   nb::object using_settings() const;  // A context manager, or null.
+  const WrittenParts& parts();
   void note_truth(nb::handle truth);
 };
 
@@ -76,6 +77,8 @@ struct Call {
   Numbers numbers;
   torch::Modes modes;
   Journal journal;
+  Journal segment_journal;  // Once that has given up: for the last segment to have started, should it fail.
+  bool is_careful = false;  // That has happened, so PyTorch makes each further call that may raise.
   std::vector<Visit> path;
   nb::handle before_eager;  // Under a checkpoint, what to call if the call turns to eager.
   std::optional<interpreter::Epilogue::Claim> claim;
@@ -101,6 +104,9 @@ struct Call {
 
   // Gives up on undoing if other threads have gone on from the claimed writes.
   void withdraw_claim();
+
+  // After a segment has failed: whether the call is back where that began, and can be traced on from there.
+  bool step_back();
 };
 
 }  // namespace fulmen::driver

@@ -172,7 +172,15 @@ nb::object Tracer::snapshot(nb::handle tensor) {
   // A copy of a leaf would print differently, and only a write under no_grad could change it.
   settle_data_for(tensor);
   if (!is_proxy(tensor) && torch::requires_grad(tensor)) return nb::borrow(tensor);
-  return call_with_policy(Policy::kRecord, api("torch").attr("clone"), nb::make_tuple(tensor), {});
+  auto record = [&](const char* name, nb::handle operand) {
+    return call_with_policy(Policy::kRecord, api("torch").attr(name), nb::make_tuple(operand), {});
+  };
+  if (!torch::requires_grad(tensor) || segmenter_.is_transforming()) return record("clone", tensor);
+  nb::object name = segmenter_.grad_fn_name(tensor);
+  nb::object copy = record("clone", record("detach", tensor));
+  segmenter_.defer(api("printing").attr("give_grad_fn"),
+                   nb::make_tuple(copy, name.is_none() ? nb::object(nb::str("CompiledBackward")) : name));
+  return copy;
 }
 
 // PyTorch sees no real tensor while tracing, so nothing can read a value unnoticed.
@@ -190,6 +198,13 @@ nb::object Tracer::call_on_proxies(Policy policy, nb::handle callable, nb::handl
   };
   nb::object positional = torch::map_leaves(args, to_proxy);
   nb::object keywords = kwargs.is_valid() ? torch::map_leaves(kwargs, to_proxy) : nb::dict();
+  nb::object shows_grad_fn;
+  if (policy == Policy::kEager &&
+      PySequence_Contains(api("printing").attr("SHOWING_METHODS").ptr(), callable.ptr()) == 1 && is_proxy(args[0]) &&
+      torch::requires_grad(args[0]) && !segmenter_.is_transforming()) {
+    nb::object name = segmenter_.grad_fn_name(args[0]);
+    if (!name.is_none()) callable = shows_grad_fn = api("printing").attr("showing")(callable, name);
+  }
   EagerCall::Effects effects{.mutates = policy == Policy::kArray || policy == Policy::kEagerWriting,
                              .is_random = policy == Policy::kEagerSeeding || policy == Policy::kArray,
                              .runs_backward = policy == Policy::kEagerBackward};

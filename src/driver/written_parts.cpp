@@ -18,14 +18,6 @@ namespace {
 // On a GPU each part takes a launch to save. A decoder's cache has two for each layer.
 constexpr size_t kMostPartsOnGpu = 8;
 
-// Other than for want of memory. On a GPU a bad index ends the process.
-bool may_raise(const Op& op) {
-  if (op.is(prims::kWrite) || op.is(prims::kWriteView) || op.is(prims::kAfter)) return false;
-  if (!op.has(kExternal) && !op.results.empty() && op.result().device().is_cuda()) return false;
-  if (!op.is(Family::kFusion)) return !accepts_any_values(op);
-  return std::ranges::any_of(op.body, [](const OpRef& inner) { return inner->is(prims::kCheckIndex); });
-}
-
 // The ops that give a value from the inputs with no call of a library, and so can be run a second time.
 Trace cheap_ops(const Trace& flat, ValueSet& cheap) {
   Trace trace = flat.without_ops();
@@ -42,6 +34,16 @@ Trace cheap_ops(const Trace& flat, ValueSet& cheap) {
 }
 
 }  // namespace
+
+// On a GPU a bad index ends the process.
+bool may_raise(const Op& op) {
+  if (op.is(Family::kComposite))
+    return std::ranges::any_of(op.body, [](const OpRef& inner) { return may_raise(*inner); });
+  if (op.is(prims::kWrite) || op.is(prims::kWriteView) || op.is(prims::kAfter)) return false;
+  if (!op.has(kExternal) && !op.results.empty() && op.result().device().is_cuda()) return false;
+  if (!op.is(Family::kFusion)) return !accepts_any_values(op);
+  return std::ranges::any_of(op.body, [](const OpRef& inner) { return inner->is(prims::kCheckIndex); });
+}
 
 WrittenParts::WrittenParts(const Trace& functional, const Trace& final) {
   auto is_write = [](const OpRef& op) { return op->is(prims::kWrite); };

@@ -6,6 +6,9 @@
 
 namespace fulmen::driver {
 
+// Whether some values make it raise an exception.
+bool may_raise(const Op& op);
+
 // What a segment writes of its inputs, so that the journal saves and restores no more than that.
 class WrittenParts {
  public:

@@ -48,7 +48,7 @@ PyTypeObject* Interpreter::class_of(nb::handle object) const {
 }
 
 nb::handle Interpreter::visible_type(nb::handle object) const {
-  return as_handle(has_type(object, *generator_type()) ? &PyGen_Type : class_of(object));
+  return has_type(object, *generator_type()) ? imitated_type(object) : as_handle(class_of(object));
 }
 
 bool Interpreter::is_data_descriptor(nb::handle attribute) {
@@ -64,7 +64,8 @@ nb::object Interpreter::read_field(nb::handle object, nb::handle descriptor) {
     return native_get(descriptor, object, {});
   if (name.is("__class__"_id) && owner == &PyBaseObject_Type) return nb::borrow(visible_type(object));
   // Interpreted frames leave no traceback. Libraries such as contextlib only pass it along.
-  if (name.is("__traceback__"_id) && frame_ != nullptr && !frame_->code->is_library)
+  if (PyTraceBack_Check(object.ptr()) ||
+      (name.is("__traceback__"_id) && frame_ != nullptr && !frame_->code->is_library))
     throw Unsupported("the program looks at a traceback");
   if (name.is("__dict__"_id)) {
     if (PyType_Check(object.ptr())) return checked(PyDictProxy_New(ledger.class_namespace(object).ptr()));
@@ -139,6 +140,7 @@ nb::object Interpreter::find_in_super(nb::handle proxy, nb::handle name) {
   const nb::object self = part("__self__"_id);
   if (self.is_none() || name.is("__class__"_id)) return find_generic(proxy, name);
   const nb::object start = tracer.is_tensor(self) ? nb::borrow(visible_type(self)) : part("__self_class__"_id);
+  ledger.read_bases(start);
   const auto bases = elements(as_type(start)->tp_mro);
   auto base = std::ranges::find(bases, part("__thisclass__"_id).ptr());
   while (base != bases.end() && ++base != bases.end()) {

@@ -124,6 +124,7 @@ nb::object locals(Interpreter& in, nb::handle /*callable*/, Arguments& /*a*/) {
 }
 
 nb::object instance_check(Interpreter& in, nb::handle /*callable*/, Arguments& a) {
+  in.ledger.read_bases(in.visible_type(a[1]));
   if (PyType_IsSubtype(as_type(in.visible_type(a[1])), as_type(a[0])) != 0) return boolean(true);
   if (!is_python_class(Py_TYPE(a[1].ptr())) && !PyWeakref_CheckProxy(a[1].ptr())) return boolean(false);
   const nb::object claimed = in.try_attribute(a[1], "__class__"_id);
@@ -275,7 +276,10 @@ void declare_builtin_models() {
   });
   method("type", "__new__", 4, 4, new_class);
   method("type", "__instancecheck__", 2, 2, instance_check);
-  method("type", "__subclasscheck__", 2, 2, [](In&, H f, A& a) { return call_natively(f, a); });
+  method("type", "__subclasscheck__", 2, 2, [](In& in, H f, A& a) {
+    if (PyType_Check(a[1].ptr())) in.ledger.read_bases(a[1]);
+    return call_natively(f, a);
+  });
   declare("types", "FunctionType", "__call__", {{}, [](In& in, H, A& a) {
     const nb::object target = a[0];
     a.positional.erase(a.positional.begin());

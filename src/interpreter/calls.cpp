@@ -75,7 +75,7 @@ nb::object Interpreter::call(nb::handle bound, Arguments arguments) {
     if (PyObject* stand_in = lookaside->second.second.ptr(); PyMethod_Check(stand_in))
       ledger.anchor(PyMethod_GET_SELF(stand_in));
     if (history != nullptr) history->divert(callable, lookaside->second.second);
-    return call(lookaside->second.second, std::move(arguments));
+    return call_stand_in(lookaside->second.second, callable, std::move(arguments));
   }
   if (const CallKind kind = tracer.classify(callable); kind != CallKind::kUnknown) {
     return call_for_tracer(kind, callable, std::move(arguments));
@@ -147,6 +147,23 @@ nb::object Interpreter::call_method(nb::handle method, nb::handle self, Argument
     return call(method, with_self(self, std::move(arguments)));
   }
   return call(bind(method, self, as_handle(class_of(self))), std::move(arguments));
+}
+
+nb::object Interpreter::call_stand_in(nb::handle stand_in, nb::handle callable, Arguments arguments) {
+  const bool is_class = PyType_Check(callable.ptr()) && !is_python_class(as_type(callable));
+  const bool makes_instance = is_class || has_type(callable, PyClassMethodDescr_Type);
+  Arguments origin = makes_instance ? with_self(callable, arguments) : Arguments();
+  try {
+    nb::object result = call(stand_in, std::move(arguments));
+    if (makes_instance && has_type(result, *generator_type())) {
+      const nb::object type = origin[is_class ? 0 : 1];
+      imitate(result, std::move(origin), type);
+    }
+    return result;
+  } catch (const nb::python_error& error) {
+    if (error.matches(PyExc_TypeError) && is_singleton(callable)) ledger.note_reworded(error.value());
+    throw;
+  }
 }
 
 nb::object Interpreter::call_helper(const char* name, Arguments arguments) {

@@ -29,6 +29,7 @@ Epilogue Capture::make_epilogue(nb::handle result) {
 void Capture::defer(nb::handle callable, nb::handle args) {
   Arguments arguments;
   for (nb::handle argument : args) arguments.positional.push_back(nb::borrow(argument));
+  if (!is_constant(callable)) state_->ledger.anchor(callable);
   state_->ledger.defer(callable, std::move(arguments));
 }
 

@@ -1,5 +1,5 @@
 // Calls that wait for the epilogue, such as `print`.
-#include "interpreter/interpreter.h"
+#include "interpreter/natives.h"
 
 namespace fulmen::interpreter {
 namespace {
@@ -51,11 +51,27 @@ class Snapshot {
 
 }  // namespace
 
-nb::object Interpreter::defer(nb::handle callable, Arguments arguments) {
+std::vector<const Frame*> Interpreter::callers(size_t most) const {
+  std::vector<const Frame*> frames;
+  for (const Frame* frame = frame_; frame != nullptr && frames.size() < most; frame = frame->caller) {
+    const nb::handle name = dict_find(frame->globals, "__name__"_id);
+    const std::string module = name && PyUnicode_Check(name.ptr()) ? text_of(name) : "";
+    if (module != "logging" && !module.starts_with("fulmen._lookasides")) frames.push_back(frame);
+  }
+  return frames;
+}
+
+nb::object Interpreter::defer(nb::handle callable, Arguments arguments, const std::vector<const Frame*>& callers) {
   Snapshot snapshot(*this);
   for (nb::object& value : arguments.positional) value = snapshot.of(value);
   if (arguments.keywords) arguments.keywords = snapshot.of(arguments.keywords);
-  ledger.defer(callable, std::move(arguments), !snapshot.shows_existing_object);
+  nb::object outermost = nb::borrow(callable);
+  if (!is_constant(callable)) ledger.anchor(callable);
+  for (const Frame* frame : callers) {
+    nb::object relay = helpers().attr("make_relay")(frame->code_object, frame->line(), frame->globals);
+    arguments.positional.insert(arguments.positional.begin(), std::exchange(outermost, std::move(relay)));
+  }
+  ledger.defer(outermost, std::move(arguments), !snapshot.shows_existing_object);
   return nb::none();
 }
 

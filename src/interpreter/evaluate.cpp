@@ -187,6 +187,18 @@ class Interpreter::Evaluator {
     return text.attr("encode")("ascii", "backslashreplace").attr("decode")();
   }
 
+  // Guards take equal numbers, strings and tuples for the same, but `is` does not. Libraries only use it as a shortcut.
+  void guard_identity_of_values(nb::handle left, nb::handle right) {
+    if (in_.class_of(left) != in_.class_of(right) || frame_.code->is_library) return;
+    if (in_.is_symbolic(left) || in_.is_symbolic(right)) {
+      if (!left.is(right) && in_.truth(in_.compare(Py_EQ, left, right)) && !is_unique(in_.tracer.pinned(left)))
+        throw Unsupported("the program compares two equal numbers with `is`");
+    } else if (is_value(left) && !is_unique(left) && same_value(left.ptr(), right.ptr())) {
+      const auto constants = elements(reinterpret_cast<PyCodeObject*>(frame_.code_object.ptr())->co_consts);
+      in_.ledger.pin_values(left, right, std::ranges::count(constants, left.ptr()) > 0);
+    }
+  }
+
   // The ledger can add to a counter whatever it holds by then, if it knows that the program stores a sum.
   nb::object binary(int operation, nb::handle left, nb::handle right) {
     constexpr int kAdd = 0;
@@ -356,6 +368,7 @@ void Interpreter::Evaluator::execute_rare(const Instruction& instruction) {
       return push(in_.compare(argument, v[0], v[1]));
     case kIs:
       take(2);
+      guard_identity_of_values(v[0], v[1]);
       return push(boolean(in_.identical(v[0], v[1]) == (argument == 0)));
     case kContains:
       take(2);
@@ -465,9 +478,10 @@ void Interpreter::Evaluator::execute_rare(const Instruction& instruction) {
         if (PyExceptionClass_Check(type.ptr())) continue;
         raise_error(PyExc_TypeError, "catching classes that do not inherit from BaseException is not allowed");
       }
+      in_.ledger.read_bases(peek().type());
       return push(boolean(PyErr_GivenExceptionMatches(peek().ptr(), v[0].ptr()) != 0));
     case kExitWithException:
-      return push(in_.call(peek(argument), arguments_of(peek().type(), peek(), nb::none())));
+      return push(in_.call(peek(argument), arguments_of(peek().type(), peek(), in_.traceback_of(peek()))));
 
     case kGetLength:
       return push(in_.length(peek()));

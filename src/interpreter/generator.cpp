@@ -12,6 +12,7 @@ struct Generator {
   Arguments origin;
   nb::object handled;  // The exception whose handler it is suspended in.
   bool running = false;
+  nb::handle type = as_handle(&PyGen_Type);  // As the program sees it.
 };
 
 namespace {
@@ -85,6 +86,16 @@ const Instruction* delegation(const Frame& frame) {
 }  // namespace
 
 Arguments generator_origin(nb::handle generator) { return state_of(generator).origin; }
+
+void imitate(nb::handle generator, Arguments origin, nb::handle type) {
+  Generator& state = state_of(generator);
+  // `reversed` hands on the program's own generator, if a `__reversed__` gives one.
+  if (!state.frame || !state.frame->code->is_library || state.origin.size() == 0) return;
+  state.origin = std::move(origin);
+  state.type = type;
+}
+
+nb::handle imitated_type(nb::handle generator) { return state_of(generator).type; }
 
 PyTypeObject* generator_type() {
   static std::array<PyMethodDef, 4> methods = {{

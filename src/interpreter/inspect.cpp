@@ -19,6 +19,7 @@ void Interpreter::inspect(nb::handle object, Depth depth, Findings& findings, st
       throw Unsupported("the id() or hash() of a new object is used in a tensor operation");
     return;
   }
+  if (PyTraceBack_Check(raw)) throw Unsupported("the program looks at a traceback");
   if (is_symbolic(object)) return;  // It guards whatever is asked of it.
   if (tracer.array_type(object) != nullptr) {
     if (depth == Depth::kHash) throw Unsupported("the program hashes a value that NumPy computed");

@@ -110,13 +110,17 @@ SourceLine Interpreter::user_line() const {
   const Frame* chosen = frame_;
   while (chosen->code->is_library && chosen->caller != nullptr) chosen = chosen->caller;
   if (chosen->code->is_library) chosen = frame_;
-  const Instruction& instruction = chosen->code->instructions[std::max<size_t>(chosen->next, 1) - 1];
+  return {chosen->code->file, chosen->line(), {}, profiled_block};
+}
+
+int Frame::line() const {
+  const Instruction& instruction = code->instructions[std::max<size_t>(next, 1) - 1];
   if (instruction.line == 0) {
-    auto* code = reinterpret_cast<PyCodeObject*>(chosen->code_object.ptr());
-    const int line = PyCode_Addr2Line(code, instruction.offset * 2);
-    instruction.line = line > 0 ? line : code->co_firstlineno;
+    auto* object = reinterpret_cast<PyCodeObject*>(code_object.ptr());
+    const int found = PyCode_Addr2Line(object, instruction.offset * 2);
+    instruction.line = found > 0 ? found : object->co_firstlineno;
   }
-  return {chosen->code->file, instruction.line};
+  return instruction.line;
 }
 
 void Interpreter::count_step() {
@@ -146,6 +150,12 @@ nb::object Interpreter::handled_exception() const {
     if (handling->exception && !handling->exception.is_none()) return handling->exception;
   }
   return nb::none();
+}
+
+nb::object Interpreter::traceback_of(nb::handle exception) const {
+  PyFrameObject* caller = PyEval_GetFrame();
+  if (exception.is_none() || caller == nullptr) return nb::none();
+  return as_handle(&PyTraceBack_Type)(nb::none(), nb::handle(reinterpret_cast<PyObject*>(caller)), 0, 0);
 }
 
 void Interpreter::rethrow_if_stopped() const {

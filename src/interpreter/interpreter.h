@@ -23,6 +23,8 @@ struct Frame {
   size_t next = 0;  // The instruction after the one that is running.
   Frame* caller = nullptr;
   bool suspended = false;  // It stopped at a `yield`.
+
+  int line() const;
 };
 
 // How deeply C code looks into an argument.
@@ -53,6 +55,7 @@ class Interpreter {
   Ledger ledger;
   OpenTexts texts{tracer};
   History* history = nullptr;
+  std::shared_ptr<const ProfiledBlock> profiled_block;
 
   // interpreter.cpp
   static Interpreter* active();  // On this thread, or null.
@@ -62,6 +65,7 @@ class Interpreter {
   void count_step();
   void set_handled_exception(nb::object exception);
   nb::object handled_exception() const;
+  nb::object traceback_of(nb::handle exception) const;  // One that the program may pass along but not look at.
   // For code that C calls: turns C++ exceptions into Python's, and keeps those the program must not catch.
   static PyObject* at_boundary(const std::function<nb::object(Interpreter&)>& body);
   void rethrow_if_stopped() const;
@@ -74,7 +78,8 @@ class Interpreter {
   nb::object call_function(nb::handle function, Arguments arguments, nb::handle names = {});
   nb::object instantiate(nb::handle type, Arguments arguments);
   nb::object call_method(nb::handle method, nb::handle self, Arguments arguments = {});  // Found on self's class.
-  nb::object call_helper(const char* name, Arguments arguments);                         // An intrinsic.
+  nb::object call_stand_in(nb::handle stand_in, nb::handle callable, Arguments arguments);
+  nb::object call_helper(const char* name, Arguments arguments);  // An intrinsic.
   // Whether a call puts its arguments nowhere but in an interpreted frame's variables, or in the epilogue's text.
   bool leaves_texts_open(nb::handle callable);
   void pin_numbers(Arguments& arguments);  // Also inside tuples.
@@ -129,7 +134,9 @@ class Interpreter {
   nb::object run_watched(nb::handle callable, const Arguments& arguments);
 
   // deferred.cpp
-  nb::object defer(nb::handle callable, Arguments arguments);  // Gives None.
+  nb::object defer(nb::handle callable, Arguments arguments,
+                   const std::vector<const Frame*>& callers = {});  // Gives None.
+  std::vector<const Frame*> callers(size_t most) const;  // Those that warnings and log records count, innermost first.
 
   // generator.cpp
   nb::object make_generator(Frame frame, Arguments arguments);
@@ -193,6 +200,9 @@ PyTypeObject* callback_type();
 nb::handle callback_target(nb::handle callback);
 // The call that made a generator, with the function first. Empty once the generator has started.
 Arguments generator_origin(nb::handle generator);
+// For a generator that stands in for a C iterator: the call that makes the real one, and its class.
+void imitate(nb::handle generator, Arguments origin, nb::handle type);
+nb::handle imitated_type(nb::handle generator);  // That class, or Python's for generators.
 
 // Throws Unsupported if the C stack is nearly used up.
 void check_stack();

@@ -211,6 +211,38 @@ void Ledger::keep_distinct(nb::handle object) {
   source->distinct = identities_changed_ = true;
 }
 
+void Ledger::pin_values(nb::handle left, nb::handle right, bool is_literal) {
+  const std::function<int(nb::handle)> occurrences = [&](nb::handle value) {
+    int count = value.is(left) || value.is(right) ? 1 : 0;
+    for (PyObject* item : PyTuple_CheckExact(value.ptr()) ? elements(value) : std::span<PyObject* const>())
+      count += occurrences(item);
+    return count;
+  };
+  std::vector<Step> pins;
+  int count = is_literal ? 1 : 0;
+  for (const std::vector<Step>* steps : {&taken_steps_, &prologue_.steps_}) {
+    for (const Step& step : *steps) {
+      const int found = step.check == Check::kValue && step.load != Load::kQuery && step.load != Load::kKeys &&
+                                step.load != Load::kLength
+                            ? occurrences(step.expected)
+                            : 0;
+      if (found > 0) pins.push_back(step);
+      count += found;
+    }
+  }
+  if ((left.is(right) && count < 2) || !first_read(left, right)) return;
+  kept_.insert(kept_.end(), {nb::borrow(left), nb::borrow(right)});
+  for (Step& step : pins) {
+    step.check = Check::kIdentity;
+    emit(std::move(step));
+  }
+}
+
+void Ledger::refuse_if_reworded(nb::handle exception) const {
+  if (reworded_.contains(exception.ptr()))
+    throw Unsupported("the program reads the message of a TypeError from C code");
+}
+
 void Ledger::note_address(nb::handle object, nb::handle number) {
   keep_distinct(object);
   addresses_.emplace(PyLong_AsUnsignedLongLongMask(number.ptr()), nb::borrow(object));

@@ -80,12 +80,19 @@ class Ledger {
   // Identity.
   void pin(nb::handle object);            // The source must give this very object.
   void keep_distinct(nb::handle object);  // It must stay different from every other object so marked.
+  // Two equal values must stay one object, or two. One that a single read gave stays itself, unless it is also a
+  // literal.
+  void pin_values(nb::handle left, nb::handle right, bool is_literal);
   void note_address(nb::handle object, nb::handle number);
   bool is_address(nb::handle number) const;
   // Makes an `id()` in the value hold for later calls, by pinning its object. False if the trace made that object.
   bool fix_addresses(nb::handle value);
   void note_new_class(nb::handle type) { new_classes_.emplace(type.ptr(), nb::borrow(type)); }
   bool is_new_class(nb::handle type) const { return new_classes_.contains(type.ptr()); }
+
+  // A stand-in words its errors differently from the C code that it replaces, so the program may not read them.
+  void note_reworded(nb::handle exception) { reworded_.emplace(exception.ptr(), nb::borrow(exception)); }
+  void refuse_if_reworded(nb::handle exception) const;
 
   // Reads. A null result means that there is no such thing. A number that varies is given as a symbolic number.
   nb::object dict_item(nb::handle dict, nb::handle key);
@@ -94,6 +101,7 @@ class Ledger {
   nb::object class_namespace(nb::handle type);
   nb::object type_attribute(PyTypeObject* type, nb::handle name);
   nb::object field(nb::handle object, nb::handle descriptor);  // Throws what the descriptor raises.
+  void read_bases(nb::handle type);
   void read_length(nb::handle container);
   void read_keys(nb::handle container);
   void read_contents(nb::handle container);
@@ -206,6 +214,7 @@ class Ledger {
   std::vector<nb::object> kept_;  // So that no address in `reads_` is used again.
   std::unordered_map<PyObject*, std::vector<std::pair<nb::object, nb::object>>> queries_;
   std::unordered_map<PyObject*, nb::object> new_classes_;
+  std::unordered_map<PyObject*, nb::object> reworded_;
   std::unordered_map<PyObject*, nb::object> proxy_attributes_;
   std::map<uintptr_t, nb::object> addresses_;
   nb::set written_class_attributes_;

@@ -139,6 +139,7 @@ nb::object Ledger::type_attribute(PyTypeObject* type, nb::handle name) {
 }
 
 nb::object Ledger::field(nb::handle object, nb::handle descriptor) {
+  if (nb::handle(PyDescr_NAME(descriptor.ptr())).is("args"_id)) refuse_if_reworded(object);
   const bool existed = has_source(object) || (is_singleton(object) && !is_new_class(object) &&
                                               !(PyType_Check(object.ptr()) && is_frozen(as_type(object))) &&
                                               PyCFunction_Check(object.ptr()) == 0);
@@ -171,6 +172,10 @@ nb::object Ledger::field(nb::handle object, nb::handle descriptor) {
   if (is_variable) return track_item(step, descriptor, value, *find(object));
   track(std::move(step), value, find(object));
   return value;
+}
+
+void Ledger::read_bases(nb::handle type) {
+  if (is_python_class(as_type(type))) field(type, _PyType_Lookup(&PyType_Type, "__mro__"_id.ptr()));
 }
 
 void Ledger::read_length(nb::handle container) {

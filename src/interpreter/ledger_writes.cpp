@@ -243,7 +243,6 @@ void Ledger::end_rewrite(nb::handle container) {
 }
 
 void Ledger::defer(nb::handle callable, Arguments arguments, bool is_output) {
-  if (!is_constant(callable)) anchor(callable);
   add_call(callable, std::move(arguments)).kind = is_output ? Effect::Kind::kOutput : Effect::Kind::kCall;
   last_deferred_ = effects_.size();
   ++write_count_;

@@ -12,19 +12,55 @@ std::unordered_map<PyObject*, int>& in_place_operators() {
 
 nb::object defer(Interpreter& in, nb::handle callable, Arguments& a) { return in.defer(callable, std::move(a)); }
 
+// How many of the program's frames a warning or a log record may look at.
+size_t stack_level(Interpreter& in, const Arguments& a, size_t position) {
+  if (argument(a, kAnyCount, "stack_info"_id) || argument(a, kAnyCount, "skip_file_prefixes"_id)) return kAnyCount;
+  const nb::handle given = argument(a, position, "stacklevel"_id);
+  const nb::object level = given ? in.to_number(given) : nb::object();
+  return level && PyLong_Check(level.ptr()) ? std::max<Py_ssize_t>(PyNumber_AsSsize_t(level.ptr(), nullptr), 1) : 1;
+}
+
 nb::object log(Interpreter& in, nb::handle callable, Arguments& a) {
   const nb::handle wants_exception = argument(a, kAnyCount, "exc_info"_id);
   if (wants_exception && in.truth(wants_exception)) throw Unsupported("the program logs a traceback");
-  return defer(in, callable, a);
+  const size_t level = stack_level(in, a, kAnyCount);
+  return in.defer(callable, std::move(a), in.callers(level));
+}
+
+// A warning that a filter turns into an error is raised in the program. `origin` is null if it lies outside the call.
+void raise_if_filtered(Interpreter& in, nb::handle filters, const Arguments& a, const Frame* origin) {
+  const nb::handle message = argument(a, 0, "message"_id);
+  const nb::handle given = argument(a, 1, "category"_id);
+  if (!message) return;
+  const bool is_warning = nb::isinstance(message, PyExc_Warning);
+  const nb::handle category = is_warning ? message.type() : (given && !given.is_none() ? given : PyExc_UserWarning);
+  if (!PyType_Check(category.ptr()) || PyType_IsSubtype(as_type(category), as_type(PyExc_Warning)) == 0) return;
+  const nb::object module = origin != nullptr ? in.ledger.dict_item(origin->globals, "__name__"_id) : nb::object();
+  Arguments question = arguments_of(in.to_text("__str__"_id, message), category, module ? module : nb::none(),
+                                    nb::int_(origin != nullptr ? origin->line() : 0));
+  const bool are_callers = in.ledger.has_source(filters) && !in.ledger.is_written(filters);
+  if (!are_callers || !in.ledger.can_query(question)) in.ledger.read_contents(filters);
+  question.positional.push_back(nb::borrow(are_callers ? filters : in.ledger.view(filters)));
+  const nb::object ask = helpers().attr("is_error");
+  const nb::object answer =
+      are_callers && in.ledger.can_query(question) ? in.ledger.query(ask, question) : call_natively(ask, question);
+  if (answer.is_none()) throw Unsupported("a filter may turn a warning into an error");
+  if (answer.is(Py_True)) in.raise(is_warning ? nb::borrow(message) : in.call(category, arguments_of(message)), {});
 }
 
 nb::object warn(Interpreter& in, nb::handle callable, Arguments& a) {
   static const nb::handle state = find_object("warnings", "__dict__");
   const nb::handle show = "_showwarnmsg_impl"_id;
+  in.ledger.anchor(state);
   if (in.ledger.has_stored(state, show) && !in.ledger.has_source(dict_find(in.ledger.view(state), show))) {
     throw Unsupported("the program records its own warnings");
   }
-  return defer(in, callable, a);
+  static const nb::handle with_own_origin = find_object("warnings", "warn_explicit");
+  const size_t level = callable.is(with_own_origin) ? 0 : stack_level(in, a, 2);
+  const std::vector<const Frame*> callers = in.callers(level);
+  raise_if_filtered(in, in.ledger.dict_item(state, "filters"_id), a,
+                    level > 0 && callers.size() == level ? callers.back() : nullptr);
+  return in.defer(callable, std::move(a), callers);
 }
 
 nb::object refuse_traceback(Interpreter& /*in*/, nb::handle /*callable*/, Arguments& /*a*/) {
@@ -107,7 +143,7 @@ nb::object import_by_name(Interpreter& in, nb::handle callable, Arguments& a) {
 
 nb::object exception_info(Interpreter& in, nb::handle /*callable*/, Arguments& /*a*/) {
   const nb::object exception = in.handled_exception();
-  return nb::make_tuple(exception.is_none() ? nb::none() : exception.type(), exception, nb::none());
+  return nb::make_tuple(exception.is_none() ? nb::none() : exception.type(), exception, in.traceback_of(exception));
 }
 
 // The signature of a C function is parsed, by C, from text that never changes.
@@ -174,6 +210,14 @@ void declare_library_models() {
   model("functools", "partial", "__new__", 1, kAnyCount, new_partial);
   model("weakref", "ref", "__new__", 2, 3, new_weak_reference);
   model("fulmen._lookasides.intrinsics", "", "getter_arguments", 1, 1, query_if_existing);
+  model("fulmen._lookasides.intrinsics", "", "enter_profiled_block", 1, 1, [](In& in, H, A& a) -> nb::object {
+    in.profiled_block = std::make_shared<const ProfiledBlock>(ProfiledBlock{text_of(in.to_text("__str__"_id, a[0])), in.profiled_block});
+    return nb::none();
+  });
+  model("fulmen._lookasides.intrinsics", "", "leave_profiled_block", 0, 0, [](In& in, H, A&) -> nb::object {
+    if (in.profiled_block) in.profiled_block = in.profiled_block->outer;
+    return nb::none();
+  });
   int operation = kFirstInPlaceOperator;
   for (const char* name : {"iadd", "iand", "ifloordiv", "ilshift", "imatmul", "imul", "imod", "ior", "ipow", "irshift", "isub", "itruediv", "ixor"}) {
     in_place_operators()[find_object("operator", name).ptr()] = operation++;

@@ -234,7 +234,7 @@ nb::object call_general(Interpreter& in, nb::handle callable, Arguments& argumen
   const nb::handle stand_in = dict_find(general, rule_holder(callable));
   if (!stand_in) return {};
   in.ledger.anchor(stand_in);
-  return in.call_function(stand_in, std::move(arguments));
+  return in.call_stand_in(stand_in, callable, std::move(arguments));
 }
 
 nb::object call_with_signature(Interpreter& in, nb::handle callable, Arguments& arguments, std::string_view signature) {

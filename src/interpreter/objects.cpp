@@ -65,6 +65,13 @@ bool is_value(nb::handle object) {
   return std::ranges::all_of(elements(object), [](PyObject* item) { return is_value(item); });
 }
 
+bool is_unique(nb::handle value) {
+  PyObject* raw = value.ptr();
+  if (PyLong_CheckExact(raw)) return value >= nb::int_(-5) && value <= nb::int_(256);
+  return value.is_none() || PyBool_Check(raw) || value.is(Py_Ellipsis) || value.is(Py_NotImplemented) ||
+         (PyTuple_CheckExact(raw) && Py_SIZE(raw) == 0);
+}
+
 bool is_singleton(nb::handle object) {
   PyTypeObject* type = Py_TYPE(object.ptr());
   if (PyType_Check(object.ptr())) return true;

@@ -41,6 +41,8 @@ bool is_method_wrapper(nb::handle object);  // A bound special method of a C cla
 bool is_atom(nb::handle object);
 // An atom, or a plain tuple of values.
 bool is_value(nb::handle object);
+// A value of which there is only one object, such as None or a small int.
+bool is_unique(nb::handle value);
 // Guarded by identity: classes, C functions, and C objects that hold no references, such as dtypes.
 bool is_singleton(nb::handle object);
 // May be baked into a prologue or an epilogue.

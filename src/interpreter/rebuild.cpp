@@ -238,6 +238,7 @@ class Rebuilder {
     } else if (PyLong_Check(raw) || PyFloat_Check(raw) || PyUnicode_Check(raw) || PyBytes_Check(raw)) {
       allocation.push_back(base.attr("__getnewargs__")(object)[0]);
     } else if (PyExceptionInstance_Check(raw)) {
+      ledger_.refuse_if_reworded(object);
       for (const nb::handle argument : field("args")) allocation.push_back(nb::borrow(argument));
     } else if (base.is(partial)) {
       allocation.push_back(field("func"));

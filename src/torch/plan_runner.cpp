@@ -62,6 +62,7 @@ class PlanRunner::Frame {
 
   void execute(size_t position) {
     const Step& step = runner_.plan_.steps[position];
+    if (is_profiled_ && !runner_.is_backward_) users_ranges_.move_to(*step.op);
     try {
       execute(step, runner_.prepared_[position]);
     } catch (nb::python_error& error) {
@@ -252,9 +253,10 @@ class PlanRunner::Frame {
   Device stream_device_;
   void* stream_ = nullptr;
   bool is_profiled_ = is_profiling();
+  UsersRanges users_ranges_;
 };
 
-PlanRunner::PlanRunner(const Trace& trace) : plan_(make_plan(trace)) {
+PlanRunner::PlanRunner(const Trace& trace) : plan_(make_plan(trace)), is_backward_(trace.name == "backward") {
   for (const Value& value : plan_.registers) {
     specs_.emplace_back(value.type());
     auto found = is_symbolic(value.type()) ? std::ranges::find(symbolic_types_, value.type()) : symbolic_types_.end();

@@ -45,6 +45,7 @@ class PlanRunner {
   void enter_device(std::optional<Entered>& on_device) const;
 
   Plan plan_;
+  bool is_backward_;                        // Its ops have the lines of forward's.
   std::vector<TensorSpec> specs_;           // One for each register.
   std::vector<int> symbolic_type_indices_;  // For each register, its place in `symbolic_types_`, or -1.
   std::vector<TensorType> symbolic_types_;

@@ -16,6 +16,15 @@ namespace {
 std::vector<TensorType> no_results(const Args& /*args*/) { return {}; }
 
 // Each gradient is laid out and accumulated as soon as it is complete, which frees its parts.
+// A profile shows the ops of a backward pass in the ranges around its call.
+OpRef in_block_of(const Op& call, const OpRef& op) {
+  if (op->line.block == call.line.block) return op;
+  Op moved = *op;
+  moved.line.block = call.line.block;
+  for (OpRef& inner : moved.body) inner = in_block_of(call, inner);
+  return std::make_shared<const Op>(std::move(moved));
+}
+
 void append_backward(Builder& b, const Trace& opened, const Op& call, const Formula& formula) {
   Values roots = call.args[0].tensors();
   Values targets = before_overwrites(opened, call.args[2].tensors());
@@ -39,7 +48,7 @@ void append_backward(Builder& b, const Trace& opened, const Op& call, const Form
 
   b.at(call).emit(kBeginBackward, {Values()});
   for (const OpRef& op : with_grad_mode(reverse.ops, false)) {
-    b.append(op);
+    b.append(in_block_of(call, op));
     for (const Value& result : op->results) std::ranges::for_each(completes[result], finish);
   }
   for (size_t i = 0; i < targets.size(); ++i) {

@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 
+from fulmen._lookasides.intrinsics import enter_profiled_block, leave_profiled_block
 from fulmen._pytorch import (
     arrays,
     backward,
     foreach,
     function_transforms,
     optimizers,
+    printing,  # noqa: F401
     private,
     settings,
     symbols,
@@ -78,6 +80,11 @@ def _nothing(*args: object) -> None:
     return None
 
 
+def _enter_range(self: Any) -> Any:
+    enter_profiled_block(self.name)
+    return self
+
+
 def _still_nested() -> int:
     return 1
 
@@ -99,9 +106,8 @@ TABLE: dict[Any, Callable[..., Any]] = {
     C._has_torch_function: _false,
     C._has_torch_function_unary: _false,
     C._has_torch_function_variadic: _false,
-    # Fused code has no boundaries for a profiler's ranges.
-    torch.profiler.record_function.__enter__: _same,
-    torch.profiler.record_function.__exit__: _nothing,
+    torch.profiler.record_function.__enter__: _enter_range,
+    torch.profiler.record_function.__exit__: lambda *exception: leave_profiled_block(),
     # Compiled code does not use autocast's cache, which is all that these manage.
     torch.autocast_increment_nesting: _still_nested,
     torch.autocast_decrement_nesting: _still_nested,

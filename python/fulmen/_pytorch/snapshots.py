@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from fulmen._pytorch import private
 from fulmen._pytorch.arrays import snapshot_numpy_generator
 
 _MOST_BYTES_ON_A_GPU = 1 << 28
@@ -18,12 +19,33 @@ def _copy(tensor: torch.Tensor, size_of_all: int) -> torch.Tensor:
     return tensor.detach().to("cpu" if size_of_all > _MOST_BYTES_ON_A_GPU else tensor.device, copy=True)
 
 
+def _snapshot_history(tensor: torch.Tensor) -> Callable[[], None]:
+    """Takes back what autograd records of writes to the tensor."""
+    base = tensor if tensor._base is None else tensor._base
+    grad_fn, earlier = base.grad_fn, None
+    if grad_fn is not None:
+        with torch.inference_mode(False), torch.enable_grad():
+            earlier = private.reshape_in_own_right(base, base.shape)
+
+    def restore() -> None:
+        if base.grad_fn is grad_fn:
+            return
+        base.detach_()
+        if earlier is not None:
+            with torch.inference_mode(False), torch.enable_grad():
+                base.copy_(earlier)
+
+    return restore
+
+
 def snapshot_tensors(tensors: list[torch.Tensor], most_bytes: int | None = None) -> Callable[[], None] | None:
     """None if they are larger than that."""
+    may_be_recorded = any(tensor.requires_grad for tensor in tensors)
     size = sum(tensor.nbytes for tensor in tensors)
     if most_bytes is not None and size > most_bytes:
         return None
     copies = [(tensor, tensor.detach(), _copy(tensor, size)) for tensor in tensors]
+    histories = [_snapshot_history(tensor) for tensor in tensors if may_be_recorded]
 
     def restore() -> None:
         for tensor, memory, copy in copies:
@@ -32,6 +54,8 @@ def snapshot_tensors(tensors: list[torch.Tensor], most_bytes: int | None = None)
             if not torch.equal(memory, copy.to(memory.device)):
                 with torch.inference_mode(tensor.is_inference()):
                     memory.copy_(copy)
+        for restore_history in histories:
+            restore_history()
 
     return restore
 
