@@ -99,6 +99,10 @@ def into_an_out_argument(out, x, i, index):
     torch.add(out[i + 1], x, out=out[i])
 
 
+def through_an_opaque_view(out, x, i, index):
+    out.unfold(1, 2, 4).index_add_(0, index, x[:24].view(12, 2).expand(2, 12, 2))
+
+
 WRITES = [
     add_to_row,
     assign_rows,
@@ -153,7 +157,7 @@ meanwhile.register_fake(torch.empty_like)
 
 
 @pytest.mark.parametrize("ending", ["returns", "raises", "falls back"])
-@pytest.mark.parametrize("fn", WRITES)
+@pytest.mark.parametrize("fn", [*WRITES, through_an_opaque_view])
 @pytest.mark.filterwarnings("ignore::fulmen.FallbackWarning")
 def test_a_row_that_is_written_meanwhile_survives(fn, ending, device):
     """Also when the call is undone, to be repeated by eager."""

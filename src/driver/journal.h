@@ -11,6 +11,7 @@ class Journal {
 
   // Call these before the change. A warm call copies only small tensors, and gives up on undoing otherwise.
   void save_tensors(const std::vector<nb::object>& tensors);
+  void save_operands(nb::handle function, nb::handle args, const std::vector<nb::object>& tensors);  // Of that call.
   void save_parts(nb::handle parts, bool of_any_size);  // As `snapshot_parts` takes them.
   void save_generators(const std::vector<nb::object>& arguments = {});
 

@@ -93,13 +93,6 @@ bool Segment::accepts(const Slots& slots) const {
   return true;
 }
 
-void Segment::protect(const Slots& slots, Journal& journal) const {
-  Tensors targets;
-  for (size_t input : written) targets.push_back(tensor_of(inputs[input], slots));
-  journal.save_tensors(targets);
-  if (graph->is_random()) journal.save_generators(generators);
-}
-
 void Segment::run(Slots& slots, const Numbers& numbers, const torch::Modes& modes) const {
   Tensors arguments;
   arguments.reserve(inputs.size());
@@ -150,7 +143,7 @@ EagerCall::Outcome EagerCall::run(const Slots& slots, const Numbers& numbers, co
     if (torch::program_number_type(leaf) != nullptr) return torch::python_number(*number++, numbers);
     return leaf.is(placeholder()) ? operands.emplace_back(slots[operands_[operands.size()]]) : nb::borrow(leaf);
   });
-  if (effects_.mutates) journal.save_tensors(operands);
+  if (effects_.mutates) journal.save_operands(function_, arguments[0], operands);
   if (effects_.is_random) journal.save_generators(torch::leaves(arguments));
   if (effects_.runs_backward) {
     auto has_history = [&](Slot slot) { return !torch::is_true(slots[slot].attr("is_leaf")); };

@@ -38,7 +38,6 @@ struct Segment {
   bool accepts(const Slots& slots) const;
 
   void run(Slots& slots, const Numbers& numbers, const torch::Modes& modes) const;
-  void protect(const Slots& slots, Journal& journal) const;
 };
 
 // A call that PyTorch makes on real tensors between two segments, because it needs their values or their history.

@@ -27,9 +27,8 @@ nb::object Stage::using_settings() const {
 
 const WrittenParts& Stage::parts() {
   if (written_parts) return *written_parts;
-  std::vector<PassLog::Entry> traces = segment.graph->forward_traces();
-  auto is_functional = [](const PassLog::Entry& trace) { return trace->provenance.starts_with("removal of mutation"); };
-  return written_parts.emplace(**std::ranges::find_if(traces.rbegin(), traces.rend(), is_functional), *traces.back());
+  const Pipeline& pipeline = segment.graph->pipeline();
+  return written_parts.emplace(pipeline.functional(), pipeline.forward().last());
 }
 
 void Stage::note_truth(nb::handle truth) {

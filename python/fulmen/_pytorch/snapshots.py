@@ -1,6 +1,7 @@
 """Copies of tensors and generator states, each with a function that puts it back."""
 
 import _random
+import contextlib
 import functools
 import random
 from collections.abc import Callable, Sequence
@@ -10,8 +11,13 @@ import torch
 
 from fulmen._pytorch import private
 from fulmen._pytorch.arrays import snapshot_numpy_generator
+from fulmen._pytorch.trees import map_leaves
 
 _MOST_BYTES_ON_A_GPU = 1 << 28
+_SELECTIVE_METHODS = frozenset(
+    {"__setitem__", "put_", "masked_fill_", "masked_scatter_", "scatter_", "scatter_add_", "scatter_reduce_"}
+    | {f"index_{verb}_" for verb in ("put", "add", "copy", "fill", "reduce")}
+)
 
 
 def _copy(tensor: torch.Tensor, size_of_all: int) -> torch.Tensor:
@@ -61,54 +67,85 @@ def snapshot_tensors(tensors: list[torch.Tensor], most_bytes: int | None = None)
 
 
 def _selection(
-    view: torch.Tensor, target: str, selector: Sequence[Any]
+    view: torch.Tensor, name: str, selector: Sequence[Any]
 ) -> tuple[Callable[[], torch.Tensor], Callable[[torch.Tensor], object]]:
     """How to copy out the elements that an in-place operator selects, and how to put such a copy back."""
     if not selector or view.ndim == 0:
         return view.clone, view.copy_
-    name = target.removeprefix("aten::")
+    # The indices may have changed by then.
+    selector = map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, torch.Tensor) else leaf, selector)
     if name.startswith("put_"):
-        index = selector[0].clone()
-        return functools.partial(view.take, index), functools.partial(view.put_, index)
-    if name.startswith("masked_"):
-        key: tuple[Any, ...] = (selector[0].expand_as(view).clone(),)
+        return functools.partial(view.take, selector[0]), functools.partial(view.put_, selector[0])
+    if name == "__setitem__":
+        key = selector[0]
+    elif name.startswith("masked_"):
+        key = selector[0].expand_as(view)
     elif "index_put" in name:
-        key = tuple(slice(None) if index is None else index.clone() for index in selector[0])
+        key = tuple(slice(None) if index is None else index for index in selector[0])
     else:
-        dim, index = selector[0], selector[1].to(torch.int64, copy=True)
+        dim, index = selector[0], selector[1].long()
         if name.startswith("scatter"):
             return functools.partial(view.gather, dim, index), functools.partial(view.scatter_, dim, index)
         index = index.reshape(-1)
         if not name.startswith("index_fill"):  # That alone counts negative indices from the end.
             return functools.partial(view.index_select, dim, index), functools.partial(view.index_copy_, dim, index)
         key = (*[slice(None)] * (dim % view.ndim), index)
-    return functools.partial(view.__getitem__, key), functools.partial(view.__setitem__, key)
+    return lambda: view[key].clone(), functools.partial(view.__setitem__, key)
+
+
+def _snapshot_selection(view: torch.Tensor, name: str, selector: Sequence[Any]) -> Callable[[], None]:
+    """Leaves the rest alone, since other threads may be writing there."""
+    read, write = _selection(view, name, selector)
+    copy = read()
+
+    def restore() -> None:
+        if not torch.equal(read(), copy):
+            with torch.inference_mode(view.is_inference()):
+                write(copy)
+
+    return restore
+
+
+def _in_turn(restorers: Sequence[Callable[[], None]]) -> Callable[[], None]:
+    def restore() -> None:
+        for restorer in restorers:
+            restorer()
+
+    return restore
 
 
 def snapshot_parts(
     parts: list[tuple[torch.Tensor, Sequence[Any]]], most_bytes: int | None, of_any_size: bool
 ) -> Callable[[], None] | None:
-    """Copies only what a segment will write, since other threads may be writing the rest.
+    """What a segment will write of its inputs.
 
     None if that is more than `most_bytes`. With `of_any_size`, only what is copied for want of its indices counts.
     """
-    copies = []
+    restorers = []
     for tensor, (sizes, strides, offset, target, selector) in parts:
         view = tensor.detach().as_strided(sizes, strides, tensor.storage_offset() + offset)
         if most_bytes is not None and not selector and (target or not of_any_size):
             most_bytes -= view.nbytes
             if most_bytes < 0:
                 return None
-        read, write = _selection(view, target, selector)
-        copies.append((view.is_inference(), read, write, read()))
+        restorers.append(_snapshot_selection(view, target.removeprefix("aten::"), selector))
+    return _in_turn(restorers)
 
-    def restore() -> None:
-        for is_inference, read, write, copy in copies:
-            if not torch.equal(read(), copy):
-                with torch.inference_mode(is_inference):
-                    write(copy)
 
-    return restore
+def snapshot_operands(
+    function: Any, args: Sequence[Any], tensors: list[torch.Tensor], most_bytes: int | None
+) -> Callable[[], None] | None:
+    """What a call may write of its tensors. None if that is more than `most_bytes`."""
+    name = getattr(function, "__name__", "")
+    is_selective = name in _SELECTIVE_METHODS and function is getattr(private.TensorBase, name) and len(args) > 2
+    # On a GPU a mask would make the host wait, and an assignment may be of any size.
+    if is_selective and (
+        most_bytes is None or (tensors[0].is_cpu and sum(x.nbytes for x in tensors[1:]) <= most_bytes)
+    ):
+        with contextlib.suppress(IndexError, RuntimeError, TypeError):  # The call will raise, perhaps halfway.
+            selector = args[1:3] if name.startswith(("index_", "scatter_")) and name != "index_put_" else args[1:2]
+            return _in_turn([_snapshot_selection(tensors[0].detach(), name, selector), _snapshot_history(tensors[0])])
+    return snapshot_tensors(tensors, most_bytes)
 
 
 def snapshot_generators(arguments: Sequence[Any]) -> Callable[[], None]:
