@@ -252,6 +252,35 @@ def test_backward_sees_a_part_as_it_was(device):
     check(fn, torch.randn(4, device=device, requires_grad=True), torch.randn(5, 4, device=device))
 
 
+def read_before(x, state):
+    y = x * state[1].clone()
+    state[1] += 1
+    return y.sin()
+
+
+def read_after(x, state):
+    state[1] += 1
+    return (x * state[1].clone()).sin()
+
+
+def multiplied_after(x, state):
+    state[1:3] = x.detach()
+    return (state[1:3] @ x).sin()
+
+
+@pytest.mark.parametrize("fn", [read_before, read_after, multiplied_after])
+def test_backward_keeps_only_the_part_that_it_reads(fn, device):
+    x, state = torch.randn(COLUMNS, device=device, requires_grad=True), torch.randn(ROWS, COLUMNS, device=device) / 8
+    compiled = check(fn, x, state)
+    assert peak_bytes(lambda: compiled(x, state), device) < state.nbytes // 2
+
+    def second_derivative(function):
+        [first] = torch.autograd.grad(function(x, state.clone()).sum(), x, create_graph=True)
+        return torch.autograd.grad(first.sum(), x)
+
+    assert_same(second_derivative(compiled), second_derivative(fn))
+
+
 def test_a_row_of_a_parameter_is_written_without_a_gradient(device):
     def fn(weight, x):
         with torch.no_grad():

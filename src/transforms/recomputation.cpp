@@ -5,6 +5,7 @@
 #include "base/min_cut.h"
 #include "ops/collectives.h"
 #include "ops/precision/unpack.h"
+#include "ops/prims.h"
 #include "transforms/aliases.h"
 
 namespace fulmen {
@@ -96,9 +97,25 @@ ValueSet cheap_values(const Trace& forward, const ValueSet& kept) {
   return cheap;
 }
 
+ValueSet views_of_updated_inputs(const Trace& flat) {
+  ValueSet updated;
+  for (const OpRef& op : flat.ops) {
+    if (op->is(prims::kUpdateView)) updated.insert({op->args[0].tensor(), op->result()});
+  }
+  ValueSet views;
+  if (updated.empty()) return views;
+  Aliases aliases(flat);
+  for (const OpRef& op : flat.ops) {
+    if (is_view(*op) && updated.contains(aliases.root(op->result())) && is_dense(op->result().type()))
+      views.insert(op->result());
+  }
+  return views;
+}
+
 // The sink's side of the cut is what backward has or computes.
 Values cheapest_cut(const JointTrace& joint, const ValueSet& copied, const ValueSet& cheap, const Prices& prices) {
   ValueSet stored = stored_values(joint.forward);
+  ValueSet parts = views_of_updated_inputs(joint.forward);
   MinCut network;
   Values candidates;
   ValueMap<int> entry;  // A value is an edge from this node to the next.
@@ -123,7 +140,7 @@ Values cheapest_cut(const JointTrace& joint, const ValueSet& copied, const Value
       int64_t cost = likely_bytes(result) + (stored.contains(result) ? 0 : likely_bytes(result) / 8) + 1;
       // A view keeps all of its root alive, so the root is saved instead.
       add(result, is_cheap && !cheap.contains(result) ? MinCut::kSource : again,
-          is_view(*op) ? MinCut::kInfinite : cost);
+          is_view(*op) && !parts.contains(result) ? MinCut::kInfinite : cost);
     }
   }
   for (const Value& value : used_values(joint.backward)) {

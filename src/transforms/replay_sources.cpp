@@ -5,6 +5,7 @@
 #include "base/min_cut.h"
 #include "ops/prims.h"
 #include "transforms/aliases.h"
+#include "transforms/flatten.h"
 #include "transforms/recomputation.h"
 
 namespace fulmen {
@@ -55,6 +56,7 @@ Values snapshots_for_replay(const Trace& opened, const ValueSet& active, const V
     network.add_edge(MinCut::kSource, entry[input], MinCut::kInfinite);
   }
   if (stale.empty()) return {};
+  ValueSet parts = views_of_updated_inputs(flatten(opened));
   for (size_t step = 0; step < opened.ops.size(); ++step) {
     const Op& op = *opened.ops[step];
     Values operands = sources.runs[step] ? op.args.tensors() : Values();
@@ -66,7 +68,7 @@ Values snapshots_for_replay(const Trace& opened, const ValueSet& active, const V
     for (const Value& operand : operands) network.add_edge(entry[operand] + 1, node, MinCut::kInfinite);
     for (const Value& result : must_run ? Values() : op.results) {
       if (saved.contains(result)) continue;
-      add(result, !is_view(op) && available.contains(result));
+      add(result, (!is_view(op) || parts.contains(result)) && available.contains(result));
       network.add_edge(node, entry[result], MinCut::kInfinite);
     }
   }
