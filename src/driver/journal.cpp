@@ -17,12 +17,12 @@ void Journal::save_tensors(const std::vector<nb::object>& tensors) {
 }
 
 void Journal::save_operands(nb::handle function, nb::handle args, const std::vector<nb::object>& tensors) {
-  static nb::handle snapshot = nb::object(torch::api("snapshots").attr("snapshot_operands")).release();
+  static nb::handle snapshot = torch::api("snapshot_operands");
   if (!tensors.empty() && can_undo_) add(snapshot(function, args, torch::to_list(tensors), most_bytes()));
 }
 
 void Journal::save_parts(nb::handle parts, bool of_any_size) {
-  static nb::handle snapshot = nb::object(torch::api("snapshots").attr("snapshot_parts")).release();
+  static nb::handle snapshot = torch::api("snapshot_parts");
   if (can_undo_) add(snapshot(parts, most_bytes(), of_any_size));
 }
 

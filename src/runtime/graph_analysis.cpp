@@ -41,7 +41,7 @@ constexpr std::string_view kCapturable =
     "native_layer_norm_backward"
     " upsample_nearest2d upsample_nearest2d_backward upsample_bilinear2d upsample_bilinear2d_backward"
     " upsample_bicubic2d upsample_bicubic2d_backward unfold unfold_backward diagonal diagonal_backward"
-    " write write_slice write_view after mm_add mm_gelu scaled_mm reserve_philox sort_lookups ";
+    " write write_view after mm_add mm_gelu scaled_mm reserve_philox sort_lookups ";
 
 std::string_view name_of(const Op& op) {
   std::string_view name = op.info->target;

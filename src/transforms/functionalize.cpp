@@ -40,8 +40,13 @@ class Functionalizer {
       if (!op->is(prims::kWrite)) continue;
       Value root = aliases_.root(op->args[0].tensor());
       written_.insert(root);
+      assignments_[op->args[1].tensor()] = op.get();
       if (!is_partial(*op)) written_in_parts_.erase(root);
     }
+  }
+
+  bool is_written_in_parts(const Value& root) const {
+    return written_in_parts_.contains(root) && written_.contains(root);
   }
 
   const Op* source_of(const Op& write) const {
@@ -60,9 +65,11 @@ class Functionalizer {
   std::optional<TensorPart> part_of(const Value& view) const { return part_shown(aliases_.path(view), view); }
 
   // Python ends `x[i] += y` by assigning the part to itself.
-  bool changes_nothing(const Op& write, const Value& root) {
+  bool changes_nothing(const Op& write) {
+    Value root = aliases_.root(write.args[0].tensor());
     const Op* copy = source_of(write);
-    if (version_[root] == 0 || copy == nullptr || copy->info->in_place != nullptr) return false;
+    if (!is_written_in_parts(root) || version_[root] == 0 || copy == nullptr || copy->info->in_place != nullptr)
+      return false;
     const Value& copied = copy->args[1].tensor();
     return aliases_.root(copied) == root && copy->args[0] == write.args[0] &&
            part_of(copied) == part_of(write.args[0].tensor());
@@ -71,7 +78,7 @@ class Functionalizer {
   void write_part(const Op& op, const Value& root) {
     std::optional<TensorPart> part = part_of(op.args[0].tensor());
     FULMEN_CHECK(part.has_value(), "cannot write through a view in ", print(op));
-    if (changes_nothing(op, root)) return;
+    if (changes_nothing(op)) return;
     Value contents = refresh(op.args[1].tensor());
     Builder& b = rewriter_.at(op);
     b.no_grad = false;
@@ -94,6 +101,14 @@ class Functionalizer {
     if (op->is(prims::kWrite)) return write(*op);
     if (op->is(Family::kComposite) && (writes(*op) || std::ranges::any_of(op->results, is_alias))) {
       for (const OpRef& inner : op->body) visit(inner);
+      return;
+    }
+    if (op->results.size() == 1 && assignments_.contains(op->result()) &&
+        changes_nothing(*assignments_.at(op->result())))
+      return;
+    // Only if it is read, so that backward finds the very view that forward used.
+    if (is_view(*op) && is_written_in_parts(aliases_.root(op->result()))) {
+      seen_version_[op->result()] = -1;
       return;
     }
     for (const Value& operand : op->args.tensors()) refresh(operand);
@@ -153,7 +168,8 @@ class Functionalizer {
   Aliases aliases_;
   ValueSet written_;
   ValueSet written_in_parts_;
-  ValueMap<const Op*> sources_;  // The assignments, and the ops that have an in-place form.
+  ValueMap<const Op*> assignments_;  // The write that each source goes to.
+  ValueMap<const Op*> sources_;      // The assignments, and the ops that have an in-place form.
   Rewriter rewriter_;
   ValueMap<int> version_;       // Of each root.
   ValueMap<int> seen_version_;  // Of its root, when each view was taken.

@@ -24,6 +24,7 @@ from torch.nn import Parameter
 from fulmen import _C
 from fulmen._C import InternalError
 from fulmen._errors import TransformError, raise_capture_error, warn_of_fallback
+from fulmen._pytorch import printing
 from fulmen._pytorch.accumulation import unobserved_total
 from fulmen._pytorch.arrays import ArrayStandIn, is_array_result
 from fulmen._pytorch.autograd_node import (
@@ -101,7 +102,7 @@ from fulmen._pytorch.settings import (
     using_settings,
     write_settings,
 )
-from fulmen._pytorch.snapshots import snapshot_generators, snapshot_tensors
+from fulmen._pytorch.snapshots import snapshot_generators, snapshot_operands, snapshot_parts, snapshot_tensors
 from fulmen._pytorch.symbols import SYMBOLIC_FORMS, SYMBOLIC_TYPES, size_marks
 from fulmen._pytorch.tensors import (
     address_of,

@@ -12,7 +12,6 @@ from fulmen._pytorch import (
     foreach,
     function_transforms,
     optimizers,
-    printing,  # noqa: F401
     private,
     settings,
     symbols,
