@@ -57,7 +57,10 @@ def _group_by_device_and_dtype(lists: Sequence[Sequence[Any]], with_indices: boo
 def _unscale(gradients: Sequence[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
     for gradient in gradients:
         found_inf.masked_fill_(gradient.isfinite().logical_not().any(), 1)
-        gradient.mul_(inverse_scale.reshape(()))
+        if gradient.itemsize < inverse_scale.itemsize:  # `mul_` would round the scale to a half type on a GPU.
+            gradient.copy_(gradient.float() * inverse_scale.reshape(()))
+        else:
+            gradient.mul_(inverse_scale.reshape(()))
 
 
 LOOKASIDES: dict[Any, Callable[..., Any]] = {

@@ -36,6 +36,14 @@ Arg option(const Args& args, size_t position, double fallback) {
   return number;
 }
 
+// These kernels compare in the operand's own dtype.
+Arg shrink_margin(const Term& x, const Args& args) {
+  return rounded_option(x, option(args, 1, 0.5), args[0].tensor().dtype());
+}
+Arg threshold(const Term& x, const Args& args) {
+  return x.value.device().is_cuda() ? rounded_option(x, args[1], args[0].tensor().dtype()) : args[1];
+}
+
 Term sigmoid(const Term& x) { return 1 / ((-x)(kExp) + 1); }
 Term between(const Term& x, const Arg& low, const Arg& high) { return x(kMaximum, low)(kMinimum, high); }
 
@@ -131,11 +139,11 @@ void define_activations(Registry& r) {
              [](const Term& x, const Args&) { return x * between(x + 3, 0, 6) / 6; },
              [](const Point& p) { return where(p.x <= -3, 0, where(p.x < 3, p.g * (p.x / 3 + 0.5), p.g)); });
   activation(r, "threshold",
-             [](const Term& x, const Args& args) { return where(x <= args[1], args[2], x); },
-             [](const Point& p) { return where(p.x <= p.args[1], 0, p.g); });
+             [](const Term& x, const Args& args) { return where(x <= threshold(x, args), args[2], x); },
+             [](const Point& p) { return where(p.x <= threshold(p.x, p.args), 0, p.g); });
   activation(r, "hardshrink",
-             [](const Term& x, const Args& args) { return where(x(kAbs) <= option(args, 1, 0.5), 0, x); },
-             [](const Point& p) { return where(p.x(kAbs) <= option(p.args, 1, 0.5), 0, p.g); });
+             [](const Term& x, const Args& args) { return where(x(kAbs) <= shrink_margin(x, args), 0, x); },
+             [](const Point& p) { return where(p.x(kAbs) <= shrink_margin(p.x, p.args), 0, p.g); });
   // clang-format on
   activation(r, "elu", elu, elu_gradient);
   activation(r, "softplus", softplus, softplus_gradient);

@@ -52,7 +52,7 @@ Value elu_gradient(Builder& b, const Args& args) {
 // Without a margin, or with a negative one, the gradient outside [0, 1] is NaN.
 Value logit_gradient(Builder& b, const Args& args) {
   require_alike(args[0], args[1]);
-  Pointwise p(b, {args[0], args[1], args.get(2, -1.0)}, args[0].tensor().dtype());
+  Pointwise p(b, {args[0], args[1], args.get(2, -1.0)}, args[0].tensor().dtype(), Pointwise::kOptions);
   Term x = p.wide(1);
   Term low = p.wide(2)(kMaximum, 0);
   Term inside = p.wide(0) / (x * (1 - x));

@@ -8,15 +8,74 @@ using namespace prims;
 
 bool is_one(const Arg& factor) { return factor.is_none() || factor == Arg(1); }
 
+// Whether eager's arithmetic on a half type takes a scalar operand at its full precision and range. On a GPU only a
+// number counts as a scalar. On the CPU so does a tensor of one element.
+bool keeps_scalar(const OpInfo& prim, size_t position, Device device) {
+  if (device.is_cuda()) return position == 1 || &prim != &kDiv;
+  return position == 1 && (&prim == &kMul || &prim == &kDiv);
+}
+
+// A tensor whose one element the CPU may read without converting it to the half type of the result.
+bool is_unconverted_scalar(const Pointwise& p, const Arg& operand) {
+  return is_half(p.dtype()) && !p.device().is_cuda() && operand.is_tensor() && operand.tensor().numel() == 1 &&
+         operand.tensor().dtype() != p.dtype();
+}
+
+// kAdd, kSub, kMul or kDiv of the two operands.
+Value combine(Builder& b, const Pointwise& p, const OpInfo& prim, const Arg& right) {
+  if (is_unconverted_scalar(p, right) && keeps_scalar(prim, 1, p.device()))
+    return p.finish(p.rounded(0)(prim, convert(b, right.tensor(), math_type(p.dtype()))));
+  auto operand = [&](size_t i) {
+    Arg raw = p.raw(i);
+    bool is_rounded = !raw.is_tensor() && is_half(p.dtype()) && !keeps_scalar(prim, i, p.device());
+    return is_rounded ? Arg(p.wide(i).to(p.dtype())) : raw;
+  };
+  return p.finish(apply(b, prim, {operand(0), operand(1)}));
+}
+
+Value scaled(Builder& b, const OpInfo& prim, const Args& args);
+
+// The CPU's gradients of these do not follow from their bodies, since they may round a scalar that forward did not,
+// or keep one that it rounded.
+OpInfo scaling_by_scalar(const char* name, const OpInfo& prim) {
+  return {.module = "ltorch",
+          .name = name,
+          .target = cat("aten::", name, ".Tensor"),
+          .family = Family::kComposite,
+          .decompose = [&prim](Builder& b, const Args& args) { return Values{scaled(b, prim, args)}; },
+          .derivative = by_pytorch_formula};
+}
+
+Pointwise factors(Builder& b, const OpInfo& prim, const Args& args) {
+  std::vector<Arg> operands = {args[0], args[1]};
+  return {b, operands, &prim == &kDiv ? floating_result_type(b, operands) : result_type(b, operands)};
+}
+
+Value scaled(Builder& b, const OpInfo& prim, const Args& args) {
+  return combine(b, factors(b, prim, args), prim, args[1]);
+}
+
+// kMul or kDiv.
+Value scale(Builder& b, const OpInfo& prim, const Args& args) {
+  static const OpInfo& multiply = *new OpInfo(scaling_by_scalar("mul", kMul));
+  static const OpInfo& divide = *new OpInfo(scaling_by_scalar("div", kDiv));
+  Pointwise p = factors(b, prim, args);
+  bool has_scalar = is_unconverted_scalar(p, args[0]) || is_unconverted_scalar(p, args[1]) ||
+                    (args[0].is_number() && is_half(p.dtype()) && !p.device().is_cuda());
+  return has_scalar ? b.emit_one(&prim == &kMul ? multiply : divide, {args[0], args[1]}) : combine(b, p, prim, args[1]);
+}
+
 // left + alpha * right, or left - alpha * right.
 Value add_scaled(Builder& b, const OpInfo& prim, const Arg& left, const Arg& right, const Arg& alpha) {
   Pointwise p(b, {left, right});
   auto is_bool = [](const Arg& x) { return x.is_tensor() ? x.tensor().dtype() == DType::kBool : x.is<bool>(); };
   require(&prim == &kAdd || (!is_bool(left) && !is_bool(right)));
-  if (is_one(alpha)) return p.finish(apply(b, prim, {p.raw(0), p.raw(1)}));
+  if (is_one(alpha)) return combine(b, p, prim, right);
   require(p.dtype() != DType::kBool && fits(alpha, p.dtype()));
   require(alpha.is<Expr>() || (alpha.is_float() && is_floating(p.dtype())));
-  return p.finish(p.wide(0)(prim, p.wide(1) * alpha));
+  if (p.device().is_cuda()) return p.finish(p.wide(0)(prim, p.wide(1) * alpha));
+  Term term = p.rounded(1);
+  return p.finish(p.rounded(0)(prim, term * rounded_option(term, alpha, p.dtype())));
 }
 
 Arg alpha_of(const Args& args) { return args.get(2, args.keyword("alpha")); }
@@ -39,10 +98,7 @@ Value floor_divide(Builder& b, const Args& args) {
 
 Value divide(Builder& b, const Args& args) {
   const Arg& mode = args.keyword("rounding_mode");
-  if (mode.is_none()) {
-    Pointwise p(b, {args[0], args[1]}, floating_result_type(b, {args[0], args[1]}));
-    return p.finish(apply(b, kDiv, {p.raw(0), p.raw(1)}));
-  }
+  if (mode.is_none()) return scale(b, kDiv, args);
   if (mode == Arg("floor")) return floor_divide(b, args);
   Pointwise p(b, {args[0], args[1]});
   require(mode == Arg("trunc") && !is_floating(p.dtype()));
@@ -63,7 +119,7 @@ Value floored_remainder(Builder& b, const Args& args) {
 }
 
 Value power(Builder& b, const Args& args) {
-  Pointwise p(b, {args[0], args[1]});
+  Pointwise p(b, {args[0], args[1]}, Pointwise::kOptions);
   require(p.dtype() != DType::kBool);
   if (args[1].is_number()) {
     Term x = p.wide(0);
@@ -80,7 +136,8 @@ Value power(Builder& b, const Args& args) {
     if (is_whole(-2)) return p.finish(1 / (x * x));
   }
   require(is_floating(p.dtype()));
-  return p.finish(p[0](kPow, p[1]));
+  Value result = p.finish(p[0](kPow, p[1]));
+  return args[0].is_tensor() ? result : with_strides(b, result, contiguous_strides(result.sizes()));
 }
 
 void power_derivative(Backward& d) {
@@ -149,7 +206,7 @@ Value masked_fill(Builder& b, const Args& args) {
 
 Value clamp(Builder& b, const Arg& x, const Arg& low, const Arg& high) {
   require(!low.is_none() || !high.is_none());
-  Pointwise p(b, {x, low.is_none() ? high : low, high.is_none() ? low : high});
+  Pointwise p(b, {x, low.is_none() ? high : low, high.is_none() ? low : high}, Pointwise::kOptions);
   require(p.dtype() != DType::kBool);
   Term raised = low.is_none() ? p[0] : p[0](kMaximum, p[1]);
   return p.finish(high.is_none() ? raised : raised(kMinimum, p[2]));
@@ -169,7 +226,7 @@ void clamp_derivative(Backward& d, const Arg& low, const Arg& high) {
 }
 
 Value lerp(Builder& b, const Args& args) {
-  Pointwise p(b, {args[0], args[1], args[2]});
+  Pointwise p(b, {args[0], args[1], args[2]}, Pointwise::kOptions);
   for (const Value& x : args.tensors()) require(is_floating(x.dtype()) && x.dtype() == p.dtype());
   Term weight = p.wide(2);
   Term span = p.wide(1) - p.wide(0);
@@ -180,6 +237,7 @@ Rule add_combined(const OpInfo& prim) {
   return [&prim](Builder& b, const Args& args) {
     Pointwise p(b, {args[0], args[1], args[2]});
     require(is_floating(args[1].tensor().dtype()));
+    require(!is_unconverted_scalar(p, args[1]) && !is_unconverted_scalar(p, args[2]));
     const Arg& factor = args.keyword("value");
     require(factor.is_none() || fits(factor, p.dtype()));
     Term first = is_one(factor) ? p.wide(1) : p.wide(1) * factor;
@@ -198,10 +256,7 @@ void define_binary(Registry& r) {
                [prim](Builder& b, const Args& a) { return add_scaled(b, *prim, a[0], a[1], alpha_of(a)); });
   }
   r.computed(overloads("rsub"), [](Builder& b, const Args& a) { return add_scaled(b, kSub, a[1], a[0], alpha_of(a)); });
-  r.computed(overloads("mul"), [](Builder& b, const Args& args) {
-    Pointwise p(b, {args[0], args[1]});
-    return p.finish(apply(b, kMul, {p.raw(0), p.raw(1)}));
-  });
+  r.computed(overloads("mul"), [](Builder& b, const Args& args) { return scale(b, kMul, args); });
   r.computed("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode", divide);
   r.computed("floor_divide floor_divide.Scalar", floor_divide);
   r.computed(overloads("fmod"), truncated_remainder);

@@ -46,7 +46,7 @@ Value entropy(Builder& b, const Args& args) {
 // A shift by a number of bits, as arithmetic with that power of two.
 Rule shift(Term (*formula)(const Term& x, int64_t power)) {
   return [formula](Builder& b, const Args& args) {
-    Pointwise p(b, {args[0]});
+    Pointwise p(b, {args[0], args[1]}, args[0].tensor().dtype());
     require(category(p.dtype()) == 1 && args[1].is<Expr>());
     int64_t bits = args[1].integer();
     require(bits >= 0 && bits < 8 * item_size(p.dtype()) - 1);

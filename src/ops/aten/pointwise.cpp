@@ -1,5 +1,7 @@
 #include "ops/aten/pointwise.h"
 
+#include <algorithm>
+
 namespace fulmen::ops {
 
 int category(DType dtype) { return is_floating(dtype) ? 2 : static_cast<int>(dtype != DType::kBool); }
@@ -30,19 +32,30 @@ DType floating_result_type(const Builder& b, const std::vector<Arg>& operands) {
   return is_floating(dtype) ? dtype : b.default_dtype;
 }
 
-Pointwise::Pointwise(Builder& b, std::vector<Arg> operands, DType dtype)
+Arg rounded_option(const Term& like, const Arg& number, DType dtype) {
+  if (!is_half(dtype)) return number;
+  return like.of(full(like.b, {}, number, math_type(dtype), like.value.device())).to(dtype).wide();
+}
+
+Pointwise::Pointwise(Builder& b, std::vector<Arg> operands, DType dtype, NumbersAre numbers)
     : b_(b), operands_(std::move(operands)), dtype_(dtype), sizes_(broadcast_shape(operands_)) {
-  std::vector<const TensorType*> types;
+  auto first = std::ranges::find_if(operands_, &Arg::is_tensor);
+  require(first != operands_.end());
+  device_ = first->tensor().device();
+  std::vector<TensorType> iterated;
   for (const Arg& operand : operands_) {
     if (!operand.is_tensor()) {
       require(fits(operand, math_type(dtype)));
+      if (numbers == kWrapped) iterated.emplace_back();
       continue;
     }
-    types.push_back(&operand.tensor().type());
-    require(types.back()->device == types[0]->device);
+    TensorType& type = iterated.emplace_back(operand.tensor().type());
+    require(type.device == device_);
+    // The CPU converts an operand in a copy, and a GPU as it loads it.
+    if (type.dtype != dtype && !device_.is_cuda()) type.strides = preserved_strides(type);
   }
-  require(!types.empty());
-  device_ = types[0]->device;
+  std::vector<const TensorType*> types;
+  for (const TensorType& type : iterated) types.push_back(&type);
   strides_ = elementwise_strides(sizes_, types);
 }
 
@@ -55,6 +68,12 @@ Term Pointwise::operator[](size_t i) const {
 Term Pointwise::wide(size_t i) const {
   if (operands_[i].is_tensor()) return (*this)[i].wide();
   return {b_, full(b_, {}, operands_[i], math_type(dtype_), device_)};
+}
+
+Term Pointwise::rounded(size_t i) const { return operands_[i].is_tensor() ? wide(i) : wide(i).to(dtype_).wide(); }
+
+void Pointwise::lay_out_like(size_t i) {
+  if (operands_[i].tensor().sizes() == sizes_) strides_ = preserved_strides(operands_[i].tensor().type());
 }
 
 Value Pointwise::finish(const Value& result, DType dtype) const {

@@ -9,13 +9,17 @@ namespace {
 
 using namespace prims;
 
+enum Layout : uint8_t { kElementwise, kLikeFirst };
+
 // A function of `arity` floating-point operands, in the math type.
-void define(Registry& r, std::string_view overloads, size_t arity, Term (*formula)(const Pointwise&, const Args&)) {
-  auto rule = [arity, formula](Builder& b, const Args& args) {
+void define(Registry& r, std::string_view overloads, size_t arity, Term (*formula)(const Pointwise&, const Args&),
+            Layout layout = kElementwise) {
+  auto rule = [arity, formula, layout](Builder& b, const Args& args) {
     std::vector<Arg> operands;
     for (size_t i = 0; i < arity; ++i) operands.push_back(args[i]);
     Pointwise p(b, operands);
     require(is_floating(p.dtype()));
+    if (layout == kLikeFirst) p.lay_out_like(0);
     return p.finish(formula(p, args));
   };
   r.computed(overloads, rule, by_pytorch_formula);
@@ -31,7 +35,7 @@ Term logit(const Pointwise& p, const Args& args) {
 }
 
 Term times_log(const Pointwise& p, const OpInfo& log) {
-  return where(p.wide(0).eq(0) & ~p.wide(1).is_nan(), 0, p.wide(0) * p.wide(1)(log));
+  return where(p.rounded(0).eq(0) & ~p.rounded(1).is_nan(), 0, p.rounded(0) * p.rounded(1)(log));
 }
 
 Term logaddexp(const Pointwise& p, const Args& /*args*/) {
@@ -60,6 +64,7 @@ Term softshrink(const Pointwise& p, const Args& args) {
   Term x = p.wide(0);
   Arg margin = args.get(1, 0.5);
   require((is_positive(margin) || margin.number() == 0) && fits(margin, p.dtype()));
+  if (p.device().is_cuda()) margin = rounded_option(x, margin, p.dtype());
   return where(x > margin, x - margin, where(x < arithmetic(x, kMul, margin, -1), x + margin, x * 0));
 }
 
@@ -76,7 +81,7 @@ void define_special(Registry& r) {
   using P = const Pointwise&;
   using A = const Args&;
   define(r, "logit", 1, logit);
-  define(r, "nan_to_num", 1, nan_to_num);
+  define(r, "nan_to_num", 1, nan_to_num, kLikeFirst);
   define(r, "sinc", 1, sinc);
   define(r, "softshrink", 1, softshrink);
   define(r, "celu", 1, celu);
@@ -85,10 +90,13 @@ void define_special(Registry& r) {
   define(r, "special_xlog1py", 2, [](P p, A) { return times_log(p, kLog1p); });
   define(r, "fmax", 2, [](P p, A) { return ignoring_nan(p, kMaximum); });
   define(r, "fmin", 2, [](P p, A) { return ignoring_nan(p, kMinimum); });
-  define(r, "_prelu_kernel", 2, [](P p, A args) {
-    require(args[0].tensor().dtype() == args[1].tensor().dtype());
-    return where(p[0] > 0, p[0], p[0] * p[1]);
-  });
+  define(
+      r, "_prelu_kernel", 2,
+      [](P p, A args) {
+        require(args[0].tensor().dtype() == args[1].tensor().dtype());
+        return where(p[0] > 0, p[0], p[0] * p[1]);
+      },
+      kLikeFirst);
 
   define(r, "sigmoid_backward", 2, [](P p, A) { return p.wide(0) * (1 - p.wide(1)) * p.wide(1); });
   define(r, "tanh_backward", 2, [](P p, A) { return p.wide(0) * (1 - p.wide(1) * p.wide(1)); });
