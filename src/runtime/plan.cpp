@@ -11,6 +11,7 @@
 #include "ops/prims.h"
 #include "runtime/heap.h"
 #include "runtime/library_product.h"
+#include "transforms/keep_checks.h"
 
 namespace fulmen {
 namespace {
@@ -115,6 +116,7 @@ Plan make_plan(const Trace& trace) {
 
   ValueMap<size_t> view_steps;
   for (const OpRef& op : trace.ops) {
+    if (op->is(kKeep)) continue;
     Step step{.kind = op->is(Family::kFusion) ? Step::kLaunch : Step::kCall, .op = op};
     for (const Value& operand : op->args.tensors()) step.args.push_back(registers.at(operand));
     for (const Value& result : op->results) step.results.push_back(define(result));

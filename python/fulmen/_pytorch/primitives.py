@@ -115,6 +115,10 @@ def gradients(roots: _Any, cotangents: _Any, targets: _Any, earlier: _Any, keeps
     return totals[0] if len(totals) == 1 else totals
 
 
+def keep(tensors: _Sequence[_Tensor]) -> None:
+    """Only has them computed, for the errors that this may raise."""
+
+
 def begin_backward(saved: _Sequence[_Tensor]) -> None:
     """Only keeps fusion from joining what comes before and after, as does `end_backward`."""
 
