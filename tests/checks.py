@@ -64,7 +64,7 @@ def assert_same(got, want, strides=True, dtype=None):
         tolerance = TOLERANCES.get(dtype or b.dtype, {}) if b.is_floating_point() else {}
         torch.testing.assert_close(a, b, equal_nan=True, **tolerance)
         assert a.requires_grad == b.requires_grad
-        assert not strides or layout(a) == layout(b)
+        assert not strides or a.stride() == b.stride()
 
 
 def duplicate(tree):

@@ -94,17 +94,19 @@ def test_cross_entropy_saves_no_wide_logits(device):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("executors", [None, ["cuda_fusion"]])
-def test_cudnn_claims_attention_ahead_of_pytorchs_choice(executors):
+@pytest.mark.parametrize("first", ["flash", "cudnn"])
+def test_attention_follows_pytorchs_priorities(first):
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
     def attend(q, k, v):
         return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
 
     q, k, v = (torch.randn(2, n, 128, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True) for n in (8, 2, 2))
-    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION], set_priority=True):
-        compiled = check(attend, q, k, v, executors=executors)
-    kernel = "_scaled_dot_product_cudnn_attention" if executors is None else "_scaled_dot_product_flash_attention"
+    attend(q, k, v)  # PyTorch's first choice resets the priorities.
+    backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION]
+    with sdpa_kernel(backends if first == "flash" else backends[::-1], set_priority=True):
+        compiled = check(attend, q, k, v)
+    kernel = f"_scaled_dot_product_{first}_attention"
     assert kernel in names(fulmen.last_traces(compiled)[-1])
     assert f"{kernel}_backward" in names(fulmen.last_backward_traces(compiled)[-1])
 

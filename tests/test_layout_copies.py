@@ -48,7 +48,7 @@ def check(fn, kept, device):
     for rows, columns in kept:
         mine, theirs = (torch.arange(24.0, device=device).view(4, 6) for _ in range(2))
         got, want = compiled(mine, rows, columns), fn(theirs, rows, columns)
-        assert_same((got, mine), (want, theirs), strides=False)
+        assert_same((got, mine), (want, theirs))
         got.neg_()
         want.neg_()
         assert_same(mine, theirs)

@@ -1,10 +1,14 @@
 """Results have eager's structure and strides, also for operands that are laid out in unusual ways."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
-from checks import check
+from checks import assert_same, check, strict
+from tests.sweeps.layouts import check_layouts
 
 
 def channels_last(*sizes, device):
@@ -56,3 +60,58 @@ def test_one_hot_is_fused_and_refuses_other_labels(label):
     compiled = check(lambda labels: F.one_hot(labels, 3) * 2, torch.tensor([[0, 2], [1, 1]]), kernels=1)
     with pytest.raises(RuntimeError, match="Class values must be"):
         compiled(torch.tensor([[0, 2], [label, 1]]))
+
+
+@pytest.mark.parametrize("cache", ["constant values", "symbolic values"])
+def test_a_grey_image_keeps_its_channel_last(cache, device):
+    image = torch.randint(255, (2, 8, 8, 1), dtype=torch.uint8, device=device)
+    check(lambda x: x.permute(0, 3, 1, 2).float() / 255, image, cache=cache)
+
+
+@pytest.mark.parametrize("has_norm", [False, True])
+def test_real_strides_are_learnt_only_for_the_call_that_gave_them(has_norm, device):
+    """The meta kernel of this padding forgets that channels come last. The norm's writes must happen once."""
+    channels = 5 + has_norm
+    conv = nn.Conv2d(channels, 4, 3, padding=1, padding_mode="reflect")
+    mine = nn.Sequential(conv, nn.BatchNorm2d(4) if has_norm else nn.ReLU()).to(device)
+    theirs, x = copy.deepcopy(mine), channels_last(2, channels, 4, 6, device=device)
+    for compiled in (strict(mine), strict(mine)):
+        for image in (x, x.contiguous(), x):
+            assert_same((compiled(image), mine.state_dict()), (theirs(image), theirs.state_dict()))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        pytest.param(lambda x: x[:, 1:].permute(0, 3, 2, 1) * 2, id="slice"),
+        pytest.param(lambda x: x[1:].transpose(0, 1).clone(), id="clone"),
+        pytest.param(lambda x: x.permute(0, 3, 1, 2)[:, :, 2:].contiguous() + 1, id="contiguous"),
+        pytest.param(lambda x: x.transpose(1, 2)[:, :, 1:].reshape(x.size(0), -1, 2, 2).sin(), id="reshape"),
+        pytest.param(lambda x: (x[:, 2:] + 1).flatten(2), id="empty"),
+        pytest.param(lambda x: x.new_tensor(x[:, 1:].permute(0, 3, 2, 1).sin().is_contiguous()), id="asked"),
+    ],
+)
+@pytest.mark.parametrize("lengths", [(5, 2, 3, 4), (2, 3, 5)])
+def test_derived_sizes_of_0_and_1(fn, lengths, device):
+    compiled = strict(fn, cache="symbolic values")
+    for length in lengths:
+        x = torch.randn(length, length, 6, 4, device=device)
+        assert_same(compiled(x), fn(x))
+
+
+def test_a_write_after_a_reshape_that_small_sizes_turn_into_a_copy(device):
+    def fn(x):
+        y = x[1:].permute(0, 2, 1).reshape(-1, x.size(1)) + 1
+        y.reshape(-1).mul_(2)
+        return y.sum()
+
+    compiled = strict(fn, cache="symbolic values")
+    for length in (4, 2, 3):
+        x = torch.randn(length, 5, 6, device=device)
+        assert_same(compiled(x), fn(x))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("seed", range(60))
+def test_random_ops_on_odd_layouts(seed, device):
+    assert check_layouts(seed, device) == ""

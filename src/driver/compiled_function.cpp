@@ -10,6 +10,7 @@
 #include "driver/guesses.h"
 #include "driver/recorded_call.h"
 #include "driver/tracer.h"
+#include "torch/arguments.h"
 
 namespace fulmen::driver {
 namespace {
@@ -78,6 +79,28 @@ bool may_trust_sizes(const Call& call, const Stage& stage) {
   const Graph& graph = *stage.segment.graph;
   bool has_effects = !stage.segment.written.empty() || graph.communicates() || graph.is_random();
   return (call.journal.can_undo() && !has_effects) || graph.fitted_sizes().hold(call.numbers);
+}
+
+// Enough for a model's running statistics.
+constexpr int64_t kMostBytesToRepeat = 1 << 24;
+
+// Lets the last segment run again, should one of its opaque ops turn out to give other strides than predicted.
+bool prepare_to_repeat(const Segment& segment, Call& call) {
+  if (segment.written.empty()) return true;
+  Tensors written;
+  int64_t bytes = 0;
+  for (size_t input : segment.written) {
+    torch::ByteRange range = torch::byte_range(written.emplace_back(call.slots[segment.inputs[input].slot]));
+    bytes += range.end - range.begin;
+  }
+  auto is_predicted = [](const OpRef& op) {
+    return !op->has(kWrites) && dynamic_cast<const torch::Prediction*>(op->attachment.get()) != nullptr;
+  };
+  if (bytes > kMostBytesToRepeat || std::ranges::none_of(segment.graph->forward_traces().back()->ops, is_predicted))
+    return false;
+  call.journal.save_tensors(written);
+  if (segment.graph->is_random()) call.journal.save_generators(segment.generators);
+  return true;
 }
 
 // How a tracing ended, if not with a stage.
@@ -324,7 +347,7 @@ nb::object CompiledFunction::trace(Call& call) {
     return result;
   }
   if (last) {
-    bool can_repeat = last->segment.written.empty();
+    bool can_repeat = prepare_to_repeat(last->segment, call);
     try {
       call.visit(last, call.modes);
     } catch (const interpreter::Raced&) {
@@ -332,10 +355,9 @@ nb::object CompiledFunction::trace(Call& call) {
       remember(call, known_stages, segmenter.outcome_slots);
       throw;
     }
-    if (torch::layout_corrections() != corrections_seen && can_repeat && !call.claim && call.journal.can_undo()) {
-      return start_again(call);
-    }
-    remember(call, known_stages, segmenter.outcome_slots);
+    bool has_wrong_strides = torch::layout_corrections() != corrections_seen;
+    if (has_wrong_strides && can_repeat && !call.claim && call.journal.can_undo()) return start_again(call);
+    if (!has_wrong_strides) remember(call, known_stages, segmenter.outcome_slots);
     return finish(call);
   }
   if (abandoned.error && torch::is_interruption(*abandoned.error)) {

@@ -115,7 +115,33 @@ bool Segmenter::allow_rebinding(nb::handle proxy) { return tracked(proxy).slot =
 bool Segmenter::allow_layout_copy(const Value& source, const Value& copy) {
   if (ask([&] { return symbolizer_.history().guards_layout_copies; })) return rule_out_view(source.type(), copy.type());
   layout_copies_.add(source, copy, aliases_, !is_computed(aliases_.root(source)));
+  doubtful_layouts_.add_copy(aliases_.root(copy), source.type(), copy.type());
   return true;
+}
+
+void Segmenter::before_op(const torch::Operator& op, const Args& args) {
+  for (nb::handle getter : op.settings) premises_.add(getter, std::nullopt, builder().line);
+  if (op.draws_by_alignment && args[0].tensor().device().is_cuda()) require(is_aligned(args[0].tensor()));
+  if (scalars_.assumptions.numbers().empty()) return;
+  for (const Value& operand : args.tensors()) {
+    if (has_small_symbolic_size(operand.type()) && ask([&] { return symbolizer_.history().guards_layout_copies; }))
+      pin_small_sizes(operand.type());
+  }
+}
+
+// To 16 bytes, as a fused dropout and a CUDA graph's copy of an input take it to be.
+bool Segmenter::is_aligned(const Value& value) {
+  Expr offset = 0;
+  for (const OpRef& view : aliases_.path(value)) {
+    if (!view->is(Family::kView)) return false;
+    offset = offset + prims::view_offset(*view);
+  }
+  if (is_dense(value.type()) && !decide_equal(floor_mod(offset * item_size(value.dtype()), 16), 0)) return false;
+  auto input = inputs_.find(aliases_.root(value));
+  if (input == inputs_.end()) return true;
+  static nb::handle question = torch::api("is_aligned");
+  premises_.add(question, input->second.slot, builder().line);
+  return ask([&] { return torch::is_true(question(call_.slots[input->second.slot])); });
 }
 
 void Segmenter::before_write(const Value& root) {
@@ -125,6 +151,14 @@ void Segmenter::before_write(const Value& root) {
 
 void Segmenter::settle_layout_copies(const Value& root) {
   start_again_unless(layout_copies_.settle_for_write(root, !is_computed(root)));
+  settle_strides(root);  // They decided which of its reshapes are views.
+}
+
+void Segmenter::settle_strides(const Value& value) {
+  if (scalars_.assumptions.numbers().empty()) return;
+  doubtful_layouts_.follow(trace_.ops);
+  if (doubtful_layouts_.settle(value)) return;
+  start_again_unless(ask([&] { return symbolizer_.history().guards_layout_copies; }));
 }
 
 void Segmenter::start_again_unless(bool copies_hold) {
@@ -278,6 +312,7 @@ StageRef Segmenter::finish(interpreter::Epilogue epilogue, const torch::Modes& f
   }
   layout_copies_.keep_reachable(realized_values(), aliases_);
   start_again_unless(layout_copies_.settle_all());  // The caller may write to them.
+  for (const Value& result : realized_values()) settle_strides(result);
   StageRef stage = end_stage(&epilogue);
   stage->epilogue = std::move(epilogue);
   stage->exported_numbers = std::move(exported_numbers_);
@@ -305,6 +340,11 @@ StageRef Segmenter::end_stage(const interpreter::Epilogue* epilogue) {
                                           .first_numbers = first_numbers_,
                                           .op_count = trace_.ops.size(),
                                           .eliminated_count = scalars_.assumptions.eliminated_count()});
+    {
+      torch::Entered callers(has_changed_settings() ? torch::api("using_settings")(original_settings_) : nb::object());
+      premises_.settle(call_.slots);
+    }
+    stage->premises = std::move(premises_);
     call_.numbers = scalars_.assumptions.numbers();
     stage->number_guards.add(stage->segment.graph->conditions());
     for (const Condition& condition : stage->segment.graph->conditions()) condition.check(call_.numbers);
@@ -318,6 +358,9 @@ StageRef Segmenter::end_stage(const interpreter::Epilogue* epilogue) {
   // What users made of a segment is not in `trace_`.
   written_.empty() && !active_.empty() && !UsersStage::is_needed(backends_) ? earlier_.add(trace_) : earlier_.forget();
   host_numbers_ = {};
+  premises_ = {};
+  if (!scalars_.assumptions.numbers().empty()) doubtful_layouts_.follow(trace_.ops);
+  doubtful_layouts_.end_segment();
   versioned_.clear();
   has_open_history_ = false;
   trace_.inputs.clear();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "driver/doubtful_layouts.h"
 #include "driver/earlier_segments.h"
 #include "driver/host_numbers.h"
 #include "driver/layout_copies.h"
@@ -122,10 +123,13 @@ class Segmenter : public torch::Recorder {
   bool allow_input_write(const Value& input, bool through_data) override;
   bool allow_rebinding(nb::handle proxy) override;
   bool allow_layout_copy(const Value& source, const Value& copy) override;
+  void before_op(const torch::Operator& op, const Args& args) override;
   void before_write(const Value& root) override;
   void on_new_proxy(nb::handle proxy) override;
 
   void settle_layout_copies(const Value& root);
+  void settle_strides(const Value& value);
+  bool is_aligned(const Value& value);
   void start_again_unless(bool copies_hold);
   Values realized_values() const;
 
@@ -176,6 +180,7 @@ class Segmenter : public torch::Recorder {
   EarlierSegments earlier_;
   std::vector<OpRef> past_ops_;  // Of all the segments that have ended.
   LayoutCopies layout_copies_;
+  DoubtfulLayouts doubtful_layouts_;
   WatchedMemory watched_;
   bool has_run_backward_ = false;
   size_t history_stage_ = 0;     // Of the last `find_history`,
@@ -191,6 +196,7 @@ class Segmenter : public torch::Recorder {
   ValueSet versioned_;             // Those written other than through `data`.
   bool has_open_history_ = false;  // Some op's backward may still run.
   HostNumbers host_numbers_;
+  Premises premises_;
   std::vector<int64_t> answers_;
   Numbers first_numbers_;
   bool is_inference_segment_;

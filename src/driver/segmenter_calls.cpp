@@ -77,6 +77,11 @@ nb::object Segmenter::call(nb::handle function, nb::handle args, nb::handle kwar
   builder().line = capture_->user_line();
   static nb::handle read_data = torch::api("read_data");
   if (function.is(read_data) && is_proxy(args[0])) return record_data(args[0]);
+  static nb::handle read_strides = torch::api("read_strides");
+  static nb::handle is_contiguous = torch::api("is_contiguous");
+  if (function.is(read_strides) || function.is(is_contiguous)) {
+    for (const Value& operand : values_of(tensors_in(args, kwargs))) settle_strides(operand);
+  }
   using enum Symbolizer::Sizing;
   std::optional<EagerCall::Effects> known_effects = symbolizer_.would_pin_anew([&] { return site_of(function); });
   if (known_effects && !is_transforming() && !torch::Modes::current().obstacle())

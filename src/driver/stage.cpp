@@ -15,6 +15,7 @@ constexpr size_t kMostInputsSavedForRace = 8;
 
 bool Stage::accepts(Slots& slots, Numbers& numbers, GuardFailure* failure) const {
   if (!prologue.run(slots, failure) || !number_guards.run(slots, numbers, failure)) return false;
+  if (!premises.hold(slots, failure)) return false;
   if (!is_retired && segment.accepts(slots)) return true;
   if (failure != nullptr)
     failure->reason = is_retired ? "a size was mispredicted" : "an input that is written to now overlaps another";

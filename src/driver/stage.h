@@ -1,5 +1,6 @@
 #pragma once
 
+#include "driver/premises.h"
 #include "driver/segment.h"
 #include "driver/written_parts.h"
 #include "interpreter/epilogue.h"
@@ -51,6 +52,8 @@ struct Stage {
   Numbers first_numbers;
   size_t op_count = 0;
   size_t eliminated_count = 0;  // Of symbols.
+
+  Premises premises;
 
   bool is_contested() const { return epilogue && epilogue->is_contested() && interpreter::has_other_threads(); }
   bool accepts(Slots& slots, Numbers& numbers, GuardFailure* failure = nullptr) const;

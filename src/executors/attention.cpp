@@ -12,6 +12,11 @@ namespace {
 
 bool is_attention(const Op& op) { return op.info->target == "aten::scaled_dot_product_attention"; }
 
+bool calls_cudnn(const Op& op) {
+  return op.info->target == "aten::_scaled_dot_product_cudnn_attention" ||
+         std::ranges::any_of(op.body, [](const OpRef& inner) { return calls_cudnn(*inner); });
+}
+
 bool swaps_heads(const Op& op) {
   if (op.is(Family::kComposite) && op.body.size() == 1) return swaps_heads(*op.body[0]);
   return op.is(prims::kPermute) && op.args[1].dims() == Dims{0, 2, 1, 3};
@@ -59,6 +64,7 @@ Executor preferring_grouped_attention(Executor executor, const Trace& trace) {
   executor.implement = [implement = std::move(executor.implement), made_by = std::move(made_by)](
                            Builder& b, const Op& op, const ValueSet& active) {
     if (!is_attention(op)) return implement(b, op, active);
+    if (!calls_cudnn(op)) return std::optional<Values>();
     Value keys = before_repeating(op.args[1].tensor(), made_by, op.no_grad);
     Value values = before_repeating(op.args[2].tensor(), made_by, op.no_grad);
     const Value& queries = op.args[0].tensor();

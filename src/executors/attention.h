@@ -4,8 +4,8 @@
 
 namespace fulmen {
 
-// Where a trace copies its keys and values for each head of a group, this first offers the executor attention with
-// `enable_gqa` on the originals.
+// Offers the executor attention only where PyTorch chose cuDNN, under the settings of that moment. Where a trace copies
+// its keys and values for each head of a group, it first offers attention with `enable_gqa` on the originals.
 Executor preferring_grouped_attention(Executor executor, const Trace& trace);
 
 // Attention's result is laid out as its queries are. Where the program then swaps heads and positions, and a kernel

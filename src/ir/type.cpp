@@ -29,7 +29,7 @@ int compare_dims(const Shape& sizes, const std::vector<Shape>& strides, int inne
 }
 
 // Eager's ordering: an insertion sort that steps over undecided pairs.
-Shape strides_following(const Shape& sizes, const std::vector<Shape>& strides) {
+Dims order_following(const Shape& sizes, const std::vector<Shape>& strides) {
   Dims order = all_dims(static_cast<int>(sizes.size()));
   std::reverse(order.begin(), order.end());
   for (int next = 1; next < static_cast<int>(order.size()); ++next) {
@@ -43,7 +43,7 @@ Shape strides_following(const Shape& sizes, const std::vector<Shape>& strides) {
     }
   }
   std::reverse(order.begin(), order.end());
-  return dense_strides(sizes, order);
+  return order;
 }
 
 bool has_order(const TensorType& type, const Dims& order) {
@@ -175,11 +175,17 @@ Shape elementwise_strides(const Shape& sizes, const std::vector<const TensorType
       if (type->sizes[dim] == sizes[missing + dim]) strides[missing + dim] = type->strides[dim];
     }
   }
-  return strides_following(sizes, broadcast);
+  Dims order = order_following(sizes, broadcast);
+  Shape strides = dense_strides(sizes, order);
+  if (std::ranges::is_sorted(order)) return strides;
+  // In any other order, eager's strides are 0 outside an empty dimension.
+  auto empty = std::find_if(order.rbegin(), order.rend(), [&](int dim) { return sizes[dim] == 0; });
+  if (empty != order.rend()) std::for_each(empty + 1, order.rend(), [&](int dim) { strides[dim] = 0; });
+  return strides;
 }
 
 Shape preserved_strides(const TensorType& type) {
-  return is_dense(type) ? type.strides : strides_following(type.sizes, {type.strides});
+  return is_dense(type) ? type.strides : dense_strides(type.sizes, order_following(type.sizes, {type.strides}));
 }
 
 std::optional<Shape> view_strides(const TensorType& type, const Shape& sizes) {

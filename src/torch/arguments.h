@@ -17,9 +17,8 @@ nb::dict keywords_to_python(const Args& args, const TensorSource& tensor);
 // Wraps a Python object that an op passes along.
 Foreign foreign(nb::handle object);
 
-// Kept with an opaque op: the fake tensor that predicted each result. They are shared by all such calls.
+// Kept with an opaque op, whose result types come from its meta kernel.
 struct Prediction : Attachment {
-  std::vector<Foreign> fakes;
   bool is_extrapolated = false;  // Its symbolic sizes were fitted to examples, so each run checks them.
 };
 

@@ -1,6 +1,7 @@
 #include "torch/operators.h"
 
 #include <unordered_map>
+#include <unordered_set>
 
 #include "base/text.h"
 #include "ops/collectives.h"
@@ -9,8 +10,9 @@
 namespace fulmen::torch {
 namespace {
 
-// Both tables are guarded by the GIL and never destroyed, since they outlive the interpreter.
+// These tables are guarded by the GIL and never destroyed, since they outlive the interpreter.
 auto& functions = *new std::unordered_map<const OpInfo*, nb::handle>;
+auto& checking = *new std::unordered_set<const OpInfo*>;
 auto& operators = *new std::unordered_map<PyObject*, Operator>;
 
 }  // namespace
@@ -20,6 +22,8 @@ const OpInfo& define_call(OpInfo info, nb::handle function) {
   functions[record] = function.inc_ref();
   return *record;
 }
+
+bool checks_values(const OpInfo& info) { return checking.contains(&info); }
 
 nb::handle function_of(const OpInfo& info) {
   if (auto found = functions.find(&info); found != functions.end()) return found->second;
@@ -35,6 +39,9 @@ const Operator& Operator::of(nb::handle overload) {
   op.target = text_of(op.facts.attr("target"));
   op.decomposition = op.facts.attr("decomposition");
   op.symbolic_decomposition = op.facts.attr("symbolic_decomposition");
+  op.settings = op.facts.attr("settings");
+  op.leaves_memory_unset = flag("leaves_memory_unset");
+  op.draws_by_alignment = flag("draws_by_alignment");
   op.mutates = flag("mutates");
   op.may_alias = flag("aliases");
   op.may_be_random = flag("may_be_random");
@@ -67,6 +74,7 @@ const Operator& Operator::of(nb::handle overload) {
       opaque.module = "ltorch.on_copies";
     }
     op.opaque_[static_cast<int>(is_random)] = &define_call(opaque, op.facts.attr("function"));
+    if (flag("checks_values")) checking.insert(&op.opaque(is_random));
   }
   return operators.emplace(overload.inc_ref().ptr(), std::move(op)).first->second;
 }

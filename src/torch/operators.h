@@ -11,6 +11,7 @@ struct Operator {
   std::string target;
   nb::object decomposition;           // Or None.
   nb::object symbolic_decomposition;  // Or None. It comes first if a size is symbolic.
+  nb::object settings;                // The getters of the back-end settings that decide how it is recorded.
   bool mutates = false;
   bool may_alias = false;
   bool may_be_random = false;
@@ -19,6 +20,8 @@ struct Operator {
   bool must_run_eagerly = false;
   bool reads_values = false;
   bool has_unknown_sizes = false;  // They may depend on values.
+  bool leaves_memory_unset = false;
+  bool draws_by_alignment = false;  // On a GPU, its random numbers depend on the address of its operand.
   bool returns_list = false;
   bool returns_tuple = false;
 
@@ -34,6 +37,9 @@ struct Operator {
  private:
   const OpInfo* opaque_[2] = {};
 };
+
+// Whether PyTorch may raise on the values of an opaque op's operands.
+bool checks_values(const OpInfo& info);
 
 // The Python function that runs an op other than a fusion.
 nb::handle function_of(const OpInfo& info);

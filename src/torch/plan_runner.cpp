@@ -10,6 +10,7 @@
 #include "torch/arguments.h"
 #include "torch/operators.h"
 #include "torch/profiler_range.h"
+#include "torch/real_strides.h"
 #include "torch/users_fault.h"
 
 namespace fulmen::torch {
@@ -123,6 +124,7 @@ class PlanRunner::Frame {
       Tensors results =
           results_of(prepared.call->op(), (*prepared.call)([&](size_t i) { return tensors_[step.args[i]]; }, numbers_));
       for (size_t i = 0; i < results.size(); ++i) tensors_[step.results[i]] = std::move(results[i]);
+      if (prepared.is_predicted && !runner_.has_run_) check_strides(step);
       if (step.op->info->calls_first_argument) check_users_results(step);
       if (!prepared.checked.empty()) check_extrapolation(*step.op, prepared.checked);
     }
@@ -132,7 +134,38 @@ class PlanRunner::Frame {
     int symbolic = runner_.symbolic_type_indices_[index];
     if (symbolic < 0) return runner_.specs_[index];
     std::optional<TensorSpec>& found = symbolic_specs_[symbolic];
-    return found ? *found : found.emplace(evaluate(runner_.symbolic_types_[symbolic], numbers_));
+    if (found) return *found;
+    const TensorType& general = runner_.symbolic_types_[symbolic];
+    TensorType type = evaluate(general, numbers_);
+    // Eager's contiguous strides count a size of 0 as 1.
+    if (std::ranges::count(type.sizes, 0) > 0 && general.strides == contiguous_strides(general.sizes))
+      type.strides = contiguous_strides(type.sizes);
+    return found.emplace(type);
+  }
+
+  // A result may be as predicted only because an operand was not, so that is noted too.
+  void check_strides(const Step& step) {
+    using enum TensorSpec::Fit;
+    auto fit = [&](int index) { return spec(index).fit(tensors_[index]); };
+    auto is_exact = [&](int index) { return fit(index) == kExact; };
+    auto is_usable = [&](int index) { return fit(index) != kOtherType; };
+    auto is_wrong = [&](int index) { return is_usable(index) && !is_exact(index); };
+    if (!std::ranges::all_of(step.args, is_usable)) return;
+    if (std::ranges::all_of(step.args, is_exact) && std::ranges::none_of(step.results, is_wrong)) return;
+    auto tensors = [&](const std::vector<int>& registers) {
+      Tensors found;
+      for (int index : registers) found.push_back(tensors_[index]);
+      return found;
+    };
+    // An auxiliary result that only goes back to the library is not worth another tracing.
+    auto matters = [&](int index) {
+      auto reads = [&](const Step& other) { return std::ranges::count(other.args, index) > 0; };
+      return is_wrong(index) && (index == step.results[0] || std::ranges::any_of(runner_.plan_.steps, reads));
+    };
+    if (note_real_strides(*step.op, numbers_, tensors(step.args), tensors(step.results)) &&
+        std::ranges::any_of(step.results, matters)) {
+      ++corrections;
+    }
   }
 
   void check_users_results(const Step& step) {
@@ -230,7 +263,6 @@ class PlanRunner::Frame {
     TensorSpec::Fit fit = spec(index).fit(tensors_[index], &data_[index]);
     if (fit != TensorSpec::Fit::kOtherLayout) return fit != TensorSpec::Fit::kOtherType;
     const Value& value = runner_.plan_.registers[index];
-    runner_.correct_prediction(index, tensors_[index]);
     tensors_[index] = api("restride")(tensors_[index], to_python(value.strides(), {}, &numbers_));
     return spec(index).fit(tensors_[index], &data_[index]) <= TensorSpec::Fit::kSameLayout;
   }
@@ -273,6 +305,7 @@ PlanRunner::PlanRunner(const Trace& trace) : plan_(make_plan(trace)), is_backwar
       calls_pytorch_ = true;
       if (step.product) gpu_ = gpu_.value_or(step.op->result().device());
       const auto* prediction = dynamic_cast<const Prediction*>(step.op->attachment.get());
+      prepared.is_predicted = prediction != nullptr;
       if (prediction != nullptr && prediction->is_extrapolated) prepared.checked = step.results;
     } else if (step.kind == Step::kView) {
       if (step.offset.is_constant()) prepared.offset = nb::int_(step.offset.value());
@@ -281,17 +314,6 @@ PlanRunner::PlanRunner(const Trace& trace) : plan_(make_plan(trace)), is_backwar
     } else {
       prepared.elements = largest_tensor(*step.op);
     }
-  }
-}
-
-void PlanRunner::correct_prediction(int index, nb::handle tensor) const {
-  for (const Step& step : plan_.steps) {
-    auto result = std::ranges::find(step.results, index);
-    if (result == step.results.end()) continue;
-    const auto* prediction = dynamic_cast<const Prediction*>(step.op->attachment.get());
-    if (prediction == nullptr) return;
-    nb::object fake = to_python(prediction->fakes[result - step.results.begin()], {});
-    if (is_true(api("observe_strides")(fake, tensor))) ++corrections;
   }
 }
 

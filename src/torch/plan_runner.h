@@ -35,13 +35,13 @@ class PlanRunner {
   class Frame;
   struct Prepared {
     std::optional<PreparedCall> call;
-    nb::object offset;  // Null if it is symbolic.
-    Expr elements;      // Of the largest value in a CPU kernel.
+    nb::object offset;          // Null if it is symbolic.
+    Expr elements;              // Of the largest value in a CPU kernel.
+    bool is_predicted = false;  // A meta kernel gave its result types.
     // The results whose sizes were extrapolated. The first run drops those that even the meta kernel gets wrong.
     mutable std::vector<int> checked;
   };
 
-  void correct_prediction(int index, nb::handle tensor) const;
   void enter_device(std::optional<Entered>& on_device) const;
 
   Plan plan_;

@@ -7,6 +7,7 @@
 #include "ops/aten/pointwise.h"
 #include "ops/known.h"
 #include "ops/partial_write.h"
+#include "ops/restride.h"
 #include "ops/tensor.h"
 #include "symbolic/limits.h"
 #include "torch/arguments.h"
@@ -33,13 +34,8 @@ bool partly_overlap(const Aliases& aliases, const Value& a, const Value& b) {
 // `as_strided_` as composites use it: to choose the strides of dimensions of size one.
 Values restride_ones(Builder& b, const Args& args) {
   const Value& x = args[0].tensor();
-  TensorType type{x.dtype(), x.device(), args[1].shape(), args[2].shape()};
-  require(type.sizes == x.sizes() && type.strides.size() == type.sizes.size() && args[3].is_none());
-  require(same_layout(type, x.type()));
-  Op view = b.draft(prims::kPermute, {x, all_dims(x.rank())});
-  Values results = view.results = {b.new_value(type)};
-  b.append(std::move(view));
-  return results;
+  require(args[1].shape() == x.sizes() && args[3].is_none());
+  return {ops::restride_ones(b, x, args[2].shape())};
 }
 
 const OpInfo kSameElements = {
@@ -49,6 +45,10 @@ nb::object new_proxy(const TensorType& type, bool requires_grad) {
   static nb::handle make = api("make_proxy");
   return make(to_python(type.sizes), to_python(type.strides), to_python(type.dtype), to_python(type.device),
               requires_grad);
+}
+
+bool is_arithmetic(const OpInfo& known) {
+  return std::ranges::count(std::array{"add", "sub", "rsub", "mul", "div", "addcmul"}, known.name) > 0;
 }
 
 bool has_symbolic_sizes(const Args& args) {
@@ -174,10 +174,13 @@ nb::object Recorder::record_op(nb::handle overload, nb::handle python_args, nb::
   if (op.target == "aten::detach" && args[0] == Arg(just_made_) && !requires_grad(python_args[0])) {
     return make_proxy(just_made_);
   }
+  before_op(op, args);
   if (op.changes_metadata) return record_metadata_change(op, args, python_args[0]);
   // On CUDA this op has no autocast rule, but those beneath it do.
   bool casts_inside = is_autocast_live_ && op.target == "aten::cross_entropy_loss" && is_half(args[0].tensor().dtype());
-  if (std::optional<Values> results = try_known(casts_inside ? nullptr : op.known, args)) {
+  static nb::handle is_deterministic = api("is_deterministic");
+  bool is_filled = op.leaves_memory_unset && is_true(is_deterministic());  // As PyTorch sees fit.
+  if (std::optional<Values> results = try_known(casts_inside || is_filled ? nullptr : op.known, args)) {
     nb::list proxies;
     for (const Value& result : *results) proxies.append(make_proxy(result));
     if (op.returns_list) return proxies;
@@ -231,13 +234,15 @@ nb::object Recorder::record_literal(nb::handle tensor) {
 }
 
 // Eager lets a CPU tensor with no dimensions join GPU tensors. If it is a constant, it is made on the GPU instead.
-Args Recorder::with_constants_moved(const Args& args) {
+Args Recorder::with_constants_moved(const OpInfo& known, const Args& args) {
   Values operands = args.tensors();
   auto on_gpu = std::ranges::find_if(operands, [](const Value& value) { return value.device().is_cuda(); });
   if (on_gpu == operands.end() || constants_.empty()) return args;
   return args.with_tensors([&](const Value& value) {
     auto constant = constants_.find(value);
     if (constant == constants_.end()) return value;
+    // Arithmetic would round it to the half type there, and does not from here.
+    if (is_half(on_gpu->dtype()) && value.dtype() != on_gpu->dtype() && is_arithmetic(known)) return value;
     return ops::full(builder_, {}, constant->second, value.dtype(), on_gpu->device());
   });
 }
@@ -248,7 +253,7 @@ std::optional<Values> Recorder::try_known(const OpInfo* known, const Args& args)
   Values results;
   std::vector<OpRef> ops;
   try {
-    ops = builder_.collect([&] { results = builder_.emit(*known, with_constants_moved(args)); });
+    ops = builder_.collect([&] { results = builder_.emit(*known, with_constants_moved(*known, args)); });
   } catch (const Declined&) {
     return std::nullopt;
   } catch (const Inexpressible&) {

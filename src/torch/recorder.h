@@ -52,6 +52,8 @@ class Recorder {
   // Whether a call that gives a view where the layout allows it may copy at these symbolic sizes. If not, it raises.
   virtual bool allow_layout_copy(const Value& /*source*/, const Value& /*copy*/) { return true; }
 
+  // It may decline the op.
+  virtual void before_op(const Operator& /*op*/, const Args& /*args*/) {}
   virtual void before_write(const Value& /*root*/) {}
   virtual void on_new_proxy(nb::handle /*proxy*/) {}
 
@@ -84,7 +86,7 @@ class Recorder {
   nb::object record_op(nb::handle overload, nb::handle args, nb::handle kwargs);
   nb::object record_users_operator(nb::handle symbol, nb::handle args, nb::handle kwargs);
   nb::object record_literal(nb::handle tensor);
-  Args with_constants_moved(const Args& args);
+  Args with_constants_moved(const OpInfo& known, const Args& args);
   std::optional<Values> try_known(const OpInfo* known, const Args& args);
   nb::object record_composite(const Operator& op, const Args& args, const std::function<nb::object()>& record_body);
   nb::object record_decomposition(const Operator& op, nb::handle function, nb::handle args, nb::handle kwargs);

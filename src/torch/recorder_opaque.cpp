@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "torch/arguments.h"
+#include "torch/real_strides.h"
 #include "torch/recorder.h"
 #include "torch/scalars.h"
 #include "torch/symbolic_node.h"
@@ -11,15 +12,17 @@ namespace fulmen::torch {
 namespace {
 
 // Meta kernels get the strides of some elementwise ops wrong.
-TensorType result_type(const Operator& op, const Args& args, nb::handle fake, const Extrapolation::Leaf* leaf) {
+TensorType result_type(const Operator& op, const Args& args, nb::handle fake, const Extrapolation::Leaf* leaf,
+                       const Shape& real) {
   TensorType actual = type_of(fake);
   TensorType type = leaf == nullptr ? actual : TensorType{actual.dtype, actual.device, leaf->sizes, leaf->strides};
   Values operands = args.tensors();
   std::vector<const TensorType*> types;
   for (const Value& operand : operands) types.push_back(&operand.type());
   if (op.is_elementwise && !types.empty()) type.strides = elementwise_strides(type.sizes, types);
-  if (nb::object seen = api("observed_strides")(fake); !seen.is_none()) {
-    actual.strides = args_from(nb::make_tuple(seen), nb::dict(), {})[0].shape();
+  auto is_now = [](const Expr& stride, const Expr& value) { return current_value(stride) == value; };
+  if (real.size() == type.strides.size() && !std::ranges::equal(type.strides, real, is_now)) {
+    actual.strides = real;
     type.strides = explain_strides(type.sizes, actual, [&](int dim) { return actual.strides[dim]; });
   }
   return type;
@@ -76,15 +79,17 @@ nb::object Recorder::record_opaque(const Operator& op, const Args& args, nb::han
   bool is_tracked = tracks_gradients_ && !builder_.no_grad &&
                     std::ranges::any_of(args.tensors(), [&](const Value& x) { return active_.contains(x); });
   std::vector<nb::object> flat = leaves(inferred);
+  std::vector<Shape> real = real_strides(info, args, has_symbols() ? Assumptions::current()->numbers() : Numbers());
+  real.resize(flat.size());
   std::unordered_map<PyObject*, Value> values;
   for (size_t position = 0; position < flat.size(); ++position) {
     nb::handle fake = flat[position];
     if (!is_tensor(fake) || values.contains(fake.ptr())) continue;
-    Value result = reused != nullptr ? reused->results.at(values.size())
-                                     : builder_.new_value(result_type(op, args, fake, fitted(position)));
+    Value result = reused != nullptr
+                       ? reused->results.at(values.size())
+                       : builder_.new_value(result_type(op, args, fake, fitted(position), real[values.size()]));
     values[fake.ptr()] = result;
     recorded.results.push_back(result);
-    prediction->fakes.push_back(foreign(fake));
     recorded.result_positions.push_back(static_cast<int>(position));
     if (is_tracked && !requires_grad(fake)) recorded.constant_results.push_back(result);
   }

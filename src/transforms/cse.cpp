@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "ops/prims.h"
+#include "ops/restride.h"
 
 namespace fulmen {
 namespace {
@@ -50,21 +50,37 @@ OpRef without_round_trip(const OpRef& op, const ValueMap<OpRef>& producers) {
   return view.info->shape(view.args)[0] == op->result().type() ? std::make_shared<const Op>(std::move(view)) : op;
 }
 
+// The values whose strides matter even along dimensions of size 1, since the caller or PyTorch's kernels see them.
+ValueSet find_shown_layouts(const Trace& trace) {
+  ValueSet shown(trace.outputs.begin(), trace.outputs.end());
+  for (const OpRef& op : trace.ops) {
+    bool is_opaque = op->is(Family::kLibrary) && !op->info->shape && !op->info->target.empty();
+    if (!is_opaque || op->info->target.starts_with("aten::_scaled_dot_product")) continue;
+    for (const Value& operand : op->args.tensors()) shown.insert(operand);
+  }
+  return shown;
+}
+
 }  // namespace
 
 Trace eliminate_common_subexpressions(const Trace& trace) {
   Rewriter rewriter(trace);
   std::unordered_set<OpRef, SameComputation, SameComputation> computed;
   ValueMap<OpRef> producers;
+  ValueSet shown = find_shown_layouts(trace);
   for (const OpRef& original : trace.ops) {
+    auto replace = [&](const Value& value, const Value& same) {
+      bool differs = shown.contains(value) && same.strides() != value.strides();
+      rewriter.replace(value, differs ? ops::restride_ones(rewriter.at(*original), same, value.strides()) : same);
+    };
     OpRef op = without_round_trip(rewriter.rebound(original), producers);
     if (Value same = unchanged_operand(*op, producers); same && same_layout(same.type(), op->result().type())) {
-      rewriter.replace(op->result(), same);
+      replace(op->result(), same);
       continue;
     }
     if (!op->is_effectful()) {
       auto [first, is_new] = computed.insert(op);
-      for (size_t i = 0; !is_new && i < op->results.size(); ++i) rewriter.replace(op->results[i], (*first)->results[i]);
+      for (size_t i = 0; !is_new && i < op->results.size(); ++i) replace(op->results[i], (*first)->results[i]);
       if (!is_new) continue;
     }
     for (const Value& result : op->results) producers[result] = op;

@@ -19,7 +19,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fulmen
-from tests.checks import duplicate, gradients, layout
+from tests.checks import duplicate, gradients
 from tests.sweeps.parallel import run_jobs
 
 DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.bool)
@@ -79,7 +79,7 @@ def difference(got, want, precise, dtype, compares_values, compares_layout):
         kinds = [(x.dtype, x.shape, x.device, x.layout, x.requires_grad) for x in (a, b)]
         if kinds[0] != kinds[1]:
             return f"result {index} is {kinds[0]}, not {kinds[1]}"
-        if compares_layout and is_dense(b) and layout(a) != layout(b):
+        if compares_layout and is_dense(b) and a.stride() != b.stride():
             return f"result {index} of shape {list(b.shape)} has strides {a.stride()}, not {b.stride()}"
         a, b = (x.to(torch.cfloat) if x.dtype == torch.chalf else x.to_dense() for x in (a, b))
         if not compares_values or torch.equal(a, b):

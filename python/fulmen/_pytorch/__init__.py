@@ -47,8 +47,6 @@ from fulmen._pytorch.inference import (
     MispredictionError,
     Operand,
     infer,
-    observe_strides,
-    observed_strides,
     report_misprediction,
     was_mispredicted,
 )
@@ -96,6 +94,8 @@ from fulmen._pytorch.proxies import RecordingMode, make_proxy, restride_proxy, s
 from fulmen._pytorch.result_hooks import Watch
 from fulmen._pytorch.rewind import Rewind
 from fulmen._pytorch.settings import (
+    is_deterministic,
+    read_layout_settings,
     read_library_settings,
     read_settings,
     same_for_kernels,
@@ -108,6 +108,7 @@ from fulmen._pytorch.tensors import (
     address_of,
     announce_writes,
     describe_tensor,
+    is_aligned,
     is_plain_tensor,
     restride,
     spell,
@@ -121,6 +122,8 @@ is_rocm = torch.version.hip is not None
 read_data = operator.attrgetter("data")
 add_product = TensorBase.addmm_
 truth_of_tensor = TensorBase.__bool__
+read_strides = TensorBase.stride
+is_contiguous = TensorBase.is_contiguous
 is_neg = TensorBase.is_neg
 is_conj = TensorBase.is_conj
 requires_grad_descriptor = vars(TensorBase)["requires_grad"]

@@ -15,6 +15,7 @@ from fulmen._pytorch import private
 from fulmen._pytorch.modes import private_autograd
 from fulmen._pytorch.operators import Facts
 from fulmen._pytorch.private import DispatchKey
+from fulmen._pytorch.settings import read_layout_settings
 from fulmen._pytorch.trees import leaves, map_leaves
 
 _INCLUDED_KEYS = private.key_set(DispatchKey.BackendSelect, DispatchKey.ADInplaceOrView)
@@ -91,18 +92,6 @@ def _run_fake(facts: Facts, args: Any, kwargs: Any, with_grad: bool) -> Any:
     return result
 
 
-def observed_strides(fake: torch.Tensor) -> Any:
-    return vars(fake).get("observed_strides")
-
-
-def observe_strides(fake: torch.Tensor, real: torch.Tensor) -> bool:
-    """Notes that the real kernel disagrees with its meta kernel, and says whether that is news."""
-    if observed_strides(fake) is not None or real.shape != fake.shape or real.stride() == fake.stride():
-        return False
-    vars(fake)["observed_strides"] = real.stride()
-    return True
-
-
 def infer(facts: Facts, args: Any, kwargs: Any, with_grad: bool) -> Any:
     """What the operator returns, with fake tensors, or NotImplemented if only running it would tell."""
 
@@ -113,7 +102,7 @@ def infer(facts: Facts, args: Any, kwargs: Any, with_grad: bool) -> Any:
 
     if with_grad and facts.has_sparse_gradient(args, kwargs):
         return NotImplemented
-    key = facts, repr((map_leaves(signature, (args, kwargs)), torch.get_default_dtype()))
+    key = facts, repr((map_leaves(signature, (args, kwargs)), torch.get_default_dtype(), read_layout_settings()))
     if key not in _remembered:
         if len(_remembered) >= _MOST_REMEMBERED:
             _remembered.clear()

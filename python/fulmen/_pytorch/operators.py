@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fulmen._pytorch import primitives, private
+from fulmen._pytorch import primitives, private, settings
 from fulmen._pytorch.decompositions import DECOMPOSITIONS
 from fulmen._pytorch.private import DispatchKey
 from fulmen._pytorch.symbolic_composites import symbolic_decomposition
@@ -36,6 +36,14 @@ _NEEDS_REAL_TENSORS = {
     "record_stream",
     "sym_storage_offset",
     "mkldnn_rnn_layer",  # It keeps what its backward needs only while autograd is on.
+}
+
+# An operator raises on some values if it has a tensor argument of such a name, or is one of those below.
+_CHECKED_ARGUMENTS = {"index", "indices", "target", "targets", "offsets", "repeats", "sorter", "pivots", "lengths"}
+_CHECKS_VALUES = {
+    *("div", "floor_divide", "fmod", "remainder"),  # By an integer zero.
+    *("binary_cross_entropy", "histc", "histogram", "cholesky", "cholesky_inverse"),
+    *("_linalg_eigh", "_linalg_eigvals", "_linalg_svd", "linalg_eig", "linalg_pinv"),
 }
 
 _SPARSE_FLAGS = ("sparse", "sparse_grad")
@@ -83,6 +91,11 @@ class Facts:
         has_own_layout = self.mutates or self.name in ("clone", "masked_fill", "mvlgamma")
         self.is_elementwise = is_aten and torch.Tag.pointwise in overload.tags and not has_own_layout
         self.may_be_random = torch.Tag.nondeterministic_seeded in overload.tags
+        tensors = {arg.name for arg in schema.arguments if "Tensor" in str(arg.type)}
+        self.checks_values = bool(tensors & _CHECKED_ARGUMENTS) or self.name.removesuffix("_") in _CHECKS_VALUES
+        self.leaves_memory_unset = is_aten and self.name in ("empty", "empty_like", "new_empty")
+        self.draws_by_alignment = self.target == "aten::native_dropout"
+        self.settings = settings.read_while_recording(self.name) if is_aten else ()
         # Nothing says that a custom operator is pure.
         self.is_external = not is_aten or not (returns or self.mutates)
         if is_aten:

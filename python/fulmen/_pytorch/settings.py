@@ -2,24 +2,41 @@
 
 import contextlib
 import functools
+import re
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from fulmen._pytorch.private import C
+import torch
+
+from fulmen._pytorch.private import C, DisableTorchDispatch
 
 
 def _pairs(*names: tuple[str, str]) -> list[tuple[Any, Any]]:
     return [(getattr(C, get), getattr(C, set_)) for get, set_ in names if hasattr(C, get) and hasattr(C, set_)]
 
 
+# From the general to the particular, since each inherits from those before it.
+_PRECISIONS = [
+    (functools.partial(get, *scope), functools.partial(set_, *scope))
+    for get, set_ in _pairs(("_get_fp32_precision_getter", "_set_fp32_precision_setter"))
+    for scope in (
+        *((backend, "all") for backend in ("generic", "cuda", "mkldnn")),
+        *((backend, op) for backend in ("cuda", "mkldnn") for op in ("matmul", "conv", "rnn")),
+    )
+]
+
 # Read when an operator runs.
-_FOR_KERNELS = _pairs(
-    *((f"_get_{name}", f"_set_{name}") for name in ("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic")),
-    ("_cuda_get_cudnn_benchmark_limit", "_cuda_set_cudnn_benchmark_limit"),
-    ("_get_cudnn_depthwise_kernel", "_set_cudnn_depthwise_kernel"),
-    ("_get_mkldnn_enabled", "_set_mkldnn_enabled"),
-    ("_get_cudnn_allow_tf32", "_set_cudnn_allow_tf32"),
-    ("_get_float32_matmul_precision", "_set_float32_matmul_precision"),
+_FOR_KERNELS = (
+    _pairs(
+        *((f"_get_{name}", f"_set_{name}") for name in ("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic")),
+        ("_cuda_get_cudnn_benchmark_limit", "_cuda_set_cudnn_benchmark_limit"),
+        ("_get_cudnn_depthwise_kernel", "_set_cudnn_depthwise_kernel"),
+        ("_get_mkldnn_enabled", "_set_mkldnn_enabled"),
+        ("_get_cudnn_allow_tf32", "_set_cudnn_allow_tf32"),
+        ("_get_float32_matmul_precision", "_set_float32_matmul_precision"),
+    )
+    + _PRECISIONS
 )
 
 # Read when attention is decomposed, which happens while tracing.
@@ -27,6 +44,7 @@ _FOR_ATTENTION = _pairs(
     *((f"_get_{name}_sdp_enabled", f"_set_sdp_use_{name}") for name in ("flash", "math", "cudnn", "overrideable")),
     ("_get_mem_efficient_sdp_enabled", "_set_sdp_use_mem_efficient"),
     ("_get_sdp_priority_order", "_set_sdp_priority_order"),
+    ("_get_math_sdp_allow_fp16_bf16_reduction", "_set_math_sdp_allow_fp16_bf16_reduction"),
 )
 
 # Other spellings of the TF32 switches above.
@@ -37,9 +55,48 @@ _ALIASES = _pairs(
 GETTERS, SETTERS = zip(*_FOR_KERNELS, *_FOR_ATTENTION, *_ALIASES, strict=True)
 
 
+is_deterministic = C._get_deterministic_algorithms
+
+_LIBRARY_SWITCHES = C._get_cudnn_enabled, C._get_mkldnn_enabled
+
+# By a pattern in an operator's name.
+_READ_WHILE_RECORDING = {
+    "attention": (*(get for get, _ in _FOR_ATTENTION), is_deterministic),
+    r"conv(\d|_|olution)|rnn|lstm|gru|(batch|instance)_norm|ctc_loss|grid_sampler": _LIBRARY_SWITCHES,
+    "empty": (is_deterministic,),
+}
+
+
+def read_while_recording(operator: str) -> tuple[Any, ...]:
+    """The getters of the settings that decide how an ATen operator decomposes, or lays out its results."""
+    return next((getters for pattern, getters in _READ_WHILE_RECORDING.items() if re.search(pattern, operator)), ())
+
+
+def read_layout_settings() -> tuple[bool, ...]:
+    return tuple(get() for get in _LIBRARY_SWITCHES)
+
+
+@functools.cache
+def _settle_attention_priorities() -> None:
+    """PyTorch replaces their order when it first chooses a kernel on a GPU, which must not pass for a user's change."""
+    with DisableTorchDispatch(), warnings.catch_warnings(), contextlib.suppress(RuntimeError):
+        warnings.simplefilter("ignore")
+        nothing = torch.empty(1, 1, 0, 8, device="cuda")
+        torch.ops.aten._fused_sdp_choice(nothing, nothing, nothing)
+
+
+def _read(get: Any) -> Any:
+    try:
+        value = get()
+    except RuntimeError:  # An older TF32 switch has no value once the newer ones disagree with it.
+        return None
+    return tuple(value) if isinstance(value, list) else value
+
+
 def read_settings() -> tuple[Any, ...]:
-    values = (get() for get, _ in _FOR_KERNELS + _FOR_ATTENTION)
-    return tuple(tuple(value) if isinstance(value, list) else value for value in values)
+    if torch.cuda.is_initialized():
+        _settle_attention_priorities()
+    return tuple(_read(get) for get, _ in _FOR_KERNELS + _FOR_ATTENTION)
 
 
 def _library_getters() -> list[Any]:
@@ -62,8 +119,8 @@ def read_library_settings() -> list[Any]:
 
 
 def write_settings(values: tuple[Any, ...]) -> None:
-    for (_, set_), current, value in zip(_FOR_KERNELS + _FOR_ATTENTION, read_settings(), values, strict=True):
-        if current != value:
+    for (get, set_), value in zip(_FOR_KERNELS + _FOR_ATTENTION, values, strict=True):
+        if value is not None and _read(get) != value:
             set_(value)
 
 

@@ -43,6 +43,10 @@ def address_of(tensor: torch.Tensor) -> int | None:
     return tensor.data_ptr() if tensor.layout == torch.strided and not tensor.is_nested else None
 
 
+def is_aligned(tensor: torch.Tensor) -> bool:
+    return tensor.data_ptr() % 16 == 0
+
+
 def restride(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     """A copy with the given strides, which may repeat elements only where the tensor has equal ones."""
     result = tensor.new_empty_strided(tensor.shape, strides)

@@ -22,6 +22,8 @@ Args pixels_as_rows(Builder& b, Args args) {
 }
 
 Values pixel_likelihood(Builder& b, const Args& args) {
+  // The CPU's backward refuses other layouts.
+  require(args[0].tensor().device().is_cuda() || is_contiguous(args[0].tensor().type()));
   Values results = b.emit(aten("nll_loss_forward"), pixels_as_rows(b, args));
   if (is_unreduced(args[3])) results[0] = reshape(b, results[0], args[1].tensor().sizes());
   return results;

@@ -105,7 +105,8 @@ Value pad(Builder& b, const Args& args) {
   Arg number = args.get(2, 0);
   require(widths.size() % 2 == 0 && widths.size() <= 2 * x.sizes().size() && fits(number, x.dtype()));
   // Where it only cuts, eager keeps the layout.
-  require(is_contiguous(x.type()) || std::ranges::any_of(widths, [](const Expr& width) { return width > 0; }));
+  auto is_positive = [](const Expr& width) { return width > 0; };
+  require((x.numel() != 0 && x.strides() == contiguous_strides(x.sizes())) || std::ranges::any_of(widths, is_positive));
   auto cut = [](const Expr& width) { return width < 0 ? 0 - width : 0; };
   for (size_t pair = 0; pair < widths.size(); pair += 2) {
     int dim = x.rank() - 1 - static_cast<int>(pair / 2);
@@ -119,7 +120,9 @@ Value pad(Builder& b, const Args& args) {
     Value border = full(b, sizes, number, x.dtype(), x.device());
     x = b.emit_one(prims::kUpdateSlice, {border, x, dim, widths[pair] + cut_before, 1});
   }
-  return with_strides(b, x, suggested_strides(args[0].tensor().type(), x.sizes()));
+  bool only_cuts = std::ranges::all_of(widths, [](const Expr& width) { return known_at_most(width, 0); });
+  return with_strides(b, x,
+                      only_cuts ? preserved_strides(x.type()) : suggested_strides(args[0].tensor().type(), x.sizes()));
 }
 
 Value repeat(Builder& b, const Args& args) {
@@ -167,6 +170,7 @@ Value roll(Builder& b, const Args& args) {
     Expr kept = x.size(dim) - moved;
     x = concatenate(b, {slice(b, x, dim, kept, moved), slice(b, x, dim, 0, kept)}, dim);
   }
+  if (!dims.empty() && !x.device().is_cuda()) return x;
   return with_strides(b, reshape(b, x, input.sizes()), contiguous_strides(input.sizes()));
 }
 

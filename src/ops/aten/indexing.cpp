@@ -67,6 +67,29 @@ Value gather(Builder& b, const Args& args) {
   return b.emit_one(prims::kGather, {x, dim, checked_index(b, index, x.size(dim), "RuntimeError")});
 }
 
+// Eager iterates over `x`, with no steps along the indices' dimensions, and over each index.
+Shape indexed_strides(const Value& x, const Values& indices, const Dims& indexed, const Shape& sizes) {
+  int first = indexed.front();
+  int count = static_cast<int>(sizes.size() + indexed.size()) - x.rank();
+  TensorType source{.sizes = sizes, .strides = x.strides()};
+  auto place = source.strides.erase(source.strides.begin() + first, source.strides.begin() + indexed.back() + 1);
+  source.strides.insert(place, count, 0);
+  std::vector<TensorType> types = {source};
+  for (int dim : indexed) {
+    const Value& index = indices[dim];
+    TensorType spread{.sizes = {sizes.begin() + first, sizes.begin() + first + count}, .strides = Shape(count, 0)};
+    for (int back = 1; back <= index.rank(); ++back) {
+      if (index.size(-back) == spread.sizes.end()[-back]) spread.strides.end()[-back] = index.strides().end()[-back];
+    }
+    Shape padded(sizes.size(), 1);
+    std::ranges::copy(spread.sizes, padded.begin() + first);
+    types.push_back({.sizes = padded, .strides = view_strides(spread, padded).value_or(contiguous_strides(padded))});
+  }
+  std::vector<const TensorType*> operands;
+  for (const TensorType& type : types) operands.push_back(&type);
+  return elementwise_strides(sizes, operands);
+}
+
 // The indexed dimensions are merged into one, and their indices into one index.
 Value index(Builder& b, const Args& args) {
   Value x = args[0].tensor();
@@ -87,7 +110,8 @@ Value index(Builder& b, const Args& args) {
   Shape sizes;
   for (int dim : others) sizes.push_back(x.size(dim));
   sizes.insert(sizes.begin() + indexed.front(), extent(x, indexed));
-  return take_along(b, reshape(b, x, sizes), indexed.front(), merged);
+  Value result = take_along(b, reshape(b, x, sizes), indexed.front(), merged);
+  return with_strides(b, result, indexed_strides(x, indices, indexed, result.sizes()));
 }
 
 }  // namespace

@@ -64,10 +64,11 @@ Value reduce_losses(const Pointwise& p, const Term& losses, const Arg& how) {
 }
 
 // (input, target, reduction, ...)
-Rule regression_loss(Term (*loss)(const Term& error, const Args& args)) {
-  return [loss](Builder& b, const Args& args) {
+Rule regression_loss(Term (*loss)(const Term& error, const Args& args), bool follows_input = false) {
+  return [loss, follows_input](Builder& b, const Args& args) {
     Pointwise p(b, {args[0], args[1]});
     require(is_floating(p.dtype()) && args[0].tensor().dtype() == args[1].tensor().dtype());
+    if (follows_input) p.lay_out_like(0);
     return reduce_losses(p, loss(p.wide(0) - p.wide(1), args), args[2]);
   };
 }
@@ -83,6 +84,7 @@ Value logistic_loss(Builder& b, const Args& args) {
   Pointwise p(b, {args[0], args[1]});
   require(is_floating(p.dtype()) && args[0].tensor().type() == args[1].tensor().type());
   require(args[2].is_none() && args[3].is_none());
+  p.lay_out_like(1);
   Term x = p.wide(0);
   return reduce_losses(p, (1 - p.wide(1)) * x - (x(kMinimum, 0) - (-x(kAbs))(kExp)(kLog1p)), args[4]);
 }
@@ -92,7 +94,7 @@ Value logistic_loss(Builder& b, const Args& args) {
 void define_losses(Registry& r) {
   r.computed_with_extras("nll_loss_forward", nll_loss, nll_loss_derivative);
   r.computed("mse_loss", regression_loss([](const Term& error, const Args&) { return error * error; }));
-  r.computed("huber_loss", regression_loss(huber));
+  r.computed("huber_loss", regression_loss(huber, true));
   r.computed("smooth_l1_loss", regression_loss([](const Term& error, const Args& args) {
                return huber(error, args) / args.get(3, 1.0);
              }));

@@ -221,6 +221,20 @@ const OpInfo kNormalizeBatch = {.module = "prims",
                                 .derivative = normalize_batch_derivative,
                                 .has_constant_extras = true};
 
+// Of the arguments below.
+Shape batch_norm_strides(const Args& args) {
+  const TensorType& x = args[0].tensor().type();
+  if (x.device.is_cuda()) {
+    bool uses_cudnn = args[8] == Arg(true) && x.rank() >= 3 && x.dtype != DType::kBF16 && args[1].is_tensor() &&
+                      args[2].is_tensor() && !is_half(args[1].tensor().dtype());
+    return uses_cudnn ? suggested_strides(x, x.sizes) : preserved_strides(x);
+  }
+  if (is_contiguous(x)) return contiguous_strides(x.sizes);
+  TensorType last = x;
+  if (x.rank() == 4 || x.rank() == 5) last.strides = channels_last_strides(x.sizes);
+  return x.rank() > 3 && x.rank() < 6 && same_layout(x, last) ? last.strides : suggested_strides(x, x.sizes);
+}
+
 // (input, weight, bias, running_mean, running_var, training, momentum, eps, cudnn_enabled)
 Value batch_norm(Builder& b, const Args& args) {
   const Value& input = args[0].tensor();
@@ -233,7 +247,7 @@ Value batch_norm(Builder& b, const Args& args) {
   };
   if (args[5] != Arg(true)) {
     Term result = affine((x - running(3)) * (running(4) + args[7])(kRsqrt)).to(input.dtype());
-    return with_strides(b, result, suggested_strides(input.type(), input.sizes()));
+    return with_strides(b, result, batch_norm_strides(args));
   }
 
   Expr count = extent(input, all_but_channels(input));
@@ -248,7 +262,7 @@ Value batch_norm(Builder& b, const Args& args) {
   };
   update(3, x.of(results[1]));
   update(4, x.of(results[2]) * arithmetic(x, kDiv, count, count - 1));
-  return results[0];
+  return with_strides(b, results[0], batch_norm_strides(args));
 }
 
 // (input, groups, weight, bias, eps, cudnn_enabled)

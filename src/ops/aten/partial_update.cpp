@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "ops/aten/registry.h"
+#include "ops/restride.h"
 #include "symbolic/assumptions.h"
 
 namespace fulmen::ops {
@@ -35,7 +36,10 @@ Value diagonal(Builder& b, const Args& args) {
   Shape sizes(x.sizes().begin(), x.sizes().end() - 1);
   sizes.back() = sizes.back() * columns;
   Value flat = b.emit_one(kReshape, {x, sizes});
-  return slice(b, flat, flat.rank() - 1, first_row * columns + first_column, length, columns + 1);
+  Value elements = slice(b, flat, flat.rank() - 1, first_row * columns + first_column, length, columns + 1);
+  Shape strides(x.strides().begin(), x.strides().end() - 1);
+  strides.back() = strides.back() + x.strides().back();
+  return elements.strides() == strides ? elements : restride_ones(b, elements, strides);
 }
 
 // The strides under which a view of the first argument can be taken.

@@ -5,6 +5,7 @@
 #include <limits>
 #include <set>
 #include <sstream>
+#include <utility>
 
 #include "base/error.h"
 #include "ops/aten/numbers.h"
@@ -185,11 +186,20 @@ Shape strides_like(const TensorType& x, const Args& args) {
   const std::string& name = format.as<Foreign>().text;
   if (name == "torch.contiguous_format") return contiguous_strides(x.sizes);
   require(x.rank() == (name == "torch.channels_last" ? 4 : 5));
-  return dense_strides(x.sizes, channels_last_order(x.rank()));
+  return channels_last_strides(x.sizes);
+}
+
+Shape channels_last_strides(const Shape& sizes) {
+  // Unlike in contiguous strides, a size of 0 counts.
+  Shape strides(sizes.size());
+  Dims order = channels_last_order(static_cast<int>(sizes.size()));
+  Expr step = 1;
+  for (auto dim = order.rbegin(); dim != order.rend(); ++dim) strides[*dim] = std::exchange(step, step * sizes[*dim]);
+  return strides;
 }
 
 Shape suggested_strides(const TensorType& x, const Shape& sizes) {
-  return looks_channels_last(x) ? dense_strides(sizes, channels_last_order(x.rank())) : contiguous_strides(sizes);
+  return looks_channels_last(x) ? channels_last_strides(sizes) : contiguous_strides(sizes);
 }
 
 }  // namespace fulmen::ops

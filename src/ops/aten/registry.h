@@ -77,6 +77,8 @@ bool fits(const Arg& number, DType dtype);
 // Strides for a result like `x` under the `memory_format` keyword, which defaults to preserving them.
 Shape strides_like(const TensorType& x, const Args& args);
 
+Shape channels_last_strides(const Shape& sizes);
+
 // Channels-last strides if `x` looks channels-last, and contiguous ones otherwise.
 Shape suggested_strides(const TensorType& x, const Shape& sizes);
 

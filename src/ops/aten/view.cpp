@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "ops/aten/registry.h"
+#include "ops/restride.h"
 #include "symbolic/assumptions.h"
 #include "symbolic/polynomial.h"
 
@@ -82,7 +83,12 @@ Value expand(Builder& b, const Args& args) {
     require(dim >= 0);
     sizes[added + dim] = x.size(dim);
   }
-  return broadcast(b, x, sizes);
+  Value result = broadcast(b, x, sizes);
+  Shape strides = result.strides();
+  for (int dim = added - 1; dim >= 0; --dim) {
+    if (sizes[dim] == 1) strides[dim] = x.rank() == 0 ? 0 : sizes[dim + 1] * strides[dim + 1];
+  }
+  return strides == result.strides() ? result : restride_ones(b, result, strides);
 }
 
 Value slice_range(Builder& b, const Args& args) {

@@ -1,0 +1,84 @@
+#include "driver/doubtful_layouts.h"
+
+#include <algorithm>
+
+#include "symbolic/assumptions.h"
+#include "transforms/aliases.h"
+
+namespace fulmen::driver {
+namespace {
+
+// Eager keeps this layout at every size.
+bool is_plain(const Value& value) { return value.rank() < 2 || value.strides() == contiguous_strides(value.sizes()); }
+
+bool may_be_small(const Expr& size) { return !known_less(1, size) && !simplified(size).is_constant(); }
+
+bool is_small_now(const Expr& size) { return may_be_small(size) && current_value(size) < 2; }
+
+bool reduces(const Op& op) {
+  return op.is(Family::kReduction) || std::ranges::any_of(op.body, [](const OpRef& inner) { return reduces(*inner); });
+}
+
+// Products, reductions and norms.
+bool ignores_layouts(const Op& op, const Value& result) {
+  return result.rank() < 2 || (op.is(Family::kLibrary) && op.info->shape) || (is_plain(result) && reduces(op));
+}
+
+}  // namespace
+
+void DoubtfulLayouts::add_copy(const Value& root, const TensorType& from, const TensorType& to) {
+  doubts_[root].copies.emplace_back(from, to);
+}
+
+void DoubtfulLayouts::follow(const std::vector<OpRef>& ops) {
+  for (; followed_ < ops.size(); ++followed_) follow(*ops[followed_]);
+}
+
+void DoubtfulLayouts::follow(const Op& op) {
+  if (op.is(Family::kComposite) && !op.info->decompose) {
+    for (const OpRef& inner : op.body) follow(*inner);
+    return;
+  }
+  bool only_views = is_view(op) || (!op.body.empty() &&
+                                    std::ranges::all_of(op.body, [](const OpRef& inner) { return is_view(*inner); }));
+  Values operands = op.args.tensors();
+  for (const Value& result : op.results) {
+    if (!only_views && ignores_layouts(op, result)) continue;
+    Values sources;
+    std::ranges::copy_if(operands, std::back_inserter(sources), [&](const Value& x) { return doubts_.contains(x); });
+    Shape sizes;
+    if (!only_views && !(is_plain(result) && std::ranges::all_of(operands, is_plain))) {
+      for (const Value& value : operands) std::ranges::copy_if(value.sizes(), std::back_inserter(sizes), may_be_small);
+      std::ranges::copy_if(result.sizes(), std::back_inserter(sizes), may_be_small);
+    }
+    if (sources.empty() && sizes.empty()) continue;
+    doubts_[result].sizes = std::move(sizes);
+    doubts_[result].sources = std::move(sources);
+  }
+}
+
+bool DoubtfulLayouts::settle(const Value& value) {
+  for (Values open = {value}; !open.empty();) {
+    auto doubt = doubts_.extract(open.back());
+    open.pop_back();
+    if (!doubt) continue;
+    for (const Expr& size : doubt.mapped().sizes) {
+      if (may_be_small(size) && size < 2) return false;
+    }
+    for (const auto& [from, to] : doubt.mapped().copies) {
+      if (!rule_out_view(from, to)) return false;
+    }
+    open.insert(open.end(), doubt.mapped().sources.begin(), doubt.mapped().sources.end());
+  }
+  return true;
+}
+
+bool has_small_symbolic_size(const TensorType& type) { return std::ranges::any_of(type.sizes, is_small_now); }
+
+void pin_small_sizes(const TensorType& type) {
+  for (const Expr& size : type.sizes) {
+    if (is_small_now(size)) decide_equal(size, current_value(size));
+  }
+}
+
+}  // namespace fulmen::driver
