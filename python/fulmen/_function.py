@@ -49,6 +49,12 @@ class CompiledFunction(_C.CompiledFunction):
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
+    @functools.cached_property
+    def __func__(self) -> "CompiledFunction":
+        """Of a compiled method. PyTorch's schedulers take `optimizer.step` apart and bind it again."""
+        method: Any = self.__wrapped__
+        return CompiledFunction(method.__func__, self._options)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return CompiledFunction, (self.__wrapped__, self._options)
 

@@ -13,28 +13,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import torch.nn.functional as F
+from observations import INF, NAN, raised, rand, snap
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-INF, NAN = float("inf"), float("nan")
 GAIN, ACTIVATION = 2.0, torch.tanh
-
-
-def rand(*shape, seed=0, grad=False):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).requires_grad_(grad)
-
-
-def snap(tensor):
-    return None if tensor is None else tensor.detach().clone()
-
-
-def raised(fn, *args):
-    """Name the closest built-in type of the exception that the call raises."""
-    try:
-        fn(*args)
-    except Exception as error:
-        return "raised " + next(c.__name__ for c in type(error).__mro__ if c.__module__ == "builtins")
-    return "no error"
 
 
 # Guards on Python state

@@ -1,16 +1,34 @@
 import inspect
 
+import generation_programs
 import programs
 import pytest
+import python_programs
+import tensor_programs
 import torch
+import training_programs
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
+import fulmen
 from checks import strict
 
 CASES = {
     name: case
-    for name, case in vars(programs).items()
+    for module in (programs, generation_programs, python_programs, tensor_programs, training_programs)
+    for name, case in vars(module).items()
     if inspect.isfunction(case) and list(inspect.signature(case).parameters) == ["jit"]
+}
+
+# PyTorch runs these, or some of their calls.
+FALL_BACK = {
+    "checkpoint_selective_around_compiled",
+    "complex_conjugate_through_layers",
+    "flex_mask_and_bias_change",
+    "python_frozen_dataclass",
+    "python_progress_bar_in_loop",
+    "python_pydantic_built_inside",
+    "python_timer_in_forward",
+    *(name for name in CASES if name.startswith(("flow_", "idiom_", "subclass_"))),
 }
 
 
@@ -19,11 +37,11 @@ def observe(case, jit):
     return {keystr(path): value for path, value in tree_flatten_with_path(case(jit))[0]}
 
 
-@pytest.mark.filterwarnings("ignore:var_mean")
+@pytest.mark.filterwarnings("ignore:var_mean", "ignore::fulmen.FallbackWarning")
 @pytest.mark.parametrize("name", CASES)
 def test_program_behaves_as_in_eager(name):
     want = observe(CASES[name], lambda fn: fn)
-    got = observe(CASES[name], strict)
+    got = observe(CASES[name], fulmen.jit if name in FALL_BACK else strict)
     assert got.keys() == want.keys()
     for path, value in want.items():
         assert type(got[path]) is type(value), path
