@@ -12,6 +12,7 @@
 #include "runtime/providers.h"
 #include "torch/dropout_executor.h"
 #include "torch/expansion.h"
+#include "torch/operators.h"
 #include "transforms/aliases.h"
 #include "transforms/autodiff.h"
 #include "transforms/chunk_losses.h"
@@ -22,6 +23,7 @@
 #include "transforms/gather_updates.h"
 #include "transforms/history.h"
 #include "transforms/inline_backward.h"
+#include "transforms/keep_checks.h"
 #include "transforms/memory_budget.h"
 #include "transforms/own_results.h"
 #include "transforms/pad_products.h"
@@ -104,7 +106,8 @@ Pipeline::Pipeline(const Trace& acquired, const Values& outputs, const Values& v
   functional_ = &forward_.apply("removal of mutation", [&](Trace trace) {
     trace.outputs = known_sizes.apply(outputs);
     views_ = known_sizes.apply(views);
-    return with_extra_outputs(trace, views_, [](const Trace& whole) { return functionalize(whole); });
+    return with_extra_outputs(
+        trace, views_, [](const Trace& whole) { return keep_checks(functionalize(whole), torch::checks_values); });
   });
   functional_views_ = views_;
   functional_active_ = values_requiring_grad(*functional_, inputs_requiring_grad);
