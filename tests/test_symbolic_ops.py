@@ -40,7 +40,7 @@ def labels(x):
 ON_ROWS = {
     "broadcast": lambda rows, w: rows * w[0] + rows.sum(1, keepdim=True),
     "linear": lambda rows, w: F.silu(F.linear(rows, w, w[:, 0])),
-    "transposed": lambda rows, w: (rows.t() * 2).t().reshape(-1, 2, 4).sin(),
+    "transposed": lambda rows, w: (rows.t() * 2).t().reshape(-1, 2, 4).sin().sum(1),
     "layer_norm": lambda rows, w: F.layer_norm(rows, (8,), w[0], w[1]),
     "softmax": lambda rows, w: (rows.softmax(0), rows.log_softmax(1), rows.logsumexp(0)),
     "sums": lambda rows, w: (rows.sum(0), rows.mean(0), rows.norm(), rows.var(1)),

@@ -1,6 +1,7 @@
 #include "driver/doubtful_layouts.h"
 
 #include <algorithm>
+#include <array>
 
 #include "symbolic/assumptions.h"
 #include "transforms/aliases.h"
@@ -17,6 +18,22 @@ bool is_small_now(const Expr& size) { return may_be_small(size) && current_value
 
 bool reduces(const Op& op) {
   return op.is(Family::kReduction) || std::ranges::any_of(op.body, [](const OpRef& inner) { return reduces(*inner); });
+}
+
+// As a slice of a plain tensor is.
+bool has_usual_order(const Value& value) {
+  Shape strides = value.strides();
+  std::erase(strides, 0);
+  auto ascends = [](const Expr& outer, const Expr& inner) { return !known_at_most(inner, outer); };
+  return is_plain(value) || std::ranges::adjacent_find(strides, ascends) == strides.end();
+}
+
+// Whether its result may take over the very strides of an operand, and not just their order.
+bool may_keep_strides(const Op& op) {
+  constexpr std::array kKeeping = {"clone", "_to_copy", "flip", "nan_to_num", "_prelu_kernel", "constant_pad_nd"};
+  const std::string& name = op.info->name;
+  return !op.info->decompose || std::ranges::count(kKeeping, name) > 0 || name.ends_with("_like") ||
+         name.ends_with("_loss") || name.ends_with("_scatter") || name.starts_with("binary_cross_entropy");
 }
 
 // Products, reductions and norms.
@@ -46,12 +63,16 @@ void DoubtfulLayouts::follow(const Op& op) {
     if (!only_views && ignores_layouts(op, result)) continue;
     Values sources;
     std::ranges::copy_if(operands, std::back_inserter(sources), [&](const Value& x) { return doubts_.contains(x); });
+    bool is_ordered = has_usual_order(result) && std::ranges::all_of(operands, has_usual_order) &&
+                      std::ranges::all_of(sources, [&](const Value& x) { return doubts_[x].is_ordered; });
+    if (is_ordered && !only_views && !may_keep_strides(op)) continue;
     Shape sizes;
     if (!only_views && !(is_plain(result) && std::ranges::all_of(operands, is_plain))) {
       for (const Value& value : operands) std::ranges::copy_if(value.sizes(), std::back_inserter(sizes), may_be_small);
       std::ranges::copy_if(result.sizes(), std::back_inserter(sizes), may_be_small);
     }
-    if (sources.empty() && sizes.empty()) continue;
+    if (sources.empty() && sizes.empty() && !doubts_.contains(result)) continue;
+    doubts_[result].is_ordered = is_ordered;
     doubts_[result].sizes = std::move(sizes);
     doubts_[result].sources = std::move(sources);
   }

@@ -23,7 +23,8 @@ class DoubtfulLayouts {
   struct Doubt {
     Shape sizes;  // They must be 2 or more.
     std::vector<std::pair<TensorType, TensorType>> copies;
-    Values sources;  // Whose strides decided these.
+    Values sources;           // Whose strides decided these.
+    bool is_ordered = false;  // Eager's order of dimensions is the usual one in any case.
   };
 
   void follow(const Op& op);

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "ops/restride.h"
+#include "ops/prims.h"
 
 namespace fulmen {
 namespace {
@@ -50,30 +50,42 @@ OpRef without_round_trip(const OpRef& op, const ValueMap<OpRef>& producers) {
   return view.info->shape(view.args)[0] == op->result().type() ? std::make_shared<const Op>(std::move(view)) : op;
 }
 
-// The values whose strides matter even along dimensions of size 1, since the caller or PyTorch's kernels see them.
-ValueSet find_shown_layouts(const Trace& trace) {
-  ValueSet shown(trace.outputs.begin(), trace.outputs.end());
-  for (const OpRef& op : trace.ops) {
-    bool is_opaque = op->is(Family::kLibrary) && !op->info->shape && !op->info->target.empty();
-    if (!is_opaque || op->info->target.starts_with("aten::_scaled_dot_product")) continue;
-    for (const Value& operand : op->args.tensors()) shown.insert(operand);
-  }
-  return shown;
+// PyTorch's kernels may choose their result's layout by the strides of dimensions of size 1. Attention's do not.
+bool reads_every_stride(const Op& op) {
+  return op.is(Family::kLibrary) && !op.info->shape && !op.info->target.empty() &&
+         !op.info->target.starts_with("aten::_scaled_dot_product");
 }
 
 }  // namespace
 
 Trace eliminate_common_subexpressions(const Trace& trace) {
+  return eliminate_common_subexpressions(trace, trace.outputs);
+}
+
+Trace eliminate_common_subexpressions(const Trace& trace, const Values& results) {
   Rewriter rewriter(trace);
   std::unordered_set<OpRef, SameComputation, SameComputation> computed;
   ValueMap<OpRef> producers;
-  ValueSet shown = find_shown_layouts(trace);
+  ValueSet shown(results.begin(), results.end());
+  ValueSet restrided;
   for (const OpRef& original : trace.ops) {
+    // The value stays, as a view of what would have replaced it.
+    auto with_own_strides = [&](const Value& value, const Value& same) {
+      if (same.strides() == value.strides()) return same;
+      Op view = rewriter.at(*original).draft(prims::kPermute, {same, all_dims(same.rank())});
+      view.results = {value};
+      if (restrided.insert(value).second) rewriter.at(*original).append(std::move(view));
+      return value;
+    };
     auto replace = [&](const Value& value, const Value& same) {
-      bool differs = shown.contains(value) && same.strides() != value.strides();
-      rewriter.replace(value, differs ? ops::restride_ones(rewriter.at(*original), same, value.strides()) : same);
+      rewriter.replace(value, shown.contains(value) ? with_own_strides(value, same) : same);
     };
     OpRef op = without_round_trip(rewriter.rebound(original), producers);
+    if (op != original && reads_every_stride(*op)) {
+      Op exact = *op;
+      exact.args = original->args.with_tensors([&](const Value& x) { return with_own_strides(x, rewriter.lookup(x)); });
+      op = std::make_shared<const Op>(std::move(exact));
+    }
     if (Value same = unchanged_operand(*op, producers); same && same_layout(same.type(), op->result().type())) {
       replace(op->result(), same);
       continue;

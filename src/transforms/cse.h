@@ -9,4 +9,7 @@ namespace fulmen {
 // share memory: autodiff comes before it and `own_results` after.
 Trace eliminate_common_subexpressions(const Trace& trace);
 
+// The `results`, which are the outputs above, keep their strides even along dimensions of size 1.
+Trace eliminate_common_subexpressions(const Trace& trace, const Values& results);
+
 }  // namespace fulmen

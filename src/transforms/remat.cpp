@@ -41,7 +41,7 @@ JointTrace join_traces(const Trace& forward, const Trace& backward) {
   JointTrace joint{eliminate_common_subexpressions(both), reverse.without_ops()};
   both.ops.insert(both.ops.end(), reverse.ops.begin(), reverse.ops.end());
   both.outputs = reverse.outputs;
-  both = eliminate_common_subexpressions(both);
+  both = eliminate_common_subexpressions(both, forward.outputs);
   joint.backward.ops.assign(both.ops.begin() + std::ssize(joint.forward.ops), both.ops.end());
   joint.backward.outputs = both.outputs;
   joint.backward = eliminate_dead_code(joint.backward);

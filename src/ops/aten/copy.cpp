@@ -93,10 +93,10 @@ Value stack(Builder& b, const Args& args) {
   Value result = join_parts(b, parts, dim);
   Shape joined_sizes = sizes;
   joined_sizes[dim] = sizes[dim] * std::ssize(parts);
-  Shape strides = joined_strides(args[0].tensors(), joined_sizes);
-  Expr between_parts = strides[dim] * sizes[dim];
-  strides.insert(strides.begin() + dim, between_parts);
-  return with_strides(b, result, strides);
+  TensorType joined{.sizes = joined_sizes, .strides = joined_strides(args[0].tensors(), joined_sizes)};
+  std::optional<Shape> strides = view_strides(joined, result.sizes());
+  if (!strides) throw Declined();
+  return with_strides(b, result, *strides);
 }
 
 Value pad(Builder& b, const Args& args) {
