@@ -304,6 +304,20 @@ def test_independent_terms_of_one_result_each_allow_one_pass():
     assert outcome(lambda: torch.autograd.grad(out, u)) == "second time"
 
 
+def test_ops_that_save_nothing_allow_any_number_of_passes():
+    def fn(x):
+        cleared = x.roll(1).zero_()
+        return cleared, (cleared + x.flip(0)).sin().sum() + cleared.abs().sum()
+
+    x = torch.zeros(2, requires_grad=True)
+    cleared, loss = strict(fn)(x)
+    assert [torch.autograd.grad(out.sum(), x)[0].tolist() for out in (loss, cleared, cleared)] == [
+        [1, 1],
+        [0, 0],
+        [0, 0],
+    ]
+
+
 def test_overwriting_what_only_an_unused_result_saved():
     def across_a_read(x):
         hidden = x * 2

@@ -1,20 +1,55 @@
 #include "transforms/history.h"
 
 #include <algorithm>
-#include <array>
 
 #include "ops/prims.h"
+#include "transforms/aliases.h"
 #include "transforms/autodiff.h"
 #include "transforms/flatten.h"
 
 namespace fulmen {
 
 bool saves_nothing(const Op& op) {
-  static constexpr std::array<std::string_view, 10> kLinear = {"add",  "sub", "rsub",  "neg", "sum",
-                                                               "mean", "cat", "stack", "to",  "clone"};
+  static const std::unordered_set<std::string_view> kNames = {"add",
+                                                              "sub",
+                                                              "rsub",
+                                                              "subtract",
+                                                              "neg",
+                                                              "sum",
+                                                              "mean",
+                                                              "cumsum",
+                                                              "cat",
+                                                              "concat",
+                                                              "stack",
+                                                              "hstack",
+                                                              "vstack",
+                                                              "to",
+                                                              "clone",
+                                                              "copy",
+                                                              "fill",
+                                                              "zero",
+                                                              "flip",
+                                                              "roll",
+                                                              "repeat",
+                                                              "tile",
+                                                              "constant_pad_nd",
+                                                              "tril",
+                                                              "triu",
+                                                              "diag_embed",
+                                                              "select_scatter",
+                                                              "slice_scatter",
+                                                              "pixel_shuffle",
+                                                              "pixel_unshuffle",
+                                                              "sign",
+                                                              "floor",
+                                                              "ceil",
+                                                              "round",
+                                                              "trunc",
+                                                              "frac"};
   std::string_view name = op.line.operation;
-  return op.is(Family::kView) || op.is(prims::kCopy) || op.is(prims::kOverwrite) || op.is(prims::kConvert) ||
-         std::ranges::count(kLinear, name.ends_with('_') ? name.substr(0, name.size() - 1) : name) > 0;
+  return is_view(op) || op.is(prims::kCopy) || op.is(prims::kOverwrite) || op.is(prims::kConvert) ||
+         op.is(prims::kUpdateSlice) || op.is(prims::kCat) ||
+         kNames.contains(name.ends_with('_') ? name.substr(0, name.size() - 1) : name);
 }
 
 const OpInfo kGradients = {.module = "prims", .name = "gradients"};

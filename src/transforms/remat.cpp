@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "ir/builder.h"
+#include "ops/prims.h"
 #include "transforms/aliases.h"
 #include "transforms/cse.h"
 #include "transforms/dce.h"
@@ -61,8 +62,12 @@ Trace close_backward(const JointTrace& joint, const Values& saved) {
   ValueMap<OpRef> forward_ops;
   for (const OpRef& op : joint.forward.ops) {
     for (const Value& result : op->results) forward_ops[result] = op;
+    if (op->is(prims::kFull)) available.erase(op->result());  // It may be freed, or overwritten, and costs nothing.
   }
   Builder b(closed);
+  for (Value& input : closed.inputs) {
+    if (!available.contains(input)) input = b.new_value(input.type());
+  }
   auto append = [&](const OpRef& op) {
     Op again = *op;
     for (Value& result : again.results) {

@@ -15,6 +15,7 @@ from tests.checks import assert_same, duplicate, gradients
 from tests.sweeps.parallel import run_jobs
 
 ERRORS = (RuntimeError, IndexError, ValueError, TypeError, ZeroDivisionError)
+REFUSED = object()
 SIZES = (1, 2, 3, 4, 5, 7, 8, 16, 17, 33, 64)
 DTYPES = (torch.float64,) * 4 + (
     torch.float32,
@@ -134,16 +135,33 @@ def aliasing(tensors):
     ]
 
 
-def differentiate(results, leaves, rng):
+def differentiate_carelessly(used, cotangents, tensors, leaves, rng):
+    """Overwrites a tensor, and then runs passes that free their graph, for as long as autograd allows."""
+    rng.choice(tensors).detach().zero_()
+    found = []
+    for x, cotangent in zip(used, cotangents, strict=True):
+        asked = [leaf for leaf in leaves if rng.random() < 0.6] or leaves
+        try:
+            found += torch.autograd.grad(x, asked, cotangent, allow_unused=True)
+        except RuntimeError as error:
+            if "second time" not in str(error) and "inplace operation" not in str(error):
+                raise
+            return [*found, REFUSED]
+    return found
+
+
+def differentiate(results, inputs, leaves, rng):
     """Uses some results and leaves the rest alone. Gives the gradients of the leaves, and of the results it watches."""
     tracked = [x for x in results if x.requires_grad]
     used = [x for x in tracked if rng.random() < 0.6] or tracked[-1:]
     watched = [x for x in tracked if rng.random() < 0.4]
-    style = rng.choice(("backward", "backward", "grad", "one by one", "create_graph"))
+    style = rng.choice(("backward", "backward", "grad", "one by one", "create_graph", "careless"))
     if not used:
         return []
     generator = torch.Generator().manual_seed(1)
     cotangents = [torch.randn(x.shape, generator=generator).to(x) for x in used]
+    if style == "careless":
+        return differentiate_carelessly(used, cotangents, [*results, *inputs], leaves, rng)
     if style in ("grad", "create_graph"):
         asked = [x for x in leaves if rng.random() < 0.7] + watched or leaves
         found = torch.autograd.grad(used, asked, cotangents, allow_unused=True, create_graph=style == "create_graph")
@@ -162,13 +180,17 @@ def observe(fn, args, seed=0):
     tensors = [x for x in mine if isinstance(x, torch.Tensor)]
     leaves = [x for x in tensors if x.requires_grad]
     results = fn(*mine)
-    grads = differentiate(results, leaves, random.Random(seed))
+    grads = differentiate(results, tensors, leaves, random.Random(seed))
     return (results, tensors, aliasing([*results, *tensors])), grads
 
 
 def assert_agrees(compiled, program, source, args, seed=0):
     (got, got_grads), (want, want_grads) = observe(compiled, args, seed), observe(program, args, seed)
     assert_same(got, want)
+    if want_grads and want_grads[-1] is REFUSED:  # Compiled code may still have what it needs.
+        want_grads.pop()
+        del got_grads[len(want_grads) :]
+    assert not any(grad is REFUSED for grad in got_grads)
     assert [grad is None for grad in got_grads] == [grad is None for grad in want_grads]
     pairs = [(a, b) for a, b in zip(got_grads, want_grads, strict=True) if b is not None]
     assert_close_gradients(pairs, want[1], source)

@@ -102,9 +102,7 @@ void BackwardTask::arrive(const NodePlan& plan, Tensors cotangents) {
     replays_ |= cotangent.is_valid() && !torch::is_true(is_plain(cotangent));
   arrived_[*plan.part] = waiting_[*plan.part] = true;
   if (replays_) {
-    IndexSet steps;
-    std::ranges::set_intersection(partition_.parts[*plan.part].steps, tape_->derivative().saving_steps(),
-                                  std::back_inserter(steps));
+    IndexSet steps = partition_.parts[*plan.part].steps;
     if (!unwanted_.empty()) steps = steps_towards_wanted(partition_, steps, unwanted_);
     tape_->check(steps, stale_);
     if (!replay_) replay_.emplace(*tape_, unpacked_, unwanted_);
@@ -131,7 +129,7 @@ void BackwardTask::run_arrived(const IndexSet& stops) {
   Numbers numbers = tape_->numbers();
   Derivative::Variant& variant = derivative.variant_for(scope, cotangents, numbers);
   Tensors arguments = tape_->arguments(variant, unpacked_);
-  if (!keeps_graph_) tape_->spend(variant.saving_steps, unpacked_);
+  if (!keeps_graph_) tape_->spend(variant.compiled.steps, unpacked_);
   for (nb::object& cotangent : cotangents) {
     if (cotangent.is_valid()) arguments.push_back(std::move(cotangent));
   }

@@ -64,7 +64,8 @@ Derivative::Derivative(std::shared_ptr<const Pipeline> pipeline, const Backends&
   Stretches stretches = divide_into_stretches(pipeline_->functional(), inputs_with_gradients(partition()));
   has_stretches_ = stretches.size() > 1;
   stretched_nodes_ = plan_autograd_nodes(partition(), stretches);
-  for (const AutogradPartition::Part& part : partition().parts) unite(saving_steps_, part.steps);
+  for (const AutogradPartition::Part& part : partition().parts) unite(steps_, part.steps);
+  saving_steps_ = steps_;
   std::erase_if(saving_steps_, [&](size_t step) { return saves_nothing(*partition().opened.ops[step]); });
   calls_library_ =
       std::ranges::any_of(pipeline_->forward().last().ops, [](const OpRef& op) { return op->is(Family::kLibrary); });
@@ -202,8 +203,8 @@ Derivative::Variant& Derivative::compile(const BackwardScope& scope, Values cota
   runner.hand_over(stand_in_for_(compiled.log.traces()));
   auto variant = std::make_unique<Variant>(
       Variant{scope, std::move(cotangents), assumptions.take_conditions(), std::move(compiled), std::move(runner)});
-  std::ranges::set_intersection(variant->compiled.steps, saving_steps_, std::back_inserter(variant->saving_steps));
-  variant->fitted_sizes = torch::FittedSizes(variant->compiled.log.last().ops, numbers);
+  variant->has_saving_steps =
+      std::ranges::any_of(variant->compiled.steps, [&](size_t step) { return contains(saving_steps_, step); });
   variant->reads = inputs_read(backward, saved_count());
   const std::vector<size_t>& targets = variant->compiled.targets;
   if (has_stretches_ && std::ranges::all_of(targets, [&](size_t port) { return partition().is_input(port); }))

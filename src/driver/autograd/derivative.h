@@ -30,7 +30,8 @@ class Derivative {
   size_t saved_count() const { return pipeline_->saved().values.size(); }
   const std::vector<SavedUse>& saved_uses();
 
-  // The steps that cannot run again once backward has freed their saved values.
+  // Those of all parts, and those that cannot run again once backward has freed their saved values.
+  const IndexSet& steps() const { return steps_; }
   const IndexSet& saving_steps() const { return saving_steps_; }
 
   // If autograd wants the gradients of all these inputs, asking about the others is unlikely to save any work.
@@ -46,7 +47,7 @@ class Derivative {
     std::vector<Condition> conditions;
     Pipeline::Backward compiled;
     torch::GraphedRunner runner;
-    IndexSet saving_steps;
+    bool has_saving_steps = false;
     IndexSet reads;                        // Among the saved values.
     std::optional<Milestones> milestones;  // If it can pause.
     torch::FittedSizes fitted_sizes;
@@ -89,7 +90,7 @@ class Derivative {
   bool replays_cuda_graph_ = false;
   std::vector<Kept> kept_;
   std::optional<std::vector<SavedUse>> saved_uses_;
-  IndexSet saving_steps_;
+  IndexSet steps_, saving_steps_;
   IndexSet telling_inputs_;
   bool calls_library_ = false;
   bool sends_messages_ = false;

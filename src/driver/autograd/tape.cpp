@@ -92,19 +92,19 @@ nb::object Tape::tensor(size_t kept, Unpacked& unpacked) const {
   return found.tensor.is_valid() ? unpacked.at(kept) : nb::object();
 }
 
-void Tape::check(const IndexSet& saving_steps, const IndexSet& stale) const {
-  if (!spent_.empty() && std::ranges::any_of(saving_steps, [&](size_t step) { return contains(spent_, step); }))
-    refuse_second_pass();
+void Tape::check(const IndexSet& steps, const IndexSet& stale) const {
+  auto is_freed = [&](size_t step) { return contains(spent_, step) && contains(derivative_->saving_steps(), step); };
+  if (!spent_.empty() && std::ranges::any_of(steps, is_freed)) refuse_second_pass();
   for (size_t place : stale) {
     const Derivative::Kept& plan = derivative_->kept()[place];
     auto watches = [&](size_t step) { return contains(derivative_->saved_uses()[step].watches, place); };
-    if (plan.is_watched && std::ranges::any_of(saving_steps, watches)) refuse_overwritten(plan.value);
+    if (plan.is_watched && std::ranges::any_of(steps, watches)) refuse_overwritten(plan.value);
   }
 }
 
 Tensors Tape::arguments(const Derivative::Variant& variant, Unpacked& unpacked) const {
   IndexSet overwritten = stale();
-  check(variant.saving_steps, overwritten);
+  check(variant.compiled.steps, overwritten);
   Tensors arguments(derivative_->saved_count());
   for (size_t place : variant.reads) {
     const Derivative::Kept& plan = derivative_->kept()[place];
@@ -118,41 +118,47 @@ Tensors Tape::arguments(const Derivative::Variant& variant, Unpacked& unpacked) 
     }
   }
   // Under a checkpoint, it is unpacking that makes the function run again.
-  for (size_t place = 0; place < arguments.size() && unpacked.empty() && !variant.saving_steps.empty(); ++place) {
+  for (size_t place = 0; place < arguments.size() && unpacked.empty() && variant.has_saving_steps; ++place) {
     if (kept_[place].is_packed) tensor(place, unpacked);
   }
   return arguments;
 }
 
-void Tape::spend(const IndexSet& saving_steps, Unpacked& unpacked) {
-  if (saving_steps.empty()) return;
-  unite(spent_, saving_steps);
+void Tape::spend(const IndexSet& steps, Unpacked& unpacked) {
+  unite(spent_, steps);
   free_unneeded();
   std::erase_if(unpacked, [&](const auto& entry) { return !kept_[entry.first].tensor.is_valid(); });
 }
 
+// Those that have not run, and still can.
+std::vector<size_t> Tape::steps_left() const {
+  std::vector<size_t> left;
+  for (size_t index = 0; index < plans_.size() && spent_.size() < derivative_->steps().size(); ++index) {
+    if (nodes_[index] == nullptr || !plans_[index].part) continue;
+    const IndexSet& steps = derivative_->partition().parts[*plans_[index].part].steps;
+    std::ranges::set_difference(steps, spent_, std::back_inserter(left));
+  }
+  return left;
+}
+
 // Freeing a tensor may drop other nodes of this tape, so the tensors go last.
 void Tape::free_unneeded() {
-  IndexSet left;
-  for (size_t index = 0; index < plans_.size() && spent_.size() < derivative_->saving_steps().size(); ++index) {
-    if (nodes_[index] == nullptr || !plans_[index].part) continue;
-    for (size_t step : derivative_->partition().parts[*plans_[index].part].steps) {
-      if (contains(derivative_->saving_steps(), step) && !contains(spent_, step)) left.push_back(step);
-    }
-  }
+  std::vector<size_t> left = steps_left();
+  if (!left.empty() && uses_ == nullptr) uses_ = &derivative_->saved_uses();
+  std::erase_if(
+      left, [&](size_t step) { return (*uses_)[step].reads.empty() && !contains(derivative_->saving_steps(), step); });
   if (left.empty()) {
     uses_ = nullptr;
     std::vector<Kept> freed = std::exchange(kept_, std::vector<Kept>(kept_.size()));
     Tensors histories = std::exchange(histories_, Tensors(histories_.size()));
     return;
   }
-  if (uses_ == nullptr) uses_ = &derivative_->saved_uses();
   std::vector<bool> is_needed(kept_.size(), true);  // What no step uses is there for a replay.
   auto mark = [&](size_t step, bool needed) {
     for (size_t place : (*uses_)[step].reads) is_needed[place] = needed;
     for (size_t place : (*uses_)[step].watches) is_needed[place] = needed;
   };
-  for (size_t step : derivative_->saving_steps()) mark(step, false);
+  for (size_t step : derivative_->steps()) mark(step, false);
   for (size_t step : left) mark(step, true);
   std::vector<Kept> freed;
   for (size_t place = 0; place < kept_.size(); ++place) {

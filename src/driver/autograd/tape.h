@@ -39,12 +39,12 @@ class Tape {
   const nb::object& history_of(size_t input) const { return histories_[input]; }
 
   // Raises what eager would if it ran these steps.
-  void check(const IndexSet& saving_steps, const IndexSet& stale) const;
+  void check(const IndexSet& steps, const IndexSet& stale) const;
 
   // The saved values that a variant takes, null where it does not read one.
   Tensors arguments(const Derivative::Variant& variant, Unpacked& unpacked) const;
 
-  void spend(const IndexSet& saving_steps, Unpacked& unpacked);
+  void spend(const IndexSet& steps, Unpacked& unpacked);
 
   std::unordered_map<int64_t, std::weak_ptr<BackwardTask>> tasks;  // By autograd's number for each.
 
@@ -57,6 +57,7 @@ class Tape {
 
   void keep(const Derivative::Kept& plan, nb::object tensor, bool has_hooks);
   bool is_stale(const Kept& kept) const;
+  std::vector<size_t> steps_left() const;
   void free_unneeded();
 
   std::shared_ptr<Derivative> derivative_;
