@@ -167,6 +167,10 @@ def test_a_long_chain_of_views_of_a_value_that_is_not_stored(device):
     check(fn, torch.arange(210.0, device=device))
 
 
+def test_a_value_behind_very_many_views_is_stored():
+    check(lambda x: repeated(torch.t, 601)(x + 1) * 2, torch.randn(5, 7), kernels=2)
+
+
 @pytest.mark.parametrize("rank", [6, 14])
 def test_slicing_every_dimension_of_symbolic_size(rank):
     def fn(x):

@@ -220,16 +220,16 @@ void Graph::collect_readers() {
 // An index is composed from the reader back, so only lowering shows where it gets out of hand. A view of a stored
 // value is read by its strides, which ends the chain.
 void Graph::anchor_tangled_values() {
-  std::vector<bool> reshapes(nodes_.size());  // Whether computing it inlines a value through a reshape.
+  std::vector<int> views(nodes_.size());  // The most that it inlines a value through. A reshape counts as many.
   for (int id = 0; id < size(); ++id) {
     const Node& node = nodes_[id];
     if (node.op == nullptr || (node.is_view() && nodes_[node.root].is_stored())) continue;
-    auto inlines_reshape = [&](int operand) { return reshapes[operand] && !nodes_[operand].is_stored(); };
-    reshapes[id] = node.op->is(prims::kReshape) || std::ranges::any_of(node.operands, inlines_reshape);
+    for (int operand : node.operands) views[id] = std::max(views[id], nodes_[operand].is_stored() ? 0 : views[operand]);
+    if (node.is_view()) views[id] += node.op->is(prims::kReshape) ? kMaxNestedViews : 1;
   }
   bool has_changed = false;
   for (int id = size() - 1; id >= 0; --id) {
-    while (nodes_[id].is_anchor && reshapes[id]) {
+    while (nodes_[id].is_anchor && views[id] >= kMaxNestedViews) {
       check_for_interruption();
       int tangled = lower(*this, {id}).tangled;
       if (tangled == kNone) break;

@@ -121,6 +121,7 @@ class Lowering {
     std::unordered_set<int> seen;
     std::function<void(int)> visit = [&](int node) {
       if (!seen.insert(node).second) return;
+      if (graph_[node].is_view()) return visit(graph_[node].root);
       if (graph_[node].is_stored() && !is_member(node)) return lowered_.arguments.push_back(node);
       for (int operand : graph_[node].operands) visit(operand);
     };
@@ -301,9 +302,14 @@ class Lowering {
 
   int view(const Node& node, const Index& index, int mask) {
     Index source = index_behind_view(node, index);
-    if (!node.op->is(prims::kReshape) || !is_tangled(source)) return evaluate(node.operands[0], place(source), mask);
-    lowered_.tangled = node.root;
-    return refuse("its indices would be too complex");
+    if (nested_views_ == kMaxNestedViews || (node.op->is(prims::kReshape) && is_tangled(source))) {
+      lowered_.tangled = node.root;
+      return refuse("its indices would be too complex");
+    }
+    ++nested_views_;
+    int value = evaluate(node.operands[0], place(source), mask);
+    --nested_views_;
+    return value;
   }
 
   Index index_behind_view(const Node& node, const Index& index) const {
@@ -410,6 +416,7 @@ class Lowering {
   Program& program_;
   ProgramBuilder builder_;
   int leader_ = kNone;
+  int nested_views_ = 0;
   std::optional<Domain> domain_;
   std::deque<Place> places_;
 };
