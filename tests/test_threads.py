@@ -222,6 +222,34 @@ def test_workers_share_a_queue_and_a_buffer(device):
     assert_same(out, torch.full_like(out, 64))
 
 
+def ticket_first(state, out, x):
+    row = take_a_ticket(state)
+    out[row] += pause(x)
+
+
+def ticket_after_computing(state, out, x):
+    y = x * 1
+    row = take_a_ticket(state)
+    out[row] += pause(y)
+
+
+def ticket_before_a_read_of_values(state, out, x):
+    row = take_a_ticket(state)
+    out[row] += pause(x)
+    return out[row].item()
+
+
+@pytest.mark.parametrize("fn", [ticket_first, ticket_after_computing, ticket_before_a_read_of_values])
+def test_no_two_threads_are_given_one_row(fn, device):
+    state, out, x = make_state(), torch.zeros(10, device=device), torch.ones((), device=device)
+    compiled = strict(fn)
+    for _ in range(5):
+        pause.actions = [lambda: fn(state, out, x)]
+        compiled(state, out, x)
+    assert (state.count, out.tolist()) == (10, [1] * 10)
+    assert fulmen.cache_misses(compiled) == 2
+
+
 def test_taking_jobs_does_not_keep_recompiling():
     jobs = collections.deque(range(2, 30))
     compiled = strict(lambda x: x * jobs.popleft())

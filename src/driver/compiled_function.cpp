@@ -21,6 +21,8 @@ using interpreter::kKwargsSlot;
 
 constexpr size_t kMostFallbacks = 256;  // That are remembered.
 
+constexpr const char* kRaced = "other threads may change Python state that it reads and then writes";
+
 thread_local bool is_tracing = false;
 
 constexpr const char* kStoppedMidway =
@@ -149,7 +151,8 @@ nb::object CompiledFunction::run(Call& call) {
     nb::object result = call.is_careful ? nb::object() : run_cached(call);
     return result.is_valid() ? result : trace(call);
   } catch (const interpreter::Raced&) {
-    if (!call.journal.can_undo()) return fall_back(call, "another thread changed what it had read", {});
+    if (!call.journal.can_undo()) return fall_back(call, kRaced, {});
+    note_fallback(kRaced, {});
     call.journal.undo();
     torch::restore(call.modes);
     return run_eagerly(call);
@@ -312,9 +315,14 @@ nb::object CompiledFunction::trace(Call& call) {
     capture.fill(call.slots);
     if (interpreter::has_other_threads()) return_to_known_state(call, known_stages, known_slots);
   } catch (const interpreter::Raced&) {
-    roll_back();
-    ++compilations_;
-    throw;
+    abandoned.cause = kRaced;
+    if (!options_.only_rehearses) {
+      roll_back();
+      bool is_kept = options_.uses_cache && compilations_++ < options_.compilation_limit;
+      if (is_kept && known_stages == 0 && !call.path.empty() && call.path.front().stage->calls_to_yield > 0)
+        entries_.push_back(call.path.front().stage);
+      throw;
+    }
   } catch (const Unsupported& error) {
     abandoned.cause = error.what();
     abandoned.may_be_misuse = segmenter.is_transforming();
@@ -431,14 +439,16 @@ nb::object CompiledFunction::rerun_after_error(Call& call, const nb::python_erro
   return result;
 }
 
-void CompiledFunction::report(const std::string& cause, const SourceLine& line) {
+bool CompiledFunction::note_fallback(const std::string& cause, const SourceLine& line) {
   auto is_same = [&](const GuardFailure& earlier) { return earlier.reason == cause && cat(earlier.line) == cat(line); };
-  if (std::ranges::none_of(fallbacks_, is_same)) {
-    if (fallbacks_.size() == kMostFallbacks) fallbacks_.erase(fallbacks_.begin());
-    fallbacks_.push_back({cause, line});
-  } else if (!options_.fullgraph) {
-    return;
-  }
+  if (std::ranges::any_of(fallbacks_, is_same)) return false;
+  if (fallbacks_.size() == kMostFallbacks) fallbacks_.erase(fallbacks_.begin());
+  fallbacks_.push_back({cause, line});
+  return true;
+}
+
+void CompiledFunction::report(const std::string& cause, const SourceLine& line) {
+  if (!note_fallback(cause, line) && !options_.fullgraph) return;
   torch::api(options_.fullgraph ? "raise_capture_error" : "warn_of_fallback")(
       cause.c_str(), line.file ? line.file->c_str() : "", line.line);
 }

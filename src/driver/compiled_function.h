@@ -54,6 +54,7 @@ class CompiledFunction {
 
   nb::object fall_back(Call& call, const std::string& cause, const SourceLine& line, bool runs_first = false);
   nb::object rerun_after_error(Call& call, const nb::python_error& error, const SourceLine& line);
+  bool note_fallback(const std::string& cause, const SourceLine& line);  // Whether it is new.
   void report(const std::string& cause, const SourceLine& line);
 
   Options options_;

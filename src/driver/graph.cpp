@@ -4,7 +4,6 @@
 #include <nanobind/stl/vector.h>
 
 #include "driver/autograd/derivative.h"
-#include "fusion/fuse.h"
 #include "ops/collectives.h"
 #include "runtime/graph_analysis.h"
 
@@ -46,7 +45,6 @@ Graph::Graph(const Trace& acquired, const Values& outputs, const Values& views, 
     is_random_ |= op->has(kRandom);
     communicates_ |= collectives::communicates(*op);
     is_harmless_ &= accepts_any_values(*op);
-    if (fusion::writes_early(*op)) early_write_device_ = op->result().device();
   }
 }
 

@@ -63,9 +63,6 @@ class Graph {
   // Whether other ranks take part in its forward pass, which then cannot be repeated.
   bool communicates() const { return communicates_; }
 
-  // Where it writes to an input before its last op, and so may fail afterwards.
-  std::optional<Device> early_write_device() const { return early_write_device_; }
-
   const torch::FittedSizes& fitted_sizes() const { return fitted_sizes_; }
 
   std::vector<PassLog::Entry> forward_traces() const;
@@ -84,7 +81,6 @@ class Graph {
   bool is_random_ = false;
   bool is_harmless_ = false;
   bool communicates_ = false;
-  std::optional<Device> early_write_device_;
 };
 
 }  // namespace fulmen::driver

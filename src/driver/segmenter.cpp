@@ -107,6 +107,7 @@ bool Segmenter::allow_input_write(const Value& input, bool through_data) {
   if (std::ranges::count(written_, input) > 0) return true;
   if (overlaps(inputs_.at(input).slot, trace_.inputs)) return false;
   written_.push_back(input);
+  has_written_ = true;
   return true;
 }
 
@@ -285,6 +286,7 @@ const EagerCall::Outcome& Segmenter::cut(const std::function<void(Stage&)>& add_
   if (stage) {
     stage->released = std::move(dropped);
     add_call(*stage);
+    if (stage->writes_parts() && capture_->has_drawn_ticket()) leave_to_lone_threads(stage);
     call_.visit(stage, torch::Modes::current());
   }
   outcome_slots.emplace_back();
@@ -295,6 +297,14 @@ const EagerCall::Outcome& Segmenter::cut(const std::function<void(Stage&)>& add_
     set_requires_grad(entry.proxy, ask([&] { return torch::requires_grad(call_.slots[entry.slot]); }));
   }
   return outcome;
+}
+
+// Only the last stage can claim a ticket. Until then another thread may draw the same, and write the same part.
+void Segmenter::leave_to_lone_threads(const StageRef& stage) {
+  (call_.path.empty() ? stage : call_.path.front().stage)->calls_to_yield = SIZE_MAX;
+  if (!interpreter::has_other_threads() || !call_.journal.can_undo()) return;
+  call_.path.push_back({stage});
+  throw interpreter::Raced();
 }
 
 // A stage is retraced with the numbers of the call that first traced it, so that every choice comes out the same.

@@ -88,6 +88,7 @@ class Segmenter : public torch::Recorder {
   bool has_changed_settings() const { return original_settings_.is_valid(); }
   void restore_settings();
 
+  bool has_written() const { return has_written_; }  // To an input of a segment.
   Symbolizer& symbolizer() { return symbolizer_; }
   torch::NumberGuards take_number_guards() { return scalars_.take_guards(); }
 
@@ -148,6 +149,7 @@ class Segmenter : public torch::Recorder {
   bool is_live(const Tracked& entry, const ValueSet& visible);
   std::vector<Slot> request_live_proxies();
   const EagerCall::Outcome& cut(const std::function<void(Stage&)>& add_call);
+  void leave_to_lone_threads(const StageRef& stage);
   StageRef end_stage(const interpreter::Epilogue* epilogue = nullptr);
   Segment compile_segment(const std::function<UsersStage::Context()>& describe);
   std::vector<size_t> detach_spent(Trace& acquired, Values& roots);
@@ -183,6 +185,7 @@ class Segmenter : public torch::Recorder {
   DoubtfulLayouts doubtful_layouts_;
   WatchedMemory watched_;
   bool has_run_backward_ = false;
+  bool has_written_ = false;
   size_t history_stage_ = 0;     // Of the last `find_history`,
   Values direct_sources_;        // what it reached in its own segment,
   std::optional<Trace> prefix_;  // and what it went on through in earlier ones.

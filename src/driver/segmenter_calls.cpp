@@ -148,6 +148,7 @@ nb::object Segmenter::call_eagerly(nb::handle function, nb::handle args, nb::han
   // Any call but a read of values may have changed a tensor or its history.
   if (effects.mutates || sizing == Symbolizer::Sizing::kFromSizes) earlier_.forget();
   has_run_backward_ |= effects.runs_backward;
+  has_written_ |= effects.mutates;
   if (outcome.exception.is_valid()) {
     PyErr_SetObject(outcome.exception.type().ptr(), outcome.exception.ptr());
     throw nb::python_error();

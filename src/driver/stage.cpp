@@ -71,7 +71,7 @@ void Call::run_segment(const StageRef& stage, const torch::Modes& current) {
   torch::Entered settings(stage->using_settings());
   if (stage->is_contested()) {
     check_for_race(*stage);
-    if (stage->epilogue->can_claim()) {  // NOLINT(bugprone-unchecked-optional-access)
+    if (stage->epilogue->can_claim(stage->writes_parts())) {  // NOLINT(bugprone-unchecked-optional-access)
       export_numbers(*stage);
       claim = stage->epilogue->claim(slots);  // NOLINT(bugprone-unchecked-optional-access)
     }

@@ -59,6 +59,7 @@ struct Stage {
   bool accepts(Slots& slots, Numbers& numbers, GuardFailure* failure = nullptr) const;
   nb::object using_settings() const;  // A context manager, or null.
   const WrittenParts& parts();
+  bool writes_parts() { return !segment.written.empty() && parts().has_parts(); }
   void note_truth(nb::handle truth);
 };
 

@@ -34,6 +34,7 @@ class Tracer : public interpreter::TensorTracer {
     return torch::call_on_numbers(function, arguments);
   }
   PyTypeObject* array_type(nb::handle object) const override;
+  bool has_written() const override { return segmenter_.has_written(); }
   interpreter::CallKind classify(nb::handle callable) override;
   nb::object call(nb::handle callable, nb::handle args, nb::handle kwargs) override;
 

@@ -18,6 +18,8 @@ class WrittenParts {
   // Whether the segment can fail after it has written something.
   bool writes_early() const { return writes_early_; }
 
+  bool has_parts() const { return !parts_.empty(); }
+
   // Before the segment runs. If it `is_last`, the journal is wanted only should the segment itself fail.
   // Throws what a bad index raises.
   void save(const torch::Tensors& inputs, const Numbers& numbers, bool is_last, Journal& journal) const;

@@ -46,6 +46,12 @@ bool Capture::has_effects(size_t begin, size_t end) const {
 
 bool Capture::is_in_user_code() const { return state_->frame() != nullptr && !state_->frame()->code->is_library; }
 
+bool Capture::has_drawn_ticket() {
+  return std::ranges::any_of(state_->ledger.effects(), [&](const Effect& effect) {
+    return (effect.kind == Effect::Kind::kTake || effect.summand) && state_->ledger.is_contested(effect);
+  });
+}
+
 Slot Capture::new_slot() { return state_->ledger.new_slot(); }
 
 Slot Capture::slot_count() const { return state_->ledger.slot_count(); }

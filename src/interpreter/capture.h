@@ -48,6 +48,9 @@ class Capture {
   // Whether the innermost frame is outside torch and the standard library.
   bool is_in_user_code() const;
 
+  // Whether the program has taken an element from an existing container, or advanced a counter whose value it uses.
+  bool has_drawn_ticket();
+
   Slot new_slot();
   Slot slot_count() const;
 

@@ -41,7 +41,7 @@ struct Effect {
   nb::object owner;    // The object that it changes,
   nb::object place;    // and the key, descriptor or index there. Null for a change that follows from what it held.
   nb::object summand;  // The number that was there, if the stored one is a sum with that.
-  bool follows_tensors = false;  // The program has computed with tensors before.
+  Moment moment = Moment::kStart;
 };
 
 // The record of what a trace read from, and wrote to, the objects that existed before it.
@@ -127,7 +127,7 @@ class Ledger {
 
   // Other threads. A write is *contested* if it follows from a read of the same place, which they may change meanwhile.
   void note_sum(nb::handle summand, nb::handle sum, bool is_only_stored);
-  void note_tensor_operation() { follows_tensors_ = true; }
+  void note_tensor_operation() { moment_ = tracer_.has_written() ? Moment::kAfterWriting : Moment::kAfterComputing; }
   bool is_contested(const Effect& effect);
   Prologue contested_guards();
 
@@ -222,7 +222,7 @@ class Ledger {
   std::vector<Effect> effects_;
   size_t write_count_ = 0;
   size_t draft_reads_ = 0;
-  bool follows_tensors_ = false;
+  Moment moment_ = Moment::kStart;
   struct {
     nb::object summand, sum;
     bool is_only_stored = false;

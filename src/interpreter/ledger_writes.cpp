@@ -31,7 +31,7 @@ void Ledger::note_write(Source& source) {
 }
 
 Effect& Ledger::add_effect(Effect effect) {
-  effect.follows_tensors = follows_tensors_;
+  effect.moment = moment_;
   return effects_.emplace_back(std::move(effect));
 }
 
@@ -63,7 +63,7 @@ void Ledger::store_at(Source& source, Effect effect, nb::handle value) {
   if (at.last_store > std::max(last_deferred_, source.last_rewrite) && effects_[at.last_store - 1].kind == kStore) {
     Effect& earlier = effects_[at.last_store - 1];
     earlier.arguments[1] = value ? nb::borrow(value) : nb::none();
-    earlier.follows_tensors = follows_tensors_;
+    earlier.moment = moment_;
     if (!effect.summand) earlier.summand.reset();
     if (value) return;
   }

@@ -101,12 +101,12 @@ class Rebuilder {
     const bool may_pass_output = effect.kind == kTake || effect.kind == kDelete || effect.summand;
     is_opening_ = is_opening_ && effect.kind != kCall && effect.kind != kRefill && (!has_output_ || may_pass_output) &&
                   std::ranges::all_of(effect.arguments.positional, is_ready);
-    is_before_tensors_ &= !effect.follows_tensors;
+    moment_ = std::max(moment_, effect.moment);
     if (is_opening_) opening_.push_back(epilogue_.actions_.size() - 1);
     if (!ledger_.is_contested(effect)) return;
     for (const size_t action : is_opening_ ? std::exchange(opening_, {}) : std::vector<size_t>())
       epilogue_.actions_[action].can_go_first = true;
-    epilogue_.can_claim_ = is_opening_ && is_before_tensors_;
+    epilogue_.contested_at_ = is_opening_ ? moment_ : Moment::kAfterWriting;
   }
 
   Input build(nb::handle object) {
@@ -314,7 +314,7 @@ class Rebuilder {
   Epilogue epilogue_;
   std::vector<size_t> opening_;  // Actions that could go first, since the last contested one.
   bool is_opening_ = true;
-  bool is_before_tensors_ = true;
+  Moment moment_ = Moment::kStart;
   bool has_output_ = false;
   std::unordered_map<PyObject*, std::pair<nb::object, Input>> built_;
 };
