@@ -87,12 +87,12 @@ bool may_trust_sizes(const Call& call, const Stage& stage) {
 constexpr int64_t kMostBytesToRepeat = 1 << 24;
 
 // Lets the last segment run again, should one of its opaque ops turn out to give other strides than predicted.
-bool prepare_to_repeat(const Segment& segment, Call& call) {
+bool prepare_to_repeat(Stage& stage, Call& call) {
+  const Segment& segment = stage.segment;
   if (segment.written.empty()) return true;
-  Tensors written;
   int64_t bytes = 0;
   for (size_t input : segment.written) {
-    torch::ByteRange range = torch::byte_range(written.emplace_back(call.slots[segment.inputs[input].slot]));
+    torch::ByteRange range = torch::byte_range(call.slots[segment.inputs[input].slot]);
     bytes += range.end - range.begin;
   }
   auto is_predicted = [](const OpRef& op) {
@@ -100,7 +100,12 @@ bool prepare_to_repeat(const Segment& segment, Call& call) {
   };
   if (bytes > kMostBytesToRepeat || std::ranges::none_of(segment.graph->forward_traces().back()->ops, is_predicted))
     return false;
-  call.journal.save_tensors(written);
+  try {
+    stage.parts().save(segment.arguments(call.slots), call.numbers, false, call.journal);
+  } catch (const nb::python_error& error) {
+    if (torch::is_interruption(error)) throw;
+    return false;  // A bad index, which the segment raises for too.
+  }
   if (segment.graph->is_random()) call.journal.save_generators(segment.generators);
   return true;
 }
@@ -355,7 +360,7 @@ nb::object CompiledFunction::trace(Call& call) {
     return result;
   }
   if (last) {
-    bool can_repeat = prepare_to_repeat(last->segment, call);
+    bool can_repeat = prepare_to_repeat(*last, call);
     try {
       call.visit(last, call.modes);
     } catch (const interpreter::Raced&) {

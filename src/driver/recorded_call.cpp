@@ -47,10 +47,8 @@ void RecordedCall::repeat(const Tensors& arguments) const {
   Journal journal;
   journal.spare_no_cost();
   for (size_t i = 0; i < stages_.size(); ++i) {
-    const Stage& stage = *stages_[i];
-    Tensors written;
-    for (size_t input : stage.segment.written) written.push_back(slots[stage.segment.inputs[input].slot]);
-    journal.save_tensors(written);
+    Stage& stage = *stages_[i];
+    if (!stage.segment.written.empty()) stage.parts().save(stage.segment.arguments(slots), numbers_, false, journal);
     if (stage.segment.graph->is_random()) journal.save_generators(stage.segment.generators);
     torch::Entered settings(stage.using_settings());
     stage.segment.run(slots, numbers_, modes_);

@@ -93,10 +93,15 @@ bool Segment::accepts(const Slots& slots) const {
   return true;
 }
 
+Tensors Segment::arguments(const Slots& slots) const {
+  Tensors tensors;
+  tensors.reserve(inputs.size());
+  for (const Input& input : inputs) tensors.push_back(tensor_of(input, slots));
+  return tensors;
+}
+
 void Segment::run(Slots& slots, const Numbers& numbers, const torch::Modes& modes) const {
-  Tensors arguments;
-  arguments.reserve(inputs.size());
-  for (const Input& input : inputs) arguments.push_back(tensor_of(input, slots));
+  Tensors arguments = this->arguments(slots);
   std::optional<torch::Entered> versions_kept;
   if (!unversioned.empty()) {
     nb::list tensors;

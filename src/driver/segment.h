@@ -37,6 +37,7 @@ struct Segment {
   // The graph assumes that what it writes overlaps no other input.
   bool accepts(const Slots& slots) const;
 
+  Tensors arguments(const Slots& slots) const;
   void run(Slots& slots, const Numbers& numbers, const torch::Modes& modes) const;
 };
 

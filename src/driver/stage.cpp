@@ -49,9 +49,7 @@ void Call::protect(Stage& stage) {
   bool may_race = !segment.written.empty() && !claim && stage.is_contested();
   if (!can_be_undone && !may_race) return;
   if (!segment.written.empty()) {
-    Tensors inputs;
-    for (const Segment::Input& input : segment.inputs)
-      inputs.push_back(input.literal.is_valid() ? input.literal : slots[input.slot]);
+    Tensors inputs = segment.arguments(slots);
     const WrittenParts& parts = stage.parts();
     is_repeatable = !is_last;
     if (may_race && (segment.written.size() <= kMostInputsSavedForRace || journal.spares_no_cost())) {
