@@ -160,7 +160,9 @@ class PlanRunner::Frame {
     // An auxiliary result that only goes back to the library is not worth another tracing.
     auto matters = [&](int index) {
       auto reads = [&](const Step& other) { return std::ranges::count(other.args, index) > 0; };
-      return is_wrong(index) && (index == step.results[0] || std::ranges::any_of(runner_.plan_.steps, reads));
+      bool is_copied = fit(index) == kOtherLayout && std::ranges::count(runner_.plan_.outputs, index) > 0;
+      return is_wrong(index) &&
+             (index == step.results[0] || is_copied || std::ranges::any_of(runner_.plan_.steps, reads));
     };
     if (note_real_strides(*step.op, numbers_, tensors(step.args), tensors(step.results)) &&
         std::ranges::any_of(step.results, matters)) {

@@ -26,7 +26,15 @@ def test_opinfo_entry(name, device):
         assert ops.check_entry(*job)[1] == []
 
 
-@pytest.mark.parametrize("name", ["stack", "cat", "nn.functional.avg_pool1d", "nn.functional.max_unpool1d"])
+PERMUTED = [
+    "stack",
+    "cat",
+    "_native_batch_norm_legit",
+    *(f"nn.functional.{name}" for name in ("avg_pool1d", "max_unpool1d", "nll_loss")),
+]
+
+
+@pytest.mark.parametrize("name", PERMUTED)
 def test_opinfo_entry_in_other_layouts(name):
     for job in ops.jobs_for([name], "cpu", most_samples=10, dtypes=[torch.float32], is_permuted=True):
         assert ops.check_entry(*job)[1] == []
