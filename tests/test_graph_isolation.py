@@ -16,7 +16,7 @@ from torch import nn
 
 from checks import NO_GPU, assert_same, strict
 from fulmen._pytorch import cuda_graphs, private
-from fulmen._pytorch.other_threads import turn_to_capture
+from fulmen._pytorch.other_threads import is_only_thread, turn_to_capture
 from test_cuda_graphs import blocks, counts, graphed, randn
 
 
@@ -173,8 +173,9 @@ def test_a_thread_that_starts_later():
             return before, [fn(x) for _ in range(5)]
 
     compiled, x = graphed(DRAWS["several"]), randn(32, 32)
+    was_alone = is_only_thread()  # Not in a worker of pytest-xdist.
     assert_same(calls(compiled), calls(DRAWS["several"]))
-    assert counts(compiled) == (2, 6)
+    assert counts(compiled) == ((2, 6) if was_alone else (1, 8))
 
 
 OTHER_WORK = {

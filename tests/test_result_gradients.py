@@ -224,6 +224,7 @@ def test_hidden_states_keys_and_logits_of_a_language_model(looks, device):
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 4, "num_key_value_heads": 2}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=31, num_hidden_layers=2, **sizes))
     tokens = torch.randint(31, (2, 7), device=device)
+    model(tokens.cpu(), output_hidden_states=True)  # Installs transformers' hooks, under a lock.
 
     def program(f, model, x):
         out = f(tokens, labels=tokens, output_hidden_states=True)

@@ -57,7 +57,9 @@ WRITES = {
     "out": lambda layer: torch.add(layer.weight, 1, out=layer.weight),
     "foreach": lambda layer: torch._foreach_mul_([layer.weight], 2.0),
     "init": lambda layer: nn.init.constant_(layer.weight, 0.1),
-    "inside a function": lambda layer: nn.functional.embedding(torch.tensor([1]), layer.weight, max_norm=0.01),
+    "inside a function": lambda layer: nn.functional.embedding(
+        torch.tensor([1], device=layer.weight.device), layer.weight, max_norm=0.01
+    ),
     "handles": through_two_handles,
     "parameter": lambda layer: setattr(layer, "weight", nn.Parameter(layer.weight * 2, requires_grad=False)),
 }
