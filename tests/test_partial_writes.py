@@ -126,6 +126,11 @@ WRITES = [
 ]
 
 
+def settled_peak(call, device):
+    """The call that captures a CUDA graph also allocates workspaces."""
+    return min(peak_bytes(call, device) for _ in range(3))
+
+
 def arguments(out, i):
     return out, torch.linspace(-1, 1, COLUMNS, device=out.device), i, torch.tensor([i, i + 1], device=out.device)
 
@@ -139,7 +144,7 @@ def test_a_write_gives_eagers_values_and_copies_no_buffer(fn, device):
         assert_same(compiled(*arguments(mine, i)), fn(*arguments(theirs, i)))
         assert_same(mine, theirs)
     given = arguments(mine, 4)
-    assert peak_bytes(lambda: compiled(*given), device) < mine.nbytes // 2
+    assert settled_peak(lambda: compiled(*given), device) < mine.nbytes // 2
 
 
 @pytest.mark.parametrize("fn", WRITES)
@@ -271,8 +276,8 @@ def multiplied_after(x, state):
 @pytest.mark.parametrize("fn", [read_before, read_after, multiplied_after])
 def test_backward_keeps_only_the_part_that_it_reads(fn, device):
     x, state = torch.randn(COLUMNS, device=device, requires_grad=True), torch.randn(ROWS, COLUMNS, device=device) / 8
-    compiled = check(fn, x, state)
-    assert peak_bytes(lambda: compiled(x, state), device) < state.nbytes // 2
+    compiled = check(fn, x, state, cuda_graphs=False)
+    assert settled_peak(lambda: compiled(x, state), device) < state.nbytes // 2
 
     def second_derivative(function):
         [first] = torch.autograd.grad(function(x, state.clone()).sum(), x, create_graph=True)

@@ -1,31 +1,33 @@
 // What the program sees of objects that it has written to, or that other threads may be changing.
-#include "interpreter/ledger.h"
+#include "interpreter/interpreter.h"
 #include "interpreter/threads.h"
 
 namespace fulmen::interpreter {
 namespace {
-
-// Deeper than this, a container is taken to hold itself.
-constexpr int kMostNesting = 32;
 
 nb::handle find_in(nb::handle dict_or_set, nb::handle key) {
   if (PyDict_Check(dict_or_set.ptr())) return dict_find(dict_or_set, key);
   return checked_status(PySet_Contains(dict_or_set.ptr(), key.ptr())) != 0 ? Py_True : nullptr;
 }
 
-nb::object with_drafts(const Ledger& ledger, nb::handle object, int depth) {
+using Substitutes = std::unordered_map<PyObject*, nb::object>;
+
+nb::object with_drafts(const Ledger& ledger, nb::handle object, Substitutes& done) {
   const bool is_tuple = PyTuple_CheckExact(object.ptr());
-  if (depth == 0 || (!is_tuple && !is_container(object))) return nb::borrow(object);
+  if (!is_tuple && !is_container(object)) return nb::borrow(object);
   const nb::handle seen = ledger.view(object);
+  const auto [entry, is_new] = done.try_emplace(object.ptr(), nb::borrow(ledger.is_written(object) ? seen : object));
+  nb::object& substitute = entry->second;
+  if (!is_new) return substitute;
+  check_stack();
   const nb::object contents = is_tuple ? nb::borrow(object) : container_contents(seen);
   std::vector<nb::object> items;
-  for (PyObject* item : elements(contents)) items.push_back(with_drafts(ledger, item, depth - 1));
-  if (std::ranges::equal(items, elements(contents), {}, &nb::object::ptr))
-    return nb::borrow(ledger.is_written(object) ? seen : object);
-  if (is_tuple) return tuple_of(items);
-  nb::object copy = copy_container(seen);
-  refill(copy, elements(tuple_of(items)));
-  return copy;
+  for (PyObject* item : elements(contents)) items.push_back(with_drafts(ledger, item, done));
+  if (std::ranges::equal(items, elements(contents), {}, &nb::object::ptr)) return substitute;
+  if (is_tuple) return substitute = tuple_of(items);
+  substitute = copy_container(seen);
+  refill(substitute, elements(tuple_of(items)));
+  return substitute;
 }
 
 }  // namespace
@@ -59,7 +61,8 @@ bool Ledger::is_written(nb::handle object) const {
 }
 
 nb::object Ledger::as_seen(nb::handle object) const {
-  return write_count_ == 0 ? nb::borrow(object) : with_drafts(*this, object, kMostNesting);
+  Substitutes done;
+  return write_count_ == 0 ? nb::borrow(object) : with_drafts(*this, object, done);
 }
 
 void Ledger::refresh_drafts() {

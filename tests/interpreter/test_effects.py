@@ -133,6 +133,16 @@ def test_agrees_with_cpython(program, argument):
     assert_agrees(program, argument)
 
 
+def test_c_code_is_shown_containers_that_hold_themselves():
+    def program(log, ring):
+        log.append(1)
+        return str(ring), str([log, log])
+
+    ring = []
+    ring += [ring, ring]
+    assert Traced(program, [], ring)() == program([], ring)
+
+
 def test_blind_writes_need_no_guards():
     def program(log, thing):
         log.append(1)
