@@ -1,7 +1,10 @@
 """A divided parameter, as users hold it."""
 
+import contextlib
 import copy
+import functools
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,10 +12,14 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
 from fulmen._pytorch import private, watched
+from fulmen._pytorch.trees import leaves, map_leaves
+
+_VIEWS = """view view_as reshape flatten unflatten squeeze unsqueeze t transpose permute
+    narrow select chunk split unbind diagonal"""
 
 
 class DividedParameter(DTensor):
-    """Keeps the writes that a DTensor would drop: an assignment to `data`, and a write to an item of other ranks."""
+    """Keeps the writes that a DTensor would drop: an assignment to `data`, and a write to a view that spans ranks."""
 
     __slots__ = ()
 
@@ -63,6 +70,27 @@ class DividedParameter(DTensor):
         if self.requires_grad and torch.is_grad_enabled():
             return super().__setitem__(index, value)
         self[...][_whole(index)] = _whole(value)
+
+
+def _keeping_writes(view: Callable[..., Any]) -> Callable[..., Any]:
+    """DTensor copies where a view would need other ranks' elements."""
+
+    @functools.wraps(view)
+    def take(self: DividedParameter, *args: Any, **kwargs: Any) -> Any:
+        if self.requires_grad and torch.is_grad_enabled():
+            return view(self, *args, **kwargs)
+        memory = private.local_tensor(self).untyped_storage()
+        with contextlib.suppress(RuntimeError):  # It refuses some such views. If eager does too, that raises below.
+            taken = view(self, *args, **kwargs)
+            if all(private.local_tensor(x).untyped_storage() is memory for x in leaves(taken)):
+                return map_leaves(as_divided_parameter, taken)
+        return view(self[...], *_whole(args), **_whole(kwargs))
+
+    return take
+
+
+for _name in _VIEWS.split():
+    setattr(DividedParameter, _name, _keeping_writes(getattr(Tensor, _name)))
 
 
 def _whole(tree: Any) -> Any:
