@@ -123,8 +123,12 @@ Pipeline::Pipeline(const Trace& acquired, const Values& outputs, const Values& v
     return claim_operators(trace, built_in, functional_active_);
   });
   if (collectives::has_collectives(*claimed_)) {
-    claimed_ = &apply_keeping_views("placement of collectives", [](const Trace& trace) {
-      Trace placed = sink_gathers(merge_weight_gathers(trace), gradient_targets(trace));
+    claimed_ = &apply_keeping_views("placement of collectives", [&](const Trace& trace) {
+      ValueSet watched = gradient_targets(trace);  // Their whole gradients can be asked for.
+      for (const Value& output : trace.outputs) {
+        if (functional_active_.contains(output)) watched.insert(output);
+      }
+      Trace placed = sink_gathers(merge_weight_gathers(trace), watched);
       return may_have_cross_entropy(placed, [](Device) { return true; }) ? keep_last_weight(placed) : placed;
     });
   }

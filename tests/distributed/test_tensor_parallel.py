@@ -32,6 +32,20 @@ def test_an_unmodified_llama_trains(ranks):
 
 
 @on_ranks(2)
+def test_a_divided_activation_that_is_returned_has_its_gradient():
+    def run(model):
+        ids = batch(0)["input_ids"]
+        out = model(input_ids=ids, labels=ids, use_cache=True)
+        keys = out.past_key_values.layers[0].keys
+        keys.retain_grad()
+        out.loss.backward()
+        return keys.grad
+
+    reference = llama()
+    assert_same(run(strict(copy.deepcopy(reference), "tp")), run(reference), strides=False)
+
+
+@on_ranks(2)
 def test_an_unmodified_llama_generates():
     reference, model = (model := llama().eval()), strict(copy.deepcopy(model), "tp")
     ids = batch(0)["input_ids"][:2]

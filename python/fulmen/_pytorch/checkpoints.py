@@ -123,7 +123,7 @@ def _checkpoint(
     **kwargs: Any,
 ) -> Any:
     options = {"context_fn": context_fn, "early_stop": early_stop, "preserve_rng_state": preserve_rng_state}
-    return _run_region(function, args, kwargs, use_reentrant=use_reentrant, **options)  # type: ignore[arg-type]
+    return _run_region(function, args, kwargs, use_reentrant=use_reentrant, **options)
 
 
 def _run_region(

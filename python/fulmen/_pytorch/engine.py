@@ -57,7 +57,7 @@ def hook_site(tensor: Tensor) -> Tensor:
     if private.gradient_hooks(tensor)[0] is None:
         private.install_hook_dict(tensor, OrderedDict())
     site.hooks_of_site = private.gradient_hooks(tensor)[0]
-    return site  # type: ignore[no-any-return]
+    return site
 
 
 def _edge(place: Any) -> Any:
