@@ -115,3 +115,13 @@ def test_a_write_after_a_reshape_that_small_sizes_turn_into_a_copy(device):
 @pytest.mark.parametrize("seed", range(60))
 def test_random_ops_on_odd_layouts(seed, device):
     assert check_layouts(seed, device) == ""
+
+
+def test_empty_results_of_symbolic_sizes(device):
+    def fn(x, n):
+        return x.new_ones(x.size(0) - 2, n) / x.sum(), x.new_ones(x.size(0), n).cumsum(1)
+
+    compiled = strict(fn, cache="symbolic values")
+    for length, n in ((4, 3), (2, 1), (3, 0), (2, 3), (3, 1)):
+        x = torch.ones(length, device=device)
+        assert_same(compiled(x, n), fn(x, n))

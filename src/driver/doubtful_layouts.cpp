@@ -94,6 +94,13 @@ bool DoubtfulLayouts::settle(const Value& value) {
   return true;
 }
 
+bool rule_out_empty_swap(const TensorType& type) {
+  auto swaps = [](const Expr& outer, const Expr& inner) {
+    return (may_be_small(outer) || may_be_small(inner)) && !known_less(1, inner) && outer < 1 && decide_equal(inner, 1);
+  };
+  return std::ranges::adjacent_find(type.sizes, swaps) == type.sizes.end();
+}
+
 bool has_small_symbolic_size(const TensorType& type) { return std::ranges::any_of(type.sizes, is_small_now); }
 
 void pin_small_sizes(const TensorType& type) {

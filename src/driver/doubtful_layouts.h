@@ -33,6 +33,10 @@ class DoubtfulLayouts {
   size_t followed_ = 0;
 };
 
+// Eager may swap an empty dimension with one of size 1 just inside it, even in a contiguous result. This guards that
+// `type` has no such pair of symbolic sizes. False if it has one in this call.
+bool rule_out_empty_swap(const TensorType& type);
+
 // Makes constants of the sizes that are 0 or 1 in this call, so that what is computed from `type` has eager's strides.
 void pin_small_sizes(const TensorType& type);
 bool has_small_symbolic_size(const TensorType& type);

@@ -322,7 +322,11 @@ StageRef Segmenter::finish(interpreter::Epilogue epilogue, const torch::Modes& f
   }
   layout_copies_.keep_reachable(realized_values(), aliases_);
   start_again_unless(layout_copies_.settle_all());  // The caller may write to them.
-  for (const Value& result : realized_values()) settle_strides(result);
+  for (const Value& result : realized_values()) {
+    settle_strides(result);
+    if (is_computed(aliases_.root(result)) && !rule_out_empty_swap(result.type()))
+      start_again_unless(ask([&] { return symbolizer_.history().guards_layout_copies; }));
+  }
   StageRef stage = end_stage(&epilogue);
   stage->epilogue = std::move(epilogue);
   stage->exported_numbers = std::move(exported_numbers_);

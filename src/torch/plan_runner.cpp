@@ -31,6 +31,17 @@ Expr largest_tensor(const Op& kernel) {
   return largest;
 }
 
+// Symbolic contiguous strides are products of sizes, but eager's count a size of 0 as 1.
+TensorType type_in_call(const TensorType& symbolic, const Numbers& numbers) {
+  TensorType type = evaluate(symbolic, numbers);
+  if (std::ranges::count(type.sizes, 0) == 0) return type;
+  for (int dim = 0; dim < type.rank(); ++dim) {
+    if (type.strides[dim] != product({type.sizes.begin() + dim + 1, type.sizes.end()})) return type;
+  }
+  type.strides = contiguous_strides(type.sizes);
+  return type;
+}
+
 thread_local size_t corrections = 0;
 
 void note_line(nb::python_error& error, const Op& op) {
@@ -134,13 +145,7 @@ class PlanRunner::Frame {
     int symbolic = runner_.symbolic_type_indices_[index];
     if (symbolic < 0) return runner_.specs_[index];
     std::optional<TensorSpec>& found = symbolic_specs_[symbolic];
-    if (found) return *found;
-    const TensorType& general = runner_.symbolic_types_[symbolic];
-    TensorType type = evaluate(general, numbers_);
-    // Eager's contiguous strides count a size of 0 as 1.
-    if (std::ranges::count(type.sizes, 0) > 0 && general.strides == contiguous_strides(general.sizes))
-      type.strides = contiguous_strides(type.sizes);
-    return found.emplace(type);
+    return found ? *found : found.emplace(type_in_call(runner_.symbolic_types_[symbolic], numbers_));
   }
 
   // A result may be as predicted only because an operand was not, so that is noted too.

@@ -1,5 +1,7 @@
 #include "transforms/substitute_sizes.h"
 
+#include <algorithm>
+
 #include "symbolic/assumptions.h"
 
 namespace fulmen {
@@ -20,6 +22,9 @@ const Value& SizeSubstitution::apply(const Value& value) {
     for (Expr& expr : *exprs) expr = simplified(expr);
   }
   Assumptions::Scope by_form_alone(nullptr);
+  // Eager's contiguous strides count a size of 0 as 1.
+  if (std::ranges::count(type.sizes, 0) > 0 && value.strides() == contiguous_strides(value.sizes()))
+    type.strides = contiguous_strides(type.sizes);
   if (type != value.type()) entry->second = Value(value.name(), std::move(type));
   return entry->second;
 }
