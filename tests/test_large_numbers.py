@@ -111,7 +111,7 @@ LARGE = (3, 5, 2**31, 2**40, 2**62 - 1, 2**62, 2**63 - 1, 2**63, 2**64, -(2**62)
         lambda x, n: x * (n * n),
         lambda x, n: x[:n] + 1,
         lambda x, n: x[-n : n * 2] + 1,
-        lambda x, n: x[:: abs(n)] + 1,
+        lambda x, n: (x[:: abs(n)] + 1).flatten(),  # Eager orders the dimensions by strides in bytes, which overflow.
         lambda x, n: x.roll(n, 0) + 1,
         lambda x, n: x.tril(n) + 1,
         lambda x, n: x.split(n)[0] + 1,
