@@ -36,7 +36,7 @@ def queries(device):
 
 
 def test_the_callers_choice_of_attention(device):
-    compiled, q = strict(attend), queries(device)
+    compiled, q = strict(attend, cuda_graphs=False), queries(device)  # A replay shows no operators.
     for _ in range(2):
         for choice in (contextlib.nullcontext(), sdpa_kernel(SDPBackend.MATH), sdpa_kernel(SDPBackend.FLASH_ATTENTION)):
             with choice:
@@ -78,9 +78,10 @@ def test_a_function_without_attention_ignores_the_choice():
 
 @NO_GPU
 def test_deterministic_mode_chooses_eagers_attention():
-    compiled, q = strict(attend), queries("cuda")
+    compiled, q = strict(attend, cuda_graphs=False), queries("cuda")
     compiled(q)
     with deterministic():
+        compiled(q)  # Compiling traces backward too.
         assert attention_kernels(lambda: compiled(q)) == attention_kernels(lambda: attend(q))
 
 

@@ -20,6 +20,11 @@ TensorType result_type(const Operator& op, const Args& args, nb::handle fake, co
   std::vector<const TensorType*> types;
   for (const Value& operand : operands) types.push_back(&operand.type());
   if (op.is_elementwise && !types.empty()) type.strides = elementwise_strides(type.sizes, types);
+  // Decoding replaces this kernel, so no run would show that its result has the very strides of dense queries.
+  if (op.target == "aten::_scaled_dot_product_cudnn_attention" && type.dtype == types[0]->dtype &&
+      type.sizes == types[0]->sizes && is_dense(*types[0])) {
+    type.strides = types[0]->strides;
+  }
   auto is_now = [](const Expr& stride, const Expr& value) { return current_value(stride) == value; };
   if (real.size() == type.strides.size() && !std::ranges::equal(type.strides, real, is_now)) {
     actual.strides = real;
