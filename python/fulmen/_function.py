@@ -27,6 +27,7 @@ class Options(NamedTuple):
     sharp_edges: SHARP_EDGES_OPTIONS = SHARP_EDGES_OPTIONS.ALLOW
     debug: DebugOptions = DebugOptions()
     only_rehearses: bool = False
+    writes_to_scratch: bool = False
 
 
 class CompiledFunction(_C.CompiledFunction):

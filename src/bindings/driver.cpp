@@ -65,7 +65,8 @@ driver::Options options_from(nb::handle executors, nb::handle hooks, nb::dict lo
                           .arguments_vary = nb::cast<bool>(given.attr("arguments_vary")),
                           .keeps_history = nb::cast<bool>(given.attr("debug").attr("record_interpreter_history")),
                           .shows_progress = nb::cast<bool>(given.attr("debug").attr("show_interpreter_progress")),
-                          .only_rehearses = nb::cast<bool>(given.attr("only_rehearses"))};
+                          .only_rehearses = nb::cast<bool>(given.attr("only_rehearses")),
+                          .writes_to_scratch = nb::cast<bool>(given.attr("writes_to_scratch"))};
   options.backends.stand_in_for = hooks.attr("stand_in_finder")();
   for (nb::handle executor : executors) options.backends.executors.push_back(executor_from(executor));
   options.backends.memory_budget = nb::cast<std::optional<double>>(given.attr("memory_budget"));

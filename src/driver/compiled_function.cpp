@@ -152,6 +152,7 @@ nb::object CompiledFunction::run_under_checkpoint(Call& call) {
 }
 
 nb::object CompiledFunction::run(Call& call) {
+  call.writes_to_scratch = options_.writes_to_scratch;
   try {
     nb::object result = call.is_careful ? nb::object() : run_cached(call);
     return result.is_valid() ? result : trace(call);

@@ -14,7 +14,8 @@ struct Options {
   bool arguments_vary = false;  // Their sizes and numbers are symbolic from the first call.
   bool keeps_history = false;
   bool shows_progress = false;
-  bool only_rehearses = false;  // A call compiles and undoes what it did. It gives None, or why it failed.
+  bool only_rehearses = false;     // A call compiles and undoes what it did. It gives None, or why it failed.
+  bool writes_to_scratch = false;  // The caller discards all that a failed call has written.
 };
 
 // The cache and the call path of one compiled callable. It does not own the callable, so it is in no cycle with it.

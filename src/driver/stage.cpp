@@ -41,7 +41,8 @@ void Call::protect(Stage& stage) {
   const Segment& segment = stage.segment;
   bool is_last = stage.epilogue.has_value();
   segment_journal = {};
-  if (segment.graph->communicates()) {
+  bool skips_copies = writes_to_scratch && is_last && !segment.written.empty() && !journal.spares_no_cost();
+  if (segment.graph->communicates() || skips_copies) {
     journal.give_up();
     return segment_journal.give_up();
   }

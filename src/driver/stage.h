@@ -86,6 +86,7 @@ struct Call {
   std::vector<Visit> path;
   nb::handle before_eager;  // Under a checkpoint, what to call if the call turns to eager.
   std::optional<interpreter::Epilogue::Claim> claim;
+  bool writes_to_scratch = false;
   bool is_repeatable = true;  // The journal covers the last segment too.
 
   void reserve(Slot count) { slots.resize(std::max<size_t>(slots.size(), count)); }

@@ -78,7 +78,7 @@ Expr floor_mod(const Expr& a, const Expr& b);
 
 bool operator<(const Expr& a, const Expr& b);
 
-// No result means an overflow or a division by zero, for which `evaluate` gives 0.
+// No result means an overflow, for which `evaluate` throws, or a division by zero, for which it gives 0.
 std::optional<int64_t> try_evaluate(const Expr& expr, std::span<const int64_t> numbers);
 int64_t evaluate(const Expr& expr, std::span<const int64_t> numbers);
 

@@ -167,6 +167,7 @@ def differentiate(results, inputs, leaves, rng):
         found = torch.autograd.grad(used, asked, cotangents, allow_unused=True, create_graph=style == "create_graph")
         return [None if grad is None else grad.detach() for grad in found]
     for x in watched:
+        _ = x.grad_fn  # Or eager's `register_hook` crashes on a view whose base has been written to.
         x.retain_grad() if rng.random() < 0.5 else x.register_hook(lambda grad: None if grad is None else grad * 2)
     if style == "backward":
         torch.autograd.backward(used, cotangents)

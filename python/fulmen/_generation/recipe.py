@@ -27,10 +27,12 @@ class Generation:
         self._compiled: dict[Callable[..., Any], CompiledFunction] = {}
         self._latest: CompiledFunction | None = None
 
-    def compiled(self, fn: Callable[..., Any]) -> CompiledFunction:
+    def compiled(self, fn: Callable[..., Any], writes_to_scratch: bool = False) -> CompiledFunction:
         """The compiled form of a function that is about to be called."""
-        compiled = self._compiled.get(fn) or self._compiled.setdefault(fn, CompiledFunction(fn, self.options))
-        self._latest = compiled
+        if fn not in self._compiled:
+            options = self.options._replace(writes_to_scratch=writes_to_scratch)
+            self._compiled.setdefault(fn, CompiledFunction(fn, options))
+        self._latest = compiled = self._compiled[fn]
         return compiled
 
     def compiled_functions(self) -> list[CompiledFunction]:

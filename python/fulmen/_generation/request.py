@@ -106,7 +106,13 @@ def _has_users_hooks(model: Any) -> bool:
     """They would see the loop's buffers, a cache with empty places, and on a GPU a step after the end."""
     registry = torch.nn.modules.module
     tables = [registry._global_forward_hooks, registry._global_forward_pre_hooks]
-    tables += [table for module in model.modules() for table in (module._forward_hooks, module._forward_pre_hooks)]
+    pending, seen = [model], {id(model), id(None)}
+    for module in pending:  # `model.modules()` takes several times as long, since it builds their names.
+        tables += module._forward_hooks, module._forward_pre_hooks
+        for child in module._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                pending.append(child)
     return any(_is_users(hook) for table in tables if table for hook in table.values())
 
 

@@ -140,7 +140,8 @@ def generate(generation: Generation, model: Any, request: Request) -> Any:
                     generation.workspaces.give_back(smaller)
                     del smaller
                     choice = _choice(workspace, request)
-                extras.append(generation.compiled(step)(model, workspace, choice, request.options))
+                compiled_step = generation.compiled(step, writes_to_scratch=True)
+                extras.append(compiled_step(model, workspace, choice, request.options))
                 progress.note_step(workspace)
         progress.finish()
         if request.streamer is not None:

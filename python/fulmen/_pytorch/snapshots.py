@@ -72,8 +72,6 @@ def _selection(
     """How to copy out the elements that an in-place operator selects, and how to put such a copy back."""
     if not selector or view.ndim == 0:
         return view.clone, view.copy_
-    # The indices may have changed by then.
-    selector = map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, torch.Tensor) else leaf, selector)
     if name.startswith("put_"):
         return functools.partial(view.take, selector[0]), functools.partial(view.put_, selector[0])
     if name == "__setitem__":
@@ -83,14 +81,26 @@ def _selection(
     elif "index_put" in name:
         key = tuple(slice(None) if index is None else index for index in selector[0])
     else:
-        dim, index = selector[0], selector[1].long()
+        dim, index = selector[0], selector[1]
+        index = index if index.dtype is torch.int64 else index.long()
         if name.startswith("scatter"):
             return functools.partial(view.gather, dim, index), functools.partial(view.scatter_, dim, index)
-        index = index.reshape(-1)
+        index = index if index.ndim == 1 else index.reshape(-1)
         if not name.startswith("index_fill"):  # That alone counts negative indices from the end.
             return functools.partial(view.index_select, dim, index), functools.partial(view.index_copy_, dim, index)
         key = (*[slice(None)] * (dim % view.ndim), index)
     return lambda: view[key].clone(), functools.partial(view.__setitem__, key)
+
+
+def _with_own_indices(selector: Any, copies: dict[int, torch.Tensor]) -> Any:
+    """The program's may change before the copy is put back. The layers of a decoder's cache all share theirs."""
+    if isinstance(selector, torch.Tensor):
+        if id(selector) not in copies:
+            copies[id(selector)] = selector.clone()
+        return copies[id(selector)]
+    if type(selector) is list or type(selector) is tuple:
+        return type(selector)([_with_own_indices(item, copies) for item in selector])
+    return map_leaves(lambda leaf: _with_own_indices(leaf, copies), selector) if type(selector) is slice else selector
 
 
 def _snapshot_selection(view: torch.Tensor, name: str, selector: Sequence[Any]) -> Callable[[], None]:
@@ -122,13 +132,16 @@ def snapshot_parts(
     None if that is more than `most_bytes`. With `of_any_size`, only what is copied for want of its indices counts.
     """
     restorers = []
+    indices: dict[int, torch.Tensor] = {}
     for tensor, (sizes, strides, offset, target, selector) in parts:
-        view = tensor.detach().as_strided(sizes, strides, tensor.storage_offset() + offset)
+        view = tensor.detach()
+        if offset or tuple(sizes) != view.shape or tuple(strides) != view.stride():
+            view = view.as_strided(sizes, strides, view.storage_offset() + offset)
         if most_bytes is not None and not selector and (target or not of_any_size):
             most_bytes -= view.nbytes
             if most_bytes < 0:
                 return None
-        restorers.append(_snapshot_selection(view, target.removeprefix("aten::"), selector))
+        restorers.append(_snapshot_selection(view, target.removeprefix("aten::"), _with_own_indices(selector, indices)))
     return _in_turn(restorers)
 
 
@@ -144,7 +157,8 @@ def snapshot_operands(
     ):
         with contextlib.suppress(IndexError, RuntimeError, TypeError):  # The call will raise, perhaps halfway.
             selector = args[1:3] if name.startswith(("index_", "scatter_")) and name != "index_put_" else args[1:2]
-            return _in_turn([_snapshot_selection(tensors[0].detach(), name, selector), _snapshot_history(tensors[0])])
+            restore = _snapshot_selection(tensors[0].detach(), name, _with_own_indices(selector, {}))
+            return _in_turn([restore, _snapshot_history(tensors[0])])
     return snapshot_tensors(tensors, most_bytes)
 
 
