@@ -188,6 +188,15 @@ def test_statistics_move_again_in_each_pass_that_reaches_them():
     compare(program)
 
 
+def test_statistics_in_nested_regions():
+    def program(wrap):
+        inner, outer = nn.BatchNorm1d(3), nn.BatchNorm1d(3)
+        wrap(lambda x: saving(lambda x: outer(saving(inner, x.sin()).tanh()).exp(), x))(leaf(5, 3)).sum().backward()
+        return inner.state_dict(), outer.state_dict()
+
+    compare(program)
+
+
 def test_a_cumulative_average_moves_twice():
     def program(wrap):
         norm = nn.BatchNorm1d(4, momentum=None)

@@ -238,6 +238,30 @@ def test_hidden_states_keys_and_logits_of_a_language_model(looks, device):
     compare(program, model, 1, device=device)
 
 
+def test_the_states_of_an_unrolled_recurrence():
+    class Unrolled(nn.LSTMCell):
+        def forward(self, x):
+            states = [None]
+            for step in x:
+                states.append(super().forward(step, states[-1]))
+            return [hidden for hidden, _ in states[1:]]
+
+    def program(f, model, x):
+        states = f(x)
+        for state in states:
+            state.retain_grad()
+        states[2].sum().backward()
+        return [state.grad for state in states]
+
+    compare(program, Unrolled(2, 3), 4, 1, 2)
+
+
+def test_pytorchs_checks_of_first_and_second_derivatives():
+    compiled = strict(lambda x, y: (hidden := x * y, hidden.tanh().sum(), y.exp()))
+    leaves = [torch.randn(2, dtype=torch.float64, requires_grad=True) for _ in range(2)]
+    assert torch.autograd.gradcheck(compiled, leaves) and torch.autograd.gradgradcheck(compiled, leaves)
+
+
 def test_a_view_of_an_input_that_is_returned_and_used():
     def run(f):
         x = torch.arange(6.0, requires_grad=True)
