@@ -360,6 +360,13 @@ def test_overwriting_what_only_an_unused_result_saved():
     assert_same(torch.autograd.grad(first, hidden)[0], -torch.full((3,), 3.0).sin())
 
 
+def test_overwriting_one_of_two_equal_results():
+    x = torch.zeros(2, requires_grad=True)
+    first, second = strict(lambda x: (x.exp(), x.exp()))(x)
+    first.detach().zero_()
+    assert torch.autograd.grad(second.sum(), x)[0].tolist() == [1, 1]
+
+
 def test_overwriting_a_large_result_before_backward():
     def fn(x):
         logits = x.expand(2**12 + 1, -1) * 2
@@ -445,6 +452,20 @@ def test_gradient_penalty_of_a_critic_with_state(middle, device):
         if hasattr(module, "weight_orig"):
             module.weight = module.weight.detach()  # Or it could not be copied.
     compare(penalise, critic, 6, 4, device=device)
+
+
+def test_second_derivatives_through_copies_and_a_weight_that_is_clamped_afterwards():
+    def fn(x):
+        out = torch.zeros(2, 3).copy_(3 - x).sin().sum()
+        x.detach().clamp_(max=1)
+        return out
+
+    def run(f):
+        x = torch.arange(3.0, requires_grad=True)
+        (slope,) = torch.autograd.grad(f(x), x, create_graph=True)
+        return slope, torch.autograd.grad(slope.square().sum(), x)
+
+    assert_same(run(strict(fn)), run(fn))
 
 
 def test_noise_from_a_generator_is_drawn_once(device):

@@ -134,7 +134,7 @@ nb::object CompiledFunction::call(nb::handle callable, nb::handle args, nb::hand
   if (std::optional<std::string> obstacle = call.modes.obstacle()) return fall_back(call, *obstacle, {});
   static nb::handle saved_tensor_hooks = torch::api("saved_tensor_hooks");
   static nb::handle is_under_checkpoint = torch::api("is_under_checkpoint");
-  if (saved_tensor_hooks().is_none()) return run(call);
+  if (!call.modes.grad || saved_tensor_hooks().is_none()) return run(call);
   nb::object answer = is_under_checkpoint();
   if (PyUnicode_Check(answer.ptr())) return fall_back(call, torch::text_of(answer), {});
   return torch::is_true(answer) ? run_under_checkpoint(call) : run(call);

@@ -197,9 +197,10 @@ Trace Pipeline::augment(const Trace& trace) {
   ValueSet logits = logit_sources(trace);
   for (const Value& input : trace.inputs) classify(input, input, is_small(input) || !logits.contains(input));
   Aliases aliases(trace);
+  ValueSet owned(trace.inputs.begin(), trace.inputs.end());
   for (size_t i = 0; i < trace.outputs.size(); ++i) {
     const Value& output = joint.forward.outputs[i];
-    if (aliases.root(output) != output || std::ranges::count(trace.inputs, output) > 0) continue;  // Gets a copy.
+    if (aliases.root(output) != output || !owned.insert(output).second) continue;  // Gets a copy.
     classify(trace.outputs[i], output, is_small(output));
   }
   Values& saved = saved_.values =

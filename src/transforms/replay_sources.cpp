@@ -9,6 +9,12 @@
 #include "transforms/recomputation.h"
 
 namespace fulmen {
+namespace {
+
+// In elements. Most calls are never replayed, and one that updates its weights should not copy them all.
+constexpr int64_t kLargestCopiedWeight = 1 << 16;
+
+}  // namespace
 
 ReplaySources::ReplaySources(const Trace& opened, const ValueSet& active, const ValueSet& saved)
     : runs(opened.ops.size()) {
@@ -51,7 +57,8 @@ Values snapshots_for_replay(const Trace& opened, const ValueSet& active, const V
   for (const OpRef& op : opened.ops) {
     if (!op->is(prims::kWrite)) continue;
     const Value& input = op->args[0].tensor();
-    if (active.contains(input) || saved.contains(input) || !sources.values.contains(input)) continue;
+    bool is_large_weight = active.contains(input) && likely_elements(input) > kLargestCopiedWeight;
+    if (is_large_weight || saved.contains(input) || !sources.values.contains(input)) continue;
     add(input, true);
     network.add_edge(MinCut::kSource, entry[input], MinCut::kInfinite);
   }

@@ -14,7 +14,7 @@ struct ReplaySources {
   ValueMap<Value> finals;  // What the trace leaves in an input that has a gradient, which that input then stands for.
 };
 
-// The fewest bytes to save besides, so that a replay reads no buffer that the trace has overwritten.
+// The fewest bytes to save besides, so that a replay reads no input that the trace has overwritten.
 // It chooses among the inputs and the `available` values.
 Values snapshots_for_replay(const Trace& opened, const ValueSet& active, const ValueSet& saved,
                             const ValueSet& available);

@@ -187,7 +187,8 @@ def observe(fn, args, seed=0):
 
 def assert_agrees(compiled, program, source, args, seed=0):
     (got, got_grads), (want, want_grads) = observe(compiled, args, seed), observe(program, args, seed)
-    assert_same(got, want)
+    with torch.no_grad():  # A tensor that was overwritten carelessly may have no valid history left.
+        assert_same(got, want)
     if want_grads and want_grads[-1] is REFUSED:  # Compiled code may still have what it needs.
         want_grads.pop()
         del got_grads[len(want_grads) :]

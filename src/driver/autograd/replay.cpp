@@ -90,7 +90,9 @@ bool Replay::run(const OpRef& op, std::optional<size_t> part, ValueMap<nb::objec
   torch::Modes current = torch::Modes::current();
   torch::ModeScope scope(current, current.with_grad(part && !op->no_grad));
   auto tensor = [&](size_t i) -> nb::handle { return operands[i]; };
-  Tensors made = torch::results_of(*op, torch::PreparedCall(op)(tensor, tape_.numbers()));
+  bool is_copy = op->info->target == "aten::copy";  // PyTorch differentiates only its in-place form.
+  Tensors made = is_copy ? Tensors{operands[0].attr("clone")().attr("copy_")(operands[1])}
+                         : torch::results_of(*op, torch::PreparedCall(op)(tensor, tape_.numbers()));
   for (size_t i = 0; i < made.size(); ++i) results[op->results[i]] = std::move(made[i]);
   return true;
 }
