@@ -125,3 +125,15 @@ def test_empty_results_of_symbolic_sizes(device):
     for length, n in ((4, 3), (2, 1), (3, 0), (2, 3), (3, 1)):
         x = torch.ones(length, device=device)
         assert_same(compiled(x, n), fn(x, n))
+
+
+def test_a_result_of_a_step_that_reuses_its_temporaries(device):
+    def step(x):
+        before = x.detach().clone()
+        (x * 3).sum().backward()
+        with torch.no_grad():
+            x.sub_(x.grad.clamp(-1, 1))
+        return before
+
+    x = torch.empty_strided((4, 2, 1), (2, 1, 8), device=device).fill_(1).requires_grad_()
+    assert strict(step)(x).stride() == (2, 1, 8)

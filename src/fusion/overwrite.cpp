@@ -123,6 +123,8 @@ class Overwriter {
   bool replace(size_t position, const Value& result, Value old) {
     Launch& launch = launches_[position];
     auto is_other_alias = [&](const Value& argument) { return argument != old && aliases_.root(argument) == old; };
+    // The caller would get `old`'s tensor, with its strides for dimensions of size 1.
+    if (returned_.contains(result) && result.strides() != old.strides()) return false;
     if (needed_at_end_.contains(old) || last_reader_[old] > position ||
         std::ranges::any_of(launch.arguments, is_other_alias) || !store_into(launch, result, old)) {
       return false;
