@@ -277,6 +277,19 @@ def test_a_view_of_an_input_that_is_returned_and_used():
     assert_same(run(strict(fn)), run(fn))
 
 
+def test_a_view_that_is_older_than_a_write_leads_straight_to_its_base():
+    def fn(x):
+        rows = (x * 2).view(2, 2)
+        first = rows[0]
+        rows.mul_(3)
+        return rows, first, rows[1]
+
+    for f in (fn, strict(fn)):
+        rows, older, newer = f(torch.ones(4, requires_grad=True))
+        assert torch.autograd.grad(older.sum(), rows, allow_unused=True) == (None,)
+        assert torch.autograd.grad(newer.sum(), rows)[0].tolist() == [[0, 0], [1, 1]]
+
+
 def test_a_result_that_was_clamped_without_a_gradient_after_its_use():
     def fn(x):
         hidden = x * 2

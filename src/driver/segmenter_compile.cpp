@@ -2,7 +2,9 @@
 #include <algorithm>
 
 #include "driver/segmenter.h"
+#include "ops/prims.h"
 #include "torch/arguments.h"
+#include "transforms/flatten.h"
 
 namespace fulmen::driver {
 namespace {
@@ -12,6 +14,19 @@ void collect_generators(const std::vector<OpRef>& ops, std::vector<nb::object>& 
     collect_generators(op->body, found);
     if (op->has(kRandom)) found.push_back(torch::to_python(op->args.keyword("generator"), {}));
   }
+}
+
+// The views whose memory is written to after they are taken. Eager connects each of them straight to its root.
+ValueSet views_before_writes(const Trace& trace, const Aliases& aliases) {
+  ValueSet written;
+  ValueSet found;
+  std::vector<OpRef> ops = flatten(trace).ops;
+  for (auto op = ops.rbegin(); op != ops.rend(); ++op) {
+    if ((*op)->is(prims::kWrite)) written.insert(aliases.root((*op)->args[0].tensor()));
+    if (!written.empty() && is_view(**op) && written.contains(aliases.root((*op)->result())))
+      found.insert((*op)->result());
+  }
+  return found;
 }
 
 // Sends each output of the trace to its slot, and gives the roots, which are what the graph computes.
@@ -25,10 +40,22 @@ Values connect_results(Segment& segment, const Trace& trace, const std::vector<S
     Value root = aliases.root(output);
     if (places.emplace(root, places.size()).second) roots.push_back(root);
   }
+  size_t first_view = places.size();
+  auto take = [&](const OpRef& view, size_t base) {
+    segment.views.push_back({base, torch::PreparedCall(view)});
+    return first_view + segment.views.size() - 1;
+  };
+  ValueSet outdated = views_before_writes(trace, aliases);
+  for (const Value& output : trace.outputs) {
+    if (!outdated.contains(output) || places.contains(output)) continue;
+    size_t place = places.at(aliases.root(output));
+    for (const OpRef& view : aliases.path(output)) place = take(view, place);
+    places[output] = place;
+  }
   for (size_t i = 0; i < slots.size(); ++i) {
-    for (const OpRef& view : aliases.path(trace.outputs[i])) {
-      if (!places.emplace(view->result(), places.size()).second) continue;
-      segment.views.push_back({places.at(view->args[0].tensor()), torch::PreparedCall(view)});
+    for (const OpRef& view :
+         places.contains(trace.outputs[i]) ? std::vector<OpRef>() : aliases.path(trace.outputs[i])) {
+      if (!places.contains(view->result())) places[view->result()] = take(view, places.at(view->args[0].tensor()));
     }
     segment.results.push_back({slots[i], places.at(trace.outputs[i])});
     if (!aliases.view_op(trace.outputs[i])) continue;
