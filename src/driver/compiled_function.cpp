@@ -133,14 +133,13 @@ nb::object CompiledFunction::call(nb::handle callable, nb::handle args, nb::hand
   if (is_tracing) return run_eagerly(call);  // From an operator that the tracer is running for real.
   if (std::optional<std::string> obstacle = call.modes.obstacle()) return fall_back(call, *obstacle, {});
   static nb::handle saved_tensor_hooks = torch::api("saved_tensor_hooks");
-  static nb::handle is_under_checkpoint = torch::api("is_under_checkpoint");
+  static nb::handle innermost_checkpoint = torch::api("innermost_checkpoint");
   if (!call.modes.grad || saved_tensor_hooks().is_none()) return run(call);
-  nb::object answer = is_under_checkpoint();
-  if (PyUnicode_Check(answer.ptr())) return fall_back(call, torch::text_of(answer), {});
-  return torch::is_true(answer) ? run_under_checkpoint(call) : run(call);
+  nb::object checkpoint = innermost_checkpoint();
+  return checkpoint.is_none() ? run(call) : run_under_checkpoint(call, checkpoint);
 }
 
-nb::object CompiledFunction::run_under_checkpoint(Call& call) {
+nb::object CompiledFunction::run_under_checkpoint(Call& call, nb::handle checkpoint) {
   Slots given = call.slots;
   Tensors arguments = torch::leaves(nb::make_tuple(given[kArgsSlot], given[kKwargsSlot]));
   nb::object attempt = nb::cpp_function([&](nb::handle before_eager) {
@@ -148,7 +147,8 @@ nb::object CompiledFunction::run_under_checkpoint(Call& call) {
     nb::object result = has_effects_around_last_save_ ? fall_back(call, kStoppedMidway, {}) : run(call);
     return nb::make_tuple(result, call.before_eager.is_valid() ? nb::cast(RecordedCall(call, arguments)) : nb::none());
   });
-  return torch::api("call_under_checkpoint")(attempt, given[kCallableSlot], given[kArgsSlot], given[kKwargsSlot]);
+  return torch::api("call_under_checkpoint")(checkpoint, attempt, given[kCallableSlot], given[kArgsSlot],
+                                             given[kKwargsSlot]);
 }
 
 nb::object CompiledFunction::run(Call& call) {

@@ -40,7 +40,7 @@ class CompiledFunction {
 
  private:
   nb::object run(Call& call);
-  nb::object run_under_checkpoint(Call& call);
+  nb::object run_under_checkpoint(Call& call, nb::handle checkpoint);
   std::vector<StageRef>* candidates(Call& call);
   StageRef match(Call& call);
   nb::object run_cached(Call& call);

@@ -37,7 +37,7 @@ from fulmen._pytorch.autograd_node import (
     with_history,
 )
 from fulmen._pytorch.backend_registry import register_backend
-from fulmen._pytorch.checkpoint_frames import is_under_checkpoint
+from fulmen._pytorch.checkpoint_frames import innermost_checkpoint
 from fulmen._pytorch.checkpointed_calls import call_under_checkpoint
 from fulmen._pytorch.checkpoints import attach_reruns
 from fulmen._pytorch.cuda_graphs import GraphPool, allocator_suits_graphs, borrowed, warn_of_failed_capture

@@ -2,7 +2,6 @@
 
 import inspect
 import sys
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from fulmen._pytorch import private
@@ -14,8 +13,7 @@ class Checkpoint(NamedTuple):
     """A non-reentrant one whose function is running."""
 
     frame: Any  # The same in its first run and in each rerun.
-    pack: Callable[..., Any]
-    is_rerun: bool
+    rerun: object = None  # Differs from one to the next. None in the first run.
 
     def saved_count(self) -> int:
         return len(self.frame.weak_holders)
@@ -26,25 +24,31 @@ class Checkpoint(NamedTuple):
 
 
 def innermost_checkpoint() -> Checkpoint | None:
-    """The one whose saved-tensor hooks are in force. Before torch 2.8, those cannot be read."""
+    """The one whose saved-tensor hooks are in force. Ask only where there are such hooks."""
     hooks = private.saved_tensor_hooks()
-    pack = hooks[0] if isinstance(hooks, tuple) else None
+    if not isinstance(hooks, tuple):
+        return _checkpoint_on_the_stack()
+    pack = hooks[0]
     if not inspect.isfunction(pack) or pack.__module__ != _MODULE:
         return None
     cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
     if "target_frame_ref" in cells:
-        return Checkpoint(cells["target_frame_ref"].cell_contents(), pack, is_rerun=True)
-    return Checkpoint(cells["frame"].cell_contents, pack, is_rerun=False) if "frame" in cells else None
+        return Checkpoint(cells["target_frame_ref"].cell_contents(), rerun=pack)
+    return Checkpoint(cells["frame"].cell_contents) if "frame" in cells else None
 
 
-def is_under_checkpoint() -> bool | str:
-    """Or why no call can be compiled here. Ask only where there are saved-tensor hooks."""
-    if isinstance(private.saved_tensor_hooks(), tuple):
-        return innermost_checkpoint() is not None
-    frame: Any = sys._getframe()
-    while frame is not None and frame.f_globals.get("__name__") != _MODULE:
-        frame = frame.f_back
-    return frame is not None and "compiled code under a checkpoint needs torch 2.8 or later"
+def _checkpoint_on_the_stack() -> Checkpoint | None:
+    """Before torch 2.8, the hooks cannot be read."""
+    caller: Any = sys._getframe()
+    while (caller := caller.f_back) is not None:
+        place = caller.f_globals.get("__name__"), caller.f_code.co_name
+        if place == ("fulmen._pytorch.checkpointed_calls", "_run_again"):  # It has hooks of its own.
+            return None
+        if place == (_MODULE, "unpack_hook"):
+            return Checkpoint(caller.f_locals["frame"], rerun=caller.f_locals["gid"])
+        if place == (_MODULE, "checkpoint") and "gen" in caller.f_locals:
+            return Checkpoint(caller.f_locals["gen"].gi_frame.f_locals["new_frame"])
+    return None
 
 
 def stops_early(asked: bool) -> bool:

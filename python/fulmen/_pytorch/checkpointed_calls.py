@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 
-from fulmen._pytorch.checkpoint_frames import Checkpoint, innermost_checkpoint
+from fulmen._pytorch.autograd_node import pack_saved
+from fulmen._pytorch.checkpoint_frames import Checkpoint
 from fulmen._pytorch.rewind import Rewind
 
 # Makes the call, and gives its result and its `RecordedCall`. If it turns to eager, it calls its argument first, and
@@ -39,20 +40,18 @@ class _Log:
 _logs: weakref.WeakKeyDictionary[Any, _Log] = weakref.WeakKeyDictionary()
 
 
-def call_under_checkpoint(attempt: Attempt, function: Any, args: Any, kwargs: Any) -> Any:
-    checkpoint = innermost_checkpoint()
-    assert checkpoint is not None
+def call_under_checkpoint(checkpoint: Checkpoint, attempt: Attempt, function: Any, args: Any, kwargs: Any) -> Any:
     log = _logs.setdefault(checkpoint.frame, _Log())
-    if not checkpoint.is_rerun:
+    if checkpoint.rerun is None:
         return _run_first(attempt, log, checkpoint)
-    if log.rerun is not checkpoint.pack:
-        log.rerun, log.position = checkpoint.pack, 0
+    if log.rerun != checkpoint.rerun:
+        log.rerun, log.position = checkpoint.rerun, 0
     if log.position >= len(log.calls):
         return attempt(lambda: None)[0]
     call = log.calls[log.position]
     if call.recorded is None:
         log.position += 1
-        _hand_over([], call, checkpoint)
+        _hand_over([], call)
         return function(*args, **kwargs)
     log.position = call.successor
     return _run_again(attempt, call, checkpoint, (args, kwargs))
@@ -89,11 +88,11 @@ def _run_again(attempt: Attempt, call: _Call, checkpoint: Checkpoint, arguments:
             saved = []
             with rewind:
                 first.repeat(leaves)
-    _hand_over(saved, call, checkpoint)
+    _hand_over(saved, call)
     return result
 
 
-def _hand_over(saved: list[torch.Tensor], call: _Call, checkpoint: Checkpoint) -> None:
+def _hand_over(saved: list[torch.Tensor], call: _Call) -> None:
     abandoned = [torch.empty(0)] * (call.end - call.start - len(saved))
     for tensor in (*abandoned, *saved):
-        checkpoint.pack(tensor)
+        pack_saved(tensor)
