@@ -17,12 +17,15 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 SMOKE_TESTS = [
-    *(f"tests/test_{name}.py" for name in ("api", "autograd", "fusion", "generation", "kinks", "modes", "mutation")),
-    *(f"tests/test_{name}.py" for name in ("cpu_attention", "package", "plugins", "value_guards", "whole_step")),
-    "tests/test_result_layouts.py",
+    *(f"tests/api/test_{name}.py" for name in ("api", "plugins")),
+    *(f"tests/capture/test_{name}.py" for name in ("modes", "mutation", "result_layouts", "value_guards")),
+    *(f"tests/fusion/test_{name}.py" for name in ("cpu_attention", "fusion")),
+    *(f"tests/gradients/test_{name}.py" for name in ("autograd", "kinks", "whole_step")),
+    "tests/generation/test_generation.py",
+    "tests/project/test_package.py",
     "tests/conformance/test_programs.py",
     "tests/distributed/test_plugin_pairs.py",
-    "--deselect=tests/test_generation.py::test_pretrained_models_give_eagers_tokens",
+    "--deselect=tests/generation/test_generation.py::test_pretrained_models_give_eagers_tokens",
 ]
 
 

@@ -3,27 +3,29 @@
 import typing as _typing
 
 from fulmen import _python_version as _python_version  # isort: skip
-from fulmen import _pytorch as _pytorch  # Connects the extension to PyTorch.
+from fulmen import _bridge as _bridge  # Connects the extension to PyTorch.
 from fulmen import clang, devices, dtypes, executors, extend, plugins, recipes
 from fulmen import torch as torch  # Not in `__all__`, where it would hide PyTorch.
 from fulmen._api import compile, jit
-from fulmen._comparison import compare_plugins
-from fulmen._compile_data import (
+from fulmen._errors import CaptureError, FallbackWarning, TransformError
+from fulmen._executors import cuda_fusion as nvfuser_executor
+from fulmen._executors import cudnn as cudnn_executor
+from fulmen._executors import pytorch as pytorch_executor
+from fulmen._executors import sdpa as sdpa_executor
+from fulmen._func import grad, grad_and_value, jvp, value_and_grad, vjp, vmap
+from fulmen._lazy import submodule_getter as _submodule_getter
+from fulmen._marks import mark_dynamic, mark_static
+from fulmen._module import ThunderModule
+from fulmen._tools.comparison import compare_plugins
+from fulmen._tools.compile_data import (
     cache_option,
     compile_data,
     compile_stats,
     get_auto_registered_torch_op_names,
     last_compile_options,
 )
-from fulmen._errors import CaptureError, FallbackWarning, TransformError
-from fulmen._execution_file import set_execution_callback_file
-from fulmen._executors import cuda_fusion as nvfuser_executor
-from fulmen._executors import cudnn as cudnn_executor
-from fulmen._executors import pytorch as pytorch_executor
-from fulmen._executors import sdpa as sdpa_executor
-from fulmen._explain import explain
-from fulmen._func import grad, grad_and_value, jvp, value_and_grad, vjp, vmap
-from fulmen._inspection import (
+from fulmen._tools.explain import explain
+from fulmen._tools.inspection import (
     cache_hits,
     cache_misses,
     last_backward_traces,
@@ -32,10 +34,12 @@ from fulmen._inspection import (
     last_traces,
     list_transforms,
 )
-from fulmen._interpreter_log import last_interpreted_instructions, last_interpreter_log, print_last_interpreter_log
-from fulmen._lazy import submodule_getter as _submodule_getter
-from fulmen._marks import mark_dynamic, mark_static
-from fulmen._module import ThunderModule
+from fulmen._tools.interpreter_log import (
+    last_interpreted_instructions,
+    last_interpreter_log,
+    print_last_interpreter_log,
+)
+from fulmen._trace.execution_file import set_execution_callback_file
 from fulmen.core import prims
 from fulmen.core.options import DebugOptions
 from fulmen.core.proxies import TensorProxy

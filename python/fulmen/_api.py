@@ -10,9 +10,9 @@ import torch
 from fulmen import _executors, recipes
 from fulmen._budget import checked_budget
 from fulmen._function import CompiledFunction, Options
-from fulmen._hooks import changes_results, has_trace_hooks, overrides
-from fulmen._inspection import compiled_functions
 from fulmen._module import ThunderModule
+from fulmen._tools.inspection import compiled_functions
+from fulmen._trace.hooks import changes_results, has_trace_hooks, overrides
 from fulmen._transformed_modules import restored_on_error
 from fulmen.core.options import CACHE_OPTIONS, SHARP_EDGES_OPTIONS, DebugOptions
 from fulmen.core.recipe import Lookaside, Plugin, Recipe

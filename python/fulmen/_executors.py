@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fulmen import _C
+from fulmen._ops import attention
 from fulmen._precision.executor import FP8Executor
-from fulmen._pytorch import attention
 from fulmen.executors.torch_compile import torch_compile_ex
 from fulmen.extend._executor import Executor, registered
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from fulmen._api import jit
+from fulmen._capture.function_transforms import is_interpreted
 from fulmen._function import CompiledFunction
 from fulmen._module import ThunderModule
-from fulmen._pytorch.function_transforms import is_interpreted
 
 Function = Callable[..., Any]
 Argnums = int | tuple[int, ...]

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from fulmen import _C, _executors, _lookasides
-from fulmen._hooks import Hooks, changes_results
-from fulmen._pytorch import checkpoints, lookasides, user_autograd
-from fulmen._pytorch.triton_kernels import triton_lookasides
+from fulmen._capture import checkpoints, lookasides, user_autograd
+from fulmen._capture.triton_kernels import triton_lookasides
+from fulmen._trace.hooks import Hooks, changes_results
 from fulmen.core.options import CACHE_OPTIONS, SHARP_EDGES_OPTIONS, DebugOptions
 
 

@@ -6,7 +6,7 @@ from typing import Any as _Any
 
 import torch as _torch
 
-from fulmen._pytorch import operators as _operators
+from fulmen._ops import operators as _operators
 from fulmen._pytorch.trees import leaves as _leaves
 from fulmen.core.proxies import TensorProxy as TensorLike  # noqa: F401
 from fulmen.core.symbol import Symbol as _Symbol

@@ -20,7 +20,7 @@ inline constexpr Minifloat kE5M2{5, 2};
 inline constexpr Minifloat kE8M0{8, 0};  // Has no sign.
 inline constexpr Minifloat kE8M23{8, 23};
 
-// A way of storing a matrix as codes, with a scale for each block of a row. `docs/precision.md` defines them.
+// A way of storing a matrix as codes, with a scale for each block of a row. `docs/guide/precision.md` defines them.
 struct NumberFormat {
   // `codegen/preludes/formats.inc` numbers these in the same way.
   enum Element : uint8_t { kInteger, kOffsetInteger, kNormalFloat, kFloat };

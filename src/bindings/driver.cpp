@@ -10,11 +10,11 @@
 #include "bindings/bindings.h"
 #include "driver/autograd/backward_task.h"
 #include "driver/compiled_function.h"
-#include "driver/pullback.h"
-#include "driver/recorded_call.h"
+#include "driver/stages/recorded_call.h"
+#include "driver/tracer/pullback.h"
 #include "runtime/kernels/system_fault.h"
 #include "torch/arguments.h"
-#include "torch/expansion.h"
+#include "torch/recorder/expansion.h"
 #include "torch/users_fault.h"
 
 namespace fulmen {

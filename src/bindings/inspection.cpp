@@ -13,13 +13,13 @@
 #include "bindings/bindings.h"
 #include "fusion/program.h"
 #include "ops/collectives.h"
+#include "passes/aliases.h"
 #include "runtime/footprint.h"
 #include "torch/arguments.h"
-#include "torch/number_guards.h"
+#include "torch/numbers/number_guards.h"
+#include "torch/numbers/scalars.h"
 #include "torch/operators.h"
-#include "torch/plan_runner.h"
-#include "torch/scalars.h"
-#include "transforms/aliases.h"
+#include "torch/runner/plan_runner.h"
 
 namespace fulmen {
 namespace {

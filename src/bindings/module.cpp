@@ -6,7 +6,7 @@
 #include "ops/collectives.h"
 #include "ops/known.h"
 #include "torch/api.h"
-#include "torch/symbolic_node.h"
+#include "torch/numbers/symbolic_node.h"
 
 NB_MODULE(_C, module) {
   using namespace fulmen;

@@ -5,12 +5,12 @@
 #include <algorithm>
 
 #include "bindings/bindings.h"
+#include "passes/aliases.h"
 #include "torch/arguments.h"
-#include "torch/number_guards.h"
+#include "torch/numbers/number_guards.h"
 #include "torch/operators.h"
-#include "torch/plan_runner.h"
-#include "torch/trace_editor.h"
-#include "transforms/aliases.h"
+#include "torch/recorder/trace_editor.h"
+#include "torch/runner/plan_runner.h"
 
 namespace fulmen {
 namespace {

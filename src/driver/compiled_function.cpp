@@ -7,9 +7,9 @@
 
 #include "base/error.h"
 #include "base/progress.h"
-#include "driver/guesses.h"
-#include "driver/recorded_call.h"
-#include "driver/tracer.h"
+#include "driver/stages/guesses.h"
+#include "driver/stages/recorded_call.h"
+#include "driver/tracer/tracer.h"
 #include "torch/arguments.h"
 
 namespace fulmen::driver {

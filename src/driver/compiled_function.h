@@ -1,7 +1,7 @@
 #pragma once
 
-#include "driver/stage.h"
-#include "driver/symbolizer.h"
+#include "driver/stages/stage.h"
+#include "driver/tracer/symbolizer.h"
 
 namespace fulmen::driver {
 

@@ -5,7 +5,7 @@
 #include "fusion/fuse.h"
 #include "ops/known.h"
 #include "ops/tensor.h"
-#include "transforms/uses.h"
+#include "passes/uses.h"
 
 namespace fulmen {
 namespace {

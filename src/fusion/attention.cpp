@@ -6,7 +6,7 @@
 
 #include "fusion/architectures.h"
 #include "ops/tensor.h"
-#include "transforms/dce.h"
+#include "passes/simplify/dce.h"
 
 namespace fulmen::fusion {
 namespace {

@@ -5,8 +5,8 @@
 #include "fusion/guess.h"
 #include "ops/known.h"
 #include "ops/tensor.h"
-#include "transforms/dce.h"
-#include "transforms/uses.h"
+#include "passes/simplify/dce.h"
+#include "passes/uses.h"
 
 namespace fulmen::fusion {
 namespace {

@@ -19,8 +19,8 @@
 #include "fusion/split.h"
 #include "fusion/transposes.h"
 #include "ops/prims.h"
+#include "passes/autodiff/inline_backward.h"
 #include "symbolic/assumptions.h"
-#include "transforms/inline_backward.h"
 
 namespace fulmen::fusion {
 namespace {

@@ -8,7 +8,7 @@
 #include "fusion/cost.h"
 #include "fusion/guess.h"
 #include "ops/collectives.h"
-#include "transforms/inline_backward.h"
+#include "passes/autodiff/inline_backward.h"
 
 namespace fulmen::fusion {
 namespace {

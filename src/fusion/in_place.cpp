@@ -4,7 +4,7 @@
 
 #include "fusion/guess.h"
 #include "ops/tensor.h"
-#include "transforms/uses.h"
+#include "passes/uses.h"
 
 namespace fulmen::fusion {
 namespace {

@@ -4,11 +4,11 @@
 
 #include "fusion/small_products.h"
 #include "ops/tensor.h"
+#include "passes/aliases.h"
+#include "passes/simplify/dce.h"
+#include "passes/simplify/recognize_gelus.h"
+#include "passes/uses.h"
 #include "symbolic/assumptions.h"
-#include "transforms/aliases.h"
-#include "transforms/dce.h"
-#include "transforms/recognize_gelus.h"
-#include "transforms/uses.h"
 
 namespace fulmen::fusion {
 namespace {

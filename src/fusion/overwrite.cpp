@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "transforms/aliases.h"
-#include "transforms/inline_backward.h"
+#include "passes/aliases.h"
+#include "passes/autodiff/inline_backward.h"
 
 namespace fulmen::fusion {
 namespace {

@@ -7,7 +7,7 @@
 #include "ops/matrix_product.h"
 #include "ops/precision/unpack.h"
 #include "ops/tensor.h"
-#include "transforms/dce.h"
+#include "passes/simplify/dce.h"
 
 namespace fulmen::fusion {
 namespace {

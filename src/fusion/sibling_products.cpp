@@ -6,9 +6,9 @@
 #include "ops/known.h"
 #include "ops/matrix_product.h"
 #include "ops/tensor.h"
-#include "transforms/aliases.h"
-#include "transforms/dce.h"
-#include "transforms/uses.h"
+#include "passes/aliases.h"
+#include "passes/simplify/dce.h"
+#include "passes/uses.h"
 
 namespace fulmen::fusion {
 namespace {

@@ -1,7 +1,7 @@
 // Calls: who handles a callable, how arguments meet parameters, and how a class makes an instance.
 #include "base/error.h"
 #include "interpreter/interpreter.h"
-#include "interpreter/natives.h"
+#include "interpreter/models/natives.h"
 
 namespace fulmen::interpreter {
 namespace {

@@ -1,7 +1,7 @@
 #include "interpreter/capture.h"
 
 #include "interpreter/interpreter.h"
-#include "interpreter/rebuild.h"
+#include "interpreter/ledger/rebuild.h"
 
 namespace fulmen::interpreter {
 

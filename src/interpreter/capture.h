@@ -3,9 +3,9 @@
 #include <memory>
 
 #include "base/source_line.h"
-#include "interpreter/epilogue.h"
 #include "interpreter/history.h"
-#include "interpreter/prologue.h"
+#include "interpreter/ledger/epilogue.h"
+#include "interpreter/ledger/prologue.h"
 #include "interpreter/tensor_tracer.h"
 
 namespace fulmen::interpreter {

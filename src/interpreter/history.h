@@ -6,7 +6,8 @@
 
 namespace fulmen::interpreter {
 
-// What the interpreter did, as tuples that `fulmen._interpreter_log` reads. It keeps none of the program's values.
+// What the interpreter did, as tuples that `fulmen._tools.interpreter_log` reads. It keeps none of the program's
+// values.
 class History {
  public:
   // `shows_progress` prints each function's name when it is first entered.

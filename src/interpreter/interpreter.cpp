@@ -3,7 +3,7 @@
 #include <pthread.h>
 
 #include "base/error.h"
-#include "interpreter/natives.h"
+#include "interpreter/models/natives.h"
 
 namespace fulmen::interpreter {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <unordered_map>
 
-#include "interpreter/ledger.h"
+#include "interpreter/ledger/ledger.h"
 
 namespace fulmen::interpreter {
 

@@ -1,7 +1,7 @@
 #include "runtime/autograd_nodes.h"
 
-#include "transforms/autodiff.h"
-#include "transforms/history.h"
+#include "passes/autodiff/autodiff.h"
+#include "passes/autodiff/history.h"
 
 namespace fulmen {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "passes/autodiff/autograd_partition.h"
 #include "runtime/stretches.h"
-#include "transforms/autograd_partition.h"
 
 namespace fulmen {
 

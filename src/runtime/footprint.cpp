@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "fusion/program.h"
-#include "transforms/aliases.h"
+#include "passes/aliases.h"
 
 namespace fulmen {
 namespace {

@@ -9,9 +9,9 @@
 #include "fusion/program.h"
 #include "ops/known.h"
 #include "ops/prims.h"
+#include "passes/simplify/keep_checks.h"
 #include "runtime/heap.h"
 #include "runtime/library_product.h"
-#include "transforms/keep_checks.h"
 
 namespace fulmen {
 namespace {

@@ -3,8 +3,8 @@
 #include <unordered_map>
 
 #include "base/error.h"
-#include "torch/number_guards.h"
-#include "torch/symbolic_node.h"
+#include "torch/numbers/number_guards.h"
+#include "torch/numbers/symbolic_node.h"
 #include "torch/tensor.h"
 
 namespace fulmen::torch {

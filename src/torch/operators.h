@@ -7,7 +7,7 @@ namespace fulmen::torch {
 
 // What the recorder needs to know about one overload of a PyTorch operator.
 struct Operator {
-  nb::object facts;  // `fulmen._pytorch.operators.Facts`, for what is rarely asked.
+  nb::object facts;  // `fulmen._ops.operators.Facts`, for what is rarely asked.
   std::string target;
   nb::object decomposition;           // Or None.
   nb::object symbolic_decomposition;  // Or None. It comes first if a size is symbolic.

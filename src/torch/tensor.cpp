@@ -5,7 +5,7 @@
 #include <span>
 
 #include "base/error.h"
-#include "torch/symbolic_node.h"
+#include "torch/numbers/symbolic_node.h"
 
 namespace fulmen::torch {
 namespace {

@@ -5,7 +5,7 @@
 #include "base/text.h"
 #include "kernel_harness.h"
 #include "ops/known.h"
-#include "transforms/dce.h"
+#include "passes/simplify/dce.h"
 
 namespace fulmen::testing {
 namespace {

@@ -9,7 +9,7 @@ from benchmarks import distributed, distributed_scale, models
 
 @on_ranks(4)
 def test_the_code_on_the_page_runs(tmp_path):
-    page = (Path(__file__).parents[2] / "docs" / "distributed.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "guide" / "distributed.md").read_text()
     script = tmp_path / f"page{os.getpid()}.py"
     script.write_text("\n".join(re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)))
     os.chdir(tmp_path)

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fulmen._capture.checkpoints import update_once
 from fulmen._precision import formats, hardware, layers, library, operators
 from fulmen._precision.minifloats import E4M3
-from fulmen._pytorch.checkpoints import update_once
 from fulmen.core.transform_common import Transform
 
 _HISTORIES = ("fp8_input_amax", "fp8_weight_amax", "fp8_gradient_amax")

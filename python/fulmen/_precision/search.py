@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fulmen._comparison import _relative_error, _same_random_numbers, _tensors, compare_plugins
-from fulmen._copies import copy_tensors
 from fulmen._precision import layers, packed_layers
 from fulmen._precision.packed_layers import Setting
 from fulmen._precision.plans import Plan
 from fulmen._precision.quantization import candidates
-from fulmen._tables import format_bytes, format_seconds, format_table
+from fulmen._tools.comparison import _relative_error, _same_random_numbers, _tensors, compare_plugins
+from fulmen._tools.copies import copy_tensors
+from fulmen._tools.tables import format_bytes, format_seconds, format_table
 
 Metric = Callable[[Any, Any], Any]
 Choice = dict[str, str]

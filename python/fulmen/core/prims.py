@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
 import fulmen.torch as _ltorch
-from fulmen._pytorch import primitives as _primitives
+from fulmen._ops import primitives as _primitives
 from fulmen.core._context import current_trace as _current_trace
 from fulmen.core.symbol import BoundSymbol as _BoundSymbol
 from fulmen.core.symbol import Symbol as _Symbol

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from fulmen._pytorch import operators
+from fulmen._ops import operators
+from fulmen._ops.users_code import TraceableCallable
 from fulmen._pytorch.trees import leaves, map_leaves
-from fulmen._pytorch.users_code import TraceableCallable
 from fulmen.core._context import Editor, recording
 from fulmen.core.proxies import TensorProxy, variableify
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from fulmen import _C
+from fulmen._capture.policy import name_of
 from fulmen._errors import TransformError
-from fulmen._pytorch.policy import name_of
+from fulmen._ops.users_code import reject_call
 from fulmen._pytorch.trees import leaves, map_leaves
-from fulmen._pytorch.users_code import reject_call
 from fulmen.core import prims
 from fulmen.core._context import Editor, RecordTorchCalls, recording, recording_into
 from fulmen.core.proxies import TensorProxy

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fulmen._errors import TransformError
-from fulmen._gradient_rules import get_grad, put_grad, put_grads, register_grad
 from fulmen._pytorch.trees import leaves
+from fulmen._trace.gradient_rules import get_grad, put_grad, put_grads, register_grad
 from fulmen._whole_gradients import grad, value_and_grad, vjp
 from fulmen.core._dag import TOPOSORT_ORDER, Node, bsym_list_to_dag, toposort_bsym_dag
 from fulmen.core.symbol import BoundSymbol, Symbol

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fulmen import _C
-from fulmen._pytorch.collectives import channels
+from fulmen._ops.collectives import channels
 from fulmen.distributed._agreement import Agreement
 from fulmen.distributed._backends import default_device
 

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fulmen._autograd.accumulation import will_accumulate
+from fulmen._autograd.engine import RealHook
+from fulmen._ops.collectives import wait_for_all
 from fulmen._pytorch import private
-from fulmen._pytorch.accumulation import will_accumulate
-from fulmen._pytorch.collectives import wait_for_all
-from fulmen._pytorch.engine import RealHook
 from fulmen.core.proxies import TensorProxy
 from fulmen.core.trace import from_trace, tracectx
 from fulmen.core.transform_common import Transform

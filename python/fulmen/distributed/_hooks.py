@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from fulmen._autograd.engine import RealHook
 from fulmen._pytorch import private
-from fulmen._pytorch.engine import RealHook
 
 
 def _held(hook: Callable[..., Any], *args: object) -> None:

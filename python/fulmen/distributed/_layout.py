@@ -14,9 +14,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from fulmen._module import LAYOUT
+from fulmen._ops.collectives import refresh
 from fulmen._pretrained import wrap_savers
 from fulmen._pytorch import private, watched
-from fulmen._pytorch.collectives import refresh
 from fulmen.distributed import _hooks, _messages
 from fulmen.distributed._agreement import Agreement, fingerprint
 from fulmen.distributed._backends import default_device

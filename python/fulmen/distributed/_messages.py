@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fulmen._pytorch.collectives import channels
+from fulmen._ops.collectives import channels
 from fulmen.distributed._backends import backends_of, twin_of
 from fulmen.distributed._channel import Channel
 from fulmen.distributed._operators import library

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fulmen._pytorch.collectives import channels, wait
+from fulmen._ops.collectives import channels, wait
 from fulmen.distributed._channel import own_span
 
 library = torch.library.Library("fulmen", "FRAGMENT")

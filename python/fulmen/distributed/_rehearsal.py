@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from fulmen._api import jit
-from fulmen._copies import copy_tensors
 from fulmen._function import CompiledFunction
 from fulmen._pytorch.trees import map_leaves
+from fulmen._tools.copies import copy_tensors
 from fulmen.core.transform_common import Transform
 from fulmen.distributed._layout import Layout
 

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.experimental import implicit_replication
 
+from fulmen._autograd.engine import RealHook
+from fulmen._ops.collectives import wait
 from fulmen._pytorch import private
-from fulmen._pytorch.collectives import wait
-from fulmen._pytorch.engine import RealHook
 from fulmen.distributed import _hooks, _operators
 from fulmen.distributed._channel import Channel, own_span
 from fulmen.distributed._parameter import as_divided_parameter

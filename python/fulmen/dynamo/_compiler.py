@@ -10,8 +10,8 @@ import torch
 from torch import fx
 
 from fulmen._api import jit
-from fulmen._hooks import overrides
-from fulmen._inspection import last_backward_traces, last_traces
+from fulmen._tools.inspection import last_backward_traces, last_traces
+from fulmen._trace.hooks import overrides
 from fulmen.dynamo._graph import CompiledGraph
 from fulmen.dynamo._reproducer import Reproducer
 

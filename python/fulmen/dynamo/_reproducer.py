@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fulmen._scripts import random_tensor_source
+from fulmen._tools.scripts import random_tensor_source
 from fulmen.dynamo._source import GraphSource
 
 _SCRIPT = '''\

@@ -1,7 +1,7 @@
 """Tools for looking into programs and traces."""
 
-from fulmen._traces import Fusion as _Fusion
-from fulmen._traces import Trace as _Trace
+from fulmen._trace.traces import Fusion as _Fusion
+from fulmen._trace.traces import Trace as _Trace
 from fulmen.examine import memory_calculation
 from fulmen.examine._dot import make_trace_dot
 from fulmen.examine._fusion_script import get_nvfuser_repro

@@ -6,8 +6,8 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from fulmen import _op_facts
-from fulmen._op_facts import Layout
+from fulmen._trace import op_facts
+from fulmen._trace.op_facts import Layout
 
 
 class Dot:
@@ -63,14 +63,14 @@ def make_trace_dot(trace: Any, show_metadata: bool = False) -> Dot:
             lines.append(f"  n{makers[name]} -> n{node} [label={_quoted(name, *[text] * show_metadata)}]")
         makers.update((tensor.name, node) for tensor in makes)
 
-    for segment in _op_facts.segments_of(trace):
-        for tensor in _op_facts.inputs(segment):
+    for segment in op_facts.segments_of(trace):
+        for tensor in op_facts.inputs(segment):
             if tensor.name not in makers:
                 add([tensor.name], ", shape=ellipse", [], [tensor])
         for op in segment.ops:
-            label = [op.name, ", ".join(_op_facts.operations_of(op))] if op.is_fusion else [op.name]
-            label += [f"{Path(file).name}:{line}" for file, line in _op_facts.places_of(op)]
+            label = [op.name, ", ".join(op_facts.operations_of(op))] if op.is_fusion else [op.name]
+            label += [f"{Path(file).name}:{line}" for file, line in op_facts.places_of(op)]
             style = ', style=filled, fillcolor="#ffe9b3"' if op.is_fusion else ""
-            add(label, style, _op_facts.operands(op), _op_facts.results(op))
-        add(["return"], ", shape=ellipse", _op_facts.outputs(segment), [])
+            add(label, style, op_facts.operands(op), op_facts.results(op))
+        add(["return"], ", shape=ellipse", op_facts.outputs(segment), [])
     return Dot("\n".join([*lines, "}\n"]))

@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from fulmen import _op_facts
 from fulmen._api import jit
-from fulmen._copies import copy_tensors
 from fulmen._errors import CaptureError
 from fulmen._function import CompiledFunction
 from fulmen._module import ThunderModule
-from fulmen._op_facts import Place, facts
 from fulmen._pytorch.snapshots import snapshot_tensors
+from fulmen._tools.copies import copy_tensors
+from fulmen._trace import op_facts
+from fulmen._trace.op_facts import Place, facts
 
 _FUSED = "Known, and fused into generated kernels"
 _LIBRARY = "Known, and run by a library"
@@ -54,11 +54,11 @@ def _tensors_kept(fn: Any) -> Iterator[None]:
 
 def _note_ops(segment: Any, uses: Uses) -> None:
     for op in segment.ops:
-        inner = list(_op_facts.leaves([op]))
+        inner = list(op_facts.leaves([op]))
         opaque = [leaf for leaf in inner if facts.is_opaque(leaf)]
-        is_library = any(facts.is_library(leaf) and _op_facts.results(leaf) for leaf in inner)
+        is_library = any(facts.is_library(leaf) and op_facts.results(leaf) for leaf in inner)
         kind = _OPAQUE if opaque else _LIBRARY if is_library else _FUSED
-        uses[kind][_op_facts.operation_of(op)].append(_op_facts.place_of(op))
+        uses[kind][op_facts.operation_of(op)].append(op_facts.place_of(op))
 
 
 def _listing(uses: Uses, shows_all_places: bool) -> Iterator[str]:

@@ -2,8 +2,8 @@
 
 from typing import Any as _Any
 
-from fulmen._op_facts import facts as _facts
-from fulmen._op_facts import segments_of as _segments_of
+from fulmen._trace.op_facts import facts as _facts
+from fulmen._trace.op_facts import segments_of as _segments_of
 
 __all__ = ["get_alloc_memory"]
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from fulmen._pytorch import primitives
+from fulmen._ops import primitives
 from fulmen.core.symbol import BoundSymbol
 from fulmen.extend._fusion import FusionExecutor, Region
 

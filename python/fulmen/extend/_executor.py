@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import fulmen.torch
-from fulmen import _gradient_rules as rules
-from fulmen._hooks import blamed_on
 from fulmen._registry import Registry
+from fulmen._trace import gradient_rules as rules
+from fulmen._trace.hooks import blamed_on
 from fulmen.core import prims
 from fulmen.core._context import Editor
 from fulmen.core.symbol import BoundSymbol, Symbol

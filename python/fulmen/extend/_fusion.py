@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fulmen._errors import TransformError
-from fulmen._hooks import Pass
+from fulmen._trace.hooks import Pass
 from fulmen.core._context import current_trace
 from fulmen.core.proxies import TensorProxy
 from fulmen.core.symbol import BoundSymbol

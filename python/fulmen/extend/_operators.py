@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from fulmen import _gradient_rules as rules
 from fulmen._errors import TransformError
-from fulmen._hooks import blamed_on
+from fulmen._ops.users_code import owned
 from fulmen._pytorch.private import version_of
 from fulmen._pytorch.proxies import active_recording
 from fulmen._pytorch.trees import leaves
-from fulmen._pytorch.users_code import owned
+from fulmen._trace import gradient_rules as rules
+from fulmen._trace.hooks import blamed_on
 from fulmen.core._context import Editor
 from fulmen.core.proxies import TensorProxy
 from fulmen.core.symbol import Symbol

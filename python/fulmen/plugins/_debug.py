@@ -4,8 +4,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from fulmen import _op_facts
-from fulmen._op_facts import facts
+from fulmen._trace import op_facts
+from fulmen._trace.op_facts import facts
 from fulmen.core.recipe import Plugin
 from fulmen.core.transform_common import Transform
 from fulmen.plugins._departures import EagerRun, check_kernel
@@ -64,12 +64,12 @@ class Debug(Plugin, Transform):
         if self.before:
             self.before(op, inputs)
         if self.find_nans or self.compare_with_eager:
-            native = _op_facts.native_op(op)
+            native = op_facts.native_op(op)
             kept = [None if x is None else x.clone() for x in inputs] if facts.overwrites(native) else inputs
-            self._operands[run] = named(_op_facts.operands(native), kept)
+            self._operands[run] = named(op_facts.operands(native), kept)
 
     def after_op(self, run: Any, op: Any, inputs: list[Any], outputs: list[Any]) -> None:
-        native, operands = _op_facts.native_op(op), self._operands.pop(run, {})
+        native, operands = op_facts.native_op(op), self._operands.pop(run, {})
         if self.compare_with_eager and native.is_fusion:
             check_kernel(run, native, operands, outputs)
         if self.find_nans:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fulmen import _op_facts
-from fulmen._op_facts import facts, operands, results
+from fulmen._trace import op_facts
+from fulmen._trace.op_facts import facts, operands, results
 from fulmen.plugins._evaluation import (
     Values,
     difference,
@@ -28,11 +28,11 @@ _LENIENCY_FOR_WHOLE_TRACES = 10
 
 
 def _segments(run: Any) -> list[Any]:
-    return [_op_facts.segments_of(trace)[0] for trace in run.traces]
+    return [op_facts.segments_of(trace)[0] for trace in run.traces]
 
 
 def _stage(run: Any, name: str) -> Any:
-    return next(segment for segment in _segments(run) if _op_facts.stage_name(segment) == name)
+    return next(segment for segment in _segments(run) if op_facts.stage_name(segment) == name)
 
 
 def _in_float64(ops: list[Any], values: Values, symbols: dict[str, Any], name: str) -> Callable[[], Any]:
@@ -60,21 +60,21 @@ class EagerRun:
     def __init__(self, run: Any, inputs: list[Any]) -> None:
         self._symbols, self._executors = run.symbols, run.executors
         self._program, self._compiled = _stage(run, "removal of mutation"), _stage(run, "operator executors")
-        layouts = _op_facts.inputs(self._compiled)
+        layouts = op_facts.inputs(self._compiled)
         self._inputs = {name: _copy(tensor) for name, tensor in named(layouts, inputs).items()}
         self._active = {name for name, tensor in zip(names(layouts), inputs, strict=True) if tensor.requires_grad}
         with random_state_kept(self._program.ops):
             self._values = evaluate(self._program.ops, dict(self._inputs), self._symbols)
         self._makers = {name: op for op in self._program.ops for name in names(results(op))}
         self._outputs: list[Any] = []
-        self.has_backward = any(_op_facts.stage_name(segment).startswith("autodiff") for segment in _segments(run))
+        self.has_backward = any(op_facts.stage_name(segment).startswith("autodiff") for segment in _segments(run))
 
     def check_ops(self) -> None:
         """Runs what transforms, executors and decompositions made of each op."""
         values = dict(self._inputs)
-        kept = {name for op in _op_facts.leaves(self._compiled.ops) for name in names(results(op))} | values.keys()
+        kept = {name for op in op_facts.leaves(self._compiled.ops) for name in names(results(op))} | values.keys()
         with random_state_kept(self._program.ops):
-            for op in _op_facts.leaves(self._compiled.ops):
+            for op in op_facts.leaves(self._compiled.ops):
                 evaluate([op], values, self._symbols)
                 for name in filter(self._makers.__contains__, names(results(op))):
                     is_unchanged = str(op) == str(self._makers[name])
@@ -82,7 +82,7 @@ class EagerRun:
                         self._compare(name, values.get(name), kept)
                     if name in self._values:
                         values[name] = self._values[name]
-        given, made = names(_op_facts.outputs(self._program)), names(_op_facts.outputs(self._compiled))
+        given, made = names(op_facts.outputs(self._program)), names(op_facts.outputs(self._compiled))
         for name, replacement in zip(given, made, strict=True) if len(given) == len(made) else ():
             if name not in kept and name in self._makers:
                 self._compare(name, values.get(replacement), kept)

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fulmen import _fusion_prims, _op_facts
-from fulmen._op_facts import facts
 from fulmen._pytorch.snapshots import snapshot_generators
 from fulmen._pytorch.trees import leaves, map_leaves
+from fulmen._tools import fusion_prims
+from fulmen._trace import op_facts
+from fulmen._trace.op_facts import facts
 
 Values = dict[str, Tensor]
 
@@ -19,11 +20,11 @@ _SHARE_OF_OUTLIERS = 1e-4  # A rounding error may tip a comparison here and ther
 _MARGIN_OVER_EAGERS_ERROR = 4
 
 
-def names(tensors: Iterable[_op_facts.Layout]) -> list[str]:
+def names(tensors: Iterable[op_facts.Layout]) -> list[str]:
     return [tensor.name for tensor in tensors]
 
 
-def named(layouts: Iterable[_op_facts.Layout], tensors: Iterable[Any]) -> Values:
+def named(layouts: Iterable[op_facts.Layout], tensors: Iterable[Any]) -> Values:
     return {name: x.detach() for name, x in zip(names(layouts), tensors, strict=True) if isinstance(x, Tensor)}
 
 
@@ -33,7 +34,7 @@ def is_uninitialised(op: Any) -> bool:
 
 
 def pick_results(op: Any, returned: Any) -> list[Any]:
-    flat = leaves(returned) if _op_facts.results(op) else []
+    flat = leaves(returned) if op_facts.results(op) else []
     return [flat[position] for position in facts.result_positions(op)] or flat
 
 
@@ -49,8 +50,8 @@ def _call(op: Any, values: Values, symbols: dict[str, Any], is_wide: bool) -> Va
         args, kwargs = map_leaves(_widened, (args, kwargs))
     if facts.overwrites(op):
         args[0] = args[0].clone()
-    function = getattr(_fusion_prims, op.name) if op.module == "fusion" else facts.function(op)
-    layouts = _op_facts.results(op)
+    function = getattr(fusion_prims, op.name) if op.module == "fusion" else facts.function(op)
+    layouts = op_facts.results(op)
     made = named(layouts, pick_results(op, function(*args, **kwargs)))
     # A composite that was recorded under autocast has its casts in its body.
     if op.body and not is_wide and any(made[tensor.name].dtype != tensor.dtype for tensor in layouts):

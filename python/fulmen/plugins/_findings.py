@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fulmen import _op_facts
+from fulmen._trace import op_facts
 
 
 class DebugError(RuntimeError):
@@ -18,7 +18,7 @@ DebugError.__module__ = "fulmen.plugins"
 
 
 def finding(op: Any, is_backward: bool, fault: str, detail: str) -> DebugError:
-    operation, place = _op_facts.operation_of(op), _op_facts.place_of(op)
+    operation, place = op_facts.operation_of(op), op_facts.place_of(op)
     subject = f"The gradient of `{operation}`" if is_backward else f"`{operation}`"
     error = DebugError(f"{subject} {fault}: {detail}\n  at {place}" + (f"\n    {place.source}" if place.source else ""))
     error.operation, error.is_backward = operation, is_backward

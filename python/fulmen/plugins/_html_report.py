@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from importlib import resources
 from pathlib import Path
 
-from fulmen import _op_facts
-from fulmen._tables import format_bytes, format_seconds
+from fulmen._tools.tables import format_bytes, format_seconds
+from fulmen._trace import op_facts
 from fulmen.plugins._timings import LastRun, Row
 
 _HEAD = """<!doctype html>
@@ -123,7 +123,7 @@ def _traces(runs: Sequence[LastRun]) -> Iterator[_Markup]:
     for name, run in zip(_run_names(runs), runs, strict=True):
         yield _tag("h3", name)
         for trace in run.traces:
-            stage = _op_facts.stage_name(_op_facts.segments_of(trace)[0])
+            stage = op_facts.stage_name(op_facts.segments_of(trace)[0])
             summary = f"After {stage}" + (", as executed" if trace is run.traces[-1] else "")
             yield _tag("details", _tag("summary", summary), _tag("pre", trace.python()))
 

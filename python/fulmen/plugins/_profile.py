@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from fulmen import _op_facts
-from fulmen._tables import format_seconds, format_table
+from fulmen._tools.tables import format_seconds, format_table
+from fulmen._trace import op_facts
 from fulmen.core.recipe import Plugin, PluginPolicy
 from fulmen.core.transform_common import Transform
 from fulmen.plugins._html_report import render
@@ -69,7 +69,7 @@ class Profile(Plugin, Transform):
     @classmethod
     def of(cls, compiled: Any) -> "Profile":
         """The instance that `plugins="profile"` made for a compiled callable."""
-        from fulmen._compile_data import compile_data
+        from fulmen._tools.compile_data import compile_data
 
         data = compile_data(compiled)
         for transform in data.transforms if data else ():
@@ -137,7 +137,7 @@ class Profile(Plugin, Transform):
     def after_op(self, run: Any, op: Any, inputs: list[Any], outputs: list[Any]) -> None:
         record = self._running[run][-1]
         record[-1].stop()
-        record[-2] = bytes_moved(_op_facts.native_op(op), inputs, outputs, run.symbols)
+        record[-2] = bytes_moved(op_facts.native_op(op), inputs, outputs, run.symbols)
 
     def after_run(self, run: Any, outputs: list[Any]) -> None:
         records = self._running.pop(run)
@@ -149,9 +149,9 @@ class Profile(Plugin, Transform):
                 self._last_runs[run.traces[-1]] = LastRun(run.traces, run.is_backward, spans)
 
     def _add_row(self, op: Any, is_backward: bool) -> tuple[Row, torch.device | None]:
-        native = _op_facts.native_op(op)
+        native = op_facts.native_op(op)
         key, row = describe(native, is_backward)
-        devices = (tensor.device for tensor in _op_facts.results(native) + _op_facts.operands(native))
+        devices = (tensor.device for tensor in op_facts.results(native) + op_facts.operands(native))
         gpu = next((device for device in devices if device.type == "cuda"), None)
         with self._lock:
             return self._rows_of_ops.setdefault(op, (self._rows.setdefault(key, row), gpu))

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fulmen import _op_facts
-from fulmen._op_facts import Place, facts
+from fulmen._trace import op_facts
+from fulmen._trace.op_facts import Place, facts
 
 _SYMBOL = re.compile(r"fulmen_\w+(?=\()")
 
@@ -60,9 +60,9 @@ def describe(op: Any, is_backward: bool) -> tuple[tuple[Any, ...], Row]:
     source = op.kernel_source() if op.is_fusion else ""
     symbol = _SYMBOL.search(source)
     name = symbol[0] if symbol else op.name
-    types = tuple(tensor.text for tensor in _op_facts.results(op))
-    fields = name, op.is_fusion, is_backward, _op_facts.operations_of(op), _op_facts.places_of(op), types, source
-    return (*fields, *(tensor.text for tensor in _op_facts.operands(op))), Row(*fields)
+    types = tuple(tensor.text for tensor in op_facts.results(op))
+    fields = name, op.is_fusion, is_backward, op_facts.operations_of(op), op_facts.places_of(op), types, source
+    return (*fields, *(tensor.text for tensor in op_facts.operands(op))), Row(*fields)
 
 
 def bytes_moved(op: Any, inputs: list[Any], outputs: list[Any], symbols: dict[str, Any]) -> int:

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "runtime/stretches.h"
-#include "torch/plan_runner.h"
+#include "torch/runner/plan_runner.h"
 
 namespace fulmen::driver {
 

@@ -6,9 +6,9 @@
 #include "base/progress.h"
 #include "ops/collectives.h"
 #include "ops/prims.h"
-#include "torch/extrapolate.h"
-#include "transforms/aliases.h"
-#include "transforms/history.h"
+#include "passes/aliases.h"
+#include "passes/autodiff/history.h"
+#include "torch/recorder/extrapolate.h"
 
 namespace fulmen::driver {
 namespace {

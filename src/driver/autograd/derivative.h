@@ -1,8 +1,8 @@
 #pragma once
 
-#include "driver/graph.h"
+#include "driver/compile/graph.h"
+#include "passes/autodiff/replay_sources.h"
 #include "runtime/autograd_nodes.h"
-#include "transforms/replay_sources.h"
 
 namespace fulmen::driver {
 

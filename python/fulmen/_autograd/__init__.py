@@ -1,0 +1,1 @@
+"""How compiled code joins PyTorch's autograd."""

@@ -1,0 +1,136 @@
+"""All that the extension asks of PyTorch. It looks these names up here."""
+
+# ruff: noqa: F401
+import operator
+import sys
+from builtins import float, getattr, max, min, pow, setattr  # noqa: UP029
+from copy import copy
+from math import ceil, floor
+
+import torch
+from torch import (
+    SymFloat,
+    SymInt,
+    Tensor,
+    device,
+    dtype,
+    get_default_dtype,
+    get_num_threads,
+    is_grad_enabled,
+    is_inference_mode_enabled,
+)
+from torch.nn import Parameter
+
+from fulmen import _C
+from fulmen._autograd.accumulation import unobserved_total
+from fulmen._autograd.autograd_node import (
+    add_gradients,
+    apply_node,
+    edges_not_taken,
+    history_alone,
+    pack_saved,
+    unpack_saved,
+    with_history,
+)
+from fulmen._autograd.checkpoint_frames import innermost_checkpoint
+from fulmen._autograd.checkpointed_calls import call_under_checkpoint
+from fulmen._autograd.engine import assign, assign_data, second_backward_error, with_freed_history
+from fulmen._autograd.formulas import clamp_has_gradient_at_bounds, gradients, vjp, vjp_with_graph
+from fulmen._autograd.result_hooks import Watch
+from fulmen._autograd.rewind import Rewind
+from fulmen._C import InternalError
+from fulmen._capture import printing
+from fulmen._capture.checkpoints import attach_reruns
+from fulmen._capture.optimizers import round_to_float32
+from fulmen._capture.outcomes import TENSOR_PLACEHOLDER, describe_outcome, outcome_obstacle
+from fulmen._capture.policy import METADATA_ATTRIBUTES, RECORDED_ATTRIBUTES, classify, is_constant, name_of
+from fulmen._errors import TransformError, raise_capture_error, warn_of_fallback
+from fulmen._ops.inference import (
+    MispredictionError,
+    Operand,
+    infer,
+    report_misprediction,
+    was_mispredicted,
+)
+from fulmen._ops.old_versions import LEFT_TO_PYTORCH
+from fulmen._ops.operators import describe_operator, overload_of, primitive, resolve
+from fulmen._ops.philox import drawing_order
+from fulmen._ops.users_code import TraceableCallable, call_operator, keep_alive, reject_call
+from fulmen._ops.vmap import leave_indexing_modes, vmap_by_rule
+from fulmen._pytorch.arrays import ArrayStandIn, is_array_result
+from fulmen._pytorch.backend_registry import register_backend
+from fulmen._pytorch.cuda_graphs import GraphPool, allocator_suits_graphs, borrowed, warn_of_failed_capture
+from fulmen._pytorch.modes import (
+    autocast_dtype,
+    autocast_settings_kept,
+    leave_dispatch_modes,
+    set_modes,
+    unusual_modes,
+    using_device,
+    using_modes,
+)
+from fulmen._pytorch.other_threads import is_only_thread
+from fulmen._pytorch.private import (
+    ProfilerRange,
+    TensorBase,
+    at_end_of_backward,
+    current_cuda_device,
+    current_graph_task,
+    current_raw_stream,
+    dispatch_mode_count,
+    dlpack_exchange,
+    empty_strided_cpu,
+    empty_strided_cuda,
+    has_saved_tensor_hooks,
+    is_any_autocast_enabled,
+    keeps_graph,
+    library_folders,
+    profiler_state,
+    reinterpret_tensor,
+    runs_every_node,
+    saved_tensor_hooks,
+    set_grad_enabled,
+    stop_recomputation_error,
+    version_descriptor,
+    versions_kept,
+)
+from fulmen._pytorch.proxies import RecordingMode, make_proxy, restride_proxy, set_proxy_requires_grad
+from fulmen._pytorch.settings import (
+    is_deterministic,
+    read_layout_settings,
+    read_library_settings,
+    read_settings,
+    same_for_kernels,
+    using_settings,
+    write_settings,
+)
+from fulmen._pytorch.snapshots import snapshot_generators, snapshot_operands, snapshot_parts, snapshot_tensors
+from fulmen._pytorch.symbols import SYMBOLIC_FORMS, SYMBOLIC_TYPES, size_marks
+from fulmen._pytorch.tensors import (
+    address_of,
+    announce_writes,
+    describe_tensor,
+    is_aligned,
+    is_plain_tensor,
+    restride,
+    spell,
+    tensor_obstacle,
+)
+from fulmen._pytorch.watched import Watched
+
+is_rocm = torch.version.hip is not None
+read_data = operator.attrgetter("data")
+add_product = TensorBase.addmm_
+truth_of_tensor = TensorBase.__bool__
+read_strides = TensorBase.stride
+is_contiguous = TensorBase.is_contiguous
+is_neg = TensorBase.is_neg
+is_conj = TensorBase.is_conj
+requires_grad_descriptor = vars(TensorBase)["requires_grad"]
+
+_C.set_api_module(sys.modules[__name__])
+_C.set_library_folders(library_folders())
+_C.set_clamp_gradient_at_bounds(clamp_has_gradient_at_bounds())
+for _target in LEFT_TO_PYTORCH:
+    _C.leave_to_pytorch(_target)
+register_backend()

@@ -1,0 +1,42 @@
+"""The results of calls that run on real tensors in the middle of a compiled call."""
+
+from typing import Any
+
+import torch
+
+from fulmen._capture.policy import is_constant
+from fulmen._pytorch.arrays import is_array_result
+from fulmen._pytorch.tensors import tensor_obstacle
+from fulmen._pytorch.trees import leaves, map_leaves
+
+TENSOR_PLACEHOLDER = object()
+
+
+def describe_outcome(result: Any, kinds: list[Any], operands: list[torch.Tensor]) -> str:
+    """All that the rest of a trace may assume about a result, apart from sizes and strides.
+
+    `kinds` are its leaves, with a type in place of each number whose value is left open.
+    """
+    if not isinstance(result, torch.Tensor | tuple | list):
+        return repr(kinds)
+    remaining = iter(kinds)
+    seen = {id(operand): index for index, operand in enumerate(operands)}
+
+    def describe(_: Any) -> Any:
+        leaf = next(remaining)
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        kind = tensor_obstacle(leaf) or (leaf.device, leaf.dtype, leaf.ndim, leaf.requires_grad)
+        return seen.setdefault(id(leaf), len(seen) + len(operands)), kind
+
+    return repr(map_leaves(describe, result))
+
+
+def outcome_obstacle(result: Any) -> str | None:
+    for leaf in leaves(result):
+        if isinstance(leaf, torch.Tensor):
+            if obstacle := tensor_obstacle(leaf):
+                return f"a result is {obstacle}"
+        elif not is_constant(leaf) and not is_array_result(leaf):
+            return f"it needs a `{type(leaf).__name__}` from a tensor"
+    return None

@@ -1,0 +1,249 @@
+"""The primitives in terms of PyTorch, for when no kernel is generated. Every public name here is one."""
+
+import builtins as _builtins
+from collections.abc import Callable as _Callable
+from collections.abc import Sequence as _Sequence
+from typing import Any as _Any
+
+import torch as _torch
+from torch import Tensor as _Tensor
+
+from fulmen._autograd.formulas import composable_vjp, jvp  # noqa: F401
+from fulmen._autograd.formulas import dense_vjp as vjp  # noqa: F401
+from fulmen._ops.collectives import agree, all_gather, all_reduce, reduce_scatter, wait  # noqa: F401
+from fulmen._ops.philox import philox, reserve_philox  # noqa: F401
+from fulmen._ops.vmap import dense_vmap as vmap  # noqa: F401
+from fulmen._precision import formats as _formats
+from fulmen._precision import library as _library
+from fulmen._precision import minifloats as _minifloats
+from fulmen._pytorch import private as _private
+from fulmen._pytorch.tensors import restride as _restride
+
+_HALVES = (_torch.float16, _torch.bfloat16)
+
+
+def _tensors(*operands: _Any) -> list[_Tensor]:
+    """The operands in their math type, numbers included."""
+    like = next(x for x in operands if isinstance(x, _Tensor))
+    dtype = _torch.float32 if like.dtype in _HALVES else like.dtype
+    return [
+        x.to(dtype) if isinstance(x, _Tensor) else _torch.full((), x, dtype=dtype, device=like.device) for x in operands
+    ]
+
+
+def _elementwise(function: _Callable[..., _Tensor]) -> _Callable[..., _Tensor]:
+    def primitive(*operands: _Any) -> _Tensor:
+        result = function(*_tensors(*operands))
+        like = next(x for x in operands if isinstance(x, _Tensor))
+        return result if result.dtype == _torch.bool else result.to(like.dtype)
+
+    return primitive
+
+
+for _name in """
+    neg abs sign bitwise_not floor ceil trunc round exp exp2 expm1 log log2 log10 log1p sqrt rsqrt erf erfc
+    sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh add sub mul fmod pow atan2 copysign
+    maximum minimum bitwise_and bitwise_or bitwise_xor eq ne lt le gt ge
+""".split():  # noqa: SIM905
+    globals()[_name] = _elementwise(getattr(_torch, _name))
+
+div = _elementwise(lambda a, b: _torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc"))
+
+
+def where(condition: _Tensor, a: _Any, b: _Any) -> _Tensor:
+    first, second = _tensors(a, b)
+    return _torch.where(condition, first, second).to((a if isinstance(a, _Tensor) else b).dtype)
+
+
+def convert(x: _Tensor, dtype: _torch.dtype) -> _Tensor:
+    return (x.real if x.is_complex() and not dtype.is_complex else x).to(dtype, copy=True)
+
+
+def copy(x: _Tensor, strides: _Sequence[int]) -> _Tensor:
+    return _restride(x, strides)
+
+
+class _Overwrite(_torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: _Any, old: _Tensor, new: _Tensor) -> _Tensor:
+        return new.clone()
+
+    @staticmethod
+    def backward(ctx: _Any, *grads: _Tensor) -> tuple[_Tensor, None]:
+        return grads[0], None
+
+
+overwrite = _Overwrite.apply
+
+
+def check_index(index: _Tensor, size: int, error: str) -> _Tensor:
+    if ((index < 0) | (index >= size)).any():
+        raise getattr(_builtins, error)(f"an index is out of range for size {size}")
+    return index.clone()
+
+
+reshape = _Tensor.reshape
+permute = _Tensor.permute
+expand = _Tensor.expand
+cat = _torch.cat
+gather = _torch.gather
+
+
+def detach(x: _Tensor, with_own_version: bool = False) -> _Tensor:
+    return x.data if with_own_version else x.detach()
+
+
+def slice(x: _Tensor, dim: int, start: int, length: int, step: int) -> _Tensor:
+    return x[(_builtins.slice(None),) * dim + (_builtins.slice(start, start + length * step, step),)]
+
+
+def full(sizes: _Sequence[int], number: _Any, dtype: _torch.dtype, device: _torch.device) -> _Tensor:
+    return _torch.full(sizes, number, dtype=dtype, device=device)
+
+
+def iota(length: int, device: _torch.device) -> _Tensor:
+    return _torch.arange(length, device=device)
+
+
+def write(destination: _Tensor, source: _Tensor) -> None:
+    destination.copy_(source)
+
+
+def gradients(roots: _Any, cotangents: _Any, targets: _Any, earlier: _Any, keeps_graph: bool) -> _Any:
+    found = _torch.autograd.grad(roots, targets, cotangents, keeps_graph, materialize_grads=True)
+    totals = [new.clone() if old is None else old + new for old, new in zip(earlier, found, strict=True)]
+    return totals[0] if len(totals) == 1 else totals
+
+
+def keep(tensors: _Sequence[_Tensor]) -> None:
+    """Only has them computed, for the errors that this may raise."""
+
+
+def begin_backward(saved: _Sequence[_Tensor]) -> None:
+    """Only keeps fusion from joining what comes before and after, as does `end_backward`."""
+
+
+def end_backward(gradients: _Sequence[_Tensor]) -> None:
+    pass
+
+
+def write_view(base: _Tensor, source: _Tensor, strides: _Sequence[int], offset: int) -> _Tensor:
+    base.as_strided(source.shape, strides, base.storage_offset() + offset).copy_(source)
+    return base
+
+
+def update_view(base: _Tensor, source: _Tensor, strides: _Sequence[int], offset: int) -> _Tensor:
+    result = base.clone()
+    write_view(result.detach(), source.detach(), strides, offset)
+    return result
+
+
+def after(x: _Tensor, earlier: _Sequence[_Tensor]) -> _Tensor:
+    return x
+
+
+def update_slice(base: _Tensor, source: _Tensor, dim: int, start: int, step: int) -> _Tensor:
+    if _private.is_functorch_wrapper(source):  # A batch does not fit into a base that all examples share.
+        return base.slice_scatter(source, dim, start, start + source.shape[dim] * step, step)
+    result = base.clone()
+    slice(result, dim, start, source.shape[dim], step).copy_(source)
+    return result
+
+
+def sum(x: _Tensor, dims: _Sequence[int]) -> _Tensor:
+    return x.sum(list(dims), dtype=x.dtype)
+
+
+def prod(x: _Tensor, dims: _Sequence[int]) -> _Tensor:
+    for dim in reversed(dims):
+        x = x.prod(dim, dtype=x.dtype)
+    return x
+
+
+def _padded_if_empty(x: _Tensor, dims: _Sequence[int], with_lowest: bool) -> _Tensor:
+    """PyTorch refuses the extreme of no elements, so each empty dimension gets one that any other would beat."""
+    if all(x.shape[dim] for dim in dims):
+        return x
+    limits: tuple[_Any, _Any] = (False, True)
+    if x.is_floating_point():
+        limits = (-_torch.inf, _torch.inf)
+    elif x.dtype != _torch.bool:
+        limits = (_torch.iinfo(x.dtype).min, _torch.iinfo(x.dtype).max)
+    return x.new_full([1 if dim in dims else size for dim, size in enumerate(x.shape)], limits[not with_lowest])
+
+
+def amax(x: _Tensor, dims: _Sequence[int]) -> _Tensor:
+    return _padded_if_empty(x, dims, with_lowest=True).amax(list(dims))
+
+
+def amin(x: _Tensor, dims: _Sequence[int]) -> _Tensor:
+    return _padded_if_empty(x, dims, with_lowest=False).amin(list(dims))
+
+
+def normalize_batch(x: _Tensor, weight: _Tensor | None, bias: _Tensor | None, eps: float) -> tuple[_Tensor, ...]:
+    variance, mean = _torch.var_mean(_tensors(x.detach())[0], [0, *range(2, x.ndim)], correction=0, keepdim=True)
+    return _torch.nn.functional.batch_norm(x, None, None, weight, bias, True, 0.0, eps), mean, variance
+
+
+def sort_lookups(indices: _Tensor, rows: int, padding: int) -> tuple[_Tensor, ...]:
+    keys = indices.int() if padding < 0 else indices.int().masked_fill(indices == padding, rows)
+    keys, order = keys.sort(stable=True)
+    return keys, order, _torch.searchsorted(keys, _torch.arange(rows + 1, dtype=keys.dtype, device=keys.device))
+
+
+def encode_float(x: _Tensor, exponent_bits: int, mantissa_bits: int) -> _Tensor:
+    return _minifloats.encode(x, _minifloats.Minifloat(exponent_bits, mantissa_bits))
+
+
+def decode_float(codes: _Tensor, exponent_bits: int, mantissa_bits: int) -> _Tensor:
+    return _minifloats.decode(codes, _minifloats.Minifloat(exponent_bits, mantissa_bits))
+
+
+def transpose_codes(codes: _Tensor) -> _Tensor:
+    return codes.t().clone(memory_format=_torch.contiguous_format)
+
+
+def _product(left: _Tensor, right: _Tensor, bias: _Tensor | None, sizes: _Sequence[int]) -> _Tensor:
+    product: _Tensor = _private.reshape_in_own_right(left @ right if bias is None else bias.addmm(left, right), sizes)
+    return product
+
+
+def mm_add(left: _Tensor, right: _Tensor, bias: _Tensor | None, addend: _Tensor) -> _Tensor:
+    return _product(left, right, bias, addend.shape).add_(addend)
+
+
+def mm_gelu(
+    left: _Tensor, right: _Tensor, bias: _Tensor | None, sizes: _Sequence[int], input_sizes: _Sequence[int] | None
+) -> _Any:
+    if left.is_cuda and bias is not None and input_sizes is None:
+        return _private.reshape_in_own_right(_private.addmm_activation(bias, left, right, use_gelu=True), sizes)
+    product = _product(left, right, bias, sizes if input_sizes is None else input_sizes)
+    result = _torch.nn.functional.gelu(product.view(sizes), approximate="tanh")
+    return result if input_sizes is None else (result, product)
+
+
+scaled_mm = _library.scaled_mm
+
+
+def record_amax(history: _Tensor, amax: _Tensor, earlier: _Tensor) -> None:
+    """`earlier` is only there to be computed first."""
+    _library.record_amax(history, amax)
+
+
+def packed_linear(
+    codes: _Tensor,
+    scales: _Tensor,
+    factor: _Tensor | None,
+    name: str,
+    block: int,
+    depth: int,
+    x: _Tensor,
+    bias: _Tensor | None,
+) -> _Tensor:
+    weight = _formats.unpack(codes, scales, factor, name, block, depth, x.dtype)
+    product = _torch.nn.functional.linear(x.float(), weight.float())
+    return (product if bias is None else product + bias).to(x.dtype)
+
+
+def constant(tensor: _Tensor) -> _Tensor:
+    return tensor.detach()

@@ -1,0 +1,1 @@
+"""Inspecting, explaining and comparing compiled callables."""

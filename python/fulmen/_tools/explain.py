@@ -1,0 +1,140 @@
+"""Why a callable was compiled again, ran eagerly or kept two kernels apart, and where compilation spent its time."""
+
+import collections
+import dataclasses
+import inspect
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from fulmen import _C
+from fulmen._tools.inspection import cache_hits, cache_misses, compiled_functions
+from fulmen._tools.tables import format_seconds, format_table
+from fulmen._trace.op_facts import facts, leaves, operations_of, place_of, results
+
+_MOST_REFUSALS_SHOWN = 20
+_REFUSAL = re.compile(r"not merged with the kernel of (\w+): (.*)")
+
+
+class Event(NamedTuple):
+    """A cause, and the line of the user's program that it concerns."""
+
+    reason: str
+    filename: str
+    lineno: int
+
+    def __str__(self) -> str:
+        return f"{self.reason} ({self.filename}:{self.lineno})" if self.filename else self.reason
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Explanation:
+    hits: int
+    misses: int
+    recompilations: tuple[Event, ...]
+    fallbacks: tuple[Event, ...]
+    cuda_graph_captures: int
+    cuda_graph_replays: int
+    fusion_refusals: tuple[Event, ...] = ()
+    pass_seconds: dict[str, float] = dataclasses.field(default_factory=dict, compare=False)
+    layer_precisions: dict[str, str] = dataclasses.field(default_factory=dict, hash=False)
+
+    def __repr__(self) -> str:
+        lines = [f"Calls run from the cache: {self.hits}. Calls that missed it: {self.misses}."]
+        for title, events in (("Recompilations", self.recompilations), ("Fallbacks", self.fallbacks)):
+            lines.append(f"{title}:" if events else f"{title}: none.")
+            lines += [f"  {number}. {event}" for number, event in enumerate(events, 1)]
+        if self.cuda_graph_captures:
+            lines.append(f"CUDA graphs captured: {self.cuda_graph_captures}. Replays: {self.cuda_graph_replays}.")
+        refusals = collections.Counter(self.fusion_refusals)
+        lines.append("Kernels left apart in the last call:" if refusals else "Kernels left apart: none.")
+        for event, count in refusals.most_common(_MOST_REFUSALS_SHOWN):
+            lines.append(f"  {event}" + (f", {count} times" if count > 1 else ""))
+        if len(refusals) > _MOST_REFUSALS_SHOWN:
+            lines.append(f"  and {len(refusals) - _MOST_REFUSALS_SHOWN} more, in `fusion_refusals`")
+        for text in dict.fromkeys(self.layer_precisions.values()):
+            names = ", ".join(name for name, said in self.layer_precisions.items() if said == text)
+            lines.append(f"Layers {text}: {names}")
+        if self.pass_seconds:
+            lines.append(f"Compilation took {format_seconds(sum(self.pass_seconds.values()))} in all:")
+            lines.append(format_table([("", format_seconds(s), name) for name, s in self.pass_seconds.items()], {1}))
+        return "\n".join(lines)
+
+
+def _refusals(segment: Any) -> Iterator[Event]:
+    kernels = [op for op in segment.ops if op.is_fusion]
+    makers = {tensor.name: op for op in kernels for tensor in results(op)}
+
+    def describe(op: Any) -> str:
+        return "+".join(operations_of(op))
+
+    for op in kernels:
+        for refusal in facts.refusals(op):
+            if (parts := _REFUSAL.fullmatch(refusal)) and parts[1] in makers:
+                refusal = f"not merged with {describe(makers[parts[1]])}: {parts[2]}"
+            yield Event(f"{'in backward, ' * (segment.name == 'backward')}{describe(op)} is {refusal}", *place_of(op))
+
+
+def _last_stages(fn: object) -> Any:
+    return next(filter(None, (compiled._last_stages for compiled in compiled_functions(fn))), ())
+
+
+def _layer_precisions(fn: object) -> dict[str, str]:
+    found = {}
+    for log in filter(None, (stage.graph.forward_traces() for stage in _last_stages(fn))):
+        for op in leaves(log[0].ops):
+            if op.target == "fulmen::remark":
+                _, layer, text = _C.TraceEditor(log[0]).arguments(op)[0]
+                found[layer] = text
+    return found
+
+
+def _last_refusals(fn: object) -> tuple[Event, ...]:
+    stages = _last_stages(fn)
+    logs = [stage.graph.forward_traces() for stage in stages]
+    logs += [stage.graph.backward_traces() for stage in stages if stage.graph.has_run_backward]
+    return tuple(event for log in logs if log for event in _refusals(log[-1]))
+
+
+def _pass_seconds(fn: object) -> dict[str, float]:
+    seconds: dict[str, float] = {}
+    for compiled in compiled_functions(fn):
+        for name, taken in compiled._timings:
+            seconds[name] = seconds.get(name, 0) + taken
+    return seconds
+
+
+def _definition(fn: Any) -> tuple[str, int]:
+    """Stands in for the line of a guard on an argument, which no statement reads."""
+    code = getattr(inspect.unwrap(getattr(fn, "forward", fn)), "__code__", None)
+    return (code.co_filename, code.co_firstlineno) if code else ("", 0)
+
+
+def explain(fn: object) -> Explanation:
+    """The guard that failed for each recompilation so far, and the cause of each fallback. Print the result.
+
+    It also says why kernels of the last call were not merged, which of its layers a plugin put in low precision, and
+    how long each pass has taken in all.
+    """
+
+    def events(name: str) -> tuple[Event, ...]:
+        return tuple(
+            Event(reason, *((file, line) if file else _definition(compiled.__wrapped__)))
+            for compiled in compiled_functions(fn)
+            for reason, file, line in getattr(compiled, name)
+        )
+
+    captures, replays = (
+        sum(getattr(compiled, name) for compiled in compiled_functions(fn)) for name in ("_captures", "_replays")
+    )
+    return Explanation(
+        cache_hits(fn),
+        cache_misses(fn),
+        events("_recompilations"),
+        events("_fallbacks"),
+        captures,
+        replays,
+        _last_refusals(fn),
+        _pass_seconds(fn),
+        _layer_precisions(fn),
+    )

@@ -1,0 +1,81 @@
+"""Questions about a compiled callable."""
+
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from fulmen._function import CompiledFunction
+from fulmen._module import ThunderModule
+from fulmen._trace.traces import Listing, Trace, finished_trace
+
+
+def compiled_functions(fn: object) -> list[CompiledFunction]:
+    if isinstance(fn, types.MethodType):
+        fn = fn.__func__
+    if isinstance(fn, ThunderModule):
+        return fn._compiled_functions()
+    if isinstance(fn, CompiledFunction):
+        return [fn]
+    raise TypeError(f"expected the result of fulmen.jit or fulmen.compile, not {type(fn).__name__}")
+
+
+def _last_stages(fn: object) -> list[Any]:
+    for compiled in compiled_functions(fn):
+        if stages := compiled._last_stages:
+            return list(stages)
+    raise TypeError("there are no traces, since no call has been compiled yet")
+
+
+def _by_pass(logs: list[list[Any]]) -> Iterator[tuple[Any, ...]]:
+    """A segment with no collectives skips their passes, and shows its trace from before."""
+
+    def is_optional(log: list[Any]) -> bool:
+        return bool(log) and "of collectives (" in log[0].provenance
+
+    shown: list[Any] = [None] * len(logs)
+    while any(logs):
+        for i in [i for i, log in enumerate(logs) if is_optional(log)] or range(len(logs)):
+            shown[i] = logs[i].pop(0)
+        yield tuple(shown)
+
+
+def last_traces(fn: object) -> list[Trace]:
+    """The last compiled call after each pass: the first trace as acquired, the last as executed."""
+    stages = _last_stages(fn)
+    calls = [stage.eager_call for stage in stages]
+    counts = [stage.graph.output_count for stage in stages]
+    passes = list(_by_pass([stage.graph.forward_traces() for stage in stages]))
+    # Until autodiff, a trace's results may be views of the graph's.
+    first_saving = next(i for i, segments in enumerate(passes) if segments[0].provenance.startswith("operator exec"))
+    return [finished_trace(segments, calls, counts if i > first_saving else ()) for i, segments in enumerate(passes)]
+
+
+def last_backward_traces(fn: object) -> list[Trace]:
+    """The same for its backward pass. Empty if no result requires a gradient."""
+    logs = [log for stage in reversed(_last_stages(fn)) if (log := stage.graph.backward_traces())]
+    return [finished_trace(segments) for segments in _by_pass(logs)]
+
+
+def list_transforms(fn: object) -> list[Any]:
+    """The transforms that it was compiled with."""
+    return list(compiled_functions(fn)[0]._options.transforms)
+
+
+def last_prologue_traces(fn: object) -> list[Listing]:
+    """The loads and guards that the last compiled call passed."""
+    return [Listing("\n".join(stage.prologue for stage in _last_stages(fn)))]
+
+
+def last_epilogue_traces(fn: object) -> list[Listing]:
+    """How the last compiled call repeated its side effects and built its result."""
+    return [Listing(_last_stages(fn)[-1].epilogue)]
+
+
+def cache_hits(fn: object) -> int:
+    """How many calls ran wholly from the cache."""
+    return sum(compiled._hits for compiled in compiled_functions(fn))
+
+
+def cache_misses(fn: object) -> int:
+    """How many calls found no cached code to run."""
+    return sum(compiled._misses for compiled in compiled_functions(fn))

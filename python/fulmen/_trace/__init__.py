@@ -1,0 +1,1 @@
+"""Between the extension's traces and the Python that reads, edits or runs them."""

@@ -1,0 +1,71 @@
+#include "driver/compile/graph.h"
+
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include "driver/autograd/derivative.h"
+#include "ops/collectives.h"
+#include "runtime/graph_analysis.h"
+
+namespace fulmen::driver {
+
+using torch::Modes;
+using torch::ModeScope;
+
+namespace {
+
+// Backward repeats some of the passes, and must find the same values. So they run until they pin no more sizes.
+std::shared_ptr<const Pipeline> settled_pipeline(const Trace& acquired, const Values& outputs, const Values& views,
+                                                 const ValueSet& inputs_requiring_grad, const Backends& backends,
+                                                 Assumptions& assumptions) {
+  while (true) {
+    size_t eliminated = assumptions.eliminated_count();
+    auto pipeline = under(assumptions, [&] {
+      return std::make_shared<const Pipeline>(acquired, outputs, views, inputs_requiring_grad, backends.executors,
+                                              backends.memory_budget);
+    });
+    if (assumptions.eliminated_count() == eliminated) return pipeline;
+  }
+}
+
+}  // namespace
+
+Graph::Graph(const Trace& acquired, const Values& outputs, const Values& views, const ValueSet& inputs_requiring_grad,
+             const Backends& backends, Assumptions assumptions, std::vector<PassLog::Entry> history)
+    : pipeline_(settled_pipeline(acquired, outputs, views, inputs_requiring_grad, backends, assumptions)),
+      forward_(pipeline_->forward().last(), backends.cuda_graphs),
+      history_(std::move(history)),
+      conditions_(assumptions.take_conditions()),
+      fitted_sizes_(pipeline_->forward().last().ops, assumptions.numbers()) {
+  forward_.hand_over(backends.stand_in_for(forward_traces()));
+  if (pipeline_->is_differentiable())
+    derivative_ = std::make_shared<Derivative>(pipeline_, backends, std::move(assumptions));
+  is_harmless_ = !derivative_;  // Saving a tensor may call the user's hook.
+  for (const OpRef& op : pipeline_->forward().last().ops) {
+    is_random_ |= op->has(kRandom);
+    communicates_ |= collectives::communicates(*op);
+    is_harmless_ &= accepts_any_values(*op);
+  }
+}
+
+Tensors Graph::run(Tensors inputs, const Numbers& numbers, const Modes& current, bool in_inference_mode) {
+  Modes wanted = forward_.calls_pytorch() || derivative_ ? current.without_autocast().with_grad(false) : current;
+  wanted.inference = in_inference_mode;
+  ModeScope scope(current, wanted);
+  return forward_.run(std::move(inputs), numbers);
+}
+
+std::vector<PassLog::Entry> Graph::forward_traces() const {
+  std::vector<PassLog::Entry> traces = history_;
+  const std::vector<PassLog::Entry>& own = pipeline_->forward().traces();
+  traces.insert(traces.end(), own.begin() + (history_.empty() ? 0 : 1), own.end());
+  return traces;
+}
+
+std::vector<PassLog::Entry> Graph::backward_traces() const {
+  return derivative_ ? derivative_->traces() : std::vector<PassLog::Entry>();
+}
+
+bool Graph::has_run_backward() const { return derivative_ && derivative_->has_run(); }
+
+}  // namespace fulmen::driver

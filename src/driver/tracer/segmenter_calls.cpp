@@ -1,0 +1,206 @@
+// One call of PyTorch: recorded if it can be, and otherwise made for real between two stages.
+#include <algorithm>
+#include <deque>
+#include <limits>
+
+#include "base/error.h"
+#include "base/progress.h"
+#include "driver/tracer/segmenter.h"
+#include "ops/prims.h"
+#include "torch/arrays.h"
+#include "torch/numbers/program_numbers.h"
+
+namespace fulmen::driver {
+namespace {
+
+constexpr size_t kMostOps = 100'000;
+
+constexpr size_t kOpsForEachReport = 16;
+
+std::vector<nb::object> tensors_in(nb::handle args, nb::handle kwargs) {
+  std::vector<nb::object> found = torch::leaves(nb::make_tuple(args, kwargs));
+  std::erase_if(found, [](const nb::object& leaf) { return !torch::is_tensor(leaf); });
+  return found;
+}
+
+nb::handle symbolic_form(nb::handle function, nb::handle args, nb::handle kwargs) {
+  static nb::handle forms = torch::api("SYMBOLIC_FORMS");
+  PyObject* form = PyDict_GetItem(forms.ptr(), function.ptr());
+  auto is_symbolic = [](nb::handle leaf) { return torch::program_number_type(leaf) != nullptr; };
+  return form != nullptr && std::ranges::any_of(torch::leaves(nb::make_tuple(args, kwargs)), is_symbolic) ? form
+                                                                                                          : function;
+}
+
+}  // namespace
+
+// A tensor that overlaps one written in this segment must be read after the write has really happened.
+void Segmenter::take_inputs(nb::handle args, nb::handle kwargs) {
+  std::vector<nb::object> operands = tensors_in(args, kwargs);
+  auto is_new_input = [&](nb::handle proxy) {
+    return tracked(proxy).slot != kUnrealized && !inputs_.contains(value_of(proxy));
+  };
+  auto is_stale = [&](const nb::object& proxy) {
+    return is_new_input(proxy) && overlaps(tracked(proxy).slot, written_);
+  };
+  bool changes_mode = in_inference_mode != is_inference_segment_ && !trace_.ops.empty();
+  // Eager lets a view that was taken under `no_grad` require a gradient, which leads nowhere.
+  auto is_cut_off = [&](const nb::object& proxy) {
+    const Value& view = value_of(proxy);
+    if (requires_grad(view) || !requires_grad(aliases_.root(view)) || is_transforming()) return false;
+    return std::ranges::none_of(aliases_.path(view), [](const OpRef& op) { return op->is(prims::kDetach); }) &&
+           is_differentiable(view.dtype()) && torch::Modes::current().grad;
+  };
+  if (changes_mode || std::ranges::any_of(operands, is_cut_off) || std::ranges::any_of(operands, is_stale))
+    cut([](Stage&) {});
+  is_inference_segment_ = in_inference_mode;
+  for (const nb::object& proxy : operands) {
+    if (!is_new_input(proxy)) continue;
+    trace_.inputs.push_back(value_of(proxy));
+    inputs_[value_of(proxy)] = {.slot = tracked(proxy).slot};
+  }
+}
+
+Values Segmenter::values_of(const std::vector<nb::object>& proxies) const {
+  Values values;
+  for (const nb::object& proxy : proxies) values.push_back(value_of(proxy));
+  return values;
+}
+
+std::string Segmenter::site_of(nb::handle function) const {
+  return cat("(", torch::text_of(torch::api("name_of")(function)), " at ", capture_->user_line(), ")");
+}
+
+nb::object Segmenter::call(nb::handle function, nb::handle args, nb::handle kwargs) {
+  if (trace_.ops.size() > kMostOps) throw Unsupported(cat("the trace passed the limit of ", kMostOps, " operations"));
+  if (trace_.ops.size() % kOpsForEachReport == 0) Progress::report(cat("tracing, at operation ", trace_.ops.size()));
+  take_inputs(args, kwargs);
+  builder().line = capture_->user_line();
+  static nb::handle read_data = torch::api("read_data");
+  if (function.is(read_data) && is_proxy(args[0])) return record_data(args[0]);
+  static nb::handle read_strides = torch::api("read_strides");
+  static nb::handle is_contiguous = torch::api("is_contiguous");
+  if (function.is(read_strides) || function.is(is_contiguous)) {
+    for (const Value& operand : values_of(tensors_in(args, kwargs))) settle_strides(operand);
+  }
+  using enum Symbolizer::Sizing;
+  std::optional<EagerCall::Effects> known_effects = symbolizer_.would_pin_anew([&] { return site_of(function); });
+  if (known_effects && !is_transforming() && !torch::Modes::current().obstacle())
+    return call_eagerly(function, args, kwargs, *known_effects, kMaybeFromValues);
+
+  std::vector<int> pinned_before = scalars_.assumptions.pinned_symbols();
+  auto earlier_ops = std::ssize(trace_.ops);
+  nb::object result = record_or_pin(symbolic_form(function, args, kwargs), args, kwargs);
+  if (call_.is_careful && !is_retracing() && !is_transforming() &&
+      std::any_of(trace_.ops.begin() + earlier_ops, trace_.ops.end(), [](const OpRef& op) { return may_raise(*op); })) {
+    trace_.ops.resize(earlier_ops);
+    result.reset();
+  }
+  EagerCall::Effects effects{.mutates = saw_mutation_, .is_random = saw_randomness_};
+  std::vector<int> pinned = scalars_.assumptions.pinned_symbols();
+  std::erase_if(pinned, [&](int symbol) { return std::ranges::count(pinned_before, symbol) > 0; });
+  bool may_reshape_operand = effects.mutates && nb::len(args) > 0 && result.is(args[0]);
+  if (!pinned.empty() && !may_reshape_operand)
+    symbolizer_.note_pins(site_of(function), pinned, values_of(tensors_in(args, kwargs)), effects);
+  if (result.is_valid()) return result;
+  Symbolizer::Sizing sizing = saw_value_read_ ? kMaybeFromValues : kFromSizes;
+  return call_eagerly(function, args, kwargs, effects, saw_unknown_sizes_ ? kFromValues : sizing);
+}
+
+nb::object Segmenter::number_in(nb::handle proxy) {
+  auto read = [&](const Value& value) -> std::optional<Arg> {
+    auto input = inputs_.find(value);
+    if (input == inputs_.end() || input->second.literal.is_valid()) return std::nullopt;
+    Slot slot = input->second.slot;
+    int64_t bits = ask_number([&] { return torch::symbol_value(call_.slots[slot].attr("item")()).value_or(0); });
+    // -0.0 cannot be a symbol's first value.
+    if (bits == std::numeric_limits<int64_t>::min()) return std::nullopt;
+    return scalars_.read_number(slot, bits, true, cat(value.name(), ".item()"));
+  };
+  std::optional<Arg> number = host_numbers_.number_in(value_of(proxy), trace_, read);
+  if (!number) return nb::none();
+  return number->is_symbolic() ? torch::to_program(*number) : torch::pin(*number);
+}
+
+nb::object Segmenter::call_eagerly(nb::handle function, nb::handle args, nb::handle kwargs, EagerCall::Effects effects,
+                                   Symbolizer::Sizing sizing) {
+  if (is_transforming()) {
+    // Other calls ask about a tensor's history or memory, which would not be those that the function sees.
+    static nb::handle to_list = torch::api("TensorBase").attr("tolist");
+    bool only_reads = !effects.mutates && (sizing != Symbolizer::Sizing::kFromSizes || function.is(to_list));
+    return call_inside_regions(tensors_in(args, kwargs), only_reads, effects.is_random,
+                               [&] { return call_eagerly(function, args, kwargs, effects, sizing); });
+  }
+  // The call may write to an operand, or give a view of it.
+  Values touched = values_of(tensors_in(args, kwargs));
+  for (const Value& operand : touched) settle_layout_copies(aliases_.root(operand));
+  if (effects.mutates && !touched.empty()) watched_.note_write(aliases_.root(touched[0]));
+  eager_write_count_ += effects.mutates && !touched.empty() && stand_in_of(aliases_.root(touched[0])).is_valid();
+  torch::Modes modes = torch::Modes::current();
+  modes.inference = in_inference_mode;
+  const EagerCall::Outcome& outcome = cut([&](Stage& stage) {
+    stage.call.emplace(
+        function, args, kwargs, [&](nb::handle proxy) { return tracked(proxy).slot; }, modes, effects);
+    stage.call_line = capture_->user_line();
+    for (const Tracked& entry : tracked_) {
+      if (entry.real.is_valid()) stage.call->outside_tensors.push_back(entry.slot);
+    }
+  });
+  // Any call but a read of values may have changed a tensor or its history.
+  if (effects.mutates || sizing == Symbolizer::Sizing::kFromSizes) earlier_.forget();
+  has_run_backward_ |= effects.runs_backward;
+  has_written_ |= effects.mutates;
+  if (outcome.exception.is_valid()) {
+    PyErr_SetObject(outcome.exception.type().ptr(), outcome.exception.ptr());
+    throw nb::python_error();
+  }
+  std::vector<nb::object> operands = tensors_in(args, kwargs);
+  for (const nb::object& proxy : operands) {
+    auto was_resized = [&] {
+      return torch::type_of(call_.slots[tracked(proxy).slot]).sizes !=
+             torch::evaluate(value_of(proxy).type(), call_.numbers).sizes;
+    };
+    if (effects.mutates && ask(was_resized)) throw Unsupported("an `out=` argument is resized");
+  }
+  return proxies_for(outcome, operands, site_of(function), sizing);
+}
+
+nb::object Segmenter::proxies_for(const EagerCall::Outcome& outcome, const std::vector<nb::object>& operands,
+                                  const std::string& subject, Symbolizer::Sizing sizing) {
+  if (nb::object obstacle = torch::api("outcome_obstacle")(outcome.result); !obstacle.is_none()) {
+    throw Unsupported(torch::text_of(obstacle));
+  }
+  std::unordered_map<PyObject*, nb::object> proxies;
+  std::vector<Slot> slots;
+  std::deque<std::pair<nb::handle, nb::object>> stand_ins;  // For the other parts, in order.
+  Values operand_values = values_of(operands);
+  for (size_t i = 0; i < outcome.parts.size(); ++i) {
+    nb::handle tensor = outcome.parts[i];
+    std::string name = outcome.parts.size() == 1 ? subject : cat(subject, "[", i, "]");
+    slots.push_back(capture_->new_slot());
+    call_.reserve(slots.back() + 1);
+    call_.slots[slots.back()] = nb::borrow(tensor);
+    if (!torch::is_tensor(tensor)) {
+      nb::object stand_in = torch::is_array_result(tensor) ? torch::api("ArrayStandIn")(tensor.type(), slots.back())
+                                                           : symbolizer_.number(tensor, slots.back(), name);
+      stand_ins.emplace_back(tensor, std::move(stand_in));
+      continue;
+    }
+    if (outcome.operands[i] >= 0) {
+      proxies[tensor.ptr()] = operands[outcome.operands[i]];
+      continue;
+    }
+    Value value = builder().new_value(symbolizer_.outcome_type(tensor, slots.back(), name, operand_values, sizing));
+    if (ask([&] { return torch::requires_grad(tensor); })) active_.insert(value);
+    tracked(proxies[tensor.ptr()] = make_proxy(value)).slot = slots.back();
+  }
+  outcome_slots.back() = slots;
+  return torch::map_leaves(outcome.result, [&](nb::handle leaf) {
+    if (torch::is_tensor(leaf)) return proxies[leaf.ptr()];
+    if (stand_ins.empty() || !leaf.is(stand_ins.front().first)) return nb::borrow(leaf);
+    nb::object stand_in = std::move(stand_ins.front().second);
+    stand_ins.pop_front();
+    return stand_in;
+  });
+}
+
+}  // namespace fulmen::driver

@@ -1,0 +1,71 @@
+// The name that eager would print for a tensor's `grad_fn`.
+#include <algorithm>
+
+#include "driver/tracer/segmenter.h"
+#include "ops/prims.h"
+#include "torch/arguments.h"
+#include "torch/operators.h"
+
+namespace fulmen::driver {
+namespace {
+
+// The calls that autograd would see: what a composite turns into may depend on the device.
+void list_calls(const std::vector<OpRef>& ops, std::vector<const Op*>& calls) {
+  for (const OpRef& op : ops) {
+    bool writes = std::ranges::any_of(op->body, [](const OpRef& inner) { return inner->is(prims::kWrite); });
+    op->is(Family::kComposite) && !op->info->decompose && !writes ? list_calls(op->body, calls)
+                                                                  : calls.push_back(op.get());
+  }
+}
+
+bool has_no_grad(const Op& op) { return op.body.empty() ? op.no_grad : has_no_grad(*op.body.back()); }
+
+}  // namespace
+
+// Repeats on meta tensors the calls that made the tensor's memory, viewed it or wrote to it.
+nb::object Segmenter::grad_fn_name(nb::handle proxy) {
+  const Value& shown = value_of(proxy);
+  std::vector<const Op*> calls;
+  list_calls(past_ops_, calls);
+  list_calls(trace_.ops, calls);
+  Aliases aliases;
+  for (const std::vector<OpRef>* ops : {&past_ops_, &trace_.ops}) {
+    for (const OpRef& op : *ops) aliases.add(op);
+  }
+  auto is_related = [&](const Value& value) { return aliases.root(value) == aliases.root(shown); };
+  auto writes_there = [&](const OpRef& op) { return op->is(prims::kWrite) && is_related(op->args[0].tensor()); };
+  std::erase_if(calls, [&](const Op* op) {
+    return std::ranges::none_of(op->results, is_related) && std::ranges::none_of(op->body, writes_there);
+  });
+
+  nb::handle printing = torch::api("printing");
+  if (calls.empty()) {
+    Slot slot = tracked(proxy).slot;
+    bool is_real = slot < call_.slots.size() && call_.slots[slot].is_valid();
+    return is_real ? printing.attr("grad_fn_name")(call_.slots[slot]) : nb::none();
+  }
+  ValueMap<nb::object> tensors;
+  const Numbers& numbers = scalars_.assumptions.numbers();
+  auto tensor = [&](const Value& value) {
+    nb::object& found = tensors[value];
+    if (found.is_valid()) return found;
+    TensorType type = torch::evaluate(value.type(), numbers);
+    return found = printing.attr("make_operand")(torch::to_python(type.sizes), torch::to_python(type.strides),
+                                                 torch::to_python(type.dtype), active_.contains(value));
+  };
+  for (const Op* op : calls) {
+    nb::dict keywords;
+    for (const auto& [name, arg] : op->args.keywords) keywords[name.c_str()] = torch::to_python(arg, tensor, &numbers);
+    nb::object returned =
+        printing.attr("replay")(torch::function_of(*op->info), torch::to_python(op->args.positional, tensor, &numbers),
+                                keywords, !has_no_grad(*op));
+    if (returned.is(Py_NotImplemented)) return nb::none();
+    Tensors results = torch::results_of(*op, returned);
+    for (size_t i = 0; i < results.size(); ++i) tensors[op->results[i]] = results[i];
+  }
+  return printing.attr("grad_fn_name")(tensor(shown));
+}
+
+void Segmenter::defer(nb::handle function, nb::handle args) { capture_->defer(function, args); }
+
+}  // namespace fulmen::driver

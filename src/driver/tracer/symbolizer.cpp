@@ -1,0 +1,174 @@
+#include "driver/tracer/symbolizer.h"
+
+#include <algorithm>
+
+#include "base/text.h"
+#include "torch/numbers/program_numbers.h"
+#include "torch/recorder/extrapolate.h"
+#include "torch/tensor.h"
+
+namespace fulmen::driver {
+namespace {
+
+// Sizes 0 and 1 broadcast and are laid out in their own ways, so they get their own compilations.
+constexpr Range kUsualSizes{2, kUnbounded};
+constexpr Range kAnySize{0, kUnbounded};
+
+// Calls that raise count towards no limit, and each may read under a new key.
+constexpr size_t kMostObserved = 1 << 16;
+
+std::string size_key(const std::string& subject, int dim) { return cat(subject, ".size(", dim, ")"); }
+
+bool is_symbolic(const Shape& exprs) { return !std::ranges::all_of(exprs, &Expr::is_constant); }
+
+}  // namespace
+
+int64_t SizeHistory::observe(const std::string& key, int64_t value) {
+  if (entries_.size() >= kMostObserved && !entries_.contains(key)) return 0;
+  Entry& entry = entries_.try_emplace(key, Entry{value, 0}).first->second;
+  entry.has_changed |= value != entry.first;
+  entry.digest = (entry.digest ^ static_cast<uint64_t>(value)) * 0x9E3779B97F4A7C15ULL + 1;
+  return entry.has_changed ? static_cast<int64_t>(entry.digest | 1) : 0;
+}
+
+TensorType Symbolizer::actual_type(nb::handle tensor) {
+  TensorType type = torch::type_of(tensor);
+  for (Shape* exprs : {&type.sizes, &type.strides}) {
+    for (Expr& expr : *exprs) expr = ask_([&] { return expr.value(); });
+  }
+  return type;
+}
+
+Expr Symbolizer::input_size(int64_t value, int dim, const interpreter::Origin& origin, bool may_vary) {
+  std::string key = size_key(origin.path, dim);
+  auto mark = history_.marks.find(key);
+  int64_t digest = ask_([&] { return may_vary ? history_.observe(key, value) : 0; });
+  bool is_marked = ask_([&] { return mark != history_.marks.end(); }) != 0;
+  if (!is_marked && digest == 0 && !(may_vary && arguments_vary_ && origin.is_argument)) return value;
+  Range range = kUsualSizes;
+  if (is_marked) range = {ask_([&] { return mark->second.low; }), ask_([&] { return mark->second.high; })};
+  if (value < range.low || value > range.high || range.low == range.high) return value;
+  // Sizes that have always changed together are taken to be one.
+  auto same = is_marked ? by_digest_.end() : by_digest_.find(digest);
+  if (same != by_digest_.end() && current_value(same->second) == value) return same->second;
+  Expr symbol = scalars_.new_size(value, range, key);
+  if (digest != 0 && !is_marked) by_digest_[digest] = symbol;
+  return symbol;
+}
+
+Shape Symbolizer::strides(const Shape& sizes, const TensorType& actual, const std::string& subject, bool always_vary) {
+  return torch::explain_strides(sizes, actual, [&](int dim) -> Expr {
+    std::string key = cat(subject, ".stride(", dim, ")");
+    int64_t value = actual.strides[dim].value();
+    bool has_changed = ask_([&] { return history_.observe(key, value); }) != 0;
+    return has_changed || always_vary ? scalars_.new_size(value, kUsualSizes, key) : value;
+  });
+}
+
+TensorType Symbolizer::input_type(nb::handle tensor, Slot slot, const interpreter::Origin& origin) {
+  static nb::handle marks_of = torch::api("size_marks");
+  static nb::handle parameter = torch::api("Parameter");
+  for (nb::handle mark : marks_of(tensor)) {
+    Range range{nb::cast<int64_t>(mark[1]), mark[2].is_none() ? kUnbounded : nb::cast<int64_t>(mark[2])};
+    history_.marks[size_key(origin.path, nb::cast<int>(mark[0]))] = range;
+  }
+  bool may_vary = PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(parameter.ptr())) == 0;
+  int first_new = next_symbol();
+  TensorType actual = actual_type(tensor);
+  TensorType type = actual;
+  for (int dim = 0; dim < type.rank(); ++dim)
+    type.sizes[dim] = input_size(actual.sizes[dim].value(), dim, origin, may_vary);
+  if (!may_vary && !is_symbolic(type.sizes)) return type;
+  // Token ids and masks have no feature dimension, so if one size changes the others are likely to follow.
+  if (!is_differentiable(type.dtype) && is_symbolic(type.sizes)) {
+    for (int dim = 0; dim < type.rank(); ++dim) {
+      std::string key = size_key(origin.path, dim);
+      bool is_open = type.sizes[dim].is_constant() && type.sizes[dim] >= kUsualSizes.low;
+      if (is_open && ask_([&] { return !history_.marks.contains(key); }) != 0)
+        type.sizes[dim] = scalars_.new_size(actual.sizes[dim].value(), kUsualSizes, key);
+    }
+  }
+  type.strides = strides(type.sizes, actual, origin.path, arguments_vary_ && is_symbolic(type.sizes));
+  bool may_be_small =
+      std::ranges::any_of(type.sizes, [](const Expr& size) { return !size.is_constant() && size.range().low < 2; });
+  if (is_symbolic(type.sizes) || is_symbolic(type.strides))
+    scalars_.read_tensor(slot, type, first_new, !may_be_small, origin.path);
+  return type;
+}
+
+bool Symbolizer::varies(nb::handle number, const interpreter::Origin& origin) {
+  return ask_([&] {
+           if (!torch::can_be_symbolic(number)) return false;
+           bool has_changed = history_.observe(origin.path, torch::symbol_value(number).value_or(0)) != 0;
+           return has_changed || (arguments_vary_ && origin.is_argument);
+         }) != 0;
+}
+
+nb::object Symbolizer::number(nb::handle number, Slot slot, const std::string& subject) {
+  int64_t value = ask_([&] { return torch::symbol_value(number).value_or(0); });
+  return torch::to_program(scalars_.read_number(slot, value, PyFloat_Check(number.ptr()), subject));
+}
+
+void Symbolizer::note_pins(const std::string& site, const std::vector<int>& symbols, const Values& operands,
+                           EagerCall::Effects effects) {
+  for (int symbol : symbols) {
+    int64_t value = scalars_.assumptions.numbers()[symbol];
+    auto demands_it = [&](const Value& operand) {
+      return std::ranges::any_of(operand.sizes(),
+                                 [&](const Expr& size) { return size.is_constant() && size == value; });
+    };
+    auto origin = scalars_.origins().find(symbol);
+    if (origin == scalars_.origins().end() || std::ranges::any_of(operands, demands_it)) continue;
+    SizeHistory::Pins& pins = history_.pins[site];
+    pins.values[origin->second.text] = value;
+    pins.effects = {pins.effects.mutates || effects.mutates, pins.effects.is_random || effects.is_random};
+  }
+}
+
+std::optional<EagerCall::Effects> Symbolizer::would_pin_anew(const std::function<std::string()>& site) {
+  if (next_symbol() == 0) return std::nullopt;
+  auto pins = history_.pins.empty() ? history_.pins.end() : history_.pins.find(site());
+  auto has_changed = [&](const auto& origin) {
+    auto pin = pins->second.values.find(origin.second.text);
+    return pin != pins->second.values.end() && pin->second != scalars_.assumptions.numbers()[origin.first] &&
+           !scalars_.assumptions.is_pinned(origin.first);
+  };
+  if (ask_([&] { return pins != history_.pins.end() && std::ranges::any_of(scalars_.origins(), has_changed); }) == 0)
+    return std::nullopt;
+  return pins->second.effects;
+}
+
+// Each size is taken for one of an operand, or for a constant, until that turns out wrong.
+TensorType Symbolizer::outcome_type(nb::handle tensor, Slot slot, const std::string& subject, const Values& operands,
+                                    Sizing sizing) {
+  Shape candidates;
+  for (const Value& operand : operands)
+    candidates.insert(candidates.end(), operand.sizes().begin(), operand.sizes().end());
+  int first_new = next_symbol();
+  TensorType actual = actual_type(tensor);
+  TensorType type = actual;
+  for (int dim = 0; dim < type.rank(); ++dim) {
+    int64_t value = actual.sizes[dim].value();
+    auto is_equal = [&](const Expr& size) { return current_value(size) == value; };
+    auto same = std::ranges::find_if(candidates, is_equal);
+    int from_end = type.rank() - dim;
+    if (!operands.empty() && operands[0].rank() >= from_end && is_equal(operands[0].size(-from_end))) {
+      same = candidates.begin() + (operands[0].rank() - from_end);
+    }
+    bool is_copied = same != candidates.end();
+    bool counts_dims = sizing == Sizing::kFromValues && dim == 1 && type.rank() == 2 && !operands.empty() &&
+                       value == operands[0].rank();
+    bool is_free = sizing == Sizing::kFromValues && dim == 0;
+    is_free |= !is_copied && !counts_dims && value != 1 && (sizing != Sizing::kFromSizes || is_symbolic(candidates));
+    if (counts_dims) is_copied = false;
+    std::string key = size_key(subject, dim);
+    is_free =
+        is_free || ask_([&] { return history_.observe(key, is_copied ? candidates.begin() - same - 1 : value); }) != 0;
+    if (is_free || is_copied) type.sizes[dim] = is_free ? scalars_.new_size(value, kAnySize, key) : *same;
+  }
+  type.strides = strides(type.sizes, actual, subject, false);
+  scalars_.read_tensor(slot, type, first_new, false, subject);
+  return type;
+}
+
+}  // namespace fulmen::driver

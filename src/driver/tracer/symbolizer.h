@@ -1,0 +1,76 @@
+#pragma once
+
+#include <map>
+
+#include "driver/stages/segment.h"
+#include "interpreter/tensor_tracer.h"
+#include "torch/numbers/scalars.h"
+
+namespace fulmen::driver {
+
+// The sizes and numbers that earlier compilations of one callable saw, by where they came from.
+class SizeHistory {
+ public:
+  // Notes a value. Gives 0 if it never changed, and otherwise a digest of all that it has been.
+  int64_t observe(const std::string& key, int64_t value);
+
+  // What the user last said of a dimension. An empty range pins it.
+  std::unordered_map<std::string, Range> marks;
+
+  struct Pins {
+    std::map<std::string, int64_t> values;  // By what each symbol stood for.
+    EagerCall::Effects effects;
+  };
+  std::unordered_map<std::string, Pins> pins;  // By call site.
+
+  bool guards_layout_copies = false;  // Each at once, since one turned out to be a view when it was too late.
+  bool rewinds_checkpoints = false;   // Each notes the generators' states, since the rerun of one needed them.
+
+ private:
+  struct Entry {
+    int64_t first;
+    uint64_t digest;
+    bool has_changed = false;
+  };
+  std::unordered_map<std::string, Entry> entries_;
+};
+
+// Chooses which sizes and numbers are symbols, where they enter a tracing.
+class Symbolizer {
+ public:
+  // Gives the answer to a question about this call, or what it was when the stage was first traced.
+  using Ask = std::function<int64_t(const std::function<int64_t()>&)>;
+
+  Symbolizer(torch::Scalars& scalars, SizeHistory& history, bool arguments_vary, Ask ask)
+      : scalars_(scalars), history_(history), arguments_vary_(arguments_vary), ask_(std::move(ask)) {}
+
+  TensorType input_type(nb::handle tensor, Slot slot, const interpreter::Origin& origin);
+  bool varies(nb::handle number, const interpreter::Origin& origin);
+  nb::object number(nb::handle number, Slot slot, const std::string& subject);
+
+  // How a result of a call that PyTorch makes for real gets its sizes.
+  enum class Sizing : uint8_t { kFromSizes, kMaybeFromValues, kFromValues };
+  TensorType outcome_type(nb::handle tensor, Slot slot, const std::string& subject, const Values& operands,
+                          Sizing sizing);
+
+  // A call that PyTorch cannot make on symbols pins them once. If they change after all, it is better made for real.
+  void note_pins(const std::string& site, const std::vector<int>& symbols, const Values& operands,
+                 EagerCall::Effects effects);
+  std::optional<EagerCall::Effects> would_pin_anew(const std::function<std::string()>& site);
+
+  SizeHistory& history() { return history_; }
+
+ private:
+  TensorType actual_type(nb::handle tensor);
+  Expr input_size(int64_t value, int dim, const interpreter::Origin& origin, bool may_vary);
+  Shape strides(const Shape& sizes, const TensorType& actual, const std::string& subject, bool always_vary);
+  int next_symbol() const { return static_cast<int>(scalars_.assumptions.numbers().size()); }
+
+  torch::Scalars& scalars_;
+  SizeHistory& history_;
+  bool arguments_vary_;
+  Ask ask_;
+  std::unordered_map<int64_t, Expr> by_digest_;
+};
+
+}  // namespace fulmen::driver

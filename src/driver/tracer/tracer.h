@@ -1,0 +1,91 @@
+#pragma once
+
+#include "driver/tracer/assigned_field.h"
+#include "driver/tracer/checkpoints.h"
+#include "driver/tracer/segmenter.h"
+#include "torch/numbers/program_numbers.h"
+
+namespace fulmen::driver {
+
+// Answers the interpreter's questions about tensors and PyTorch's functions.
+class Tracer : public interpreter::TensorTracer {
+ public:
+  explicit Tracer(Segmenter& segmenter) : segmenter_(segmenter), checkpoints_(segmenter) {}
+
+  bool is_tensor(nb::handle object) const override { return torch::is_tensor(object); }
+  bool is_proxy(nb::handle object) const override;
+  interpreter::TensorGuard adopt(nb::handle tensor, Slot slot, const std::string& name,
+                                 const interpreter::Origin& origin) override;
+  Slot result_slot(nb::handle proxy) override;
+  nb::object snapshot(nb::handle tensor) override;
+  nb::handle visible_type(nb::handle tensor) const override;
+  std::optional<nb::object> get_attribute(nb::handle tensor, nb::handle name) override;
+  void set_attribute(nb::handle tensor, nb::handle name, nb::handle value) override;
+  PyTypeObject* number_type(nb::handle object) const override { return torch::program_number_type(object); }
+  bool varies(nb::handle number, const interpreter::Origin& origin) override {
+    return segmenter_.symbolizer().varies(number, origin);
+  }
+  nb::object adopt_number(nb::handle number, Slot slot, const interpreter::Origin& origin) override {
+    return segmenter_.symbolizer().number(number, slot, origin.path);
+  }
+  nb::object pinned(nb::handle object) override { return torch::with_pinned_numbers(object); }
+  nb::object example(nb::handle object) override { return torch::with_current_numbers(object); }
+  nb::object compute(nb::handle function, nb::handle arguments) override {
+    return torch::call_on_numbers(function, arguments);
+  }
+  PyTypeObject* array_type(nb::handle object) const override;
+  bool has_written() const override { return segmenter_.has_written(); }
+  interpreter::CallKind classify(nb::handle callable) override;
+  nb::object call(nb::handle callable, nb::handle args, nb::handle kwargs) override;
+
+  // Leaves to the epilogue what the program has assigned to tensors' `grad` and `data`, and checkpoints' reruns.
+  void defer_assignments(interpreter::Capture& capture);
+
+  EffectOrder effect_order() const { return checkpoints_.effect_order(); }
+
+  // The error of a stage that ended the tracing.
+  std::optional<SegmentFailed> failure;
+
+ private:
+  // As in `fulmen._capture.policy.Policy`.
+  enum class Policy : uint8_t {
+    kUnknown,
+    kRecord,
+    kPure,
+    kQuery,
+    kDefer,
+    kWrapper,
+    kEager,
+    kEagerSeeding,
+    kReadSetting,
+    kWriteSetting,
+    kInferenceFlag,
+    kRefuse,
+    kPureOnSizes,
+    kArray,
+    kFunctionTransform,
+    kAnswer,
+    kEagerWriting,
+    kEagerBackward,
+  };
+
+  Policy policy_of(nb::handle callable);
+  nb::object call_with_policy(Policy policy, nb::handle callable, nb::handle args, nb::handle kwargs);
+  nb::object call_on_proxies(Policy policy, nb::handle callable, nb::handle args, nb::handle kwargs);
+
+  std::optional<nb::object> gradient_of(nb::handle tensor);
+  void assign_gradient(nb::handle tensor, nb::handle gradient);
+  void assign_data(nb::handle tensor, nb::handle data);
+  void settle_data_for(nb::handle arguments);
+  const TensorType& type_of(nb::handle tensor) const;
+  nb::object answer(nb::handle question, nb::handle args);
+
+  Segmenter& segmenter_;
+  Checkpoints checkpoints_;
+  AssignedField gradients_;
+  AssignedField data_;
+  nb::list hook_handles_;
+  std::unordered_map<PyObject*, std::pair<nb::object, Policy>> policies_;
+};
+
+}  // namespace fulmen::driver

@@ -1,0 +1,87 @@
+// Gradients and optimizers: assignments to `grad` and `data`, and the questions of `fulmen._capture.backward`.
+#include <algorithm>
+
+#include "base/error.h"
+#include "driver/tracer/tracer.h"
+
+namespace fulmen::driver {
+
+using torch::api;
+using Write = WatchedMemory::Write;
+
+// Nothing if the real tensor has the answer.
+std::optional<nb::object> Tracer::gradient_of(nb::handle tensor) {
+  if (nb::handle assigned = gradients_.find(tensor)) return nb::borrow(assigned);
+  if (!is_proxy(tensor)) return std::nullopt;
+  return nb::none();
+}
+
+void Tracer::assign_gradient(nb::handle tensor, nb::handle gradient) {
+  if (!gradient.is_none()) {
+    if (!is_tensor(gradient)) throw nb::type_error("assigned grad expected to be a Tensor or None");
+    const TensorType& type = type_of(tensor);
+    const TensorType& given = type_of(gradient);
+    if (gradient.is(tensor) || given.device != type.device || !decide_equal(given.sizes, type.sizes)) {
+      PyErr_SetString(PyExc_RuntimeError, "a gradient must be another tensor of the same size, on the same device");
+      throw nb::python_error();
+    }
+    if (given.dtype != type.dtype) throw Unsupported("it assigns a gradient of another dtype");
+  }
+  gradients_.assign(tensor, gradient);
+}
+
+void Tracer::assign_data(nb::handle tensor, nb::handle data) {
+  bool is_alike = is_tensor(data) && type_of(data).dtype == type_of(tensor).dtype &&
+                  type_of(data).device == type_of(tensor).device &&
+                  decide_equal(type_of(data).sizes, type_of(tensor).sizes) &&
+                  decide_equal(type_of(data).strides, type_of(tensor).strides);
+  if (!is_alike) throw Unsupported("it assigns to `data` a tensor of another dtype, device, shape or layout");
+  segmenter_.watched().note_write(segmenter_.root_of(segmenter_.proxy_for(tensor)), Write::kAssignment);
+  data_.assign(tensor, call_with_policy(Policy::kRecord, api("read_data"), nb::make_tuple(data), {}));
+}
+
+const TensorType& Tracer::type_of(nb::handle tensor) const {
+  if (segmenter_.is_transforming()) throw Unsupported("it assigns to `grad` or `data` inside a function transform");
+  return segmenter_.value_of(segmenter_.proxy_for(tensor)).type();
+}
+
+// Assignments to `data` wait until one of their tensors is used, so that a loop of them cuts the trace once at most.
+void Tracer::settle_data_for(nb::handle arguments) {
+  if (data_.empty()) return;
+  auto is_waiting = [&](nb::handle leaf) { return data_.find(leaf).is_valid(); };
+  if (std::ranges::none_of(torch::leaves(arguments), is_waiting)) return;
+  auto [tensors, values] = data_.take();
+  call_with_policy(Policy::kEagerWriting, api("assign_data"), nb::make_tuple(values, tensors), {});
+}
+
+void Tracer::defer_assignments(interpreter::Capture& capture) {
+  for (auto [name, field] : {std::pair("data", &data_), std::pair("grad", &gradients_)}) {
+    if (field->empty()) continue;
+    auto [tensors, values] = field->take();
+    capture.defer(api("assign"), nb::make_tuple(name, tensors, values));
+  }
+  if (!checkpoints_.reruns().empty()) capture.defer(api("attach_reruns"), nb::make_tuple(checkpoints_.reruns()));
+}
+
+nb::object Tracer::answer(nb::handle question, nb::handle args) {
+  std::string name = torch::text_of(question.attr("__name__"));
+  if (name == "is_tracing") return nb::bool_(true);
+  auto strongest_write = [&] { return segmenter_.watched().strongest_write(segmenter_.root_of(args[0])); };
+  if (name == "was_written") return nb::bool_(strongest_write() != Write::kNone);
+  if (name == "was_written_in_a_trace") return nb::bool_(strongest_write() == Write::kInPlace);
+  if (name == "watch") {
+    segmenter_.watch(args[0], torch::is_true(args[1]));
+    return nb::borrow(args[0]);
+  }
+  if (std::optional<nb::object> answered = checkpoints_.answer(name, args)) return *answered;
+  if (segmenter_.is_transforming()) throw Unsupported("it uses autograd or an optimizer inside a function transform");
+  if (name == "hook_handles") return hook_handles_;
+  if (name == "existed_before") return nb::bool_(segmenter_.real_behind(args[0]).is_valid());
+  if (name == "number_in") return segmenter_.number_in(args[0]);
+  if (name == "tensors_requiring_grad") return segmenter_.tensors_requiring_grad();
+  if (name == "find_history") return segmenter_.find_history(args[0], args[1], args[2]);
+  FULMEN_CHECK(name == "record_gradients", "the tracer was asked ", name);
+  return segmenter_.record_gradients(args);
+}
+
+}  // namespace fulmen::driver
