@@ -11,6 +11,7 @@ from fulmen import _C
 
 STUB = Path(__file__).resolve().parents[1] / "python" / "fulmen" / "_C.pyi"
 HEAD = """# Written by tools/write_stub.py.
+import enum
 from collections.abc import Sequence
 from typing import Any
 

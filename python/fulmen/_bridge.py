@@ -1,4 +1,4 @@
-"""All that the extension asks of PyTorch. It looks these names up here."""
+"""All that the extension asks of Python. `src/torch/bridge.h` has the same names, with their types."""
 
 # ruff: noqa: F401
 import operator
@@ -128,7 +128,7 @@ is_neg = TensorBase.is_neg
 is_conj = TensorBase.is_conj
 requires_grad_descriptor = vars(TensorBase)["requires_grad"]
 
-_C.set_api_module(sys.modules[__name__])
+_C.connect_bridge(sys.modules[__name__])
 _C.set_library_folders(library_folders())
 _C.set_clamp_gradient_at_bounds(clamp_has_gradient_at_bounds())
 for _target in LEFT_TO_PYTORCH:

@@ -31,6 +31,8 @@ double Minifloat::largest() const {
   return std::ldexp(2 - std::ldexp(1.0, -mantissa_bits), bias() + 1);
 }
 
+std::span<const NumberFormat> number_formats() { return kFormats; }
+
 const NumberFormat* find_format(std::string_view name) {
   const auto* found = std::ranges::find(kFormats, name, &NumberFormat::name);
   return found == kFormats.end() ? nullptr : found;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string_view>
 
 namespace fulmen {
@@ -33,6 +34,8 @@ struct NumberFormat {
   int64_t block = 0;  // Or 0 if the format leaves it open.
   Minifloat minifloat;
 };
+
+std::span<const NumberFormat> number_formats();
 
 // Null if there is none of that name.
 const NumberFormat* find_format(std::string_view name);

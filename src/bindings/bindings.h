@@ -4,6 +4,7 @@
 
 namespace fulmen {
 
+void bind_constants(nb::module_& module);
 void bind_driver(nb::module_& module);
 void bind_inspection(nb::module_& module);
 void bind_interpreter(nb::module_& module);

@@ -14,6 +14,7 @@
 #include "driver/tracer/pullback.h"
 #include "runtime/kernels/system_fault.h"
 #include "torch/arguments.h"
+#include "torch/bridge.h"
 #include "torch/recorder/expansion.h"
 #include "torch/users_fault.h"
 
@@ -113,9 +114,9 @@ PyObject* call_compiled(PyObject* self, PyObject* args, PyObject* kwargs) {
   } catch (const std::bad_alloc&) {
     PyErr_NoMemory();
   } catch (const std::exception& error) {
-    PyErr_SetString(torch::api("InternalError").ptr(), error.what());
+    PyErr_SetString(torch::bridge().internal_error.ptr(), error.what());
   } catch (...) {
-    PyErr_SetString(torch::api("InternalError").ptr(), "an op was given arguments that its rule declines");
+    PyErr_SetString(torch::bridge().internal_error.ptr(), "an op was given arguments that its rule declines");
   }
   return nullptr;
 }

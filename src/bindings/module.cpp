@@ -5,14 +5,14 @@
 #include "bindings/bindings.h"
 #include "ops/collectives.h"
 #include "ops/known.h"
-#include "torch/api.h"
+#include "torch/bridge.h"
 #include "torch/numbers/symbolic_node.h"
 
 NB_MODULE(_C, module) {
   using namespace fulmen;
   nb::set_leak_warnings(false);  // Operator records live as long as the process.
   nb::exception<InternalError> internal_error(module, "InternalError", PyExc_RuntimeError);
-  module.def("set_api_module", &torch::set_api_module);
+  module.def("connect_bridge", &torch::connect_bridge);
   module.def("known_targets", &ops::known_targets);
   module.def("leave_to_pytorch", &ops::leave_to_pytorch);
   module.def("set_clamp_gradient_at_bounds", &ops::set_clamp_gradient_at_bounds);
@@ -20,6 +20,7 @@ NB_MODULE(_C, module) {
     collectives::define_group(name, {rank, size, bucket, window});
   });
   torch::bind_symbolic_node(module);
+  bind_constants(module);
   bind_system(module);
   bind_cuda_graphs(module);
   bind_traces(module);

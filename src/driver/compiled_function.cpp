@@ -11,6 +11,7 @@
 #include "driver/stages/recorded_call.h"
 #include "driver/tracer/tracer.h"
 #include "torch/arguments.h"
+#include "torch/bridge.h"
 
 namespace fulmen::driver {
 namespace {
@@ -132,10 +133,8 @@ nb::object CompiledFunction::call(nb::handle callable, nb::handle args, nb::hand
   Call call{.slots = {nb::borrow(callable), nb::borrow(args), nb::borrow(kwargs)}, .modes = torch::Modes::current()};
   if (is_tracing) return run_eagerly(call);  // From an operator that the tracer is running for real.
   if (std::optional<std::string> obstacle = call.modes.obstacle()) return fall_back(call, *obstacle, {});
-  static nb::handle saved_tensor_hooks = torch::api("saved_tensor_hooks");
-  static nb::handle innermost_checkpoint = torch::api("innermost_checkpoint");
-  if (!call.modes.grad || saved_tensor_hooks().is_none()) return run(call);
-  nb::object checkpoint = innermost_checkpoint();
+  if (!call.modes.grad || torch::bridge().saved_tensor_hooks().is_none()) return run(call);
+  nb::object checkpoint = torch::bridge().innermost_checkpoint();
   return checkpoint.is_none() ? run(call) : run_under_checkpoint(call, checkpoint);
 }
 
@@ -147,8 +146,8 @@ nb::object CompiledFunction::run_under_checkpoint(Call& call, nb::handle checkpo
     nb::object result = has_effects_around_last_save_ ? fall_back(call, kStoppedMidway, {}) : run(call);
     return nb::make_tuple(result, call.before_eager.is_valid() ? nb::cast(RecordedCall(call, arguments)) : nb::none());
   });
-  return torch::api("call_under_checkpoint")(checkpoint, attempt, given[kCallableSlot], given[kArgsSlot],
-                                             given[kKwargsSlot]);
+  return torch::bridge().call_under_checkpoint(checkpoint, attempt, given[kCallableSlot], given[kArgsSlot],
+                                               given[kKwargsSlot]);
 }
 
 nb::object CompiledFunction::run(Call& call) {
@@ -164,7 +163,7 @@ nb::object CompiledFunction::run(Call& call) {
     return run_eagerly(call);
   } catch (const SegmentFailed& failure) {
     call.withdraw_claim();
-    bool was_mispredicted = failure.error.matches(torch::api("MispredictionError"));
+    bool was_mispredicted = failure.error.matches(torch::bridge().misprediction_error);
     failure.stage->is_retired |= was_mispredicted;
     // The error is then raised inside the program, which gets to handle it and keeps its side effects.
     if (!call.journal.can_undo() && !is_from_hook(failure.error) && call.step_back()) return run(call);
@@ -280,7 +279,7 @@ nb::object CompiledFunction::trace(Call& call) {
                     call.slots.begin() + (known_stages > 0 ? call.path.back().stage->slot_count : 0));
   size_t corrections_seen = torch::layout_corrections();
   call.journal.spare_no_cost();
-  torch::Entered autocast(torch::api("autocast_settings_kept")());
+  torch::Entered autocast(torch::bridge().autocast_settings_kept());
   std::optional<Progress> progress(std::in_place);
   std::optional<Timed> timed(std::in_place, "the interpreter", options_.backends.timings.get());
   interpreter::History history(options_.keeps_history, options_.shows_progress);
@@ -294,7 +293,7 @@ nb::object CompiledFunction::trace(Call& call) {
   auto roll_back = [&] {
     capture.roll_back();
     segmenter.restore_settings();
-    torch::api("leave_indexing_modes")();
+    torch::bridge().leave_indexing_modes();
     torch::restore(call.modes);
   };
 
@@ -423,7 +422,7 @@ void CompiledFunction::remember_fallback(Call& call, Stage guards) {
 
 nb::object CompiledFunction::fall_back(Call& call, const std::string& cause, const SourceLine& line, bool runs_first) {
   if (!call.journal.can_undo()) {
-    torch::api("raise_capture_error")(
+    torch::bridge().raise_capture_error(
         cat(cause, "; it cannot start again in eager either, having already written to its inputs or to other ranks")
             .c_str(),
         line.file ? line.file->c_str() : "", line.line);
@@ -455,7 +454,7 @@ bool CompiledFunction::note_fallback(const std::string& cause, const SourceLine&
 
 void CompiledFunction::report(const std::string& cause, const SourceLine& line) {
   if (!note_fallback(cause, line) && !options_.fullgraph) return;
-  torch::api(options_.fullgraph ? "raise_capture_error" : "warn_of_fallback")(
+  (options_.fullgraph ? torch::bridge().raise_capture_error : torch::bridge().warn_of_fallback)(
       cause.c_str(), line.file ? line.file->c_str() : "", line.line);
 }
 

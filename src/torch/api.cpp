@@ -1,9 +1,9 @@
 #include "torch/api.h"
 
+#include "torch/bridge.h"
+
 namespace fulmen::torch {
 namespace {
-
-nb::handle api_module;
 
 nb::object map_sequence(nb::handle tree, const std::function<nb::object(nb::handle)>& replace) {
   nb::list items;
@@ -26,17 +26,13 @@ int interrupt(void* /*unused*/) {
 
 }  // namespace
 
-void set_api_module(nb::handle module) { api_module = module.inc_ref(); }
-
-nb::handle api(const char* name) { return nb::getattr(api_module, name).release(); }
-
 std::string text_of(nb::handle object) {
   nb::object bytes = checked(PyUnicode_AsEncodedString(nb::str(object).ptr(), "utf-8", "backslashreplace"));
   return {PyBytes_AS_STRING(bytes.ptr()), static_cast<size_t>(PyBytes_GET_SIZE(bytes.ptr()))};
 }
 
 bool is_interruption(const nb::python_error& error) {
-  static nb::handle stop = api("stop_recomputation_error")().release();
+  static nb::handle stop = bridge().stop_recomputation_error().release();
   return !error.matches(PyExc_Exception) || error.matches(stop);
 }
 

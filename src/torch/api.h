@@ -5,13 +5,8 @@
 
 #include "torch/python.h"
 
+// Helpers for Python objects.
 namespace fulmen::torch {
-
-// Names the Python module, `fulmen._pytorch`, through which all of PyTorch is reached.
-void set_api_module(nb::handle module);
-
-// An attribute of that module. It is never released, so it can be kept in a static.
-nb::handle api(const char* name);
 
 inline bool is_true(const nb::object& object) { return object.ptr() == Py_True; }
 std::string text_of(nb::handle object);  // str(object)

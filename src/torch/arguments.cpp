@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "base/error.h"
+#include "torch/bridge.h"
 #include "torch/numbers/number_guards.h"
 #include "torch/numbers/symbolic_node.h"
 #include "torch/tensor.h"
@@ -17,8 +18,6 @@ T or_declined(std::optional<T> value) {
 }
 
 Arg arg_from(nb::handle object, const std::function<Value(nb::handle)>& value_of) {
-  static nb::handle dtype = api("dtype");
-  static nb::handle device = api("device");
   PyObject* raw = object.ptr();
   if (object.is_none()) return {};
   if (is_tensor(object)) return value_of(object);
@@ -26,8 +25,8 @@ Arg arg_from(nb::handle object, const std::function<Value(nb::handle)>& value_of
   if (int64_t integer = 0; PyLong_Check(raw) && nb::try_cast(object, integer)) return integer;
   if (PyFloat_Check(raw)) return PyFloat_AS_DOUBLE(raw);
   if (PyUnicode_Check(raw)) return text_of(object);
-  if (object.type().is(dtype)) return or_declined(dtype_from(object));
-  if (object.type().is(device)) return or_declined(device_from(object));
+  if (object.type().is(bridge().dtype_class)) return or_declined(dtype_from(object));
+  if (object.type().is(bridge().device_class)) return or_declined(device_from(object));
   if (std::optional<Arg> number = symbolic_from(object)) return *number;
   if (!PyList_Check(raw) && !PyTuple_Check(raw)) return foreign(object);
   Arg::List items;
@@ -63,13 +62,12 @@ struct ToPython {
 }  // namespace
 
 Foreign foreign(nb::handle object) {
-  static nb::handle spell = api("spell");
   auto release = [](void* raw) {
     if (Py_IsInitialized() == 0) return;
     nb::gil_scoped_acquire gil;
     Py_DECREF(static_cast<PyObject*>(raw));
   };
-  return {text_of(spell(object)), std::shared_ptr<void>(object.inc_ref().ptr(), release)};
+  return {bridge().spell(object), std::shared_ptr<void>(object.inc_ref().ptr(), release)};
 }
 
 Args args_from(nb::handle args, nb::handle kwargs, const std::function<Value(nb::handle)>& value_of) {

@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "ops/collectives.h"
 #include "ops/known.h"
+#include "torch/bridge.h"
 
 namespace fulmen::torch {
 namespace {
@@ -27,14 +28,15 @@ bool checks_values(const OpInfo& info) { return checking.contains(&info); }
 
 nb::handle function_of(const OpInfo& info) {
   if (auto found = functions.find(&info); found != functions.end()) return found->second;
-  nb::object function = info.target.empty() ? api("primitive")(info.name.c_str()) : api("resolve")(info.target.c_str());
+  nb::object function =
+      info.target.empty() ? bridge().primitive(info.name.c_str()) : bridge().resolve(info.target.c_str());
   return functions[&info] = function.release();
 }
 
 const Operator& Operator::of(nb::handle overload) {
   if (auto found = operators.find(overload.ptr()); found != operators.end()) return found->second;
   Operator op;
-  op.facts = api("describe_operator")(overload);
+  op.facts = bridge().describe_operator(overload);
   auto flag = [&](const char* name) { return is_true(op.facts.attr(name)); };
   op.target = text_of(op.facts.attr("target"));
   op.decomposition = op.facts.attr("decomposition");

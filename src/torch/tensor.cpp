@@ -1,48 +1,60 @@
 #include "torch/tensor.h"
 
+#include <dlpack/dlpack.h>
+
 #include <algorithm>
 #include <array>
 #include <span>
 
 #include "base/error.h"
+#include "torch/bridge.h"
 #include "torch/numbers/symbolic_node.h"
 
 namespace fulmen::torch {
 namespace {
 
-// The parts of DLPack 1.3's ABI that we use.
-struct DLTensor {
-  void* data;
-  int32_t device_type, device_id;
-  int32_t ndim;
-  uint8_t code, bits;
-  uint16_t lanes;
-  int64_t *shape, *strides;
-  uint64_t byte_offset;
-};
-struct DLPackExchange {
-  uint32_t major, minor;
-  void *previous, *allocate, *export_managed, *import_managed;
-  int (*describe)(void* object, DLTensor* out);
-};
 constexpr int64_t kAny = -1;
-constexpr int kDLCpu = 1, kDLCuda = 2, kDLPinned = 3;
 
-// DLPack's type code for each DType.
-constexpr std::array<uint8_t, kDTypeCount> kCodes = {6, 1, 0, 0, 0, 0,  2,  4,  2,  2, 5,
-                                                     5, 5, 1, 1, 1, 10, 12, 11, 13, 14};
+// For each DType.
+constexpr std::array<DLDataTypeCode, kDTypeCount> kCodes = {kDLBool,
+                                                            kDLUInt,
+                                                            kDLInt,
+                                                            kDLInt,
+                                                            kDLInt,
+                                                            kDLInt,
+                                                            kDLFloat,
+                                                            kDLBfloat,
+                                                            kDLFloat,
+                                                            kDLFloat,
+                                                            kDLComplex,
+                                                            kDLComplex,
+                                                            kDLComplex,
+                                                            kDLUInt,
+                                                            kDLUInt,
+                                                            kDLUInt,
+                                                            kDLFloat8_e4m3fn,
+                                                            kDLFloat8_e5m2,
+                                                            kDLFloat8_e4m3fnuz,
+                                                            kDLFloat8_e5m2fnuz,
+                                                            kDLFloat8_e8m0fnu};
 
-const DLPackExchange* find_exchange() {
-  nb::handle capsule = api("dlpack_exchange");
-  if (!PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) return nullptr;
-  const auto* exchange = static_cast<DLPackExchange*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
-  return exchange->major == 1 && exchange->describe != nullptr ? exchange : nullptr;
+const DLPackExchangeAPI* find_exchange() {
+  PyObject* capsule = bridge().dlpack_exchange.ptr();
+  if (!PyCapsule_IsValid(capsule, "dlpack_exchange_api")) return nullptr;
+  const auto* exchange = static_cast<DLPackExchangeAPI*>(PyCapsule_GetPointer(capsule, "dlpack_exchange_api"));
+  bool is_usable =
+      exchange->header.version.major == DLPACK_MAJOR_VERSION && exchange->dltensor_from_py_object_no_sync != nullptr;
+  return is_usable ? exchange : nullptr;
+}
+
+nb::object read_through(nb::handle descriptor, nb::handle tensor) {
+  return nb::steal(Py_TYPE(descriptor.ptr())->tp_descr_get(descriptor.ptr(), tensor.ptr(), nullptr));
 }
 
 // For versions of torch without the exchange API. The arrays last until the thread's next call.
 bool describe_with_getters(nb::handle tensor, DLTensor& out) {
   thread_local std::vector<int64_t> numbers;
-  nb::object address = api("address_of")(tensor);
+  nb::object address = bridge().address_of(tensor);
   if (address.is_none()) return false;
   std::optional<DType> dtype = dtype_from(tensor.attr("dtype"));
   std::optional<Device> device = device_from(tensor.attr("device"));
@@ -52,12 +64,9 @@ bool describe_with_getters(nb::handle tensor, DLTensor& out) {
   auto rank = static_cast<int32_t>(numbers.size());
   for (nb::handle number : tensor.attr("stride")()) numbers.push_back(nb::cast<int64_t>(number));
   out = {PyLong_AsVoidPtr(address.ptr()),
-         device->is_cuda() ? kDLCuda : kDLCpu,
-         device->index,
+         {device->is_cuda() ? kDLCUDA : kDLCPU, device->index},
          rank,
-         kCodes[static_cast<int>(*dtype)],
-         static_cast<uint8_t>(8 * item_size(*dtype)),
-         1,
+         {static_cast<uint8_t>(kCodes[static_cast<int>(*dtype)]), static_cast<uint8_t>(8 * item_size(*dtype)), 1},
          numbers.data(),
          numbers.data() + rank,
          0};
@@ -65,9 +74,9 @@ bool describe_with_getters(nb::handle tensor, DLTensor& out) {
 }
 
 bool describe(nb::handle tensor, DLTensor& out) {
-  static const DLPackExchange* const kExchange = find_exchange();
+  static const DLPackExchangeAPI* const kExchange = find_exchange();
   if (kExchange == nullptr) return describe_with_getters(tensor, out);
-  if (kExchange->describe(tensor.ptr(), &out) == 0) return true;
+  if (kExchange->dltensor_from_py_object_no_sync(tensor.ptr(), &out) == 0) return true;
   PyErr_Clear();
   return false;
 }
@@ -97,20 +106,17 @@ bool allows(int64_t expected, int64_t found) { return expected == found || expec
 }  // namespace
 
 bool is_tensor(nb::handle object) {
-  static nb::handle type = api("TensorBase");
-  return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr())) != 0;
+  return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(bridge().tensor_base.ptr())) != 0;
 }
 
 bool is_on_gpu(nb::handle object) { return is_tensor(object) && is_true(object.attr("is_cuda")); }
 
 bool requires_grad(nb::handle tensor) {
-  static nb::handle descriptor = api("requires_grad_descriptor");
-  return is_true(checked(Py_TYPE(descriptor.ptr())->tp_descr_get(descriptor.ptr(), tensor.ptr(), nullptr)));
+  return is_true(checked(read_through(bridge().requires_grad_descriptor, tensor).release().ptr()));
 }
 
 int64_t version_of(nb::handle tensor) {
-  static nb::handle descriptor = api("version_descriptor");
-  auto version = nb::steal(Py_TYPE(descriptor.ptr())->tp_descr_get(descriptor.ptr(), tensor.ptr(), nullptr));
+  nb::object version = read_through(bridge().version_descriptor, tensor);
   if (version.is_valid()) return PyLong_AsLongLong(version.ptr());
   PyErr_Clear();
   return -1;
@@ -120,7 +126,7 @@ nb::handle to_python(DType dtype) {
   static const auto kDTypes = [] {
     std::array<nb::handle, kDTypeCount> all;
     for (int i = 0; i < kDTypeCount; ++i) {
-      all[i] = nb::getattr(api("torch"), cat(torch_name(static_cast<DType>(i))).c_str(), nb::none()).release();
+      all[i] = nb::getattr(bridge().torch, cat(torch_name(static_cast<DType>(i))).c_str(), nb::none()).release();
     }
     return all;
   }();
@@ -128,8 +134,7 @@ nb::handle to_python(DType dtype) {
 }
 
 nb::object to_python(Device device) {
-  static nb::handle make = api("device");
-  return device.is_cuda() ? make("cuda", device.index) : make("cpu");
+  return device.is_cuda() ? bridge().device_class("cuda", device.index) : bridge().device_class("cpu");
 }
 
 nb::tuple to_python(const Shape& sizes) {
@@ -146,13 +151,12 @@ std::optional<DType> dtype_from(nb::handle dtype) {
 }
 
 std::optional<Device> device_from(nb::handle device) {
-  static nb::handle current = api("current_cuda_device");
-  static nb::handle is_rocm = api("is_rocm");  // It calls AMD's GPUs "cuda" too.
   std::string kind = text_of(device.attr("type"));
   if (kind == "cpu") return Device();
-  if (kind != "cuda" || is_true(nb::borrow(is_rocm))) return std::nullopt;
+  // ROCm calls AMD's GPUs "cuda" too.
+  if (kind != "cuda" || is_true(nb::borrow(bridge().is_rocm))) return std::nullopt;
   nb::object index = device.attr("index");
-  return Device{Device::kCuda, nb::cast<int>(index.is_none() ? current() : index)};
+  return Device{Device::kCuda, index.is_none() ? bridge().current_cuda_device() : nb::cast<int>(index)};
 }
 
 TensorType type_of(nb::handle tensor) {
@@ -189,7 +193,7 @@ ByteRange byte_range(nb::handle tensor) {
     span += (raw.shape[dim] - 1) * raw.strides[dim];
   }
   const char* begin = static_cast<char*>(raw.data) + raw.byte_offset;
-  return {begin, begin + span * (raw.bits / 8)};
+  return {begin, begin + span * (raw.dtype.bits / 8)};
 }
 
 TensorSpec::TensorSpec(const TensorType& type)
@@ -203,9 +207,9 @@ TensorSpec::TensorSpec(const TensorType& type)
 TensorSpec::Fit TensorSpec::fit(nb::handle tensor, void** data) const {
   DLTensor raw{};
   if (!is_tensor(tensor) || !describe(tensor, raw)) return Fit::kOtherType;
-  bool is_on_device = device_.is_cuda() ? raw.device_type == kDLCuda && raw.device_id == device_.index
-                                        : raw.device_type == kDLCpu || raw.device_type == kDLPinned;
-  if (!is_on_device || raw.code != kCodes[static_cast<int>(dtype_)] || raw.bits != 8 * item_size(dtype_) ||
+  bool is_on_device = device_.is_cuda() ? raw.device.device_type == kDLCUDA && raw.device.device_id == device_.index
+                                        : raw.device.device_type == kDLCPU || raw.device.device_type == kDLCUDAHost;
+  if (!is_on_device || raw.dtype.code != kCodes[static_cast<int>(dtype_)] || raw.dtype.bits != 8 * item_size(dtype_) ||
       !std::ranges::equal(sizes_, std::span(raw.shape, raw.ndim), allows)) {
     return Fit::kOtherType;
   }
@@ -222,27 +226,20 @@ TensorSpec::Fit TensorSpec::fit(nb::handle tensor, void** data) const {
 }
 
 bool TensorSpec::describes(nb::handle tensor) const {
-  static nb::handle is_neg = api("is_neg");
-  static nb::handle is_conj = api("is_conj");
   if (fit(tensor) != Fit::kExact) return false;
-  if (dtype_ != DType::kBF16 && is_differentiable(dtype_) && is_true(is_neg(tensor))) return false;
-  return !is_complex(dtype_) || !is_true(is_conj(tensor));
+  if (dtype_ != DType::kBF16 && is_differentiable(dtype_) && bridge().is_neg(tensor)) return false;
+  return !is_complex(dtype_) || !bridge().is_conj(tensor);
 }
 
 nb::object TensorSpec::allocate() const {
-  static nb::handle on_cpu = api("empty_strided_cpu");
-  static nb::handle on_cuda = api("empty_strided_cuda");
-  return (device_.is_cuda() ? on_cuda : on_cpu)(python_sizes_, python_strides_, to_python(dtype_));
+  return (device_.is_cuda() ? bridge().empty_strided_cuda : bridge().empty_strided_cpu)(python_sizes_, python_strides_,
+                                                                                        to_python(dtype_));
 }
 
 nb::object TensorSpec::view(nb::handle base, nb::handle offset) const {
-  static nb::handle reinterpret = api("reinterpret_tensor");
-  return reinterpret(base, python_sizes_, python_strides_, offset);
+  return bridge().reinterpret_tensor(base, python_sizes_, python_strides_, offset);
 }
 
-void* current_stream(Device device) {
-  static nb::handle get = api("current_raw_stream");
-  return PyLong_AsVoidPtr(get(device.index).ptr());
-}
+void* current_stream(Device device) { return PyLong_AsVoidPtr(bridge().current_raw_stream(device.index).ptr()); }
 
 }  // namespace fulmen::torch

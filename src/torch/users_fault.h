@@ -1,6 +1,6 @@
 #pragma once
 
-#include "torch/api.h"
+#include "torch/bridge.h"
 
 namespace fulmen::torch {
 
@@ -20,7 +20,7 @@ auto as_users_code(const Function& function) {
 
 // Raises `fulmen.TransformError`.
 [[noreturn]] inline void reject(const std::string& reason) {
-  PyErr_SetString(api("TransformError").ptr(), reason.c_str());
+  PyErr_SetString(bridge().transform_error.ptr(), reason.c_str());
   throw nb::python_error();
 }
 

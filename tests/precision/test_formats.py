@@ -12,9 +12,9 @@ from fulmen._precision import formats, minifloats, operators
 ELEMENTS = {
     "fp8": (minifloats.E4M3, ml_dtypes.float8_e4m3fn),
     "gradient": (minifloats.E5M2, ml_dtypes.float8_e5m2),
-    "mxfp6": (minifloats.E2M3, ml_dtypes.float6_e2m3fn),
-    "mxfp6-e3m2": (minifloats.E3M2, ml_dtypes.float6_e3m2fn),
-    "mxfp4": (minifloats.E2M1, ml_dtypes.float4_e2m1fn),
+    "mxfp6": (minifloats.Minifloat(2, 3), ml_dtypes.float6_e2m3fn),
+    "mxfp6-e3m2": (minifloats.Minifloat(3, 2), ml_dtypes.float6_e3m2fn),
+    "mxfp4": (minifloats.Minifloat(2, 1), ml_dtypes.float4_e2m1fn),
 }
 THEIRS = {name: dtype for name, (_, dtype) in ELEMENTS.items()}
 THEIRS |= {"mxfp8": ml_dtypes.float8_e4m3fn, "nvfp4": ml_dtypes.float4_e2m1fn}

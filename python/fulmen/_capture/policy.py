@@ -1,7 +1,6 @@
 """How the tracer treats each of PyTorch's callables and tensor attributes."""
 
 import _random
-import enum
 import functools
 import numbers
 import random
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 
 from fulmen._autograd import engine
+from fulmen._C import Policy
 from fulmen._capture import (
     backward,
     checkpoints,
@@ -25,28 +25,6 @@ from fulmen._ops import collectives, vmap
 from fulmen._ops.users_code import TraceableCallable
 from fulmen._pytorch import arrays, private, settings, watched
 from fulmen._pytorch.private import C, TensorBase
-
-
-class Policy(enum.IntEnum):
-    UNKNOWN = 0  # Left to the interpreter.
-    RECORD = 1  # Called on proxies. If that fails, as for EAGER.
-    PURE = 2  # Called as it is. The thread's modes count as arguments, since each call is guarded on them.
-    QUERY = 3  # Called again, and guarded, by the prologue.
-    DEFER = 4  # Called by the epilogue.
-    WRAPPER = 5  # Its `__wrapped__` is called in its place.
-    EAGER = 6  # Called on real tensors between two segments, with a guard on the result.
-    EAGER_SEEDING = 7  # The same, and it changes a generator.
-    READ_SETTING = 8  # QUERY, until the trace has written a setting.
-    WRITE_SETTING = 9
-    INFERENCE_FLAG = 10  # Gives the tracer's flag, and sets it if given an argument.
-    REFUSE = 11
-    PURE_ON_SIZES = 12  # PURE, and it leaves symbolic numbers symbolic.
-    ARRAY = 13  # NumPy's. As EAGER, and it may change its arguments and generators.
-    FUNCTION_TRANSFORM = 14  # A request to `src/driver/tracer/function_transforms.cpp`.
-    ANSWER = 15  # A question that the tracer answers itself.
-    EAGER_WRITING = 16  # As EAGER, and it changes its arguments.
-    EAGER_BACKWARD = 17  # As EAGER, and it runs autograd's engine.
-
 
 METADATA_ATTRIBUTES = frozenset(
     {"shape", "dtype", "device", "layout", "ndim", "itemsize", "names", "requires_grad"}

@@ -1,4 +1,4 @@
-"""The formats of packed weights, in terms of PyTorch. `src/base/number_format.cpp` lists the same ones."""
+"""The formats of packed weights, in terms of PyTorch. `src/base/number_format.cpp` defines them."""
 
 import itertools
 import math
@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fulmen._precision.minifloats import E2M1, E2M3, E3M2, E4M3, E8M0, Minifloat, decode, encode
+from fulmen._C import PACKING_UNIT, ElementKind, NumberFormat, ScaleKind, number_formats
+from fulmen._precision.minifloats import E4M3, E8M0, Minifloat, decode, encode
 
-PACKING_UNIT = 32  # A row is padded to a multiple of this many elements.
 _LEAST_AMAX = 2.0**-100  # Keeps a scale and its reciprocal finite.
 _ELEMENTS_AT_ONCE = 1 << 22  # Bounds the temporaries.
 
@@ -35,10 +35,14 @@ def _amax(blocks: Tensor) -> Tensor:
 class Format:
     """Maps blocks of float32, along the last dimension, to a code for each element and a scale for each block."""
 
-    bits: int
-    block: int | None = None  # None is a whole row.
-    has_fixed_block = False
+    default_block: int | None = None  # None is a whole row.
     scale_dtype = torch.int32  # The bits of a float, which `Module.half()` then leaves alone.
+
+    def __init__(self, definition: NumberFormat) -> None:
+        self.bits = definition.bits
+        self.has_fixed_block = definition.block != 0
+        self.block = definition.block or self.default_block
+        self.element = Minifloat(definition.exponent_bits, definition.mantissa_bits)
 
     def factor(self, matrix: Tensor) -> Tensor | None:
         """A second level of scaling, for the whole matrix."""
@@ -52,8 +56,6 @@ class Format:
 
 
 class _Int8(Format):
-    bits = 8
-
     def encode(self, blocks: Tensor, factor: Tensor | None) -> tuple[Tensor, Tensor]:
         scales = scale_for(_amax(blocks), 127)
         return (blocks / scales).round().to(torch.int8).view(torch.uint8), scales.view(torch.int32)
@@ -65,7 +67,7 @@ class _Int8(Format):
 class _Int4(Format):
     """A stored scale has a bfloat16 in its upper half, and the code for zero in its lower."""
 
-    bits, block = 4, 128
+    default_block = 128
 
     def encode(self, blocks: Tensor, factor: Tensor | None) -> tuple[Tensor, Tensor]:
         low, high = blocks.amin(-1, keepdim=True).clamp(max=0), blocks.amax(-1, keepdim=True).clamp(min=0)
@@ -79,7 +81,7 @@ class _Int4(Format):
 
 
 class _NF4(Format):
-    bits, block = 4, 64
+    default_block = 64
 
     def encode(self, blocks: Tensor, factor: Tensor | None) -> tuple[Tensor, Tensor]:
         scales = scale_for(_amax(blocks), 1)
@@ -95,9 +97,6 @@ class _NF4(Format):
 class Scaled(Format):
     """Small floats under a float32 scale."""
 
-    def __init__(self, element: Minifloat) -> None:
-        self.element, self.bits = element, 1 + sum(element)
-
     def encode(self, blocks: Tensor, factor: Tensor | None) -> tuple[Tensor, Tensor]:
         scales = scale_for(_amax(blocks), self.element.largest)
         return encode(blocks * (1 / scales), self.element), scales.view(torch.int32)
@@ -107,7 +106,7 @@ class Scaled(Format):
 
 
 class _Microscaled(Scaled):
-    block, has_fixed_block, scale_dtype = 32, True, torch.uint8
+    scale_dtype = torch.uint8
 
     def encode(self, blocks: Tensor, factor: Tensor | None) -> tuple[Tensor, Tensor]:
         scales = encode(_amax(blocks) * 2.0 ** -math.floor(math.log2(self.element.largest)), E8M0)
@@ -118,7 +117,7 @@ class _Microscaled(Scaled):
 
 
 class _TwoLevel(Scaled):
-    block, has_fixed_block, scale_dtype = 16, True, torch.uint8
+    scale_dtype = torch.uint8
 
     def factor(self, matrix: Tensor) -> Tensor:
         return scale_for(torch.maximum(matrix.amax(), -matrix.amin()).float(), self.element.largest * E4M3.largest)
@@ -134,17 +133,15 @@ class _TwoLevel(Scaled):
         return decode(codes, self.element) * (decode(scales, E4M3) * factor)
 
 
-FORMATS: dict[str, Format] = {
-    "int8": _Int8(),
-    "int4": _Int4(),
-    "nf4": _NF4(),
-    "fp8": Scaled(E4M3),
-    "mxfp8": _Microscaled(E4M3),
-    "mxfp6": _Microscaled(E2M3),
-    "mxfp6-e3m2": _Microscaled(E3M2),
-    "mxfp4": _Microscaled(E2M1),
-    "nvfp4": _TwoLevel(E2M1),
+_CLASSES = {
+    (ElementKind.INTEGER, ScaleKind.FLOAT32): _Int8,
+    (ElementKind.OFFSET_INTEGER, ScaleKind.FLOAT32): _Int4,
+    (ElementKind.NORMAL_FLOAT, ScaleKind.FLOAT32): _NF4,
+    (ElementKind.FLOAT, ScaleKind.FLOAT32): Scaled,
+    (ElementKind.FLOAT, ScaleKind.POWER_OF_TWO): _Microscaled,
+    (ElementKind.FLOAT, ScaleKind.TWO_LEVEL): _TwoLevel,
 }
+FORMATS: dict[str, Format] = {each.name: _CLASSES[each.element, each.scale](each) for each in number_formats()}
 BLOCK_FORMATS = [name for name, each in FORMATS.items() if each.has_fixed_block]
 
 

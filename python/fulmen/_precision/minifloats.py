@@ -21,8 +21,7 @@ class Minifloat(NamedTuple):
         return (2 - 2.0**-self.mantissa_bits) * 2.0 ** (self.bias + 1)
 
 
-E4M3, E5M2, E2M3, E3M2, E2M1 = Minifloat(4, 3), Minifloat(5, 2), Minifloat(2, 3), Minifloat(3, 2), Minifloat(2, 1)
-E8M0, E8M23 = Minifloat(8, 0), Minifloat(8, 23)
+E4M3, E5M2, E8M0, E8M23 = Minifloat(4, 3), Minifloat(5, 2), Minifloat(8, 0), Minifloat(8, 23)
 
 _DTYPES = {E4M3: torch.float8_e4m3fn, E5M2: torch.float8_e5m2}
 

@@ -4,6 +4,8 @@
 
 #include <numeric>
 
+#include "torch/bridge.h"
+
 namespace fulmen::driver {
 namespace {
 
@@ -17,14 +19,14 @@ std::unique_lock<std::mutex> lock_without_gil(std::mutex& mutex) {
 
 // Those of the ports at these edges of a node that autograd will not go on to.
 void add_unwanted(const AutogradNode& node, const std::function<bool(size_t port)>& is_asked, IndexSet& unwanted) {
-  static nb::handle edges_not_taken = torch::api("edges_not_taken");
   std::vector<size_t> ports = node.plan().inputs;
   std::ranges::copy(node.plan().results, std::back_inserter(ports));
   std::vector<size_t> edges(ports.size());
   std::iota(edges.begin(), edges.end(), 0);
   std::erase_if(edges, [&](size_t edge) { return !is_asked(ports[edge]); });
   if (edges.empty()) return;
-  for (nb::handle edge : edges_not_taken(node.context, edges)) insert(unwanted, ports[nb::cast<size_t>(edge)]);
+  for (nb::handle edge : torch::bridge().edges_not_taken(node.context, nb::cast(edges)))
+    insert(unwanted, ports[nb::cast<size_t>(edge)]);
 }
 
 }  // namespace
@@ -36,12 +38,9 @@ BackwardTask::BackwardTask(std::shared_ptr<Tape> tape)
       arrived_(partition_.parts.size()),
       waiting_(partition_.parts.size()),
       gradients_(partition_.ports.size()) {
-  static nb::handle keeps_graph = torch::api("keeps_graph");
-  static nb::handle creates_graph = torch::api("is_grad_enabled");
-  static nb::handle runs_every_node = torch::api("runs_every_node");
-  keeps_graph_ = torch::is_true(keeps_graph());
-  creates_graph_ = torch::is_true(creates_graph());
-  is_partial_ = !torch::is_true(runs_every_node());
+  keeps_graph_ = torch::bridge().keeps_graph();
+  creates_graph_ = torch::bridge().is_grad_enabled();
+  is_partial_ = !torch::bridge().runs_every_node();
   replays_ = creates_graph_ || has_lost_an_output() || !tape_->derivative().has_right_sizes(tape_->numbers());
   // Asking autograd takes longer than a few generated kernels do.
   bool may_gain = !keeps_graph_ || replays_ || !stale_.empty() || tape_->derivative().calls_library();
@@ -95,11 +94,10 @@ Tensors BackwardTask::visit(const AutogradNode& node, Tensors cotangents) {
 }
 
 void BackwardTask::arrive(const NodePlan& plan, Tensors cotangents) {
-  static nb::handle is_plain = torch::api("is_plain_tensor");
   if (!plan.part) return;
   cotangents.resize(plan.outputs.size());
   for (const nb::object& cotangent : cotangents)
-    replays_ |= cotangent.is_valid() && !torch::is_true(is_plain(cotangent));
+    replays_ |= cotangent.is_valid() && !torch::bridge().is_plain_tensor(cotangent);
   arrived_[*plan.part] = waiting_[*plan.part] = true;
   if (replays_) {
     IndexSet steps = partition_.parts[*plan.part].steps;
@@ -149,14 +147,14 @@ void BackwardTask::run_arrived(const IndexSet& stops) {
 }
 
 void BackwardTask::finish_inputs(const AutogradNode& node) {
-  static nb::handle unobserved_total = torch::api("unobserved_total");
   const std::vector<size_t>& inputs = node.plan().inputs;
   if (inputs.empty() || passes_.empty()) return;
   nb::object edges = node.context.attr("next_functions");
   for (const auto& pass : passes_) {
     Tensors totals(inputs.size());
     for (size_t i = 0; i < inputs.size(); ++i) {
-      nb::object total = pass->could_add_to_total(inputs[i]) ? unobserved_total(edges[i][0]) : nb::none();
+      nb::object total =
+          pass->could_add_to_total(inputs[i]) ? torch::bridge().unobserved_total(edges[i][0]) : nb::none();
       if (!total.is_none()) totals[i] = std::move(total);
     }
     Tensors found = pass->finish(inputs, totals);

@@ -3,6 +3,7 @@
 #include <nanobind/stl/unique_ptr.h>
 
 #include "driver/autograd/backward_task.h"
+#include "torch/bridge.h"
 
 namespace fulmen::driver {
 namespace {
@@ -10,12 +11,11 @@ namespace {
 // None for a tensor on which the program cannot put a hook.
 nb::object watch_of(size_t port, const AutogradPartition& partition, const CallTensors& tensors,
                     std::unordered_map<size_t, nb::object>& known) {
-  static nb::handle watch = torch::api("Watch");
   if (auto found = known.find(port); found != known.end()) return found->second;
   auto view = partition.views.find(port);
   bool has_base = view != partition.views.end() && !partition.is_input(view->second.base);
   nb::object base = has_base ? watch_of(view->second.base, partition, tensors, known) : nb::none();
-  return known[port] = watch(tensors.at(port), base, tensors.is_returned(port));
+  return known[port] = torch::bridge().watch(tensors.at(port), base, tensors.is_returned(port));
 }
 
 }  // namespace
@@ -33,20 +33,17 @@ Tensors AutogradNode::backward(Tensors cotangents) {
 
 // Autograd's callback owns it, so that it is freed wherever autograd stops.
 std::shared_ptr<BackwardTask> AutogradNode::current_task() {
-  static nb::handle current_number = torch::api("current_graph_task");
-  static nb::handle keep_until_end = torch::api("at_end_of_backward");
-  auto number = nb::cast<int64_t>(current_number());
+  auto number = torch::bridge().current_graph_task();
   if (std::shared_ptr<BackwardTask> known = tape_->tasks[number].lock()) return known;
   auto made = std::make_shared<BackwardTask>(tape_);
   if (std::shared_ptr<BackwardTask> known = tape_->tasks[number].lock()) return known;  // By another GPU's thread.
   std::erase_if(tape_->tasks, [](const auto& entry) { return entry.second.expired(); });
   tape_->tasks[number] = made;
-  keep_until_end(nb::cast(TaskOwner{made}));
+  torch::bridge().at_end_of_backward(nb::cast(TaskOwner{made}));
   return made;
 }
 
 void attach_nodes(const std::shared_ptr<Tape>& tape, const CallTensors& tensors) {
-  static nb::handle apply = torch::api("apply_node");
   const std::vector<NodePlan>& plans = tape->plans();
   Tensors links(plans.size());
   std::unordered_map<size_t, nb::object> watches;
@@ -64,8 +61,9 @@ void attach_nodes(const std::shared_ptr<Tape>& tape, const CallTensors& tensors)
       node.watches.push_back(watch_of(port, tape->derivative().partition(), tensors, watches));
     }
     for (size_t link : plan.links) arguments.push_back(links[link]);
-    auto made = nb::borrow<nb::tuple>(checked(PyObject_Vectorcall(
-        apply.ptr(), reinterpret_cast<PyObject* const*>(arguments.data()), arguments.size(), nullptr)));
+    auto made = nb::borrow<nb::tuple>(
+        checked(PyObject_Vectorcall(torch::bridge().apply_node.ptr(),
+                                    reinterpret_cast<PyObject* const*>(arguments.data()), arguments.size(), nullptr)));
     for (size_t i = 0; i < plan.outputs.size(); ++i) tensors.replace(plan.outputs[i], made[i]);
     if (plan.link) links[index] = made[plan.outputs.size()];
     node.context = nb::object(made[0].attr("grad_fn"));

@@ -3,14 +3,12 @@
 #include "base/error.h"
 #include "driver/autograd/node.h"
 #include "torch/arguments.h"
+#include "torch/bridge.h"
 
 namespace fulmen::driver {
 namespace {
 
-nb::object with_history(nb::handle history, nb::handle tensor) {
-  static nb::handle graft = torch::api("with_history");
-  return graft(history, tensor);
-}
+nb::object with_history(nb::handle history, nb::handle tensor) { return torch::bridge().with_history(history, tensor); }
 
 // Null if autograd has dropped all the nodes that read it.
 nb::object history_of_result(const Tape& tape, size_t port) {
@@ -27,8 +25,7 @@ nb::object history_of_result(const Tape& tape, size_t port) {
 
 void accumulate(nb::object& total, nb::object addend) {
   if (!addend.is_valid() || addend.is_none()) return;
-  static nb::handle add = torch::api("add_gradients");
-  total = total.is_valid() ? add(total, addend) : std::move(addend);
+  total = total.is_valid() ? torch::bridge().add_gradients(total, addend) : std::move(addend);
 }
 
 Replay::Replay(Tape& tape, Tape::Unpacked& unpacked, const IndexSet& unwanted)
@@ -131,7 +128,6 @@ void Replay::advance(const std::vector<bool>& arrived, bool creates_graph) {
 }
 
 void Replay::differentiate(size_t part, bool creates_graph) {
-  static nb::handle gradients = torch::api("gradients");
   Tensors roots;
   Tensors cotangents;
   for (size_t port : partition_.parts[part].gives) {
@@ -148,7 +144,8 @@ void Replay::differentiate(size_t part, bool creates_graph) {
   if (roots.empty() || entries_[part].empty()) return;
   nb::list aliases;
   for (const auto& [port, alias] : entries_[part]) aliases.append(alias);
-  nb::object found = gradients(torch::to_list(roots), torch::to_list(cotangents), aliases, creates_graph);
+  nb::object found =
+      torch::bridge().gradients(torch::to_list(roots), torch::to_list(cotangents), aliases, creates_graph);
   for (size_t i = 0; i < entries_[part].size(); ++i) accumulate(gradients_[entries_[part][i].first], found[i]);
 }
 

@@ -1,12 +1,13 @@
 #include "driver/autograd/tape.h"
 
 #include "base/text.h"
+#include "torch/bridge.h"
 
 namespace fulmen::driver {
 namespace {
 
 [[noreturn]] void refuse_second_pass() {
-  PyErr_SetObject(PyExc_RuntimeError, torch::api("second_backward_error")().ptr());
+  PyErr_SetObject(PyExc_RuntimeError, torch::bridge().second_backward_error().ptr());
   throw nb::python_error();
 }
 
@@ -30,9 +31,7 @@ Tape::Tape(std::shared_ptr<Derivative> derivative, const Source& tensor_at, Tens
       numbers_(std::move(numbers)),
       rewind_(std::move(rewind)),
       histories_(derivative_->partition().first_output) {
-  static nb::handle has_saved_tensor_hooks = torch::api("has_saved_tensor_hooks");
-  static nb::handle history_alone = torch::api("history_alone");
-  bool has_hooks = torch::is_true(has_saved_tensor_hooks());
+  bool has_hooks = torch::bridge().has_saved_tensor_hooks();
   kept_.reserve(derivative_->kept().size());
   for (const Derivative::Kept& plan : derivative_->kept()) {
     size_t place = kept_.size();
@@ -41,14 +40,12 @@ Tape::Tape(std::shared_ptr<Derivative> derivative, const Source& tensor_at, Tens
   for (size_t input = 0; input < histories_.size(); ++input) {
     if (!derivative_->partition().ports[input]) continue;
     nb::object tensor = tensor_at(input);
-    histories_[input] = has_history(tensor) ? history_alone(tensor) : tensor;
+    histories_[input] = has_history(tensor) ? torch::bridge().history_alone(tensor) : tensor;
   }
 }
 
 // A tensor with a history is kept without it, since a write could make that history lead back to this tape.
 void Tape::keep(const Derivative::Kept& plan, nb::object tensor, bool has_hooks) {
-  static nb::handle pack = torch::api("pack_saved");
-  static nb::handle parameter = torch::api("Parameter");
   if (!torch::is_tensor(tensor)) {
     kept_.push_back({std::move(tensor)});
     return;
@@ -60,10 +57,10 @@ void Tape::keep(const Derivative::Kept& plan, nb::object tensor, bool has_hooks)
     throw nb::python_error();
   }
   // Hooks are there to free memory, which the model and autograd would not do for these.
-  bool stays =
-      kept_.size() >= derivative_->saved_count() && (torch::requires_grad(tensor) || nb::isinstance(tensor, parameter));
+  bool stays = kept_.size() >= derivative_->saved_count() &&
+               (torch::requires_grad(tensor) || nb::isinstance(tensor, torch::bridge().parameter_class));
   bool is_packed = has_hooks && !stays && version >= 0;
-  kept_.push_back({is_packed ? pack(tensor) : std::move(tensor), version, is_packed});
+  kept_.push_back({is_packed ? torch::bridge().pack_saved(tensor) : std::move(tensor), version, is_packed});
 }
 
 void Tape::set_node(size_t index, AutogradNode* node) {
@@ -85,10 +82,10 @@ IndexSet Tape::stale() const {
 }
 
 nb::object Tape::tensor(size_t kept, Unpacked& unpacked) const {
-  static nb::handle unpack = torch::api("unpack_saved");
   Kept found = kept_[kept];
   if (!found.is_packed) return is_stale(found) ? nb::object() : found.tensor;
-  if (found.tensor.is_valid() && !unpacked.contains(kept)) unpacked.emplace(kept, unpack(found.tensor));
+  if (found.tensor.is_valid() && !unpacked.contains(kept))
+    unpacked.emplace(kept, torch::bridge().unpack_saved(found.tensor));
   return found.tensor.is_valid() ? unpacked.at(kept) : nb::object();
 }
 
@@ -113,8 +110,7 @@ Tensors Tape::arguments(const Derivative::Variant& variant, Unpacked& unpacked) 
     if (!found.is_valid()) refuse_second_pass();
     if (plan.spec && plan.spec->fit(found) == torch::TensorSpec::Fit::kOtherType) {
       throw std::runtime_error(cat("backward needs ", plan.value.name(), " as ", plan.value.type(),
-                                   ", but its `data` has been replaced by ",
-                                   torch::text_of(torch::api("describe_tensor")(found))));
+                                   ", but its `data` has been replaced by ", torch::bridge().describe_tensor(found)));
     }
   }
   // Under a checkpoint, it is unpacking that makes the function run again.

@@ -1,5 +1,7 @@
 #include "driver/stages/guesses.h"
 
+#include "torch/bridge.h"
+
 namespace fulmen::driver {
 namespace {
 
@@ -11,7 +13,7 @@ uint64_t wait_for(const kernels::PendingRead& read) {
     nb::gil_scoped_release unlocked;
     return read.wait();
   } catch (const std::runtime_error&) {
-    torch::api("torch").attr("cuda").attr("synchronize")();
+    torch::bridge().torch.attr("cuda").attr("synchronize")();
     throw;
   }
 }

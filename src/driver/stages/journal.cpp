@@ -1,5 +1,7 @@
 #include "driver/stages/journal.h"
 
+#include "torch/bridge.h"
+
 namespace fulmen::driver {
 
 nb::object Journal::most_bytes() const {
@@ -12,23 +14,20 @@ void Journal::add(nb::object restore) {
 }
 
 void Journal::save_tensors(const std::vector<nb::object>& tensors) {
-  static nb::handle snapshot = torch::api("snapshot_tensors");
-  if (!tensors.empty() && can_undo_) add(snapshot(torch::to_list(tensors), most_bytes()));
+  if (!tensors.empty() && can_undo_) add(torch::bridge().snapshot_tensors(torch::to_list(tensors), most_bytes()));
 }
 
 void Journal::save_operands(nb::handle function, nb::handle args, const std::vector<nb::object>& tensors) {
-  static nb::handle snapshot = torch::api("snapshot_operands");
-  if (!tensors.empty() && can_undo_) add(snapshot(function, args, torch::to_list(tensors), most_bytes()));
+  if (!tensors.empty() && can_undo_)
+    add(torch::bridge().snapshot_operands(function, args, torch::to_list(tensors), most_bytes()));
 }
 
 void Journal::save_parts(nb::handle parts, bool of_any_size) {
-  static nb::handle snapshot = torch::api("snapshot_parts");
-  if (can_undo_) add(snapshot(parts, most_bytes(), of_any_size));
+  if (can_undo_) add(torch::bridge().snapshot_parts(parts, most_bytes(), of_any_size));
 }
 
 void Journal::save_generators(const std::vector<nb::object>& arguments) {
-  static nb::handle snapshot = torch::api("snapshot_generators");
-  if (can_undo_) restorers_.push_back(snapshot(torch::to_list(arguments)));
+  if (can_undo_) restorers_.push_back(torch::bridge().snapshot_generators(torch::to_list(arguments)));
 }
 
 void Journal::undo() {

@@ -6,6 +6,7 @@
 #include "driver/autograd/node.h"
 #include "torch/arguments.h"
 #include "torch/arrays.h"
+#include "torch/bridge.h"
 #include "torch/numbers/program_numbers.h"
 #include "torch/numbers/scalars.h"
 #include "torch/numbers/symbolic_node.h"
@@ -17,11 +18,6 @@ constexpr size_t kMostSymbolicResults = 1024;
 
 const nb::object& tensor_of(const Segment::Input& input, const Slots& slots) {
   return input.literal.is_valid() ? input.literal : slots[input.slot];
-}
-
-nb::handle placeholder() {
-  static nb::handle marker = torch::api("TENSOR_PLACEHOLDER");
-  return marker;
 }
 
 int index_in(const Tensors& tensors, nb::handle tensor) {
@@ -106,10 +102,10 @@ void Segment::run(Slots& slots, const Numbers& numbers, const torch::Modes& mode
   if (!unversioned.empty()) {
     nb::list tensors;
     for (size_t input : unversioned) tensors.append(arguments[input]);
-    versions_kept.emplace(torch::api("versions_kept")(tensors));
+    versions_kept.emplace(torch::bridge().versions_kept(tensors));
   }
   nb::object rewind;
-  if (graph->derivative() && graph->is_random()) rewind = torch::api("Rewind")(torch::to_list(generators));
+  if (graph->derivative() && graph->is_random()) rewind = torch::bridge().rewind(torch::to_list(generators));
   Tensors outputs = graph->run(std::move(arguments), numbers, modes, in_inference_mode);
   versions_kept.reset();
   auto first_saved = outputs.begin() + static_cast<ptrdiff_t>(graph->output_count());
@@ -118,12 +114,11 @@ void Segment::run(Slots& slots, const Numbers& numbers, const torch::Modes& mode
   Places places(*this, slots, numbers, modes, std::move(outputs));
   if (graph->derivative()) places.give_history(std::move(saved), std::move(rewind));
   for (size_t output : spent) {
-    static nb::handle with_freed_history = torch::api("with_freed_history");
     torch::ModeScope scope(modes, modes.with_grad(true));
-    places.output(output) = with_freed_history(places.output(output));
+    places.output(output) = torch::bridge().with_freed_history(places.output(output));
   }
   for (size_t output = 0; hooks.is_valid() && output < graph->output_count(); ++output)
-    torch::api("keep_alive")(nb::make_tuple(places.output(output)), hooks);
+    torch::bridge().keep_alive(nb::make_tuple(places.output(output)), hooks);
   for (size_t view = 0; view < views.size(); ++view) places.at(inputs.size() + graph->output_count() + view);
   for (const Result& result : results) slots[result.slot] = places.at(result.place);
 }
@@ -135,7 +130,7 @@ EagerCall::EagerCall(nb::handle function, nb::handle args, nb::handle kwargs,
     if (std::optional<Arg> number = torch::symbolic_from(leaf)) numbers_.push_back(*number);
     if (!torch::is_tensor(leaf)) return nb::borrow(leaf);
     operands_.push_back(slot_of(leaf));
-    return nb::borrow(placeholder());
+    return nb::borrow(torch::bridge().tensor_placeholder);
   });
 }
 
@@ -146,7 +141,8 @@ EagerCall::Outcome EagerCall::run(const Slots& slots, const Numbers& numbers, co
   nb::object arguments = torch::map_leaves(arguments_, [&](nb::handle leaf) {
     if (torch::is_array_stand_in(leaf)) return slots[torch::array_slot(leaf)];
     if (torch::program_number_type(leaf) != nullptr) return torch::python_number(*number++, numbers);
-    return leaf.is(placeholder()) ? operands.emplace_back(slots[operands_[operands.size()]]) : nb::borrow(leaf);
+    return leaf.is(torch::bridge().tensor_placeholder) ? operands.emplace_back(slots[operands_[operands.size()]])
+                                                       : nb::borrow(leaf);
   });
   if (effects_.mutates) journal.save_operands(function_, arguments[0], operands);
   if (effects_.is_random) journal.save_generators(torch::leaves(arguments));
@@ -172,7 +168,6 @@ EagerCall::Outcome EagerCall::run(const Slots& slots, const Numbers& numbers, co
 }
 
 EagerCall::Outcome EagerCall::outcome_of(nb::object result, const Tensors& operands) {
-  static nb::handle describe = torch::api("describe_outcome");
   Outcome outcome{std::move(result)};
   std::vector<nb::object> leaves = torch::leaves(outcome.result);
   nb::list kinds;
@@ -184,15 +179,12 @@ EagerCall::Outcome EagerCall::outcome_of(nb::object result, const Tensors& opera
     outcome.parts.push_back(leaf);
     outcome.operands.push_back(index_in(operands, leaf));
   }
-  outcome.key = torch::text_of(describe(outcome.result, kinds, torch::to_list(operands)));
+  outcome.key = torch::bridge().describe_outcome(outcome.result, kinds, torch::to_list(operands));
   return outcome;
 }
 
-bool EagerCall::is_truth_test() const {
-  static nb::handle test = torch::api("truth_of_tensor");
-  return function_.is(test);
-}
+bool EagerCall::is_truth_test() const { return function_.is(torch::bridge().truth_of_tensor); }
 
-std::string EagerCall::name() const { return torch::text_of(torch::api("name_of")(function_)); }
+std::string EagerCall::name() const { return torch::bridge().name_of(function_); }
 
 }  // namespace fulmen::driver

@@ -1,6 +1,7 @@
 #include "driver/stages/stage.h"
 
 #include "symbolic/limits.h"
+#include "torch/bridge.h"
 
 namespace fulmen::driver {
 namespace {
@@ -23,7 +24,7 @@ bool Stage::accepts(Slots& slots, Numbers& numbers, GuardFailure* failure) const
 }
 
 nb::object Stage::using_settings() const {
-  return settings.is_valid() ? torch::api("using_settings")(settings) : nb::object();
+  return settings.is_valid() ? torch::bridge().using_settings(settings) : nb::object();
 }
 
 const WrittenParts& Stage::parts() {

@@ -1,5 +1,7 @@
 #include "driver/tracer/host_numbers.h"
 
+#include "torch/bridge.h"
+
 #include "ops/prims.h"
 #include "passes/aliases.h"
 #include "torch/api.h"
@@ -15,7 +17,7 @@ bool is_host_float(const Value& value) {
 
 // Rounding a sum or a product of floats that was taken in double precision gives what float arithmetic does.
 Arg rounded(const Arg& number, DType dtype) {
-  return torch::compute(torch::api(dtype == DType::kF32 ? "round_to_float32" : "float"), {number});
+  return torch::compute(dtype == DType::kF32 ? torch::bridge().round_to_float32 : torch::bridge().to_float, {number});
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "ops/prims.h"
 #include "passes/autodiff/derivatives.h"
+#include "torch/bridge.h"
 
 namespace fulmen::driver {
 namespace {
@@ -49,8 +50,7 @@ const TensorType& Segmenter::adopt(nb::handle tensor, Slot slot, const std::stri
   tracked(proxy) = {.proxy = proxy, .real = tensor, .slot = slot};
   call_.reserve(slot + 1);
   call_.slots[slot] = nb::borrow(tensor);
-  static nb::handle watched_class = torch::api("Watched");
-  if (tensor.type().is(watched_class)) watch(proxy, true);
+  if (tensor.type().is(torch::bridge().watched_class)) watch(proxy, true);
   return value_of(proxy).type();
 }
 
@@ -140,9 +140,8 @@ bool Segmenter::is_aligned(const Value& value) {
   if (is_dense(value.type()) && !decide_equal(floor_mod(offset * item_size(value.dtype()), 16), 0)) return false;
   auto input = inputs_.find(aliases_.root(value));
   if (input == inputs_.end()) return true;
-  static nb::handle question = torch::api("is_aligned");
-  premises_.add(question, input->second.slot, builder().line);
-  return ask([&] { return torch::is_true(question(call_.slots[input->second.slot])); });
+  premises_.add(torch::bridge().is_aligned, input->second.slot, builder().line);
+  return ask([&] { return torch::bridge().is_aligned(call_.slots[input->second.slot]); });
 }
 
 void Segmenter::before_write(const Value& root) {
@@ -227,22 +226,21 @@ void Segmenter::require_rewinding_checkpoints() {
 }
 
 nb::object Segmenter::change_setting(const std::function<nb::object()>& change) {
-  nb::object before = torch::api("read_settings")();
+  nb::object before = torch::bridge().read_settings();
   if (!original_settings_.is_valid()) original_settings_ = before;
   nb::object result = change();
-  nb::object after = torch::api("read_settings")();
-  nb::handle same_for_kernels = torch::api("same_for_kernels");
-  if (torch::is_true(same_for_kernels(before, after))) return result;
+  nb::object after = torch::bridge().read_settings();
+  if (torch::bridge().same_for_kernels(before, after)) return result;
   if (!trace_.ops.empty()) {
-    torch::Entered earlier(torch::api("using_settings")(before));
+    torch::Entered earlier(torch::bridge().using_settings(before));
     cut([](Stage&) {});
   }
-  kernel_settings_ = torch::is_true(same_for_kernels(original_settings_, after)) ? nb::object() : after;
+  kernel_settings_ = torch::bridge().same_for_kernels(original_settings_, after) ? nb::object() : after;
   return result;
 }
 
 void Segmenter::restore_settings() {
-  if (has_changed_settings()) torch::api("write_settings")(original_settings_);
+  if (has_changed_settings()) torch::bridge().write_settings(original_settings_);
 }
 
 Slot Segmenter::request(nb::handle proxy) {
@@ -317,7 +315,7 @@ void Segmenter::begin_stage() {
 StageRef Segmenter::finish(interpreter::Epilogue epilogue, const torch::Modes& final_modes) {
   if (is_retracing()) throw Unsupported(kDiverged);
   if (is_transforming()) throw Unsupported(kLeftByException);
-  if (has_changed_settings() && !original_settings_.equal(torch::api("read_settings")())) {
+  if (has_changed_settings() && !original_settings_.equal(torch::bridge().read_settings())) {
     throw Unsupported("it changes one of PyTorch's back-end settings for good");
   }
   layout_copies_.keep_reachable(realized_values(), aliases_);
@@ -355,7 +353,8 @@ StageRef Segmenter::end_stage(const interpreter::Epilogue* epilogue) {
                                           .op_count = trace_.ops.size(),
                                           .eliminated_count = scalars_.assumptions.eliminated_count()});
     {
-      torch::Entered callers(has_changed_settings() ? torch::api("using_settings")(original_settings_) : nb::object());
+      torch::Entered callers(has_changed_settings() ? torch::bridge().using_settings(original_settings_)
+                                                    : nb::object());
       premises_.settle(call_.slots);
     }
     stage->premises = std::move(premises_);

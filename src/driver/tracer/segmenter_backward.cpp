@@ -9,6 +9,7 @@
 #include "passes/autodiff/inline_backward.h"
 #include "passes/mutation/functionalize.h"
 #include "passes/simplify/instantiate.h"
+#include "torch/bridge.h"
 
 namespace fulmen::driver {
 namespace {
@@ -21,7 +22,7 @@ Trace opened_with_outputs(Trace trace, Values outputs) {
 void refuse_second_pass(const Trace& opened, const History& history) {
   ValueSet spent = spent_values(opened);
   if (std::ranges::none_of(history.ops, [&](const OpRef& op) { return spent.contains(op->result()); })) return;
-  PyErr_SetObject(PyExc_RuntimeError, torch::api("second_backward_error")().ptr());
+  PyErr_SetObject(PyExc_RuntimeError, torch::bridge().second_backward_error().ptr());
   throw nb::python_error();
 }
 

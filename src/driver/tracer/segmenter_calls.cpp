@@ -8,6 +8,7 @@
 #include "driver/tracer/segmenter.h"
 #include "ops/prims.h"
 #include "torch/arrays.h"
+#include "torch/bridge.h"
 #include "torch/numbers/program_numbers.h"
 
 namespace fulmen::driver {
@@ -24,8 +25,7 @@ std::vector<nb::object> tensors_in(nb::handle args, nb::handle kwargs) {
 }
 
 nb::handle symbolic_form(nb::handle function, nb::handle args, nb::handle kwargs) {
-  static nb::handle forms = torch::api("SYMBOLIC_FORMS");
-  PyObject* form = PyDict_GetItem(forms.ptr(), function.ptr());
+  PyObject* form = PyDict_GetItem(torch::bridge().symbolic_forms.ptr(), function.ptr());
   auto is_symbolic = [](nb::handle leaf) { return torch::program_number_type(leaf) != nullptr; };
   return form != nullptr && std::ranges::any_of(torch::leaves(nb::make_tuple(args, kwargs)), is_symbolic) ? form
                                                                                                           : function;
@@ -67,7 +67,7 @@ Values Segmenter::values_of(const std::vector<nb::object>& proxies) const {
 }
 
 std::string Segmenter::site_of(nb::handle function) const {
-  return cat("(", torch::text_of(torch::api("name_of")(function)), " at ", capture_->user_line(), ")");
+  return cat("(", torch::bridge().name_of(function), " at ", capture_->user_line(), ")");
 }
 
 nb::object Segmenter::call(nb::handle function, nb::handle args, nb::handle kwargs) {
@@ -75,11 +75,8 @@ nb::object Segmenter::call(nb::handle function, nb::handle args, nb::handle kwar
   if (trace_.ops.size() % kOpsForEachReport == 0) Progress::report(cat("tracing, at operation ", trace_.ops.size()));
   take_inputs(args, kwargs);
   builder().line = capture_->user_line();
-  static nb::handle read_data = torch::api("read_data");
-  if (function.is(read_data) && is_proxy(args[0])) return record_data(args[0]);
-  static nb::handle read_strides = torch::api("read_strides");
-  static nb::handle is_contiguous = torch::api("is_contiguous");
-  if (function.is(read_strides) || function.is(is_contiguous)) {
+  if (function.is(torch::bridge().read_data) && is_proxy(args[0])) return record_data(args[0]);
+  if (function.is(torch::bridge().read_strides) || function.is(torch::bridge().is_contiguous)) {
     for (const Value& operand : values_of(tensors_in(args, kwargs))) settle_strides(operand);
   }
   using enum Symbolizer::Sizing;
@@ -125,7 +122,7 @@ nb::object Segmenter::call_eagerly(nb::handle function, nb::handle args, nb::han
                                    Symbolizer::Sizing sizing) {
   if (is_transforming()) {
     // Other calls ask about a tensor's history or memory, which would not be those that the function sees.
-    static nb::handle to_list = torch::api("TensorBase").attr("tolist");
+    static nb::handle to_list = nb::getattr(torch::bridge().tensor_base, "tolist").release();
     bool only_reads = !effects.mutates && (sizing != Symbolizer::Sizing::kFromSizes || function.is(to_list));
     return call_inside_regions(tensors_in(args, kwargs), only_reads, effects.is_random,
                                [&] { return call_eagerly(function, args, kwargs, effects, sizing); });
@@ -166,7 +163,7 @@ nb::object Segmenter::call_eagerly(nb::handle function, nb::handle args, nb::han
 
 nb::object Segmenter::proxies_for(const EagerCall::Outcome& outcome, const std::vector<nb::object>& operands,
                                   const std::string& subject, Symbolizer::Sizing sizing) {
-  if (nb::object obstacle = torch::api("outcome_obstacle")(outcome.result); !obstacle.is_none()) {
+  if (nb::object obstacle = torch::bridge().outcome_obstacle(outcome.result); !obstacle.is_none()) {
     throw Unsupported(torch::text_of(obstacle));
   }
   std::unordered_map<PyObject*, nb::object> proxies;
@@ -180,7 +177,7 @@ nb::object Segmenter::proxies_for(const EagerCall::Outcome& outcome, const std::
     call_.reserve(slots.back() + 1);
     call_.slots[slots.back()] = nb::borrow(tensor);
     if (!torch::is_tensor(tensor)) {
-      nb::object stand_in = torch::is_array_result(tensor) ? torch::api("ArrayStandIn")(tensor.type(), slots.back())
+      nb::object stand_in = torch::is_array_result(tensor) ? torch::bridge().array_stand_in(tensor.type(), slots.back())
                                                            : symbolizer_.number(tensor, slots.back(), name);
       stand_ins.emplace_back(tensor, std::move(stand_in));
       continue;

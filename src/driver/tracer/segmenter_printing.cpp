@@ -4,6 +4,7 @@
 #include "driver/tracer/segmenter.h"
 #include "ops/prims.h"
 #include "torch/arguments.h"
+#include "torch/bridge.h"
 #include "torch/operators.h"
 
 namespace fulmen::driver {
@@ -38,11 +39,10 @@ nb::object Segmenter::grad_fn_name(nb::handle proxy) {
     return std::ranges::none_of(op->results, is_related) && std::ranges::none_of(op->body, writes_there);
   });
 
-  nb::handle printing = torch::api("printing");
   if (calls.empty()) {
     Slot slot = tracked(proxy).slot;
     bool is_real = slot < call_.slots.size() && call_.slots[slot].is_valid();
-    return is_real ? printing.attr("grad_fn_name")(call_.slots[slot]) : nb::none();
+    return is_real ? torch::bridge().printing.attr("grad_fn_name")(call_.slots[slot]) : nb::none();
   }
   ValueMap<nb::object> tensors;
   const Numbers& numbers = scalars_.assumptions.numbers();
@@ -50,20 +50,21 @@ nb::object Segmenter::grad_fn_name(nb::handle proxy) {
     nb::object& found = tensors[value];
     if (found.is_valid()) return found;
     TensorType type = torch::evaluate(value.type(), numbers);
-    return found = printing.attr("make_operand")(torch::to_python(type.sizes), torch::to_python(type.strides),
-                                                 torch::to_python(type.dtype), active_.contains(value));
+    return found = torch::bridge().printing.attr("make_operand")(torch::to_python(type.sizes),
+                                                                 torch::to_python(type.strides),
+                                                                 torch::to_python(type.dtype), active_.contains(value));
   };
   for (const Op* op : calls) {
     nb::dict keywords;
     for (const auto& [name, arg] : op->args.keywords) keywords[name.c_str()] = torch::to_python(arg, tensor, &numbers);
-    nb::object returned =
-        printing.attr("replay")(torch::function_of(*op->info), torch::to_python(op->args.positional, tensor, &numbers),
-                                keywords, !has_no_grad(*op));
+    nb::object returned = torch::bridge().printing.attr("replay")(
+        torch::function_of(*op->info), torch::to_python(op->args.positional, tensor, &numbers), keywords,
+        !has_no_grad(*op));
     if (returned.is(Py_NotImplemented)) return nb::none();
     Tensors results = torch::results_of(*op, returned);
     for (size_t i = 0; i < results.size(); ++i) tensors[op->results[i]] = results[i];
   }
-  return printing.attr("grad_fn_name")(tensor(shown));
+  return torch::bridge().printing.attr("grad_fn_name")(tensor(shown));
 }
 
 void Segmenter::defer(nb::handle function, nb::handle args) { capture_->defer(function, args); }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "torch/bridge.h"
 #include "torch/numbers/program_numbers.h"
 #include "torch/recorder/extrapolate.h"
 #include "torch/tensor.h"
@@ -66,13 +67,12 @@ Shape Symbolizer::strides(const Shape& sizes, const TensorType& actual, const st
 }
 
 TensorType Symbolizer::input_type(nb::handle tensor, Slot slot, const interpreter::Origin& origin) {
-  static nb::handle marks_of = torch::api("size_marks");
-  static nb::handle parameter = torch::api("Parameter");
-  for (nb::handle mark : marks_of(tensor)) {
+  for (nb::handle mark : torch::bridge().size_marks(tensor)) {
     Range range{nb::cast<int64_t>(mark[1]), mark[2].is_none() ? kUnbounded : nb::cast<int64_t>(mark[2])};
     history_.marks[size_key(origin.path, nb::cast<int>(mark[0]))] = range;
   }
-  bool may_vary = PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(parameter.ptr())) == 0;
+  bool may_vary =
+      PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(torch::bridge().parameter_class.ptr())) == 0;
   int first_new = next_symbol();
   TensorType actual = actual_type(tensor);
   TensorType type = actual;

@@ -5,12 +5,13 @@
 #include "base/error.h"
 #include "driver/tracer/function_transforms.h"
 #include "torch/arrays.h"
+#include "torch/bridge.h"
 #include "torch/numbers/symbolic_node.h"
 
 namespace fulmen::driver {
 
 using interpreter::CallKind;
-using torch::api;
+using torch::bridge;
 using torch::text_of;
 
 namespace {
@@ -21,7 +22,7 @@ std::string description(const TensorType& type, bool requires_grad) {
 }
 
 std::string describe(nb::handle tensor) {
-  nb::object obstacle = api("tensor_obstacle")(tensor);
+  nb::object obstacle = bridge().tensor_obstacle(tensor);
   try {
     return obstacle.is_none() ? description(torch::type_of(tensor), torch::requires_grad(tensor)) : text_of(obstacle);
   } catch (const Unsupported& error) {
@@ -33,8 +34,7 @@ std::string describe(nb::handle tensor) {
 
 interpreter::TensorGuard Tracer::adopt(nb::handle tensor, Slot slot, const std::string& name,
                                        const interpreter::Origin& origin) {
-  static nb::handle obstacle_of = api("tensor_obstacle");
-  if (nb::object obstacle = obstacle_of(tensor); !obstacle.is_none())
+  if (nb::object obstacle = bridge().tensor_obstacle(tensor); !obstacle.is_none())
     throw Unsupported(cat(name, " is ", text_of(obstacle)));
   const TensorType& type = segmenter_.adopt(tensor, slot, name, origin);
   bool requires_grad = torch::requires_grad(tensor);
@@ -57,24 +57,22 @@ Slot Tracer::result_slot(nb::handle proxy) {
 bool Tracer::is_proxy(nb::handle object) const { return segmenter_.is_proxy(object); }
 
 nb::handle Tracer::visible_type(nb::handle tensor) const {
-  static nb::handle plain = api("Tensor");
-  return is_proxy(tensor) ? plain : tensor.type();
+  return is_proxy(tensor) ? nb::handle(bridge().tensor_class) : tensor.type();
 }
 
 std::optional<nb::object> Tracer::get_attribute(nb::handle tensor, nb::handle name) {
-  static nb::handle metadata = api("METADATA_ATTRIBUTES");
-  static nb::handle recorded = api("RECORDED_ATTRIBUTES");
-  static nb::handle read = api("getattr");
-  if (torch::is_array_stand_in(tensor)) return call_with_policy(Policy::kEager, read, nb::make_tuple(tensor, name), {});
+  if (torch::is_array_stand_in(tensor))
+    return call_with_policy(Policy::kEager, bridge().getattr, nb::make_tuple(tensor, name), {});
   nb::handle proxy = segmenter_.proxy_for(tensor);
-  if (PySet_Contains(metadata.ptr(), name.ptr()) == 1) return torch::with_program_numbers(nb::getattr(proxy, name));
-  if (PySet_Contains(recorded.ptr(), name.ptr()) == 1) {
-    return call_with_policy(Policy::kRecord, read, nb::make_tuple(tensor, name), {});
+  if (PySet_Contains(bridge().metadata_attributes.ptr(), name.ptr()) == 1)
+    return torch::with_program_numbers(nb::getattr(proxy, name));
+  if (PySet_Contains(bridge().recorded_attributes.ptr(), name.ptr()) == 1) {
+    return call_with_policy(Policy::kRecord, bridge().getattr, nb::make_tuple(tensor, name), {});
   }
   std::string attribute = text_of(name);
   if (attribute == "data") {
     nb::handle assigned = data_.find(tensor);
-    return call_with_policy(Policy::kRecord, api("read_data"), nb::make_tuple(assigned ? assigned : tensor), {});
+    return call_with_policy(Policy::kRecord, bridge().read_data, nb::make_tuple(assigned ? assigned : tensor), {});
   }
   if (attribute == "grad") return gradient_of(tensor);
   if (!is_proxy(tensor)) return std::nullopt;
@@ -83,21 +81,20 @@ std::optional<nb::object> Tracer::get_attribute(nb::handle tensor, nb::handle na
   // Until it requires a gradient, a tensor has no history.
   if (!torch::requires_grad(proxy) && (attribute == "grad_fn" || attribute == "is_leaf"))
     return nb::getattr(proxy, name);
-  return call_with_policy(Policy::kEager, read, nb::make_tuple(tensor, name), {});
+  return call_with_policy(Policy::kEager, bridge().getattr, nb::make_tuple(tensor, name), {});
 }
 
 void Tracer::set_attribute(nb::handle tensor, nb::handle name, nb::handle value) {
   if (text_of(name) == "grad") return assign_gradient(tensor, value);
   if (text_of(name) == "data") return assign_data(tensor, value);
   if (text_of(name) != "requires_grad") throw Unsupported(cat("it assigns to a tensor's `", text_of(name), "`"));
-  call_with_policy(Policy::kEager, api("setattr"), nb::make_tuple(tensor, name, value), {});
+  call_with_policy(Policy::kEager, bridge().setattr, nb::make_tuple(tensor, name, value), {});
 }
 
-Tracer::Policy Tracer::policy_of(nb::handle callable) {
-  static nb::handle classify = api("classify");
+Policy Tracer::policy_of(nb::handle callable) {
   auto found = policies_.find(callable.ptr());
   if (found != policies_.end()) return found->second.second;
-  auto policy = static_cast<Policy>(PyLong_AsLong(classify(callable).ptr()));
+  auto policy = nb::cast<Policy>(bridge().classify(callable));
   // Remembering a closure would keep the proxies in it alive.
   bool is_closure = PyFunction_Check(callable.ptr()) && PyFunction_GET_CLOSURE(callable.ptr()) != nullptr;
   if (policy != Policy::kUnknown || (PyFunction_Check(callable.ptr()) && !is_closure)) {
@@ -107,9 +104,9 @@ Tracer::Policy Tracer::policy_of(nb::handle callable) {
 }
 
 CallKind Tracer::classify(nb::handle callable) {
-  static nb::handle is_grad_enabled = api("is_grad_enabled");
   // Eager runs such a region first without gradients and then with them, and only the second is traced.
-  if (callable.is(is_grad_enabled) && checkpoints_.is_in_reentrant_region() && segmenter_.capture().is_in_user_code())
+  if (callable.is(bridge().is_grad_enabled) && checkpoints_.is_in_reentrant_region() &&
+      segmenter_.capture().is_in_user_code())
     throw Unsupported("a reentrant checkpointed region asks whether gradients are enabled");
   switch (policy_of(callable)) {
     case Policy::kUnknown:
@@ -141,7 +138,7 @@ nb::object Tracer::call_with_policy(Policy policy, nb::handle callable, nb::hand
   try {
     switch (policy) {
       case Policy::kRefuse:
-        throw Unsupported(cat("it calls ", text_of(api("name_of")(callable))));
+        throw Unsupported(cat("it calls ", bridge().name_of(callable)));
       case Policy::kWriteSetting:
         return segmenter_.change_setting(
             [&] { return checked(PyObject_Call(callable.ptr(), args.ptr(), kwargs.ptr())); });
@@ -168,24 +165,23 @@ nb::object Tracer::call_with_policy(Policy policy, nb::handle callable, nb::hand
 
 nb::object Tracer::snapshot(nb::handle tensor) {
   if (torch::is_array_stand_in(tensor))
-    return call_with_policy(Policy::kEager, api("copy"), nb::make_tuple(tensor), {});
+    return call_with_policy(Policy::kEager, bridge().copy, nb::make_tuple(tensor), {});
   // A copy of a leaf would print differently, and only a write under no_grad could change it.
   settle_data_for(tensor);
   if (!is_proxy(tensor) && torch::requires_grad(tensor)) return nb::borrow(tensor);
   auto record = [&](const char* name, nb::handle operand) {
-    return call_with_policy(Policy::kRecord, api("torch").attr(name), nb::make_tuple(operand), {});
+    return call_with_policy(Policy::kRecord, bridge().torch.attr(name), nb::make_tuple(operand), {});
   };
   if (!torch::requires_grad(tensor) || segmenter_.is_transforming()) return record("clone", tensor);
   nb::object name = segmenter_.grad_fn_name(tensor);
   nb::object copy = record("clone", record("detach", tensor));
-  segmenter_.defer(api("printing").attr("give_grad_fn"),
+  segmenter_.defer(bridge().printing.attr("give_grad_fn"),
                    nb::make_tuple(copy, name.is_none() ? nb::object(nb::str("CompiledBackward")) : name));
   return copy;
 }
 
 // PyTorch sees no real tensor while tracing, so nothing can read a value unnoticed.
 nb::object Tracer::call_on_proxies(Policy policy, nb::handle callable, nb::handle args, nb::handle kwargs) {
-  static nb::handle is_constant = api("is_constant");
   auto to_proxy = [&](nb::handle leaf) {
     if (is_tensor(leaf)) return nb::borrow(segmenter_.proxy_for(leaf));
     if (std::optional<Arg> number = torch::symbolic_from(leaf)) return torch::to_program(*number);
@@ -193,17 +189,17 @@ nb::object Tracer::call_on_proxies(Policy policy, nb::handle callable, nb::handl
       if (policy == Policy::kRecord) policy = Policy::kEager;
       return nb::borrow(leaf);
     }
-    if (leaf.is_none() || PyLong_CheckExact(leaf.ptr()) || torch::is_true(is_constant(leaf))) return nb::borrow(leaf);
-    throw Unsupported(cat("it passes a `", Py_TYPE(leaf.ptr())->tp_name, "` to ", text_of(api("name_of")(callable))));
+    if (leaf.is_none() || PyLong_CheckExact(leaf.ptr()) || bridge().is_constant(leaf)) return nb::borrow(leaf);
+    throw Unsupported(cat("it passes a `", Py_TYPE(leaf.ptr())->tp_name, "` to ", bridge().name_of(callable)));
   };
   nb::object positional = torch::map_leaves(args, to_proxy);
   nb::object keywords = kwargs.is_valid() ? torch::map_leaves(kwargs, to_proxy) : nb::dict();
   nb::object shows_grad_fn;
   if (policy == Policy::kEager &&
-      PySequence_Contains(api("printing").attr("SHOWING_METHODS").ptr(), callable.ptr()) == 1 && is_proxy(args[0]) &&
+      PySequence_Contains(bridge().printing.attr("SHOWING_METHODS").ptr(), callable.ptr()) == 1 && is_proxy(args[0]) &&
       torch::requires_grad(args[0]) && !segmenter_.is_transforming()) {
     nb::object name = segmenter_.grad_fn_name(args[0]);
-    if (!name.is_none()) callable = shows_grad_fn = api("printing").attr("showing")(callable, name);
+    if (!name.is_none()) callable = shows_grad_fn = bridge().printing.attr("showing")(callable, name);
   }
   EagerCall::Effects effects{.mutates = policy == Policy::kArray || policy == Policy::kEagerWriting,
                              .is_random = policy == Policy::kEagerSeeding || policy == Policy::kArray,

@@ -2,6 +2,7 @@
 
 #include "driver/tracer/assigned_field.h"
 #include "driver/tracer/checkpoints.h"
+#include "driver/tracer/policy.h"
 #include "driver/tracer/segmenter.h"
 #include "torch/numbers/program_numbers.h"
 
@@ -47,28 +48,6 @@ class Tracer : public interpreter::TensorTracer {
   std::optional<SegmentFailed> failure;
 
  private:
-  // As in `fulmen._capture.policy.Policy`.
-  enum class Policy : uint8_t {
-    kUnknown,
-    kRecord,
-    kPure,
-    kQuery,
-    kDefer,
-    kWrapper,
-    kEager,
-    kEagerSeeding,
-    kReadSetting,
-    kWriteSetting,
-    kInferenceFlag,
-    kRefuse,
-    kPureOnSizes,
-    kArray,
-    kFunctionTransform,
-    kAnswer,
-    kEagerWriting,
-    kEagerBackward,
-  };
-
   Policy policy_of(nb::handle callable);
   nb::object call_with_policy(Policy policy, nb::handle callable, nb::handle args, nb::handle kwargs);
   nb::object call_on_proxies(Policy policy, nb::handle callable, nb::handle args, nb::handle kwargs);

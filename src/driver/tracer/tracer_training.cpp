@@ -3,10 +3,11 @@
 
 #include "base/error.h"
 #include "driver/tracer/tracer.h"
+#include "torch/bridge.h"
 
 namespace fulmen::driver {
 
-using torch::api;
+using torch::bridge;
 using Write = WatchedMemory::Write;
 
 // Nothing if the real tensor has the answer.
@@ -37,7 +38,7 @@ void Tracer::assign_data(nb::handle tensor, nb::handle data) {
                   decide_equal(type_of(data).strides, type_of(tensor).strides);
   if (!is_alike) throw Unsupported("it assigns to `data` a tensor of another dtype, device, shape or layout");
   segmenter_.watched().note_write(segmenter_.root_of(segmenter_.proxy_for(tensor)), Write::kAssignment);
-  data_.assign(tensor, call_with_policy(Policy::kRecord, api("read_data"), nb::make_tuple(data), {}));
+  data_.assign(tensor, call_with_policy(Policy::kRecord, bridge().read_data, nb::make_tuple(data), {}));
 }
 
 const TensorType& Tracer::type_of(nb::handle tensor) const {
@@ -51,16 +52,16 @@ void Tracer::settle_data_for(nb::handle arguments) {
   auto is_waiting = [&](nb::handle leaf) { return data_.find(leaf).is_valid(); };
   if (std::ranges::none_of(torch::leaves(arguments), is_waiting)) return;
   auto [tensors, values] = data_.take();
-  call_with_policy(Policy::kEagerWriting, api("assign_data"), nb::make_tuple(values, tensors), {});
+  call_with_policy(Policy::kEagerWriting, bridge().assign_data, nb::make_tuple(values, tensors), {});
 }
 
 void Tracer::defer_assignments(interpreter::Capture& capture) {
   for (auto [name, field] : {std::pair("data", &data_), std::pair("grad", &gradients_)}) {
     if (field->empty()) continue;
     auto [tensors, values] = field->take();
-    capture.defer(api("assign"), nb::make_tuple(name, tensors, values));
+    capture.defer(bridge().assign, nb::make_tuple(name, tensors, values));
   }
-  if (!checkpoints_.reruns().empty()) capture.defer(api("attach_reruns"), nb::make_tuple(checkpoints_.reruns()));
+  if (!checkpoints_.reruns().empty()) capture.defer(bridge().attach_reruns, nb::make_tuple(checkpoints_.reruns()));
 }
 
 nb::object Tracer::answer(nb::handle question, nb::handle args) {

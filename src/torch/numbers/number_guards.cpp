@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "ir/trace.h"
+#include "torch/bridge.h"
 #include "torch/tensor.h"
 
 namespace fulmen::torch {
@@ -85,7 +86,7 @@ std::string layout_text(const TensorType& type) {
 }
 
 std::string call_text(const NumberGuards::Compute& step) {
-  return cat(text_of(api("name_of")(step.function)), "(",
+  return cat(bridge().name_of(step.function), "(",
              join(step.operands, ", ", [](const Arg& operand) { return fulmen::print(operand); }), ")");
 }
 

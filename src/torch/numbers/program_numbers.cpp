@@ -4,7 +4,7 @@
 #include <array>
 
 #include "base/text.h"
-#include "torch/api.h"
+#include "torch/bridge.h"
 #include "torch/numbers/scalars.h"
 #include "torch/numbers/symbolic_node.h"
 
@@ -39,7 +39,7 @@ nb::object binary(const char* name, nb::handle left, nb::handle right) {
   nb::object other_result;
   if (a && b) return finish(operate(name, {*a, *b}, &other_result), other_result);
   if (PyNumber_Check((a ? right : left).ptr()) == 0) return nb::borrow(Py_NotImplemented);
-  return api("operator").attr(name)(pinned(left), pinned(right));
+  return bridge().operators.attr(name)(pinned(left), pinned(right));
 }
 
 nb::dict methods() {
@@ -54,7 +54,7 @@ nb::dict methods() {
   for (const char* name : kArithmetic) {
     std::string_view stem = std::string_view(name).substr(0, std::string_view(name).find('_'));
     define(cat("__", stem, "__"), [name](nb::handle self, const nb::args& rest) {
-      return rest.size() == 1 ? binary(name, self, rest[0]) : api("pow")(pinned(self), *with_pinned_numbers(rest));
+      return rest.size() == 1 ? binary(name, self, rest[0]) : bridge().pow(pinned(self), *with_pinned_numbers(rest));
     });
     define(cat("__r", stem, "__"),
            [name](nb::handle self, const nb::args& other) { return binary(name, other[0], self); });
@@ -78,12 +78,12 @@ struct Types {
 
 const Types& types() {
   static const Types kTypes = [] {
-    auto make = [](const char* name, const char* base, const char* without) {
+    auto make = [](const char* name, nb::handle base, const char* without) {
       nb::dict members = methods();
       if (without != nullptr) nb::del(members[without]);
-      return nb::handle(reinterpret_cast<PyObject*>(&PyType_Type))(name, nb::make_tuple(api(base)), members).release();
+      return nb::handle(reinterpret_cast<PyObject*>(&PyType_Type))(name, nb::make_tuple(base), members).release();
     };
-    return Types{make("int", "SymInt", nullptr), make("float", "SymFloat", "__index__")};
+    return Types{make("int", bridge().sym_int, nullptr), make("float", bridge().sym_float, "__index__")};
   }();
   return kTypes;
 }

@@ -7,7 +7,7 @@
 #include "base/error.h"
 #include "symbolic/bounds.h"
 #include "symbolic/limits.h"
-#include "torch/api.h"
+#include "torch/bridge.h"
 
 namespace fulmen::torch {
 namespace {
@@ -114,7 +114,7 @@ std::optional<Arg> Scalars::compute(nb::handle function, const std::vector<Arg>&
   if (!result.is_valid() || !(PyBool_Check(result.ptr()) || can_be_symbolic(result))) return std::nullopt;
   NumberGuards::Compute step{nb::borrow(function), operands, result.is(Py_True)};
   if (std::optional<int64_t> value = symbol_value(result)) {
-    step.result = new_number(*value, PyFloat_Check(result.ptr()), cat(text_of(api("name_of")(function)), "(...)"));
+    step.result = new_number(*value, PyFloat_Check(result.ptr()), cat(bridge().name_of(function), "(...)"));
   }
   add(computed_.emplace(key, step)->second);
   return step.result;
@@ -164,13 +164,12 @@ Arg compute(nb::handle function, const std::vector<Arg>& operands, nb::object* o
 }
 
 Arg operate(const char* name, const std::vector<Arg>& operands, nb::object* other_result) {
-  static nb::handle module = api("operator");
   if (operands.size() == 2 && operands[0].is<Expr>() && operands[1].is<Expr>() && Assumptions::current() != nullptr) {
     Arg a = simplified(operands[0]);
     Arg b = simplified(operands[1]);
     if (std::optional<Arg> result = operate_on_integers(name, a.as<Expr>(), b.as<Expr>())) return *result;
   }
-  return compute(module.attr(name), operands, other_result);
+  return compute(bridge().operators.attr(name), operands, other_result);
 }
 
 }  // namespace fulmen::torch

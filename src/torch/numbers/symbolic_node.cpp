@@ -8,7 +8,7 @@
 #include <array>
 
 #include "ir/trace.h"
-#include "torch/api.h"
+#include "torch/bridge.h"
 #include "torch/numbers/scalars.h"
 
 namespace fulmen::torch {
@@ -92,7 +92,7 @@ Node extreme(const Node& a, const Node& b, bool is_max) {
     if (at_most(*low, *high).claim.answer(false) == true) return is_max ? *high : *low;
   }
   // PyTorch's `max(size, 1)` must not tell empty tensors from others.
-  if (b.number == Arg(1)) return from_arg(compute(api(is_max ? "max" : "min"), {a.number, b.number}));
+  if (b.number == Arg(1)) return from_arg(compute(is_max ? bridge().max : bridge().min, {a.number, b.number}));
   return at_most(a, b).decide() == is_max ? b : a;
 }
 
@@ -141,8 +141,10 @@ void bind_arithmetic(nb::class_<Node>& node) {
       return from_arg(operate(name, {a.number, b.number}));
     });
   }
-  for (const auto& [method, name] : {std::pair("ceil", "ceil"), {"floor", "floor"}, {"sym_float", "float"}}) {
-    node.def(method, [name = name](const Node& x) { return from_arg(compute(api(name), {x.number})); });
+  for (const auto& [method, function] :
+       {std::pair("ceil", &Bridge::ceil), {"floor", &Bridge::floor}, {"sym_float", &Bridge::to_float}}) {
+    node.def(method,
+             [function = function](const Node& x) { return from_arg(compute(bridge().*function, {x.number})); });
   }
   node.def("neg",
            [](const Node& x) {
@@ -166,19 +168,17 @@ void bind_arithmetic(nb::class_<Node>& node) {
 }  // namespace
 
 nb::object to_symbolic(const Arg& number, nb::handle type) {
-  static nb::handle integer = api("SymInt");
-  static nb::handle real = api("SymFloat");
   Arg simple = simplified(number);
   if (!simple.is_symbolic()) return pin(simple);
-  return (type.is_valid() ? type : simple.is_float() ? real : integer)(Node{simple, {}});
+  if (!type.is_valid()) type = simple.is_float() ? bridge().sym_float : bridge().sym_int;
+  return type(Node{simple, {}});
 }
 
 std::optional<Arg> symbolic_from(nb::handle object) {
-  static nb::handle types = api("SYMBOLIC_TYPES");
   auto is_instance = [&](nb::handle type) {
     return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr()));
   };
-  if (std::none_of(types.begin(), types.end(), is_instance)) return std::nullopt;
+  if (std::none_of(bridge().symbolic_types.begin(), bridge().symbolic_types.end(), is_instance)) return std::nullopt;
   nb::object held = object.attr("node");
   if (!nb::isinstance<Node>(held)) return std::nullopt;
   const Node& node = nb::cast<const Node&>(held);

@@ -7,6 +7,7 @@
 #include "passes/autodiff/derivatives.h"
 #include "symbolic/assumptions.h"
 #include "torch/arguments.h"
+#include "torch/bridge.h"
 #include "torch/modes.h"
 #include "torch/recorder/scratch_recorder.h"
 #include "torch/tensor.h"
@@ -16,7 +17,7 @@ namespace {
 
 const OpInfo& define_primitive(OpInfo info) {
   info.module = "prims";
-  return define_call(info, api("primitive")(info.name.c_str()));
+  return define_call(info, bridge().primitive(info.name.c_str()));
 }
 
 Dims result_positions(const Op& op) {
@@ -49,7 +50,7 @@ std::optional<Values> traced_gradients(Backward& d, const Args& args, bool is_co
   Assumptions* assumptions = Assumptions::current();
   Assumptions before = *assumptions;
   nb::object gradients =
-      expansion.record_or_pin(api(is_composable ? "vjp_with_graph" : "vjp"), positional_to_python(args, proxy),
+      expansion.record_or_pin(is_composable ? bridge().vjp_with_graph : bridge().vjp, positional_to_python(args, proxy),
                               keywords_to_python(args, proxy), true);
   // Running the formula through autograd on every call costs less than compiling for every size.
   bool has_pinned = assumptions->eliminated_count() > before.eliminated_count();
@@ -112,8 +113,8 @@ std::optional<Values> traced_batch(Builder& b, const MappedOp& m, const Args& ar
   auto proxy = [&](const Value& value) { return expansion.proxy(value); };
   Assumptions* assumptions = Assumptions::current();
   Assumptions before = *assumptions;
-  nb::object results =
-      expansion.record_or_pin(api("vmap_by_rule"), positional_to_python(args, proxy), keywords_to_python(args, proxy));
+  nb::object results = expansion.record_or_pin(bridge().vmap_by_rule, positional_to_python(args, proxy),
+                                               keywords_to_python(args, proxy));
   if (!results.is_valid() || assumptions->eliminated_count() > before.eliminated_count()) {
     *assumptions = std::move(before);
     return std::nullopt;

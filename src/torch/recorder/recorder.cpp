@@ -12,6 +12,7 @@
 #include "passes/autodiff/autodiff.h"
 #include "symbolic/limits.h"
 #include "torch/arguments.h"
+#include "torch/bridge.h"
 #include "torch/modes.h"
 #include "torch/numbers/scalars.h"
 #include "torch/numbers/symbolic_node.h"
@@ -42,9 +43,8 @@ const OpInfo kSameElements = {
     .module = "ltorch", .name = "as_strided", .family = Family::kComposite, .decompose = restride_ones};
 
 nb::object new_proxy(const TensorType& type, bool requires_grad) {
-  static nb::handle make = api("make_proxy");
-  return make(to_python(type.sizes), to_python(type.strides), to_python(type.dtype), to_python(type.device),
-              requires_grad);
+  return bridge().make_proxy(to_python(type.sizes), to_python(type.strides), to_python(type.dtype),
+                             to_python(type.device), requires_grad);
 }
 
 bool is_arithmetic(const OpInfo& known) {
@@ -73,7 +73,7 @@ class OutermostOperation {
 }  // namespace
 
 Recorder::Recorder(Trace& trace) : builder_(trace) {
-  mode_ = api("RecordingMode")(nb::cpp_function(
+  mode_ = bridge().recording_mode(nb::cpp_function(
       [this](nb::handle overload, nb::handle args, nb::handle kwargs) { return dispatch(overload, args, kwargs); }));
 }
 
@@ -94,12 +94,11 @@ nb::object Recorder::record(nb::handle function, nb::handle args, nb::handle kwa
   is_declined_ = has_raised_ = saw_mutation_ = saw_randomness_ = saw_value_read_ = saw_unknown_sizes_ = false;
   nb::object result;
   std::vector<OpRef> ops;
-  static nb::handle count_modes = api("dispatch_mode_count");
-  nb::object outer_modes = count_modes();
+  int outer_modes = bridge().dispatch_mode_count();
   try {
     ops = builder_.collect([&] { result = mode_.attr("run")(function, args, kwargs, with_autograd); });
   } catch (const nb::python_error& error) {
-    api("leave_dispatch_modes")(outer_modes);
+    bridge().leave_dispatch_modes(outer_modes);
     if (!failure_ && is_interruption(error)) throw;
     has_raised_ = !std::exchange(is_declined_, true);
   }
@@ -142,9 +141,8 @@ nb::object Recorder::record_or_pin(nb::handle function, nb::handle args, nb::han
 }
 
 nb::object Recorder::dispatch(nb::handle overload, nb::handle args, nb::handle kwargs) {
-  static nb::handle users_type = api("TraceableCallable");
   try {
-    if (nb::isinstance(overload, users_type)) return record_users_operator(overload, args, kwargs);
+    if (nb::isinstance(overload, bridge().traceable_callable)) return record_users_operator(overload, args, kwargs);
     OutermostOperation naming(builder_.line, Operator::of(overload).composite->name);
     return record_op(overload, args, kwargs);
   } catch (const nb::python_error&) {
@@ -160,13 +158,12 @@ nb::object Recorder::dispatch(nb::handle overload, nb::handle args, nb::handle k
 }
 
 nb::object Recorder::record_op(nb::handle overload, nb::handle python_args, nb::handle kwargs) {
-  static nb::handle is_grad_enabled = api("is_grad_enabled");
   const Operator& op = Operator::of(overload);
   saw_mutation_ |= op.mutates;
   saw_randomness_ |= op.may_be_random;
   saw_value_read_ |= op.reads_values;
   require(!op.must_run_eagerly);
-  builder_.no_grad = tracks_gradients_ && !is_true(is_grad_enabled());
+  builder_.no_grad = tracks_gradients_ && !bridge().is_grad_enabled();
   if (op.target == "aten::lift_fresh") return record_literal(python_args[0]);
 
   Args args = args_from(python_args, kwargs, [&](nb::handle tensor) { return value_of(tensor); });
@@ -178,8 +175,7 @@ nb::object Recorder::record_op(nb::handle overload, nb::handle python_args, nb::
   if (op.changes_metadata) return record_metadata_change(op, args, python_args[0]);
   // On CUDA this op has no autocast rule, but those beneath it do.
   bool casts_inside = is_autocast_live_ && op.target == "aten::cross_entropy_loss" && is_half(args[0].tensor().dtype());
-  static nb::handle is_deterministic = api("is_deterministic");
-  bool is_filled = op.leaves_memory_unset && is_true(is_deterministic());  // As PyTorch sees fit.
+  bool is_filled = op.leaves_memory_unset && bridge().is_deterministic();  // As PyTorch sees fit.
   if (std::optional<Values> results = try_known(casts_inside || is_filled ? nullptr : op.known, args)) {
     nb::list proxies;
     for (const Value& result : *results) proxies.append(make_proxy(result));
@@ -218,7 +214,7 @@ nb::object Recorder::record_data(nb::handle proxy) {
 
 nb::object Recorder::record_literal(nb::handle tensor) {
   if (is_proxy(tensor)) return nb::borrow(tensor);
-  require(is_true(api("is_plain_tensor")(tensor)));
+  require(bridge().is_plain_tensor(tensor));
   TensorType type = type_of(tensor);
   Value fresh;
   commit([&] {
@@ -343,7 +339,7 @@ nb::object Recorder::record_metadata_change(const Operator& op, const Args& args
   if (!view) throw Unsupported(cat(op.composite->name, " changes a tensor's shape, memory or history in place"));
   ++escapes_;
   const Value& value = view->front();
-  api("restride_proxy")(proxy, to_python(value.sizes()), to_python(value.strides()));
+  bridge().restride_proxy(proxy, to_python(value.sizes()), to_python(value.strides()));
   rebind(proxy, value);
   return nb::borrow(proxy);
 }
@@ -425,8 +421,7 @@ const Value& Recorder::value_of(nb::handle proxy) const {
 Value Recorder::literal(nb::handle /*tensor*/) { throw Declined(); }
 
 void Recorder::set_requires_grad(nb::handle proxy, bool requires_grad) {
-  static nb::handle set = api("set_proxy_requires_grad");
-  if (torch::requires_grad(proxy) != requires_grad) set(proxy, requires_grad);
+  if (torch::requires_grad(proxy) != requires_grad) bridge().set_proxy_requires_grad(proxy, requires_grad);
   if (requires_grad) {
     active_.insert(value_of(proxy));
   } else {

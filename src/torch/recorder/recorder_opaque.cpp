@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "torch/arguments.h"
+#include "torch/bridge.h"
 #include "torch/numbers/scalars.h"
 #include "torch/numbers/symbolic_node.h"
 #include "torch/recorder/recorder.h"
@@ -36,14 +37,13 @@ TensorType result_type(const Operator& op, const Args& args, nb::handle fake, co
 }  // namespace
 
 Extrapolation Recorder::infer_results(const Operator& op, const Args& args, nb::handle python_args, nb::handle kwargs) {
-  static nb::handle infer = api("infer");
   bool with_grad = tracks_gradients_ && !builder_.no_grad;
-  if (!has_symbols()) return {infer(op.facts, python_args, kwargs, with_grad)};
+  if (!has_symbols()) return {bridge().infer(op.facts, python_args, kwargs, with_grad)};
   // Only a factory's size may follow from a float.
   for (const Arg& arg : args.positional) {
     if (arg.is_float() && args.tensors().empty()) pin(arg);
   }
-  if (is_true(api("was_mispredicted")(op.target.c_str()))) {
+  if (bridge().was_mispredicted(op.target.c_str())) {
     args.with_numbers(&Expr::value);
     for (const Value& operand : args.tensors()) pin_sizes(operand.type());
   }
@@ -60,10 +60,10 @@ Extrapolation Recorder::infer_results(const Operator& op, const Args& args, nb::
           expr = value;
         }
       }
-      return api("Operand")(to_python(type.sizes), to_python(type.strides), to_python(type.dtype),
-                            to_python(type.device), requires_grad(leaf));
+      return bridge().operand(to_python(type.sizes), to_python(type.strides), to_python(type.dtype),
+                              to_python(type.device), requires_grad(leaf));
     });
-    return is_valid ? infer(op.facts, plain[0], plain[1], with_grad) : nb::borrow(Py_NotImplemented);
+    return is_valid ? bridge().infer(op.facts, plain[0], plain[1], with_grad) : nb::borrow(Py_NotImplemented);
   });
 }
 

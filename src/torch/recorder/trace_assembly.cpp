@@ -3,6 +3,7 @@
 
 #include "passes/autodiff/autodiff.h"
 #include "torch/arguments.h"
+#include "torch/bridge.h"
 #include "torch/operators.h"
 #include "torch/recorder/trace_editor.h"
 #include "torch/tensor.h"
@@ -81,7 +82,7 @@ class TraceEditor::Assembly {
   nb::object record(nb::handle function, nb::handle arguments, const Op* origin) {
     Recording recording = editor_.record(function, arguments[0], arguments[1], origin);
     if (!recording.result.is_valid())
-      api("reject_call")(nb::cast(&editor_), user_().c_str(), function, arguments[0], arguments[1]);
+      bridge().reject_call(nb::cast(&editor_), user_().c_str(), function, arguments[0], arguments[1]);
     for (const OpRef& op : recording.ops) append(op);
     return recording.result;
   }

@@ -7,6 +7,7 @@
 #include "ops/tensor.h"
 #include "passes/autodiff/autodiff.h"
 #include "torch/arguments.h"
+#include "torch/bridge.h"
 #include "torch/modes.h"
 #include "torch/recorder/scratch_recorder.h"
 #include "torch/recorder/users_ops.h"
@@ -87,7 +88,7 @@ Value TraceEditor::new_value(nb::handle sizes, nb::handle strides, nb::handle dt
 Value TraceEditor::operand(Builder& b, nb::handle leaf) {
   if (nb::isinstance<Value>(leaf)) return nb::cast<Value>(leaf);
   if (!is_tensor(leaf)) return {};
-  if (nb::object obstacle = api("tensor_obstacle")(leaf); !obstacle.is_none())
+  if (nb::object obstacle = bridge().tensor_obstacle(leaf); !obstacle.is_none())
     reject(cat("a trace cannot hold a tensor that is ", text_of(obstacle)));
   Value constant = emit_constant(b, leaf);
   if (torch::requires_grad(leaf)) active_.insert(constant);

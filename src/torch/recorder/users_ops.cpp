@@ -11,6 +11,7 @@
 #include "passes/autodiff/autodiff.h"
 #include "passes/simplify/flatten.h"
 #include "torch/arguments.h"
+#include "torch/bridge.h"
 #include "torch/operators.h"
 #include "torch/recorder/trace_editor.h"
 #include "torch/tensor.h"
@@ -108,13 +109,13 @@ const OpInfo& call_record(Family family, uint8_t effects) {
   if (record != nullptr) return *record;
   OpInfo info{.name = "call", .family = family, .effects = effects, .derivative = users_derivative};
   info.calls_first_argument = true;
-  return *(record = &define_call(std::move(info), api("call_operator")));
+  return *(record = &define_call(std::move(info), bridge().call_operator));
 }
 
 // The same call as a library op, which stays whole.
 Values emit_whole(Builder& b, const Op& op) {
   Op whole = op;
-  whole.info = &Operator::of(api("overload_of")(op.info->target.c_str())).opaque(op.is_effectful());
+  whole.info = &Operator::of(bridge().overload_of(op.info->target.c_str())).opaque(op.is_effectful());
   whole.body.clear();
   for (Value& result : whole.results) result = b.new_value(result.type());
   Values results = whole.results;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "runtime/graph_analysis.h"
+#include "torch/bridge.h"
 
 namespace fulmen::torch {
 namespace {
@@ -11,7 +12,7 @@ uint64_t size_of(const ByteRange& range) { return range.end - range.begin; }
 
 }  // namespace
 
-GraphPool::OnDevice::OnDevice(int device) : memory(api("GraphPool")(device)), turns(device) {}
+GraphPool::OnDevice::OnDevice(int device) : memory(bridge().graph_pool(device)), turns(device) {}
 
 CapturedPlan::CapturedPlan(const PlanRunner& runner, const Tensors& inputs, const Numbers& numbers,
                            const std::vector<Access>& access, const DrawnTypes& drawn, Device device, GraphPool& pool)
@@ -69,8 +70,7 @@ CapturedPlan::Output CapturedPlan::describe_output(const Tensors& outputs, size_
 }
 
 bool CapturedPlan::accepts(const std::vector<void*>& addresses) const {
-  static nb::handle is_only_thread = api("is_only_thread");
-  if (has_generator_ && !is_true(is_only_thread())) return false;
+  if (has_generator_ && !bridge().is_only_thread()) return false;
   return std::ranges::all_of(fixed_, [&](const Input& input) { return addresses[input.index] == input.memory.begin; });
 }
 

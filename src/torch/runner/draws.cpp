@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "runtime/graph_analysis.h"
 #include "runtime/kernels/cuda_streams.h"
+#include "torch/bridge.h"
 
 namespace fulmen::torch {
 namespace {
@@ -34,7 +35,7 @@ Draw::Draw(const PlanRunner& runner, const Plan::Step& step, Tensors& registers,
   for (int index : step.args) {
     const nb::object& arg = registers[index];
     require(arg.is_none() || is_on_gpu(arg));
-    args_.push_back(arg.is_none() ? arg : api("borrowed")(arg));
+    args_.push_back(arg.is_none() ? arg : bridge().borrowed(arg));
   }
   for (size_t i = 0; i < step.results.size(); ++i) {
     nb::object& result = registers[step.results[i]] = nb::none();
@@ -52,7 +53,7 @@ void Draw::run(const PlanRunner& runner, const Numbers& numbers, Device device, 
   for (const auto& [index, spec, memory] : results_) {
     void* source = nullptr;
     FULMEN_CHECK(spec.fit(drawn[index], &source) <= TensorSpec::Fit::kSameLayout,
-                 "a random op changed the type of its result to ", text_of(api("describe_tensor")(drawn[index])));
+                 "a random op changed the type of its result to ", bridge().describe_tensor(drawn[index]));
     auto bytes = static_cast<uint64_t>(memory.end - memory.begin);
     if (bytes > 0) copies.push_back({source, const_cast<char*>(memory.begin), bytes});
   }

@@ -5,6 +5,7 @@
 #include "symbolic/assumptions.h"
 #include "symbolic/limits.h"
 #include "torch/arguments.h"
+#include "torch/bridge.h"
 #include "torch/operators.h"
 #include "torch/tensor.h"
 
@@ -13,7 +14,7 @@ namespace {
 
 constexpr size_t kMostVerdicts = 1 << 12;
 
-const Operator& operator_of(const Op& op) { return Operator::of(api("overload_of")(op.info->target.c_str())); }
+const Operator& operator_of(const Op& op) { return Operator::of(bridge().overload_of(op.info->target.c_str())); }
 
 void add_symbols(const Arg& arg, std::vector<int>& found) {
   if (arg.is<Expr>()) {
@@ -29,14 +30,14 @@ void add_symbols(const Arg& arg, std::vector<int>& found) {
 std::vector<bool> mispredicted(const Op& op, const Numbers& numbers) {
   auto operand = [&](const Value& value) {
     TensorType type = evaluate(value.type(), numbers);
-    return api("Operand")(to_python(type.sizes), to_python(type.strides), to_python(type.dtype), to_python(type.device),
-                          false);
+    return bridge().operand(to_python(type.sizes), to_python(type.strides), to_python(type.dtype),
+                            to_python(type.device), false);
   };
   nb::list args;
   for (const Arg& arg : op.args.positional) args.append(to_python(arg, operand, &numbers));
   nb::dict keywords;
   for (const auto& [name, arg] : op.args.keywords) keywords[name.c_str()] = to_python(arg, operand, &numbers);
-  nb::object returned = api("infer")(operator_of(op).facts, nb::tuple(args), keywords, false);
+  nb::object returned = bridge().infer(operator_of(op).facts, nb::tuple(args), keywords, false);
   std::vector<bool> is_wrong(op.results.size());
   if (returned.is(Py_NotImplemented)) return is_wrong;
   std::vector<nb::object> fakes = results_of(op, returned);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "runtime/graph_analysis.h"
+#include "torch/bridge.h"
 
 namespace fulmen::torch {
 namespace {
@@ -49,9 +50,8 @@ bool GraphedRunner::is_worthwhile(const Numbers& numbers) const {
 }
 
 bool GraphedRunner::draws_between_graphs() const {
-  static nb::handle is_only_thread = api("is_only_thread");
   return std::ranges::any_of(runner_.plan().steps, is_draw) &&
-         !(is_true(is_only_thread()) && can_capture_draws(runner_.plan()));
+         !(bridge().is_only_thread() && can_capture_draws(runner_.plan()));
 }
 
 GraphedRunner::Entry& GraphedRunner::entry_for(const Numbers& numbers) {
@@ -68,12 +68,11 @@ Tensors GraphedRunner::run(Tensors inputs, const Numbers& numbers) {
 }
 
 std::optional<Tensors> GraphedRunner::replay(Tensors& inputs, const Numbers& numbers) {
-  static nb::handle current_device = api("current_cuda_device");
   if (stand_in_.is_valid()) {
     nb::list given = to_list(std::exchange(inputs, {}));
     return leaves(stand_in_(given, nb::bytes(numbers.data(), numbers.size() * sizeof(int64_t))));
   }
-  if (!device_ || pool_->is_busy || nb::cast<int>(current_device()) != device_->index ||
+  if (!device_ || pool_->is_busy || bridge().current_cuda_device() != device_->index ||
       kernels::is_capturing(device_->index, current_stream(*device_))) {
     return std::nullopt;
   }
@@ -97,8 +96,7 @@ std::optional<Tensors> GraphedRunner::replay(Tensors& inputs, const Numbers& num
 
 // False if the inputs are laid out in a new way, which starts the entry afresh.
 bool GraphedRunner::find_addresses(Entry& entry, const Tensors& inputs) {
-  static nb::handle read_settings = api("read_library_settings");
-  nb::object settings = runner_.calls_pytorch() ? read_settings() : nb::none();
+  nb::object settings = runner_.calls_pytorch() ? bridge().read_library_settings() : nb::none();
   bool is_usual = entry.settings.is_valid() && entry.settings.equal(settings);
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (is_unread_[i]) continue;
@@ -179,7 +177,7 @@ const CapturedPlan* GraphedRunner::capture_if_due(Entry& entry, const Tensors& i
   if (!entry.is_worthwhile || !make_room()) return nullptr;
   ++entry.captures;
   try {
-    require(is_true(api("allocator_suits_graphs")(device_->index)));
+    require(bridge().allocator_suits_graphs(device_->index));
     entry.graphs.emplace_back(runner_, inputs, numbers, choose_access(inputs), is_cut ? entry.drawn : DrawnTypes(),
                               *device_, *pool_);
     failures_ = 0;
@@ -187,7 +185,7 @@ const CapturedPlan* GraphedRunner::capture_if_due(Entry& entry, const Tensors& i
   } catch (const nb::python_error& error) {
     if (is_interruption(error)) throw;
     if (!error.matches(PyExc_TimeoutError))
-      note_failure(text_of(error.value()), !error.matches(api("torch").attr("OutOfMemoryError")));
+      note_failure(text_of(error.value()), !error.matches(bridge().torch.attr("OutOfMemoryError")));
   } catch (const std::runtime_error& error) {
     note_failure(error.what(), true);
   } catch (const Declined&) {
@@ -200,7 +198,7 @@ const CapturedPlan* GraphedRunner::capture_if_due(Entry& entry, const Tensors& i
 void GraphedRunner::note_failure(const std::string& reason, bool warns) {
   if (++failures_ < kMostFailures) return;
   device_.reset();
-  if (warns) api("warn_of_failed_capture")(reason.c_str());
+  if (warns) bridge().warn_of_failed_capture(reason.c_str());
 }
 
 }  // namespace fulmen::torch

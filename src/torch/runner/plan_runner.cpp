@@ -8,6 +8,7 @@
 #include "runtime/graph_analysis.h"
 #include "runtime/library_product.h"
 #include "torch/arguments.h"
+#include "torch/bridge.h"
 #include "torch/operators.h"
 #include "torch/runner/profiler_range.h"
 #include "torch/runner/real_strides.h"
@@ -53,11 +54,10 @@ void note_line(nb::python_error& error, const Op& op) {
 size_t layout_corrections() { return corrections; }
 
 void announce_writes(const Tensors& inputs, const std::vector<int>& written) {
-  static nb::handle announce = api("announce_writes");
   if (written.empty()) return;
   nb::list tensors;
   for (int input : written) tensors.append(inputs[input]);
-  announce(tensors);
+  bridge().announce_writes(tensors);
 }
 
 // The registers of one run.
@@ -179,7 +179,7 @@ class PlanRunner::Frame {
     for (int index : step.results) {
       if (is_tensor(tensors_[index]) && spec(index).fit(tensors_[index]) != TensorSpec::Fit::kOtherType) continue;
       as_users_code([&] {
-        reject(cat(step.op->label, " returned ", text_of(api("describe_tensor")(tensors_[index])),
+        reject(cat(step.op->label, " returned ", bridge().describe_tensor(tensors_[index]),
                    " where its meta function gave ", runner_.plan_.registers[index].type()));
       });
     }
@@ -188,7 +188,7 @@ class PlanRunner::Frame {
   void check_extrapolation(const Op& op, std::vector<int>& registers) {
     auto is_wrong = [&](int index) { return spec(index).fit(tensors_[index]) == TensorSpec::Fit::kOtherType; };
     if (!runner_.has_run_) std::erase_if(registers, is_wrong);
-    if (std::ranges::any_of(registers, is_wrong)) api("report_misprediction")(op.info->target.c_str());
+    if (std::ranges::any_of(registers, is_wrong)) bridge().report_misprediction(op.info->target.c_str());
   }
 
   // Open while a step runs without PyTorch.
@@ -196,7 +196,7 @@ class PlanRunner::Frame {
     Surroundings(const Frame& frame, const Op& op) {
       Device device = op.result().device();
       if (frame.is_profiled_) range.emplace(profiler_range(op));
-      if (device.is_cuda() && device != frame.runner_.gpu_) on_device.emplace(api("using_device")(device.index));
+      if (device.is_cuda() && device != frame.runner_.gpu_) on_device.emplace(bridge().using_device(device.index));
     }
     std::optional<Entered> range, on_device;
   };
@@ -252,8 +252,7 @@ class PlanRunner::Frame {
       if (device != stream_device_) stream_ = current_stream(stream_device_ = device);
       context.stream = stream_;
     } else if (is_long) {
-      static nb::handle get_num_threads = api("get_num_threads");
-      context.threads = nb::cast<int>(get_num_threads());
+      context.threads = bridge().get_num_threads();
     }
     try {
       std::optional<nb::gil_scoped_release> unlocked;
@@ -270,15 +269,14 @@ class PlanRunner::Frame {
     TensorSpec::Fit fit = spec(index).fit(tensors_[index], &data_[index]);
     if (fit != TensorSpec::Fit::kOtherLayout) return fit != TensorSpec::Fit::kOtherType;
     const Value& value = runner_.plan_.registers[index];
-    tensors_[index] = api("restride")(tensors_[index], to_python(value.strides(), {}, &numbers_));
+    tensors_[index] = bridge().restride(tensors_[index], to_python(value.strides(), {}, &numbers_));
     return spec(index).fit(tensors_[index], &data_[index]) <= TensorSpec::Fit::kSameLayout;
   }
 
   void* data(int index) {
     if (data_[index] == nullptr && !conform(index)) {
       const Value& value = runner_.plan_.registers[index];
-      FULMEN_FAIL(value.name(), " should be ", value.type(), " but is ",
-                  text_of(api("describe_tensor")(tensors_[index])));
+      FULMEN_FAIL(value.name(), " should be ", value.type(), " but is ", bridge().describe_tensor(tensors_[index]));
     }
     return data_[index];
   }
@@ -325,8 +323,7 @@ PlanRunner::PlanRunner(const Trace& trace) : plan_(make_plan(trace)), is_backwar
 }
 
 void PlanRunner::enter_device(std::optional<Entered>& on_device) const {
-  static nb::handle current_device = api("current_cuda_device");
-  if (gpu_ && nb::cast<int>(current_device()) != gpu_->index) on_device.emplace(api("using_device")(gpu_->index));
+  if (gpu_ && bridge().current_cuda_device() != gpu_->index) on_device.emplace(bridge().using_device(gpu_->index));
 }
 
 Tensors PlanRunner::run(Tensors inputs, const Numbers& numbers, nb::handle lanes, const Watcher& watcher) const {
@@ -363,7 +360,6 @@ PlanRunner::Resumable::Resumable(const PlanRunner& runner, Tensors inputs, Numbe
 PlanRunner::Resumable::~Resumable() = default;
 
 void PlanRunner::Resumable::advance(size_t end) {
-  static nb::handle add_product = api("add_product");
   std::optional<Entered> on_device;
   runner_.enter_device(on_device);
   std::ranges::fill(frame_->data_, nullptr);  // The code in between may have moved a tensor.
@@ -371,7 +367,7 @@ void PlanRunner::Resumable::advance(size_t end) {
     const Step& step = runner_.plan_.steps[position_];
     bool shows_diverted = step.kind == Step::kView && !frame_->tensors_[step.args[0]].is_valid();
     if (auto total = totals_.extract(position_)) {
-      add_product(total.mapped(), frame_->tensors_[step.args[0]], frame_->tensors_[step.args[1]]);
+      bridge().add_product(total.mapped(), frame_->tensors_[step.args[0]], frame_->tensors_[step.args[1]]);
     } else if (!shows_diverted) {
       frame_->execute(position_);
     }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "torch/arguments.h"
+#include "torch/bridge.h"
 #include "torch/operators.h"
 #include "torch/tensor.h"
 
@@ -26,7 +27,7 @@ nb::object with_own_strides(nb::object view, const TensorType& type, const Numbe
     strides[dim] = evaluate(type.strides[dim], numbers);
     differs |= strides[dim] != layout->strides[dim];
   }
-  if (!differs || !is_true(api("is_plain_tensor")(view))) return view;
+  if (!differs || !bridge().is_plain_tensor(view)) return view;
   return view.attr("as_strided")(view.attr("shape"), to_python(strides));
 }
 

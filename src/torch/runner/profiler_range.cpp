@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "torch/bridge.h"
+
 namespace fulmen::torch {
 
 namespace {
@@ -15,24 +17,21 @@ void add_blocks(const ProfiledBlock* block, std::vector<const ProfiledBlock*>& b
 }  // namespace
 
 bool is_profiling() {
-  static nb::handle state = api("profiler_state");
   static nb::handle flag = PyUnicode_InternFromString("_is_profiler_enabled");
-  return PyDict_GetItem(state.ptr(), flag.ptr()) == Py_True;
+  return PyDict_GetItem(bridge().profiler_state.ptr(), flag.ptr()) == Py_True;
 }
 
 nb::object profiler_range(const Op& launched) {
-  static nb::handle make_range = api("ProfilerRange");
-  if (launched.is(Family::kLibrary)) return make_range(cat("fulmen::", launched.info->name).c_str());
+  if (launched.is(Family::kLibrary)) return bridge().profiler_range(cat("fulmen::", launched.info->name).c_str());
   std::vector<std::string> names;
   for (const OpRef& op : launched.body) {
     std::string name(op->line.operation);
     if (!name.empty() && !op->is(Family::kView) && std::ranges::count(names, name) == 0) names.push_back(name);
   }
-  return make_range(cat("fulmen::", names.empty() ? "copy" : join(names, "+")).c_str());
+  return bridge().profiler_range(cat("fulmen::", names.empty() ? "copy" : join(names, "+")).c_str());
 }
 
 void UsersRanges::move_to(const Op& op) {
-  static nb::handle make_range = api("ProfilerRange");
   if (op.is(Family::kView)) return;
   std::vector<const ProfiledBlock*> wanted;
   for (const OpRef& inner : op.body) add_blocks(inner->line.block.get(), wanted);
@@ -41,7 +40,7 @@ void UsersRanges::move_to(const Op& op) {
   while (kept < open_.size() && std::erase(wanted, open_[kept].first) > 0) ++kept;
   close_from(kept);
   for (const ProfiledBlock* block : wanted)
-    open_.emplace_back(block, std::make_unique<Entered>(make_range(block->name.c_str())));
+    open_.emplace_back(block, std::make_unique<Entered>(bridge().profiler_range(block->name.c_str())));
 }
 
 void UsersRanges::close_from(size_t depth) {

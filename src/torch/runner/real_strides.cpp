@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "ir/trace.h"
+#include "torch/bridge.h"
 #include "torch/tensor.h"
 
 namespace fulmen::torch {
@@ -16,13 +17,12 @@ auto& remembered = *new std::unordered_map<std::string, std::vector<Shape>>;
 
 std::string describe_call(const OpInfo& info, const Args& args, const Numbers& numbers,
                           const std::function<TensorType(const Value&)>& type_of_operand) {
-  static nb::handle read_settings = api("read_layout_settings");
   Args concrete = args.with_numbers([&](const Expr& number) { return Expr(evaluate(number, numbers)); })
                       .with_tensors([&](const Value& operand) {
                         TensorType type = type_of_operand(operand);
                         return Value(cat(type, join(type.strides)), type);
                       });
-  return cat(info.target, print(Op{.info = &info, .args = concrete}), text_of(read_settings()));
+  return cat(info.target, print(Op{.info = &info, .args = concrete}), text_of(bridge().read_layout_settings()));
 }
 
 }  // namespace
