@@ -28,6 +28,7 @@ test: build
 # Needs clang-format and clang-tidy 14. The quick checks come first.
 lint: configure
 	$(BIN)/python tools/check_includes.py
+	$(BIN)/python tools/check_imports.py
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	@clang-format --dry-run --Werror $(CPP_FILES)

@@ -6,16 +6,18 @@ from fulmen import _python_version as _python_version  # isort: skip
 from fulmen import _bridge as _bridge  # Connects the extension to PyTorch.
 from fulmen import clang, devices, dtypes, executors, extend, plugins, recipes
 from fulmen import torch as torch  # Not in `__all__`, where it would hide PyTorch.
-from fulmen._api import compile, jit
+from fulmen._compile import compile
 from fulmen._errors import CaptureError, FallbackWarning, TransformError
 from fulmen._executors import cuda_fusion as nvfuser_executor
 from fulmen._executors import cudnn as cudnn_executor
 from fulmen._executors import pytorch as pytorch_executor
 from fulmen._executors import sdpa as sdpa_executor
 from fulmen._func import grad, grad_and_value, jvp, value_and_grad, vjp, vmap
+from fulmen._jit import jit
 from fulmen._lazy import submodule_getter as _submodule_getter
 from fulmen._marks import mark_dynamic, mark_static
 from fulmen._module import ThunderModule
+from fulmen._precision import executor as _fp8_executor  # noqa: F401  It registers itself.
 from fulmen._tools.comparison import compare_plugins
 from fulmen._tools.compile_data import (
     cache_option,

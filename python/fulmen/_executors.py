@@ -7,7 +7,6 @@ from typing import Any
 
 from fulmen import _C
 from fulmen._ops import attention
-from fulmen._precision.executor import FP8Executor
 from fulmen.executors.torch_compile import torch_compile_ex
 from fulmen.extend._executor import Executor, registered
 
@@ -59,7 +58,6 @@ cudnn = _BuiltIn(
     },
 )
 sdpa = _BuiltIn("sdpa")  # PyTorch's own choice of attention kernel, which is also what is left without it.
-fp8 = FP8Executor("fp8")
 python = _BuiltIn("python")
 pytorch = _BuiltIn("torch")
 
@@ -68,10 +66,9 @@ _OTHER_NAMES = {
     **dict.fromkeys(("nvfuser", "apex", "triton", "torchcompile_xentropy"), cuda_fusion),
     "torchcompile_cat": cuda_fusion,
     "fa3": cudnn,
-    "transformer_engine": fp8,
     "custom_op": python,
 }
-_built_in: list[Executor] = [cudnn, cuda_fusion, cpu_fusion, pytorch, sdpa, fp8, python, torch_compile_ex]
+_built_in: list[Executor] = [cudnn, cuda_fusion, cpu_fusion, pytorch, sdpa, python, torch_compile_ex]
 for _executor in _built_in:
     registered.add(_executor.name, _executor)
 for _name, _executor in _OTHER_NAMES.items():

@@ -9,13 +9,16 @@ from typing import Any
 
 import torch
 
-from fulmen._api import jit
+from fulmen._capture import function_transforms
 from fulmen._capture.function_transforms import is_interpreted
 from fulmen._function import CompiledFunction
+from fulmen._jit import jit
 from fulmen._module import ThunderModule
 
 Function = Callable[..., Any]
 Argnums = int | tuple[int, ...]
+
+function_transforms.jit = jit
 
 
 def _original(func: Function) -> Function:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -223,3 +224,13 @@ for _name, _member in vars(torch.nn.Module).items():
     if inspect.isfunction(_member) and not _name.startswith("__") and _name not in vars(ThunderModule):
         setattr(ThunderModule, _name, _delegate(_name))
 ThunderModule.__module__ = "fulmen"
+
+
+def compiled_functions(fn: object) -> list[CompiledFunction]:
+    if isinstance(fn, types.MethodType):
+        fn = fn.__func__
+    if isinstance(fn, ThunderModule):
+        return fn._compiled_functions()
+    if isinstance(fn, CompiledFunction):
+        return [fn]
+    raise TypeError(f"expected the result of fulmen.jit or fulmen.compile, not {type(fn).__name__}")

@@ -1,6 +1,7 @@
 """`ltorch` in traces: a symbol for each of ATen's operators, with ATen's arguments and with its results flattened."""
 
 import functools as _functools
+import sys as _sys
 from collections.abc import Callable as _Callable
 from typing import Any as _Any
 
@@ -10,7 +11,10 @@ from fulmen._ops import operators as _operators
 from fulmen._pytorch.trees import leaves as _leaves
 from fulmen.core.proxies import TensorProxy as TensorLike  # noqa: F401
 from fulmen.core.symbol import Symbol as _Symbol
+from fulmen.core.symbol import namespaces as _namespaces
 from fulmen.devices import to_torch_device  # noqa: F401
+
+_namespaces["ltorch"] = _sys.modules[__name__]
 
 
 def _flattened(function: _Callable[..., _Any]) -> _Callable[..., _Any]:

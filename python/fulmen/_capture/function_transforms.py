@@ -4,7 +4,6 @@ The interpreter runs these in place of the four functions that all of its transf
 PyTorch checks and raise the same types. If an error leaves compiled code, PyTorch runs the call again and words it.
 """
 
-import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -139,10 +138,13 @@ def _grad_and_value(func: Callable[..., Any], argnums: Any, has_aux: bool, args:
     return pytree.tree_unflatten(gradients, call.primal_structure), (output, aux) if has_aux else output
 
 
+jit: Any = None  # Given by `fulmen._func`, which is built on this module.
+
+
 def call_pullback(code: Any, operands: Tensors, numbers: tuple[Any, ...]) -> Tensors:
     """From outside compiled code. The compiled function guards on a copy of the code, so that the two form no cycle."""
     if code.compiled is None:
-        code.compiled = code.copy(), importlib.import_module("fulmen").jit(pull_back)
+        code.compiled = code.copy(), jit(pull_back)
     same_code, compiled = code.compiled
     return list(compiled(same_code, operands, numbers))
 

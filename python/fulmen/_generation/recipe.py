@@ -1,4 +1,4 @@
-"""What a compiled module keeps between calls of `generate`, and how it starts one."""
+"""How a compiled module starts a call of `generate`."""
 
 import types
 from collections.abc import Callable
@@ -7,9 +7,8 @@ from typing import Any
 import torch
 
 from fulmen._errors import raise_capture_error, warn_of_fallback
-from fulmen._function import CompiledFunction, Options
 from fulmen._generation.stand_in import forward, stand_in_for
-from fulmen._generation.workspace import WorkspacePool
+from fulmen._generation.state import GenerationState
 
 
 def _comes_from(package: str, model: object) -> bool:
@@ -20,25 +19,7 @@ def is_from_transformers(model: object) -> bool:
     return isinstance(model, torch.nn.Module) and (_comes_from("transformers", model) or _comes_from("peft", model))
 
 
-class Generation:
-    def __init__(self, options: Options) -> None:
-        self.options = options
-        self.workspaces = WorkspacePool()
-        self._compiled: dict[Callable[..., Any], CompiledFunction] = {}
-        self._latest: CompiledFunction | None = None
-
-    def compiled(self, fn: Callable[..., Any], writes_to_scratch: bool = False) -> CompiledFunction:
-        """The compiled form of a function that is about to be called."""
-        if fn not in self._compiled:
-            options = self.options._replace(writes_to_scratch=writes_to_scratch)
-            self._compiled.setdefault(fn, CompiledFunction(fn, options))
-        self._latest = compiled = self._compiled[fn]
-        return compiled
-
-    def compiled_functions(self) -> list[CompiledFunction]:
-        """The one that ran last comes first."""
-        return sorted(self._compiled.values(), key=lambda compiled: compiled is not self._latest)
-
+class Generation(GenerationState):
     def bind(self, model: Any, method: Any) -> Any:
         """`method`, which is the model's `generate`, made to run compiled for one call."""
         if getattr(method, "__self__", None) is model:

@@ -2,12 +2,10 @@
 
 import functools
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fulmen._generation.lengths import cache_in, lengths_marked, relate_lengths
-
-if TYPE_CHECKING:
-    from fulmen._generation.recipe import Generation
+from fulmen._generation.state import GenerationState
 
 # The token loop repeats what these versions do. Others keep their own loop.
 KNOWN_VERSIONS = (["4", "55"], ["5", "17"], ["5", "27"])
@@ -78,7 +76,7 @@ def _subclass(base: type, has_token_loop: bool) -> type:
     return type(base.__name__, (base,), {**namespace, "__slots__": slots, "__module__": base.__module__})
 
 
-def stand_in_for(model: Any, generation: "Generation", entry: Any) -> Any:
+def stand_in_for(model: Any, generation: GenerationState, entry: Any) -> Any:
     """Calling it calls `entry`, compiled, on `model`."""
     transformers = sys.modules["transformers"]
     is_known = transformers.__version__.split(".")[:2] in KNOWN_VERSIONS

@@ -10,8 +10,8 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from transformers.utils import ModelOutput
 
 from fulmen._generation.progress import Progress
-from fulmen._generation.recipe import Generation
 from fulmen._generation.request import Bans, Request
+from fulmen._generation.state import GenerationState
 from fulmen._generation.steps import CACHE, BannedUntil, Choice, choose_token, read_prompt, step
 from fulmen._generation.workspace import Layout, Workspace, capacity_for
 from fulmen._marks import mark_dynamic
@@ -109,7 +109,7 @@ def _result(workspace: Workspace, request: Request, choice: Choice, extras: list
     )
 
 
-def generate(generation: Generation, model: Any, request: Request) -> Any:
+def generate(generation: GenerationState, model: Any, request: Request) -> Any:
     """Gives a `HandOver` if the prompt shows that the model has side effects, or uses its cache in some other way."""
     prompt_length, max_length = request.tokens.shape[1], request.length_criterion.max_length
     max_length = max(max_length, prompt_length + 1)

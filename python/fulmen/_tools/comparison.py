@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from fulmen._api import compile
+from fulmen._compile import compile
 from fulmen._module import ThunderModule
 from fulmen._pytorch.snapshots import snapshot_generators
 from fulmen._tools.copies import copy_tensors

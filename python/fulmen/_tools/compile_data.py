@@ -7,9 +7,8 @@ from typing import Any
 import torch
 
 from fulmen import _executors
-from fulmen._module import ThunderModule
+from fulmen._module import ThunderModule, compiled_functions
 from fulmen._tools import inspection, interpreter_log
-from fulmen._tools.inspection import compiled_functions
 from fulmen._trace.op_facts import facts, leaves, segments_of
 from fulmen.core.options import CACHE_OPTIONS, SHARP_EDGES_OPTIONS, DebugOptions
 

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from fulmen import _C
-from fulmen._tools.inspection import cache_hits, cache_misses, compiled_functions
+from fulmen._module import compiled_functions
+from fulmen._tools.inspection import cache_hits, cache_misses
 from fulmen._tools.tables import format_seconds, format_table
 from fulmen._trace.op_facts import facts, leaves, operations_of, place_of, results
 

@@ -1,22 +1,10 @@
 """Questions about a compiled callable."""
 
-import types
 from collections.abc import Iterator
 from typing import Any
 
-from fulmen._function import CompiledFunction
-from fulmen._module import ThunderModule
+from fulmen._module import compiled_functions
 from fulmen._trace.traces import Listing, Trace, finished_trace
-
-
-def compiled_functions(fn: object) -> list[CompiledFunction]:
-    if isinstance(fn, types.MethodType):
-        fn = fn.__func__
-    if isinstance(fn, ThunderModule):
-        return fn._compiled_functions()
-    if isinstance(fn, CompiledFunction):
-        return [fn]
-    raise TypeError(f"expected the result of fulmen.jit or fulmen.compile, not {type(fn).__name__}")
 
 
 def _last_stages(fn: object) -> list[Any]:

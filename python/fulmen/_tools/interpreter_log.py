@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any
 
-from fulmen._tools.inspection import compiled_functions
+from fulmen._module import compiled_functions
 
 Entry = dis.Instruction | dict[str, Any]
 

@@ -11,9 +11,8 @@ import torch
 from fulmen._errors import TransformError
 from fulmen._pytorch.trees import leaves
 from fulmen._trace.hooks import blamed_on
-from fulmen.core._context import Editor, current_trace
-from fulmen.core.proxies import TensorProxy
-from fulmen.core.symbol import Symbol
+from fulmen.core._context import current_trace
+from fulmen.core.proxies import Editor, TensorProxy
 from fulmen.core.trace import TraceCtx, tracectx
 
 
@@ -50,16 +49,6 @@ def put_grad(operand: Any, grad: Any) -> None:
 def put_grads(operands: Sequence[Any], grads: Sequence[Any]) -> None:
     for operand, grad in zip(operands, grads, strict=True):
         put_grad(operand, grad)
-
-
-def register_grad(sym: Symbol, fn: Callable[..., Any]) -> None:
-    """Give a symbol a `grad_transform`, for whatever is compiled from now on."""
-    from fulmen import extend
-
-    executor = extend.get_executor("gradient_rules") or extend.OperatorExecutor("gradient_rules")
-    executor.register_implementation(sym, grad_transform=fn)  # type: ignore[attr-defined]
-    if executor not in extend.get_always_executors():
-        extend.add_always_executor(executor)
 
 
 def call_with_what_it_takes(callback: Callable[..., Any], args: Sequence[Any], kwargs: Any, given: int) -> Any:

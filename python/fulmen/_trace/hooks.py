@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from fulmen._errors import TransformError
+from fulmen._trace.running import RUN_HOOKS, stand_in_for
 from fulmen._trace.traces import Listing
 from fulmen.core import prims
-from fulmen.core._context import Editor, recording_into
+from fulmen.core._context import recording_into
+from fulmen.core.proxies import Editor
 from fulmen.core.trace import TraceCtx
 from fulmen.core.transform_common import Transform
 
@@ -28,6 +30,10 @@ def has_trace_hooks(transform: Transform) -> bool:
 def changes_results(transforms: Sequence[Transform]) -> bool:
     """Whether eager, which applies no trace hooks, would compute something else."""
     return any(has_trace_hooks(each) and each.changes_results for each in transforms)
+
+
+def _watchers(transforms: Sequence[Transform]) -> list[Transform]:
+    return [each for each in transforms if any(overrides(each, hook) for hook in RUN_HOOKS)]
 
 
 @contextlib.contextmanager
@@ -71,10 +77,8 @@ class Hooks:
         self._transforms, self._executors = transforms, executors
 
     def stand_in_finder(self) -> Callable[[Any], Any]:
-        from fulmen._trace.running import stand_in_for
-
         hooks, executors = weakref.ref(self), self._executors
-        return lambda stages: stand_in_for(stages, getattr(hooks(), "_transforms", ()), executors)
+        return lambda stages: stand_in_for(stages, _watchers(getattr(hooks(), "_transforms", ())), executors)
 
     def _each(self, hook: str) -> Iterator[tuple[str, Callable[[], Transform]]]:
         weak: Any = weakref.proxy(self)

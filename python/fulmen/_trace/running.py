@@ -4,11 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fulmen._trace import execution_file
-from fulmen._trace.hooks import overrides
 from fulmen._trace.op_facts import facts
 from fulmen._trace.traces import Trace, finished_trace
 
-_HOOKS = ("before_run", "before_op", "after_op", "after_run")
+RUN_HOOKS = ("before_run", "before_op", "after_op", "after_run")
 
 
 class Run:
@@ -68,7 +67,6 @@ def _call_users(function: Callable[..., Any], *args: Any) -> Any:
         raise
 
 
-def stand_in_for(stages: Sequence[Any], transforms: Sequence[Any], executors: Any) -> _StandIn | None:
+def stand_in_for(stages: Sequence[Any], watchers: Sequence[Any], executors: Any) -> _StandIn | None:
     """None in the usual case, which leaves the trace to C++."""
-    watchers = [transform for transform in transforms if any(overrides(transform, hook) for hook in _HOOKS)]
     return _StandIn(stages, watchers, executors) if watchers or execution_file.is_set() else None

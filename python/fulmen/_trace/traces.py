@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fulmen import _C
-from fulmen.core._context import Editor
+from fulmen.core.proxies import Editor
 from fulmen.core.symbol import BoundSymbol as BoundSymbol
 from fulmen.core.symbol import Fusion as Fusion
 from fulmen.core.trace import TraceCtx

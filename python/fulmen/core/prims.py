@@ -1,6 +1,7 @@
 """`prims` in traces: the primitives that every known op decomposes into."""
 
 import enum as _enum
+import sys as _sys
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
@@ -9,6 +10,9 @@ from fulmen._ops import primitives as _primitives
 from fulmen.core._context import current_trace as _current_trace
 from fulmen.core.symbol import BoundSymbol as _BoundSymbol
 from fulmen.core.symbol import Symbol as _Symbol
+from fulmen.core.symbol import namespaces as _namespaces
+
+_namespaces["prims"] = _sys.modules[__name__]
 
 _NAMES = [name for name in vars(_primitives) if not name.startswith("_")]
 _LIBRARY = ("linear", "matmul", "embedding")  # Primitives in Thunder, and ATen's here.

@@ -7,10 +7,42 @@ from typing import Any
 
 import torch
 
-from fulmen.core._context import Editor, current_trace, recording
+from fulmen import _C
+from fulmen._pytorch.trees import map_leaves
+from fulmen.core._context import current_trace, recording, recording_into
 from fulmen.devices import Device, to_torch_device
 
 __all__ = ["Proxy", "TensorProxy", "Variable", "unvariableify", "variableify"]
+
+
+class Editor:
+    """Gives each value one proxy, so that `is` tells whether two are the same."""
+
+    def __init__(self, native: Any) -> None:
+        self.native = native
+        self.proxies: dict[Any, Any] = {}
+
+    def to_proxies(self, tree: Any) -> Any:
+        def convert(leaf: Any) -> Any:
+            if not isinstance(leaf, _C.Value):
+                return leaf
+            return self.proxies[leaf] if leaf in self.proxies else object.__new__(TensorProxy)._show(self, leaf)
+
+        return map_leaves(convert, tree)
+
+    @staticmethod
+    def to_values(tree: Any) -> Any:
+        def convert(leaf: Any) -> Any:
+            if isinstance(leaf, slice):
+                return slice(*map(convert, (leaf.start, leaf.stop, leaf.step)))
+            return leaf._value if isinstance(leaf, TensorProxy) else leaf
+
+        return map_leaves(convert, tree)
+
+    def run(self, method: Callable[..., Any], *args: Any) -> Any:
+        """The extension calls PyTorch on proxies of its own, which must not be recorded a second time."""
+        with recording_into(None):
+            return method(*args)
 
 
 class TensorProxy:

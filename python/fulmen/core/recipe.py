@@ -1,32 +1,19 @@
 """Plugins, which each add one thing to a compilation, and recipes, which set one up for a kind of model."""
 
-import dataclasses
 import enum
 import importlib
-import types
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
 
+from fulmen import _executors
+from fulmen._jit import jit
 from fulmen._registry import Registry
+from fulmen.core._lookaside import Lookaside
 
 __all__ = ["Lookaside", "Plugin", "PluginPolicy", "Recipe"]
 
 _INTERPRETERS = ("thunder.jit", "thunder.fx")
 _RecipeClass = TypeVar("_RecipeClass", bound="type[Recipe]")
-
-
-@dataclasses.dataclass(frozen=True)
-class Lookaside:
-    """Has the interpreter run `replace_with` wherever the program calls `fn`."""
-
-    fn: Callable[..., Any]
-    replace_with: Callable[..., Any]
-
-    def __post_init__(self) -> None:
-        if not callable(self.fn) or not callable(self.replace_with):
-            raise TypeError(f"a Lookaside takes two callables, not {self.fn!r} and {self.replace_with!r}")
-        if isinstance(self.fn, types.MethodType):
-            raise TypeError(f"a Lookaside replaces a class's function, not one object's method: {self.fn!r}")
 
 
 class PluginPolicy(enum.Enum):
@@ -131,8 +118,6 @@ class Recipe(_Setup):
 
     def apply(self, model: Any) -> Any:
         """Compile the model."""
-        from fulmen import _api, _executors
-
         if self.validate(model) is False:
             raise TypeError(f"the recipe {type(self).__name__} does not take a {type(model).__name__}")
         for plugin in self.plugins:
@@ -146,5 +131,5 @@ class Recipe(_Setup):
         for name in ("transforms", "lookasides"):
             options[name] = [*_gathered([*before, self, *after], f"setup_{name}"), *options.get(name, ())]
         if self.interpreter == "thunder.jit":
-            return _api.jit(model, **options)
+            return jit(model, **options)
         return importlib.import_module("fulmen.dynamo").thunderfx(model, **options)

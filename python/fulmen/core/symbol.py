@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -9,10 +10,12 @@ import torch
 from fulmen._ops import operators
 from fulmen._ops.users_code import TraceableCallable
 from fulmen._pytorch.trees import leaves, map_leaves
-from fulmen.core._context import Editor, recording
-from fulmen.core.proxies import TensorProxy, variableify
+from fulmen.core._context import recording
+from fulmen.core.proxies import Editor, TensorProxy, variableify
 
 __all__ = ["BoundSymbol", "Symbol"]
+
+namespaces: dict[str, ModuleType] = {}  # The modules of symbols enter themselves, under their names in traces.
 
 
 class Symbol(TraceableCallable):
@@ -67,9 +70,6 @@ class Symbol(TraceableCallable):
 
 
 def _symbol_of(op: Any) -> Symbol:
-    import fulmen.torch
-    from fulmen.core import prims
-
     if op.is_fusion:
         return Symbol(
             op.name, lambda *args, **kwargs: op.fusion_function()(*args, **kwargs), module="prims", is_fusion=True
@@ -78,8 +78,7 @@ def _symbol_of(op: Any) -> Symbol:
         return op.callee
     if op.callee is not None:
         return Symbol(op.name, functools.partial(op.function, op.callee), module=op.module)
-    namespace = {"ltorch": fulmen.torch, "prims": prims}.get(op.module)
-    found = getattr(namespace, op.name, None)
+    found = getattr(namespaces.get(op.module), op.name, None)
     return found if isinstance(found, Symbol) else Symbol(op.name, op.function, module=op.module)
 
 

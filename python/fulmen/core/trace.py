@@ -14,8 +14,8 @@ from fulmen._errors import TransformError
 from fulmen._ops.users_code import reject_call
 from fulmen._pytorch.trees import leaves, map_leaves
 from fulmen.core import prims
-from fulmen.core._context import Editor, RecordTorchCalls, recording, recording_into
-from fulmen.core.proxies import TensorProxy
+from fulmen.core._context import RecordTorchCalls, recording, recording_into
+from fulmen.core.proxies import Editor, TensorProxy
 from fulmen.core.symbol import BoundSymbol
 
 __all__ = ["TraceCtx", "TraceProvenance", "TraceTag", "from_trace", "get_tracectx", "trace", "tracectx"]

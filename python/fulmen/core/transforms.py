@@ -4,9 +4,11 @@ import enum
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from fulmen import extend
 from fulmen._errors import TransformError
+from fulmen._jit import with_transforms
 from fulmen._pytorch.trees import leaves
-from fulmen._trace.gradient_rules import get_grad, put_grad, put_grads, register_grad
+from fulmen._trace.gradient_rules import get_grad, put_grad, put_grads
 from fulmen._whole_gradients import grad, value_and_grad, vjp
 from fulmen.core._dag import TOPOSORT_ORDER, Node, bsym_list_to_dag, toposort_bsym_dag
 from fulmen.core.symbol import BoundSymbol, Symbol
@@ -112,8 +114,14 @@ def replace_inplace(trc: TraceCtx, idx: int, fn: Callable[[BoundSymbol], Any]) -
     trc.bound_symbols[idx : idx + 1 or None] = _in_place_of(old, lines, results)
 
 
+def register_grad(sym: Symbol, fn: Callable[..., Any]) -> None:
+    """Give a symbol a `grad_transform`, for whatever is compiled from now on."""
+    executor = extend.get_executor("gradient_rules") or extend.OperatorExecutor("gradient_rules")
+    executor.register_implementation(sym, grad_transform=fn)  # type: ignore[attr-defined]
+    if executor not in extend.get_always_executors():
+        extend.add_always_executor(executor)
+
+
 def add_transform(cfn: Any, *, transform: Transform | Sequence[Transform]) -> Any:
     """The same function or module, compiled with further transforms."""
-    from fulmen._api import with_transforms
-
     return with_transforms(cfn, transform if isinstance(transform, Sequence) else [transform])

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from fulmen import _api
+from fulmen._compile import compile
+from fulmen._jit import with_transforms
 from fulmen._module import ThunderModule
 from fulmen.core.transform_common import Transform
 from fulmen.distributed import _checkpoint, _norms, _strategies
@@ -27,7 +28,7 @@ def _layout(model: object) -> Layout:
 
 def _apply(model: torch.nn.Module, transforms: Sequence[Transform]) -> Any:
     _layout(model)
-    return _api.with_transforms(model if isinstance(model, ThunderModule) else _api.compile(model), transforms)
+    return with_transforms(model if isinstance(model, ThunderModule) else compile(model), transforms)
 
 
 def ddp(

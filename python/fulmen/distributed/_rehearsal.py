@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fulmen._api import jit
 from fulmen._function import CompiledFunction
+from fulmen._jit import jit
 from fulmen._pytorch.trees import map_leaves
 from fulmen._tools.copies import copy_tensors
 from fulmen.core.transform_common import Transform

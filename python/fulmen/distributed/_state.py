@@ -1,7 +1,7 @@
 """Between a rank's share of a model's state and the state of the plain model."""
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -9,11 +9,15 @@ from torch.distributed.tensor import DTensor
 
 from fulmen.distributed._weight import Weight, local
 
-if TYPE_CHECKING:
-    from fulmen.distributed._layout import Layout
+
+class DividedModel(Protocol):
+    model: torch.nn.Module
+    channels: dict[str, Any]
+
+    def weight_at(self, module: torch.nn.Module, key: str) -> Weight | None: ...
 
 
-def named_weights(layout: "Layout") -> Iterator[tuple[str, Weight]]:
+def named_weights(layout: DividedModel) -> Iterator[tuple[str, Weight]]:
     """Under each of their names, and those of other stages too."""
     for prefix, module in layout.model.named_modules(remove_duplicate=False):
         for key in module._parameters:
@@ -21,13 +25,13 @@ def named_weights(layout: "Layout") -> Iterator[tuple[str, Weight]]:
                 yield f"{prefix}.{key}" if prefix else key, weight
 
 
-def share_buffers(layout: "Layout") -> None:
+def share_buffers(layout: DividedModel) -> None:
     if link := layout.channels.get("pp"):
         for name, owner in link.buffer_owners.items():
             link.broadcast(layout.model.get_buffer(name), owner)
 
 
-def whole_state(layout: "Layout", to_cpu: bool) -> dict[str, Any]:
+def whole_state(layout: DividedModel, to_cpu: bool) -> dict[str, Any]:
     """Every rank must call it, and every rank gets all of it."""
     share_buffers(layout)
     state = layout.model.state_dict()
@@ -47,7 +51,7 @@ def whole_state(layout: "Layout", to_cpu: bool) -> dict[str, Any]:
     return state
 
 
-def own_state(layout: "Layout", whole: Mapping[str, Any]) -> dict[str, Any]:
+def own_state(layout: DividedModel, whole: Mapping[str, Any]) -> dict[str, Any]:
     state = dict(whole)
     for name, weight in named_weights(layout):
         if name not in state:

@@ -1,7 +1,7 @@
 """One parameter of a model that is divided among ranks."""
 
 import weakref
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -15,8 +15,13 @@ from fulmen.distributed import _hooks, _operators
 from fulmen.distributed._channel import Channel, own_span
 from fulmen.distributed._parameter import as_divided_parameter
 
-if TYPE_CHECKING:
-    from fulmen.distributed._layout import Layout
+
+class Owner(Protocol):
+    """What a weight asks of the layout that it is in."""
+
+    def find_hooks(self) -> None: ...
+
+    def is_from_a_collective(self, gradient: Tensor) -> bool: ...
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -42,7 +47,7 @@ class _Local(torch.autograd.Function):
     """As `to_local`, but one node serves every call, since its result is no view that an optimizer would spoil."""
 
     @staticmethod
-    def forward(ctx: Any, parameter: Tensor, layout: "weakref.ref[Layout]") -> Tensor:
+    def forward(ctx: Any, parameter: Tensor, layout: "weakref.ref[Owner]") -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.like, ctx.layout = Tensor.detach(parameter), layout
         return local(parameter).data
@@ -83,7 +88,7 @@ class Weight:
         is_hooked: whether any rank has a hook on its gradient.
     """
 
-    def __init__(self, layout: "Layout", name: str, parameter: torch.nn.Parameter) -> None:
+    def __init__(self, layout: Owner, name: str, parameter: torch.nn.Parameter) -> None:
         self._layout = weakref.ref(layout)
         self.name, self.parameter, self.shape = name, parameter, tuple(parameter.shape)
         self.places: list[tuple[torch.nn.Module, str]] = []

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fulmen._api import jit
+from fulmen._jit import jit
 from fulmen._tools.inspection import last_backward_traces, last_traces
 from fulmen._trace.hooks import overrides
 from fulmen.dynamo._graph import CompiledGraph

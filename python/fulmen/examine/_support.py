@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from fulmen._api import jit
 from fulmen._errors import CaptureError
 from fulmen._function import CompiledFunction
+from fulmen._jit import jit
 from fulmen._module import ThunderModule
 from fulmen._pytorch.snapshots import snapshot_tensors
 from fulmen._tools.copies import copy_tensors

@@ -3,12 +3,11 @@
 from collections.abc import Sequence as _Sequence
 from typing import TypeVar as _TypeVar
 
+from fulmen import _executors
 from fulmen.extend._executor import Executor
 from fulmen.extend._executor import registered as _registered
 from fulmen.extend._fusion import FusionExecutor, Region
 from fulmen.extend._operators import OperatorExecutor, OpTags, TemporaryExecutor
-
-from fulmen import _executors  # isort: skip
 
 __all__ = [
     "Executor",

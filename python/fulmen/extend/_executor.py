@@ -10,7 +10,7 @@ from fulmen._registry import Registry
 from fulmen._trace import gradient_rules as rules
 from fulmen._trace.hooks import blamed_on
 from fulmen.core import prims
-from fulmen.core._context import Editor
+from fulmen.core.proxies import Editor
 from fulmen.core.symbol import BoundSymbol, Symbol
 
 Callback = Callable[..., Any]

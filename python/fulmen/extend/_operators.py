@@ -13,8 +13,7 @@ from fulmen._pytorch.proxies import active_recording
 from fulmen._pytorch.trees import leaves
 from fulmen._trace import gradient_rules as rules
 from fulmen._trace.hooks import blamed_on
-from fulmen.core._context import Editor
-from fulmen.core.proxies import TensorProxy
+from fulmen.core.proxies import Editor, TensorProxy
 from fulmen.core.symbol import Symbol
 from fulmen.extend._executor import Callback, Executor, Implementation, as_symbol
 

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from fulmen._jit import jit
 from fulmen._trace import op_facts
 from fulmen._trace.op_facts import facts
 from fulmen.core.recipe import Plugin
@@ -85,8 +86,6 @@ class Debug(Plugin, Transform):
                 self._awaiting_backward[run.traces[-1]] = eager
 
     def _compile_alone(self, overload: Any, executors: Any) -> Any:
-        from fulmen._api import jit
-
         key = overload, *map(id, executors)
         if key not in self._compiled_ops:
             self._compiled_ops[key] = jit(overload, executors=executors, cuda_graphs=False, recompile_limit=10_000)

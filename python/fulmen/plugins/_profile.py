@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from fulmen._tools.compile_data import compile_data
 from fulmen._tools.tables import format_seconds, format_table
 from fulmen._trace import op_facts
 from fulmen.core.recipe import Plugin, PluginPolicy
@@ -69,8 +70,6 @@ class Profile(Plugin, Transform):
     @classmethod
     def of(cls, compiled: Any) -> "Profile":
         """The instance that `plugins="profile"` made for a compiled callable."""
-        from fulmen._tools.compile_data import compile_data
-
         data = compile_data(compiled)
         for transform in data.transforms if data else ():
             if isinstance(transform, cls):

@@ -1,21 +1,19 @@
-"""`jit` and `compile`."""
+"""`jit`."""
 
-import copy
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 
-from fulmen import _executors, recipes
+from fulmen import _executors
 from fulmen._budget import checked_budget
 from fulmen._function import CompiledFunction, Options
-from fulmen._module import ThunderModule
-from fulmen._tools.inspection import compiled_functions
+from fulmen._module import ThunderModule, compiled_functions
 from fulmen._trace.hooks import changes_results, has_trace_hooks, overrides
 from fulmen._transformed_modules import restored_on_error
+from fulmen.core._lookaside import Lookaside
 from fulmen.core.options import CACHE_OPTIONS, SHARP_EDGES_OPTIONS, DebugOptions
-from fulmen.core.recipe import Lookaside, Plugin, Recipe
 from fulmen.core.transform_common import Transform
 
 # The beginnings of names that are accepted, and have nothing to set.
@@ -27,7 +25,7 @@ def _check_choice(name: str, value: object, choices: Collection[str]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
-def _check_flag(name: str, value: object) -> None:
+def check_flag(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False, not {value!r}")
 
@@ -111,7 +109,7 @@ def jit(
             raise TypeError(f"jit() has no argument {name!r}; it accepts {', '.join(jit.__kwdefaults__ or ())}")
     if not callable(fn):
         raise TypeError(f"Fulmen compiles a function or a torch.nn.Module, not {type(fn).__name__}")
-    _check_flag("fullgraph", fullgraph)
+    check_flag("fullgraph", fullgraph)
     if type(recompile_limit) is not int or not 0 < recompile_limit < 2**31:
         raise ValueError(f"recompile_limit must be a positive integer, not {recompile_limit!r}")
     if cuda_graphs is not None and not isinstance(cuda_graphs, bool):
@@ -136,25 +134,3 @@ def jit(
         debug=dataclasses.replace(debug_options or DebugOptions()),
     )
     return _compile_with(fn, options, transforms)
-
-
-def compile(
-    fn: Callable[..., Any],
-    recipe: str | Recipe = "auto",
-    plugins: str | Plugin | Sequence[str | Plugin] | None = None,
-    *,
-    fullgraph: bool = False,
-    **unknown: object,
-) -> Any:
-    """Compile a function or a module by a recipe, with plugins. Both are names or instances. `jit` has finer settings.
-
-    The recipe "hf-transformers" compiles a model's `generate` too. "auto" selects it for the models of transformers
-    and peft, and "default" for anything else that no recipe is registered for.
-    """
-    if unknown:
-        raise TypeError(f"compile() has no argument {next(iter(unknown))!r}; it accepts recipe, plugins, fullgraph")
-    _check_flag("fullgraph", fullgraph)
-    chosen = copy.copy(recipes._resolve(recipe, fn))  # The caller's does not keep these plugins.
-    chosen.add_plugins(plugins)
-    chosen._fullgraph = fullgraph
-    return chosen.apply(fn)
