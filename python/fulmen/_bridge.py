@@ -53,7 +53,7 @@ from fulmen._ops.inference import (
     was_mispredicted,
 )
 from fulmen._ops.old_versions import LEFT_TO_PYTORCH
-from fulmen._ops.operators import describe_operator, overload_of, primitive, resolve
+from fulmen._ops.operators import describe_operator, overload_of, primitive, resolve, scalar_function
 from fulmen._ops.philox import drawing_order
 from fulmen._ops.users_code import TraceableCallable, call_operator, keep_alive, reject_call
 from fulmen._ops.vmap import leave_indexing_modes, vmap_by_rule

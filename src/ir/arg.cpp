@@ -2,6 +2,8 @@
 
 #include <bit>
 
+#include "ir/subtrace.h"
+
 namespace fulmen {
 namespace {
 
@@ -11,16 +13,19 @@ size_t mix(size_t seed, size_t value) { return (seed ^ value) * 0x100000001b3 + 
 
 void collect_tensors(const Arg& arg, Values& found) {
   if (arg.is_tensor()) found.push_back(arg.tensor());
-  if (!arg.is<Arg::List>()) return;
-  for (const Arg& item : arg.as<Arg::List>()) collect_tensors(item, found);
+  for (const Arg& item : arg.children()) collect_tensors(item, found);
 }
 
 template <class Change>
 void change_leaves(Arg& arg, const Change& change) {
-  if (!arg.is<Arg::List>()) return change(arg);
-  Arg::List items = arg.as<Arg::List>();
+  if (!arg.is<Arg::List>() && !arg.is<Subtrace>()) return change(arg);
+  Arg::List items = arg.children();
   for (Arg& item : items) change_leaves(item, change);
-  arg = std::move(items);
+  if (arg.is<Subtrace>()) {
+    arg = Subtrace{arg.as<Subtrace>().function, std::move(items)};
+  } else {
+    arg = std::move(items);
+  }
 }
 
 template <class Change>
@@ -31,6 +36,10 @@ Args with_changed_leaves(Args args, const Change& change) {
 }
 
 }  // namespace
+
+bool Subtrace::operator==(const Subtrace& other) const {
+  return function->source == other.function->source && captures == other.captures;
+}
 
 Arg::Arg(const Values& items) : data_(List(items.begin(), items.end())) {}
 Arg::Arg(const Shape& items) : data_(List(items.begin(), items.end())) {}
@@ -61,6 +70,11 @@ Dims Arg::dims() const {
   return dims;
 }
 
+const Arg::List& Arg::children() const {
+  static const List none;
+  return is<List>() ? as<List>() : is<Subtrace>() ? as<Subtrace>().captures : none;
+}
+
 bool Arg::operator==(const Arg& other) const {
   if (data_.index() != other.data_.index()) return false;
   return std::visit(
@@ -82,10 +96,8 @@ size_t Arg::hash() const {
   if (is<Expr>()) return as<Expr>().hash();
   if (is<SymbolicFloat>()) return as<SymbolicFloat>().bits.hash();
   if (is<double>()) return std::bit_cast<uint64_t>(as<double>());
-  size_t seed = data_.index();
-  if (is<List>()) {
-    for (const Arg& item : as<List>()) seed = mix(seed, item.hash());
-  }
+  size_t seed = is<Subtrace>() ? std::hash<std::string>()(as<Subtrace>().function->source) : data_.index();
+  for (const Arg& item : children()) seed = mix(seed, item.hash());
   return seed;
 }
 

@@ -20,12 +20,23 @@ struct SymbolicFloat {
   bool operator==(const SymbolicFloat&) const = default;
 };
 
-// An argument of an op: a tensor, a Python constant, or a list of those. The default is None.
+class Arg;
+struct ScalarFunction;
+
+// A function of single elements, with the tensors and symbolic numbers of the outer trace that it reads.
+// Passes change only the captures, so the function is shared. See `ir/subtrace.h`.
+struct Subtrace {
+  std::shared_ptr<const ScalarFunction> function;
+  std::vector<Arg> captures;
+  bool operator==(const Subtrace& other) const;
+};
+
+// An argument of an op: a tensor, a Python constant, a function, or a list of those. The default is None.
 class Arg {
  public:
   using List = std::vector<Arg>;
-  using Variant =
-      std::variant<std::monostate, bool, Expr, double, SymbolicFloat, std::string, DType, Device, Value, List, Foreign>;
+  using Variant = std::variant<std::monostate, bool, Expr, double, SymbolicFloat, std::string, DType, Device, Value,
+                               List, Foreign, Subtrace>;
 
   // NOLINTBEGIN(google-explicit-constructor)
   Arg() = default;
@@ -41,6 +52,7 @@ class Arg {
   Arg(Device value) : data_(value) {}
   Arg(const Value& value) : data_(value ? Variant(value) : Variant()) {}
   Arg(Foreign value) : data_(std::move(value)) {}
+  Arg(Subtrace value) : data_(std::move(value)) {}
   Arg(List items) : data_(std::move(items)) {}
   Arg(const Values& items);
   Arg(const Shape& items);
@@ -70,6 +82,9 @@ class Arg {
   Values tensors() const;   // None gives an empty Value.
   Shape shape() const;
   Dims dims() const;
+
+  // The items of a list, or the captures of a function. Nothing else has any.
+  const List& children() const;
 
   // Exact: 1, 1.0 and True differ, as do 0.0 and -0.0.
   bool operator==(const Arg& other) const;

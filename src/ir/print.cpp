@@ -1,3 +1,4 @@
+#include "ir/subtrace.h"
 #include "ir/trace.h"
 
 namespace fulmen {
@@ -52,6 +53,11 @@ struct ArgPrinter {
   std::string operator()(Device value) const { return cat("torch.device(\"", value, "\")"); }
   std::string operator()(const Value& value) const { return value.name(); }
   std::string operator()(const Foreign& value) const { return single_line(value.text); }
+  std::string operator()(const Subtrace& value) const {
+    std::string text = cat("[", value.function->source);
+    for (const Arg& capture : value.captures) text += cat(", ", print(capture));
+    return text + "]";
+  }
   std::string operator()(const Arg::List& items) const {
     return cat("[", join(items, ", ", [](const Arg& item) { return print(item); }), "]");
   }

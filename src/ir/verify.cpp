@@ -1,4 +1,7 @@
+#include <algorithm>
+
 #include "base/error.h"
+#include "ir/subtrace.h"
 #include "ir/trace.h"
 
 namespace fulmen {
@@ -30,6 +33,14 @@ void check_types(const Op& op) {
   }
 }
 
+// The function itself was verified when it was made.
+void check_captures(const Op& op, const Arg& arg) {
+  if (!arg.is<Subtrace>()) return;
+  const auto& [function, captures] = arg.as<Subtrace>();
+  auto fits = [](const Value& input, const Arg& capture) { return input.dtype() == captured_dtype(capture); };
+  FULMEN_CHECK(std::ranges::equal(function->captured(), captures, fits), "wrong captures in ", print(op));
+}
+
 void check_scope(const Values& inputs, const std::vector<OpRef>& ops, const Values& outputs) {
   ValueSet defined(inputs.begin(), inputs.end());
   for (const OpRef& op : ops) {
@@ -37,6 +48,7 @@ void check_scope(const Values& inputs, const std::vector<OpRef>& ops, const Valu
     for (const Value& operand : operands) {
       FULMEN_CHECK(defined.contains(operand), operand.name(), " is used before it is defined in ", print(*op));
     }
+    for (const Arg& arg : op->args.positional) check_captures(*op, arg);
     check_types(*op);
     if (!op->body.empty()) check_scope(operands, op->body, op->results);
     for (const Value& result : op->results) {

@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "base/error.h"
+#include "ir/subtrace.h"
 #include "torch/bridge.h"
 #include "torch/numbers/number_guards.h"
 #include "torch/numbers/symbolic_node.h"
@@ -52,6 +53,11 @@ struct ToPython {
   nb::object operator()(Device value) const { return to_python(value); }
   nb::object operator()(const Value& value) const { return tensor(value); }
   nb::object operator()(const Foreign& value) const { return nb::borrow(static_cast<PyObject*>(value.object.get())); }
+  nb::object operator()(const Subtrace& value) const {
+    nb::object list = (*this)(value.captures);
+    list.attr("insert")(0, bridge().scalar_function(value.function->source.c_str()));
+    return list;
+  }
   nb::object operator()(const Arg::List& items) const {
     nb::list list;
     for (const Arg& item : items) list.append(to_python(item, tensor, numbers));

@@ -172,6 +172,7 @@ struct Bridge {
   Callback<Object(Text target)> overload_of{"overload_of"};
   Callback<Object(Text target)> resolve{"resolve"};
   Callback<Object(Text name)> primitive{"primitive"};
+  Callback<Object(Text source)> scalar_function{"scalar_function"};
   Callback<Object(Any overload)> describe_operator{"describe_operator"};
   Callback<Object(Sizes, Sizes strides, Any dtype, Any device, bool requires_grad)> operand{"Operand"};
   Callback<Object(Any facts, Any args, Any kwargs, bool with_grad)> infer{"infer"};

@@ -167,5 +167,11 @@ def positional_defaults(target: str) -> tuple[Any, ...]:
     return tuple(arg.default_value for arg in private.schema_of(overload_of(target)).arguments if not arg.kwarg_only)
 
 
+@functools.cache
+def scalar_function(source: str) -> Any:
+    """The lambda that a sub-trace prints as."""
+    return eval(source, {"prims": primitives, "torch": torch})
+
+
 def primitive(name: str) -> Any:
     return getattr(primitives, name)
