@@ -1,4 +1,5 @@
 # Written by tools/write_stub.py.
+import enum
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,13 +9,86 @@ _interpreter: Any
 class InternalError(RuntimeError):
     pass
 
-def set_api_module(arg: Any, /) -> None: ...
+def connect_bridge(arg: Any, /) -> None: ...
 def known_targets() -> list[str]: ...
 def leave_to_pytorch(arg: str, /) -> None: ...
 def set_clamp_gradient_at_bounds(arg: bool, /) -> None: ...
 def define_group(arg0: str, arg1: int, arg2: int, arg3: int, arg4: int, /) -> None: ...
 
 class SymbolicNode: ...
+
+class Policy(enum.Enum):
+    UNKNOWN = 0
+
+    RECORD = 1
+
+    PURE = 2
+
+    QUERY = 3
+
+    DEFER = 4
+
+    WRAPPER = 5
+
+    EAGER = 6
+
+    EAGER_SEEDING = 7
+
+    READ_SETTING = 8
+
+    WRITE_SETTING = 9
+
+    INFERENCE_FLAG = 10
+
+    REFUSE = 11
+
+    PURE_ON_SIZES = 12
+
+    ARRAY = 13
+
+    FUNCTION_TRANSFORM = 14
+
+    ANSWER = 15
+
+    EAGER_WRITING = 16
+
+    EAGER_BACKWARD = 17
+
+class ElementKind(enum.Enum):
+    INTEGER = 0
+
+    OFFSET_INTEGER = 1
+
+    NORMAL_FLOAT = 2
+
+    FLOAT = 3
+
+class ScaleKind(enum.Enum):
+    FLOAT32 = 0
+
+    POWER_OF_TWO = 1
+
+    TWO_LEVEL = 2
+
+class NumberFormat:
+    @property
+    def name(self) -> str: ...
+    @property
+    def element(self) -> ElementKind: ...
+    @property
+    def bits(self) -> int: ...
+    @property
+    def scale(self) -> ScaleKind: ...
+    @property
+    def block(self) -> int: ...
+    @property
+    def exponent_bits(self) -> int: ...
+    @property
+    def mantissa_bits(self) -> int: ...
+
+def number_formats() -> list[NumberFormat]: ...
+
+PACKING_UNIT: int = 32
 
 def check_settings() -> None: ...
 def set_library_folders(arg: Sequence[str], /) -> None: ...

@@ -91,7 +91,9 @@ def test_types_are_shipped():
     assert (PACKAGE / "py.typed").is_file()
     stub = ast.parse((PACKAGE / "_C.pyi").read_text())
     names = {
-        getattr(node, "name", None) or node.target.id for node in stub.body if not isinstance(node, ast.ImportFrom)
+        getattr(node, "name", None) or node.target.id
+        for node in stub.body
+        if not isinstance(node, ast.Import | ast.ImportFrom)
     }
     assert names == {name for name in vars(_C) if not name.startswith("__")}, "run tools/write_stub.py"
 
