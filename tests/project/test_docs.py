@@ -1,4 +1,4 @@
-"""Runs the Python blocks of the manual's pages, each page as one script."""
+"""The manual's links work, and the Python blocks of each page run as one script."""
 
 import re
 import runpy
@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-DOCS = Path(__file__).parents[2] / "docs" / "guide"
+ROOT = Path(__file__).parents[2]
+DOCS = ROOT / "docs" / "guide"
 PAGES = [
     "inspecting.md",
     "profiling.md",
@@ -18,6 +19,28 @@ PAGES = [
     "training.md",
     "transforms.md",
 ]
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+
+def test_links_lead_somewhere():
+    broken = []
+    for page in [*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")]:
+        prose = re.sub(r"^```.*?^```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert not broken
+
+
+def test_the_index_lists_every_page():
+    index = (ROOT / "docs" / "README.md").read_text()
+    pages = [str(page.relative_to(ROOT / "docs")) for page in (ROOT / "docs").rglob("*.md")]
+    assert [page for page in pages if f"({page})" not in index] == ["README.md"]
 
 
 @pytest.mark.filterwarnings("error::fulmen.FallbackWarning")
