@@ -22,7 +22,7 @@ namespace fulmen {
 namespace {
 
 using driver::CompiledFunction;
-using driver::Graph;
+using driver::CompiledTrace;
 using driver::Stage;
 
 torch::Tensors tensors_from(nb::handle sequence) {
@@ -83,7 +83,7 @@ driver::Options options_from(nb::handle executors, nb::handle hooks, nb::dict lo
   return options;
 }
 
-void bind_graph(nb::module_& module) {
+void bind_compiled_trace(nb::module_& module) {
   nb::class_<driver::AutogradNode>(module, "AutogradNode")
       .def("backward", [](driver::AutogradNode& node, nb::handle cotangents) {
         return torch::to_list(node.backward(tensors_from(cotangents)));
@@ -91,11 +91,11 @@ void bind_graph(nb::module_& module) {
   nb::class_<driver::TaskOwner>(module, "TaskOwner").def("__call__", [](driver::TaskOwner& owner) {
     owner.task.reset();
   });
-  nb::class_<Graph>(module, "Graph")
-      .def("forward_traces", &Graph::forward_traces)
-      .def("backward_traces", &Graph::backward_traces)
-      .def_prop_ro("has_run_backward", &Graph::has_run_backward)
-      .def_prop_ro("output_count", &Graph::output_count);
+  nb::class_<CompiledTrace>(module, "CompiledTrace")
+      .def("forward_traces", &CompiledTrace::forward_traces)
+      .def("backward_traces", &CompiledTrace::backward_traces)
+      .def_prop_ro("has_run_backward", &CompiledTrace::has_run_backward)
+      .def_prop_ro("output_count", &CompiledTrace::output_count);
 }
 
 // The callable is an attribute of the Python subclass, where the garbage collector can see it.
@@ -131,7 +131,7 @@ void bind_driver(nb::module_& module) {
       fault.error.restore();
     }
   });
-  bind_graph(module);
+  bind_compiled_trace(module);
   nb::class_<driver::Pullback>(module, "Pullback")
       .def("copy", [](const driver::Pullback& pullback) { return pullback; })
       .def("run", [](const driver::Pullback& pullback, nb::handle operands,
@@ -145,7 +145,7 @@ void bind_driver(nb::module_& module) {
       .def_prop_ro("is_random", &RecordedCall::is_random)
       .def_prop_ro("has_only_late_effects", &RecordedCall::has_only_late_effects);
   nb::class_<Stage>(module, "Stage")
-      .def_prop_ro("graph", [](const Stage& stage) { return stage.segment.graph; })
+      .def_prop_ro("compiled_trace", [](const Stage& stage) { return stage.segment.compiled; })
       .def_prop_ro("prologue", [](const Stage& stage) { return stage.prologue.print(stage.number_guards.print()); })
       .def_prop_ro("epilogue", [](const Stage& stage) { return stage.epilogue ? stage.epilogue->print() : ""; })
       .def_prop_ro("has_side_effects",

@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 #include "base/progress.h"
-#include "driver/stages/guesses.h"
+#include "driver/stages/branch_speculation.h"
 #include "driver/stages/recorded_call.h"
 #include "driver/tracer/tracer.h"
 #include "torch/arguments.h"
@@ -79,9 +79,9 @@ void return_to_known_state(Call& call, size_t known_stages, const Slots& known_s
 // A size that was extrapolated wrongly shows once its op has run. That is too late if the call could not start again.
 bool may_trust_sizes(const Call& call, const Stage& stage) {
   if (stage.runs_eagerly) return true;
-  const Graph& graph = *stage.segment.graph;
-  bool has_effects = !stage.segment.written.empty() || graph.communicates() || graph.is_random();
-  return (call.journal.can_undo() && !has_effects) || graph.fitted_sizes().hold(call.numbers);
+  const CompiledTrace& compiled = *stage.segment.compiled;
+  bool has_effects = !stage.segment.written.empty() || compiled.communicates() || compiled.is_random();
+  return (call.journal.can_undo() && !has_effects) || compiled.fitted_sizes().hold(call.numbers);
 }
 
 // Enough for a model's running statistics.
@@ -99,7 +99,7 @@ bool prepare_to_repeat(Stage& stage, Call& call) {
   auto is_predicted = [](const OpRef& op) {
     return !op->has(kWrites) && dynamic_cast<const torch::Prediction*>(op->attachment.get()) != nullptr;
   };
-  if (bytes > kMostBytesToRepeat || std::ranges::none_of(segment.graph->forward_traces().back()->ops, is_predicted))
+  if (bytes > kMostBytesToRepeat || std::ranges::none_of(segment.compiled->forward_traces().back()->ops, is_predicted))
     return false;
   try {
     stage.parts().save(segment.arguments(call.slots), call.numbers, false, call.journal);
@@ -107,7 +107,7 @@ bool prepare_to_repeat(Stage& stage, Call& call) {
     if (torch::is_interruption(error)) throw;
     return false;  // A bad index, which the segment raises for too.
   }
-  if (segment.graph->is_random()) call.journal.save_generators(segment.generators);
+  if (segment.compiled->is_random()) call.journal.save_generators(segment.generators);
   return true;
 }
 
@@ -202,11 +202,12 @@ StageRef CompiledFunction::match(Call& call) {
 
 // Null if the cache has no way forward.
 nb::object CompiledFunction::run_cached(Call& call) {
-  Guesses guesses(call);
+  BranchSpeculation speculation(call);
   while (true) {
     StageRef stage = match(call);
-    bool is_harmless = stage && !stage->runs_eagerly && !stage->is_contested() && stage->segment.graph->is_harmless();
-    if (!is_harmless && !guesses.confirm()) continue;
+    bool is_harmless =
+        stage && !stage->runs_eagerly && !stage->is_contested() && stage->segment.compiled->is_harmless();
+    if (!is_harmless && !speculation.confirm()) continue;
     if (!stage) return {};
     if (stage->runs_eagerly) return run_eagerly(call);
     if (stage->calls_to_yield > 0 && interpreter::has_other_threads()) {
@@ -216,10 +217,10 @@ nb::object CompiledFunction::run_cached(Call& call) {
     try {
       call.run_segment(stage, call.modes);
     } catch (const SegmentFailed&) {
-      if (guesses.confirm()) throw;
+      if (speculation.confirm()) throw;
       continue;
     }
-    if (guesses.guess(stage) || !guesses.confirm()) continue;
+    if (speculation.guess(stage) || !speculation.confirm()) continue;
     call.conclude(stage, call.modes);
     if (!stage->epilogue) continue;
     ++hits_;
@@ -282,10 +283,10 @@ nb::object CompiledFunction::trace(Call& call) {
   torch::Entered autocast(torch::bridge().autocast_settings_kept());
   std::optional<Progress> progress(std::in_place);
   std::optional<Timed> timed(std::in_place, "the interpreter", options_.backends.timings.get());
-  interpreter::History history(options_.keeps_history, options_.shows_progress);
+  interpreter::InterpreterLog history(options_.keeps_history, options_.shows_progress);
   if (options_.keeps_history) last_history_ = history.entries();
   Trace acquired;
-  Segmenter segmenter(acquired, call, options_.backends, history_, options_.arguments_vary);
+  Segmenter segmenter(acquired, call, options_.backends, observations_, options_.arguments_vary);
   Tracer tracer(segmenter);
   interpreter::Capture capture(tracer, options_.lookasides,
                                options_.keeps_history || options_.shows_progress ? &history : nullptr);

@@ -62,7 +62,7 @@ class CompiledFunction {
   std::vector<StageRef> entries_;  // The most recently made come last.
   std::vector<StageRef> last_stages_;
   nb::object last_history_ = nb::none();
-  SizeHistory history_;
+  Observations observations_;
   std::vector<GuardFailure> recompilations_;
   std::vector<GuardFailure> fallbacks_;
   bool has_effects_around_last_save_ = false;  // On some path.

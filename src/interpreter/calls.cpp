@@ -74,7 +74,7 @@ nb::object Interpreter::call(nb::handle bound, Arguments arguments) {
     ledger.anchor(lookaside->second.second);
     if (PyObject* stand_in = lookaside->second.second.ptr(); PyMethod_Check(stand_in))
       ledger.anchor(PyMethod_GET_SELF(stand_in));
-    if (history != nullptr) history->divert(callable, lookaside->second.second);
+    if (log != nullptr) log->divert(callable, lookaside->second.second);
     return call_stand_in(lookaside->second.second, callable, std::move(arguments));
   }
   if (const CallKind kind = tracer.classify(callable); kind != CallKind::kUnknown) {
@@ -102,7 +102,7 @@ nb::object Interpreter::call_for_tracer(CallKind kind, nb::handle callable, Argu
     return call(get_attribute(callable, "__wrapped__"_id), std::move(arguments));
   }
   ledger.pin(callable);
-  if (history != nullptr) history->call_natively(callable);
+  if (log != nullptr) log->call_natively(callable);
   if (kind == CallKind::kDeferred) return defer(callable, std::move(arguments));
   if (kind == CallKind::kArray) {
     if (nb::object result = call_without_arrays(*this, callable, arguments)) return result;
@@ -122,7 +122,7 @@ nb::object Interpreter::call_for_tracer(CallKind kind, nb::handle callable, Argu
   return result;
 }
 
-bool Interpreter::leaves_texts_open(nb::handle callable) {
+bool Interpreter::leaves_fstrings_lazy(nb::handle callable) {
   const nb::handle function = PyMethod_Check(callable.ptr()) ? PyMethod_GET_FUNCTION(callable.ptr()) : callable;
   if (lookasides_.contains(function.ptr())) return false;
   if (const Native* native = find_native(function)) return native->only_shows;

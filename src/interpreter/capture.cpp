@@ -9,9 +9,9 @@ struct Capture::State : Interpreter {
   using Interpreter::Interpreter;
 };
 
-Capture::Capture(TensorTracer& tracer, nb::dict lookasides, History* history)
+Capture::Capture(TensorTracer& tracer, nb::dict lookasides, InterpreterLog* log)
     : state_(std::make_unique<State>(tracer, lookasides)) {
-  state_->history = history;
+  state_->log = log;
 }
 
 Capture::~Capture() = default;
@@ -23,7 +23,7 @@ nb::object Capture::run(nb::handle callable, nb::handle args, nb::handle kwargs)
 Prologue Capture::take_prologue() { return state_->ledger.take_prologue(Interpreter::active() == state_.get()); }
 
 Epilogue Capture::make_epilogue(nb::handle result) {
-  return build_epilogue(state_->ledger, state_->tracer, state_->texts, result);
+  return build_epilogue(state_->ledger, state_->tracer, state_->fstrings, result);
 }
 
 void Capture::defer(nb::handle callable, nb::handle args) {

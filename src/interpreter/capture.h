@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "base/source_line.h"
-#include "interpreter/history.h"
+#include "interpreter/interpreter_log.h"
 #include "interpreter/ledger/epilogue.h"
 #include "interpreter/ledger/prologue.h"
 #include "interpreter/tensor_tracer.h"
@@ -20,7 +20,7 @@ inline constexpr Slot kKwargsSlot = 2;  // A dict.
 class Capture {
  public:
   // `lookasides` maps a callable to the Python function that is interpreted in its place.
-  Capture(TensorTracer& tracer, nb::dict lookasides, History* history = nullptr);
+  Capture(TensorTracer& tracer, nb::dict lookasides, InterpreterLog* log = nullptr);
   ~Capture();
 
   // Interprets the call. Existing objects stay as they are, except for context variables until `roll_back`.

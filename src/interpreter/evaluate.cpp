@@ -29,7 +29,7 @@ class Interpreter::Evaluator {
           const Instruction& instruction = frame_.code->instructions[frame_.next++];
           in_.unwinding_ = false;
           in_.count_step();
-          if (in_.history != nullptr) in_.history->execute(frame_.code_object, instruction.offset);
+          if (in_.log != nullptr) in_.log->execute(frame_.code_object, instruction.offset);
           execute(instruction);
         }
         return std::move(result_);
@@ -66,7 +66,7 @@ class Interpreter::Evaluator {
 
   // Whatever takes a value from the stack may look at it, unless it says that it does not.
   nb::object& peek(int depth = 1) {
-    in_.texts.close(stack_[stack_.size() - depth]);
+    in_.fstrings.force(stack_[stack_.size() - depth]);
     return stack_[stack_.size() - depth];
   }
   nb::object pop() {
@@ -115,9 +115,9 @@ class Interpreter::Evaluator {
     nb::object second = pop();
     nb::object first = pop();
     if (first && second) arguments.positional.insert(arguments.positional.begin(), second);
-    const auto is_open = [&](nb::handle value) { return in_.texts.recipe(value) != nullptr; };
-    if (std::ranges::any_of(arguments.positional, is_open) && !in_.leaves_texts_open(first ? first : second)) {
-      for (const nb::object& value : arguments.positional) in_.texts.close(value);
+    const auto is_lazy = [&](nb::handle value) { return in_.fstrings.recipe(value) != nullptr; };
+    if (std::ranges::any_of(arguments.positional, is_lazy) && !in_.leaves_fstrings_lazy(first ? first : second)) {
+      for (const nb::object& value : arguments.positional) in_.fstrings.force(value);
     }
     push(in_.call(first ? first : second, std::move(arguments)));
   }
@@ -161,27 +161,27 @@ class Interpreter::Evaluator {
     dict_store(dict, key, value);
   }
 
-  nb::object join_texts(std::vector<nb::object> parts) {
+  nb::object join_strings(std::vector<nb::object> parts) {
     static const nb::handle fill_in = find_object("builtins", "str.format");
-    if (std::ranges::none_of(parts, [&](nb::handle part) { return in_.texts.recipe(part) != nullptr; })) {
+    if (std::ranges::none_of(parts, [&](nb::handle part) { return in_.fstrings.recipe(part) != nullptr; })) {
       return checked(PyUnicode_Join(""_id.ptr(), tuple_of(parts).ptr()));
     }
     for (nb::object& part : parts) part = checked(PyUnicode_FromObject(part.ptr()));
     parts.insert(parts.begin(), checked(PySequence_Repeat("{}"_id.ptr(), std::ssize(parts))));
-    return in_.texts.make(fill_in, parts);
+    return in_.fstrings.make(fill_in, parts);
   }
 
   nb::object format(const nb::object& value, const nb::object& specification) {
     static const nb::handle builtin = find_object("builtins", "format");
-    if (nb::object text = in_.texts.make(builtin, {value, specification})) return text;
-    in_.texts.close(value);
+    if (nb::object text = in_.fstrings.make(builtin, {value, specification})) return text;
+    in_.fstrings.force(value);
     return in_.format(value, specification);
   }
 
   nb::object convert(int conversion, nb::handle value) {
     static const std::array kBuiltins{find_object("builtins", "str"), find_object("builtins", "repr"),
                                       find_object("builtins", "ascii")};
-    if (nb::object text = in_.texts.make(kBuiltins[conversion - 1], {nb::borrow(value)})) return text;
+    if (nb::object text = in_.fstrings.make(kBuiltins[conversion - 1], {nb::borrow(value)})) return text;
     nb::object text = in_.to_text(conversion == 1 ? "__str__"_id : "__repr__"_id, value);
     if (conversion != 3) return text;
     return text.attr("encode")("ascii", "backslashreplace").attr("decode")();
@@ -301,7 +301,7 @@ void Interpreter::Evaluator::execute_rare(const Instruction& instruction) {
       bound(std::exchange(frame_.locals[argument], {}), argument);
       return;
     case kMakeCell:
-      in_.texts.close(frame_.locals[argument]);
+      in_.fstrings.force(frame_.locals[argument]);
       frame_.locals[argument] = checked(PyCell_New(frame_.locals[argument].ptr()));
       return;
     case kStoreDeref:
@@ -397,7 +397,7 @@ void Interpreter::Evaluator::execute_rare(const Instruction& instruction) {
       take(argument);
       return push(checked(PySlice_New(v[0].ptr(), v[1].ptr(), argument == 3 ? v[2].ptr() : nullptr)));
     case kBuildString:
-      return push(join_texts(pop_unread(argument)));
+      return push(join_strings(pop_unread(argument)));
     case kListAppend:
       take(1);
       return in_.ledger.append(peek(argument), v[0]);
@@ -500,14 +500,14 @@ void Interpreter::Evaluator::execute_rare(const Instruction& instruction) {
 }
 
 nb::object Interpreter::evaluate(Frame& frame, nb::handle thrown) {
-  if (history == nullptr) return Evaluator(*this, frame).run(thrown);
-  history->enter(frame.code_object);
+  if (log == nullptr) return Evaluator(*this, frame).run(thrown);
+  log->enter(frame.code_object);
   try {
     nb::object result = Evaluator(*this, frame).run(thrown);
-    history->leave(frame.code_object, frame.suspended ? "yields" : "returns");
+    log->leave(frame.code_object, frame.suspended ? "yields" : "returns");
     return result;
   } catch (...) {
-    history->leave(frame.code_object, "raises");
+    log->leave(frame.code_object, "raises");
     throw;
   }
 }

@@ -4,8 +4,8 @@
 #include <unordered_set>
 
 #include "interpreter/bytecode.h"
-#include "interpreter/history.h"
-#include "interpreter/open_texts.h"
+#include "interpreter/interpreter_log.h"
+#include "interpreter/lazy_fstrings.h"
 
 namespace fulmen::interpreter {
 
@@ -53,8 +53,8 @@ class Interpreter {
 
   TensorTracer& tracer;
   Ledger ledger;
-  OpenTexts texts{tracer};
-  History* history = nullptr;
+  LazyFStrings fstrings{tracer};
+  InterpreterLog* log = nullptr;
   std::shared_ptr<const ProfiledBlock> profiled_block;
 
   // interpreter.cpp
@@ -81,7 +81,7 @@ class Interpreter {
   nb::object call_stand_in(nb::handle stand_in, nb::handle callable, Arguments arguments);
   nb::object call_helper(const char* name, Arguments arguments);  // An intrinsic.
   // Whether a call puts its arguments nowhere but in an interpreted frame's variables, or in the epilogue's text.
-  bool leaves_texts_open(nb::handle callable);
+  bool leaves_fstrings_lazy(nb::handle callable);
   void pin_numbers(Arguments& arguments);  // Also inside tuples.
   nb::object function_field(nb::handle function, nb::handle name);
   nb::object read_cell(nb::handle cell);  // Null if empty.

@@ -82,7 +82,7 @@ def _last_stages(fn: object) -> Any:
 
 def _layer_precisions(fn: object) -> dict[str, str]:
     found = {}
-    for log in filter(None, (stage.graph.forward_traces() for stage in _last_stages(fn))):
+    for log in filter(None, (stage.compiled_trace.forward_traces() for stage in _last_stages(fn))):
         for op in leaves(log[0].ops):
             if op.target == "fulmen::remark":
                 _, layer, text = _C.TraceEditor(log[0]).arguments(op)[0]
@@ -92,8 +92,8 @@ def _layer_precisions(fn: object) -> dict[str, str]:
 
 def _last_refusals(fn: object) -> tuple[Event, ...]:
     stages = _last_stages(fn)
-    logs = [stage.graph.forward_traces() for stage in stages]
-    logs += [stage.graph.backward_traces() for stage in stages if stage.graph.has_run_backward]
+    logs = [stage.compiled_trace.forward_traces() for stage in stages]
+    logs += [stage.compiled_trace.backward_traces() for stage in stages if stage.compiled_trace.has_run_backward]
     return tuple(event for log in logs if log for event in _refusals(log[-1]))
 
 

@@ -31,8 +31,8 @@ def last_traces(fn: object) -> list[Trace]:
     """The last compiled call after each pass: the first trace as acquired, the last as executed."""
     stages = _last_stages(fn)
     calls = [stage.eager_call for stage in stages]
-    counts = [stage.graph.output_count for stage in stages]
-    passes = list(_by_pass([stage.graph.forward_traces() for stage in stages]))
+    counts = [stage.compiled_trace.output_count for stage in stages]
+    passes = list(_by_pass([stage.compiled_trace.forward_traces() for stage in stages]))
     # Until autodiff, a trace's results may be views of the graph's.
     first_saving = next(i for i, segments in enumerate(passes) if segments[0].provenance.startswith("operator exec"))
     return [finished_trace(segments, calls, counts if i > first_saving else ()) for i, segments in enumerate(passes)]
@@ -40,7 +40,7 @@ def last_traces(fn: object) -> list[Trace]:
 
 def last_backward_traces(fn: object) -> list[Trace]:
     """The same for its backward pass. Empty if no result requires a gradient."""
-    logs = [log for stage in reversed(_last_stages(fn)) if (log := stage.graph.backward_traces())]
+    logs = [log for stage in reversed(_last_stages(fn)) if (log := stage.compiled_trace.backward_traces())]
     return [finished_trace(segments) for segments in _by_pass(logs)]
 
 

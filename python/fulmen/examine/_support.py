@@ -84,11 +84,11 @@ def _report(fn: Any, args: Any, kwargs: Any, shows_all_places: bool) -> Iterator
     uses: Uses = {kind: collections.defaultdict(list) for kind in (_FUSED, _LIBRARY, _OPAQUE, _BETWEEN)}
     stages = compiled._last_stages
     for stage in stages:
-        _note_ops(stage.graph.forward_traces()[0], uses)
+        _note_ops(stage.compiled_trace.forward_traces()[0], uses)
         if stage.eager_call:
             uses[_BETWEEN][stage.eager_call].append(Place(*stage.eager_call_line))
     if failure is None:
-        kernels = sum(op.is_fusion for stage in stages for op in stage.graph.forward_traces()[-1].ops)
+        kernels = sum(op.is_fusion for stage in stages for op in stage.compiled_trace.forward_traces()[-1].ops)
         yield f"Fulmen compiles this call. Segments: {len(stages)}. Generated kernels in forward: {kernels}."
     else:
         unfinished, cause, *line = failure

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "driver/compile/graph.h"
+#include "driver/compile/compiled_trace.h"
 #include "passes/autodiff/replay_sources.h"
 #include "runtime/autograd_nodes.h"
 

@@ -37,7 +37,7 @@ bool RecordedCall::took_same_way(const RecordedCall& other) const {
 
 bool RecordedCall::is_random() const {
   return std::ranges::any_of(stages_,
-                             [](const StageRef& stage) { return stage->call || stage->segment.graph->is_random(); });
+                             [](const StageRef& stage) { return stage->call || stage->segment.compiled->is_random(); });
 }
 
 void RecordedCall::repeat(const Tensors& arguments) const {
@@ -49,7 +49,7 @@ void RecordedCall::repeat(const Tensors& arguments) const {
   for (size_t i = 0; i < stages_.size(); ++i) {
     Stage& stage = *stages_[i];
     if (!stage.segment.written.empty()) stage.parts().save(stage.segment.arguments(slots), numbers_, false, journal);
-    if (stage.segment.graph->is_random()) journal.save_generators(stage.segment.generators);
+    if (stage.segment.compiled->is_random()) journal.save_generators(stage.segment.generators);
     torch::Entered settings(stage.using_settings());
     stage.segment.run(slots, numbers_, modes_);
     if (!stage.call) continue;

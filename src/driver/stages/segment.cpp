@@ -47,7 +47,7 @@ class Places {
   }
 
   void give_history(Tensors saved, nb::object rewind) {
-    size_t first_view = segment_.inputs.size() + segment_.graph->output_count();
+    size_t first_view = segment_.inputs.size() + segment_.compiled->output_count();
     auto place = [&](size_t port) { return port < first_view ? port : segment_.view_ports[port - first_view]; };
     CallTensors tensors{
         .at = [&](size_t port) { return at(place(port)); },
@@ -60,9 +60,9 @@ class Places {
     modes_.grad = true;
     modes_.inference = false;
     torch::ModeScope scope(outer, modes_);
-    attach_nodes(
-        std::make_shared<Tape>(segment_.graph->derivative(), tensors.at, std::move(saved), numbers_, std::move(rewind)),
-        tensors);
+    attach_nodes(std::make_shared<Tape>(segment_.compiled->derivative(), tensors.at, std::move(saved), numbers_,
+                                        std::move(rewind)),
+                 tensors);
     modes_ = outer;
   }
 
@@ -105,21 +105,21 @@ void Segment::run(Slots& slots, const Numbers& numbers, const torch::Modes& mode
     versions_kept.emplace(torch::bridge().versions_kept(tensors));
   }
   nb::object rewind;
-  if (graph->derivative() && graph->is_random()) rewind = torch::bridge().rewind(torch::to_list(generators));
-  Tensors outputs = graph->run(std::move(arguments), numbers, modes, in_inference_mode);
+  if (compiled->derivative() && compiled->is_random()) rewind = torch::bridge().rewind(torch::to_list(generators));
+  Tensors outputs = compiled->run(std::move(arguments), numbers, modes, in_inference_mode);
   versions_kept.reset();
-  auto first_saved = outputs.begin() + static_cast<ptrdiff_t>(graph->output_count());
+  auto first_saved = outputs.begin() + static_cast<ptrdiff_t>(compiled->output_count());
   Tensors saved(std::make_move_iterator(first_saved), std::make_move_iterator(outputs.end()));
   outputs.erase(first_saved, outputs.end());
   Places places(*this, slots, numbers, modes, std::move(outputs));
-  if (graph->derivative()) places.give_history(std::move(saved), std::move(rewind));
+  if (compiled->derivative()) places.give_history(std::move(saved), std::move(rewind));
   for (size_t output : spent) {
     torch::ModeScope scope(modes, modes.with_grad(true));
     places.output(output) = torch::bridge().with_freed_history(places.output(output));
   }
-  for (size_t output = 0; hooks.is_valid() && output < graph->output_count(); ++output)
+  for (size_t output = 0; hooks.is_valid() && output < compiled->output_count(); ++output)
     torch::bridge().keep_alive(nb::make_tuple(places.output(output)), hooks);
-  for (size_t view = 0; view < views.size(); ++view) places.at(inputs.size() + graph->output_count() + view);
+  for (size_t view = 0; view < views.size(); ++view) places.at(inputs.size() + compiled->output_count() + view);
   for (const Result& result : results) slots[result.slot] = places.at(result.place);
 }
 

@@ -1,18 +1,18 @@
 #pragma once
 
-#include "driver/compile/graph.h"
+#include "driver/compile/compiled_trace.h"
 #include "driver/stages/journal.h"
 
 namespace fulmen::driver {
 
-// A graph, connected to the slots of a call. Results that are views are taken outside the graph, with PyTorch's own
+// A compiled trace, connected to the slots of a call. Results that are views are taken outside it, with PyTorch's own
 // view ops, so that they alias and take part in autograd as in eager.
 struct Segment {
   struct Input {
     Slot slot = 0;
     nb::object literal;  // Used in place of the slot, if not null.
   };
-  // A place counts through the inputs, the graph's outputs and the views.
+  // A place counts through the inputs, the trace's outputs and the views.
   struct View {
     size_t base_place;
     torch::PreparedCall take;
@@ -22,19 +22,19 @@ struct Segment {
     size_t place;
   };
 
-  std::shared_ptr<Graph> graph;
+  std::shared_ptr<CompiledTrace> compiled;
   std::vector<Input> inputs;
   std::vector<size_t> written;      // Inputs.
   std::vector<size_t> unversioned;  // Those written only through `data`, which autograd does not notice.
-  std::vector<size_t> spent;  // The graph's outputs that require a gradient, but whose history backward has freed.
+  std::vector<size_t> spent;  // The trace's outputs that require a gradient, but whose history backward has freed.
   std::vector<View> views;
-  std::vector<size_t> view_ports;  // The places of the views that the graph was told of.
+  std::vector<size_t> view_ports;  // The places of the views that the trace was told of.
   std::vector<Result> results;
   std::vector<nb::object> generators;
   nb::object hooks;  // As in `Backends`.
   bool in_inference_mode = false;
 
-  // The graph assumes that what it writes overlaps no other input.
+  // The trace assumes that what it writes overlaps no other input.
   bool accepts(const Slots& slots) const;
 
   Tensors arguments(const Slots& slots) const;

@@ -29,7 +29,7 @@ nb::object Stage::using_settings() const {
 
 const WrittenParts& Stage::parts() {
   if (written_parts) return *written_parts;
-  const Pipeline& pipeline = segment.graph->pipeline();
+  const Pipeline& pipeline = segment.compiled->pipeline();
   return written_parts.emplace(pipeline.functional(), pipeline.forward().last());
 }
 
@@ -43,7 +43,7 @@ void Call::protect(Stage& stage) {
   bool is_last = stage.epilogue.has_value();
   segment_journal = {};
   bool skips_copies = writes_to_scratch && is_last && !segment.written.empty() && !journal.spares_no_cost();
-  if (segment.graph->communicates() || skips_copies) {
+  if (segment.compiled->communicates() || skips_copies) {
     journal.give_up();
     return segment_journal.give_up();
   }
@@ -62,7 +62,7 @@ void Call::protect(Stage& stage) {
     if (!is_last || (!is_repeatable && parts.writes_early())) parts.save(inputs, numbers, is_last, journal);
     if (!journal.can_undo() && parts.writes_early()) parts.save(inputs, numbers, true, segment_journal);
   }
-  if (segment.graph->is_random()) journal.save_generators(segment.generators);
+  if (segment.compiled->is_random()) journal.save_generators(segment.generators);
 }
 
 void Call::run_segment(const StageRef& stage, const torch::Modes& current) {

@@ -27,14 +27,16 @@ bool is_reserved(const std::string& name) {
 
 }  // namespace
 
-Segmenter::Segmenter(Trace& trace, Call& call, const Backends& backends, SizeHistory& history, bool arguments_vary)
+Segmenter::Segmenter(Trace& trace, Call& call, const Backends& backends, Observations& observations,
+                     bool arguments_vary)
     : Recorder(trace),
       in_inference_mode(call.modes.inference),
       trace_(trace),
       call_(call),
       backends_(backends),
       scalars_([this] { return capture_->user_line(); }),
-      symbolizer_(scalars_, history, arguments_vary, [this](const auto& question) { return ask_number(question); }),
+      symbolizer_(scalars_, observations, arguments_vary,
+                  [this](const auto& question) { return ask_number(question); }),
       is_inference_segment_(call.modes.inference) {}
 
 const TensorType& Segmenter::adopt(nb::handle tensor, Slot slot, const std::string& name,
@@ -114,7 +116,8 @@ bool Segmenter::allow_input_write(const Value& input, bool through_data) {
 bool Segmenter::allow_rebinding(nb::handle proxy) { return tracked(proxy).slot == kUnrealized; }
 
 bool Segmenter::allow_layout_copy(const Value& source, const Value& copy) {
-  if (ask([&] { return symbolizer_.history().guards_layout_copies; })) return rule_out_view(source.type(), copy.type());
+  if (ask([&] { return symbolizer_.observations().guards_layout_copies; }))
+    return rule_out_view(source.type(), copy.type());
   layout_copies_.add(source, copy, aliases_, !is_computed(aliases_.root(source)));
   doubtful_layouts_.add_copy(aliases_.root(copy), source.type(), copy.type());
   return true;
@@ -125,7 +128,7 @@ void Segmenter::before_op(const torch::Operator& op, const Args& args) {
   if (op.draws_by_alignment && args[0].tensor().device().is_cuda()) require(is_aligned(args[0].tensor()));
   if (scalars_.assumptions.numbers().empty()) return;
   for (const Value& operand : args.tensors()) {
-    if (has_small_symbolic_size(operand.type()) && ask([&] { return symbolizer_.history().guards_layout_copies; }))
+    if (has_small_symbolic_size(operand.type()) && ask([&] { return symbolizer_.observations().guards_layout_copies; }))
       pin_small_sizes(operand.type());
   }
 }
@@ -158,12 +161,12 @@ void Segmenter::settle_strides(const Value& value) {
   if (scalars_.assumptions.numbers().empty()) return;
   doubtful_layouts_.follow(trace_.ops);
   if (doubtful_layouts_.settle(value)) return;
-  start_again_unless(ask([&] { return symbolizer_.history().guards_layout_copies; }));
+  start_again_unless(ask([&] { return symbolizer_.observations().guards_layout_copies; }));
 }
 
 void Segmenter::start_again_unless(bool copies_hold) {
   if (copies_hold) return;
-  should_start_again = symbolizer_.history().guards_layout_copies = true;
+  should_start_again = symbolizer_.observations().guards_layout_copies = true;
   throw Unsupported("a tensor that is a copy at other sizes is a view at these");
 }
 
@@ -216,12 +219,12 @@ size_t Segmenter::reveal(const Values& values) {
 }
 
 bool Segmenter::rewinds_checkpoints() {
-  return ask([&] { return symbolizer_.history().rewinds_checkpoints; });
+  return ask([&] { return symbolizer_.observations().rewinds_checkpoints; });
 }
 
 void Segmenter::require_rewinding_checkpoints() {
   if (rewinds_checkpoints()) return;
-  should_start_again = symbolizer_.history().rewinds_checkpoints = true;
+  should_start_again = symbolizer_.observations().rewinds_checkpoints = true;
   throw Unsupported("a checkpointed region has side effects and draws random numbers");
 }
 
@@ -323,7 +326,7 @@ StageRef Segmenter::finish(interpreter::Epilogue epilogue, const torch::Modes& f
   for (const Value& result : realized_values()) {
     settle_strides(result);
     if (is_computed(aliases_.root(result)) && !rule_out_empty_swap(result.type()))
-      start_again_unless(ask([&] { return symbolizer_.history().guards_layout_copies; }));
+      start_again_unless(ask([&] { return symbolizer_.observations().guards_layout_copies; }));
   }
   StageRef stage = end_stage(&epilogue);
   stage->epilogue = std::move(epilogue);
@@ -340,7 +343,7 @@ StageRef Segmenter::end_stage(const interpreter::Epilogue* epilogue) {
   if (!is_retracing()) {
     call_.reserve(capture_->slot_count());
     Segment segment = compile_segment([&] {
-      return UsersStage::Context{prologue.print(number_guards.print()), epilogue != nullptr ? epilogue->print() : ""};
+      return UsersPasses::Context{prologue.print(number_guards.print()), epilogue != nullptr ? epilogue->print() : ""};
     });
     stage = std::make_shared<Stage>(Stage{.modes = call_.modes,
                                           .slot_count = capture_->slot_count(),
@@ -359,8 +362,8 @@ StageRef Segmenter::end_stage(const interpreter::Epilogue* epilogue) {
     }
     stage->premises = std::move(premises_);
     call_.numbers = scalars_.assumptions.numbers();
-    stage->number_guards.add(stage->segment.graph->conditions());
-    for (const Condition& condition : stage->segment.graph->conditions()) condition.check(call_.numbers);
+    stage->number_guards.add(stage->segment.compiled->conditions());
+    for (const Condition& condition : stage->segment.compiled->conditions()) condition.check(call_.numbers);
   } else if (const Stage& earlier = *call_.path[stage_index_].stage;
              earlier.op_count != trace_.ops.size() ||
              earlier.eliminated_count != scalars_.assumptions.eliminated_count() ||
@@ -369,7 +372,7 @@ StageRef Segmenter::end_stage(const interpreter::Epilogue* epilogue) {
   }
   for (Tracked& entry : tracked_) entry.is_requested = false;
   // What users made of a segment is not in `trace_`.
-  written_.empty() && !active_.empty() && !UsersStage::is_needed(backends_) ? earlier_.add(trace_) : earlier_.forget();
+  written_.empty() && !active_.empty() && !UsersPasses::is_needed(backends_) ? earlier_.add(trace_) : earlier_.forget();
   host_numbers_ = {};
   premises_ = {};
   if (!scalars_.assumptions.numbers().empty()) doubtful_layouts_.follow(trace_.ops);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "driver/compile/users_stage.h"
+#include "driver/compile/users_passes.h"
 #include "driver/stages/stage.h"
 #include "driver/tracer/doubtful_layouts.h"
 #include "driver/tracer/earlier_segments.h"
@@ -17,7 +17,7 @@ namespace fulmen::driver {
 // compiled and run as it ends, except those that the call has been through already.
 class Segmenter : public torch::Recorder {
  public:
-  Segmenter(Trace& trace, Call& call, const Backends& backends, SizeHistory& history, bool arguments_vary);
+  Segmenter(Trace& trace, Call& call, const Backends& backends, Observations& observations, bool arguments_vary);
 
   // Must come before anything else.
   void attach(interpreter::Capture& capture) { capture_ = &capture; }
@@ -151,7 +151,7 @@ class Segmenter : public torch::Recorder {
   const EagerCall::Outcome& cut(const std::function<void(Stage&)>& add_call);
   void leave_to_lone_threads(const StageRef& stage);
   StageRef end_stage(const interpreter::Epilogue* epilogue = nullptr);
-  Segment compile_segment(const std::function<UsersStage::Context()>& describe);
+  Segment compile_segment(const std::function<UsersPasses::Context()>& describe);
   std::vector<size_t> detach_spent(Trace& acquired, Values& roots);
   Values follow_into_earlier_segments(const Values& sources, const ValueMap<nb::handle>& proxies);
   Values append_gradients(const Values& roots, const Values& cotangents, const Values& targets,

@@ -67,7 +67,7 @@ Values connect_results(Segment& segment, const Trace& trace, const std::vector<S
 
 }  // namespace
 
-Segment Segmenter::compile_segment(const std::function<UsersStage::Context()>& describe) {
+Segment Segmenter::compile_segment(const std::function<UsersPasses::Context()>& describe) {
   Trace acquired = trace_;
   ValueSet used;
   for (const OpRef& op : acquired.ops) {
@@ -99,14 +99,14 @@ Segment Segmenter::compile_segment(const std::function<UsersStage::Context()>& d
   Assumptions::Scope compiling(nullptr);
   Assumptions assumptions = scalars_.assumptions;
   std::vector<PassLog::Entry> history;
-  if (UsersStage::is_needed(backends_)) {
-    UsersStage::Context context = describe();
+  if (UsersPasses::is_needed(backends_)) {
+    UsersPasses::Context context = describe();
     context.example_inputs = torch::to_list(examples);
     for (size_t i = 0; i < examples.size(); ++i) {
       if (segment.inputs[i].literal.is_valid()) context.literals.append(i);
     }
-    UsersStage users =
-        under(assumptions, [&] { return UsersStage(acquired, inputs_requiring_grad, backends_, context); });
+    UsersPasses users =
+        under(assumptions, [&] { return UsersPasses(acquired, inputs_requiring_grad, backends_, context); });
     acquired = users.result();
     history = users.traces();
     for (const nb::object& constant : users.constants()) add_input({.literal = constant});
@@ -115,8 +115,8 @@ Segment Segmenter::compile_segment(const std::function<UsersStage::Context()>& d
   Values views;
   Values roots = connect_results(segment, acquired, result_slots, views);
   segment.spent = under(assumptions, [&] { return detach_spent(acquired, roots); });
-  segment.graph = std::make_shared<Graph>(acquired, roots, views, inputs_requiring_grad, backends_,
-                                          std::move(assumptions), std::move(history));
+  segment.compiled = std::make_shared<CompiledTrace>(acquired, roots, views, inputs_requiring_grad, backends_,
+                                                     std::move(assumptions), std::move(history));
   return segment;
 }
 

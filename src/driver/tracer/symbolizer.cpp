@@ -24,7 +24,7 @@ bool is_symbolic(const Shape& exprs) { return !std::ranges::all_of(exprs, &Expr:
 
 }  // namespace
 
-int64_t SizeHistory::observe(const std::string& key, int64_t value) {
+int64_t Observations::observe(const std::string& key, int64_t value) {
   if (entries_.size() >= kMostObserved && !entries_.contains(key)) return 0;
   Entry& entry = entries_.try_emplace(key, Entry{value, 0}).first->second;
   entry.has_changed |= value != entry.first;
@@ -42,9 +42,9 @@ TensorType Symbolizer::actual_type(nb::handle tensor) {
 
 Expr Symbolizer::input_size(int64_t value, int dim, const interpreter::Origin& origin, bool may_vary) {
   std::string key = size_key(origin.path, dim);
-  auto mark = history_.marks.find(key);
-  int64_t digest = ask_([&] { return may_vary ? history_.observe(key, value) : 0; });
-  bool is_marked = ask_([&] { return mark != history_.marks.end(); }) != 0;
+  auto mark = observations_.marks.find(key);
+  int64_t digest = ask_([&] { return may_vary ? observations_.observe(key, value) : 0; });
+  bool is_marked = ask_([&] { return mark != observations_.marks.end(); }) != 0;
   if (!is_marked && digest == 0 && !(may_vary && arguments_vary_ && origin.is_argument)) return value;
   Range range = kUsualSizes;
   if (is_marked) range = {ask_([&] { return mark->second.low; }), ask_([&] { return mark->second.high; })};
@@ -61,7 +61,7 @@ Shape Symbolizer::strides(const Shape& sizes, const TensorType& actual, const st
   return torch::explain_strides(sizes, actual, [&](int dim) -> Expr {
     std::string key = cat(subject, ".stride(", dim, ")");
     int64_t value = actual.strides[dim].value();
-    bool has_changed = ask_([&] { return history_.observe(key, value); }) != 0;
+    bool has_changed = ask_([&] { return observations_.observe(key, value); }) != 0;
     return has_changed || always_vary ? scalars_.new_size(value, kUsualSizes, key) : value;
   });
 }
@@ -69,7 +69,7 @@ Shape Symbolizer::strides(const Shape& sizes, const TensorType& actual, const st
 TensorType Symbolizer::input_type(nb::handle tensor, Slot slot, const interpreter::Origin& origin) {
   for (nb::handle mark : torch::bridge().size_marks(tensor)) {
     Range range{nb::cast<int64_t>(mark[1]), mark[2].is_none() ? kUnbounded : nb::cast<int64_t>(mark[2])};
-    history_.marks[size_key(origin.path, nb::cast<int>(mark[0]))] = range;
+    observations_.marks[size_key(origin.path, nb::cast<int>(mark[0]))] = range;
   }
   bool may_vary =
       PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(torch::bridge().parameter_class.ptr())) == 0;
@@ -84,7 +84,7 @@ TensorType Symbolizer::input_type(nb::handle tensor, Slot slot, const interprete
     for (int dim = 0; dim < type.rank(); ++dim) {
       std::string key = size_key(origin.path, dim);
       bool is_open = type.sizes[dim].is_constant() && type.sizes[dim] >= kUsualSizes.low;
-      if (is_open && ask_([&] { return !history_.marks.contains(key); }) != 0)
+      if (is_open && ask_([&] { return !observations_.marks.contains(key); }) != 0)
         type.sizes[dim] = scalars_.new_size(actual.sizes[dim].value(), kUsualSizes, key);
     }
   }
@@ -99,7 +99,7 @@ TensorType Symbolizer::input_type(nb::handle tensor, Slot slot, const interprete
 bool Symbolizer::varies(nb::handle number, const interpreter::Origin& origin) {
   return ask_([&] {
            if (!torch::can_be_symbolic(number)) return false;
-           bool has_changed = history_.observe(origin.path, torch::symbol_value(number).value_or(0)) != 0;
+           bool has_changed = observations_.observe(origin.path, torch::symbol_value(number).value_or(0)) != 0;
            return has_changed || (arguments_vary_ && origin.is_argument);
          }) != 0;
 }
@@ -119,7 +119,7 @@ void Symbolizer::note_pins(const std::string& site, const std::vector<int>& symb
     };
     auto origin = scalars_.origins().find(symbol);
     if (origin == scalars_.origins().end() || std::ranges::any_of(operands, demands_it)) continue;
-    SizeHistory::Pins& pins = history_.pins[site];
+    Observations::Pins& pins = observations_.pins[site];
     pins.values[origin->second.text] = value;
     pins.effects = {pins.effects.mutates || effects.mutates, pins.effects.is_random || effects.is_random};
   }
@@ -127,13 +127,14 @@ void Symbolizer::note_pins(const std::string& site, const std::vector<int>& symb
 
 std::optional<EagerCall::Effects> Symbolizer::would_pin_anew(const std::function<std::string()>& site) {
   if (next_symbol() == 0) return std::nullopt;
-  auto pins = history_.pins.empty() ? history_.pins.end() : history_.pins.find(site());
+  auto pins = observations_.pins.empty() ? observations_.pins.end() : observations_.pins.find(site());
   auto has_changed = [&](const auto& origin) {
     auto pin = pins->second.values.find(origin.second.text);
     return pin != pins->second.values.end() && pin->second != scalars_.assumptions.numbers()[origin.first] &&
            !scalars_.assumptions.is_pinned(origin.first);
   };
-  if (ask_([&] { return pins != history_.pins.end() && std::ranges::any_of(scalars_.origins(), has_changed); }) == 0)
+  if (ask_([&] { return pins != observations_.pins.end() && std::ranges::any_of(scalars_.origins(), has_changed); }) ==
+      0)
     return std::nullopt;
   return pins->second.effects;
 }
@@ -162,8 +163,8 @@ TensorType Symbolizer::outcome_type(nb::handle tensor, Slot slot, const std::str
     is_free |= !is_copied && !counts_dims && value != 1 && (sizing != Sizing::kFromSizes || is_symbolic(candidates));
     if (counts_dims) is_copied = false;
     std::string key = size_key(subject, dim);
-    is_free =
-        is_free || ask_([&] { return history_.observe(key, is_copied ? candidates.begin() - same - 1 : value); }) != 0;
+    is_free = is_free ||
+              ask_([&] { return observations_.observe(key, is_copied ? candidates.begin() - same - 1 : value); }) != 0;
     if (is_free || is_copied) type.sizes[dim] = is_free ? scalars_.new_size(value, kAnySize, key) : *same;
   }
   type.strides = strides(type.sizes, actual, subject, false);

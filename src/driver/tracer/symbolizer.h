@@ -9,7 +9,7 @@
 namespace fulmen::driver {
 
 // The sizes and numbers that earlier compilations of one callable saw, by where they came from.
-class SizeHistory {
+class Observations {
  public:
   // Notes a value. Gives 0 if it never changed, and otherwise a digest of all that it has been.
   int64_t observe(const std::string& key, int64_t value);
@@ -41,8 +41,8 @@ class Symbolizer {
   // Gives the answer to a question about this call, or what it was when the stage was first traced.
   using Ask = std::function<int64_t(const std::function<int64_t()>&)>;
 
-  Symbolizer(torch::Scalars& scalars, SizeHistory& history, bool arguments_vary, Ask ask)
-      : scalars_(scalars), history_(history), arguments_vary_(arguments_vary), ask_(std::move(ask)) {}
+  Symbolizer(torch::Scalars& scalars, Observations& observations, bool arguments_vary, Ask ask)
+      : scalars_(scalars), observations_(observations), arguments_vary_(arguments_vary), ask_(std::move(ask)) {}
 
   TensorType input_type(nb::handle tensor, Slot slot, const interpreter::Origin& origin);
   bool varies(nb::handle number, const interpreter::Origin& origin);
@@ -58,7 +58,7 @@ class Symbolizer {
                  EagerCall::Effects effects);
   std::optional<EagerCall::Effects> would_pin_anew(const std::function<std::string()>& site);
 
-  SizeHistory& history() { return history_; }
+  Observations& observations() { return observations_; }
 
  private:
   TensorType actual_type(nb::handle tensor);
@@ -67,7 +67,7 @@ class Symbolizer {
   int next_symbol() const { return static_cast<int>(scalars_.assumptions.numbers().size()); }
 
   torch::Scalars& scalars_;
-  SizeHistory& history_;
+  Observations& observations_;
   bool arguments_vary_;
   Ask ask_;
   std::unordered_map<int64_t, Expr> by_digest_;

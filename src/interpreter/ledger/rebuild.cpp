@@ -7,8 +7,8 @@ namespace fulmen::interpreter {
 
 class Rebuilder {
  public:
-  Rebuilder(Ledger& ledger, TensorTracer& tracer, const OpenTexts& texts)
-      : ledger_(ledger), tracer_(tracer), texts_(texts) {}
+  Rebuilder(Ledger& ledger, TensorTracer& tracer, const LazyFStrings& fstrings)
+      : ledger_(ledger), tracer_(tracer), fstrings_(fstrings) {}
 
   Epilogue finish(nb::handle result) {
     for (const Effect& effect : ledger_.effects()) {
@@ -112,7 +112,7 @@ class Rebuilder {
   Input build(nb::handle object) {
     if (const Input* earlier = find(object)) return *earlier;
     if (!ledger_.fix_addresses(object)) throw Unsupported("the id() or hash() of a new object outlives the call");
-    if (const Arguments* recipe = texts_.recipe(object)) return remember(object, call(*recipe));
+    if (const Arguments* recipe = fstrings_.recipe(object)) return remember(object, call(*recipe));
     if (is_value(object)) return remember(object, constant(object));
     if (ledger_.is_new_class(object)) {
       throw Unsupported(cat("the class ", qualified_name(object), " is defined during the call and outlives it"));
@@ -310,7 +310,7 @@ class Rebuilder {
 
   Ledger& ledger_;
   TensorTracer& tracer_;
-  const OpenTexts& texts_;
+  const LazyFStrings& fstrings_;
   Epilogue epilogue_;
   std::vector<size_t> opening_;  // Actions that could go first, since the last contested one.
   bool is_opening_ = true;
@@ -319,8 +319,8 @@ class Rebuilder {
   std::unordered_map<PyObject*, std::pair<nb::object, Input>> built_;
 };
 
-Epilogue build_epilogue(Ledger& ledger, TensorTracer& tracer, const OpenTexts& texts, nb::handle result) {
-  return Rebuilder(ledger, tracer, texts).finish(result);
+Epilogue build_epilogue(Ledger& ledger, TensorTracer& tracer, const LazyFStrings& fstrings, nb::handle result) {
+  return Rebuilder(ledger, tracer, fstrings).finish(result);
 }
 
 }  // namespace fulmen::interpreter

@@ -1,12 +1,12 @@
 #pragma once
 
+#include "interpreter/lazy_fstrings.h"
 #include "interpreter/ledger/epilogue.h"
-#include "interpreter/open_texts.h"
 
 namespace fulmen::interpreter {
 
 // The epilogue that repeats the ledger's effects and gives `result`. Throws Unsupported if an object made during
 // the trace outlives it and cannot be made again.
-Epilogue build_epilogue(Ledger& ledger, TensorTracer& tracer, const OpenTexts& texts, nb::handle result);
+Epilogue build_epilogue(Ledger& ledger, TensorTracer& tracer, const LazyFStrings& fstrings, nb::handle result);
 
 }  // namespace fulmen::interpreter

@@ -101,7 +101,7 @@ nb::object make_super(Interpreter& in, nb::handle callable, Arguments& a) {
   const auto found = std::find(names.end() - code->co_nfreevars, names.end(), "__class__"_id.ptr());
   if (found == names.end()) raise_error(PyExc_RuntimeError, "super(): __class__ cell not found");
   const nb::object self = PyCell_Check(frame->locals[0].ptr()) ? in.read_cell(frame->locals[0]) : frame->locals[0];
-  in.texts.close(self);
+  in.fstrings.force(self);
   const nb::object type = in.read_cell(frame->locals[found - names.begin()]);
   if (!type || !self) raise_error(PyExc_RuntimeError, "super(): empty __class__ cell");
   return call_natively(callable, arguments_of(type, self));
@@ -116,7 +116,7 @@ nb::object locals(Interpreter& in, nb::handle /*callable*/, Arguments& /*a*/) {
   for (size_t i = 0; i < frame->locals.size(); ++i) {
     const nb::handle name = elements(frame->code->local_names)[i];
     const nb::object& local = frame->locals[i];
-    in.texts.close(local);
+    in.fstrings.force(local);
     const bool in_cell = local && PyCell_Check(local.ptr()) && PySequence_Contains(cells.ptr(), name.ptr()) == 1;
     if (const nb::object value = in_cell ? in.read_cell(local) : local) dict_store(variables, name, value);
   }

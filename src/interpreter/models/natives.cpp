@@ -291,7 +291,7 @@ nb::object Interpreter::run_native(nb::handle callable, const Arguments& argumen
 }
 
 nb::object Interpreter::call_native(nb::handle callable, Arguments arguments) {
-  if (history != nullptr) history->call_natively(callable);
+  if (log != nullptr) log->call_natively(callable);
   if (is_method_descriptor(callable) && has_symbolic(*this, arguments) &&
       (is_atom(arguments[0]) || is_symbolic(arguments[0]))) {
     if (nb::object result = call_on_symbolic(*this, callable, arguments)) return result;

@@ -1,4 +1,4 @@
-#include "driver/stages/guesses.h"
+#include "driver/stages/branch_speculation.h"
 
 #include "torch/bridge.h"
 
@@ -20,7 +20,7 @@ uint64_t wait_for(const kernels::PendingRead& read) {
 
 }  // namespace
 
-bool Guesses::guess(const StageRef& stage) {
+bool BranchSpeculation::guess(const StageRef& stage) {
   if (!stage->call || stage->truth_repeats < kRepeatsBeforeGuessing) return false;
   nb::handle tensor = stage->call->tested_tensor(call_.slots);
   if (!torch::is_on_gpu(tensor) || !kernels::has_streams()) return false;
@@ -39,7 +39,7 @@ bool Guesses::guess(const StageRef& stage) {
   return true;
 }
 
-bool Guesses::confirm() {
+bool BranchSpeculation::confirm() {
   for (const auto& [position, read, true_bits] : std::exchange(open_, {})) {
     nb::object truth = nb::bool_((wait_for(*read) & true_bits) != 0);
     Visit visit = call_.path[position];

@@ -7,9 +7,9 @@ namespace fulmen::driver {
 
 // Waiting for `if tensor:` leaves the GPU idle until the host has caught up. So a call goes on with the answer that
 // the last few calls got, as far as it can do so harmlessly, and only then looks at the real one.
-class Guesses {
+class BranchSpeculation {
  public:
-  explicit Guesses(Call& call) : call_(call) {}
+  explicit BranchSpeculation(Call& call) : call_(call) {}
 
   // Concludes a stage whose segment has run with its usual outcome, if it has one.
   bool guess(const StageRef& stage);

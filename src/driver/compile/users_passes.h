@@ -1,11 +1,11 @@
 #pragma once
 
-#include "driver/compile/graph.h"
+#include "driver/compile/compiled_trace.h"
 
 namespace fulmen::driver {
 
 // Users' transforms and executors see a segment first, while ops such as `matmul` are still whole.
-class UsersStage {
+class UsersPasses {
  public:
   static bool is_needed(const Backends& backends);
 
@@ -16,7 +16,7 @@ class UsersStage {
     nb::list literals;  // The positions of the inputs that never change.
   };
 
-  UsersStage(const Trace& acquired, ValueSet inputs_requiring_grad, const Backends& backends, Context context);
+  UsersPasses(const Trace& acquired, ValueSet inputs_requiring_grad, const Backends& backends, Context context);
 
   // Takes the place of the acquired trace. Its further inputs are `constants`.
   const Trace& result() const { return log_.last(); }

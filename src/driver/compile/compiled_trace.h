@@ -37,11 +37,12 @@ auto under(Assumptions& assumptions, const Passes& passes) {
 }
 
 // One compiled trace.
-class Graph {
+class CompiledTrace {
  public:
-  // If users' passes led to `acquired`, their traces are its `history`.
-  Graph(const Trace& acquired, const Values& outputs, const Values& views, const ValueSet& inputs_requiring_grad,
-        const Backends& backends, Assumptions assumptions, std::vector<PassLog::Entry> history);
+  // If users' passes led to `acquired`, their traces are `earlier_traces`.
+  CompiledTrace(const Trace& acquired, const Values& outputs, const Values& views,
+                const ValueSet& inputs_requiring_grad, const Backends& backends, Assumptions assumptions,
+                std::vector<PassLog::Entry> earlier_traces);
 
   // What the passes assumed about symbols, beyond what they were given.
   const std::vector<Condition>& conditions() const { return conditions_; }
@@ -74,7 +75,7 @@ class Graph {
  private:
   std::shared_ptr<const Pipeline> pipeline_;
   torch::GraphedRunner forward_;
-  std::vector<PassLog::Entry> history_;
+  std::vector<PassLog::Entry> earlier_traces_;
   std::vector<Condition> conditions_;
   torch::FittedSizes fitted_sizes_;
   std::shared_ptr<Derivative> derivative_;

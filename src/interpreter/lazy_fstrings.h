@@ -8,18 +8,19 @@ namespace fulmen::interpreter {
 
 // The f-strings that show symbolic numbers. Most are messages that nobody reads, so each holds this call's values and
 // pins them only once the program looks at it. One that is only printed or logged is made anew by the epilogue.
-class OpenTexts {
+class LazyFStrings {
  public:
-  explicit OpenTexts(TensorTracer& tracer) : tracer_(tracer) {}
+  explicit LazyFStrings(TensorTracer& tracer) : tracer_(tracer) {}
 
-  // Applies a C function that gives text. Null unless the arguments are plain but for symbolic numbers or open texts.
+  // Applies a C function that gives text. Null unless the arguments are plain but for symbolic numbers or lazy
+  // f-strings.
   nb::object make(nb::handle function, const std::vector<nb::object>& arguments);
 
-  void close(nb::handle object) {
-    if (!recipes_.empty()) close_if_open(object);
+  void force(nb::handle object) {
+    if (!recipes_.empty()) force_if_lazy(object);
   }
 
-  // The function and its arguments, or null if the object is not an open text.
+  // The function and its arguments, or null if the object is not a lazy f-string.
   const Arguments* recipe(nb::handle object) const;
 
  private:
@@ -28,7 +29,7 @@ class OpenTexts {
     Arguments recipe;
   };
 
-  void close_if_open(nb::handle object);
+  void force_if_lazy(nb::handle object);
 
   TensorTracer& tracer_;
   std::unordered_map<PyObject*, Entry> recipes_;

@@ -1,14 +1,14 @@
-#include "interpreter/history.h"
+#include "interpreter/interpreter_log.h"
 
 #include "interpreter/objects.h"
 
 namespace fulmen::interpreter {
 
-void History::add(const nb::tuple& entry) {
+void InterpreterLog::add(const nb::tuple& entry) {
   if (is_kept_) entries_.append(entry);
 }
 
-void History::enter(nb::handle code) {
+void InterpreterLog::enter(nb::handle code) {
   add(nb::make_tuple("enter", code, nb::none()));
   if (!shows_progress_ || !shown_.insert(code.ptr()).second) return;
   const auto* fields = reinterpret_cast<PyCodeObject*>(code.ptr());
@@ -16,15 +16,15 @@ void History::enter(nb::handle code) {
                      fields->co_firstlineno);
 }
 
-void History::execute(nb::handle code, int offset) { add(nb::make_tuple("execute", code, 2 * offset)); }
+void InterpreterLog::execute(nb::handle code, int offset) { add(nb::make_tuple("execute", code, 2 * offset)); }
 
-void History::leave(nb::handle code, const char* how) { add(nb::make_tuple("leave", code, how)); }
+void InterpreterLog::leave(nb::handle code, const char* how) { add(nb::make_tuple("leave", code, how)); }
 
-void History::divert(nb::handle callable, nb::handle stand_in) {
+void InterpreterLog::divert(nb::handle callable, nb::handle stand_in) {
   add(nb::make_tuple("divert", qualified_name(callable).c_str(), qualified_name(stand_in).c_str()));
 }
 
-void History::call_natively(nb::handle callable) {
+void InterpreterLog::call_natively(nb::handle callable) {
   add(nb::make_tuple("native", qualified_name(callable).c_str(), nb::none()));
 }
 

@@ -8,10 +8,10 @@ namespace fulmen::interpreter {
 
 // What the interpreter did, as tuples that `fulmen._tools.interpreter_log` reads. It keeps none of the program's
 // values.
-class History {
+class InterpreterLog {
  public:
   // `shows_progress` prints each function's name when it is first entered.
-  History(bool is_kept, bool shows_progress) : is_kept_(is_kept), shows_progress_(shows_progress) {}
+  InterpreterLog(bool is_kept, bool shows_progress) : is_kept_(is_kept), shows_progress_(shows_progress) {}
 
   void enter(nb::handle code);
   void execute(nb::handle code, int offset);

@@ -1,4 +1,4 @@
-#include "driver/compile/graph.h"
+#include "driver/compile/compiled_trace.h"
 
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/vector.h>
@@ -30,11 +30,12 @@ std::shared_ptr<const Pipeline> settled_pipeline(const Trace& acquired, const Va
 
 }  // namespace
 
-Graph::Graph(const Trace& acquired, const Values& outputs, const Values& views, const ValueSet& inputs_requiring_grad,
-             const Backends& backends, Assumptions assumptions, std::vector<PassLog::Entry> history)
+CompiledTrace::CompiledTrace(const Trace& acquired, const Values& outputs, const Values& views,
+                             const ValueSet& inputs_requiring_grad, const Backends& backends, Assumptions assumptions,
+                             std::vector<PassLog::Entry> earlier_traces)
     : pipeline_(settled_pipeline(acquired, outputs, views, inputs_requiring_grad, backends, assumptions)),
       forward_(pipeline_->forward().last(), backends.cuda_graphs),
-      history_(std::move(history)),
+      earlier_traces_(std::move(earlier_traces)),
       conditions_(assumptions.take_conditions()),
       fitted_sizes_(pipeline_->forward().last().ops, assumptions.numbers()) {
   forward_.hand_over(backends.stand_in_for(forward_traces()));
@@ -48,24 +49,24 @@ Graph::Graph(const Trace& acquired, const Values& outputs, const Values& views, 
   }
 }
 
-Tensors Graph::run(Tensors inputs, const Numbers& numbers, const Modes& current, bool in_inference_mode) {
+Tensors CompiledTrace::run(Tensors inputs, const Numbers& numbers, const Modes& current, bool in_inference_mode) {
   Modes wanted = forward_.calls_pytorch() || derivative_ ? current.without_autocast().with_grad(false) : current;
   wanted.inference = in_inference_mode;
   ModeScope scope(current, wanted);
   return forward_.run(std::move(inputs), numbers);
 }
 
-std::vector<PassLog::Entry> Graph::forward_traces() const {
-  std::vector<PassLog::Entry> traces = history_;
+std::vector<PassLog::Entry> CompiledTrace::forward_traces() const {
+  std::vector<PassLog::Entry> traces = earlier_traces_;
   const std::vector<PassLog::Entry>& own = pipeline_->forward().traces();
-  traces.insert(traces.end(), own.begin() + (history_.empty() ? 0 : 1), own.end());
+  traces.insert(traces.end(), own.begin() + (earlier_traces_.empty() ? 0 : 1), own.end());
   return traces;
 }
 
-std::vector<PassLog::Entry> Graph::backward_traces() const {
+std::vector<PassLog::Entry> CompiledTrace::backward_traces() const {
   return derivative_ ? derivative_->traces() : std::vector<PassLog::Entry>();
 }
 
-bool Graph::has_run_backward() const { return derivative_ && derivative_->has_run(); }
+bool CompiledTrace::has_run_backward() const { return derivative_ && derivative_->has_run(); }
 
 }  // namespace fulmen::driver

@@ -1,4 +1,4 @@
-#include "driver/compile/users_stage.h"
+#include "driver/compile/users_passes.h"
 
 #include <algorithm>
 
@@ -65,11 +65,12 @@ Trace with_sharing_as_in(const Trace& original, Trace trace) {
 
 }  // namespace
 
-bool UsersStage::is_needed(const Backends& backends) {
+bool UsersPasses::is_needed(const Backends& backends) {
   return !backends.transforms.empty() || std::ranges::any_of(backends.executors, &Executor::is_users);
 }
 
-UsersStage::UsersStage(const Trace& acquired, ValueSet inputs_requiring_grad, const Backends& backends, Context context)
+UsersPasses::UsersPasses(const Trace& acquired, ValueSet inputs_requiring_grad, const Backends& backends,
+                         Context context)
     : active_inputs_(std::move(inputs_requiring_grad)), context_(std::move(context)) {
   log_.run("the interpreter", [&] { return acquired; });
   ViewsOfWrittenInputs views(acquired);
@@ -92,7 +93,7 @@ UsersStage::UsersStage(const Trace& acquired, ValueSet inputs_requiring_grad, co
 }
 
 // As inputs, they get gradients.
-Trace UsersStage::with_constants_as_inputs(const Trace& trace) {
+Trace UsersPasses::with_constants_as_inputs(const Trace& trace) {
   Rewriter rewriter(trace);
   Values added;
   std::unordered_map<PyObject*, Value> inputs;

@@ -1,20 +1,20 @@
-#include "interpreter/open_texts.h"
+#include "interpreter/lazy_fstrings.h"
 
 namespace fulmen::interpreter {
 
-nb::object OpenTexts::make(nb::handle function, const std::vector<nb::object>& arguments) {
-  bool is_open = false;
+nb::object LazyFStrings::make(nb::handle function, const std::vector<nb::object>& arguments) {
+  bool is_lazy = false;
   const auto is_simple = [&](nb::handle part) {
     const bool is_symbolic = tracer_.number_type(part) != nullptr;
-    is_open |= is_symbolic;
+    is_lazy |= is_symbolic;
     return is_symbolic || is_value(part);
   };
   for (const nb::object& argument : arguments) {
-    is_open |= recipe(argument) != nullptr;
+    is_lazy |= recipe(argument) != nullptr;
     const bool is_tuple = PyTuple_Check(argument.ptr()) && !is_python_class(Py_TYPE(argument.ptr()));
     if (is_tuple ? !std::ranges::all_of(elements(argument), is_simple) : !is_simple(argument)) return {};
   }
-  if (!is_open) return {};
+  if (!is_lazy) return {};
   const nb::object shown = nb::steal(PyObject_CallObject(function.ptr(), tracer_.example(tuple_of(arguments)).ptr()));
   if (!shown) PyErr_Clear();
   if (!shown || PyUnicode_GET_LENGTH(shown.ptr()) == 0) return {};
@@ -27,16 +27,16 @@ nb::object OpenTexts::make(nb::handle function, const std::vector<nb::object>& a
   return text;
 }
 
-const Arguments* OpenTexts::recipe(nb::handle object) const {
+const Arguments* LazyFStrings::recipe(nb::handle object) const {
   const auto found = recipes_.find(object.ptr());
   return found == recipes_.end() ? nullptr : &found->second.recipe;
 }
 
-void OpenTexts::close_if_open(nb::handle object) {
+void LazyFStrings::force_if_lazy(nb::handle object) {
   const auto node = recipes_.extract(object.ptr());
   if (node.empty()) return;
   for (const nb::object& part : node.mapped().recipe.positional) {
-    close_if_open(part);
+    force_if_lazy(part);
     tracer_.pinned(part);
   }
 }
