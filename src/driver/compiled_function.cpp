@@ -293,7 +293,7 @@ nb::object CompiledFunction::trace(Call& call) {
   segmenter.attach(capture);
   auto roll_back = [&] {
     capture.roll_back();
-    segmenter.restore_settings();
+    segmenter.settings().restore();
     torch::bridge().leave_indexing_modes();
     torch::restore(call.modes);
   };
@@ -382,7 +382,7 @@ nb::object CompiledFunction::trace(Call& call) {
                                       : fall_back(call, abandoned.cause, abandoned.line, abandoned.may_be_misuse);
   if (!tracer.failure)
     remember_fallback(call,
-                      {call.modes, capture.slot_count(), capture.take_prologue(), segmenter.take_number_guards()});
+                      {call.modes, capture.slot_count(), capture.take_prologue(), segmenter.scalars().take_guards()});
   return result;
 }
 

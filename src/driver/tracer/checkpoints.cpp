@@ -14,7 +14,7 @@ namespace fulmen::driver {
 
 Checkpoints::Mark Checkpoints::now() const {
   Mark mark = seen_;
-  mark.proxies = segmenter_.proxy_count();
+  mark.proxies = segmenter_.proxies().added_count();
   mark.effects = segmenter_.capture().effect_count();
   mark.writes += segmenter_.eager_write_count();
   return mark;
@@ -23,7 +23,7 @@ Checkpoints::Mark Checkpoints::now() const {
 void Checkpoints::follow(nb::handle result) {
   const std::vector<OpRef>& ops = segmenter_.trace().ops;
   size_t saves = seen_.saves;
-  if (std::exchange(seen_.stage, segmenter_.stage_index()) != segmenter_.stage_index()) {
+  if (std::exchange(seen_.stage, segmenter_.stage().index()) != segmenter_.stage().index()) {
     seen_.op = 0;
     auto is_tracked = [](const nb::object& leaf) { return torch::is_tensor(leaf) && torch::requires_grad(leaf); };
     if (ops.empty() && std::ranges::any_of(torch::leaves(result), is_tracked)) ++seen_.saves;  // PyTorch made the call.
@@ -45,7 +45,7 @@ void Checkpoints::follow(const Op& op) {
 
 bool Checkpoints::is_state(const Value& value) const {
   Value root = segmenter_.aliases().root(value);
-  return !exempt_.contains(root) && segmenter_.stand_in_of(root).is_valid();
+  return !exempt_.contains(root) && segmenter_.proxies().stand_in_of(root).is_valid();
 }
 
 bool Checkpoints::has_effects(const Mark& from, const Mark& to) const {
@@ -62,7 +62,7 @@ bool Checkpoints::is_in_reentrant_region() const { return std::ranges::any_of(re
 std::optional<nb::object> Checkpoints::answer(const std::string& name, nb::handle args) {
   if (name == "open_region") {
     open(torch::is_true(args[0]));
-    return nb::bool_(segmenter_.rewinds_checkpoints());
+    return nb::bool_(segmenter_.has_observed(&Observations::rewinds_checkpoints));
   }
   if (name == "close_region")
     return close(args[0], torch::is_true(args[1]), torch::is_true(args[2]), torch::is_true(args[3]));
@@ -108,7 +108,10 @@ nb::object Checkpoints::close(nb::handle outputs, bool stops_early, bool has_con
     return nb::make_tuple(results, prepare_updates(*updates));
   if (has_effects(stop, end))
     throw Unsupported("a checkpointed region has side effects both before and after the last op that saves a tensor");
-  if (end.draws > start.draws) segmenter_.require_rewinding_checkpoints();
+  if (end.draws > start.draws) {
+    segmenter_.require_observation(&Observations::rewinds_checkpoints,
+                                   "a checkpointed region has side effects and draws random numbers");
+  }
   return nb::make_tuple(results, end.draws > start.draws);
 }
 
@@ -160,7 +163,7 @@ nb::object Checkpoints::prepare_updates(const Trace& updates) {
   last_save_.op += added;
   nb::list proxies;
   for (const Value& operand : operands) {
-    nb::handle stand_in = segmenter_.stand_in_of(operand);
+    nb::handle stand_in = segmenter_.proxies().stand_in_of(operand);
     Value copy;
     Builder& b = segmenter_.builder();
     // The program may yet write to it.

@@ -15,7 +15,7 @@
 namespace fulmen::driver {
 namespace {
 
-using Region = Segmenter::Region;
+using Region = TransformRegions::Kind;
 
 Value alias(Builder& b, const Value& x) { return b.emit_one(prims::kPermute, {x, all_dims(x.rank())}); }
 
@@ -37,7 +37,7 @@ class Replacement {
  public:
   Replacement(Segmenter& segmenter, nb::handle depth, nb::handle results) : segmenter_(segmenter) {
     Values outputs = segmenter.use(results);
-    function = segmenter.region(nb::cast<size_t>(depth));
+    function = segmenter.regions().function_at(nb::cast<size_t>(depth));
     function.outputs = outputs;
     Values outside = free_values(function);
     for (const Value& output : outputs) is_handed_through.push_back(std::ranges::count(outside, output) > 0);
@@ -81,14 +81,14 @@ class Replacement {
         output = alias(b, output);
       }
     }
-    segmenter_.close_region(is_hidden ? with_grad_mode(replacement_.ops, false) : replacement_.ops);
+    segmenter_.regions().close(is_hidden ? with_grad_mode(replacement_.ops, false) : replacement_.ops);
     return proxies(segmenter_, function.outputs);
   }
 
  private:
   void check_writes(const Trace& whole) const {
     const Aliases& outer = segmenter_.aliases();
-    ValueSet changed = segmenter_.written_roots(whole.ops);
+    ValueSet changed = segmenter_.regions().written_roots(whole.ops);
     ValueSet seen;
     for (const Value& input : whole.inputs) {
       if (!changed.contains(outer.root(input))) continue;
@@ -120,7 +120,7 @@ auto in_plain_modes(const Pass& pass) {
 nb::object enter_derivative(Segmenter& segmenter, nb::handle primals, bool is_reverse) {
   if (segmenter.in_inference_mode) throw Unsupported("it takes a derivative in inference mode");
   Values values = segmenter.use(primals);
-  size_t depth = segmenter.open_region(is_reverse ? Region::kReverse : Region::kForward, [&] {
+  size_t depth = segmenter.regions().open(is_reverse ? Region::kReverse : Region::kForward, [&] {
     for (Value& value : values) value = alias(segmenter.builder(), value);
     return values;
   });
@@ -203,7 +203,7 @@ nb::object leave_jvp(Segmenter& segmenter, nb::handle depth, nb::handle results,
 // Each argument is a view of its batch's first example. Nothing is left that reads it.
 nb::object enter_vmap(Segmenter& segmenter, nb::handle tensors, nb::handle dims) {
   Values values = segmenter.use(tensors);
-  size_t depth = segmenter.open_region(Region::kMapped, [&] {
+  size_t depth = segmenter.regions().open(Region::kMapped, [&] {
     Builder& b = segmenter.builder();
     for (size_t i = 0; i < values.size(); ++i) {
       Value batch = moved(b, values[i], nb::cast<int>(dims[i]), 0);

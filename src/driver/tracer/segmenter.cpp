@@ -12,18 +12,7 @@ namespace fulmen::driver {
 namespace {
 
 constexpr size_t kMostStages = 10'000;
-constexpr const char* kDiverged = "the program took another path when it was traced again";
-
-// Names that printed traces use for other things.
-bool is_reserved(const std::string& name) {
-  auto is_numbered = [&](std::string_view prefix) {
-    return name.starts_with(prefix) && name.size() > prefix.size() &&
-           name.find_first_not_of("0123456789", prefix.size()) == std::string::npos;
-  };
-  constexpr std::array kGlobals = {"torch", "ltorch", "prims", "float", "complex", "_"};
-  return std::ranges::count(kGlobals, name) != 0 ||
-         std::ranges::any_of(std::array{"t", "s", "grad_output", "cpu_fusion", "cuda_fusion"}, is_numbered);
-}
+constexpr const char* kCopyIsView = "a tensor that is a copy at other sizes is a view at these";
 
 }  // namespace
 
@@ -35,100 +24,90 @@ Segmenter::Segmenter(Trace& trace, Call& call, const Backends& backends, Observa
       call_(call),
       backends_(backends),
       scalars_([this] { return capture_->user_line(); }),
+      stage_(trace, call, backends, scalars_),
       symbolizer_(scalars_, observations, arguments_vary,
-                  [this](const auto& question) { return ask_number(question); }),
-      is_inference_segment_(call.modes.inference) {}
+                  [this](const auto& question) { return stage_.ask_number(question); }) {}
 
 const TensorType& Segmenter::adopt(nb::handle tensor, Slot slot, const std::string& name,
                                    const interpreter::Origin& origin) {
-  std::string unique = identifier(name);
-  for (int suffix = 1; is_reserved(unique) || !names_.insert(unique).second; ++suffix) {
-    unique = cat(identifier(name), "_", suffix);
-  }
-  Value value(unique, symbolizer_.input_type(tensor, slot, origin));
-  if (ask([&] { return torch::requires_grad(tensor); })) active_.insert(value);
-  nb::handle proxy = stand_ins_[tensor.ptr()] = make_proxy(value);
-  stand_in_values_[value] = proxy;
-  tracked(proxy) = {.proxy = proxy, .real = tensor, .slot = slot};
+  Value value(proxies_.unique_name(name), symbolizer_.input_type(tensor, slot, origin));
+  if (stage_.ask([&] { return torch::requires_grad(tensor); })) active_.insert(value);
+  nb::handle proxy = make_proxy(value);
+  proxies_.make_stand_in(proxy, value, tensor, slot);
   call_.reserve(slot + 1);
   call_.slots[slot] = nb::borrow(tensor);
-  if (tensor.type().is(torch::bridge().watched_class)) watch(proxy, true);
+  if (tensor.type().is(torch::bridge().watched_class)) watched_.watch(value, true);
   return value_of(proxy).type();
 }
 
 nb::handle Segmenter::proxy_for(nb::handle tensor) const {
-  if (is_proxy(tensor)) return tensor;
-  auto found = stand_ins_.find(tensor.ptr());
-  if (found == stand_ins_.end()) throw Unsupported("a tensor came from somewhere that cannot be guarded");
-  return found->second;
+  nb::handle proxy = is_proxy(tensor) ? tensor : proxies_.stand_in_for(tensor);
+  if (!proxy.is_valid()) throw Unsupported("a tensor came from somewhere that cannot be guarded");
+  return proxy;
 }
 
-nb::handle Segmenter::real_behind(nb::handle proxy) const { return tracked_[positions_.at(proxy.ptr())].real; }
+nb::handle Segmenter::real_tensor(nb::handle proxy) {
+  Slot slot = proxies_.at(proxy).slot;
+  return slot < call_.slots.size() ? call_.slots[slot] : nb::handle();
+}
 
 void Segmenter::on_new_proxy(nb::handle proxy) {
   has_open_history_ |= active_.contains(value_of(proxy)) && is_computed(value_of(proxy));
-  positions_[proxy.ptr()] = tracked_.size();
-  tracked_.push_back({.proxy = proxy, .depth = regions_.size(), .number = proxy_count_++});
+  proxies_.add(proxy, regions_.depth());
 }
 
-Segmenter::Tracked& Segmenter::tracked(nb::handle proxy) {
-  auto found = positions_.find(proxy.ptr());
-  if (found == positions_.end()) throw Unsupported("a tensor escapes from a function transform");
-  return tracked_[found->second];
+void Segmenter::track(const ProxyTable::Entry& entry) {
+  on_new_proxy(entry.proxy);
+  proxies_.at(entry.proxy) = entry;
 }
 
-int64_t Segmenter::ask_number(const std::function<int64_t()>& question) {
-  if (!is_retracing()) return answers_.emplace_back(question());
-  const std::vector<int64_t>& earlier = call_.path[stage_index_].stage->answers;
-  if (answers_.size() == earlier.size()) throw Unsupported(kDiverged);
-  return answers_.emplace_back(earlier[answers_.size()]);
+void Segmenter::note_backward(bool keeps_graph) {
+  has_open_history_ &= keeps_graph;
+  has_run_backward_ = true;
 }
 
-bool Segmenter::overlaps(Slot slot, const Values& inputs) {
-  return !inputs.empty() && ask([&] {
-    torch::ByteRange range = torch::byte_range(call_.slots[slot]);
-    return std::ranges::any_of(inputs, [&](const Value& input) {
-      const Segment::Input& other = inputs_.at(input);
-      return !other.literal.is_valid() && other.slot != slot &&
-             range.overlaps(torch::byte_range(call_.slots[other.slot]));
-    });
-  });
+Values Segmenter::use(nb::handle proxies) {
+  take_inputs(proxies);
+  builder().line = capture_->user_line();
+  builder().no_grad = false;
+  return values_of(torch::leaves(proxies));
+}
+
+void Segmenter::append(const std::function<void()>& build) {
+  try {
+    commit(build);
+  } catch (const Declined&) {
+    throw Unsupported("a function transform meets an operation or a write that it cannot express");
+  }
 }
 
 Value Segmenter::literal(nb::handle tensor) {
   Value value = builder().new_value(torch::type_of(tensor));
-  trace_.inputs.push_back(value);
-  inputs_[value] = {.literal = nb::borrow(tensor)};
+  stage_.add_input(value, {.literal = nb::borrow(tensor)});
   return value;
 }
 
 bool Segmenter::allow_input_write(const Value& input, bool through_data) {
   // Only an optimizer's write will do. In a forward pass, eager's backward would silently use the new contents.
   if (through_data && (has_open_history_ || !(has_run_backward_ || builder().no_grad))) return false;
-  if (!through_data) versioned_.insert(input);
-  if (std::ranges::count(written_, input) > 0) return true;
-  if (overlaps(inputs_.at(input).slot, trace_.inputs)) return false;
-  written_.push_back(input);
+  if (!stage_.add_write(input, through_data)) return false;
   has_written_ = true;
   return true;
 }
 
-bool Segmenter::allow_rebinding(nb::handle proxy) { return tracked(proxy).slot == kUnrealized; }
-
 bool Segmenter::allow_layout_copy(const Value& source, const Value& copy) {
-  if (ask([&] { return symbolizer_.observations().guards_layout_copies; }))
-    return rule_out_view(source.type(), copy.type());
+  if (has_observed(&Observations::guards_layout_copies)) return rule_out_view(source.type(), copy.type());
   layout_copies_.add(source, copy, aliases_, !is_computed(aliases_.root(source)));
   doubtful_layouts_.add_copy(aliases_.root(copy), source.type(), copy.type());
   return true;
 }
 
 void Segmenter::before_op(const torch::Operator& op, const Args& args) {
-  for (nb::handle getter : op.settings) premises_.add(getter, std::nullopt, builder().line);
+  for (nb::handle getter : op.settings) stage_.premises.add(getter, std::nullopt, builder().line);
   if (op.draws_by_alignment && args[0].tensor().device().is_cuda()) require(is_aligned(args[0].tensor()));
   if (scalars_.assumptions.numbers().empty()) return;
   for (const Value& operand : args.tensors()) {
-    if (has_small_symbolic_size(operand.type()) && ask([&] { return symbolizer_.observations().guards_layout_copies; }))
+    if (has_small_symbolic_size(operand.type()) && has_observed(&Observations::guards_layout_copies))
       pin_small_sizes(operand.type());
   }
 }
@@ -141,10 +120,10 @@ bool Segmenter::is_aligned(const Value& value) {
     offset = offset + prims::view_offset(*view);
   }
   if (is_dense(value.type()) && !decide_equal(floor_mod(offset * item_size(value.dtype()), 16), 0)) return false;
-  auto input = inputs_.find(aliases_.root(value));
-  if (input == inputs_.end()) return true;
-  premises_.add(torch::bridge().is_aligned, input->second.slot, builder().line);
-  return ask([&] { return torch::bridge().is_aligned(call_.slots[input->second.slot]); });
+  const Segment::Input* input = stage_.find_input(aliases_.root(value));
+  if (input == nullptr) return true;
+  stage_.premises.add(torch::bridge().is_aligned, input->slot, builder().line);
+  return stage_.ask([&] { return torch::bridge().is_aligned(call_.slots[input->slot]); });
 }
 
 void Segmenter::before_write(const Value& root) {
@@ -161,26 +140,21 @@ void Segmenter::settle_strides(const Value& value) {
   if (scalars_.assumptions.numbers().empty()) return;
   doubtful_layouts_.follow(trace_.ops);
   if (doubtful_layouts_.settle(value)) return;
-  start_again_unless(ask([&] { return symbolizer_.observations().guards_layout_copies; }));
+  require_observation(&Observations::guards_layout_copies, kCopyIsView);
 }
 
 void Segmenter::start_again_unless(bool copies_hold) {
   if (copies_hold) return;
   should_start_again = symbolizer_.observations().guards_layout_copies = true;
-  throw Unsupported("a tensor that is a copy at other sizes is a view at these");
+  throw Unsupported(kCopyIsView);
 }
 
-Values Segmenter::realized_values() const {
+Values Segmenter::realized_values() {
   Values values;
-  for (const Tracked& entry : tracked_) {
-    if (entry.slot != kUnrealized) values.push_back(value_of(entry.proxy));
+  for (const ProxyTable::Entry& entry : proxies_) {
+    if (entry.is_realized()) values.push_back(value_of(entry.proxy));
   }
   return values;
-}
-
-nb::handle Segmenter::stand_in_of(const Value& value) const {
-  auto input = stand_in_values_.find(value);
-  return input == stand_in_values_.end() ? nb::handle() : input->second;
 }
 
 ValueSet Segmenter::visible_values() const {
@@ -190,15 +164,15 @@ ValueSet Segmenter::visible_values() const {
 }
 
 // Garbage may still hold a composite's temporary, which the program never saw.
-bool Segmenter::is_live(const Tracked& entry, const ValueSet& visible) {
-  bool is_visible = entry.slot != kUnrealized || visible.contains(value_of(entry.proxy));
-  return entry.real.is_valid() || (is_visible && ask([&] { return Py_REFCNT(entry.proxy.ptr()) > 1; }));
+bool Segmenter::is_live(const ProxyTable::Entry& entry, const ValueSet& visible) {
+  bool is_visible = entry.is_realized() || visible.contains(value_of(entry.proxy));
+  return entry.real.is_valid() || (is_visible && stage_.ask([&] { return Py_REFCNT(entry.proxy.ptr()) > 1; }));
 }
 
 std::vector<nb::handle> Segmenter::tracked_proxies_since(size_t count) {
   ValueSet visible = visible_values();
   std::vector<nb::handle> found;
-  for (const Tracked& entry : tracked_) {
+  for (const ProxyTable::Entry& entry : proxies_) {
     bool is_new = entry.number >= count && !entry.real.is_valid();
     if (is_new && requires_grad(value_of(entry.proxy)) && is_live(entry, visible)) found.push_back(entry.proxy);
   }
@@ -208,7 +182,7 @@ std::vector<nb::handle> Segmenter::tracked_proxies_since(size_t count) {
 void Segmenter::drop_history(nb::handle proxy) {
   Value value = use(nb::make_tuple(proxy))[0];
   append([&] { value = builder().emit_one(prims::kDetach, {value}); });
-  tracked(proxy).slot = kUnrealized;
+  proxies_.at(proxy).slot = ProxyTable::kUnrealized;
   rebind(proxy, value);
 }
 
@@ -218,68 +192,51 @@ size_t Segmenter::reveal(const Values& values) {
   return trace_.ops.size() - before;
 }
 
-bool Segmenter::rewinds_checkpoints() {
-  return ask([&] { return symbolizer_.observations().rewinds_checkpoints; });
+bool Segmenter::has_observed(bool Observations::*flag) {
+  return stage_.ask([&] { return symbolizer_.observations().*flag; });
 }
 
-void Segmenter::require_rewinding_checkpoints() {
-  if (rewinds_checkpoints()) return;
-  should_start_again = symbolizer_.observations().rewinds_checkpoints = true;
-  throw Unsupported("a checkpointed region has side effects and draws random numbers");
+void Segmenter::require_observation(bool Observations::*flag, const char* cause) {
+  if (has_observed(flag)) return;
+  should_start_again = symbolizer_.observations().*flag = true;
+  throw Unsupported(cause);
 }
 
-nb::object Segmenter::change_setting(const std::function<nb::object()>& change) {
-  nb::object before = torch::bridge().read_settings();
-  if (!original_settings_.is_valid()) original_settings_ = before;
-  nb::object result = change();
-  nb::object after = torch::bridge().read_settings();
-  if (torch::bridge().same_for_kernels(before, after)) return result;
-  if (!trace_.ops.empty()) {
-    torch::Entered earlier(torch::bridge().using_settings(before));
-    cut([](Stage&) {});
-  }
-  kernel_settings_ = torch::bridge().same_for_kernels(original_settings_, after) ? nb::object() : after;
-  return result;
-}
-
-void Segmenter::restore_settings() {
-  if (has_changed_settings()) torch::bridge().write_settings(original_settings_);
+nb::object Segmenter::change_setting(const std::function<nb::object()>& setter) {
+  return settings_.change(setter, [&] {
+    if (!trace_.ops.empty()) cut([](Stage&) {});
+  });
 }
 
 Slot Segmenter::request(nb::handle proxy) {
-  Tracked& entry = tracked(proxy);
-  if (entry.slot != kUnrealized) return entry.slot;
+  ProxyTable::Entry& entry = proxies_.at(proxy);
+  if (entry.is_realized()) return entry.slot;
   entry.is_requested = true;
   return entry.slot = capture_->new_slot();
 }
 
 Slot Segmenter::request_number(const Arg& number) {
-  return exported_numbers_.emplace_back(capture_->new_slot(), number).first;
+  Slot slot = capture_->new_slot();
+  stage_.export_number(slot, number);
+  return slot;
 }
 
 // Whatever the program can still reach may be used on some later path. Gives the slots of the rest.
 std::vector<Slot> Segmenter::request_live_proxies() {
   std::vector<Slot> dropped;
-  std::vector<Tracked> all = std::move(tracked_);
-  tracked_.clear();
-  positions_.clear();
   ValueSet visible = visible_values();
-  for (const Tracked& entry : all) {
-    if (is_live(entry, visible)) {
-      on_new_proxy(entry.proxy);
-      tracked_.back() = entry;
-      request(entry.proxy);
-      continue;
-    }
-    if (entry.slot != kUnrealized) dropped.push_back(entry.slot);
+  for (const auto& entry : proxies_.remove_if([&](const auto& each) { return !is_live(each, visible); })) {
+    if (entry.is_realized()) dropped.push_back(entry.slot);
     forget(entry.proxy);
   }
+  for (const ProxyTable::Entry& entry : proxies_) request(entry.proxy);
   return dropped;
 }
 
 const EagerCall::Outcome& Segmenter::cut(const std::function<void(Stage&)>& add_call) {
-  if (stage_index_ > kMostStages) throw Unsupported(cat("the call passed the limit of ", kMostStages, " value reads"));
-  if (is_transforming() || torch::Modes::current().obstacle()) throw Unsupported(kNeedsRealTensors);
+  if (stage_.index() > kMostStages)
+    throw Unsupported(cat("the call passed the limit of ", kMostStages, " value reads"));
+  if (is_transforming() || torch::Modes::current().obstacle()) throw Unsupported(TransformRegions::kNeedsRealTensors);
   std::vector<Slot> dropped = request_live_proxies();
   layout_copies_.keep_reachable(realized_values(), aliases_);
   watched_.keep_reachable(realized_values(), aliases_);
@@ -291,11 +248,11 @@ const EagerCall::Outcome& Segmenter::cut(const std::function<void(Stage&)>& add_
     call_.visit(stage, torch::Modes::current());
   }
   outcome_slots.emplace_back();
-  const EagerCall::Outcome& outcome = call_.path[stage_index_++].outcome;
-  begin_stage();
+  const EagerCall::Outcome& outcome = call_.path[stage_.index()].outcome;
+  stage_.begin_next();
   // A write may have given any alias a history.
-  for (const Tracked& entry : tracked_) {
-    set_requires_grad(entry.proxy, ask([&] { return torch::requires_grad(call_.slots[entry.slot]); }));
+  for (const ProxyTable::Entry& entry : proxies_) {
+    set_requires_grad(entry.proxy, stage_.ask([&] { return torch::requires_grad(call_.slots[entry.slot]); }));
   }
   return outcome;
 }
@@ -308,17 +265,9 @@ void Segmenter::leave_to_lone_threads(const StageRef& stage) {
   throw interpreter::Raced();
 }
 
-// A stage is retraced with the numbers of the call that first traced it, so that every choice comes out the same.
-void Segmenter::begin_stage() {
-  first_numbers_ = is_retracing() ? call_.path[stage_index_].stage->first_numbers : call_.numbers;
-  first_numbers_.resize(scalars_.assumptions.numbers().size());
-  scalars_.assumptions.set_numbers(first_numbers_);
-}
-
 StageRef Segmenter::finish(interpreter::Epilogue epilogue, const torch::Modes& final_modes) {
-  if (is_retracing()) throw Unsupported(kDiverged);
-  if (is_transforming()) throw Unsupported(kLeftByException);
-  if (has_changed_settings() && !original_settings_.equal(torch::bridge().read_settings())) {
+  if (is_transforming()) throw Unsupported(TransformRegions::kLeftByException);
+  if (settings_.differ_from_callers()) {
     throw Unsupported("it changes one of PyTorch's back-end settings for good");
   }
   layout_copies_.keep_reachable(realized_values(), aliases_);
@@ -326,65 +275,30 @@ StageRef Segmenter::finish(interpreter::Epilogue epilogue, const torch::Modes& f
   for (const Value& result : realized_values()) {
     settle_strides(result);
     if (is_computed(aliases_.root(result)) && !rule_out_empty_swap(result.type()))
-      start_again_unless(ask([&] { return symbolizer_.observations().guards_layout_copies; }));
+      require_observation(&Observations::guards_layout_copies, kCopyIsView);
   }
-  StageRef stage = end_stage(&epilogue);
-  stage->epilogue = std::move(epilogue);
-  stage->exported_numbers = std::move(exported_numbers_);
+  StageRef stage = end_stage(std::move(epilogue));
   stage->final_modes = final_modes;
   return stage;
 }
 
 // Null if the stage exists already.
-StageRef Segmenter::end_stage(const interpreter::Epilogue* epilogue) {
-  interpreter::Prologue prologue = capture_->take_prologue();
-  torch::NumberGuards number_guards = scalars_.take_guards();
-  StageRef stage;
-  if (!is_retracing()) {
-    call_.reserve(capture_->slot_count());
-    Segment segment = compile_segment([&] {
-      return UsersPasses::Context{prologue.print(number_guards.print()), epilogue != nullptr ? epilogue->print() : ""};
-    });
-    stage = std::make_shared<Stage>(Stage{.modes = call_.modes,
-                                          .slot_count = capture_->slot_count(),
-                                          .prologue = std::move(prologue),
-                                          .number_guards = std::move(number_guards),
-                                          .segment = std::move(segment),
-                                          .settings = kernel_settings_,
-                                          .answers = answers_,
-                                          .first_numbers = first_numbers_,
-                                          .op_count = trace_.ops.size(),
-                                          .eliminated_count = scalars_.assumptions.eliminated_count()});
-    {
-      torch::Entered callers(has_changed_settings() ? torch::bridge().using_settings(original_settings_)
-                                                    : nb::object());
-      premises_.settle(call_.slots);
-    }
-    stage->premises = std::move(premises_);
-    call_.numbers = scalars_.assumptions.numbers();
-    stage->number_guards.add(stage->segment.compiled->conditions());
-    for (const Condition& condition : stage->segment.compiled->conditions()) condition.check(call_.numbers);
-  } else if (const Stage& earlier = *call_.path[stage_index_].stage;
-             earlier.op_count != trace_.ops.size() ||
-             earlier.eliminated_count != scalars_.assumptions.eliminated_count() ||
-             earlier.slot_count != capture_->slot_count()) {
-    throw Unsupported(kDiverged);
+StageRef Segmenter::end_stage(std::optional<interpreter::Epilogue> epilogue) {
+  std::vector<std::pair<Slot, Value>> results;
+  for (ProxyTable::Entry& entry : proxies_) {
+    if (std::exchange(entry.is_requested, false)) results.emplace_back(entry.slot, value_of(entry.proxy));
   }
-  for (Tracked& entry : tracked_) entry.is_requested = false;
   // What users made of a segment is not in `trace_`.
-  written_.empty() && !active_.empty() && !UsersPasses::is_needed(backends_) ? earlier_.add(trace_) : earlier_.forget();
+  bool can_be_repeated = stage_.written().empty() && !active_.empty() && !UsersPasses::is_needed(backends_);
+  StageRef stage = stage_.end({*capture_, settings_, active_, std::move(results), std::move(epilogue)});
+  can_be_repeated ? earlier_.add(trace_) : earlier_.forget();
   host_numbers_ = {};
-  premises_ = {};
   if (!scalars_.assumptions.numbers().empty()) doubtful_layouts_.follow(trace_.ops);
   doubtful_layouts_.end_segment();
-  versioned_.clear();
   has_open_history_ = false;
   trace_.inputs.clear();
   past_ops_.insert(past_ops_.end(), trace_.ops.begin(), trace_.ops.end());
   trace_.ops.clear();
-  inputs_.clear();
-  written_.clear();
-  answers_.clear();
   start_afresh();
   return stage;
 }

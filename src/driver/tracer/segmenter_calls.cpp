@@ -37,12 +37,12 @@ nb::handle symbolic_form(nb::handle function, nb::handle args, nb::handle kwargs
 void Segmenter::take_inputs(nb::handle args, nb::handle kwargs) {
   std::vector<nb::object> operands = tensors_in(args, kwargs);
   auto is_new_input = [&](nb::handle proxy) {
-    return tracked(proxy).slot != kUnrealized && !inputs_.contains(value_of(proxy));
+    return proxies_.at(proxy).is_realized() && stage_.find_input(value_of(proxy)) == nullptr;
   };
   auto is_stale = [&](const nb::object& proxy) {
-    return is_new_input(proxy) && overlaps(tracked(proxy).slot, written_);
+    return is_new_input(proxy) && stage_.overlaps_written(proxies_.at(proxy).slot);
   };
-  bool changes_mode = in_inference_mode != is_inference_segment_ && !trace_.ops.empty();
+  bool changes_mode = in_inference_mode != stage_.in_inference_mode && !trace_.ops.empty();
   // Eager lets a view that was taken under `no_grad` require a gradient, which leads nowhere.
   auto is_cut_off = [&](const nb::object& proxy) {
     const Value& view = value_of(proxy);
@@ -52,11 +52,9 @@ void Segmenter::take_inputs(nb::handle args, nb::handle kwargs) {
   };
   if (changes_mode || std::ranges::any_of(operands, is_cut_off) || std::ranges::any_of(operands, is_stale))
     cut([](Stage&) {});
-  is_inference_segment_ = in_inference_mode;
+  stage_.in_inference_mode = in_inference_mode;
   for (const nb::object& proxy : operands) {
-    if (!is_new_input(proxy)) continue;
-    trace_.inputs.push_back(value_of(proxy));
-    inputs_[value_of(proxy)] = {.slot = tracked(proxy).slot};
+    if (is_new_input(proxy)) stage_.add_input(value_of(proxy), {.slot = proxies_.at(proxy).slot});
   }
 }
 
@@ -87,7 +85,7 @@ nb::object Segmenter::call(nb::handle function, nb::handle args, nb::handle kwar
   std::vector<int> pinned_before = scalars_.assumptions.pinned_symbols();
   auto earlier_ops = std::ssize(trace_.ops);
   nb::object result = record_or_pin(symbolic_form(function, args, kwargs), args, kwargs);
-  if (call_.is_careful && !is_retracing() && !is_transforming() &&
+  if (call_.is_careful && !stage_.is_retracing() && !is_transforming() &&
       std::any_of(trace_.ops.begin() + earlier_ops, trace_.ops.end(), [](const OpRef& op) { return may_raise(*op); })) {
     trace_.ops.resize(earlier_ops);
     result.reset();
@@ -105,10 +103,10 @@ nb::object Segmenter::call(nb::handle function, nb::handle args, nb::handle kwar
 
 nb::object Segmenter::number_in(nb::handle proxy) {
   auto read = [&](const Value& value) -> std::optional<Arg> {
-    auto input = inputs_.find(value);
-    if (input == inputs_.end() || input->second.literal.is_valid()) return std::nullopt;
-    Slot slot = input->second.slot;
-    int64_t bits = ask_number([&] { return torch::symbol_value(call_.slots[slot].attr("item")()).value_or(0); });
+    const Segment::Input* input = stage_.find_input(value);
+    if (input == nullptr || input->literal.is_valid()) return std::nullopt;
+    Slot slot = input->slot;
+    int64_t bits = stage_.ask_number([&] { return torch::symbol_value(call_.slots[slot].attr("item")()).value_or(0); });
     // -0.0 cannot be a symbol's first value.
     if (bits == std::numeric_limits<int64_t>::min()) return std::nullopt;
     return scalars_.read_number(slot, bits, true, cat(value.name(), ".item()"));
@@ -124,21 +122,22 @@ nb::object Segmenter::call_eagerly(nb::handle function, nb::handle args, nb::han
     // Other calls ask about a tensor's history or memory, which would not be those that the function sees.
     static nb::handle to_list = nb::getattr(torch::bridge().tensor_base, "tolist").release();
     bool only_reads = !effects.mutates && (sizing != Symbolizer::Sizing::kFromSizes || function.is(to_list));
-    return call_inside_regions(tensors_in(args, kwargs), only_reads, effects.is_random,
-                               [&] { return call_eagerly(function, args, kwargs, effects, sizing); });
+    return regions_.call_outside(tensors_in(args, kwargs), only_reads, effects.is_random,
+                                 [&] { return call_eagerly(function, args, kwargs, effects, sizing); });
   }
   // The call may write to an operand, or give a view of it.
   Values touched = values_of(tensors_in(args, kwargs));
   for (const Value& operand : touched) settle_layout_copies(aliases_.root(operand));
   if (effects.mutates && !touched.empty()) watched_.note_write(aliases_.root(touched[0]));
-  eager_write_count_ += effects.mutates && !touched.empty() && stand_in_of(aliases_.root(touched[0])).is_valid();
+  eager_write_count_ +=
+      effects.mutates && !touched.empty() && proxies_.stand_in_of(aliases_.root(touched[0])).is_valid();
   torch::Modes modes = torch::Modes::current();
   modes.inference = in_inference_mode;
   const EagerCall::Outcome& outcome = cut([&](Stage& stage) {
     stage.call.emplace(
-        function, args, kwargs, [&](nb::handle proxy) { return tracked(proxy).slot; }, modes, effects);
+        function, args, kwargs, [&](nb::handle proxy) { return proxies_.at(proxy).slot; }, modes, effects);
     stage.call_line = capture_->user_line();
-    for (const Tracked& entry : tracked_) {
+    for (const ProxyTable::Entry& entry : proxies_) {
       if (entry.real.is_valid()) stage.call->outside_tensors.push_back(entry.slot);
     }
   });
@@ -153,10 +152,9 @@ nb::object Segmenter::call_eagerly(nb::handle function, nb::handle args, nb::han
   std::vector<nb::object> operands = tensors_in(args, kwargs);
   for (const nb::object& proxy : operands) {
     auto was_resized = [&] {
-      return torch::type_of(call_.slots[tracked(proxy).slot]).sizes !=
-             torch::evaluate(value_of(proxy).type(), call_.numbers).sizes;
+      return torch::type_of(real_tensor(proxy)).sizes != torch::evaluate(value_of(proxy).type(), call_.numbers).sizes;
     };
-    if (effects.mutates && ask(was_resized)) throw Unsupported("an `out=` argument is resized");
+    if (effects.mutates && stage_.ask(was_resized)) throw Unsupported("an `out=` argument is resized");
   }
   return proxies_for(outcome, operands, site_of(function), sizing);
 }
@@ -187,8 +185,8 @@ nb::object Segmenter::proxies_for(const EagerCall::Outcome& outcome, const std::
       continue;
     }
     Value value = builder().new_value(symbolizer_.outcome_type(tensor, slots.back(), name, operand_values, sizing));
-    if (ask([&] { return torch::requires_grad(tensor); })) active_.insert(value);
-    tracked(proxies[tensor.ptr()] = make_proxy(value)).slot = slots.back();
+    if (stage_.ask([&] { return torch::requires_grad(tensor); })) active_.insert(value);
+    proxies_.at(proxies[tensor.ptr()] = make_proxy(value)).slot = slots.back();
   }
   outcome_slots.back() = slots;
   return torch::map_leaves(outcome.result, [&](nb::handle leaf) {

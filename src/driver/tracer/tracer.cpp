@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "driver/tracer/function_transforms.h"
+#include "driver/tracer/grad_fn_name.h"
 #include "torch/arrays.h"
 #include "torch/bridge.h"
 #include "torch/numbers/symbolic_node.h"
@@ -77,7 +78,7 @@ std::optional<nb::object> Tracer::get_attribute(nb::handle tensor, nb::handle na
   if (attribute == "grad") return gradient_of(tensor);
   if (!is_proxy(tensor)) return std::nullopt;
   if (attribute.starts_with('_')) throw Unsupported(cat("it reads `", attribute, "` of a tensor that it computed"));
-  if (attribute == "is_leaf" && !segmenter_.is_transforming()) return nb::bool_(segmenter_.is_leaf(proxy));
+  if (attribute == "is_leaf" && !segmenter_.is_transforming()) return nb::bool_(backward_.is_leaf(proxy));
   // Until it requires a gradient, a tensor has no history.
   if (!torch::requires_grad(proxy) && (attribute == "grad_fn" || attribute == "is_leaf"))
     return nb::getattr(proxy, name);
@@ -118,7 +119,7 @@ CallKind Tracer::classify(nb::handle callable) {
     case Policy::kQuery:
       return CallKind::kQuery;
     case Policy::kReadSetting:
-      return segmenter_.has_changed_settings() ? CallKind::kPure : CallKind::kQuery;
+      return segmenter_.settings().were_changed() ? CallKind::kPure : CallKind::kQuery;
     case Policy::kArray:
       return CallKind::kArray;
     case Policy::kWrapper:
@@ -173,10 +174,10 @@ nb::object Tracer::snapshot(nb::handle tensor) {
     return call_with_policy(Policy::kRecord, bridge().torch.attr(name), nb::make_tuple(operand), {});
   };
   if (!torch::requires_grad(tensor) || segmenter_.is_transforming()) return record("clone", tensor);
-  nb::object name = segmenter_.grad_fn_name(tensor);
+  nb::object name = grad_fn_name(segmenter_, tensor);
   nb::object copy = record("clone", record("detach", tensor));
-  segmenter_.defer(bridge().printing.attr("give_grad_fn"),
-                   nb::make_tuple(copy, name.is_none() ? nb::object(nb::str("CompiledBackward")) : name));
+  segmenter_.capture().defer(bridge().printing.attr("give_grad_fn"),
+                             nb::make_tuple(copy, name.is_none() ? nb::object(nb::str("CompiledBackward")) : name));
   return copy;
 }
 
@@ -198,7 +199,7 @@ nb::object Tracer::call_on_proxies(Policy policy, nb::handle callable, nb::handl
   if (policy == Policy::kEager &&
       PySequence_Contains(bridge().printing.attr("SHOWING_METHODS").ptr(), callable.ptr()) == 1 && is_proxy(args[0]) &&
       torch::requires_grad(args[0]) && !segmenter_.is_transforming()) {
-    nb::object name = segmenter_.grad_fn_name(args[0]);
+    nb::object name = grad_fn_name(segmenter_, args[0]);
     if (!name.is_none()) callable = shows_grad_fn = bridge().printing.attr("showing")(callable, name);
   }
   EagerCall::Effects effects{.mutates = policy == Policy::kArray || policy == Policy::kEagerWriting,
@@ -211,7 +212,7 @@ nb::object Tracer::call_on_proxies(Policy policy, nb::handle callable, nb::handl
   if (policy != Policy::kAnswer) checkpoints_.follow(result);
   return torch::map_leaves(result, [&](nb::handle leaf) {
     if (std::optional<Arg> number = torch::symbolic_from(leaf)) return torch::to_program(*number);
-    nb::handle real = segmenter_.is_proxy(leaf) ? segmenter_.real_behind(leaf) : nb::handle();
+    nb::handle real = segmenter_.is_proxy(leaf) ? segmenter_.proxies().real_behind(leaf) : nb::handle();
     return nb::borrow(real.is_valid() ? real : leaf);
   });
 }

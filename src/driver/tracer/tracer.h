@@ -2,6 +2,7 @@
 
 #include "driver/tracer/assigned_field.h"
 #include "driver/tracer/checkpoints.h"
+#include "driver/tracer/inner_backward.h"
 #include "driver/tracer/policy.h"
 #include "driver/tracer/segmenter.h"
 #include "torch/numbers/program_numbers.h"
@@ -11,7 +12,7 @@ namespace fulmen::driver {
 // Answers the interpreter's questions about tensors and PyTorch's functions.
 class Tracer : public interpreter::TensorTracer {
  public:
-  explicit Tracer(Segmenter& segmenter) : segmenter_(segmenter), checkpoints_(segmenter) {}
+  explicit Tracer(Segmenter& segmenter) : segmenter_(segmenter), checkpoints_(segmenter), backward_(segmenter) {}
 
   bool is_tensor(nb::handle object) const override { return torch::is_tensor(object); }
   bool is_proxy(nb::handle object) const override;
@@ -61,6 +62,7 @@ class Tracer : public interpreter::TensorTracer {
 
   Segmenter& segmenter_;
   Checkpoints checkpoints_;
+  InnerBackward backward_;
   AssignedField gradients_;
   AssignedField data_;
   nb::list hook_handles_;

@@ -71,18 +71,18 @@ nb::object Tracer::answer(nb::handle question, nb::handle args) {
   if (name == "was_written") return nb::bool_(strongest_write() != Write::kNone);
   if (name == "was_written_in_a_trace") return nb::bool_(strongest_write() == Write::kInPlace);
   if (name == "watch") {
-    segmenter_.watch(args[0], torch::is_true(args[1]));
+    segmenter_.watched().watch(segmenter_.root_of(args[0]), torch::is_true(args[1]));
     return nb::borrow(args[0]);
   }
   if (std::optional<nb::object> answered = checkpoints_.answer(name, args)) return *answered;
   if (segmenter_.is_transforming()) throw Unsupported("it uses autograd or an optimizer inside a function transform");
   if (name == "hook_handles") return hook_handles_;
-  if (name == "existed_before") return nb::bool_(segmenter_.real_behind(args[0]).is_valid());
+  if (name == "existed_before") return nb::bool_(segmenter_.proxies().real_behind(args[0]).is_valid());
   if (name == "number_in") return segmenter_.number_in(args[0]);
-  if (name == "tensors_requiring_grad") return segmenter_.tensors_requiring_grad();
-  if (name == "find_history") return segmenter_.find_history(args[0], args[1], args[2]);
+  if (name == "tensors_requiring_grad") return backward_.tensors_requiring_grad();
+  if (name == "find_history") return backward_.find_history(args[0], args[1], args[2]);
   FULMEN_CHECK(name == "record_gradients", "the tracer was asked ", name);
-  return segmenter_.record_gradients(args);
+  return backward_.record_gradients(args);
 }
 
 }  // namespace fulmen::driver

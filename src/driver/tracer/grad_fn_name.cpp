@@ -1,7 +1,7 @@
-// The name that eager would print for a tensor's `grad_fn`.
+#include "driver/tracer/grad_fn_name.h"
+
 #include <algorithm>
 
-#include "driver/tracer/segmenter.h"
 #include "ops/prims.h"
 #include "torch/arguments.h"
 #include "torch/bridge.h"
@@ -24,15 +24,14 @@ bool has_no_grad(const Op& op) { return op.body.empty() ? op.no_grad : has_no_gr
 }  // namespace
 
 // Repeats on meta tensors the calls that made the tensor's memory, viewed it or wrote to it.
-nb::object Segmenter::grad_fn_name(nb::handle proxy) {
-  const Value& shown = value_of(proxy);
+nb::object grad_fn_name(Segmenter& segmenter, nb::handle proxy) {
+  const Value& shown = segmenter.value_of(proxy);
   std::vector<const Op*> calls;
-  list_calls(past_ops_, calls);
-  list_calls(trace_.ops, calls);
+  list_calls(segmenter.past_ops(), calls);
+  list_calls(segmenter.trace().ops, calls);
   Aliases aliases;
-  for (const std::vector<OpRef>* ops : {&past_ops_, &trace_.ops}) {
-    for (const OpRef& op : *ops) aliases.add(op);
-  }
+  for (const OpRef& op : segmenter.past_ops()) aliases.add(op);
+  for (const OpRef& op : segmenter.trace().ops) aliases.add(op);
   auto is_related = [&](const Value& value) { return aliases.root(value) == aliases.root(shown); };
   auto writes_there = [&](const OpRef& op) { return op->is(prims::kWrite) && is_related(op->args[0].tensor()); };
   std::erase_if(calls, [&](const Op* op) {
@@ -40,19 +39,18 @@ nb::object Segmenter::grad_fn_name(nb::handle proxy) {
   });
 
   if (calls.empty()) {
-    Slot slot = tracked(proxy).slot;
-    bool is_real = slot < call_.slots.size() && call_.slots[slot].is_valid();
-    return is_real ? torch::bridge().printing.attr("grad_fn_name")(call_.slots[slot]) : nb::none();
+    nb::handle real = segmenter.real_tensor(proxy);
+    return real.is_valid() ? torch::bridge().printing.attr("grad_fn_name")(real) : nb::none();
   }
   ValueMap<nb::object> tensors;
-  const Numbers& numbers = scalars_.assumptions.numbers();
+  const Numbers& numbers = segmenter.scalars().assumptions.numbers();
   auto tensor = [&](const Value& value) {
     nb::object& found = tensors[value];
     if (found.is_valid()) return found;
     TensorType type = torch::evaluate(value.type(), numbers);
-    return found = torch::bridge().printing.attr("make_operand")(torch::to_python(type.sizes),
-                                                                 torch::to_python(type.strides),
-                                                                 torch::to_python(type.dtype), active_.contains(value));
+    return found = torch::bridge().printing.attr("make_operand")(
+               torch::to_python(type.sizes), torch::to_python(type.strides), torch::to_python(type.dtype),
+               segmenter.requires_grad(value));
   };
   for (const Op* op : calls) {
     nb::dict keywords;
@@ -66,7 +64,5 @@ nb::object Segmenter::grad_fn_name(nb::handle proxy) {
   }
   return torch::bridge().printing.attr("grad_fn_name")(tensor(shown));
 }
-
-void Segmenter::defer(nb::handle function, nb::handle args) { capture_->defer(function, args); }
 
 }  // namespace fulmen::driver

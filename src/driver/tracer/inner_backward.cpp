@@ -1,4 +1,5 @@
-// A backward pass that the program runs itself.
+#include "driver/tracer/inner_backward.h"
+
 #include <algorithm>
 
 #include "base/error.h"
@@ -57,53 +58,54 @@ TensorType gradient_type(const Value& target, const Value& earlier) {
 
 }  // namespace
 
-bool Segmenter::is_leaf(nb::handle proxy) {
+bool InnerBackward::is_leaf(nb::handle proxy) {
   if (!torch::requires_grad(proxy)) return true;
-  Slot slot = tracked(proxy).slot;
-  return slot != kUnrealized && ask([&] { return torch::is_true(call_.slots[slot].attr("is_leaf")); });
+  return segmenter_.proxies().at(proxy).is_realized() &&
+         segmenter_.stage().ask([&] { return torch::is_true(segmenter_.real_tensor(proxy).attr("is_leaf")); });
 }
 
-nb::object Segmenter::tensors_requiring_grad() {
+nb::object InnerBackward::tensors_requiring_grad() {
   nb::list found;
-  for (const Tracked& entry : tracked_) {
+  for (const ProxyTable::Entry& entry : segmenter_.proxies()) {
     bool may_be_leaf = entry.real.is_valid() || is_leaf(entry.proxy);
     if (may_be_leaf && torch::requires_grad(entry.proxy)) found.append(entry.proxy);
   }
   return found;
 }
 
-nb::object Segmenter::find_history(nb::handle roots, nb::handle cotangents, nb::handle targets) {
-  take_inputs(nb::make_tuple(roots, cotangents, targets), nb::dict());
-  Values ends = values_of(torch::leaves(nb::make_tuple(roots, targets)));
-  Trace opened = opened_with_outputs(trace_, ends);
+nb::object InnerBackward::find_history(nb::handle roots, nb::handle cotangents, nb::handle targets) {
+  segmenter_.take_inputs(nb::make_tuple(roots, cotangents, targets));
+  Values ends = segmenter_.values_of(torch::leaves(nb::make_tuple(roots, targets)));
+  Trace opened = opened_with_outputs(segmenter_.trace(), ends);
   auto first_target = std::ssize(ends) - nb::len(targets);
   Values root_values(opened.outputs.begin(), opened.outputs.begin() + first_target);
   Values target_values = before_overwrites(opened, {opened.outputs.begin() + first_target, opened.outputs.end()});
 
   ValueMap<nb::handle> proxies;
-  for (const Tracked& entry : tracked_) {
-    if (entry.slot != kUnrealized) proxies[value_of(entry.proxy)] = entry.proxy;
+  for (const ProxyTable::Entry& entry : segmenter_.proxies()) {
+    if (entry.is_realized()) proxies[segmenter_.value_of(entry.proxy)] = entry.proxy;
   }
-  Values inputs = trace_.inputs;
-  std::erase_if(inputs, [&](const Value& input) { return !active_.contains(input); });
+  Values inputs = segmenter_.trace().inputs;
+  std::erase_if(inputs, [&](const Value& input) { return !segmenter_.requires_grad(input); });
   History whole(opened, root_values, inputs);
   History wanted = target_values.empty() ? whole : History(opened, root_values, target_values);
   refuse_second_pass(opened, wanted);
 
   nb::list sources;
-  history_stage_ = stage_index_;
+  history_stage_ = segmenter_.stage().index();
   direct_sources_ = whole.reached;
   prefix_.reset();
   // A root from an earlier segment is left to autograd, which must free its history.
-  bool may_go_on = target_values.empty() &&
-                   std::ranges::none_of(root_values, [&](const Value& root) { return inputs_.contains(root); });
+  bool may_go_on = target_values.empty() && std::ranges::none_of(root_values, [&](const Value& root) {
+                     return segmenter_.stage().find_input(root) != nullptr;
+                   });
   for (const Value& source : may_go_on ? follow_into_earlier_segments(whole.reached, proxies) : whole.reached)
     sources.append(proxies.at(source));
-  if (stage_index_ != history_stage_) return nb::none();
+  if (segmenter_.stage().index() != history_stage_) return nb::none();
   for (size_t i = 0; i < target_values.size(); ++i) {
     // A view that was taken again after a write is no longer the value that its earlier uses read.
     const Value& original = ends[first_target + i];
-    if (aliases_.view_op(original) && target_values[i] != original) return nb::none();
+    if (segmenter_.aliases().view_op(original) && target_values[i] != original) return nb::none();
     proxies[target_values[i]] = targets[i];
   }
   nb::list reached;
@@ -112,48 +114,49 @@ nb::object Segmenter::find_history(nb::handle roots, nb::handle cotangents, nb::
 }
 
 // A model may read a mask's values just after its embedding. The little that came before is then recorded again.
-Values Segmenter::follow_into_earlier_segments(const Values& sources, const ValueMap<nb::handle>& proxies) {
+Values InnerBackward::follow_into_earlier_segments(const Values& sources, const ValueMap<nb::handle>& proxies) {
   Values leaves;
   Values computed;
   for (const Value& source : sources) {
     nb::handle proxy = proxies.at(source);
-    (real_behind(proxy).is_valid() || is_leaf(proxy) ? leaves : computed).push_back(source);
+    (segmenter_.proxies().real_behind(proxy).is_valid() || is_leaf(proxy) ? leaves : computed).push_back(source);
   }
-  std::optional<Trace> prefix = computed.empty() ? std::nullopt : earlier_.cheap_history(computed);
+  std::optional<Trace> prefix = computed.empty() ? std::nullopt : segmenter_.earlier_segments().cheap_history(computed);
   auto is_intact = [&](const Value& input) {
-    return proxies.contains(input) && std::ranges::count(written_, input) == 0;
+    return proxies.contains(input) && std::ranges::count(segmenter_.stage().written(), input) == 0;
   };
   if (!prefix || !std::ranges::all_of(prefix->inputs, is_intact)) return sources;
   nb::list operands;
   for (const Value& input : prefix->inputs) operands.append(proxies.at(input));
-  take_inputs(operands, nb::dict());
-  for (const Value& source : active_sources(*prefix, active_)) {
+  segmenter_.take_inputs(operands);
+  for (const Value& source : active_sources(*prefix, segmenter_.requiring_grad())) {
     if (std::ranges::count(leaves, source) == 0) leaves.push_back(source);
   }
   prefix_ = std::move(prefix);
   return leaves;
 }
 
-Values Segmenter::append_gradients(const Values& roots, const Values& cotangents, const Values& targets,
-                                   const ValueMap<Value>& earlier, bool keeps_graph) {
+Values InnerBackward::append_gradients(const Values& roots, const Values& cotangents, const Values& targets,
+                                       const ValueMap<Value>& earlier, bool keeps_graph) {
   Values starts;
   for (const Value& target : targets) starts.push_back(earlier.contains(target) ? earlier.at(target) : Value());
-  Op call = builder().draft(kGradients, {roots, cotangents, targets, starts, keeps_graph});
+  Op call = segmenter_.builder().draft(kGradients, {roots, cotangents, targets, starts, keeps_graph});
   call.no_grad = true;
   call.checkpoint = 0;
   for (size_t i = 0; i < targets.size(); ++i)
-    call.results.push_back(builder().new_value(gradient_type(targets[i], starts[i])));
-  append([&] { builder().append(call); });
+    call.results.push_back(segmenter_.builder().new_value(gradient_type(targets[i], starts[i])));
+  segmenter_.append([&] { segmenter_.builder().append(call); });
   return call.results;
 }
 
 // (roots, cotangents, targets, earlier, keeps_graph)
-nb::object Segmenter::record_gradients(nb::handle args) {
-  take_inputs(args, nb::dict());
-  if (stage_index_ != history_stage_) throw Unsupported("a gradient overlaps a tensor that it has written to");
+nb::object InnerBackward::record_gradients(nb::handle args) {
+  segmenter_.take_inputs(args);
+  if (segmenter_.stage().index() != history_stage_)
+    throw Unsupported("a gradient overlaps a tensor that it has written to");
   auto values_in = [&](nb::handle proxies) {
     Values values;
-    for (nb::handle proxy : proxies) values.push_back(proxy.is_none() ? Value() : value_of(proxy));
+    for (nb::handle proxy : proxies) values.push_back(proxy.is_none() ? Value() : segmenter_.value_of(proxy));
     return values;
   };
   Values targets = values_in(args[2]);
@@ -163,31 +166,29 @@ nb::object Segmenter::record_gradients(nb::handle args) {
   };
   update(targets, values_in(args[3]));
   bool keeps_graph = PyObject_IsTrue(nb::object(args[4]).ptr()) == 1;
-  builder().line = capture_->user_line();
-  builder().no_grad = false;
+  segmenter_.builder().line = segmenter_.capture().user_line();
+  segmenter_.builder().no_grad = false;
   const Values& first = prefix_ ? direct_sources_ : targets;
   update(first, append_gradients(values_in(args[0]), values_in(args[1]), first, totals, keeps_graph));
   if (prefix_) {
     std::unordered_map<int, Expr> same_symbols;
     for (const Expr& symbol : symbols_in(*prefix_)) same_symbols[symbol_index(symbol)] = symbol;
     Values again;
-    append([&] { again = instantiate(builder(), *prefix_, prefix_->inputs, same_symbols); });
+    segmenter_.append([&] { again = instantiate(segmenter_.builder(), *prefix_, prefix_->inputs, same_symbols); });
     Values cotangents;
     for (const Value& source : direct_sources_) {
       if (std::ranges::count(targets, source) == 0) cotangents.push_back(totals.at(source));
     }
-    Values behind = active_sources(*prefix_, active_);
+    Values behind = active_sources(*prefix_, segmenter_.requiring_grad());
     update(behind, append_gradients(again, cotangents, behind, totals, keeps_graph));
   }
-  has_open_history_ &= keeps_graph;
-  has_run_backward_ = true;
+  segmenter_.note_backward(keeps_graph);
   nb::list gradients;
-  for (const Value& target : targets) gradients.append(make_proxy(totals.at(target)));
+  for (const Value& target : targets) gradients.append(segmenter_.make_proxy(totals.at(target)));
   return gradients;
 }
 
-// Such a result needs no backward of its own, which would keep all the activations.
-std::vector<size_t> Segmenter::detach_spent(Trace& acquired, Values& roots) {
+std::vector<size_t> detach_spent(Trace& acquired, Values& roots, const ValueSet& requiring_grad) {
   std::vector<size_t> positions;
   if (!calls_backward(acquired)) return positions;
   Trace opened = opened_with_outputs(acquired, roots);
@@ -196,7 +197,7 @@ std::vector<size_t> Segmenter::detach_spent(Trace& acquired, Values& roots) {
   Builder b(acquired);
   b.line = acquired.ops.back()->line;
   for (size_t i = 0; i < roots.size(); ++i) {
-    if (!active_.contains(roots[i]) || !spent.contains(opened.outputs[i])) continue;
+    if (!requiring_grad.contains(roots[i]) || !spent.contains(opened.outputs[i])) continue;
     bring_to_top_level(acquired.ops, roots[i]);
     roots[i] = b.emit_one(prims::kDetach, {roots[i]});
     positions.push_back(i);
