@@ -11,10 +11,10 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import report
-from benchmarks.isolation import measure_in_fresh_processes
-from benchmarks.records import Job
-from benchmarks.workloads import WORKLOADS
+from benchmarks.runner import report
+from benchmarks.runner.isolation import measure_in_fresh_processes
+from benchmarks.runner.records import Job
+from benchmarks.workloads.table import WORKLOADS
 
 BACKENDS = list(dict.fromkeys(backend for workload in WORKLOADS.values() for backend in workload.backends))
 

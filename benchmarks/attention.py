@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fulmen
-from benchmarks import meters, report
 from benchmarks.kernels import passes
+from benchmarks.runner import meters, report
 from examples.agreement import TOLERANCES, check_agreement
 
 

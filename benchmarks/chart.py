@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from html import escape
 from pathlib import Path
 
-from benchmarks.backends import is_fulmen
-from benchmarks.records import Result
-from benchmarks.report import duration
+from benchmarks.runner.backends import is_fulmen
+from benchmarks.runner.records import Result
+from benchmarks.runner.report import duration
 
 WIDTH, ROW, LABELS, BARS, TOP = 760, 26, 150, 330, 44
 

@@ -13,7 +13,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import fulmen
-from benchmarks import meters, models
+from benchmarks.runner import meters
+from benchmarks.workloads import models
 from fulmen.distributed import FSDPType
 from fulmen.plugins import FSDP
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import fulmen
-from benchmarks import models
+from benchmarks.workloads import models
 from fulmen._function import CompiledFunction
 from fulmen.distributed import FSDPType
 from fulmen.examine.memory_calculation import get_alloc_memory

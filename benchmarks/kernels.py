@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fulmen
-from benchmarks import meters
+from benchmarks.runner import meters
 from examples.agreement import check_agreement
 
 BACKENDS = ("eager", "torch.compile", "fulmen")

@@ -8,7 +8,8 @@ from functools import partial
 import torch
 
 import fulmen
-from benchmarks import meters, models
+from benchmarks.runner import meters
+from benchmarks.workloads import models
 from examples.agreement import TOLERANCES, check_agreement
 from fulmen.plugins import Quantize
 

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 import fulmen
-from benchmarks.models import LlamaShape, llama
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads.models import LlamaShape, llama
+from benchmarks.workloads.table import WORKLOADS
 from examples import text
 from examples.agreement import relative_error, take_gradients
 from fulmen.plugins import FP8, BlockScaledTraining, Quantize

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from ranks import on_ranks
 
-from benchmarks import distributed, distributed_scale, models
+from benchmarks import distributed, distributed_scale
+from benchmarks.workloads import models
 
 
 @on_ranks(4)

@@ -5,12 +5,13 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from benchmarks import attention, backends, chart, prompts, report
+from benchmarks import attention, chart, prompts
 from benchmarks.__main__ import main
-from benchmarks.isolation import measure_in_fresh_processes
-from benchmarks.measure import measure
-from benchmarks.records import Job, Result
-from benchmarks.workloads import WORKLOADS
+from benchmarks.runner import backends, report
+from benchmarks.runner.isolation import measure_in_fresh_processes
+from benchmarks.runner.measure import measure
+from benchmarks.runner.records import Job, Result
+from benchmarks.workloads.table import WORKLOADS
 
 
 def small_job(workload, backend, **options):

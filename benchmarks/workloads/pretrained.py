@@ -2,8 +2,8 @@
 
 import torch
 
-from benchmarks import models
-from benchmarks.cases import Case, Inference
+from benchmarks.workloads import models
+from benchmarks.workloads.cases import Case, Inference
 
 TEXT = "Lightning heats the air around it so quickly that the air bursts outwards, and we hear that as thunder. "
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.cases import Case, Generation
+from benchmarks.workloads.cases import Case, Generation
 
 TORCH_COMPILE_MODES = {
     "default": "default",

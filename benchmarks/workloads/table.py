@@ -6,8 +6,8 @@ from functools import partial
 
 import torch
 
-from benchmarks import models, pretrained, training_models
-from benchmarks.cases import Case
+from benchmarks.workloads import models, pretrained, training_models
+from benchmarks.workloads.cases import Case
 from examples.agreement import TOLERANCES
 
 

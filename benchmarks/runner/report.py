@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-from benchmarks.backends import is_fulmen
-from benchmarks.records import Result
+from benchmarks.runner.backends import is_fulmen
+from benchmarks.runner.records import Result
 
 COLUMNS = ("workload", "backend", "median", "vs fastest peer", "vs eager", "first call", "peak memory", "error")
 KERNELS_SHOWN = 30

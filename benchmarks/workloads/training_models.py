@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from benchmarks.cases import Case, Training, WholeStep
-from benchmarks.models import LlamaShape, llama_training
+from benchmarks.workloads.cases import Case, Training, WholeStep
+from benchmarks.workloads.models import LlamaShape, llama_training
 
 
 class Output(NamedTuple):

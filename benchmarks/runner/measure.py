@@ -14,10 +14,10 @@ from typing import Any
 
 import torch
 
-from benchmarks import backends, meters
-from benchmarks.cases import Case, Training
-from benchmarks.records import Job, Result
-from benchmarks.workloads import WORKLOADS
+from benchmarks.runner import backends, meters
+from benchmarks.runner.records import Job, Result
+from benchmarks.workloads.cases import Case, Training
+from benchmarks.workloads.table import WORKLOADS
 from examples.agreement import check_agreement
 
 # FP8 rounds to 3%, and each layer of random weights adds to that until little of a deep model's gradients agrees.

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from benchmarks.cases import Case, Generation, Inference, Stream, Training
+from benchmarks.workloads.cases import Case, Generation, Inference, Stream, Training
 
 
 class LlamaShape(NamedTuple):

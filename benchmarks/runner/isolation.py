@@ -14,7 +14,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks.records import Job, Result
+from benchmarks.runner.records import Job, Result
 
 ROOT = Path(__file__).resolve().parents[1]
 CACHE_VARIABLES = ("FULMEN_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
@@ -36,7 +36,7 @@ class Worker:
         self.result_path = scratch / "result.json"
         self.channel, theirs = socket.socketpair()
         cleanup.enter_context(self.channel)
-        command = [sys.executable, "-m", "benchmarks.measure", json.dumps(asdict(job)), str(self.result_path)]
+        command = [sys.executable, "-m", "benchmarks.runner.measure", json.dumps(asdict(job)), str(self.result_path)]
         # Its output goes to stderr, which keeps the table clean. Its own group lets us stop its compile workers too.
         with theirs:
             self.process = subprocess.Popen(

@@ -1,0 +1,1 @@
+"""What is timed: the models, their inputs, and the table that names them."""
