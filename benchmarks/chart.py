@@ -6,31 +6,18 @@ from collections.abc import Sequence
 from html import escape
 from pathlib import Path
 
-from benchmarks.runner.backends import is_fulmen
+from benchmarks.runner.comparisons import with_fastest_peers
 from benchmarks.runner.records import Result
 from benchmarks.runner.report import duration
 
 WIDTH, ROW, LABELS, BARS, TOP = 760, 26, 150, 330, 44
 
 
-def comparisons(results: Sequence[Result]) -> list[tuple[str, float, str]]:
-    """For each workload that has both: its name, Fulmen's speed over the fastest peer's, and a caption."""
-    rows = []
-    for ours in results:
-        peers = [(r.median_seconds, r.backend) for r in results if r.workload == ours.workload and r.median_seconds]
-        peers = [peer for peer in peers if not is_fulmen(peer[1])]
-        if ours.backend == "fulmen" and ours.median_seconds and peers:
-            seconds, peer = min(peers)
-            caption = f"{duration(ours.median_seconds)} against {duration(seconds)} ({peer})"
-            rows.append((ours.workload, seconds / ours.median_seconds, caption))
-    return rows
-
-
 def draw(results: Sequence[Result], machine: str) -> str:
-    rows = comparisons(results)
+    rows = with_fastest_peers(results)
     if not rows:
         raise ValueError("no workload has a time for both Fulmen and a peer")
-    scale = BARS / max(1, *(ratio for _, ratio, _ in rows))
+    scale = BARS / max(1, rows[0].speedup)
     height = TOP + ROW * len(rows) + 8
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" '
@@ -38,7 +25,11 @@ def draw(results: Sequence[Result], machine: str) -> str:
         f'<rect width="{WIDTH}" height="{height}" fill="white"/>',
         f'<text x="8" y="22" font-weight="bold">Speed over the fastest peer: {escape(machine)}</text>',
     ]
-    for index, (name, ratio, caption) in enumerate(rows):
+    for index, row in enumerate(rows):
+        name, ratio = row.ours.workload, row.speedup
+        caption = (
+            f"{duration(row.ours.median_seconds)} against {duration(row.peer.median_seconds)} ({row.peer.backend})"
+        )
         y, length = TOP + ROW * index, ratio * scale
         parts += [
             f'<text x="8" y="{y + 14}">{escape(name)}</text>',

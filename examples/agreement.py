@@ -35,16 +35,21 @@ def check_agreement(
     return max(errors.values())
 
 
+def token_shortfall(logits: torch.Tensor, chosen: torch.Tensor, least: torch.Tensor) -> float:
+    """The most that a chosen token's logit is below `least`, in units of the best logit's lead over the average."""
+    logits = logits.float()
+    shortfall = (least - logits.gather(-1, chosen[..., None]).squeeze(-1)).clamp(min=0)
+    return (shortfall / (logits.amax(-1) - logits.mean(-1))).max().item()
+
+
 def check_tokens(logits: torch.Tensor, tokens: torch.Tensor, start: int, tolerance: float) -> float:
     """Scores each of the tokens from `start` on with eager's `logits` for the same sequences.
 
     Comparing sequences would not work: rounding decides a near tie, and everything after it differs. A token's error
     is 0 if it is eager's best and 1 if it is only as good as the average token. Returns the largest.
     """
-    logits = logits[:, start - 1 : -1].float()
-    chosen = logits.gather(-1, tokens[:, start:, None]).squeeze(-1)
-    best = logits.amax(-1)
-    error = ((best - chosen) / (best - logits.mean(-1))).max().item()
+    logits = logits[:, start - 1 : -1]
+    error = token_shortfall(logits, tokens[:, start:], logits.amax(-1))
     if not error <= tolerance:
         raise AssertionError(f"a generated token falls {error:.3g} short of eager's best; the limit is {tolerance}")
     return error

@@ -1,7 +1,6 @@
 """Turns a backend's name into the callable that is timed. Some peers change process-wide settings."""
 
 import re
-import warnings
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ TORCH_COMPILE_MODES = {
     "tuned": "reduce-overhead",
     "causal": "default",
     "dynamic": "default",
+    "flex": "default",
 }
 
 
@@ -40,7 +40,6 @@ def prepare(backend: str, case: Case) -> Any:
 def with_fulmen(case: Case, backend: str) -> Any:
     import fulmen
 
-    warnings.simplefilter("error", fulmen.FallbackWarning)
     if backend == "fulmen-symbolic":
         return fulmen.jit(case.subject, cache="symbolic values")
     if (plugin := plugin_of(backend)) is None:
@@ -57,6 +56,12 @@ def require_compiled(compiled: Any) -> None:
 
     if fulmen.cache_misses(compiled) == 0:
         raise UnavailableError("this call runs eagerly, without reaching Fulmen")
+
+
+def fallback_reason(compiled: Any) -> str | None:
+    import fulmen
+
+    return next((fallback.reason for fallback in fulmen.explain(compiled).fallbacks), None)
 
 
 def require_symbolic(compiled: Any) -> None:
@@ -77,6 +82,8 @@ def with_torch_compile(case: Case, backend: str) -> Any:
         from transformers.models.llama import modeling_llama
 
         modeling_llama.create_causal_mask = lambda *args, **kwargs: None
+    if backend == "flex":
+        case.model.set_attn_implementation("flex_attention")
     mode = TORCH_COMPILE_MODES[backend]
     if not isinstance(case, Generation):
         return torch.compile(case.model, mode=mode, dynamic=backend == "dynamic" or None)
@@ -86,5 +93,5 @@ def with_torch_compile(case: Case, backend: str) -> Any:
 
     compile_config = CompileConfig(mode=mode)
     compile_config._compile_all_devices = True
-    case.inputs.update(disable_compile=False, compile_config=compile_config)
+    case.inputs.update(cache_implementation="static", disable_compile=False, compile_config=compile_config)
     return case.model

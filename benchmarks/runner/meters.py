@@ -1,5 +1,6 @@
 """Measures a callable: its time, the memory it needs, and where the time goes."""
 
+import collections
 import contextlib
 import re
 import statistics
@@ -10,6 +11,7 @@ from pathlib import Path
 import torch
 
 WARM_UP_CALLS = 4  # After the first call, the compilers still have their CUDA graphs to record.
+EARLY_CALLS = 20
 MIN_SAMPLES = 3
 SAMPLE_SECONDS = 0.005  # Short calls are timed in batches this long, so that the clock's own cost does not count.
 
@@ -35,8 +37,16 @@ def warm_up(step: Step, device: str) -> float:
     return min(seconds_per_call(step, device) for _ in range(WARM_UP_CALLS))
 
 
-def median_seconds(step: Step, device: str, estimate: float, duration: float) -> float:
-    calls = max(1, round(SAMPLE_SECONDS / estimate))
+def early_calls(step: Step, device: str, duration: float) -> list[float]:
+    """The time of each of the next calls, in which a compiler may still be tuning. Slow calls are fewer."""
+    times: list[float] = []
+    while len(times) < WARM_UP_CALLS or (len(times) < EARLY_CALLS and sum(times) < duration):
+        times.append(seconds_per_call(step, device))
+    return times
+
+
+def median_seconds(step: Step, device: str, estimate: float, duration: float, sample: float = SAMPLE_SECONDS) -> float:
+    calls = max(1, int(sample / estimate))
     deadline = time.perf_counter() + duration
     samples: list[float] = []
     while len(samples) < MIN_SAMPLES or time.perf_counter() < deadline:
@@ -68,10 +78,13 @@ def profile_kernels(step: Step, device: str) -> list[tuple[str, int, float]]:
     activity = torch.profiler.ProfilerActivity.CUDA if device == "cuda" else torch.profiler.ProfilerActivity.CPU
     with torch.profiler.profile(activities=[activity]) as profile:
         seconds_per_call(step, device)
-    kernels = []
-    for event in profile.key_averages():
-        if device == "cpu":
-            kernels.append((event.key, event.count, event.self_cpu_time_total / 1e6))
-        elif event.device_type == torch.autograd.DeviceType.CUDA:
-            kernels.append((event.key, event.count, event.self_device_time_total / 1e6))
+    if device == "cpu":
+        kernels = [(event.key, event.count, event.self_cpu_time_total / 1e6) for event in profile.key_averages()]
+    else:
+        # key_averages() would take seconds over the thousands of launches in one call of generate().
+        times = collections.defaultdict(list)
+        for event in profile.profiler.kineto_results.events():
+            if event.device_type() == torch.autograd.DeviceType.CUDA:
+                times[event.name()].append(event.duration_ns() / 1e9)
+        kernels = [(name, len(seconds), sum(seconds)) for name, seconds in times.items()]
     return sorted(kernels, key=lambda kernel: -kernel[2])

@@ -3,7 +3,7 @@
 transformers and torchvision are imported where they are used, since each takes seconds to load.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -34,12 +34,20 @@ LLAMA_NARROW = LlamaShape(64, 176, 8, 4, 4, 1024)
 LLAMA_SHALLOW = LlamaShape(256, 688, 4, 4, 4, 1024)
 
 
-def llama(shape: LlamaShape, dtype: torch.dtype, small: bool, family: str = "llama") -> nn.Module:
-    from transformers import AutoConfig, AutoModelForCausalLM
+def from_config(family: str, task: str, dtype: torch.dtype, **settings: Any) -> nn.Module:
+    """`task` names one of transformers' auto classes."""
+    import transformers
 
+    return getattr(transformers, task).from_config(transformers.AutoConfig.for_model(family, **settings), dtype=dtype)
+
+
+def llama(shape: LlamaShape, dtype: torch.dtype, small: bool, family: str = "llama", **settings: Any) -> nn.Module:
     shape = shape.shrunk() if small else shape
-    config = AutoConfig.for_model(
+    defaults = {"max_position_embeddings": 8192, "eos_token_id": None}  # Generation never stops early.
+    return from_config(
         family,
+        "AutoModelForCausalLM",
+        dtype,
         hidden_size=shape.hidden,
         intermediate_size=shape.intermediate,
         num_hidden_layers=shape.layers,
@@ -47,10 +55,8 @@ def llama(shape: LlamaShape, dtype: torch.dtype, small: bool, family: str = "lla
         num_key_value_heads=shape.kv_heads,
         vocab_size=shape.vocabulary,
         tie_word_embeddings=shape.tied,
-        max_position_embeddings=8192,
-        eos_token_id=None,  # Generation never stops early.
+        **defaults | settings,
     )
-    return AutoModelForCausalLM.from_config(config, dtype=dtype)
 
 
 def generation(model: nn.Module, batch: int, length: int, small: bool) -> Case:

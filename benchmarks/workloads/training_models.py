@@ -1,7 +1,7 @@
 """Builds the training workloads that go beyond a transformers Llama's loss and backward."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import nn
@@ -21,6 +21,10 @@ class WithLoss(nn.Module):
     def __init__(self, network: nn.Module, loss: Callable[..., torch.Tensor], autocast: torch.dtype | None) -> None:
         super().__init__()
         self.network, self.loss, self.autocast = network.train(), loss, autocast
+
+    def float(self) -> Self:
+        self.autocast = None
+        return super().float()
 
     def forward(self, x: torch.Tensor, labels: torch.Tensor) -> Output:
         with torch.autocast(x.device.type, self.autocast, enabled=self.autocast is not None):

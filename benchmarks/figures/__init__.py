@@ -1,0 +1,1 @@
+"""The published figures: `results.jsonl`, and the tables that the docs make of it."""
