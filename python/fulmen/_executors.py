@@ -53,7 +53,7 @@ cuda_fusion = _Fuser("cuda", _C.cuda_compiler_problem, "NVRTC library")
 cudnn = _BuiltIn(
     "cudnn",
     {
-        "aten::scaled_dot_product_attention": attention.cudnn_attention,
+        "prims::attention": attention.cudnn_attention,
         "aten::_scaled_dot_product_cudnn_attention": attention.attention_without_planning,
     },
 )

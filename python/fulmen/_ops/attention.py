@@ -19,24 +19,10 @@ def _is_short_and_changing(query: Tensor, key: Tensor) -> bool:
     return isinstance(work, torch.SymInt) and work.node.estimate() < _LEAST_WORK_FOR_A_NEW_PLAN
 
 
-def cudnn_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Any:
-    """`scaled_dot_product_attention` on cuDNN.
-
-    With a mask or dropout, PyTorch's choice stands: kernels differ on rows that are all masked, and in what they draw.
-    """
-    if not query.is_cuda or attn_mask is not None or dropout_p != 0 or _is_short_and_changing(query, key):
-        return NotImplemented
-    if not cuda.can_use_cudnn_attention(cuda.SDPAParams(query, key, value, None, 0.0, is_causal, enable_gqa)):
+def cudnn_attention(query: Tensor, key: Tensor, value: Tensor, is_causal: bool, scale: float) -> Any:
+    """Attention for which PyTorch chose cuDNN, on operands that may be laid out and grouped otherwise than it saw."""
+    problem = cuda.SDPAParams(query, key, value, None, 0.0, is_causal, query.shape[1] != key.shape[1])
+    if _is_short_and_changing(query, key) or not cuda.can_use_cudnn_attention(problem):
         return NotImplemented
     for_backward = query.requires_grad or key.requires_grad or value.requires_grad
     kernel = aten._scaled_dot_product_cudnn_attention

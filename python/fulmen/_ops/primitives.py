@@ -12,6 +12,7 @@ from fulmen._autograd.formulas import composable_vjp, jvp  # noqa: F401
 from fulmen._autograd.formulas import dense_vjp as vjp  # noqa: F401
 from fulmen._ops.collectives import agree, all_gather, all_reduce, reduce_scatter, wait  # noqa: F401
 from fulmen._ops.philox import philox, reserve_philox  # noqa: F401
+from fulmen._ops.scored_attention import attention, attention_backward, element  # noqa: F401
 from fulmen._ops.vmap import dense_vmap as vmap  # noqa: F401
 from fulmen._precision import formats as _formats
 from fulmen._precision import library as _library

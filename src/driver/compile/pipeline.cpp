@@ -9,6 +9,7 @@
 #include "ops/prims.h"
 #include "ops/tensor.h"
 #include "passes/aliases.h"
+#include "passes/attention/canonicalize_attention.h"
 #include "passes/autodiff/autodiff.h"
 #include "passes/autodiff/history.h"
 #include "passes/autodiff/inline_backward.h"
@@ -115,10 +116,6 @@ Pipeline::Pipeline(const Trace& acquired, const Values& outputs, const Values& v
     Executors built_in = executors_;  // The users' have had their turn.
     std::erase_if(built_in, [](const Executor& executor) { return executor.is_users; });
     auto is_enabled = [&](Device device) { return is_fused(executors_, device); };
-    for (Executor& executor : built_in) {
-      executor =
-          preferring_swapped_queries(preferring_grouped_attention(std::move(executor), trace), trace, is_enabled);
-    }
     built_in.push_back(torch::dropout_executor(is_enabled));
     return claim_operators(trace, built_in, functional_active_);
   });
@@ -133,6 +130,7 @@ Pipeline::Pipeline(const Trace& acquired, const Values& outputs, const Values& v
     });
   }
   calls_backward_ = calls_backward(*claimed_);
+  if (has_attention(*claimed_)) settle_attention(inputs_requiring_grad);
   claimed_ = &apply_keeping_views("fusion of losses, and inlining of backward", [&](const Trace& trace) {
     Trace fused = fuse_losses(trace, inputs_requiring_grad);
     return calls_backward_ ? inline_backward(fused, torch::trace_pytorch_formula) : fused;
@@ -167,6 +165,22 @@ Pipeline::Pipeline(const Trace& acquired, const Values& outputs, const Values& v
 // A gradient must pass through a view that the caller gets, so no pass may look through it.
 const Trace& Pipeline::apply_keeping_views(std::string_view name, const std::function<Trace(const Trace&)>& pass) {
   return forward_.apply(name, [&](const Trace& trace) { return with_extra_outputs(trace, views_, pass); });
+}
+
+// Who runs attention decides what backward needs of it, so this comes before autodiff.
+void Pipeline::settle_attention(ValueSet sources) {
+  ValueSet watched = gradient_targets(*claimed_);
+  sources.insert(watched.begin(), watched.end());
+  auto active_in = [&](const Trace& trace) {
+    ValueSet active = values_requiring_grad(trace, sources);
+    auto is_active = [&](const Value& output) { return active.contains(output); };
+    return calls_backward_ || std::ranges::any_of(trace.outputs, is_active) ? active : ValueSet();
+  };
+  apply_keeping_views("canonical attention", [&](const Trace& trace) {
+    return canonicalize_attention(trace, active_in(trace), watched, false);
+  });
+  claimed_ = &apply_keeping_views(
+      "choice of attention", [&](const Trace& trace) { return select_attention(trace, active_in(trace), executors_); });
 }
 
 Trace Pipeline::fuse_losses(const Trace& trace, ValueSet sources) const {

@@ -43,6 +43,7 @@ class Pipeline {
   bool is_differentiable() const { return is_differentiable_; }
 
  private:
+  void settle_attention(ValueSet sources);
   Trace fuse_losses(const Trace& trace, ValueSet sources) const;
   const Trace& apply_keeping_views(std::string_view name, const std::function<Trace(const Trace&)>& pass);
   Trace augment(const Trace& trace);

@@ -1,0 +1,74 @@
+"""`prims.attention` and its gradients in terms of PyTorch. They store the scores, which no kernel does."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Subtrace = Sequence[Any]  # A function of single elements, and then what it captures.
+
+
+def element(tensor: Tensor, indices: Sequence[Tensor | int]) -> Tensor:
+    return tensor[tuple(indices)]
+
+
+def _tabulate(subtrace: Subtrace, scores: Tensor, *leading: Tensor) -> Tensor:
+    function, *captures = subtrace
+    lines = (torch.arange(size, device=scores.device) for size in scores.shape)
+    indices = [line.view(-1, *[1] * (scores.ndim - 1 - dim)) for dim, line in enumerate(lines)]
+    captures = [torch.as_tensor(x, dtype=torch.float64 if isinstance(x, float) else None) for x in captures]
+    table: Tensor = function(*leading, *indices, *captures)
+    return table.to(scores.device).expand(scores.shape)
+
+
+def attention(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    scale: float,
+    score: Subtrace | None,
+    mask: Subtrace | None,
+    *,
+    dropout: float = 0.0,
+    spreads_nans: bool = False,
+    fill: float = -torch.inf,
+    has_padding: bool = False,
+    gives_lse: bool = False,
+) -> Any:
+    wide = torch.promote_types(queries.dtype, torch.float32)
+    group = queries.shape[1] // max(keys.shape[1], 1)
+    keys, values = (x.to(wide).repeat_interleave(group, 1) for x in (keys, values))
+    scores = queries.to(wide) @ keys.mT * scale
+    if score is not None:
+        scores = _tabulate(score, scores, scores)
+    if mask is not None:
+        hidden = scores + fill if spreads_nans else -torch.inf
+        scores = torch.where(_tabulate(mask, scores), scores, hidden)
+    is_blind = scores.isneginf().all(-1, keepdim=True)
+    scores = scores.masked_fill(is_blind, 0)
+    output = (F.dropout(scores.softmax(-1).masked_fill(is_blind, 0), dropout) @ values).to(queries.dtype)
+    if not gives_lse:
+        return output
+    return output, scores.logsumexp(-1).masked_fill(is_blind[..., 0], -torch.inf if queries.is_cuda else 0)
+
+
+def attention_backward(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    scale: float,
+    score: Subtrace | None,
+    mask: Subtrace | None,
+    output: Tensor,
+    lse: Tensor,
+    output_gradient: Tensor,
+    lse_gradient: Tensor | None,
+    **options: Any,
+) -> tuple[Tensor, ...]:
+    def forward(*operands: Tensor) -> Any:
+        return attention(operands[0], operands[1], operands[2], scale, score, mask, gives_lse=True, **options)
+
+    pullback = torch.func.vjp(forward, queries, keys, values)[1]
+    return tuple(pullback((output_gradient, torch.zeros_like(lse) if lse_gradient is None else lse_gradient)))

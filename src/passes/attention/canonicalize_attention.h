@@ -1,0 +1,23 @@
+#pragma once
+
+#include "ir/trace.h"
+
+namespace fulmen {
+
+// Attached to an attention op: the kernel that PyTorch chose for it, under the settings of that moment.
+struct PytorchAttention : Attachment {
+  enum Kernel : uint8_t { kFlash, kEfficient, kCudnn, kCpu };
+  Kernel kernel = kFlash;
+  bool repeats_keys = false;  // It is given a copy of the keys and values for each head of a group.
+};
+
+// Whether the trace calls one of PyTorch's fused attention kernels.
+bool has_attention(const Trace& trace);
+
+// Makes an `ops::kAttention` of each such call, with the call as its body. Attention that PyTorch computes from
+// products and a softmax stays as it is. The op reads keys and values that the program repeats from their originals.
+// `active` has the values that require a gradient, and `watched` those whose own gradient can be asked for.
+// `has_padding` is as in `ops::Attention`.
+Trace canonicalize_attention(const Trace& trace, const ValueSet& active, const ValueSet& watched, bool has_padding);
+
+}  // namespace fulmen
