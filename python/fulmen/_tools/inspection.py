@@ -15,15 +15,19 @@ def _last_stages(fn: object) -> list[Any]:
 
 
 def _by_pass(logs: list[list[Any]]) -> Iterator[tuple[Any, ...]]:
-    """A segment with no collectives skips their passes, and shows its trace from before."""
+    """A segment skips the passes that have nothing to do in it, and then shows its trace from before."""
 
-    def is_optional(log: list[Any]) -> bool:
-        return bool(log) and "of collectives (" in log[0].provenance
+    def name(trace: Any) -> str:
+        return str(trace.provenance).rpartition(" (took ")[0]
 
     shown: list[Any] = [None] * len(logs)
     while any(logs):
-        for i in [i for i, log in enumerate(logs) if is_optional(log)] or range(len(logs)):
-            shown[i] = logs[i].pop(0)
+        heads = [name(log[0]) for log in logs if log]
+        waiting = {name(trace) for log in logs if log for trace in log[1:] if name(trace) != name(log[0])}
+        due = next((head for head in heads if head not in waiting), heads[0])
+        for i, log in enumerate(logs):
+            if log and name(log[0]) == due:
+                shown[i] = log.pop(0)
         yield tuple(shown)
 
 

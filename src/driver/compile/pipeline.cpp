@@ -17,6 +17,7 @@
 #include "passes/distributed/schedule_collectives.h"
 #include "passes/distributed/sink_gathers.h"
 #include "passes/distributed/weight_gathers.h"
+#include "passes/layout/channels_last.h"
 #include "passes/losses/chunk_losses.h"
 #include "passes/losses/recognize_losses.h"
 #include "passes/matmul/pad_products.h"
@@ -56,6 +57,16 @@ bool is_small(const Value& value) { return value.numel().estimate() <= kLargestC
 ValueSet values_requiring_grad(const Trace& trace, ValueSet active) {
   for (const OpRef& op : trace.ops) propagate_requires_grad(*op, active);
   return active;
+}
+
+// Those whose whole gradient can be asked for.
+ValueSet watched_values(const Trace& trace, const ValueSet& inputs_requiring_grad) {
+  ValueSet watched = gradient_targets(trace);
+  ValueSet active = values_requiring_grad(trace, inputs_requiring_grad);
+  for (const Value& output : trace.outputs) {
+    if (active.contains(output)) watched.insert(output);
+  }
+  return watched;
 }
 
 ValueSet values_eager_saves(const Trace& trace, const Trace& reverse) {
@@ -121,20 +132,25 @@ Pipeline::Pipeline(const Trace& acquired, const Values& outputs, const Values& v
   });
   if (collectives::has_collectives(*claimed_)) {
     claimed_ = &apply_keeping_views("placement of collectives", [&](const Trace& trace) {
-      ValueSet watched = gradient_targets(trace);  // Their whole gradients can be asked for.
-      for (const Value& output : trace.outputs) {
-        if (functional_active_.contains(output)) watched.insert(output);
-      }
-      Trace placed = sink_gathers(merge_weight_gathers(trace), watched);
+      Trace placed = sink_gathers(merge_weight_gathers(trace), watched_values(trace, inputs_requiring_grad));
       return may_have_cross_entropy(placed, [](Device) { return true; }) ? keep_last_weight(placed) : placed;
     });
   }
   calls_backward_ = calls_backward(*claimed_);
   if (has_attention(*claimed_)) settle_attention(inputs_requiring_grad);
-  claimed_ = &apply_keeping_views("fusion of losses, and inlining of backward", [&](const Trace& trace) {
-    Trace fused = fuse_losses(trace, inputs_requiring_grad);
-    return calls_backward_ ? inline_backward(fused, torch::trace_pytorch_formula) : fused;
-  });
+  claimed_ = &apply_keeping_views("fusion of losses",
+                                  [&](const Trace& trace) { return fuse_losses(trace, inputs_requiring_grad); });
+  if (has_convolution(*claimed_)) {
+    claimed_ = &apply_keeping_views("channels last", [&](const Trace& trace) {
+      return move_channels_last(trace, watched_values(trace, inputs_requiring_grad),
+                                [&](Device device) { return is_fused(executors_, device); });
+    });
+  }
+  if (calls_backward_) {
+    claimed_ = &apply_keeping_views("inlining of backward", [](const Trace& trace) {
+      return inline_backward(trace, torch::trace_pytorch_formula);
+    });
+  }
   active_ = values_requiring_grad(*claimed_, std::move(inputs_requiring_grad));
   is_differentiable_ = std::ranges::any_of(claimed_->outputs, [&](const Value& out) { return active_.contains(out); });
 

@@ -265,19 +265,109 @@ Value batch_norm(Builder& b, const Args& args) {
   return with_strides(b, results[0], batch_norm_strides(args));
 }
 
+// Of (input, weight, bias, eps, groups). Statistics have the input's rank, with one element for each channel of an
+// image.
+class GroupNorm {
+ public:
+  GroupNorm(Builder& b, const Args& args)
+      : affine(per_channel(args[0].tensor(), args[1], args[2])),
+        b_(b),
+        input_(args[0].tensor()),
+        groups_{input_.size(0), args[4].as<Expr>(), floor_div(input_.size(1), args[4].as<Expr>())} {
+    // With channels last a group is spread over the whole image, so a large one is measured a line at a time.
+    constexpr int64_t kLargestWholeGroup = 1 << 14;
+    Term x = floating_operand(b, input_);
+    bool is_planar = is_contiguous(input_.type());
+    Shape sizes = groups_;
+    sizes.insert(sizes.end(), input_.sizes().begin() + 2, input_.sizes().end());
+    Expr members = product({sizes.begin() + 2, sizes.end()});
+    if (is_planar) sizes = {sizes[0], sizes[1], members};
+    Dims within = all_dims(static_cast<int>(sizes.size()));
+    within.erase(within.begin(), within.begin() + 2);
+    if (is_planar || input_.rank() < 4 || members.estimate() <= kLargestWholeGroup) {
+      Standardized core(x.of(reshape(b, x, sizes)), within, args[3]);
+      value = reshape(b, core.value, input_.sizes());
+      scale_of_group_ = core.scale;
+      return;
+    }
+    Dims along = {input_.rank() - 1};
+    Term line_mean = x.mean(along);
+    Term deviation = x - line_mean;
+    Term line_variance = (deviation * deviation).mean(along);
+    Term mean = to_channels(over_groups(line_mean));
+    Term miss = line_mean - mean;
+    scale_of_group_ = (over_groups(line_variance + miss * miss) + args[3])(kRsqrt);
+    value = (x - mean) * scale();
+  }
+
+  Term scale() const { return to_channels(scale_of_group_); }
+
+  // The mean over each group.
+  Term over_groups(const Term& x) const {
+    Shape sizes = groups_;
+    sizes.insert(sizes.end(), x.value.sizes().begin() + 2, x.value.sizes().end());
+    Dims within = all_dims(static_cast<int>(sizes.size()));
+    return x.of(reshape(b_, x, sizes)).mean({within.begin() + 2, within.end()});
+  }
+
+  Term to_channels(const Value& of_groups) const {
+    Shape sizes(input_.rank(), 1);
+    std::copy_n(input_.sizes().begin(), 2, sizes.begin());
+    return {b_, reshape(b_, broadcast(b_, reshape(b_, of_groups, {groups_[0], groups_[1], 1}), groups_), sizes)};
+  }
+
+  Affine affine;
+  Value value;
+
+ private:
+  Builder& b_;
+  Value input_;
+  Shape groups_;  // Images, groups, and channels in a group.
+  Value scale_of_group_;
+};
+
+Values normalize_groups(Builder& b, const Args& args) {
+  GroupNorm norm(b, args);
+  const TensorType& x = args[0].tensor().type();
+  return {copy(b, norm.affine(Term{b, norm.value}).to(x.dtype), preserved_strides(x))};
+}
+
+// All three gradients follow from two sums for each channel of each image, which one pass makes.
+void normalize_groups_derivative(Backward& d) {
+  GroupNorm norm(d.builder, d.op.args);
+  Term g = Term{d.builder, d.grad()}.wide();
+  Dims pixels = all_dims(g.value.rank());
+  pixels.erase(pixels.begin(), pixels.begin() + 2);
+  Term plain = g.sum(pixels);
+  Term along = (g * norm.value).sum(pixels);
+  auto group_mean = [&](const Term& sums) {
+    return norm.to_channels(norm.over_groups(norm.affine.scaled(sums)) / extent(g, pixels));
+  };
+  d.give(d[0], [&] {
+    return (norm.affine.scaled(g) - g.of(norm.value) * group_mean(along) - group_mean(plain)) * norm.scale();
+  });
+  d.give(d[1], [&] { return reshape(d.builder, along.sum({0}), d[1].tensor().sizes()); });
+  d.give(d[2], [&] { return reshape(d.builder, plain.sum({0}), d[2].tensor().sizes()); });
+}
+
+const OpInfo kNormalizeGroups = {.module = "prims",
+                                 .name = "normalize_groups",
+                                 .family = Family::kComposite,
+                                 .decompose = normalize_groups,
+                                 .derivative = normalize_groups_derivative};
+
 // (input, groups, weight, bias, eps, cudnn_enabled)
 Value group_norm(Builder& b, const Args& args) {
   const Value& input = args[0].tensor();
-  Affine affine = per_channel(input, args[2], args[3]);
   const Expr& groups = args[1].as<Expr>();
-  require(groups > 0 && is_contiguous(input.type()));
+  require(input.rank() >= 2 && groups > 0);
   Expr channels = floor_div(input.size(1), groups);
-  Expr members = channels * product({input.sizes().begin() + 2, input.sizes().end()});
-  require(decide_equal(channels * groups, input.size(1)) && members > 0);
-  Term x = floating_operand(b, input);
-  Term grouped = x.of(reshape(b, x, {input.size(0), groups, members}));
-  Standardized core(grouped, {2}, args.get(4, 1e-5));
-  return contiguous(affine(x.of(reshape(b, core.value, input.sizes()))), input.dtype());
+  require(decide_equal(channels * groups, input.size(1)));
+  require(channels * product({input.sizes().begin() + 2, input.sizes().end()}) > 0);
+  Value result = b.emit_one(kNormalizeGroups, {input, args[2], args[3], args.get(4, 1e-5), groups});
+  bool is_planar = input.device().is_cuda() || is_contiguous(input.type());
+  return with_strides(b, result,
+                      is_planar ? contiguous_strides(input.sizes()) : suggested_strides(input.type(), input.sizes()));
 }
 
 }  // namespace
