@@ -29,7 +29,7 @@ set(FULMEN_STANDARD_HEADERS <algorithm> <array> <functional> <map> <memory> <opt
                             <string> <unordered_map> <unordered_set> <variant> <vector>)
 
 # The compiler proper: no Python and no torch.
-fulmen_sources(core_sources base symbolic ir ops passes fusion codegen runtime executors)
+fulmen_sources(core_sources base symbolic ir ops passes loops codegen kernels fusion runtime executors)
 add_library(fulmen_core STATIC ${core_sources})
 target_include_directories(fulmen_core PUBLIC src)
 target_compile_options(fulmen_core PRIVATE ${FULMEN_WARNINGS})

@@ -11,7 +11,7 @@
 #include <unordered_map>
 
 #include "bindings/bindings.h"
-#include "fusion/program.h"
+#include "loops/program.h"
 #include "ops/collectives.h"
 #include "passes/aliases.h"
 #include "runtime/footprint.h"

@@ -9,7 +9,7 @@
 #include "runtime/kernels/disk_cache.h"
 #include "runtime/kernels/nvrtc.h"
 #include "runtime/kernels/system_fault.h"
-#include "runtime/providers.h"
+#include "runtime/options.h"
 
 namespace fulmen {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "fusion/program.h"
+#include "loops/program.h"
 
 namespace fulmen::codegen {
 

@@ -8,7 +8,7 @@
 #include <limits>
 
 #include "base/error.h"
-#include "fusion/program_builder.h"
+#include "loops/program_builder.h"
 #include "ops/prims.h"
 
 namespace fulmen::codegen {

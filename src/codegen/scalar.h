@@ -1,6 +1,6 @@
 #pragma once
 
-#include "fusion/program.h"
+#include "loops/program.h"
 
 // Scalar C++ that reads the same on every device.
 namespace fulmen::codegen {

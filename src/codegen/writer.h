@@ -2,7 +2,7 @@
 
 #include "codegen/indented_text.h"
 #include "codegen/indices.h"
-#include "fusion/schedule.h"
+#include "loops/schedule.h"
 
 namespace fulmen::codegen {
 

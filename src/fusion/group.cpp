@@ -5,8 +5,8 @@
 
 #include "base/error.h"
 #include "base/interruption.h"
-#include "fusion/cost.h"
-#include "fusion/guess.h"
+#include "loops/cost.h"
+#include "loops/guess.h"
 #include "ops/collectives.h"
 #include "passes/autodiff/inline_backward.h"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "fusion/lower.h"
+#include "loops/lower.h"
 
 namespace fulmen::fusion {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "fusion/launch.h"
+#include "kernels/launch.h"
 
 namespace fulmen::fusion {
 

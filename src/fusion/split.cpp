@@ -5,10 +5,10 @@
 #include <numeric>
 
 #include "fusion/fuse.h"
-#include "fusion/graph.h"
-#include "fusion/guess.h"
-#include "fusion/pieces.h"
-#include "fusion/program_builder.h"
+#include "loops/graph.h"
+#include "loops/guess.h"
+#include "loops/pieces.h"
+#include "loops/program_builder.h"
 #include "ops/tensor.h"
 #include "symbolic/polynomial.h"
 

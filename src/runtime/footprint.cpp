@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "fusion/program.h"
+#include "loops/program.h"
 #include "passes/aliases.h"
 
 namespace fulmen {

@@ -4,7 +4,7 @@
 #include <unordered_set>
 
 #include "base/text.h"
-#include "fusion/program.h"
+#include "loops/program.h"
 #include "ops/matrix_product.h"
 #include "ops/prims.h"
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "fusion/library_epilogues.h"
+#include "kernels/matmul/library_epilogues.h"
 #include "runtime/kernels/tuned_matmul.h"
 
 namespace fulmen {

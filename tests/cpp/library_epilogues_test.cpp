@@ -1,4 +1,4 @@
-#include "fusion/library_epilogues.h"
+#include "kernels/matmul/library_epilogues.h"
 
 #include <numbers>
 

@@ -2,14 +2,14 @@
 
 #include <algorithm>
 
-#include "codegen/cpu/compound.h"
+#include "kernels/cpu_writer.h"
 #include "codegen/cpu/regions.h"
 #include "codegen/formats.h"
 #include "codegen/kernel_name.h"
 #include "codegen/preludes.h"
 #include "codegen/scalar.h"
 #include "codegen/writer.h"
-#include "fusion/program_builder.h"
+#include "loops/program_builder.h"
 #include "ops/prims.h"
 
 namespace fulmen::codegen {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "codegen/source.h"
-#include "fusion/program.h"
+#include "loops/program.h"
 
 namespace fulmen::codegen {
 

@@ -4,8 +4,8 @@
 #include <numeric>
 #include <set>
 
-#include "fusion/guess.h"
-#include "fusion/runs.h"
+#include "loops/guess.h"
+#include "loops/runs.h"
 #include "symbolic/polynomial.h"
 
 namespace fulmen::codegen {

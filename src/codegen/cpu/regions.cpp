@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "fusion/regions.h"
+#include "loops/regions.h"
 #include "symbolic/polynomial.h"
 
 namespace fulmen::codegen {

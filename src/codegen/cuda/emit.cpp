@@ -2,16 +2,16 @@
 
 #include <algorithm>
 
-#include "codegen/cuda/compound.h"
+#include "kernels/cuda_writer.h"
 #include "codegen/cuda/exp_sum.h"
 #include "codegen/cuda/layout.h"
-#include "codegen/cuda/part.h"
+#include "codegen/cuda/embedded_loops.h"
 #include "codegen/formats.h"
 #include "codegen/kernel_name.h"
 #include "codegen/preludes.h"
 #include "codegen/scalar.h"
 #include "codegen/writer.h"
-#include "fusion/program_builder.h"
+#include "loops/program_builder.h"
 #include "ops/prims.h"
 
 namespace fulmen::codegen {

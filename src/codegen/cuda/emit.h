@@ -2,7 +2,7 @@
 
 #include "base/text.h"
 #include "codegen/source.h"
-#include "fusion/program.h"
+#include "loops/program.h"
 
 namespace fulmen::codegen {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "fusion/parameters.h"
+#include "loops/parameters.h"
 #include "symbolic/polynomial.h"
 
 namespace fulmen::codegen {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "codegen/size_class.h"
-#include "fusion/schedule.h"
+#include "loops/schedule.h"
 
 namespace fulmen::codegen {
 

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "codegen/cuda/lanes.h"
-#include "fusion/graph.h"
+#include "loops/graph.h"
 
 namespace fulmen::codegen {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "executors/attention.h"
 #include "fusion/fuse.h"
-#include "fusion/library_epilogues.h"
+#include "kernels/matmul/library_epilogues.h"
 #include "ops/collectives.h"
 #include "ops/prims.h"
 #include "ops/tensor.h"
@@ -34,7 +34,7 @@
 #include "passes/simplify/keep_checks.h"
 #include "passes/simplify/substitute_sizes.h"
 #include "runtime/kernel.h"
-#include "runtime/providers.h"
+#include "runtime/options.h"
 #include "torch/dropout_executor.h"
 #include "torch/operators.h"
 #include "torch/recorder/expansion.h"

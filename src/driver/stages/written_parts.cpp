@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "fusion/fuse.h"
-#include "fusion/program.h"
+#include "loops/program.h"
 #include "ops/prims.h"
 #include "passes/mutation/restore_mutation.h"
 #include "passes/simplify/dce.h"

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "fusion/program.h"
+#include "loops/program.h"
 #include "runtime/kernel.h"
 
 namespace fulmen::kernels {

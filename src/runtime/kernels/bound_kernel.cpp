@@ -1,6 +1,6 @@
 #include "runtime/kernels/bound_kernel.h"
 
-#include "fusion/guess.h"
+#include "loops/guess.h"
 
 namespace fulmen::kernels {
 namespace {

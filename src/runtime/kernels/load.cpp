@@ -15,7 +15,7 @@
 #include "runtime/kernels/cuda_driver.h"
 #include "runtime/kernels/nvrtc.h"
 #include "runtime/kernels/processor.h"
-#include "runtime/providers.h"
+#include "runtime/options.h"
 #include "symbolic/assumptions.h"
 
 namespace fulmen {

@@ -7,7 +7,7 @@
 #include <mutex>
 
 #include "base/text.h"
-#include "runtime/contest.h"
+#include "runtime/autotuner.h"
 #include "runtime/kernels/cuda_driver.h"
 #include "runtime/kernels/cuda_streams.h"
 #include "runtime/kernels/disk_cache.h"

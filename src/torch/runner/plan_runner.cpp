@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "base/error.h"
-#include "fusion/program.h"
+#include "loops/program.h"
 #include "runtime/graph_analysis.h"
 #include "runtime/library_product.h"
 #include "torch/arguments.h"

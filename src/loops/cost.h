@@ -1,0 +1,10 @@
+#pragma once
+
+#include "loops/program.h"
+
+namespace fulmen::fusion {
+
+// An estimate of a kernel's time, as the number of bytes that its device could move meanwhile.
+double cost_of(const Program& program);
+
+}  // namespace fulmen::fusion
