@@ -35,7 +35,7 @@ target_include_directories(fulmen_core PUBLIC src)
 target_compile_options(fulmen_core PRIVATE ${FULMEN_WARNINGS})
 target_precompile_headers(fulmen_core PRIVATE ${FULMEN_STANDARD_HEADERS})
 target_link_libraries(fulmen_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
-include(cmake/preludes.cmake)
+include(cmake/device_code.cmake)
 
 if(FULMEN_PYTHON)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)

@@ -1,6 +1,6 @@
 """Runs the Hopper matmul template alone over many shapes and tilings, checks each, and times it beside cuBLASLt.
 
-It compiles the device code in src/codegen/preludes as it stands, so a change there needs no build.
+It compiles the device code in src/kernels as it stands, so a change there needs no build.
 """
 
 import argparse
@@ -9,6 +9,7 @@ import functools
 import itertools
 import json
 import math
+import re
 import statistics
 import sys
 from collections.abc import Callable
@@ -21,8 +22,8 @@ import torch.nn.functional as F
 from cuda.bindings import driver, nvrtc
 from torch import Tensor
 
-PRELUDES = Path(__file__).parents[1] / "src" / "codegen" / "preludes"
-FILES = ("cuda", "common", "cuda_compound", "cuda_tma", "cuda_wgmma", "cuda_tile_order", "cuda_matmul")
+PRELUDES = Path(__file__).parents[1] / "src"
+FILES = ("cuda", "common", "cuda_base", "cuda_tma", "cuda_wgmma", "cuda_tile_order", "cuda_matmul")
 OPTIONS = (b"-arch=sm_90a", b"--std=c++17", b"--fmad=false", b"-default-device", b"--minimal", b"-w")
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16}
 LAYOUTS = ("kk", "kn", "mk", "mn")  # The contiguous dimensions of A and of B. A linear layer has "kk".
@@ -113,7 +114,7 @@ class Variant(NamedTuple):
         tiling = self.tiling
         arguments = ", ".join(str(int(x)) for x in (*tiling, tiling.stages, *(side == "k" for side in self.layout)))
         code = EPILOGUES[self.epilogue].code
-        return "".join((PRELUDES / f"{name}.inc").read_text() for name in FILES) + (
+        return "".join(re.sub("#include .*", "", next(PRELUDES.rglob(f"{name}.inc")).read_text()) for name in FILES) + (
             f"""
 extern "C" __global__ void __launch_bounds__(384, 1)
 __attribute__((cluster_dims({tiling.cluster_m * tiling.cluster_n}, 1, 1)))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 # A folder may include itself and the folders before it.
-CORE = ("base", "symbolic", "ir", "ops", "passes", "fusion", "codegen", "runtime", "executors")
+CORE = ("base", "symbolic", "ir", "ops", "passes", "loops", "codegen", "kernels", "fusion", "runtime", "executors")
 LAYERS = (*CORE, "torch", "interpreter", "driver", "bindings")
 
 INCLUDE = re.compile(r'\s*#\s*include\s*(["<])([^">]+)[">]')

@@ -11,7 +11,7 @@
 #include <unordered_map>
 
 #include "bindings/bindings.h"
-#include "loops/program.h"
+#include "fusion/kernel.h"
 #include "ops/collectives.h"
 #include "passes/aliases.h"
 #include "runtime/footprint.h"
@@ -108,8 +108,7 @@ nb::tuple arguments(const Op& op, const nb::dict& tensors, const nb::dict& symbo
 bool overwrites(const Op& op) {
   if (!op.is(Family::kFusion))
     return op.has(kWrites) || std::ranges::any_of(op.body, [](const OpRef& inner) { return overwrites(*inner); });
-  return std::ranges::any_of(fusion::fusion_of(op).destinations,
-                             [](int argument) { return argument != fusion::kNone; });
+  return std::ranges::any_of(fusion::fusion_of(op).destinations, [](int argument) { return argument != loops::kNone; });
 }
 
 void collect_generators(const Op& op, nb::list& found) {

@@ -2,29 +2,18 @@
 
 #include <algorithm>
 
-#include "base/text.h"
-#include "codegen/preludes.h"
+#include "codegen/source.h"
 #include "ops/precision/quantize.h"
 
 namespace fulmen::codegen {
-namespace {
 
-bool uses_formats(const fusion::Program& program) {
-  auto converts = [](const fusion::Instruction& x) { return x.op == &ops::kEncodeFloat || x.op == &ops::kDecodeFloat; };
-  return program.packing || std::ranges::any_of(program.instructions, converts) ||
-         std::ranges::any_of(program.parts, uses_formats, &fusion::Part::program);
+bool uses_formats(const loops::Program& program) {
+  auto converts = [](const loops::Instruction& x) { return x.op == &ops::kEncodeFloat || x.op == &ops::kDecodeFloat; };
+  return std::ranges::any_of(program.instructions, converts);
 }
 
-}  // namespace
-
-std::string_view formats_prelude(const fusion::Program& program) {
-  return uses_formats(program) ? preludes::formats() : "";
-}
-
-std::string packing_type(const Packing& packing, int64_t depth) {
-  const NumberFormat& format = *packing.format;
-  return cat("fm_packing<", int{format.element}, ", ", format.bits, ", ", format.minifloat.mantissa_bits, ", ",
-             int{format.scale}, ", ", packing.block, ", ", depth, ">");
+std::string_view formats_prelude(const loops::Program& program) {
+  return uses_formats(program) ? prelude("formats") : "";
 }
 
 }  // namespace fulmen::codegen

@@ -4,10 +4,10 @@
 
 namespace fulmen::codegen {
 
-// The prelude for small number formats, or nothing if the program has none.
-std::string_view formats_prelude(const fusion::Program& program);
+// Whether it needs the prelude for small number formats.
+bool uses_formats(const loops::Program& program);
 
-// That prelude's type for a packing, with rows of this many elements.
-std::string packing_type(const Packing& packing, int64_t depth);
+// That prelude, or nothing.
+std::string_view formats_prelude(const loops::Program& program);
 
 }  // namespace fulmen::codegen

@@ -1,17 +1,13 @@
 #include "codegen/kernel_name.h"
 
 #include <algorithm>
+#include "base/text.h"
 
 namespace fulmen::codegen {
 
-using fusion::Instruction;
+using loops::Instruction;
 
-std::string kernel_name(const fusion::Program& program) {
-  if (program.packing) return program.form == fusion::Program::kUnpack ? "fulmen_unpack" : "fulmen_packed_product";
-  if (program.form == fusion::Program::kProducts) return "fulmen_product";
-  if (program.form == fusion::Program::kBlockedProduct) return "fulmen_blocked_product";
-  if (program.form == fusion::Program::kCpuAttention) return "fulmen_attention";
-  if (program.form == fusion::Program::kCpuAttentionGradients) return "fulmen_attention_gradients";
+std::string kernel_name(const loops::Program& program) {
   std::vector<std::string> words = {"fulmen", program.reduced == 1          ? "pointwise"
                                               : program.rows_are_contiguous ? "rows"
                                                                             : "columns"};

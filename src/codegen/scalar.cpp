@@ -14,7 +14,7 @@
 namespace fulmen::codegen {
 namespace {
 
-using fusion::Instruction;
+using loops::Instruction;
 
 // Replaces `{0}`, `{1}`, ... in a record's scalar expression.
 std::string fill(std::string_view pattern, const std::vector<std::string>& operands) {
@@ -82,11 +82,11 @@ std::string unrounded_text(const Instruction& instruction) {
   const char* cast = !can_overflow(instruction) ? "" : instruction.dtype == DType::kI64 ? "(u64)" : "(u32)";
   std::vector<std::string> operands;
   operands.reserve(instruction.operands.size());
-  for (int operand : instruction.operands) operands.push_back(cast + fusion::value_name(operand));
+  for (int operand : instruction.operands) operands.push_back(cast + loops::value_name(operand));
   return fill(instruction.op->scalar, operands);
 }
 
-std::string compute_text(const fusion::Program& program, const Instruction& instruction) {
+std::string compute_text(const loops::Program& program, const Instruction& instruction) {
   DType dtype = instruction.dtype;
   DType operand_type = program.instructions[instruction.operands.back()].dtype;
   std::string text = unrounded_text(instruction);
@@ -102,7 +102,7 @@ std::string compute_text(const fusion::Program& program, const Instruction& inst
 }
 
 std::string identity_text(const Instruction& reduction) {
-  Instruction identity = fusion::make_constant(fusion::identity_of(*reduction.op, reduction.dtype), reduction.dtype);
+  Instruction identity = loops::make_constant(loops::identity_of(*reduction.op, reduction.dtype), reduction.dtype);
   return cat("(", value_type(reduction.dtype), ")(", constant_text(identity), ")");
 }
 

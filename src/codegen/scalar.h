@@ -12,17 +12,17 @@ std::string_view memory_type(DType dtype);
 std::string from_memory(DType dtype, const std::string& element);
 std::string to_memory(DType dtype, const std::string& value);
 
-std::string constant_text(const fusion::Instruction& constant);
+std::string constant_text(const loops::Instruction& constant);
 
 // The expression of a kCompute instruction.
-std::string compute_text(const fusion::Program& program, const fusion::Instruction& instruction);
+std::string compute_text(const loops::Program& program, const loops::Instruction& instruction);
 
 // The same, before a result of a half type is rounded.
-std::string unrounded_text(const fusion::Instruction& instruction);
+std::string unrounded_text(const loops::Instruction& instruction);
 
 // For a kReduce or a kFold: the starting value, one step, and a function object that takes a step.
-std::string identity_text(const fusion::Instruction& reduction);
-std::string combine_text(const fusion::Instruction& reduction, const std::string& total, const std::string& element);
-std::string combiner_text(const fusion::Instruction& reduction);
+std::string identity_text(const loops::Instruction& reduction);
+std::string combine_text(const loops::Instruction& reduction, const std::string& total, const std::string& element);
+std::string combiner_text(const loops::Instruction& reduction);
 
 }  // namespace fulmen::codegen

@@ -7,12 +7,12 @@
 
 namespace fulmen::codegen {
 
-using fusion::Instruction;
-using fusion::kNone;
-using fusion::Section;
-using fusion::value_name;
+using loops::Instruction;
+using loops::kNone;
+using loops::Section;
+using loops::value_name;
 
-std::vector<Expr> indices_of(const fusion::Program& program, const fusion::Schedule& schedule) {
+std::vector<Expr> indices_of(const loops::Program& program, const loops::Schedule& schedule) {
   std::vector<Expr> indices = {program.kept, program.reduced};
   for (size_t id = 0; id < program.instructions.size(); ++id) {
     if (program.instructions[id].kind != Instruction::kScalar) indices.push_back(schedule.placements[id].index);
@@ -67,7 +67,7 @@ std::vector<int> Writer::of_kind(const Section& section, Instruction::Kind kind)
 
 std::vector<int> Writer::folds() const {
   std::vector<int> all;
-  for (const fusion::Stage& stage : schedule_.stages) {
+  for (const loops::Stage& stage : schedule_.stages) {
     std::ranges::copy(of_kind(stage.loop, Instruction::kFold), std::back_inserter(all));
   }
   return all;

@@ -7,7 +7,7 @@
 namespace fulmen::codegen {
 
 // The indices and extents that a kernel computes with.
-std::vector<Expr> indices_of(const fusion::Program& program, const fusion::Schedule& schedule);
+std::vector<Expr> indices_of(const loops::Program& program, const loops::Schedule& schedule);
 
 // Writes the straight-line parts of a kernel. A back end supplies the loops around them and the memory accesses.
 //
@@ -15,19 +15,19 @@ std::vector<Expr> indices_of(const fusion::Program& program, const fusion::Sched
 // Instruction 7 has its value in `v7`, and an array or accumulator, if it needs one, in `a7`. Buffer 2 is `b2`.
 class Writer : protected IndentedText {
  public:
-  Writer(const fusion::Program& program, const fusion::Schedule& schedule)
+  Writer(const loops::Program& program, const loops::Schedule& schedule)
       : program_(program), schedule_(schedule), indices_(schedule.needs_wide_indices) {}
   Writer(const Writer&) = delete;
   Writer& operator=(const Writer&) = delete;
   virtual ~Writer() = default;
 
  protected:
-  void write_section(const fusion::Section& section);
+  void write_section(const loops::Section& section);
 
   // Declares the arrays of the values that a section saves. A loop over the row takes `steps` vectors for each.
-  void declare_saved(const fusion::Section& section, int64_t steps);
+  void declare_saved(const loops::Section& section, int64_t steps);
 
-  std::vector<int> of_kind(const fusion::Section& section, fusion::Instruction::Kind kind) const;
+  std::vector<int> of_kind(const loops::Section& section, loops::Instruction::Kind kind) const;
   std::vector<int> folds() const;
 
   // The current lane's place in an array that covers a row, in which `k` counts vectors.
@@ -48,8 +48,8 @@ class Writer : protected IndentedText {
   // Puts `head`, which opens the function, and the definitions of its numbers before what has been written.
   void finish(const std::string& head, const std::function<std::string(int)>& passed);
 
-  const fusion::Instruction& instruction(int id) const { return program_.instructions[id]; }
-  const fusion::Placement& placement(int id) const { return schedule_.placements[id]; }
+  const loops::Instruction& instruction(int id) const { return program_.instructions[id]; }
+  const loops::Placement& placement(int id) const { return schedule_.placements[id]; }
 
   virtual void open_lanes() = 0;
 
@@ -63,8 +63,8 @@ class Writer : protected IndentedText {
   virtual void write_accumulation(int id, const std::string& value) = 0;
   virtual void write_fault(int id, const std::string& condition) = 0;
 
-  const fusion::Program& program_;
-  const fusion::Schedule& schedule_;
+  const loops::Program& program_;
+  const loops::Schedule& schedule_;
   mutable Indices indices_;  // Notes the numbers that printed indices mention.
 
  private:
@@ -73,7 +73,7 @@ class Writer : protected IndentedText {
   std::string expression(int id);
   void write_instruction(int id);
 
-  const fusion::Section* section_ = nullptr;
+  const loops::Section* section_ = nullptr;
 };
 
 }  // namespace fulmen::codegen

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "fusion/fuse.h"
+#include "loops/graph.h"
 #include "ops/attention.h"
 #include "passes/attention/canonicalize_attention.h"
 #include "passes/uses.h"
@@ -21,7 +21,7 @@ bool swaps_heads(const Op& op) {
 }
 
 bool is_computed_by_kernel(const Op& op) {
-  if (!op.is(Family::kComposite)) return fusion::is_fusible(op) && !op.is(Family::kView);
+  if (!op.is(Family::kComposite)) return loops::is_fusible(op) && !op.is(Family::kView);
   return !op.body.empty() && is_computed_by_kernel(*op.body.back());
 }
 

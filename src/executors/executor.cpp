@@ -3,14 +3,14 @@
 #include <algorithm>
 #include <span>
 
-#include "fusion/fuse.h"
+#include "loops/graph.h"
 #include "ops/prims.h"
 
 namespace fulmen {
 namespace {
 
 bool fuses_entirely(const Op& op) {
-  if (!op.is(Family::kComposite)) return fusion::is_fusible(op);
+  if (!op.is(Family::kComposite)) return loops::is_fusible(op);
   return std::ranges::all_of(op.body, [](const OpRef& inner) { return fuses_entirely(*inner); });
 }
 

@@ -13,6 +13,8 @@
 namespace fulmen::fusion {
 namespace {
 
+using namespace loops;
+
 // Kernels further apart in the order are not merged. That keeps grouping linear and lifetimes short.
 constexpr int kWindow = 96;
 

@@ -8,11 +8,11 @@ namespace fulmen::fusion {
 struct Step {
   OpRef op;
   std::vector<int> members;  // The anchors of a kernel, in ascending order.
-  Lowered lowered;
+  loops::Lowered lowered;
   std::vector<std::string> refusals;
 };
 
 // Merges anchors into kernels, and gives the steps in an order in which they can run.
-std::vector<Step> group(const Trace& trace, const Graph& graph);
+std::vector<Step> group(const Trace& trace, const loops::Graph& graph);
 
 }  // namespace fulmen::fusion

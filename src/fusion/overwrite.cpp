@@ -2,16 +2,20 @@
 
 #include <algorithm>
 
+#include "fusion/launches.h"
 #include "passes/aliases.h"
 #include "passes/autodiff/inline_backward.h"
 
 namespace fulmen::fusion {
 namespace {
 
+using namespace kernels;
+using namespace loops;
+
 // Whether it visits each element of its results once, and cannot fail.
 bool is_pointwise(const Launch& launch) {
   const Program& program = launch.program;
-  return launch.op == nullptr && program.form == Program::kLoops && program.reduced == 1 && program.faults.empty() &&
+  return launch.is_loops() && program.reduced == 1 && program.faults.empty() &&
          std::ranges::all_of(launch.results, [&](const Value& result) { return result.numel() == program.kept; });
 }
 

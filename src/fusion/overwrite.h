@@ -8,6 +8,6 @@ namespace fulmen::fusion {
 //
 // Such kernels move to the end, and are final: nothing that may fail comes after the first. Only a gradient is
 // accumulated where it is computed, since eager too would have done that by then.
-void overwrite_inputs(Launches& launches, Launches& writes, const Trace& trace);
+void overwrite_inputs(kernels::Launches& launches, kernels::Launches& writes, const Trace& trace);
 
 }  // namespace fulmen::fusion

@@ -4,7 +4,6 @@
 #include <bit>
 #include <numeric>
 
-#include "fusion/fuse.h"
 #include "loops/graph.h"
 #include "loops/guess.h"
 #include "loops/pieces.h"
@@ -14,6 +13,8 @@
 
 namespace fulmen::fusion {
 namespace {
+
+using namespace loops;
 
 constexpr size_t kMaxCatParts = 16;
 

@@ -1,68 +1,63 @@
 #pragma once
 
-#include "codegen/cuda/emit.h"
 #include "codegen/cuda/embedded_loops.h"
+#include "codegen/cuda/emit.h"
 #include "codegen/indented_text.h"
+#include "kernels/device_code.h"
+#include "kernels/instance.h"
+#include "kernels/target.h"
 
-namespace fulmen::codegen {
+namespace fulmen::kernels {
 
-// The frame of a compound kernel, which the schedule of its form fills in. Its buffer 2 is `p2`.
+using codegen::Surroundings;
+
+// The frame of a template's CUDA kernel, which its instance fills with lines. Buffer 2 is `p2`.
 //
 // Such a kernel may start while the one before it runs. Until `fm_await_inputs()` it only prefetches.
-class CompoundWriter : public IndentedText {
+class CudaWriter : public codegen::IndentedText, public DeviceCode {
  public:
-  CompoundWriter(const fusion::Program& program, CudaSource& source, bool has_aligned_arguments, int architecture);
+  // The variant for these values of the program's parameters.
+  static codegen::CudaSource emit(const loops::Program& program, CudaInstance& instance, const Gpu& gpu,
+                                  std::span<const int64_t> parameters, bool has_aligned_arguments);
 
-  // Sets the size of a block, and lays out the parts for it.
-  void begin(int64_t threads, int64_t epilogue_lanes = 1);
+  // Names the kernel, sets the size of a block, and lays out the hooks for it. Comes before `number` and any line.
+  void begin(std::string name, int64_t threads);
 
   // Left to aim for over two blocks on a multiprocessor, ptxas saves registers by making loads wait for each other.
   void finish(int64_t cluster_blocks = 1, int64_t resident_blocks = 2);
 
-  // `handed` names each window that the part exchanges with the schedule.
-  void write_part(size_t position, const Surroundings& surroundings,
-                  const std::function<std::string(int)>& handed = {});
+  // `hook` is a member of the instance. One of grid scope is told its block. One of thread scope needs `i`.
+  void write_hook(const Hook& hook, Surroundings surroundings = {});
 
-  // The same for a pointwise part, for element or vector `i`. What is handed over is that of each window.
-  void write_epilogue(size_t position, const std::function<std::string(int)>& handed);
+  const Expr& blocks_of(const Hook& hook) const { return layouts_.at(&hook).blocks; }
 
-  const Expr& blocks_of_part(size_t position) const { return layouts_[position].blocks; }
-
-  // Asks for the small arguments of a part, such as the weight of a norm, which are seldom in the cache.
-  void prefetch_arguments(size_t position);
+  // Asks for the small arguments of a hook, such as the weight of a norm, which are seldom in the cache.
+  void prefetch_arguments(const Hook& hook);
 
   std::string number(const Expr& value);
-  std::string pointer(const fusion::Window& window);
-  std::string tensor_map(TensorMap map);
+  std::string pointer(const Window& window);
+  std::string tensor_map(codegen::TensorMap map);
 
   // Whether 16-byte vectors along its contiguous dimension are aligned. The kernel then depends on it.
-  bool use_alignment(const fusion::Window& window);
+  bool use_alignment(const Window& window);
 
   // The same for the codes of a packed weight, whose rows take care of themselves.
-  bool use_alignment_of_codes(const fusion::Window& window);
+  bool use_alignment_of_codes(const Window& window);
 
-  const fusion::Program& program;
-  CudaSource& source;
-  const int architecture;
+  codegen::CudaSource& source;  // The instance sets `tasks`, and whatever else its launch needs.
+  const Gpu& gpu;
 
  private:
+  CudaWriter(const loops::Program& program, CudaInstance& instance, const Gpu& gpu, codegen::CudaSource& source,
+             bool has_aligned_arguments);
+
+  const loops::Program& program_;
   bool has_aligned_arguments_;
-  std::vector<CudaLayout> layouts_;
+  std::vector<const Hook*> hooks_;
+  std::unordered_map<const Hook*, codegen::CudaLayout> layouts_;
 };
 
-// The prelude's name for the elements of a floating type, such as `fm_bf16`.
+// The device library's name for the elements of a floating type, such as `fm_bf16`.
 std::string element_type(DType dtype);
 
-void write_products(CompoundWriter& writer);
-void write_warpgroup_products(CompoundWriter& writer);
-void write_matmul(CompoundWriter& writer);
-void write_attention(CompoundWriter& writer);
-void write_tiled_attention(CompoundWriter& writer);
-void write_sum_rows(CompoundWriter& writer);
-void write_transpose(CompoundWriter& writer);
-void write_unpack(CompoundWriter& writer);
-
-CudaSource emit_compound(const fusion::Program& program, std::span<const int64_t> parameters,
-                         bool has_aligned_arguments, int architecture);
-
-}  // namespace fulmen::codegen
+}  // namespace fulmen::kernels

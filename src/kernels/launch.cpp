@@ -3,19 +3,16 @@
 #include <algorithm>
 #include <set>
 
-#include "fusion/group.h"
 #include "loops/in_place.h"
-#include "loops/parameters.h"
 #include "loops/runs.h"
 #include "loops/tile.h"
 
-namespace fulmen::fusion {
+namespace fulmen::kernels {
 namespace {
 
-const OpInfo kFusion = {.module = "fusion", .name = "kernel", .family = Family::kFusion};
-const OpInfo kWritingFusion = {.module = "fusion", .name = "kernel", .family = Family::kFusion, .effects = kWrites};
+using loops::Instruction;
 
-constexpr int64_t kLongestRowOfPart = 1 << 14;
+constexpr int64_t kLongestRowOfHook = 1 << 14;
 
 template <class T>
 void add_once(std::vector<T>& items, const T& item) {
@@ -34,9 +31,9 @@ Values buffers_of(const Launch& launch) {
 }
 
 // The ops between a kernel's arguments and its results.
-std::vector<OpRef> body_of(const Graph& graph, const Step& step) {
-  std::set<int> computed(step.members.begin(), step.members.end());
-  for (std::vector<int> pending = step.members; !pending.empty();) {
+std::vector<OpRef> body_of(const Graph& graph, const std::vector<int>& anchors) {
+  std::set<int> computed(anchors.begin(), anchors.end());
+  for (std::vector<int> pending = anchors; !pending.empty();) {
     const Node& node = graph[pending.back()];
     pending.pop_back();
     for (int operand : node.operands) {
@@ -49,23 +46,39 @@ std::vector<OpRef> body_of(const Graph& graph, const Step& step) {
   return body;
 }
 
-Launch kernel_launch(const Graph& graph, Step& step) {
-  Launch launch{.body = body_of(graph, step),
-                .line = graph[step.members.back()].op->line,
-                .program = std::move(step.lowered.program),
-                .refusals = std::move(step.refusals)};
-  for (int argument : step.lowered.arguments) launch.arguments.push_back(graph[argument].value);
-  for (int result : step.lowered.results) launch.results.push_back(graph[result].value);
-  // Tiles may overlap.
-  if (!needs_own_kernel(*graph[step.members[0]].op)) tile_transposed_loads(launch.program);
-  if (!launch.program.device.is_cuda()) cut_into_runs(launch.program);
-  return launch;
-}
-
 void add_views(const Graph& graph, int id, std::vector<OpRef>& body) {
   if (!graph[id].is_view()) return;
   add_views(graph, graph[id].operands[0], body);
   add_once(body, graph[id].op);
+}
+
+}  // namespace
+
+bool Launch::reads(const Value& value) const { return position_of(arguments, value) != kNone; }
+
+bool Launch::needs(const Launch& earlier) const {
+  return std::ranges::any_of(earlier.results, [&](const Value& result) { return reads(result); });
+}
+
+int Launch::buffer_of(const Value& value) const { return position_of(buffers_of(*this), value); }
+
+bool Launch::can_be_hook() const {
+  if (!is_loops() || results.empty() || !program.device.is_cuda()) return false;
+  auto reads_result = [&](const Instruction& load) {
+    return load.kind == Instruction::kLoad && program.buffers[load.buffer].is_result;
+  };
+  if (std::ranges::any_of(program.instructions, reads_result)) return false;
+  if (program.kept == 0 || program.folded_rows != 1 || !program.reduced.is_constant()) return false;
+  return program.reduced == 1 || (program.rows_are_contiguous && program.reduced.value() <= kLongestRowOfHook);
+}
+
+bool Launch::follows(const Value& tensor) const {
+  if (!reads(tensor) || program.reduced != 1 || program.kept != tensor.numel()) return false;
+  int buffer = buffer_of(tensor);
+  return std::ranges::all_of(program.instructions, [&](const Instruction& load) {
+    return load.kind != Instruction::kLoad || load.buffer != buffer ||
+           load.index == loops::axis(loops::kKeptAxis, program.kept);
+  });
 }
 
 Launch op_launch(const Graph& graph, const OpRef& op) {
@@ -78,69 +91,19 @@ Launch op_launch(const Graph& graph, const OpRef& op) {
   return launch;
 }
 
-void absorb_commit(Launch& launch, const OpRef& commit) {
-  const Value& destination = commit->args[0].tensor();
-  const Value& placed = commit->args[1].tensor();
-  if (!launch.reads(destination)) add_unread_argument(launch, destination);
-  // It reads the old elements through its result, so that its buffers never overlap.
-  for (Instruction& load : launch.program.instructions) {
-    if (load.kind == Instruction::kLoad && load.buffer == position_of(launch.arguments, destination))
-      load.buffer = position_of(buffers_of(launch), placed);
-  }
-  std::ranges::replace(launch.results, placed, commit->result());
-  launch.destinations[commit->result()] = destination;
-  const auto* replaced = dynamic_cast<const Replaced*>(commit->attachment.get());
-  if (replaced != nullptr) std::erase_if(launch.body, [&](const OpRef& op) { return op->result() == placed; });
-  launch.body.push_back(replaced != nullptr ? replaced->op : commit);
+Launch loops_launch(const Graph& graph, const std::vector<int>& anchors, loops::Lowered lowered) {
+  Launch launch{
+      .body = body_of(graph, anchors), .line = graph[anchors.back()].op->line, .program = std::move(lowered.program)};
+  for (int argument : lowered.arguments) launch.arguments.push_back(graph[argument].value);
+  for (int result : lowered.results) launch.results.push_back(graph[result].value);
+  // Tiles may overlap.
+  if (!loops::needs_own_kernel(*graph[anchors[0]].op)) tile_transposed_loads(launch.program);
+  if (!launch.program.device.is_cuda()) cut_into_runs(launch.program);
+  return launch;
 }
 
-}  // namespace
-
-bool Launch::reads(const Value& value) const { return position_of(arguments, value) != kNone; }
-
-bool Launch::needs(const Launch& earlier) const {
-  return std::ranges::any_of(earlier.results, [&](const Value& result) { return reads(result); });
-}
-
-bool Launch::can_be_part() const {
-  if (op != nullptr || results.empty() || program.form != Program::kLoops || !program.device.is_cuda()) return false;
-  auto reads_result = [&](const Instruction& load) {
-    return load.kind == Instruction::kLoad && program.buffers[load.buffer].is_result;
-  };
-  if (std::ranges::any_of(program.instructions, reads_result)) return false;
-  if (program.kept == 0 || program.folded_rows != 1 || !program.reduced.is_constant()) return false;
-  return program.reduced == 1 || (program.rows_are_contiguous && program.reduced.value() <= kLongestRowOfPart);
-}
-
-void add_unread_argument(Launch& launch, const Value& destination) {
-  auto position = static_cast<int>(launch.arguments.size());
-  for (Instruction& instruction : launch.program.instructions) {
-    if (instruction.kind != Instruction::kCheck && instruction.buffer >= position) ++instruction.buffer;
-  }
-  launch.program.buffers.insert(launch.program.buffers.begin() + position,
-                                {.dtype = destination.dtype(), .is_result = false, .is_small = true});
-  launch.arguments.push_back(destination);
-}
-
-Launches list_launches(const Trace& trace, const Graph& graph) {
-  Launches launches;
-  ValueMap<size_t> made_by;
-  for (Step& step : group(trace, graph)) {
-    if (step.op == nullptr) {
-      launches.push_back(kernel_launch(graph, step));
-      for (const Value& result : launches.back().results) made_by[result] = launches.size() - 1;
-    } else if (step.op->is(kCommit)) {
-      absorb_commit(launches[made_by.at(step.op->args[1].tensor())], step.op);
-    } else {
-      launches.push_back(op_launch(graph, step.op));
-    }
-  }
-  return launches;
-}
-
-Launch join_launches(Program::Form form, const std::vector<const Launch*>& members, const ValueSet& hidden) {
-  Launch joined{.line = members.back()->line,
-                .program = {.device = members[0]->results[0].device(), .kept = 1, .form = form}};
+Launch join_launches(const std::vector<const Launch*>& members, const ValueSet& hidden) {
+  Launch joined{.line = members.back()->line, .program = {.device = members[0]->results[0].device(), .kept = 1}};
   ValueSet made;
   for (const Launch* member : members) {
     for (const Value& argument : member->arguments) {
@@ -161,53 +124,37 @@ Launch join_launches(Program::Form form, const std::vector<const Launch*>& membe
   return joined;
 }
 
-Part part_of(const Launch& compound, const Launch& member, Part::Role role) {
-  Part part{.role = role, .program = member.program};
-  Values buffers = buffers_of(compound);
-  for (const Value& value : buffers_of(member)) part.buffers.push_back(position_of(buffers, value));
-  part.windows.assign(part.buffers.size(), kNone);
-  return part;
-}
-
-Window window_of(const Launch& compound, const Node& view, const Node& root) {
-  Window window{position_of(buffers_of(compound), root.value), view.value.dtype(), view.offset, view.sizes,
-                view.value.strides()};
+Window window_of(const Launch& joined, const Graph& graph, const Value& value) {
+  if (!value) return {};
+  const Node& view = graph[graph.find(value)];
+  Window window{joined.buffer_of(graph[view.root].value), value.dtype(), view.offset, view.sizes, value.strides()};
   for (size_t dim = 0; dim < window.sizes.size(); ++dim) {
     if (window.sizes[dim] == 1) window.strides[dim] = 0;
   }
   return window;
 }
 
-void add_windows(Launch& compound, const Graph& graph, const Values& values) {
-  for (const Value& value : values) {
-    const Node* view = value ? &graph[graph.find(value)] : nullptr;
-    compound.program.windows.push_back(view != nullptr ? window_of(compound, *view, graph[view->root]) : Window());
+Hook hook_of(const Launch& joined, const Launch& member, Hook::Scope scope, const ValueMap<std::string>& handed) {
+  Hook hook{.scope = scope, .program = member.program};
+  Values buffers = buffers_of(joined);
+  for (const Value& value : buffers_of(member)) {
+    hook.buffers.push_back(position_of(buffers, value));
+    hook.handed.push_back(handed.contains(value) ? handed.at(value) : "");
   }
+  return hook;
+}
+
+ValueMap<size_t> count_readers(const Launches& launches, const Graph& graph, const Values& outputs) {
+  ValueMap<size_t> readers;
+  for (const Launch& launch : launches) {
+    for (const Value& argument : launch.arguments) ++readers[argument];
+  }
+  for (const Value& output : outputs) ++readers[graph[graph[graph.find(output)].root].value];
+  return readers;
 }
 
 void drop_joined(Launches& launches) {
   std::erase_if(launches, [](const Launch& launch) { return launch.body.empty(); });
 }
 
-OpRef make_fusion(Launch launch, int number) {
-  Op op{.info = launch.destinations.empty() ? &kFusion : &kWritingFusion,
-        .results = launch.results,
-        .body = std::move(launch.body),
-        .line = launch.line};
-  op.args.positional.assign(launch.arguments.begin(), launch.arguments.end());
-  op.label = cat(op.result().device().is_cuda() ? "cuda" : "cpu", "_fusion", number);
-  auto fusion = std::make_shared<Fusion>();
-  fusion->program = std::move(launch.program);
-  fusion->parameter_values = extract_parameters(fusion->program);
-  fusion->is_final = launch.is_final;
-  fusion->refusals = std::move(launch.refusals);
-  for (const Value& result : launch.results) {
-    auto found = launch.destinations.find(result);
-    fusion->destinations.push_back(found == launch.destinations.end() ? kNone
-                                                                      : position_of(launch.arguments, found->second));
-  }
-  op.attachment = std::move(fusion);
-  return std::make_shared<const Op>(std::move(op));
-}
-
-}  // namespace fulmen::fusion
+}  // namespace fulmen::kernels

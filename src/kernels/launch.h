@@ -1,11 +1,16 @@
 #pragma once
 
-#include "loops/graph.h"
-#include "loops/program.h"
+#include "kernels/instance.h"
+#include "loops/guess.h"
+#include "loops/lower.h"
 
-namespace fulmen::fusion {
+namespace fulmen::kernels {
 
-// A kernel that may still be joined with others, or an op that is not fused.
+using loops::Graph;
+using loops::guess;
+using loops::Node;
+
+// One step of a trace: an op that a library runs, a kernel of generated loops, or a template's kernel.
 struct Launch {
   OpRef op;          // Null for a kernel.
   Values arguments;  // Stored tensors. For an op, the roots of its operands.
@@ -13,15 +18,26 @@ struct Launch {
   ValueMap<Value> destinations;  // The argument that a result is written into.
   std::vector<OpRef> body;       // For an op, the views of its operands and then itself.
   SourceLine line;
-  Program program;
-  std::vector<std::string> refusals;
-  bool is_final = false;  // As in `Fusion`.
 
+  // That of a template's kernel has only a device and buffers, and a `kept` that is 0 if there is nothing to do.
+  loops::Program program;
+  std::shared_ptr<Instance> instance;
+
+  std::vector<std::string> refusals;  // Why it was not merged with its neighbours.
+  bool is_final = false;              // Only kernels that cannot fail, and writes, come after it.
+
+  bool is_loops() const { return op == nullptr && instance == nullptr; }
   bool reads(const Value& value) const;
   bool needs(const Launch& earlier) const;
 
-  // Whether it is made of loops that blocks of any size can run.
-  bool can_be_part() const;
+  // Where the value is among its arguments and then its results, or kNone.
+  int buffer_of(const Value& value) const;
+
+  // Whether it is made of CUDA loops that blocks of any size can run.
+  bool can_be_hook() const;
+
+  // Whether it is pointwise, and each element reads the same element of the tensor and no other.
+  bool follows(const Value& tensor) const;
 };
 
 using Launches = std::vector<Launch>;
@@ -29,25 +45,23 @@ using Launches = std::vector<Launch>;
 // How many launches apart two may be that are joined.
 inline constexpr size_t kReach = 24;
 
-// The kernels of a trace and the ops between them, in an order in which they can run.
-Launches list_launches(const Trace& trace, const Graph& graph);
+Launch op_launch(const Graph& graph, const OpRef& op);
+Launch loops_launch(const Graph& graph, const std::vector<int>& anchors, loops::Lowered lowered);
 
-// Gives a kernel a last argument that no instruction reads, for a result to be written into.
-void add_unread_argument(Launch& launch, const Value& destination);
+// A kernel that takes the place of these members, given in order. It does not store `hidden` results.
+// The caller sets its instance.
+Launch join_launches(const std::vector<const Launch*>& members, const ValueSet& hidden = {});
 
-// A compound kernel with the buffers that these members need, given in order. It does not store `hidden` results.
-Launch join_launches(Program::Form form, const std::vector<const Launch*>& members, const ValueSet& hidden = {});
+// A member's operand or result, which may be a view, as the joined kernel sees it. `value` may be empty.
+Window window_of(const Launch& joined, const Graph& graph, const Value& value);
 
-Part part_of(const Launch& compound, const Launch& member, Part::Role role);
-Window window_of(const Launch& compound, const Node& view, const Node& root);
+// A member's loops. The schedule has a variable of the given name for each of the `handed` values.
+Hook hook_of(const Launch& joined, const Launch& member, Hook::Scope scope, const ValueMap<std::string>& handed = {});
 
-// Gives it a window for each value, which may be empty.
-void add_windows(Launch& compound, const Graph& graph, const Values& values);
+// How many launches read each stored tensor. The caller counts as one.
+ValueMap<size_t> count_readers(const Launches& launches, const Graph& graph, const Values& outputs);
 
 // Drops the launches that have been reset, once joined into others.
 void drop_joined(Launches& launches);
 
-// The op for a kernel.
-OpRef make_fusion(Launch launch, int number);
-
-}  // namespace fulmen::fusion
+}  // namespace fulmen::kernels

@@ -5,7 +5,7 @@
 #include "loops/graph.h"
 #include "loops/guess.h"
 
-namespace fulmen::fusion {
+namespace fulmen::loops {
 namespace {
 
 struct Prices {
@@ -54,4 +54,4 @@ double cost_of(const Program& program) {
   return cost + prices.launch;
 }
 
-}  // namespace fulmen::fusion
+}  // namespace fulmen::loops

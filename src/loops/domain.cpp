@@ -5,7 +5,7 @@
 #include "loops/guess.h"
 #include "loops/program.h"
 
-namespace fulmen::fusion {
+namespace fulmen::loops {
 namespace {
 
 Dims without(const Dims& dims, const Dims& removed) {
@@ -97,4 +97,4 @@ Index Domain::follow(int model, const Index& model_index, int node) const {
   return index;
 }
 
-}  // namespace fulmen::fusion
+}  // namespace fulmen::loops

@@ -2,7 +2,7 @@
 
 #include "loops/graph.h"
 
-namespace fulmen::fusion {
+namespace fulmen::loops {
 
 // One expression for each dimension of a value.
 using Index = std::vector<Expr>;
@@ -45,4 +45,4 @@ class Domain {
   Index row_, element_;
 };
 
-}  // namespace fulmen::fusion
+}  // namespace fulmen::loops

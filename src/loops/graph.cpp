@@ -3,12 +3,11 @@
 #include <algorithm>
 
 #include "base/interruption.h"
-#include "fusion/fuse.h"
 #include "loops/guess.h"
 #include "loops/lower.h"
 #include "ops/prims.h"
 
-namespace fulmen::fusion {
+namespace fulmen::loops {
 namespace {
 
 constexpr int kCostlyWork = 12;
@@ -97,6 +96,17 @@ std::vector<Usage> count_usage(const std::vector<Node>& nodes) {
 
 bool Node::dwarfs(int64_t elements) const {
   return !is_input && likely_numel >= kLeastLargeElements && likely_numel >= kDwarfingRatio * elements;
+}
+
+bool is_fusible(const Op& op) {
+  if (!op.is(Family::kElementwise) && !op.is(Family::kView) && !op.is(Family::kMovement) &&
+      !op.is(Family::kReduction)) {
+    return false;
+  }
+  auto is_supported = [&](const Value& value) {
+    return is_basic(value.dtype()) && value.device() == op.result().device();
+  };
+  return is_supported(op.result()) && std::ranges::all_of(op.args.tensors(), is_supported);
 }
 
 int work_of(const OpInfo& op) { return op.is_costly ? kCostlyWork : 1; }
@@ -242,4 +252,4 @@ void Graph::anchor_tangled_values() {
   collect_readers();
 }
 
-}  // namespace fulmen::fusion
+}  // namespace fulmen::loops

@@ -2,7 +2,10 @@
 
 #include "ir/trace.h"
 
-namespace fulmen::fusion {
+namespace fulmen::loops {
+
+// Whether generated code can compute this primitive.
+bool is_fusible(const Op& op);
 
 // A value of the trace, with what fusion needs to know about it.
 struct Node {
@@ -63,4 +66,4 @@ int work_of(const OpInfo& op);
 // Whether the dimension along which a reduction's operand is densest is a reduced one.
 bool reduces_innermost(const Op& reduction);
 
-}  // namespace fulmen::fusion
+}  // namespace fulmen::loops

@@ -4,7 +4,7 @@
 
 #include "symbolic/polynomial.h"
 
-namespace fulmen::fusion {
+namespace fulmen::loops {
 namespace {
 
 constexpr int64_t kLeastSize = 2;
@@ -42,4 +42,4 @@ Dims guess_order(const TensorType& type) {
   return order;
 }
 
-}  // namespace fulmen::fusion
+}  // namespace fulmen::loops

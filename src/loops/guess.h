@@ -3,7 +3,7 @@
 #include "ir/type.h"
 
 // Likely values of symbolic sizes. They steer choices, and never decide what is correct.
-namespace fulmen::fusion {
+namespace fulmen::loops {
 
 // The estimate of a size or a stride. One that is symbolic is never taken for 0 or 1, which it is only by chance.
 int64_t guess(const Expr& size);
@@ -14,4 +14,4 @@ int64_t guess_step(const Expr& index, std::string_view name);
 // Dimensions from the largest stride to the smallest.
 Dims guess_order(const TensorType& type);
 
-}  // namespace fulmen::fusion
+}  // namespace fulmen::loops

@@ -6,7 +6,7 @@
 #include "ops/tensor.h"
 #include "passes/uses.h"
 
-namespace fulmen::fusion {
+namespace fulmen::loops {
 namespace {
 
 std::vector<TensorType> placed_type(const Args& args) {
@@ -115,4 +115,4 @@ Trace place_write(const Op& write, Trace empty) {
   return empty;
 }
 
-}  // namespace fulmen::fusion
+}  // namespace fulmen::loops

@@ -2,7 +2,7 @@
 
 #include "ir/builder.h"
 
-namespace fulmen::fusion {
+namespace fulmen::loops {
 
 // `placed(source, strides, offset)` is `source`, which its kernel stores with these strides into another tensor.
 // In `placed(source, strides, position, size, stride)` the offset is `stride` times an index in [0, size).
@@ -28,4 +28,4 @@ Trace place_updates(const Trace& trace, const std::function<bool(Device)>& enabl
 // A kWrite as a trace of those two ops.
 Trace place_write(const Op& write, Trace empty);
 
-}  // namespace fulmen::fusion
+}  // namespace fulmen::loops

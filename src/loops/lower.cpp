@@ -15,7 +15,7 @@
 #include "symbolic/limits.h"
 #include "symbolic/polynomial.h"
 
-namespace fulmen::fusion {
+namespace fulmen::loops {
 namespace {
 
 // Merging stops here, to bound compile time and register use.
@@ -429,4 +429,4 @@ Lowered lower(const Graph& graph, const std::vector<int>& members) {
   return lowered;
 }
 
-}  // namespace fulmen::fusion
+}  // namespace fulmen::loops

@@ -3,7 +3,7 @@
 #include "loops/graph.h"
 #include "loops/program.h"
 
-namespace fulmen::fusion {
+namespace fulmen::loops {
 
 // Lowering recurses through each view of a value that is not stored.
 inline constexpr int kMaxNestedViews = 256;
@@ -19,4 +19,4 @@ struct Lowered {
 // `members` is in ascending order.
 Lowered lower(const Graph& graph, const std::vector<int>& members);
 
-}  // namespace fulmen::fusion
+}  // namespace fulmen::loops

@@ -5,7 +5,7 @@
 #include "symbolic/bounds.h"
 #include "symbolic/polynomial.h"
 
-namespace fulmen::fusion {
+namespace fulmen::loops {
 namespace {
 
 // The form of an expression with its symbols left out, by which terms are ordered whatever the symbols are called.
@@ -72,22 +72,18 @@ void extract(Extractor& extractor, Program& program) {
   for (Buffer& buffer : program.buffers) {
     if (!buffer.span.is_constant()) buffer.span = 0;
   }
-  for (Window& window : program.windows) {
-    window.offset = extractor.size(window.offset);
-    for (Shape* entries : {&window.sizes, &window.strides}) {
-      for (Expr& entry : *entries) entry = extractor.size(entry);
-    }
-  }
-  for (Part& part : program.parts) extract(extractor, part.program);
 }
 
 }  // namespace
 
-std::vector<Expr> extract_parameters(Program& program) {
+std::vector<Expr> extract_parameters(Program& program, const std::vector<Expr*>& sizes,
+                                     const std::vector<Program*>& inner) {
   Extractor extractor;
   extract(extractor, program);
+  for (Expr* size : sizes) *size = extractor.size(*size);
+  for (Program* each : inner) extract(extractor, *each);
   for (const Expr& value : extractor.parameters) program.parameters.push_back(extractor.whole(value));
-  for (Part& part : program.parts) part.program.parameters = program.parameters;
+  for (Program* each : inner) each->parameters = program.parameters;
   return std::move(extractor.parameters);
 }
 
@@ -107,4 +103,4 @@ Program with_multiples(Program program, const std::vector<int64_t>& units) {
   return program;
 }
 
-}  // namespace fulmen::fusion
+}  // namespace fulmen::loops

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace fulmen::fusion {
+namespace fulmen::loops {
 namespace {
 
 // Sizes or an index, with `dims` replaced.
@@ -43,4 +43,4 @@ Index index_in_pieces(const Op& pieces, const Index& source_index) {
   return replaced(source_index, dims, floor_div(position, inner), floor_mod(position, inner));
 }
 
-}  // namespace fulmen::fusion
+}  // namespace fulmen::loops

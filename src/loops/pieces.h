@@ -2,7 +2,7 @@
 
 #include "loops/domain.h"
 
-namespace fulmen::fusion {
+namespace fulmen::loops {
 
 // `pieces(x, dims, outer, inner, padding)` lays the elements along `dims` end to end, pads them, and cuts them into
 // two dimensions of these sizes, which take the place of the last of `dims`. It lets a reduction of any length split.
@@ -14,4 +14,4 @@ Expr index_behind_pieces(const Op& pieces, const Index& index, Index& source_ind
 // The inverse.
 Index index_in_pieces(const Op& pieces, const Index& source_index);
 
-}  // namespace fulmen::fusion
+}  // namespace fulmen::loops

@@ -3,22 +3,16 @@
 #include <algorithm>
 #include <array>
 
-#include "base/error.h"
+#include "base/text.h"
 #include "symbolic/bounds.h"
 
-namespace fulmen::fusion {
+namespace fulmen::loops {
 
 std::vector<int> Instruction::inputs() const {
   std::vector<int> all = operands;
   all.insert(all.end(), variables.begin(), variables.end());
   if (mask != kNone) all.push_back(mask);
   return all;
-}
-
-const Fusion& fusion_of(const Op& op) {
-  const auto* fusion = dynamic_cast<const Fusion*>(op.attachment.get());
-  FULMEN_CHECK(fusion != nullptr, op.info->name, " is not a fusion");
-  return *fusion;
 }
 
 Expr axis(std::string name, const Expr& size) { return index_variable(std::move(name), size); }
@@ -64,19 +58,7 @@ std::string print(const Program& program) {
     if (instruction.mask != kNone) text += cat(" if ", value_name(instruction.mask));
     text += '\n';
   }
-  if (program.form != Program::kLoops) text += cat("form ", int{program.form}, " ", python_float(program.scale), '\n');
-  if (program.multiprocessors != 0) text += cat(program.multiprocessors, " multiprocessors\n");
-  if (program.is_causal) text += "causal\n";
-  if (program.packing) text += cat(program.packing.format->name, " in blocks of ", program.packing.block, '\n');
-  for (const Window& window : program.windows) {
-    text += cat("window ", short_name(window.dtype), " b", window.buffer, " + ", window.offset, " [",
-                join(window.sizes), "] by [", join(window.strides), "]\n");
-  }
-  for (const Part& part : program.parts) {
-    text += cat("part ", int{part.role}, " [", join(part.buffers), "] [", join(part.windows), "] {\n",
-                print(part.program), "}\n");
-  }
   return text;
 }
 
-}  // namespace fulmen::fusion
+}  // namespace fulmen::loops

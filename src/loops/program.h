@@ -1,9 +1,8 @@
 #pragma once
 
-#include "base/number_format.h"
 #include "ir/op.h"
 
-namespace fulmen::fusion {
+namespace fulmen::loops {
 
 // The variables of index expressions, besides those that kBind instructions define.
 inline constexpr const char* kKeptAxis = "i";
@@ -64,37 +63,9 @@ struct Fault {
   bool operator==(const Fault&) const = default;
 };
 
-// A strided view of a buffer, for the schedules that are not made of instructions.
-struct Window {
-  int buffer = kNone;  // None if the tensor is absent, or never leaves the kernel.
-  DType dtype = DType::kBool;
-  Expr offset;
-  Shape sizes, strides;
-};
-
-struct Part;
-
 // What one kernel computes: its instructions, for every `i` in [0, kept) and `j` in [0, reduced).
 // The elements that share an `i` are a row, however they lie in memory.
-//
-// A compound program has parts and windows in place of instructions, and is empty only if `kept` is 0.
 struct Program {
-  enum Form : uint8_t {
-    kLoops,
-    kBundle,
-    kProducts,
-    kAttention,
-    kTiledAttention,
-    kUnpack,
-    kTranspose,
-    kSumRows,
-    kWarpgroupProducts,
-    kMatmul,
-    kBlockedProduct,
-    kCpuAttention,
-    kCpuAttentionGradients
-  };
-
   Device device;
   Expr kept = 0;
   Expr reduced = 1;
@@ -106,35 +77,7 @@ struct Program {
   std::vector<Buffer> buffers;
   std::vector<Instruction> instructions;
   std::vector<Fault> faults;
-
-  Form form = kLoops;
-  std::vector<Part> parts;
-  std::vector<Window> windows;
-  double scale = 1;  // Of attention's scores.
-  bool is_causal = false;
-  Packing packing;          // Of the weights, if they are codes.
-  int multiprocessors = 0;  // Among which a persistent kernel shares its tiles.
 };
-
-// Loops inside a compound program, whose parameters they share.
-struct Part {
-  enum Role : uint8_t { kIndependent, kPrologue, kEpilogue };
-  Role role = kIndependent;
-  Program program;
-  std::vector<int> buffers;  // For each of its buffers, the compound's, if there is one,
-  std::vector<int> windows;  // and the window that it is handed over as, if it is.
-};
-
-// The attachment of a fusion.
-struct Fusion : Attachment {
-  Program program;
-  std::vector<Expr> parameter_values;  // In the trace's symbols.
-  std::vector<std::string> refusals;   // Why it was not merged with its neighbours.
-  std::vector<int> destinations;       // For each result, the argument that it is written into, or kNone.
-  bool is_final = false;               // Only kernels that cannot fail, and writes, come after it.
-};
-
-const Fusion& fusion_of(const Op& op);
 
 // A variable that runs over [0, size).
 Expr axis(std::string name, const Expr& size);
@@ -151,4 +94,4 @@ std::vector<bool> runs_in_loop(const Program& program);
 // Programs that print alike are equal.
 std::string print(const Program& program);
 
-}  // namespace fulmen::fusion
+}  // namespace fulmen::loops

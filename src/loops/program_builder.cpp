@@ -8,7 +8,7 @@
 #include "ops/prims.h"
 #include "symbolic/bounds.h"
 
-namespace fulmen::fusion {
+namespace fulmen::loops {
 namespace {
 
 size_t hash_of(const Instruction& instruction) {
@@ -132,4 +132,4 @@ int ProgramBuilder::check(int value, const Fault& fault, int mask) {
               .buffer = static_cast<int>(position)});
 }
 
-}  // namespace fulmen::fusion
+}  // namespace fulmen::loops

@@ -2,7 +2,7 @@
 
 #include "loops/program.h"
 
-namespace fulmen::fusion {
+namespace fulmen::loops {
 
 // A mask that never holds. The one that always does is kNone.
 inline constexpr int kNever = -2;
@@ -44,4 +44,4 @@ Arg identity_of(const OpInfo& reduction, DType dtype);
 // A kConstant instruction for `number` converted to `dtype`.
 Instruction make_constant(const Arg& number, DType dtype);
 
-}  // namespace fulmen::fusion
+}  // namespace fulmen::loops

@@ -10,7 +10,7 @@
 #include "symbolic/atom.h"
 #include "symbolic/bounds.h"
 
-namespace fulmen::fusion {
+namespace fulmen::loops {
 namespace {
 
 constexpr int64_t kMostPhases = 4;
@@ -116,4 +116,4 @@ std::vector<Program> divide_by_phase(const Program& program) {
   return divide_at(program, *phases.rbegin(), ends);
 }
 
-}  // namespace fulmen::fusion
+}  // namespace fulmen::loops

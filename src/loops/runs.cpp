@@ -5,7 +5,7 @@
 #include "loops/guess.h"
 #include "symbolic/polynomial.h"
 
-namespace fulmen::fusion {
+namespace fulmen::loops {
 namespace {
 
 constexpr int64_t kShortRow = 8;
@@ -59,4 +59,4 @@ std::vector<Expr> periods_of(const Program& program, const char* variable) {
   return periods;
 }
 
-}  // namespace fulmen::fusion
+}  // namespace fulmen::loops

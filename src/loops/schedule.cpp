@@ -6,7 +6,7 @@
 #include "loops/graph.h"
 #include "symbolic/atom.h"
 
-namespace fulmen::fusion {
+namespace fulmen::loops {
 namespace {
 
 void classify(Placement& placement, const Expr& lane, bool has_varying_input) {
@@ -170,4 +170,4 @@ void plan_stages(const Program& program, Schedule& schedule, int min_saved_work)
   for (int stage = 0; stage <= last; ++stage) schedule.stages.push_back(planner.plan(stage));
 }
 
-}  // namespace fulmen::fusion
+}  // namespace fulmen::loops

@@ -2,7 +2,7 @@
 
 #include "loops/program.h"
 
-namespace fulmen::fusion {
+namespace fulmen::loops {
 
 // How an index changes from one lane to the next.
 enum class Access : uint8_t { kUniform, kContiguous, kStrided, kScattered };
@@ -65,4 +65,4 @@ void plan_stages(const Program& program, Schedule& schedule, int min_saved_work)
 
 inline constexpr int kSaveNothing = 1 << 30;
 
-}  // namespace fulmen::fusion
+}  // namespace fulmen::loops

@@ -5,7 +5,7 @@
 #include "loops/guess.h"
 #include "symbolic/polynomial.h"
 
-namespace fulmen::fusion {
+namespace fulmen::loops {
 namespace {
 
 // Anything smaller stays in the cache whatever the order.
@@ -98,4 +98,4 @@ void tile_transposed_loads(Program& program) {
   }
 }
 
-}  // namespace fulmen::fusion
+}  // namespace fulmen::loops

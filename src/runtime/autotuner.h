@@ -8,28 +8,28 @@
 namespace fulmen {
 
 // Finds the fastest of several ways to do one job, from times that are noisy and that arrive late.
-// Entrant 0 is the default, and stays unless another is clearly faster.
-class Contest {
+// Choice 0 is the default, and stays unless another is clearly faster.
+class Autotuner {
  public:
-  explicit Contest(size_t entrants);
+  explicit Autotuner(size_t choices);
 
-  // The entrant to time next. None if the times that are still due may decide the contest.
+  // The choice to time next. None if the times that are still due may decide.
   std::optional<size_t> next();
 
-  void report(size_t entrant, double seconds);
+  void report(size_t choice, double seconds);
   std::optional<size_t> winner() const { return winner_; }
 
  private:
-  struct Entrant {
+  struct Choice {
     size_t starts = 0;
     std::vector<double> times;
     bool is_out = false;
   };
 
-  double median(size_t entrant) const;
+  double median(size_t choice) const;
   void judge();
 
-  std::vector<Entrant> entrants_;
+  std::vector<Choice> choices_;
   std::optional<size_t> winner_;
   std::minstd_rand random_;
   size_t times_wanted_;

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "loops/program.h"
+#include "fusion/kernel.h"
 #include "passes/aliases.h"
 
 namespace fulmen {
@@ -22,7 +22,7 @@ int64_t allocated_bytes(const Value& value) {
 Value overwritten_argument(const Op& op, size_t result) {
   if (!op.is(Family::kFusion)) return op.has(kWrites) ? op.args[0].tensor() : Value();
   int argument = fusion::fusion_of(op).destinations[result];
-  return argument == fusion::kNone ? Value() : op.args.tensors()[argument];
+  return argument == loops::kNone ? Value() : op.args.tensors()[argument];
 }
 
 // Values are matched by name, which is all that the segments of a call have in common.
@@ -99,14 +99,14 @@ MemoryEstimate estimate_memory(const std::vector<const Trace*>& segments) {
 }
 
 std::vector<std::optional<int64_t>> accessed_elements(const Op& fusion, std::span<const int64_t> numbers) {
-  const fusion::Program& program = fusion::fusion_of(fusion).program;
-  if (program.form != fusion::Program::kLoops) return std::vector<std::optional<int64_t>>(program.buffers.size());
+  const loops::Program& program = fusion::fusion_of(fusion).program;
+  if (fusion::fusion_of(fusion).instance != nullptr) return std::vector<std::optional<int64_t>>(program.buffers.size());
   Numbers parameters;
   for (const Expr& value : fusion::fusion_of(fusion).parameter_values) parameters.push_back(evaluate(value, numbers));
   int64_t iterations = evaluate(program.kept, parameters) * evaluate(program.reduced, parameters);
   std::vector<std::optional<int64_t>> counts(program.buffers.size(), 0);
-  for (const fusion::Instruction& instruction : program.instructions) {
-    if (instruction.is_access() || instruction.kind == fusion::Instruction::kFold)
+  for (const loops::Instruction& instruction : program.instructions) {
+    if (instruction.is_access() || instruction.kind == loops::Instruction::kFold)
       counts[instruction.buffer] = counts[instruction.buffer].value_or(0) + iterations;
   }
   return counts;

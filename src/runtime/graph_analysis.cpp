@@ -4,7 +4,7 @@
 #include <unordered_set>
 
 #include "base/text.h"
-#include "loops/program.h"
+#include "fusion/kernel.h"
 #include "ops/matrix_product.h"
 #include "ops/prims.h"
 
@@ -112,7 +112,7 @@ double flops(const Step& step, const Numbers& numbers) {
     const Value& left = operands[name.find("addmm") != std::string_view::npos ? 1 : 0];
     return 2 * count(step.op->result().numel() * left.size(-1), numbers);
   }
-  if (step.op->is(Family::kFusion) && fusion::fusion_of(*step.op).program.form == fusion::Program::kMatmul) {
+  if (step.op->is(Family::kFusion) && fusion::fusion_of(*step.op).instance != nullptr) {
     for (const OpRef& op : step.op->body) {
       if (auto product = ops::as_plain_product(*op)) return 2 * count(op->result().numel() * product->depth(), numbers);
     }

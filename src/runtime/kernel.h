@@ -48,10 +48,6 @@ bool cuda_compiler_available();
 // Why there is not, or the empty string.
 std::string cuda_compiler_problem();
 
-// That of the oldest GPU here, such as 90 for sm_90, or 0 if none can be compiled for. Later ones than sm_89 have
-// instructions of their own, and count as sm_89 if the GPUs differ or NVRTC is too old for those.
-int common_gpu_architecture();
-
 // Where to look for NVRTC, after the libraries already loaded and before those of the system.
 void set_library_folders(std::vector<std::string> folders);
 

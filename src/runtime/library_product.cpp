@@ -23,14 +23,14 @@ std::optional<MatmulProblem::Factor> factor_of(int64_t rows, int64_t columns, co
 }
 
 bool is_large(const MatmulProblem& problem) {
-  return fusion::is_large_product(problem.rows, problem.columns, problem.depth);
+  return kernels::is_large_product(problem.rows, problem.columns, problem.depth);
 }
 
 }  // namespace
 
 std::shared_ptr<const LibraryProduct> LibraryProduct::of(const Op& op) {
   std::optional<ops::MatrixProduct> product =
-      fusion::is_marked_for_cublaslt(op) ? ops::as_matrix_product(op) : std::nullopt;
+      kernels::is_marked_for_cublaslt(op) ? ops::as_matrix_product(op) : std::nullopt;
   if (!product || !is_contiguous(op.result().type())) return nullptr;
   if (product->bias && product->bias.sizes() != Shape{product->columns()}) {
     if (product->bias.sizes() != op.result().sizes()) return nullptr;
@@ -52,7 +52,7 @@ std::shared_ptr<const LibraryProduct> LibraryProduct::of(const Op& op) {
   made->depth_ = product->depth();
   made->was_folded_large_ =
       !ops::as_plain_product(op) &&
-      fusion::is_large_product(made->rows_.estimate(), made->columns_.estimate(), made->depth_.estimate());
+      kernels::is_large_product(made->rows_.estimate(), made->columns_.estimate(), made->depth_.estimate());
   made->left_strides_ = *left_strides;
   made->right_strides_ = product->right.strides();
   if (product->is_linear) std::ranges::reverse(made->right_strides_);

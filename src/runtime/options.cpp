@@ -1,25 +1,24 @@
 #include "runtime/options.h"
 
 #include <algorithm>
+#include <sstream>
 
-#include "base/text.h"
-#include "runtime/kernel.h"
 #include "runtime/kernels/cublaslt.h"
 #include "runtime/kernels/cuda_driver.h"
 #include "runtime/kernels/disk_cache.h"
 #include "runtime/kernels/files.h"
+#include "runtime/kernels/nvrtc.h"
 #include "runtime/kernels/processor.h"
 
 namespace fulmen {
 namespace {
 
-constexpr int kZen5Family = 0x1A;
-constexpr int kMeasuredArchitecture = 90;
+using kernels::Gpu;
+using kernels::Options;
+using kernels::Template;
 
-constexpr const char* kCpuAttention = "FULMEN_CPU_ATTENTION";
-constexpr const char* kCpuProducts = "FULMEN_CPU_PRODUCTS";
-constexpr const char* kGpuMatmul = "FULMEN_GPU_MATMUL";
-constexpr const char* kGpuProducts = "FULMEN_GPU_PRODUCTS";
+constexpr int kFirstNvrtcWithWgmma = 1203;
+constexpr int kLastWithoutOwnInstructions = 89;
 
 // None if the variable is not set.
 std::optional<bool> chooses_fulmen(const char* variable) {
@@ -29,48 +28,78 @@ std::optional<bool> chooses_fulmen(const char* variable) {
   throw std::invalid_argument(cat(variable, " must be 'fulmen' or 'torch', not ", python_string(chosen)));
 }
 
+// What both can do.
+Gpu common(Gpu gpu, const Gpu& other) {
+  gpu.architecture = std::min(gpu.architecture, other.architecture);
+  gpu.shared_bytes = std::min(gpu.shared_bytes, other.shared_bytes);
+  for (bool Gpu::*has : {&Gpu::has_mma, &Gpu::has_wgmma, &Gpu::has_tma, &Gpu::has_clusters, &Gpu::has_dependent_launch})
+    gpu.*has &= other.*has;
+  return gpu;
+}
+
+// `entry` is "name", "name:configuration" or "-name".
+void override_template(Options& options, std::string_view entry) {
+  bool is_forbidden = entry.starts_with('-');
+  size_t colon = is_forbidden ? entry.size() : std::min(entry.find(':'), entry.size());
+  std::string name(entry.substr(0, colon).substr(is_forbidden ? 1 : 0));
+  const std::vector<const Template*>& all = kernels::registered_templates();
+  if (std::ranges::count(all, name, &Template::name) == 0) {
+    throw std::invalid_argument(cat("FULMEN_TEMPLATES names ", python_string(name), ", which is none of ",
+                                    join(all, ", ", [](const Template* each) { return each->name; })));
+  }
+  if (is_forbidden) {
+    std::erase_if(options.templates, [&](const Template* each) { return each->name == name; });
+  } else {
+    options.forced[name] = entry.substr(std::min(colon + 1, entry.size()));
+  }
+}
+
+void apply_shorthands(Options& options) {
+  kernels::Cpu& cpu = options.target.cpu;
+  if (std::optional<bool> is_ours = chooses_fulmen("FULMEN_CPU_PRODUCTS")) {
+    if (*is_ours) cpu = {.cores = 1, .vector_bits = 512};
+    cpu.has_tuned_blas = !*is_ours;
+  }
+  if (std::optional<bool> is_ours = chooses_fulmen("FULMEN_CPU_ATTENTION")) {
+    if (*is_ours) cpu.vector_bits = std::max(cpu.vector_bits, 256);
+    if (!*is_ours) override_template(options, "-cpu_attention");
+  }
+  if (std::optional<bool> is_ours = chooses_fulmen("FULMEN_GPU_MATMUL"))
+    override_template(options, *is_ours ? "hopper_matmul" : "-hopper_matmul");
+}
+
 }  // namespace
 
-// MKL keeps its best kernels for Intel's processors.
-int cpu_product_threads() {
-  if (std::optional<bool> is_ours = chooses_fulmen(kCpuProducts)) return *is_ours ? 1 : 0;
-  kernels::Processor processor = kernels::this_processor();
-  return processor.amd_family != 0 && processor.has_avx2 ? static_cast<int>(kernels::usable_cores()) : 0;
-}
-
-bool takes_cpu_attention() { return chooses_fulmen(kCpuAttention).value_or(kernels::this_processor().has_avx2); }
-
-// On AMD's processors MKL is as fast as vectors of 256 bits, and before Zen 5 wider ones take two steps.
-bool has_faster_cpu_tiles() {
-  kernels::Processor processor = kernels::this_processor();
-  return chooses_fulmen(kCpuProducts).value_or(processor.amd_family >= kZen5Family && processor.has_avx512);
-}
-
-bool calls_cublaslt() {
-  return chooses_fulmen(kGpuProducts).value_or(common_gpu_architecture() == kMeasuredArchitecture) &&
-         kernels::has_cublaslt();
-}
-
-fusion::MatmulTarget matmul_target(int multiprocessors) {
-  std::optional<bool> is_ours = chooses_fulmen(kGpuMatmul);
-  return {is_ours.value_or(true) ? multiprocessors : 0, is_ours.value_or(false)};
-}
-
-int tma_multiprocessors() {
-  const kernels::CudaDriver* driver = kernels::cuda_driver();
-  int devices = 0;
-  if (driver != nullptr && driver->encode_tensor_map != nullptr) driver->device_count(&devices);
-  int fewest = 0;
-  for (int index = 0; index < devices; ++index) {
-    int count = driver->multiprocessors(index);
-    fewest = index == 0 ? count : std::min(fewest, count);
+// Later GPUs than sm_89 have instructions of their own, and count as sm_89 if they differ or NVRTC is too old.
+Gpu query_gpu() {
+  std::vector<Gpu> all = kernels::all_gpus();
+  if (all.empty() || !kernels::has_nvrtc()) return {};
+  Gpu gpu = std::ranges::min(all, {}, &Gpu::multiprocessors);
+  for (const Gpu& other : all) gpu = common(gpu, other);
+  bool are_alike = std::ranges::count(all, gpu.architecture, &Gpu::architecture) == std::ssize(all);
+  if (gpu.architecture > kLastWithoutOwnInstructions &&
+      (!are_alike || kernels::nvrtc_version_and_path().first < kFirstNvrtcWithWgmma)) {
+    gpu = common(gpu, kernels::typical_gpu(kLastWithoutOwnInstructions));
   }
-  return fewest;
+  // Its epilogues and algorithms have been measured to gain only where there is wgmma.
+  gpu.has_cublaslt = chooses_fulmen("FULMEN_GPU_PRODUCTS").value_or(gpu.has_wgmma) && kernels::has_cublaslt();
+  return gpu;
+}
+
+Options read_options(Gpu gpu) {
+  if (std::string target = kernels::environment("FULMEN_TARGET"); !target.empty())
+    gpu = common(gpu, kernels::named_gpu(target, "FULMEN_TARGET"));
+  Options options{.target = {gpu, kernels::this_processor()}};
+  apply_shorthands(options);
+  std::istringstream entries(kernels::environment("FULMEN_TEMPLATES"));
+  for (std::string entry; std::getline(entries, entry, ',');) override_template(options, entry);
+  return options;
 }
 
 void check_settings() {
   kernels::cache_limit();
-  for (const char* variable : {kCpuAttention, kCpuProducts, kGpuMatmul, kGpuProducts}) chooses_fulmen(variable);
+  chooses_fulmen("FULMEN_GPU_PRODUCTS");
+  read_options();
 }
 
 }  // namespace fulmen

@@ -1,30 +1,18 @@
 #pragma once
 
-#include "fusion/fuse.h"
+#include "kernels/template.h"
 
-// Whether Fulmen or PyTorch runs products and attention on this machine.
+// The target that this machine is, and what the environment says about templates.
 namespace fulmen {
 
-// `fusion::Machine::product_threads` for this processor, unless $FULMEN_CPU_PRODUCTS says otherwise.
-int cpu_product_threads();
+// What all of its GPUs can do. Starts the CUDA driver.
+kernels::Gpu query_gpu();
 
-// Whether attention on the CPU may be fused: with AVX2, unless $FULMEN_CPU_ATTENTION says otherwise.
-bool takes_cpu_attention();
+// With this processor and that GPU, as far as $FULMEN_TARGET, $FULMEN_TEMPLATES and their shorthands leave them.
+// Throws std::invalid_argument if one of those makes no sense.
+kernels::Options read_options(kernels::Gpu gpu = {});
 
-// Whether attention's products are faster than the library's: from Zen 5 on, unless $FULMEN_CPU_PRODUCTS says
-// otherwise.
-bool has_faster_cpu_tiles();
-
-// Whether large products go to cuBLASLt without PyTorch: on sm_90, unless $FULMEN_GPU_PRODUCTS says otherwise.
-bool calls_cublaslt();
-
-// Generated kernels take the large products at which they are faster, unless $FULMEN_GPU_MATMUL says otherwise.
-fusion::MatmulTarget matmul_target(int multiprocessors);
-
-// The fewest that a GPU here has, or 0 if the driver cannot describe matrices to them.
-int tma_multiprocessors();
-
-// Throws std::invalid_argument if an environment variable has a value that makes no sense. Touches no GPU.
+// Throws the same for any environment variable. Touches no GPU.
 void check_settings();
 
 }  // namespace fulmen

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "base/text.h"
-#include "loops/program.h"
+#include "fusion/kernel.h"
 #include "ops/known.h"
 #include "ops/prims.h"
 #include "passes/simplify/keep_checks.h"

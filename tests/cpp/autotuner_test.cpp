@@ -13,27 +13,27 @@ struct Outcome {
 };
 
 // Each time arrives `delay` launches after its start.
-Outcome hold(size_t entrants, const std::function<double(size_t entrant, int launch)>& seconds, int delay = 0) {
-  Contest contest(entrants);
-  std::vector<int> starts(entrants);
+Outcome hold(size_t choices, const std::function<double(size_t choice, int launch)>& seconds, int delay = 0) {
+  Autotuner autotuner(choices);
+  std::vector<int> starts(choices);
   std::deque<std::pair<size_t, int>> due;
-  for (int launch = 0; launch < 1000 && !contest.winner(); ++launch) {
-    if (std::optional<size_t> entrant = contest.next()) {
-      ++starts[*entrant];
-      due.emplace_back(*entrant, launch);
+  for (int launch = 0; launch < 1000 && !autotuner.winner(); ++launch) {
+    if (std::optional<size_t> choice = autotuner.next()) {
+      ++starts[*choice];
+      due.emplace_back(*choice, launch);
     }
     for (; !due.empty() && due.front().second + delay <= launch; due.pop_front())
-      contest.report(due.front().first, seconds(due.front().first, due.front().second));
+      autotuner.report(due.front().first, seconds(due.front().first, due.front().second));
   }
-  return {contest.winner(), starts};
+  return {autotuner.winner(), starts};
 }
 
-TEST(Contest, TheFastestWinsAndASlowEntrantLeavesEarly) {
+TEST(Autotuner, TheFastestWinsAndASlowChoiceLeavesEarly) {
   for (int delay : {0, 1, 100}) {
     Outcome outcome = hold(
         4,
-        [](size_t entrant, int) {
-          return std::array{1.0, 2.0, 0.9, 0.92}[entrant];
+        [](size_t choice, int) {
+          return std::array{1.0, 2.0, 0.9, 0.92}[choice];
         },
         delay);
     EXPECT_EQ(outcome.winner, 2U);
@@ -41,13 +41,13 @@ TEST(Contest, TheFastestWinsAndASlowEntrantLeavesEarly) {
   }
 }
 
-TEST(Contest, TheDefaultStaysUnlessItIsClearlyBeaten) {
-  EXPECT_EQ(hold(2, [](size_t entrant, int) { return entrant == 0 ? 1.0 : 0.99; }).winner, 0U);
+TEST(Autotuner, TheDefaultStaysUnlessItIsClearlyBeaten) {
+  EXPECT_EQ(hold(2, [](size_t choice, int) { return choice == 0 ? 1.0 : 0.99; }).winner, 0U);
   EXPECT_EQ(hold(1, [](size_t, int) { return 1.0; }).starts, std::vector{0});
 }
 
-TEST(Contest, AFirstLaunchThatLoadsItsKernelDoesNotDecide) {
-  auto seconds = [](size_t entrant, int launch) { return entrant == 0 ? 1 : launch < 2 ? 100 : 0.9; };
+TEST(Autotuner, AFirstLaunchThatLoadsItsKernelDoesNotDecide) {
+  auto seconds = [](size_t choice, int launch) { return choice == 0 ? 1 : launch < 2 ? 100 : 0.9; };
   EXPECT_EQ(hold(2, seconds).winner, 1U);
 }
 

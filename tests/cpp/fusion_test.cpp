@@ -4,6 +4,7 @@
 #include "codegen/cpu/emit.h"
 #include "codegen/cuda/emit.h"
 #include "fusion/fuse.h"
+#include "fusion/kernel.h"
 #include "kernel_layers.h"
 #include "runtime/kernel.h"
 #include "runtime/kernels/nvrtc.h"
@@ -16,8 +17,8 @@ using ops::Term;
 constexpr Device kGpu{Device::kCuda, 0};
 constexpr DType kHalf = DType::kBF16;
 
-std::vector<const fusion::Program*> programs_of(const Trace& trace) {
-  std::vector<const fusion::Program*> programs;
+std::vector<const loops::Program*> programs_of(const Trace& trace) {
+  std::vector<const loops::Program*> programs;
   for (const OpRef& op : trace.ops) {
     if (op->is(Family::kFusion)) programs.push_back(&fusion::fusion_of(*op).program);
   }
@@ -31,7 +32,7 @@ Numbers parameters_of(const Op& op, const Numbers& numbers) {
 }
 
 codegen::Source source_of(const Op& op, const Numbers& numbers) {
-  const fusion::Program& program = fusion::fusion_of(op).program;
+  const loops::Program& program = fusion::fusion_of(op).program;
   if (program.device.is_cuda()) return codegen::emit_cuda(program, parameters_of(op, numbers), true);
   return codegen::emit_cpu(program, parameters_of(op, numbers));
 }
@@ -82,7 +83,7 @@ TEST_P(Grouping, IdenticalLayersGiveIdenticalPrograms) {
   s.output(x);
   Trace fused = s.fused();
   std::set<std::string> distinct;
-  for (const fusion::Program* program : programs_of(fused)) distinct.insert(fusion::print(*program));
+  for (const loops::Program* program : programs_of(fused)) distinct.insert(loops::print(*program));
   EXPECT_EQ(programs_of(fused).size(), 12);
   EXPECT_EQ(distinct.size(), 1);
 }
@@ -117,7 +118,7 @@ TEST_P(Grouping, AProgramDoesNotDependOnWhatItsSymbolsAreCalled) {
     Expr batch = s.symbol(4 + first);
     Expr past = s.symbol(100 + first);
     layers::grown_cache(s, kHalf, batch, past, s.symbol(30 - first));
-    distinct.insert(fusion::print(*programs_of(s.fused())[0]));
+    distinct.insert(loops::print(*programs_of(s.fused())[0]));
   }
   EXPECT_EQ(distinct.size(), 1) << join(distinct, "\n");
 }
@@ -147,7 +148,7 @@ TEST_P(Grouping, RepeatedStencilsStaySmall) {
   }
   s.output(x);
   Trace fused = s.fused();
-  for (const fusion::Program* program : programs_of(fused)) EXPECT_LT(program->instructions.size(), 500);
+  for (const loops::Program* program : programs_of(fused)) EXPECT_LT(program->instructions.size(), 500);
 }
 
 TEST_P(Grouping, RepeatedDoublingStaysSmall) {
@@ -156,7 +157,7 @@ TEST_P(Grouping, RepeatedDoublingStaysSmall) {
   for (int step = 0; step < 24; ++step) x = s.b.emit_one(prims::kCat, {Values{x, x}, 0});
   s.output(x);
   Trace fused = s.fused();
-  for (const fusion::Program* program : programs_of(fused)) EXPECT_LT(program->instructions.size(), 500);
+  for (const loops::Program* program : programs_of(fused)) EXPECT_LT(program->instructions.size(), 500);
 }
 
 FULMEN_ON_EACH_DEVICE(Grouping);
@@ -206,7 +207,8 @@ TEST(Fuse, OtherTypesAndDisabledDevicesAreLeftAlone) {
   s.output(s.input(DType::kC64, {4}) + 1);
   EXPECT_EQ(s.count_kernels(), 0);
   s.output(s.input(DType::kF32, {4}) + 1);
-  EXPECT_EQ(fusion::fuse(s.trace, [](Device device) { return device.is_cuda(); }).ops, s.trace.ops);
+  EXPECT_EQ(fusion::prepare_and_fuse(s.trace, {.enabled = [](Device device) { return device.is_cuda(); }}).ops,
+            s.trace.ops);
 }
 
 TEST(CudaSource, RotaryEmbeddingMovesWholeVectors) {

@@ -1,6 +1,7 @@
 // Indices composed through repeated interleaves, at sizes that no test could allocate.
 #include "codegen/cpu/emit.h"
 #include "codegen/cuda/emit.h"
+#include "fusion/kernel.h"
 #include "kernel_harness.h"
 
 namespace fulmen::testing {
@@ -49,7 +50,7 @@ TEST(IndexWidth, FollowsTheSizeHoweverLongTheChain) {
       Trace fused = s.fused();
       for (const OpRef& op : fused.ops) {
         if (!op->is(Family::kFusion)) continue;
-        const fusion::Program& program = fusion::fusion_of(*op).program;
+        const loops::Program& program = fusion::fusion_of(*op).program;
         codegen::Indices indices =
             device.is_cuda() ? codegen::emit_cuda(program, {}, true).indices : codegen::emit_cpu(program, {}).indices;
         EXPECT_EQ(indices.type(), type) << bits;

@@ -250,7 +250,7 @@ ValueMap<Elements> Sketch::draw_inputs() const {
 }
 
 Trace Sketch::fused() const {
-  Trace result = fusion::fuse(trace, [](Device) { return true; });
+  Trace result = fusion::prepare_and_fuse(trace);
   // Shape rules may ask which of two strides is larger.
   Assumptions scratch;
   scratch.set_numbers(numbers);
@@ -268,7 +268,7 @@ std::vector<Elements> Sketch::run(int misalignment) {
   auto kernel = kernels.begin();
   ValueMap<Elements> known = draw_inputs();
   for (const OpRef& op : plan.ops) {
-    FULMEN_CHECK(op->is(Family::kView) || !fusion::is_fusible(*op), print(*op), " is in no kernel");
+    FULMEN_CHECK(op->is(Family::kView) || !loops::is_fusible(*op), print(*op), " is in no kernel");
     op->is(Family::kFusion) ? launch(**kernel++, *op, numbers, known, misalignment) : run_plainly(*op, numbers, known);
   }
   return outputs_of(plan, known);

@@ -13,7 +13,7 @@ namespace {
 using ops::Term;
 using Names = std::vector<std::string>;
 
-constexpr fusion::Machine kHopper = {.architecture = 90, .has_cublaslt = true};
+constexpr kernels::Gpu kHopper = {.has_wgmma = true, .has_cublaslt = true};
 constexpr double kSlope = 0.7978845608;
 
 Term tanh_gelu(const Term& x) { return x * 0.5 * (((x + x * x * x * 0.044715) * kSlope)(prims::kTanh) + 1); }
@@ -30,10 +30,9 @@ class Epilogues : public ::testing::Test {
   }
 
   // What is left of the ops that give these, views aside, with a "2" after those that have a second result.
-  Names folded(const Values& outputs, fusion::Machine machine = kHopper) {
+  Names folded(const Values& outputs, kernels::Gpu gpu = kHopper) {
     sketch_.trace.outputs = outputs;
-    Trace trace = fusion::fold_into_products(
-        eliminate_dead_code(sketch_.trace), [](Device) { return true; }, machine);
+    Trace trace = kernels::fold_into_products(eliminate_dead_code(sketch_.trace), {.target = {gpu}});
     verify(trace);
     Names names;
     for (const OpRef& op : trace.ops) {
@@ -42,8 +41,8 @@ class Epilogues : public ::testing::Test {
     return names;
   }
 
-  bool has_gelu(const Value& output, fusion::Machine machine = kHopper) {
-    return folded({output}, machine)[0].starts_with("mm_gelu");
+  bool has_gelu(const Value& output, kernels::Gpu gpu = kHopper) {
+    return folded({output}, gpu)[0].starts_with("mm_gelu");
   }
 
   Sketch sketch_{{Device::kCuda, 0}};

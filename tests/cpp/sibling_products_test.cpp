@@ -22,7 +22,7 @@ class Siblings : public ::testing::Test {
   // The sizes of the products' results, and the number of joins.
   std::pair<std::vector<Shape>, int> merged(const Values& outputs) {
     sketch_.trace.outputs = outputs;
-    Trace trace = fusion::merge_sibling_products(sketch_.trace);
+    Trace trace = kernels::merge_sibling_products(sketch_.trace);
     verify(trace);
     std::vector<Shape> products;
     int joins = 0;

@@ -11,7 +11,18 @@ from pathlib import Path
 import torch
 
 HERE = Path(__file__).parent
-PRELUDES = ["cuda", "common", "formats", "cuda_compound", "cuda_products", "cuda_packed", "cuda_transpose"]
+DEVICE_CODE = [
+    "cuda",
+    "common",
+    "formats",
+    "cuda_base",
+    "cuda_mma",
+    "cuda_decoder",
+    "cuda_products",
+    "cuda_packed",
+    "cuda_unpack",
+    "cuda_transpose",
+]
 DTYPES = {"u8": torch.uint8, "f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
 
 
@@ -34,8 +45,8 @@ def _fenced(tensor):
 
 
 def _build(sources, folder):
-    preludes = "".join((HERE / f"../../src/codegen/preludes/{name}.inc").read_text() for name in PRELUDES)
-    text = re.sub(r"\basm\b.*?\);", _as_call, preludes, flags=re.DOTALL)
+    code = "".join(next((HERE / "../../src").rglob(f"{name}.inc")).read_text() for name in DEVICE_CODE)
+    text = re.sub(r"\basm\b.*?\);", _as_call, re.sub("#include .*", "", code), flags=re.DOTALL)
     for number, source in enumerate(sources):
         blocks, threads = re.search(r"(\d+) blocks of (\d+) threads", source).groups()
         head = re.search(r"fulmen_\w+\((.*)\)", source)

@@ -2,11 +2,9 @@
 
 #include <algorithm>
 
-#include "kernels/cpu_writer.h"
 #include "codegen/cpu/regions.h"
 #include "codegen/formats.h"
 #include "codegen/kernel_name.h"
-#include "codegen/preludes.h"
 #include "codegen/scalar.h"
 #include "codegen/writer.h"
 #include "loops/program_builder.h"
@@ -15,10 +13,10 @@
 namespace fulmen::codegen {
 namespace {
 
-using fusion::Access;
-using fusion::Instruction;
-using fusion::kNone;
-using fusion::value_name;
+using loops::Access;
+using loops::Instruction;
+using loops::kNone;
+using loops::value_name;
 
 constexpr int64_t kLongestShuffledStride = 4;
 
@@ -27,14 +25,14 @@ bool needs_math(const Instruction& instruction) {
   return op != nullptr && op->is_costly && op != &prims::kSqrt && op != &prims::kRsqrt;
 }
 
-std::string math_prelude(const fusion::Program& program) {
+std::string math_prelude(const loops::Program& program) {
   if (std::ranges::none_of(program.instructions, needs_math)) return "";
-  return cat(preludes::cpu_math(), preludes::cpu_trigonometry(), preludes::cpu_powers());
+  return cat(prelude("cpu_math"), prelude("cpu_trigonometry"), prelude("cpu_powers"));
 }
 
 class CpuWriter final : public Writer {
  public:
-  CpuWriter(const fusion::Program& program, const CpuLayout& layout)
+  CpuWriter(const loops::Program& program, const CpuLayout& layout)
       : Writer(program, layout.schedule), saved_vectors_(layout.saved_vectors) {}
 
   // The loops for the kernel's tasks from `begin` to `end`.
@@ -78,7 +76,7 @@ class CpuWriter final : public Writer {
 
   void write_row() {
     if (!schedule_.along_rows) open_vector("i", program_.kept);
-    for (const fusion::Stage& stage : schedule_.stages) {
+    for (const loops::Stage& stage : schedule_.stages) {
       declare_saved(stage.once, 1);
       write_section(stage.once);
       if (!stage.loop.instructions.empty()) write_loop(stage.loop);
@@ -86,7 +84,7 @@ class CpuWriter final : public Writer {
     if (!schedule_.along_rows) close_vector();
   }
 
-  void write_loop(const fusion::Section& loop) {
+  void write_loop(const loops::Section& loop) {
     std::vector<int> reductions = of_kind(loop, Instruction::kReduce);
     declare_saved(loop, saved_vectors_);
     for (int id : reductions) {
@@ -143,7 +141,7 @@ class CpuWriter final : public Writer {
 
   bool has_pointer(int id) const {
     const Instruction& access = instruction(id);
-    const fusion::Placement& where = placement(id);
+    const loops::Placement& where = placement(id);
     if (!access.is_access() || (where.access != Access::kContiguous && where.access != Access::kStrided)) return false;
     return access.mask == kNone || where.access == Access::kContiguous || fits_at_start(id);
   }
@@ -252,20 +250,20 @@ constexpr int64_t kElementsOfTask = 1 << 13;
 std::string write_loops(const std::vector<CpuRegion>& regions, const Expr& elements, Source& source) {
   if (regions.size() == 1) {
     const auto& [program, layout] = regions[0];
-    source.tasks = fusion::divide_up(layout.schedule.kept, program.folded_rows);
+    source.tasks = loops::divide_up(layout.schedule.kept, program.folded_rows);
     return CpuWriter(program, layout).write_all(source.indices);
   }
-  source.tasks = fusion::divide_up(elements, kElementsOfTask);
+  source.tasks = loops::divide_up(elements, kElementsOfTask);
   std::string text = "  for (i64 task = begin; task < end; ++task) {\n";
   for (const auto& [program, layout] : regions)
     text += CpuWriter(program, layout).write_share(source.tasks, source.indices);
   return text + "  }\n";
 }
 
-std::string write_function(const fusion::Program& program, const Indices& indices, const std::string& loops) {
+std::string write_function(const loops::Program& program, const Indices& indices, const std::string& loops) {
   std::string text = cat(cpu_kernel_head(kernel_name(program)), " {\n", indices.definitions(cpu_number));
   for (size_t position = 0; position < program.buffers.size(); ++position) {
-    const fusion::Buffer& buffer = program.buffers[position];
+    const loops::Buffer& buffer = program.buffers[position];
     std::string pointer = cat(buffer.is_result ? "" : "const ", memory_type(buffer.dtype), "*");
     text += cat("  ", pointer, " const b", position, " = (", pointer, ")buffers[", position, "];\n");
   }
@@ -274,13 +272,13 @@ std::string write_function(const fusion::Program& program, const Indices& indice
 }
 
 Expr count_work(const CpuRegion& region) {
-  const fusion::Program& program = region.program;
+  const loops::Program& program = region.program;
   Expr work = 0;
   for (size_t id = 0; id < program.instructions.size(); ++id) {
     const Instruction& instruction = program.instructions[id];
     if (instruction.kind == Instruction::kConstant) continue;
     bool is_per_element = region.layout.schedule.placements[id].in_loop || instruction.kind == Instruction::kReduce;
-    work = work + program.kept * fusion::work_of(instruction) * (is_per_element ? program.reduced : 1);
+    work = work + program.kept * loops::work_of(instruction) * (is_per_element ? program.reduced : 1);
   }
   return work;
 }
@@ -294,10 +292,9 @@ std::string cpu_kernel_head(std::string_view name) {
 
 std::string cpu_number(int position) { return cat("numbers[", position, "]"); }
 
-CpuSource emit_cpu(const fusion::Program& general, std::span<const int64_t> parameters) {
-  if (general.form != fusion::Program::kLoops) return emit_compound_for_cpu(general, parameters);
+CpuSource emit_cpu(const loops::Program& general, std::span<const int64_t> parameters) {
   CpuSource source{{.sizes = SizeClass(parameters)}};
-  fusion::Program program = source.sizes.at_most(general.reduced, 0) ? fusion::with_empty_rows(general) : general;
+  loops::Program program = source.sizes.at_most(general.reduced, 0) ? loops::with_empty_rows(general) : general;
   std::vector<CpuRegion> regions = choose_regions(program, source.sizes);
   std::vector<Expr> indices = {program.kept};
   for (const CpuRegion& region : regions) {
@@ -306,8 +303,9 @@ CpuSource emit_cpu(const fusion::Program& general, std::span<const int64_t> para
   }
   source.indices = Indices(source.sizes.needs_wide_indices(indices));
   std::string loops = write_loops(regions, program.kept, source);
+  source.name = kernel_name(general);
   source.kernel = write_function(general, source.indices, loops);
-  source.prelude = cat(preludes::cpu(), math_prelude(program), preludes::common(), formats_prelude(program));
+  source.prelude = cat(prelude("cpu"), math_prelude(program), prelude("common"), formats_prelude(program));
   return source;
 }
 

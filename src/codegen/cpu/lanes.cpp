@@ -11,10 +11,10 @@
 namespace fulmen::codegen {
 namespace {
 
-using fusion::Access;
-using fusion::Instruction;
-using fusion::Program;
-using fusion::Schedule;
+using loops::Access;
+using loops::Instruction;
+using loops::Program;
+using loops::Schedule;
 
 // These keep a vector's arrays in the first-level cache, and a row's arrays on the stack.
 constexpr int64_t kMaxColumnLanes = 256;
@@ -31,8 +31,8 @@ constexpr int64_t kStripLanes = 32;
 // Whether some load takes neighbouring elements for neighbouring runs, and distant ones within a run.
 bool reads_across_runs(const Program& program) {
   return std::ranges::any_of(program.instructions, [](const Instruction& load) {
-    return load.kind == Instruction::kLoad && fusion::guess_step(load.index, fusion::kKeptAxis) == 1 &&
-           fusion::guess_step(load.index, fusion::kKeptRun) > 1;
+    return load.kind == Instruction::kLoad && loops::guess_step(load.index, loops::kKeptAxis) == 1 &&
+           loops::guess_step(load.index, loops::kKeptRun) > 1;
   });
 }
 
@@ -56,7 +56,7 @@ int64_t boundary_of(const Expr& test) {
 std::set<int64_t> candidate_lanes(const Program& program, const char* axis, const Expr& length, int64_t limit) {
   int64_t extent = content(length);
   std::set<int64_t> periods = {extent};
-  for (const Expr& period : fusion::periods_of(program, axis)) periods.insert(content(period));
+  for (const Expr& period : loops::periods_of(program, axis)) periods.insert(content(period));
   for (const Instruction& instruction : program.instructions) {
     if (instruction.kind == Instruction::kTest) periods.insert(boundary_of(instruction.index));
   }
@@ -76,10 +76,10 @@ double cost_of(const Program& program, const Schedule& schedule, const Expr& ext
   double per_vector = 8;
   double per_lane = 0;
   for (size_t id = 0; id < program.instructions.size(); ++id) {
-    const fusion::Placement& placement = schedule.placements[id];
+    const loops::Placement& placement = schedule.placements[id];
     const Instruction& instruction = program.instructions[id];
     if (instruction.kind == Instruction::kConstant) continue;
-    (placement.by_lane ? per_lane : per_vector) += fusion::work_of(instruction);
+    (placement.by_lane ? per_lane : per_vector) += loops::work_of(instruction);
     if (placement.access == Access::kStrided) per_element += 1;
     if (placement.access == Access::kScattered) per_element += 3;
   }
@@ -100,31 +100,31 @@ int64_t saved_bytes_per_vector(const Program& program, const Schedule& schedule)
 }  // namespace
 
 CpuLayout lay_out_for_cpu(const Program& program, SizeClass& sizes) {
-  bool along_rows = fusion::has_cpu_vectors_along_rows(program);
+  bool along_rows = loops::has_cpu_vectors_along_rows(program);
   bool has_runs = program.run != 0;
   const Expr& extent = has_runs ? program.run : along_rows ? program.reduced : program.kept;
-  const char* axis = along_rows ? (has_runs ? fusion::kReducedRun : fusion::kReducedAxis)
-                                : (has_runs ? fusion::kKeptRun : fusion::kKeptAxis);
+  const char* axis = along_rows ? (has_runs ? loops::kReducedRun : loops::kReducedAxis)
+                                : (has_runs ? loops::kKeptRun : loops::kKeptAxis);
   int64_t limit = along_rows || program.reduced == 1 ? kMaxCpuLanes : kMaxColumnLanes;
   bool is_transposing = has_runs && program.reduced == 1 && reads_across_runs(program);
   if (is_transposing) limit = kStripLanes;
   Schedule best;
   double least = 0;
   for (int64_t lanes : candidate_lanes(program, axis, extent, limit)) {
-    Schedule schedule = fusion::vectorize(program, {along_rows, lanes, true, is_transposing});
+    Schedule schedule = loops::vectorize(program, {along_rows, lanes, true, is_transposing});
     double cost = cost_of(program, schedule, extent);
     if (!best.placements.empty() && cost >= least) continue;
     best = std::move(schedule);
     least = cost;
   }
   Schedule saving = best;
-  fusion::plan_stages(program, saving, kMinSavedWork);
+  loops::plan_stages(program, saving, kMinSavedWork);
   int64_t bytes = saved_bytes_per_vector(program, saving);
   if (bytes == 0) return {saving, 0, least};
   if (int64_t room = kMaxSavedBytes / bytes; sizes.at_most(saving.reduced, room)) {
     return {saving, saving.reduced.is_constant() ? saving.reduced.value() : std::max<int64_t>(room, 1), least};
   }
-  fusion::plan_stages(program, best, fusion::kSaveNothing);
+  loops::plan_stages(program, best, loops::kSaveNothing);
   return {best, 0, least};
 }
 

@@ -8,7 +8,7 @@
 namespace fulmen::codegen {
 namespace {
 
-using fusion::Program;
+using loops::Program;
 
 // Each region lengthens the compilation, which a small kernel or a small gain would not repay.
 constexpr int64_t kLeastElements = 1 << 14;
@@ -23,7 +23,7 @@ struct Choice {
 };
 
 int64_t count_costly_ops(const Program& program) {
-  return std::ranges::count_if(program.instructions, [](const fusion::Instruction& instruction) {
+  return std::ranges::count_if(program.instructions, [](const loops::Instruction& instruction) {
     return instruction.op != nullptr && instruction.op->is_costly;
   });
 }
@@ -35,9 +35,9 @@ class Chooser {
   Choice choose(const Program& program, bool is_region) {
     CpuLayout layout = lay_out_for_cpu(program, sizes_);
     Choice whole{{{program, layout}}, layout.cycles};
-    std::vector<Program> parts = fusion::divide_at_test(program);
+    std::vector<Program> parts = loops::divide_at_test(program);
     bool by_phase = parts.empty() && is_region;
-    if (by_phase) parts = fusion::divide_by_phase(program);
+    if (by_phase) parts = loops::divide_by_phase(program);
     int64_t& spare = by_phase ? spare_for_phases_ : spare_for_tests_;
     int64_t copies = -count_costly_ops(program);
     for (const Program& part : parts) copies += count_costly_ops(part);

@@ -6,11 +6,11 @@ namespace fulmen::codegen {
 
 // A share of a kernel's elements, with loops of its own.
 struct CpuRegion {
-  fusion::Program program;
+  loops::Program program;
   CpuLayout layout;
 };
 
 // The whole program, unless it is cheaper in regions.
-std::vector<CpuRegion> choose_regions(const fusion::Program& program, SizeClass& sizes);
+std::vector<CpuRegion> choose_regions(const loops::Program& program, SizeClass& sizes);
 
 }  // namespace fulmen::codegen

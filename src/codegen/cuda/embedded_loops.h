@@ -7,19 +7,19 @@
 
 namespace fulmen::codegen {
 
-// What a compound kernel does for one of its parts, besides naming its buffers.
+// What a hand-written kernel does for loops inside it, besides naming their buffers.
 struct Surroundings {
-  std::string block = "blockIdx.x";  // The number of the block among the part's. If empty, each thread has its `i`.
+  std::string block = "blockIdx.x";  // The number of the block among theirs. If empty, each thread has its `i`.
   std::set<int> held;                // Buffers whose name is the thread's element or vector, rather than a pointer.
   std::set<int> stored_once;         // Results that every block computes.
 };
 
-struct PartText {
+struct EmbeddedText {
   std::string statements;
   std::vector<int> alignments;  // What they assume of each buffer.
 };
 
-PartText write_part(const fusion::Program& program, const CudaLayout& layout, const Surroundings& surroundings,
-                    bool has_aligned_arguments, Indices& indices);
+EmbeddedText write_embedded(const loops::Program& program, const CudaLayout& layout, const Surroundings& surroundings,
+                            bool has_aligned_arguments, Indices& indices);
 
 }  // namespace fulmen::codegen

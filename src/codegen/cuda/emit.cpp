@@ -2,13 +2,11 @@
 
 #include <algorithm>
 
-#include "kernels/cuda_writer.h"
+#include "codegen/cuda/embedded_loops.h"
 #include "codegen/cuda/exp_sum.h"
 #include "codegen/cuda/layout.h"
-#include "codegen/cuda/embedded_loops.h"
 #include "codegen/formats.h"
 #include "codegen/kernel_name.h"
-#include "codegen/preludes.h"
 #include "codegen/scalar.h"
 #include "codegen/writer.h"
 #include "loops/program_builder.h"
@@ -17,9 +15,9 @@
 namespace fulmen::codegen {
 namespace {
 
-using fusion::Instruction;
-using fusion::kNone;
-using fusion::value_name;
+using loops::Instruction;
+using loops::kNone;
+using loops::value_name;
 
 constexpr int64_t kMaxAlignment = 16;
 
@@ -27,7 +25,7 @@ constexpr int64_t kMaxAlignment = 16;
 // Threads beyond the last row repeat it: they store the same values again, and reach every barrier.
 class CudaWriter final : public Writer {
  public:
-  CudaWriter(const fusion::Program& program, const CudaLayout& layout, bool has_aligned_arguments)
+  CudaWriter(const loops::Program& program, const CudaLayout& layout, bool has_aligned_arguments)
       : Writer(program, layout.schedule),
         layout_(layout),
         has_aligned_arguments_(has_aligned_arguments),
@@ -37,7 +35,7 @@ class CudaWriter final : public Writer {
     declare_thread();
     program_.folded_rows == 1 ? write_rows() : write_folded_rows();
     finish(head(), passed);
-    source.prelude = cat(preludes::cuda(), preludes::common(), formats_prelude(program_));
+    source.prelude = cat(prelude("cuda"), prelude("common"), formats_prelude(program_));
     source.kernel = text_;
     source.indices = indices_;
     source.tasks = layout_.blocks;
@@ -46,7 +44,7 @@ class CudaWriter final : public Writer {
     source.alignments = alignments_;
   }
 
-  PartText write_part(const Surroundings& surroundings, Indices& indices) {
+  EmbeddedText write_embedded(const Surroundings& surroundings, Indices& indices) {
     surroundings_ = surroundings;
     indices_ = indices;
     if (surroundings.block.empty()) {
@@ -64,7 +62,7 @@ class CudaWriter final : public Writer {
 
   std::string head() const {
     std::vector<std::string> parameters;
-    for (const fusion::Buffer& buffer : program_.buffers) {
+    for (const loops::Buffer& buffer : program_.buffers) {
       parameters.push_back(
           cat(buffer.is_result ? "" : "const ", memory_type(buffer.dtype), "* __restrict__ b", parameters.size()));
     }
@@ -116,7 +114,7 @@ class CudaWriter final : public Writer {
 
   void write_folded_rows() {
     int64_t rows = program_.folded_rows;
-    declare_task("task", cat("(", index_type(), ")blockIdx.x"), fusion::divide_up(program_.kept, rows));
+    declare_task("task", cat("(", index_type(), ")blockIdx.x"), loops::divide_up(program_.kept, rows));
     for (int id : folds()) declare_totals(id, layout_.steps * schedule_.lanes);
     line("#pragma unroll 1");
     open_folded_rows();
@@ -135,14 +133,14 @@ class CudaWriter final : public Writer {
   }
 
   void write_row() {
-    for (const fusion::Stage& stage : schedule_.stages) {
+    for (const loops::Stage& stage : schedule_.stages) {
       declare_saved(stage.once, 1);
       write_section(stage.once);
       if (!stage.loop.instructions.empty()) write_loop(stage.loop);
     }
   }
 
-  void write_loop(const fusion::Section& loop) {
+  void write_loop(const loops::Section& loop) {
     std::vector<int> reductions = of_kind(loop, Instruction::kReduce);
     declare_saved(loop, layout_.steps);
     for (int id : reductions) declare_totals(id, schedule_.along_rows ? 1 : schedule_.lanes);
@@ -198,13 +196,13 @@ class CudaWriter final : public Writer {
 
   bool is_vector(int id) const {
     return instruction(id).buffer != kNone && instruction(id).kind != Instruction::kCheck &&
-           !surroundings_.held.contains(instruction(id).buffer) && placement(id).access == fusion::Access::kContiguous;
+           !surroundings_.held.contains(instruction(id).buffer) && placement(id).access == loops::Access::kContiguous;
   }
 
   // Also notes what that type assumes of the buffer.
   std::string vector_type(int id) {
     int position = instruction(id).buffer;
-    const fusion::Buffer& buffer = program_.buffers[position];
+    const loops::Buffer& buffer = program_.buffers[position];
     int64_t item = item_size(buffer.dtype);
     bool is_aligned = has_aligned_arguments_ || (buffer.is_result && !buffer.is_in_place);
     int64_t lanes = is_aligned ? std::min(schedule_.lanes, kMaxAlignment / item) : 1;
@@ -290,17 +288,14 @@ class CudaWriter final : public Writer {
 
 }  // namespace
 
-PartText write_part(const fusion::Program& program, const CudaLayout& layout, const Surroundings& surroundings,
-                    bool has_aligned_arguments, Indices& indices) {
-  return CudaWriter(program, layout, has_aligned_arguments).write_part(surroundings, indices);
+EmbeddedText write_embedded(const loops::Program& program, const CudaLayout& layout, const Surroundings& surroundings,
+                            bool has_aligned_arguments, Indices& indices) {
+  return CudaWriter(program, layout, has_aligned_arguments).write_embedded(surroundings, indices);
 }
 
-CudaSource emit_cuda(const fusion::Program& general, std::span<const int64_t> parameters, bool has_aligned_arguments,
-                     int architecture) {
-  if (general.form != fusion::Program::kLoops)
-    return emit_compound(general, parameters, has_aligned_arguments, architecture);
+CudaSource emit_cuda(const loops::Program& general, std::span<const int64_t> parameters, bool has_aligned_arguments) {
   CudaSource source{{.sizes = SizeClass(parameters)}};
-  fusion::Program program = source.sizes.at_most(general.reduced, 0) ? fusion::with_empty_rows(general) : general;
+  loops::Program program = source.sizes.at_most(general.reduced, 0) ? loops::with_empty_rows(general) : general;
   CudaLayout layout = lay_out(program, source.sizes);
   if (!layout.is_unrolled && program.rows_are_contiguous) {
     use_exp_sums(program);

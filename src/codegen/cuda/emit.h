@@ -16,7 +16,6 @@ struct TensorMap {
 // Defines an `extern "C" __global__` function called `name`, which takes a pointer for each buffer, then its numbers,
 // then its tensor maps.
 struct CudaSource : Source {
-  std::string name;
   int64_t threads = 0;
   std::vector<int> alignments;  // What it assumes of each buffer's address, in bytes.
   bool starts_early = false;    // Waits by itself for the kernel before it, and so may be launched while that runs.
@@ -30,8 +29,6 @@ struct CudaSource : Source {
 };
 
 // The variant for these values of the program's parameters. New results are always taken to be aligned to 16 bytes.
-// `architecture` is 90 for sm_90.
-CudaSource emit_cuda(const fusion::Program& program, std::span<const int64_t> parameters, bool has_aligned_arguments,
-                     int architecture = 90);
+CudaSource emit_cuda(const loops::Program& program, std::span<const int64_t> parameters, bool has_aligned_arguments);
 
 }  // namespace fulmen::codegen

@@ -4,11 +4,11 @@
 
 namespace fulmen::codegen {
 
-using fusion::Instruction;
+using loops::Instruction;
 
 const OpInfo kExpSum = {.module = "codegen", .name = "exp_sum", .family = Family::kReduction, .is_costly = true};
 
-void use_exp_sums(fusion::Program& program) {
+void use_exp_sums(loops::Program& program) {
   auto is = [](const Instruction& instruction, Instruction::Kind kind, const OpInfo& op) {
     return instruction.kind == kind && instruction.op == &op && instruction.dtype == DType::kF32;
   };

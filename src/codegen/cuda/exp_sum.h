@@ -8,6 +8,6 @@ namespace fulmen::codegen {
 extern const OpInfo kExpSum;
 
 // Uses that wherever a program spells it out, which saves reading a long row a second time.
-void use_exp_sums(fusion::Program& program);
+void use_exp_sums(loops::Program& program);
 
 }  // namespace fulmen::codegen

@@ -9,9 +9,9 @@
 namespace fulmen::codegen {
 namespace {
 
-using fusion::Access;
-using fusion::Program;
-using fusion::Schedule;
+using loops::Access;
+using loops::Program;
+using loops::Schedule;
 
 constexpr int64_t kMaxLanes = 8;
 
@@ -20,7 +20,7 @@ int64_t widest_lanes(const Program& program) { return std::min(kMaxLanes, kVecto
 std::optional<Schedule> with_lanes(const Program& program, int64_t lanes) {
   bool along_rows = program.rows_are_contiguous;
   if (content(along_rows ? program.reduced : program.kept) % lanes != 0) return std::nullopt;
-  return fusion::vectorize(program, {along_rows, lanes});
+  return loops::vectorize(program, {along_rows, lanes});
 }
 
 struct Traffic {
@@ -35,7 +35,7 @@ Traffic traffic_of(const Program& program, const Schedule& schedule) {
   Traffic traffic;
   for (size_t id = 0; id < program.instructions.size(); ++id) {
     if (!program.instructions[id].is_access()) continue;
-    const fusion::Placement& placement = schedule.placements[id];
+    const loops::Placement& placement = schedule.placements[id];
     bool is_whole = placement.access <= Access::kContiguous;
     traffic.accesses += is_whole ? kMaxLanes / schedule.lanes : kMaxLanes + schedule.lanes;
     traffic.is_scattered |= !is_whole;
@@ -65,7 +65,7 @@ Schedule choose_lanes(const Program& program) {
 
 int narrowest_item(const Program& program) {
   int size = 8;
-  for (const fusion::Buffer& buffer : program.buffers) {
+  for (const loops::Buffer& buffer : program.buffers) {
     if (!buffer.is_small) size = std::min(size, item_size(buffer.dtype));
   }
   return size;
@@ -75,7 +75,7 @@ Schedule vectorize_for_cuda(const Program& program, SizeClass& sizes) {
   Schedule plain = choose_lanes(program);
   if (program.parameters.empty()) return plain;
   std::vector<int64_t> units(program.parameters.size(), widest_lanes(program));
-  Schedule best = choose_lanes(fusion::with_multiples(program, units));
+  Schedule best = choose_lanes(loops::with_multiples(program, units));
   int64_t least = traffic_of(program, best).total();
   if (least >= traffic_of(program, plain).total()) return plain;
   // Each parameter is asked for no more than the best vectors need of it.
@@ -84,7 +84,7 @@ Schedule vectorize_for_cuda(const Program& program, SizeClass& sizes) {
     int64_t& unit = units[position];
     int64_t enough = unit;
     for (unit = 1; unit < enough; unit *= 2) {
-      std::optional<Schedule> schedule = with_lanes(fusion::with_multiples(program, units), best.lanes);
+      std::optional<Schedule> schedule = with_lanes(loops::with_multiples(program, units), best.lanes);
       if (!schedule || traffic_of(program, *schedule).total() > least) continue;
       best = std::move(*schedule);
       break;

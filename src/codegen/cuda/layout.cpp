@@ -10,10 +10,10 @@
 namespace fulmen::codegen {
 namespace {
 
-using fusion::divide_up;
-using fusion::Instruction;
-using fusion::Program;
-using fusion::Schedule;
+using loops::divide_up;
+using loops::Instruction;
+using loops::Program;
+using loops::Schedule;
 
 constexpr int64_t kWarp = 32;
 constexpr int64_t kBlock = 256;
@@ -59,7 +59,7 @@ int64_t classify_tasks(const Expr& tasks, int64_t vectors, SizeClass& sizes) {
 
 // A row is worth holding in registers only if something is stored for each of its elements.
 bool stores_rows(const Program& program) {
-  std::vector<bool> is_in_loop = fusion::runs_in_loop(program);
+  std::vector<bool> is_in_loop = loops::runs_in_loop(program);
   for (size_t id = 0; id < program.instructions.size(); ++id) {
     Instruction::Kind kind = program.instructions[id].kind;
     if (is_in_loop[id] && (kind == Instruction::kStore || kind == Instruction::kFold)) return true;
@@ -103,7 +103,7 @@ int64_t count_repeats(const Program& program, const Schedule& schedule) {
   for (size_t id = 0; id < program.instructions.size(); ++id) {
     const Instruction& instruction = program.instructions[id];
     if (schedule.lanes > 1 && !schedule.placements[id].by_lane) continue;
-    if (instruction.op != nullptr) work += fusion::work_of(*instruction.op);
+    if (instruction.op != nullptr) work += loops::work_of(*instruction.op);
     if (instruction.is_access()) bytes += item_size(instruction.dtype);
   }
   if (work >= kHeavyWorkPerByte * bytes && work <= kMaxRepeatedWork) return kMaxRepeats;
@@ -142,24 +142,19 @@ CudaLayout lay_out(const Program& program, SizeClass& sizes) {
   CudaLayout layout{.schedule = vectorize_for_cuda(program, sizes), .threads_along_rows = program.rows_are_contiguous};
   layout.threads_along_rows ? lay_out_rows(program, sizes, layout) : lay_out_columns(program, sizes, layout);
   layout.is_unrolled = layout.steps * layout.schedule.lanes <= kMaxHeldElements;
-  fusion::plan_stages(program, layout.schedule, layout.is_unrolled ? 0 : fusion::kSaveNothing);
+  loops::plan_stages(program, layout.schedule, layout.is_unrolled ? 0 : loops::kSaveNothing);
   return layout;
 }
 
-CudaLayout lay_out_part(const fusion::Part& part, SizeClass& sizes, int64_t threads, int64_t epilogue_lanes) {
-  const Program& program = part.program;
-  bool is_epilogue = part.role == fusion::Part::kEpilogue;
-  CudaLayout layout{.schedule = is_epilogue ? fusion::vectorize(program, {.lanes = epilogue_lanes})
-                                            : vectorize_for_cuda(program, sizes),
-                    .threads_along_rows = program.rows_are_contiguous};
+CudaLayout lay_out_embedded(const Program& program, loops::Schedule schedule, int64_t threads) {
+  CudaLayout layout{.schedule = std::move(schedule), .threads_along_rows = program.rows_are_contiguous};
   int64_t vectors = layout.schedule.reduced.value();
   layout.row_threads = vectors <= kWarp ? next_power_of_two(vectors) : threads;
   layout.block_rows = threads / layout.row_threads;
   layout.blocks = divide_up(layout.schedule.kept, layout.block_rows);
-  if (part.role == fusion::Part::kPrologue) layout.repeats = std::exchange(layout.blocks, 1).value();
   layout.steps = divide_up(vectors, layout.row_threads);
   layout.is_unrolled = layout.steps * layout.schedule.lanes <= kMaxHeldElements;
-  fusion::plan_stages(program, layout.schedule, layout.is_unrolled ? 0 : fusion::kSaveNothing);
+  loops::plan_stages(program, layout.schedule, layout.is_unrolled ? 0 : loops::kSaveNothing);
   return layout;
 }
 

@@ -7,7 +7,7 @@ namespace fulmen::codegen {
 
 // How a program's loops are shared among the threads of a GPU.
 struct CudaLayout {
-  fusion::Schedule schedule;
+  loops::Schedule schedule;
   bool threads_along_rows = false;  // Whether neighbouring threads differ in `j` rather than in `i`.
   int64_t row_threads = 1;          // Threads that share a row.
   int64_t block_rows = 1;           // Rows, or vectors of rows, that a block works on at once.
@@ -20,9 +20,9 @@ struct CudaLayout {
   int64_t threads() const { return row_threads * block_rows; }
 };
 
-CudaLayout lay_out(const fusion::Program& program, SizeClass& sizes);
+CudaLayout lay_out(const loops::Program& program, SizeClass& sizes);
 
-// For a part of a compound kernel, whose blocks have this many threads.
-CudaLayout lay_out_part(const fusion::Part& part, SizeClass& sizes, int64_t threads, int64_t epilogue_lanes);
+// For loops inside a hand-written kernel, whose blocks have this many threads.
+CudaLayout lay_out_embedded(const loops::Program& program, loops::Schedule schedule, int64_t threads);
 
 }  // namespace fulmen::codegen

@@ -306,19 +306,20 @@ bool Pipeline::tunes_cublas() const {
   return on_gpu != claimed_->inputs.end() && is_fused(executors_, on_gpu->device());
 }
 
-fusion::Machine Pipeline::machine() const {
-  bool has_gpu = tunes_cublas();
-  return {has_gpu ? common_gpu_architecture() : 0,
-          cpu_product_threads(),
-          has_gpu && calls_cublaslt(),
-          takes_cpu_attention(),
-          has_faster_cpu_tiles(),
-          matmul_target(has_gpu ? tma_multiprocessors() : 0)};
+kernels::Options Pipeline::kernel_options(const Trace& flat) const {
+  auto is_enabled = [this](Device device) { return is_fused(executors_, device); };
+  auto is_on_gpu = [&](const OpRef& op) {
+    return !op->results.empty() && op->result().device().is_cuda() && is_enabled(op->result().device());
+  };
+  kernels::Options options = read_options(std::ranges::any_of(flat.ops, is_on_gpu) ? query_gpu() : kernels::Gpu());
+  options.enabled = is_enabled;
+  options.is_inference = !is_differentiable_ && !calls_backward(flat);
+  return options;
 }
 
 // Backward would rather add them up again from their terms, which would keep the products from making them.
 ValueSet Pipeline::sums_to_keep(const Trace& flat) const {
-  return memory_budget_ ? ValueSet() : fusion::foldable_sums(flat, machine());
+  return memory_budget_ ? ValueSet() : kernels::foldable_sums(flat, kernel_options(flat).target.gpu);
 }
 
 void Pipeline::fuse(PassLog& log) const {
@@ -333,9 +334,8 @@ void Pipeline::fuse(PassLog& log) const {
   if (collectives::has_collectives(log.last())) log.apply("scheduling of collectives", schedule_collectives);
   run_users_passes(false);
   log.apply("fusion", [&](const Trace& trace) {
-    auto is_enabled = [&](Device device) { return is_fused(executors_, device); };
     Trace source = SizeSubstitution().apply(tunes_cublas() ? pad_products(trace) : trace);
-    return fusion::fuse(source, is_enabled, !is_differentiable_, machine());
+    return fusion::prepare_and_fuse(source, kernel_options(source));
   });
   run_users_passes(true);
 }

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "executors/executor.h"
-#include "fusion/fuse.h"
+#include "kernels/template.h"
 #include "passes/autodiff/autodiff.h"
 #include "passes/autodiff/saved_uses.h"
 #include "passes/memory/remat.h"
@@ -49,7 +49,7 @@ class Pipeline {
   Trace augment(const Trace& trace);
   void save_for_replay(const JointTrace& joint);
   bool tunes_cublas() const;
-  fusion::Machine machine() const;
+  kernels::Options kernel_options(const Trace& flat) const;
   ValueSet sums_to_keep(const Trace& flat) const;
   void fuse(PassLog& log) const;
 

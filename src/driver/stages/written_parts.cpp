@@ -3,7 +3,8 @@
 #include <algorithm>
 
 #include "fusion/fuse.h"
-#include "loops/program.h"
+#include "fusion/kernel.h"
+#include "loops/graph.h"
 #include "ops/prims.h"
 #include "passes/mutation/restore_mutation.h"
 #include "passes/simplify/dce.h"
@@ -24,7 +25,7 @@ Trace cheap_ops(const Trace& flat, ValueSet& cheap) {
   cheap.insert(flat.inputs.begin(), flat.inputs.end());
   auto is_cheap = [&](const Value& value) { return cheap.contains(value); };
   for (const OpRef& op : flat.ops) {
-    if (!fusion::is_fusible(*op) || op->is(Family::kReduction) || !std::ranges::all_of(op->args.tensors(), is_cheap))
+    if (!loops::is_fusible(*op) || op->is(Family::kReduction) || !std::ranges::all_of(op->args.tensors(), is_cheap))
       continue;
     cheap.insert(op->result());
     trace.ops.push_back(op);

@@ -4,11 +4,10 @@
 #include <array>
 #include <cmath>
 
-#include "fusion/architectures.h"
 #include "ops/tensor.h"
 #include "passes/simplify/dce.h"
 
-namespace fulmen::fusion {
+namespace fulmen::kernels {
 namespace {
 
 // Each query position reads the keys anew.
@@ -57,10 +56,9 @@ bool needs_split_keys(const Value& q, const Value& k) {
   return !is_at_most(k.size(2), kMaxUnsplitKeys) && (q.size(0) * q.size(1) * q.size(2)).estimate() < kBusyQueries;
 }
 
-bool suits_tiles(const Value& q, const Value& k, int architecture) {
-  return !predates(architecture, kFirstWithTensorCoreKernels) && is_half(q.dtype()) &&
-         is_at_most(q.size(3), kMaxTiledFeatures) && is_at_most(k.size(2), kMaxTiledKeys) &&
-         is_at_most(q.numel() * k.size(2), kMaxTiledWork);
+bool suits_tiles(const Value& q, const Value& k, const Gpu& gpu) {
+  return gpu.has_mma && is_half(q.dtype()) && is_at_most(q.size(3), kMaxTiledFeatures) &&
+         is_at_most(k.size(2), kMaxTiledKeys) && is_at_most(q.numel() * k.size(2), kMaxTiledWork);
 }
 
 void require_supported(const Value& q, const Value& k, const Value& v, const Value& result) {
@@ -77,8 +75,8 @@ void require_supported(const Value& q, const Value& k, const Value& v, const Val
 
 class AttentionRewriter {
  public:
-  AttentionRewriter(const Trace& trace, int architecture)
-      : architecture_(architecture), made_by_(producers(trace)), read_(trace.outputs.begin(), trace.outputs.end()) {
+  AttentionRewriter(const Trace& trace, const Options& options)
+      : options_(options), made_by_(producers(trace)), read_(trace.outputs.begin(), trace.outputs.end()) {
     for (const OpRef& op : trace.ops) {
       for (const Value& operand : op->args.tensors()) read_.insert(operand);
     }
@@ -94,8 +92,9 @@ class AttentionRewriter {
     bool is_causal = !is_off(args[signature.dropout + 1]);
     // With unequal lengths, PyTorch's kernels differ in the corner from which the diagonal runs.
     require(has_few_queries(q, is_causal) ||
-            (suits_tiles(q, k, architecture_) && (!is_causal || q.size(2) == k.size(2))));
-    require(!predates(architecture_, kFirstWithClusters) || !signature.splits_keys || !needs_split_keys(q, k));
+            (suits_tiles(q, k, options_.target.gpu) && (!is_causal || q.size(2) == k.size(2))));
+    require(options_.allows(has_few_queries(q, is_causal) ? "decode_attention" : "tiled_attention"));
+    require(options_.target.gpu.has_clusters || !signature.splits_keys || !needs_split_keys(q, k));
     require(std::none_of(op.results.begin() + 1, op.results.end(), [&](const Value& x) { return read_.contains(x); }));
     Value mask = (signature.mask == kNone ? args.keyword("attn_mask") : args[signature.mask]).tensor_or_none();
     if (mask) {
@@ -131,21 +130,52 @@ class AttentionRewriter {
     return merged == x.sizes() ? grouped : Value();
   }
 
-  int architecture_;
+  const Options& options_;
   ValueMap<const Op*> made_by_;
   ValueSet read_;
 };
 
+template <class Kernel>
+struct AttentionTemplate final : Template {
+  AttentionTemplate(std::string_view name, bool takes_few) : Template(name, kSmallStepKernel), takes_few(takes_few) {}
+
+  bool handles(const Op& op) const override { return op.is(kAttend); }
+
+  Answer propose(const Site& site) const override {
+    if (has_few_queries(site.op().args[0].tensor(), site.op().args[5].as<bool>()) != takes_few)
+      return Refusal{takes_few ? "there are many queries, or they are causal" : "there are few queries"};
+    return Candidates{{.time = site.kernel_time(), .build = [&site] { return build(site); }}};
+  }
+
+  static Launch build(const Site& site) {
+    const Args& args = site.op().args;
+    Launch launch = join_launches({&site.launch()});
+    auto kernel = std::make_shared<Kernel>();
+    size_t argument = 0;
+    for (Window* window : {&kernel->q, &kernel->k, &kernel->v, &kernel->mask})
+      *window = window_of(launch, site.graph, args[argument++].tensor_or_none());
+    kernel->result = window_of(launch, site.graph, site.op().result());
+    kernel->scale = args[4].number();
+    kernel->is_causal = args[5].as<bool>();
+    launch.program.kept = args[0].tensor().size(0);
+    launch.instance = kernel;
+    return launch;
+  }
+
+  bool takes_few;
+};
+
 }  // namespace
 
-Trace take_over_attention(const Trace& trace, const std::function<bool(Device)>& enabled, int architecture) {
-  AttentionRewriter rewriter(trace, architecture);
+Trace take_over_attention(const Trace& trace, const Options& options) {
+  if (!options.is_inference) return trace;
+  AttentionRewriter rewriter(trace, options);
   Trace result = trace.without_ops();
   Builder b(result);
   bool has_changed = false;
   for (const OpRef& op : trace.ops) {
     const auto* signature = std::ranges::find(kSignatures, op->info->target, &Signature::target);
-    if (signature == kSignatures.end() || !op->result().device().is_cuda() || !enabled(op->result().device())) {
+    if (signature == kSignatures.end() || !op->result().device().is_cuda() || !options.enabled(op->result().device())) {
       b.append(op);
       continue;
     }
@@ -159,20 +189,14 @@ Trace take_over_attention(const Trace& trace, const std::function<bool(Device)>&
   return has_changed ? eliminate_dead_code(result) : result;
 }
 
-void fuse_attention(Launches& launches, const Graph& graph) {
-  for (Launch& launch : launches) {
-    if (launch.op == nullptr || !launch.op->is(kAttend)) continue;
-    const Args& args = launch.op->args;
-    bool is_causal = args[5].as<bool>();
-    bool is_tiled = !has_few_queries(args[0].tensor(), is_causal);
-    Launch kernel = join_launches(is_tiled ? Program::kTiledAttention : Program::kAttention, {&launch});
-    kernel.program.is_causal = is_causal;
-    add_windows(kernel, graph,
-                {args[0].tensor(), args[1].tensor(), args[2].tensor(), args[3].tensor_or_none(), launch.results[0]});
-    kernel.program.kept = args[0].tensor().size(0);
-    kernel.program.scale = args[4].number();
-    launch = std::move(kernel);
-  }
+const Template& decode_attention_template() {
+  static const AttentionTemplate<DecodeAttention> kTemplate("decode_attention", true);
+  return kTemplate;
 }
 
-}  // namespace fulmen::fusion
+const Template& tiled_attention_template() {
+  static const AttentionTemplate<TiledAttention> kTemplate("tiled_attention", false);
+  return kTemplate;
+}
+
+}  // namespace fulmen::kernels

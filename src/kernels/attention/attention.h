@@ -1,17 +1,27 @@
 #pragma once
 
-#include "kernels/launch.h"
+#include "kernels/template.h"
 
-namespace fulmen::fusion {
+namespace fulmen::kernels {
 
-// The windows of an attention program, each [batch, heads, positions, features]. The mask's features are the keys.
-enum AttentionWindow : uint8_t { kQueries, kKeys, kValues, kMask, kAttended };
+struct Attention : CudaInstance {
+  Window q, k, v, mask, result;  // Each is [batch, heads, positions, features]. The mask's features are the keys.
+  double scale = 1;
+  bool is_causal = false;
 
-// Replaces PyTorch's CUDA attention kernels, where they have few query positions or little work, with an op for
-// `fuse_attention`. Keys and values that were repeated for each head of a group are read from their originals.
-Trace take_over_attention(const Trace& trace, const std::function<bool(Device)>& enabled, int architecture);
+  void fields(Fields& f) override { f(q, k, v, mask, result, scale, is_causal); }
+};
 
-// Makes a kernel of each such op.
-void fuse_attention(Launches& launches, const Graph& graph);
+struct DecodeAttention final : Attention {
+  void write(CudaWriter& writer) const override;
+};
 
-}  // namespace fulmen::fusion
+struct TiledAttention final : Attention {
+  void write(CudaWriter& writer) const override;
+};
+
+// Replaces PyTorch's CUDA attention kernels, where they have few query positions or little work, with an op for those.
+// Keys and values that were repeated for each head of a group are read from their originals.
+Trace take_over_attention(const Trace& trace, const Options& options);
+
+}  // namespace fulmen::kernels

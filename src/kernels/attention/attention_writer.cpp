@@ -1,18 +1,14 @@
 #include "kernels/attention/attention.h"
-#include "fusion/architectures.h"
 
 #include <array>
 #include <bit>
 
-#include "kernels/cuda_writer.h"
-#include "codegen/preludes.h"
 #include "codegen/scalar.h"
+#include "kernels/cuda_writer.h"
 #include "loops/program_builder.h"
 
-namespace fulmen::codegen {
+namespace fulmen::kernels {
 namespace {
-
-using fusion::Window;
 
 constexpr int64_t kThreads = 256;
 constexpr int64_t kFeaturesOfThread = 8;
@@ -31,19 +27,16 @@ struct Division {
   int64_t heads = 1;   // Of one group, for which a block reads them once.
 };
 
-Division divide(CompoundWriter& writer, const Expr& queries, int64_t group) {
-  const std::vector<Window>& windows = writer.program.windows;
-  SizeClass& sizes = writer.source.sizes;
-  const Shape& keys = windows[fusion::kKeys].sizes;
+Division divide(CudaWriter& writer, const Shape& keys, const Window& mask, const Expr& queries, int64_t group) {
+  codegen::SizeClass& sizes = writer.source.sizes;
   auto threads_of_key = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(keys[3].value() / kFeaturesOfThread)));
   int64_t keys_at_once = kThreads / threads_of_key * kKeysOfThread;
   Division division;
-  if (writer.architecture >= fusion::kFirstWithClusters &&
-      !sizes.at_most(keys[2], kRoundsWithoutSplit * keys_at_once) && sizes.at_most(queries, kMaxHeads * kBusyBlocks)) {
+  if (writer.gpu.has_clusters && !sizes.at_most(keys[2], kRoundsWithoutSplit * keys_at_once) &&
+      sizes.at_most(queries, kMaxHeads * kBusyBlocks)) {
     division.splits = kMaxSplits;
   }
-  const Window& mask = windows[fusion::kMask];
-  if (mask.buffer != fusion::kNone && mask.strides[1] != 0) return division;
+  if (mask.buffer != kNone && mask.strides[1] != 0) return division;
   for (int64_t heads = 2; heads <= kMaxHeads; ++heads) {
     if (group % heads == 0 && !sizes.at_most(queries * division.splits, heads * kBusyBlocks - 1))
       division.heads = heads;
@@ -52,8 +45,8 @@ Division divide(CompoundWriter& writer, const Expr& queries, int64_t group) {
 }
 
 // The pointer to a block's part of a window, and the stride of the dimension that it runs along.
-std::string strided(CompoundWriter& writer, const Window& window, std::string_view head, bool has_position, int dim) {
-  if (window.buffer == fusion::kNone) return "{}";
+std::string strided(CudaWriter& writer, const Window& window, std::string_view head, bool has_position, int dim) {
+  if (window.buffer == kNone) return "{}";
   std::string text = cat("{", writer.pointer(window));
   std::array<std::string_view, 3> places = {"batch", head, has_position ? "position" : ""};
   for (size_t outer = 0; outer < places.size(); ++outer) {
@@ -65,67 +58,56 @@ std::string strided(CompoundWriter& writer, const Window& window, std::string_vi
 
 }  // namespace
 
-void write_tiled_attention(CompoundWriter& writer) {
+void TiledAttention::write(CudaWriter& writer) const {
   constexpr int64_t kTileRows = 16;
   constexpr int64_t kWarps = 4;
-  const std::vector<Window>& windows = writer.program.windows;
-  const Window& q = windows[fusion::kQueries];
-  const Window& k = windows[fusion::kKeys];
-  const Window& mask = windows[fusion::kMask];
   int64_t heads = q.sizes[1].value();
-  int64_t tiles = fusion::divide_up(q.sizes[2].value(), kTileRows);
+  int64_t tiles = divide_up(q.sizes[2].value(), kTileRows);
 
-  writer.source.name = "fulmen_tiled_attention";
-  writer.source.prelude += cat(preludes::cuda_products(), preludes::cuda_tiled_attention());
+  writer.include("kernels/attention/cuda_tiled_attention.inc");
   writer.source.tasks = q.sizes[0] * (heads * tiles);
-  writer.begin(kWarps * 32);
+  writer.begin("fulmen_tiled_attention", kWarps * 32);
   writer.line("const u32 batch = blockIdx.x / ", tiles * heads, ", head = blockIdx.x / ", tiles, " % ", heads,
               ", group = head / ", heads / k.sizes[1].value(), ";");
-  bool is_aligned =
-      writer.use_alignment(q) && writer.use_alignment(k) && writer.use_alignment(windows[fusion::kValues]);
-  bool has_mask = mask.buffer != fusion::kNone;
+  bool is_aligned = writer.use_alignment(q) && writer.use_alignment(k) && writer.use_alignment(v);
+  bool has_mask = mask.buffer != kNone;
   writer.line("fm_tiled_attention<", element_type(q.dtype), ", ", q.sizes[2], ", ", k.sizes[2], ", ", q.sizes[3], ", ",
-              kWarps, ", ", int{has_mask}, ", ", int{writer.program.is_causal}, ", ", int{is_aligned}, ">::run(");
-  for (size_t window = 0; window < windows.size(); ++window) {
-    bool is_shared = window == fusion::kKeys || window == fusion::kValues;
-    writer.line("    ", strided(writer, windows[window], is_shared ? "group" : "head", false, 2), ",");
+              kWarps, ", ", int{has_mask}, ", ", int{is_causal}, ", ", int{is_aligned}, ">::run(");
+  for (const Window* window : {&q, &k, &v, &mask, &result}) {
+    bool is_shared = window == &k || window == &v;
+    writer.line("    ", strided(writer, *window, is_shared ? "group" : "head", false, 2), ",");
   }
   writer.line("    ", has_mask ? writer.number(mask.strides[3]) : "0", ", blockIdx.x % ", tiles, " * ", kTileRows, ", ",
-              constant_text(fusion::make_constant(writer.program.scale, DType::kF32)), ");");
+              codegen::constant_text(loops::make_constant(scale, DType::kF32)), ");");
   writer.finish();
 }
 
-void write_attention(CompoundWriter& writer) {
-  const std::vector<Window>& windows = writer.program.windows;
-  const Window& q = windows[fusion::kQueries];
-  const Window& k = windows[fusion::kKeys];
-  const Window& v = windows[fusion::kValues];
+void DecodeAttention::write(CudaWriter& writer) const {
   int64_t heads = q.sizes[1].value();
   int64_t positions = q.sizes[2].value();
   int64_t group = heads / k.sizes[1].value();
-  Division division = divide(writer, q.sizes[0] * heads * positions, group);
+  Division division = divide(writer, k.sizes, mask, q.sizes[0] * heads * positions, group);
   int64_t teams = heads / division.heads;
 
-  writer.source.name = "fulmen_attention";
-  writer.source.prelude += preludes::cuda_attention();
+  writer.include("kernels/attention/cuda_attention.inc");
   writer.source.tasks = q.sizes[0] * (teams * positions * division.splits);
-  writer.begin(kThreads);
+  writer.begin("fulmen_attention", kThreads);
   writer.line("const u32 task = blockIdx.x / ", division.splits, ";");
   writer.line("const u32 position = task % ", positions, ", batch = task / ", positions * teams, ";");
   writer.line("const u32 head = task / ", positions, " % ", teams, " * ", division.heads, ", group = head / ", group,
               ";");
   bool is_aligned = writer.use_alignment(q) && writer.use_alignment(k) && writer.use_alignment(v);
-  bool has_mask = windows[fusion::kMask].buffer != fusion::kNone;
+  bool has_mask = mask.buffer != kNone;
   writer.line("fm_attention<", element_type(q.dtype), ", ", q.sizes[3], ", ", division.heads, ", ", division.splits,
               ", ", kThreads, ", ", kKeysOfThread, ", ", int{has_mask}, ", ", int{is_aligned}, ">::run(");
   writer.line("    ", strided(writer, q, "head", true, 1), ",");
   writer.line("    ", strided(writer, k, "group", false, 2), ",");
   writer.line("    ", strided(writer, v, "group", false, 2), ",");
-  writer.line("    ", strided(writer, windows[fusion::kMask], "head", true, 3), ",");
-  writer.line("    ", strided(writer, windows[fusion::kAttended], "head", true, 1), ",");
-  writer.line("    ", writer.number(k.sizes[2]), ", ",
-              constant_text(fusion::make_constant(writer.program.scale, DType::kF32)), ");");
+  writer.line("    ", strided(writer, mask, "head", true, 3), ",");
+  writer.line("    ", strided(writer, result, "head", true, 1), ",");
+  writer.line("    ", writer.number(k.sizes[2]), ", ", codegen::constant_text(loops::make_constant(scale, DType::kF32)),
+              ");");
   writer.finish(division.splits);
 }
 
-}  // namespace fulmen::codegen
+}  // namespace fulmen::kernels

@@ -1,5 +1,7 @@
 // Attention and its gradients on the CPU. Each lane of a panel is one query, so softmax never crosses lanes, and
 // keys and values are read where they lie. kTaskQueries, kMostFeatures and kScratchBytes are given.
+#include "codegen/preludes/cpu_math.inc"
+#include "kernels/device/cpu_blocks.inc"
 
 constexpr int kStepKeys = 64;
 static_assert(kTaskQueries % kPanelWidth == 0);

@@ -1,8 +1,9 @@
 // Attention for sixteen queries of one head, on tensor cores. The warps take turns with the keys, load their operands
-// straight into registers, and merge their softmaxes at the end. Follows the prelude for products.
+// straight into registers, and merge their softmaxes at the end.
 //
 // A thread has the rows `line` and `line + 8` of each result, and the columns `2 * quarter` and the next. Features may
 // be in any order, so each is put where a 16-byte load leaves it.
+#include "kernels/device/cuda_mma.inc"
 template <class E, int kQueries, int kKeys, int kFeatures, int kWarps, bool kHasMask, bool kIsCausal, bool kIsAligned>
 struct fm_tiled_attention {
   typedef typename E::Stored T;

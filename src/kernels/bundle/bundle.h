@@ -2,9 +2,9 @@
 
 #include "kernels/launch.h"
 
-namespace fulmen::fusion {
+namespace fulmen::kernels {
 
 // Puts small CUDA kernels that do not need each other into one launch, in which each has blocks of its own.
 void bundle_small_kernels(Launches& launches);
 
-}  // namespace fulmen::fusion
+}  // namespace fulmen::kernels

@@ -1,4 +1,5 @@
 // Blocks of float matrices on the CPU. The sums of a tile stay in registers, and a panel is as wide as a tile.
+#include "kernels/device/cpu_vectors.inc"
 
 constexpr int kTileRows = kWidth == 16 ? 8 : 6, kTileVectors = 2, kPanelWidth = kTileVectors * kWidth;
 

@@ -1,11 +1,9 @@
-#include "kernels/matmul/blocked_products.h"
-
 #include <algorithm>
 
-#include "loops/guess.h"
+#include "kernels/cpu_writer.h"
 #include "kernels/matmul/small_products.h"
 
-namespace fulmen::fusion {
+namespace fulmen::kernels {
 namespace {
 
 // Multiplications. Less saves too little to be worth compiling for.
@@ -14,6 +12,15 @@ constexpr double kLeastWork = 1 << 19;
 // With fewer, most lanes of the vectors would idle.
 constexpr int64_t kLeastColumns = 16;
 
+// A task is a part of the result with up to these sizes.
+constexpr int64_t kBlockRows = 192;
+constexpr int64_t kTaskColumns = 32;
+constexpr int64_t kScratchBytes = 288 << 10;
+
+Expr blocked_tasks(const Expr& rows, const Expr& columns) {
+  return divide_up(rows, kBlockRows) * divide_up(columns, kTaskColumns);
+}
+
 bool is_worthwhile(const Product& product, int threads) {
   int64_t rows = guess(product.input.sizes[0]);
   int64_t columns = guess(product.weight.sizes[0]);
@@ -21,31 +28,66 @@ bool is_worthwhile(const Product& product, int threads) {
   return work >= kLeastWork && columns >= kLeastColumns && blocked_tasks(rows, columns).value() >= threads;
 }
 
-Launch blocked_launch(const Launch& launch, const Graph& graph, Product product) {
-  Launch kernel = join_launches(Program::kBlockedProduct, {&launch});
-  std::ranges::reverse(product.weight.sizes);
-  std::ranges::reverse(product.weight.strides);
-  const Expr& columns = product.weight.sizes[1];
-  Matrix result{&graph[graph.find(launch.results[0])], {product.input.sizes[0], columns}, {columns, 1}};
-  for (const Matrix& matrix : {product.input, product.weight, product.bias, result})
-    kernel.program.windows.push_back(window_of(kernel, graph, matrix));
-  kernel.program.kept = launch.results[0].numel();
-  return kernel;
+// The sizes and even the buffers' positions are passed, so that one source serves every product.
+struct BlockedProduct final : CpuInstance {
+  Window left, right, bias, result;
+
+  void fields(Fields& f) override { f(left, right, bias, result); }
+  bool is_slow_to_compile() const override { return true; }
+  bool has_one_source() const override { return true; }
+
+  void write(CpuWriter& out) const override {
+    const Shape& sizes = result.sizes;
+    for (const Expr& size : {sizes[0], sizes[1], left.sizes[1]}) out.source.indices.pass(size);
+    for (const Window* window : {&left, &right, &bias, &result}) out.pass(*window, 2);
+    out.source.name = "fulmen_blocked_product";
+    out.source.tasks = blocked_tasks(sizes[0], sizes[1]);
+    out.source.work = product(sizes) * left.sizes[1];
+    out.source.scratch_bytes = kScratchBytes;
+    out.source.prelude += cat("constexpr int kBlockRows = ", kBlockRows, ", kTaskColumns = ", kTaskColumns,
+                              ", kScratchBytes = ", kScratchBytes, ";\n");
+    out.include("kernels/matmul/cpu_blocked_products.inc");
+    out.line("fm_multiply_tasks(buffers, numbers, scratch, begin, end);");
+  }
+};
+
+Launch blocked_launch(const Site& site, const Product& product) {
+  Launch launch = join_launches({&site.launch()});
+  ProductWindows windows = windows_of(launch, site.graph, product, site.op().result());
+  auto kernel = std::make_shared<BlockedProduct>();
+  kernel->left = window_of(launch, site.graph, product.input);
+  kernel->right = windows.weight;
+  std::ranges::reverse(kernel->right.sizes);
+  std::ranges::reverse(kernel->right.strides);
+  kernel->bias = windows.bias;
+  kernel->result = windows.result;
+  launch.program.kept = site.op().result().numel();
+  launch.instance = kernel;
+  return launch;
 }
+
+struct BlockedTemplate final : Template {
+  BlockedTemplate() : Template("blocked_matmul", kKernel) {}
+
+  bool handles(const Op& op) const override { return !op.result().device().is_cuda() && is_product(op); }
+
+  Answer propose(const Site& site) const override {
+    const Cpu& cpu = site.target.cpu;
+    if (!site.is_forced && (cpu.has_tuned_blas || cpu.vector_bits < 256))
+      return Refusal{"the BLAS is as fast on this processor"};
+    std::optional<Product> product = as_dense_product(site.graph, site.op(), site.position);
+    if (!product || site.op().result().dtype() != DType::kF32) return Refusal{"it does not take these operands"};
+    if (!site.is_forced && !is_worthwhile(*product, cpu.cores)) return Refusal{"it gains too little at these sizes"};
+    return Candidates{
+        {.time = site.kernel_time(), .build = [&site, product] { return blocked_launch(site, *product); }}};
+  }
+};
 
 }  // namespace
 
-void fuse_blocked_products(Launches& launches, const Graph& graph, const std::function<bool(Device)>& enabled,
-                           int threads) {
-  for (size_t position = 0; position < launches.size(); ++position) {
-    Launch& launch = launches[position];
-    if (launch.op == nullptr || launch.results.size() != 1) continue;
-    const Value& result = launch.results[0];
-    if (result.device().is_cuda() || result.dtype() != DType::kF32) continue;
-    std::optional<Product> product = as_dense_product(graph, *launch.op, position);
-    if (product && is_worthwhile(*product, threads) && enabled(result.device()))
-      launch = blocked_launch(launch, graph, *product);
-  }
+const Template& blocked_matmul_template() {
+  static const BlockedTemplate kTemplate;
+  return kTemplate;
 }
 
-}  // namespace fulmen::fusion
+}  // namespace fulmen::kernels

@@ -1,5 +1,6 @@
 // Matrix products of any size on the CPU. A block of the left matrix stays in the L2 cache, a narrow panel of the right
 // one in the L1 cache, and a tile of the result in registers. kBlockRows, kTaskColumns and kScratchBytes are given.
+#include "kernels/device/cpu_blocks.inc"
 
 constexpr int kBlockDepth = 256, kUnrolled = kWidth == 16 ? 4 : 8;
 constexpr int kLine = 16;  // Floats in a cache line.

@@ -3,6 +3,9 @@
 // A block has three warpgroups. The producer fills a ring of stages, each 64 deep, and runs ahead from tile to tile.
 // The two consumers multiply. In ping-pong they take alternate tiles, so that the epilogue of one runs beside the
 // products of the other. Otherwise they share the rows of each tile, which may then be twice as large.
+#include "kernels/device/cuda_tma.inc"
+#include "kernels/device/cuda_wgmma.inc"
+#include "kernels/device/cuda_tile_order.inc"
 
 extern __shared__ __align__(1024) u8 fm_matmul_memory[];
 

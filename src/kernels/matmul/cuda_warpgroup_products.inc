@@ -1,6 +1,8 @@
 // Matrix products on Hopper's warpgroup instructions. A block makes `kRows` rows of 128 columns.
 // Its first two warpgroups fill tiles in shared memory, and the other two multiply them.
 // The weight is the instruction's first operand, since only the second may be narrow. So the sums come out transposed.
+#include "kernels/device/cuda_wgmma.inc"
+#include "kernels/matmul/cuda_products.inc"
 
 extern __shared__ __align__(1024) u8 fm_tiles[];
 

@@ -2,18 +2,13 @@
 
 #include <algorithm>
 
-#include "loops/guess.h"
 #include "kernels/matmul/matmul_epilogue.h"
-#include "kernels/matmul/products.h"
-#include "kernels/matmul/small_products.h"
-#include "ops/collectives.h"
 #include "ops/matrix_product.h"
 #include "symbolic/polynomial.h"
 
-namespace fulmen::fusion {
+namespace fulmen::kernels {
 namespace {
 
-constexpr int kHopper = 90;
 constexpr int64_t kLongestSide = 1 << 30;
 
 // With fewer, the estimates do not hold.
@@ -56,114 +51,132 @@ bool is_possible(const Product& product) {
          has_plain_bias;
 }
 
-class MatmulFuser {
- public:
-  MatmulFuser(Launches& launches, const Graph& graph, const Values& outputs, MatmulTarget target)
-      : launches_(launches), graph_(graph), target_(target), readers_(count_readers(launches, graph, outputs)) {}
-
-  void fuse_at(size_t position) {
-    std::optional<Product> product = as_dense_product(graph_, *launches_[position].op, position);
-    if (!product || !is_possible(*product)) return;
-    if (std::optional<size_t> epilogue = find_epilogue(position);
-        epilogue && replace(*product, &launches_[*epilogue])) {
-      launches_[*epilogue] = {};
-      return;
-    }
-    replace(*product, nullptr);
+std::optional<size_t> find_epilogue(const Site& site) {
+  size_t position = site.position;
+  for (size_t later = position + 1; later < std::min(site.launches.size(), position + kReach); ++later) {
+    const Launch& launch = site.launches[later];
+    if (!launch.can_be_hook() || launch.is_final || !launch.destinations.empty()) continue;
+    auto between = std::span(site.launches).subspan(position + 1, later - position - 1);
+    bool is_ready = std::ranges::none_of(between, [&](const Launch& other) { return launch.needs(other); });
+    if (is_ready && launch.follows(site.op().result()) && epilogue_cost(launch.program)) return later;
   }
+  return std::nullopt;
+}
 
- private:
-  std::optional<size_t> find_epilogue(size_t position) const {
-    for (size_t later = position + 1; later < std::min(launches_.size(), position + kReach); ++later) {
-      const Launch& launch = launches_[later];
-      if (!launch.can_be_part() || launch.is_final || !launch.destinations.empty()) continue;
-      auto between = std::span(launches_).subspan(position + 1, later - position - 1);
-      bool is_ready = std::ranges::none_of(between, [&](const Launch& other) { return launch.needs(other); });
-      if (is_ready && follows(launch, launches_[position].results[0]) && epilogue_cost(launch.program)) return later;
-    }
-    return std::nullopt;
+void add_epilogue(HopperMatmul& kernel, const Launch& joined, const Launch& epilogue, const Value& product) {
+  ValueMap<std::string> handed = {{product, "products"}};
+  int bytes_ahead = 0;
+  for (const Value& argument : epilogue.arguments) {
+    if (argument == product || !epilogue.follows(argument) ||
+        (bytes_ahead += item_size(argument.dtype())) > kMostBytesAhead)
+      continue;
+    handed[argument] = cat("loaded.w", kernel.loaded.size());
+    kernel.loaded.push_back({joined.buffer_of(argument), argument.dtype()});
   }
+  kernel.epilogue = hook_of(joined, epilogue, Hook::kThread, handed);
+  kernel.epilogue->lanes = kMatmulLanes;
+  kernel.epilogue->program = with_cheaper_math(std::move(kernel.epilogue->program));
+}
 
-  bool replace(const Product& product, const Launch* epilogue) {
-    Launch joined = join(product, epilogue);
-    if (!target_.is_forced && !is_faster(joined.program)) return false;
-    launches_[product.position] = std::move(joined);
-    return true;
+// Empty if it would gain too little.
+Candidates candidates(const Site& site, const Product& product, std::optional<size_t> epilogue) {
+  std::vector<const Launch*> members = {&site.launch()};
+  const Value& result = site.op().result();
+  if (epilogue) members.push_back(&site.launches[*epilogue]);
+  Launch joined = join_launches(members, epilogue && site.readers.at(result) == 1 ? ValueSet{result} : ValueSet{});
+  joined.program.kept = result.numel();
+  auto kernel = std::make_shared<HopperMatmul>();
+  joined.instance = kernel;
+  kernel->input = window_of(joined, site.graph, product.input);
+  kernel->operands = windows_of(joined, site.graph, product, result);
+  if (epilogue) add_epilogue(*kernel, joined, *members[1], result);
+
+  int multiprocessors = site.target.gpu.multiprocessors;
+  MatmulSizes sizes = kernel->sizes(guess(product.input.sizes[0]));
+  double rival = library_time(sizes, multiprocessors);
+  double time = choose_matmul_tiling({&sizes, 1}, multiprocessors).time;
+  bool is_faster = epilogue ? time / rival < kMostShare && rival >= kLeastTime
+                            : time / rival < kMostShareWithoutEpilogue && rival >= kLeastTimeWithoutEpilogue &&
+                                  result.numel().is_constant();
+  if (!site.is_forced && !is_faster) return {};
+
+  Candidates all;
+  auto add = [&](const std::string& tiling, double estimate) {
+    all.push_back({.configuration = tiling,
+                   .time = estimate,
+                   .absorbed = epilogue ? std::vector{*epilogue} : std::vector<size_t>(),
+                   .saved = rival - library_time({sizes.m, sizes.n, sizes.k}, multiprocessors),
+                   .build = [joined, kernel, tiling] {
+                     kernel->tiling = tiling;
+                     return joined;
+                   }});
+  };
+  add("", time);
+  if (!site.is_forced) return all;
+  for (const MatmulChoice& choice : matmul_tilings({&sizes, 1}, multiprocessors))
+    add(choice.tiling.name(), choice.time);
+  return all;
+}
+
+bool has_estimates(const Product& product) {
+  return guess(product.input.sizes[0]) >= kLeastRows && guess(product.weight.sizes[0]) >= kLeastColumns;
+}
+
+struct HopperTemplate final : Template {
+  HopperTemplate() : Template("hopper_matmul", kKernel) {}
+
+  bool handles(const Op& op) const override { return op.result().device().is_cuda() && is_product(op); }
+
+  Answer propose(const Site& site) const override {
+    if (!site.target.gpu.has_wgmma || !site.target.gpu.has_tma) return Refusal{"the GPU lacks wgmma or TMA"};
+    std::optional<Product> product = as_dense_product(site.graph, site.op(), site.position);
+    if (!product || !ops::is_half_on_gpu(site.op().result()) || !is_possible(*product))
+      return Refusal{"it does not take these operands"};
+    if (!site.is_forced && !has_estimates(*product)) return Refusal{"M or N is small"};
+    // Each block has a fixed share of the tiles, so one that waits for a collective's multiprocessor holds up the
+    // whole.
+    if (site.has_collectives) return Refusal{"the program has collectives"};
+    std::optional<size_t> epilogue = find_epilogue(site);
+    Candidates all = candidates(site, *product, epilogue);
+    if (all.empty() && epilogue) all = candidates(site, *product, std::nullopt);
+    return all.empty() ? Answer(Refusal{"it would gain too little"}) : std::move(all);
   }
+};
 
-  bool is_faster(const Program& program) const {
-    MatmulSizes sizes = matmul_sizes(program, guess(program.windows[kInputWindow].sizes[0]));
-    if (sizes.m < kLeastRows || sizes.n < kLeastColumns) return false;
-    double rival = library_time(sizes, target_.multiprocessors);
-    double share = choose_matmul_tiling({&sizes, 1}, target_.multiprocessors).time / rival;
-    if (!program.parts.empty()) return share < kMostShare && rival >= kLeastTime;
-    return share < kMostShareWithoutEpilogue && rival >= kLeastTimeWithoutEpilogue && program.kept.is_constant();
+struct LibraryTemplate final : Template {
+  LibraryTemplate() : Template("library_matmul", kLibrary) {}
+
+  bool handles(const Op& op) const override { return ops::is_half_on_gpu(op.result()) && is_product(op); }
+
+  Answer propose(const Site& site) const override {
+    std::optional<Product> product = as_dense_product(site.graph, site.op(), site.position);
+    if (!product || !has_estimates(*product) || !site.target.gpu.has_wgmma) return Candidates();
+    MatmulSizes sizes{guess(product->input.sizes[0]), guess(product->weight.sizes[0]), guess(product->weight.sizes[1])};
+    return Candidates{{.time = library_time(sizes, site.target.gpu.multiprocessors)}};
   }
-
-  Launch join(const Product& product, const Launch* epilogue) const {
-    std::vector<const Launch*> members = {&launches_[product.position]};
-    const Value& result = members[0]->results[0];
-    ValueSet hidden;
-    if (epilogue != nullptr) members.push_back(epilogue);
-    if (epilogue != nullptr && readers_.at(result) == 1) hidden.insert(result);
-    Launch joined = join_launches(Program::kMatmul, members, hidden);
-    joined.program.kept = result.numel();
-    joined.program.multiprocessors = target_.multiprocessors;
-    joined.program.windows = {window_of(joined, graph_, product.input)};
-    add_product_windows(joined, graph_, product, result);
-    if (epilogue != nullptr) add_epilogue(joined, *epilogue, result);
-    return joined;
-  }
-
-  static void add_epilogue(Launch& joined, const Launch& epilogue, const Value& product) {
-    Part part = part_of(joined, epilogue, Part::kEpilogue);
-    part.program = with_cheaper_math(std::move(part.program));
-    std::vector<Window>& windows = joined.program.windows;
-    int bytes_ahead = 0;
-    for (size_t own = 0; own < epilogue.arguments.size(); ++own) {
-      const Value& argument = epilogue.arguments[own];
-      if (argument == product) {
-        part.windows[own] = result_window(0);
-      } else if (follows(epilogue, argument) && (bytes_ahead += item_size(argument.dtype())) <= kMostBytesAhead) {
-        part.windows[own] = static_cast<int>(windows.size());
-        windows.push_back({part.buffers[own], argument.dtype()});
-      }
-    }
-    joined.program.parts.push_back(std::move(part));
-  }
-
-  Launches& launches_;
-  const Graph& graph_;
-  MatmulTarget target_;
-  ValueMap<size_t> readers_;
 };
 
 }  // namespace
 
-MatmulSizes matmul_sizes(const Program& program, int64_t m) {
-  const Window& weight = program.windows[weight_window(0)];
+MatmulSizes HopperMatmul::sizes(int64_t m) const {
+  const Window& weight = operands.weight;
   auto has_aligned_lines = [](const Window& operand) { return line_stride(operand).value() % kPanelSide == 0; };
   MatmulSizes sizes{m, weight.sizes[0].value(), weight.sizes[1].value(),
-                    has_aligned_lines(program.windows[kInputWindow]) && has_aligned_lines(weight)};
-  if (!program.parts.empty()) sizes.epilogue = epilogue_cost(program.parts[0].program).value_or(EpilogueCost());
+                    has_aligned_lines(input) && has_aligned_lines(weight)};
+  if (epilogue) sizes.epilogue = epilogue_cost(epilogue->program).value_or(EpilogueCost());
   double item = item_size(weight.dtype);
-  bool stores_product = program.windows[result_window(0)].buffer != kNone;
-  sizes.fused_bytes = (program.parts.empty() ? 0 : sizes.epilogue.bytes - item) + (stores_product ? item : 0);
+  sizes.fused_bytes = (epilogue ? sizes.epilogue.bytes - item : 0) + (operands.result.is_stored() ? item : 0);
   return sizes;
 }
 
-void fuse_matmuls(Launches& launches, const Graph& graph, const Trace& trace,
-                  const std::function<bool(Device)>& enabled, Machine machine) {
-  // Each block has a fixed share of the tiles, so one that waits for a collective's multiprocessor holds up the whole.
-  if (machine.architecture != kHopper || machine.matmul.multiprocessors == 0 || collectives::has_collectives(trace))
-    return;
-  MatmulFuser fuser(launches, graph, trace.outputs, machine.matmul);
-  for (size_t position = 0; position < launches.size(); ++position) {
-    const Launch& launch = launches[position];
-    if (launch.op == nullptr || launch.results.size() != 1) continue;
-    if (ops::is_half_on_gpu(launch.results[0]) && enabled(launch.results[0].device())) fuser.fuse_at(position);
-  }
-  drop_joined(launches);
+const Template& hopper_matmul_template() {
+  static const HopperTemplate kTemplate;
+  return kTemplate;
 }
 
-}  // namespace fulmen::fusion
+const Template& library_matmul_template() {
+  static const LibraryTemplate kTemplate;
+  return kTemplate;
+}
+
+}  // namespace fulmen::kernels

@@ -1,25 +1,30 @@
 #pragma once
 
-#include "fusion/fuse.h"
-#include "kernels/launch.h"
 #include "kernels/matmul/matmul_tiling.h"
+#include "kernels/matmul/small_products.h"
 
-namespace fulmen::fusion {
+namespace fulmen::kernels {
 
-// Makes kMatmul kernels of the half-precision products that Hopper finishes sooner that way than with the library, each
-// with the pointwise kernel that follows it.
-//
-// Their windows start as those of a kProducts program with one product. Any others are arguments that the epilogue
-// reads element for element, which the schedule loads ahead.
-void fuse_matmuls(Launches& launches, const Graph& graph, const Trace& trace,
-                  const std::function<bool(Device)>& enabled, Machine machine);
+// A half-precision product, with the pointwise kernel that follows it. That reads `products`, and `loaded.w0` and so
+// on.
+struct HopperMatmul final : CudaInstance {
+  Window input;
+  ProductWindows operands;
+  std::vector<Window> loaded;  // What the epilogue reads element for element, which the schedule loads ahead.
+  std::optional<Hook> epilogue;
+  std::string tiling;  // Its name, or empty for the best in each class of sizes.
 
-// Those of a kMatmul program, if it had `m` rows.
-MatmulSizes matmul_sizes(const Program& program, int64_t m);
+  void fields(Fields& f) override { f(input, operands, loaded, epilogue, tiling); }
+  bool is_slow_to_compile() const override { return true; }
+  void write(CudaWriter& out) const override;
+
+  // If it had `m` rows.
+  MatmulSizes sizes(int64_t m) const;
+};
 
 inline bool is_k_major(const Window& operand) { return operand.strides[1] == 1; }
 
 // The distance between the operand's runs of contiguous elements.
 inline const Expr& line_stride(const Window& operand) { return operand.strides[is_k_major(operand) ? 0 : 1]; }
 
-}  // namespace fulmen::fusion
+}  // namespace fulmen::kernels

@@ -10,7 +10,7 @@
 #include "passes/uses.h"
 #include "symbolic/assumptions.h"
 
-namespace fulmen::fusion {
+namespace fulmen::kernels {
 namespace {
 
 using namespace ops;
@@ -34,8 +34,8 @@ std::optional<MatrixProduct> aligned_product(const Op& op) {
   return fits && has_plain_bias ? product : std::nullopt;
 }
 
-bool goes_to_cublaslt(const MatrixProduct& product, Machine machine) {
-  return machine.has_cublaslt &&
+bool goes_to_cublaslt(const MatrixProduct& product, const Gpu& gpu) {
+  return gpu.has_cublaslt &&
          is_large_product(product.rows().estimate(), product.columns().estimate(), product.depth().estimate());
 }
 
@@ -46,7 +46,7 @@ struct Fold {
 };
 using Folds = std::unordered_map<const Op*, Fold>;
 
-Folds find_sums(const Trace& trace, Machine machine) {
+Folds find_sums(const Trace& trace, const Gpu& gpu) {
   SoleUses uses(trace);
   Aliases aliases(trace);
   ValueMap<size_t> defined_after;
@@ -61,7 +61,7 @@ Folds find_sums(const Trace& trace, Machine machine) {
     std::ranges::sort(terms, {}, [&](const Value& term) { return defined_after[term]; });
     const Op* maker = uses.private_source(terms[1]);
     std::optional<MatrixProduct> product = maker != nullptr ? aligned_product(*maker) : std::nullopt;
-    if (!product || !goes_to_cublaslt(*product, machine)) continue;
+    if (!product || !goes_to_cublaslt(*product, gpu)) continue;
     // A term that only this sum reads would otherwise never be written to memory.
     Value root = aliases.root(terms[0]);
     const Op* source = uses.producer(root);
@@ -93,7 +93,7 @@ ValueSet results_of(const Folds& folds) {
   return results;
 }
 
-Folds find_gelus(const Trace& trace, Machine machine) {
+Folds find_gelus(const Trace& trace, const Gpu& gpu) {
   ValueSet products;
   for (const OpRef& op : trace.ops) {
     if (aligned_product(*op)) products.insert(op->result());
@@ -111,16 +111,15 @@ Folds find_gelus(const Trace& trace, Machine machine) {
     const Op* maker = made_by[gelu->second];
     std::optional<MatrixProduct> product = aligned_product(*maker);
     if (!product) continue;
-    bool is_generated =
-        product->rows().estimate() < kLeastGeluRows ||
-        suits_warpgroups(dtype, product->rows(), product->columns(), product->depth(), machine.architecture);
+    bool is_generated = product->rows().estimate() < kLeastGeluRows ||
+                        suits_warpgroups(dtype, product->rows(), product->columns(), product->depth(), gpu);
     if (!is_generated) folds.emplace(maker, Fold{*product, op->result()});
   }
   // PyTorch's way to the epilogue needs a bias, and cannot keep the input.
   ValueSet read = values_read(trace, results_of(folds));
   std::erase_if(folds, [&](const auto& fold) {
     const MatrixProduct& product = fold.second.product;
-    return (!product.bias || read.contains(fold.first->result())) && !goes_to_cublaslt(product, machine);
+    return (!product.bias || read.contains(fold.first->result())) && !goes_to_cublaslt(product, gpu);
   });
   return folds;
 }
@@ -154,14 +153,15 @@ Trace apply_folds(const Trace& trace, const Folds& folds) {
 
 }  // namespace
 
-Trace fold_into_products(const Trace& flat, const std::function<bool(Device)>& enabled, Machine machine) {
+Trace fold_into_products(const Trace& flat, const Options& options) {
+  const Gpu& gpu = options.target.gpu;
   auto is_enabled = [&](const OpRef& op) {
-    return as_plain_product(*op) && op->result().device().is_cuda() && enabled(op->result().device());
+    return as_plain_product(*op) && op->result().device().is_cuda() && options.enabled(op->result().device());
   };
   if (std::ranges::none_of(flat.ops, is_enabled)) return flat;
-  Trace trace = apply_folds(flat, find_gelus(flat, machine));
-  if (!machine.has_cublaslt) return trace;
-  trace = apply_folds(trace, find_sums(trace, machine));
+  Trace trace = apply_folds(flat, find_gelus(flat, gpu));
+  if (!gpu.has_cublaslt) return trace;
+  trace = apply_folds(trace, find_sums(trace, gpu));
   for (OpRef& op : trace.ops) {
     if (!as_matrix_product(*op) || !is_half_on_gpu(op->result())) continue;
     Op marked = *op;
@@ -171,8 +171,8 @@ Trace fold_into_products(const Trace& flat, const std::function<bool(Device)>& e
   return trace;
 }
 
-ValueSet foldable_sums(const Trace& flat, Machine machine) {
-  return machine.has_cublaslt ? results_of(find_sums(flat, machine)) : ValueSet();
+ValueSet foldable_sums(const Trace& flat, const Gpu& gpu) {
+  return gpu.has_cublaslt ? results_of(find_sums(flat, gpu)) : ValueSet();
 }
 
 bool is_marked_for_cublaslt(const Op& op) { return dynamic_cast<const ForCublasLt*>(op.attachment.get()) != nullptr; }
@@ -182,4 +182,4 @@ bool is_large_product(int64_t rows, int64_t columns, int64_t depth) {
          static_cast<double>(rows) * static_cast<double>(columns) * static_cast<double>(depth) >= kLeastLargeWork;
 }
 
-}  // namespace fulmen::fusion
+}  // namespace fulmen::kernels

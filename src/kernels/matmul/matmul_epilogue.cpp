@@ -6,8 +6,10 @@
 #include "loops/schedule.h"
 #include "ops/prims.h"
 
-namespace fulmen::fusion {
+namespace fulmen::kernels {
 namespace {
+
+using namespace loops;
 
 const OpInfo kOnePlusErf = {.module = "fusion",
                             .name = "one_plus_erf",
@@ -84,4 +86,4 @@ std::optional<EpilogueCost> epilogue_cost(const Program& program) {
   return cost;
 }
 
-}  // namespace fulmen::fusion
+}  // namespace fulmen::kernels

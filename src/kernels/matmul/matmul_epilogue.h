@@ -6,15 +6,15 @@
 #include "loops/program.h"
 
 // Pointwise programs as epilogues of the Hopper matmul.
-namespace fulmen::fusion {
+namespace fulmen::kernels {
 
 // An epilogue works on vectors of this many elements.
 inline constexpr int64_t kMatmulLanes = 8;
 
 // With cheaper forms of `1 + erf(x)` and of division, wherever rounding to a half type hides the difference.
-Program with_cheaper_math(Program program);
+loops::Program with_cheaper_math(loops::Program program);
 
 // None if it cannot be an epilogue: if it has accesses that are not vectors, or may fail.
-std::optional<EpilogueCost> epilogue_cost(const Program& program);
+std::optional<EpilogueCost> epilogue_cost(const loops::Program& program);
 
-}  // namespace fulmen::fusion
+}  // namespace fulmen::kernels

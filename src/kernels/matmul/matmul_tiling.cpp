@@ -2,11 +2,10 @@
 
 #include <algorithm>
 #include <array>
-#include <limits>
 
-#include "loops/program.h"
+#include "kernels/instance.h"
 
-namespace fulmen::fusion {
+namespace fulmen::kernels {
 namespace {
 
 constexpr int64_t kSharedBytes = 227 << 10;
@@ -14,7 +13,7 @@ constexpr int64_t kEpilogueBytes = 16 << 10;
 constexpr int64_t kBarrierBytes = 16;
 constexpr int64_t kMostStages = 8;
 
-// The times below are fitted to `python -m benchmarks.matmul` on an H100 at its power limit, within about 6%.
+// The times below are fitted to `python -m benchmarks.templates` on an H100 at its power limit, within about 6%.
 struct Tile {
   MatmulTiling tiling;
   double step;  // For one stage, with every multiprocessor at work.
@@ -74,8 +73,12 @@ int64_t MatmulTiling::stages() const {
 
 int64_t MatmulTiling::shared_bytes() const { return stages() * stage_bytes(*this) + kEpilogueBytes; }
 
-MatmulChoice choose_matmul_tiling(std::span<const MatmulSizes> problems, int multiprocessors) {
-  MatmulChoice best{.time = std::numeric_limits<double>::infinity()};
+std::string MatmulTiling::name() const {
+  return cat(is_ping_pong ? "pingpong-" : "shared-", m, "x", n, "-", cluster_m, "x", cluster_n);
+}
+
+std::vector<MatmulChoice> matmul_tilings(std::span<const MatmulSizes> problems, int multiprocessors) {
+  std::vector<MatmulChoice> all;
   for (Tile tile : kTiles) {
     for (auto [along_m, along_n] : kClusters) {
       if (along_m * along_n > multiprocessors) continue;
@@ -83,10 +86,14 @@ MatmulChoice choose_matmul_tiling(std::span<const MatmulSizes> problems, int mul
       tile.tiling.cluster_n = along_n;
       double time = 0;
       for (const MatmulSizes& problem : problems) time += time_of(problem, tile, multiprocessors);
-      if (time < best.time) best = {tile.tiling, time};
+      all.push_back({tile.tiling, time});
     }
   }
-  return best;
+  return all;
+}
+
+MatmulChoice choose_matmul_tiling(std::span<const MatmulSizes> problems, int multiprocessors) {
+  return std::ranges::min(matmul_tilings(problems, multiprocessors), {}, &MatmulChoice::time);
 }
 
 double library_time(const MatmulSizes& problem, int multiprocessors) {
@@ -97,4 +104,4 @@ double library_time(const MatmulSizes& problem, int multiprocessors) {
                                      : time + kPointwiseLaunch + elements * problem.epilogue.bytes * kPointwisePerByte;
 }
 
-}  // namespace fulmen::fusion
+}  // namespace fulmen::kernels

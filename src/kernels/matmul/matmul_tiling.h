@@ -2,10 +2,12 @@
 
 #include <cstdint>
 #include <span>
+#include <string>
+#include <vector>
 
-// How the Hopper matmul divides its work, and how long it and its rival take. `preludes/cuda_matmul.inc` explains the
+// How the Hopper matmul divides its work, and how long it and its rival take. `cuda_matmul.inc` explains the
 // terms. Times are in microseconds.
-namespace fulmen::fusion {
+namespace fulmen::kernels {
 
 inline constexpr int64_t kPanelSide = 64;
 
@@ -30,6 +32,7 @@ struct MatmulTiling {
   int64_t cluster_blocks() const { return cluster_m * cluster_n; }
   int64_t stages() const;
   int64_t shared_bytes() const;
+  std::string name() const;
 };
 
 struct MatmulChoice {
@@ -37,10 +40,13 @@ struct MatmulChoice {
   double time;
 };
 
-// The tiling that takes the least time for all of these together.
+// Each tiling, with its time for all of these together.
+std::vector<MatmulChoice> matmul_tilings(std::span<const MatmulSizes> problems, int multiprocessors);
+
+// The one that takes the least.
 MatmulChoice choose_matmul_tiling(std::span<const MatmulSizes> problems, int multiprocessors);
 
 // The time of cuBLASLt, followed by a kernel for the epilogue if there is one.
 double library_time(const MatmulSizes& problem, int multiprocessors);
 
-}  // namespace fulmen::fusion
+}  // namespace fulmen::kernels

@@ -2,14 +2,13 @@
 
 #include <algorithm>
 
-#include "kernels/matmul/products.h"
 #include "kernels/matmul/small_products.h"
 #include "ops/matrix_product.h"
 #include "ops/precision/unpack.h"
 #include "ops/tensor.h"
 #include "passes/simplify/dce.h"
 
-namespace fulmen::fusion {
+namespace fulmen::kernels {
 namespace {
 
 using namespace ops;
@@ -46,47 +45,32 @@ void append_packed_linear(Builder& b, const Op& product, Args args, const Value&
   b.append(std::move(last));
 }
 
-bool try_packed_linear(Builder& b, const Op& op, const ValueMap<const Op*>& made_by, int architecture) {
+bool try_packed_linear(Builder& b, const Op& op, const ValueMap<const Op*>& made_by, const Gpu& gpu) {
   std::optional<MatrixProduct> product = as_plain_product(op);
   if (!product) return false;
   const Value& x = product->left;
   const Value& bias = product->bias;
   const Op* unpacking = unpacking_of(product->right, !product->is_linear, made_by);
   if (unpacking == nullptr || !is_contiguous(op.result().type())) return false;
-  if (!suits_packed_kernel(x, architecture) && !suits_packed_warpgroups(x, bias, architecture)) return false;
+  if (!suits_packed_kernel(x, gpu) && !suits_packed_warpgroups(x, bias, gpu)) return false;
   append_packed_linear(b.at(op), op, unpacking->args, x, bias);
   return true;
 }
 
-Launch unpacking_kernel(const Launch& launch, const Graph& graph) {
-  PackedMatrix matrix(launch.op->args);
-  Launch kernel = join_launches(Program::kUnpack, {&launch});
-  kernel.program.packing = matrix.packing;
-  add_windows(kernel, graph, {matrix.codes, matrix.scales, matrix.factor, launch.results[0]});
-  return kernel;
-}
-
 }  // namespace
 
-Trace multiply_packed_weights(const Trace& trace, const std::function<bool(Device)>& enabled, int architecture) {
-  if (std::ranges::none_of(trace.ops, [](const OpRef& op) { return op->is(kUnpack); })) return trace;
+Trace multiply_packed_weights(const Trace& trace, const Options& options) {
+  if (!options.is_inference || std::ranges::none_of(trace.ops, [](const OpRef& op) { return op->is(kUnpack); }))
+    return trace;
   ValueMap<const Op*> made_by = producers(trace);
   Trace result = trace.without_ops();
   Builder b(result);
   for (const OpRef& op : trace.ops) {
-    if (op->results.empty() || !enabled(op->result().device()) || !try_packed_linear(b, *op, made_by, architecture))
+    if (op->results.empty() || !options.enabled(op->result().device()) ||
+        !try_packed_linear(b, *op, made_by, options.target.gpu))
       b.append(op);
   }
   return eliminate_dead_code(result);
 }
 
-void make_decoding_kernels(Launches& launches, const Graph& graph, const Values& outputs,
-                           const std::function<bool(Device)>& enabled) {
-  fuse_packed_cpu_products(launches, graph, outputs);
-  for (Launch& launch : launches) {
-    if (launch.op != nullptr && launch.op->is(kUnpack) && enabled(launch.results[0].device()))
-      launch = unpacking_kernel(launch, graph);
-  }
-}
-
-}  // namespace fulmen::fusion
+}  // namespace fulmen::kernels

@@ -2,46 +2,33 @@
 
 #include <algorithm>
 
-#include "codegen/formats.h"
-#include "codegen/preludes.h"
+namespace fulmen::kernels {
 
-namespace fulmen::codegen {
-
-using fusion::kNone;
-using fusion::Part;
-
-ProductWriter::ProductWriter(CompoundWriter& writer)
-    : out_(writer),
-      program_(writer.program),
-      input_(program_.windows[fusion::kInputWindow]),
-      count_(static_cast<int>(program_.windows.size()) / fusion::kWindowsOfProduct),
+ProductWriter::ProductWriter(const Products& kernel, CudaWriter& out)
+    : out_(out),
+      kernel_(kernel),
+      input_(kernel.input),
+      count_(static_cast<int>(kernel.products.size())),
       depth_(input_.sizes[1].value()),
-      prologue_(find_part(Part::kPrologue)),
-      epilogue_(find_part(Part::kEpilogue)),
-      together_(epilogue_ != kNone ? count_ : 1),
+      together_(kernel.epilogue ? count_ : 1),
       has_contiguous_depth_(weight(0).strides[1] == 1) {}
 
-int ProductWriter::find_part(Part::Role role) const {
-  auto found = std::ranges::find(program_.parts, role, &Part::role);
-  return found == program_.parts.end() ? kNone : static_cast<int>(found - program_.parts.begin());
-}
-
 void ProductWriter::begin(std::string_view kind, int64_t threads) {
-  out_.source.name = cat("fulmen_", prologue_ != kNone ? "prologue_" : "", kind, program_.packing ? "packed_" : "",
-                         count_ > 1 ? "products" : "product", epilogue_ != kNone ? "_epilogue" : "");
-  out_.source.prelude += preludes::cuda_products();
-  out_.begin(threads);
+  out_.include("kernels/matmul/cuda_products.inc");
+  out_.begin(cat("fulmen_", kernel_.prologue ? "prologue_" : "", kind, kernel_.packing ? "packed_" : "",
+                 count_ > 1 ? "products" : "product", kernel_.epilogue ? "_epilogue" : ""),
+             threads);
   out_.line("typedef ", element_type(input_.dtype), " E;");
-  if (!program_.packing) return;
-  out_.source.prelude += preludes::cuda_packed();
-  out_.line("typedef ", packing_type(program_.packing, depth_), " P;");
+  if (!kernel_.packing) return;
+  out_.include("kernels/matmul/cuda_packed.inc");
+  out_.line("typedef ", packing_type(kernel_.packing, depth_), " P;");
 }
 
 std::string ProductWriter::operands(int product) {
-  const fusion::Window& bias = program_.windows[fusion::bias_window(product)];
-  std::string layout = program_.packing ? cat(out_.pointer(program_.windows[fusion::scales_window(product)]), ", ",
-                                              out_.pointer(program_.windows[fusion::factor_window(product)]))
-                                        : out_.number(weight(product).strides[has_contiguous_depth_ ? 0 : 1]);
+  const Window& bias = kernel_.products[product].bias;
+  std::string layout = kernel_.packing ? cat(out_.pointer(kernel_.products[product].scales), ", ",
+                                             out_.pointer(kernel_.products[product].factor))
+                                       : out_.number(weight(product).strides[has_contiguous_depth_ ? 0 : 1]);
   Shape bias_strides = bias.buffer == kNone ? Shape{0, 0} : bias.strides;
   return cat("{", out_.pointer(weight(product)), ", ", layout, ", ", out_.pointer(bias), ", ",
              out_.number(bias_strides[0]), ", ", out_.number(bias_strides[1]), ", ", out_.pointer(result(product)),
@@ -49,8 +36,8 @@ std::string ProductWriter::operands(int product) {
 }
 
 int64_t ProductWriter::count_tiles(int64_t width) const {
-  int64_t tiles = fusion::divide_up(columns(0), width);
-  for (int product = together_; product < count_; ++product) tiles += fusion::divide_up(columns(product), width);
+  int64_t tiles = divide_up(columns(0), width);
+  for (int product = together_; product < count_; ++product) tiles += divide_up(columns(product), width);
   return tiles;
 }
 
@@ -58,26 +45,25 @@ void ProductWriter::choose_operands(std::string_view tile, int64_t width) {
   std::vector<std::string> first;
   first.reserve(together_);
   for (int product = 0; product < together_; ++product) first.push_back(operands(product));
-  out_.line(program_.packing ? "fm_packed_operands<E, P>" : "fm_operands<E>", " operands[] = {", join(first), "};");
+  out_.line(kernel_.packing ? "fm_packed_operands<E, P>" : "fm_operands<E>", " operands[] = {", join(first), "};");
   out_.line("i32 tile = ", tile, ", columns = ", columns(0), ";");
-  int64_t tiles = fusion::divide_up(columns(0), width);
+  int64_t tiles = divide_up(columns(0), width);
   for (int product = together_; product < count_; ++product) {
     out_.line("if (", tile, " >= ", tiles, ") operands[0] = ", operands(product), ", tile = ", tile, " - ", tiles,
               ", columns = ", columns(product), ";");
-    tiles += fusion::divide_up(columns(product), width);
+    tiles += divide_up(columns(product), width);
   }
 }
 
 bool ProductWriter::use_alignment_of_weights() {
   bool is_aligned = true;
   for (int product = 0; product < count_; ++product)
-    is_aligned &= program_.packing ? out_.use_alignment_of_codes(weight(product)) : out_.use_alignment(weight(product));
+    is_aligned &= kernel_.packing ? out_.use_alignment_of_codes(weight(product)) : out_.use_alignment(weight(product));
   return is_aligned;
 }
 
 void ProductWriter::write_epilogue() {
-  if (epilogue_ == kNone) return;
-  out_.write_epilogue(epilogue_, [](int window) { return cat("result", window / fusion::kWindowsOfProduct); });
+  if (kernel_.epilogue) out_.write_hook(*kernel_.epilogue);
 }
 
-}  // namespace fulmen::codegen
+}  // namespace fulmen::kernels

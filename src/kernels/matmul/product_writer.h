@@ -1,17 +1,35 @@
 #pragma once
 
 #include "kernels/cuda_writer.h"
-#include "kernels/matmul/products.h"
+#include "kernels/matmul/small_products.h"
 
-namespace fulmen::codegen {
+namespace fulmen::kernels {
+
+// Products of one input [rows, depth]. The prologue stores `input`, and the epilogue reads `result0` and so on.
+struct Products : CudaInstance {
+  Window input;
+  std::vector<ProductWindows> products;
+  Packing packing;
+  std::optional<Hook> prologue, epilogue;
+
+  void fields(Fields& f) override { f(input, products, packing, prologue, epilogue); }
+};
+
+struct SmallProducts final : Products {
+  void write(CudaWriter& out) const override;
+};
+
+struct WarpgroupProducts final : Products {
+  void write(CudaWriter& out) const override;
+};
 
 // What the schedules of matrix products share. Their kernels have the types `E` and, for packed weights, `P`.
 class ProductWriter {
  protected:
-  explicit ProductWriter(CompoundWriter& writer);
+  ProductWriter(const Products& kernel, CudaWriter& out);
 
-  const fusion::Window& weight(int product) const { return program_.windows[fusion::weight_window(product)]; }
-  const fusion::Window& result(int product) const { return program_.windows[fusion::result_window(product)]; }
+  const Window& weight(int product) const { return kernel_.products[product].weight; }
+  const Window& result(int product) const { return kernel_.products[product].result; }
   int64_t columns(int product) const { return weight(product).sizes[0].value(); }
 
   void begin(std::string_view kind, int64_t threads);
@@ -27,18 +45,16 @@ class ProductWriter {
   // For element `i`, given the products' `result0`, `result1` and so on.
   void write_epilogue();
 
-  CompoundWriter& out_;
-  const fusion::Program& program_;
-  const fusion::Window& input_;
+  CudaWriter& out_;
+  const Products& kernel_;
+  const Window& input_;
   const int count_;
   const int64_t depth_;
-  const int prologue_, epilogue_;
   const int together_;
   const bool has_contiguous_depth_;
 
  private:
-  int find_part(fusion::Part::Role role) const;
   std::string operands(int product);
 };
 
-}  // namespace fulmen::codegen
+}  // namespace fulmen::kernels

@@ -1,18 +1,17 @@
-#include "kernels/matmul/products.h"
-
 #include <algorithm>
-#include <map>
 #include <optional>
 
-#include "base/text.h"
+#include "kernels/cpu_writer.h"
+#include "kernels/matmul/product_writer.h"
 #include "ops/precision/unpack.h"
 
-namespace fulmen::fusion {
+namespace fulmen::kernels {
 namespace {
 
 constexpr size_t kMaxSiblings = 4;
 constexpr size_t kMaxCombined = 2;
 constexpr size_t kLeastAlikeOnCpu = 8;
+constexpr int64_t kColumnsOfCpuTask = 8;
 
 // Every block repeats a prologue, and keeps its result in shared memory.
 constexpr int64_t kMaxPrologueBytes = 1 << 15;
@@ -30,26 +29,22 @@ bool are_siblings(const Product& a, const Product& b) {
 
 class ProductFuser {
  public:
-  ProductFuser(Launches& launches, const Graph& graph, const Values& outputs, int architecture = 0)
-      : launches_(launches),
-        graph_(graph),
-        architecture_(architecture),
-        readers_(count_readers(launches, graph, outputs)) {}
-
-  void fuse_at(size_t position) {
-    std::optional<Product> first = product_at(position);
-    if (!first) return;
-    products_ = {*first};
-    size_t most = result(*first).device().is_cuda() ? kMaxSiblings : 1;
-    for (size_t later = position + 1; later < reach() && products_.size() < most; ++later) {
+  ProductFuser(const Site& site, const Product& first)
+      : site_(site), launches_(site.launches), graph_(site.graph), products_{first} {
+    for (size_t later = start() + 1; later < reach() && products_.size() < kMaxSiblings; ++later) {
       std::optional<Product> other = product_at(later);
-      if (other && are_siblings(*first, *other) && is_ready(later, false)) products_.push_back(*other);
+      if (other && are_siblings(first, *other) && is_ready(later, false)) products_.push_back(*other);
     }
     epilogue_ = find_epilogue();
-    prologue_ = first->uses_warpgroups ? std::nullopt : find_prologue();
-    Launch joined = join();
-    for (size_t member : members()) launches_[member] = {};
-    launches_[position] = std::move(joined);
+    prologue_ = first.uses_warpgroups ? std::nullopt : find_prologue();
+  }
+
+  Candidate candidate() const {
+    std::vector<size_t> others = members();
+    std::erase(others, start());
+    Candidate candidate = site_.absorbing(others);
+    candidate.build = [*this] { return join(); };
+    return candidate;
   }
 
  private:
@@ -60,7 +55,7 @@ class ProductFuser {
 
   std::optional<Product> product_at(size_t position) const {
     const OpRef& op = launches_[position].op;
-    return op != nullptr ? as_product(graph_, *op, position, architecture_) : std::nullopt;
+    return op != nullptr ? as_product(graph_, *op, position, site_.target.gpu) : std::nullopt;
   }
 
   // Whether a later launch could run with the first product.
@@ -78,17 +73,17 @@ class ProductFuser {
     if (products_[0].uses_warpgroups && (products_.size() > 1 || !is_small)) return std::nullopt;
     for (size_t later = start() + 1; later < reach() && products_.size() <= kMaxCombined; ++later) {
       const Launch& launch = launches_[later];
-      auto is_followed = [&](const Product& product) { return follows(launch, result(product)); };
-      if (launch.can_be_part() && std::ranges::all_of(products_, is_followed) && is_ready(later, true)) return later;
+      auto is_followed = [&](const Product& product) { return launch.follows(result(product)); };
+      if (launch.can_be_hook() && std::ranges::all_of(products_, is_followed) && is_ready(later, true)) return later;
     }
     return std::nullopt;
   }
 
   bool is_cheap_prologue(const Launch& launch) const {
     const Matrix& input = products_[0].input;
-    const Program& program = launch.program;
+    const loops::Program& program = launch.program;
     Expr elements = product(input.sizes);
-    return launch.can_be_part() && !launch.destinations.contains(root(input)) && input.view->offset == 0 &&
+    return launch.can_be_hook() && !launch.destinations.contains(root(input)) && input.view->offset == 0 &&
            input.sizes[0].value() <= kMaxPrologueRows && root(input).numel() == elements &&
            is_dense(root(input).type()) && (input.sizes[0] == 1 || input.strides[0] == input.sizes[1]) &&
            program.kept * program.reduced == elements &&
@@ -127,117 +122,136 @@ class ProductFuser {
   }
 
   // What is handed over inside the kernel and read nowhere else.
-  ValueSet hidden() {
+  ValueSet hidden() const {
     ValueSet values;
     const Value& input = root(products_[0].input);
-    if (prologue_ && readers_[input] == products_.size()) values.insert(input);
+    if (prologue_ && site_.readers.at(input) == products_.size()) values.insert(input);
     for (const Product& product : products_) {
-      if (epilogue_ && readers_[result(product)] == 1) values.insert(result(product));
+      if (epilogue_ && site_.readers.at(result(product)) == 1) values.insert(result(product));
     }
     return values;
   }
 
-  Launch join() {
+  Launch join() const {
     std::vector<const Launch*> launches;
     for (size_t member : members()) launches.push_back(&launches_[member]);
-    Launch joined = join_launches(products_[0].uses_warpgroups ? Program::kWarpgroupProducts : Program::kProducts,
-                                  launches, hidden());
-    Program& program = joined.program;
-    program.packing = products_[0].packing;
-    program.windows = {window_of(joined, graph_, products_[0].input)};
-    for (const Product& product : products_) add_product_windows(joined, graph_, product, result(product));
-    if (prologue_) {
-      const Launch& launch = launches_[*prologue_];
-      Part& part = program.parts.emplace_back(part_of(joined, launch, Part::kPrologue));
-      auto position = std::ranges::find(launch.results, root(products_[0].input)) - launch.results.begin();
-      part.windows[launch.arguments.size() + position] = kInputWindow;
+    Launch joined = join_launches(launches, hidden());
+    std::shared_ptr<Products> kernel = std::make_shared<SmallProducts>();
+    if (products_[0].uses_warpgroups) kernel = std::make_shared<WarpgroupProducts>();
+    kernel->packing = products_[0].packing;
+    kernel->input = window_of(joined, graph_, products_[0].input);
+    ValueMap<std::string> results;
+    for (const Product& product : products_) {
+      results[result(product)] = cat("result", kernel->products.size());
+      kernel->products.push_back(windows_of(joined, graph_, product, result(product)));
     }
-    if (epilogue_) {
-      const Launch& launch = launches_[*epilogue_];
-      Part& part = program.parts.emplace_back(part_of(joined, launch, Part::kEpilogue));
-      for (int product = 0; product < std::ssize(products_); ++product) {
-        auto position = std::ranges::find(launch.arguments, result(products_[product])) - launch.arguments.begin();
-        part.windows[position] = result_window(product);
-      }
-    }
+    if (prologue_)
+      kernel->prologue = hook_of(joined, launches_[*prologue_], Hook::kBlock, {{root(products_[0].input), "input"}});
+    if (epilogue_) kernel->epilogue = hook_of(joined, launches_[*epilogue_], Hook::kThread, results);
+    joined.instance = kernel;
     return joined;
   }
 
-  Launches& launches_;
+  const Site& site_;
+  const Launches& launches_;
   const Graph& graph_;
-  int architecture_;
-  ValueMap<size_t> readers_;
 
   // The members of the kernel being made.
   std::vector<Product> products_;
   std::optional<size_t> prologue_, epilogue_;
 };
 
+struct FewRowsTemplate final : Template {
+  FewRowsTemplate(std::string_view name, bool uses_warpgroups)
+      : Template(name, kSmallStepKernel), uses_warpgroups(uses_warpgroups) {}
+
+  bool handles(const Op& op) const override { return op.result().device().is_cuda() && is_product(op); }
+
+  Answer propose(const Site& site) const override {
+    if (!site.is_inference) return Refusal{"it is only for inference"};
+    std::optional<Product> product = as_product(site.graph, site.op(), site.position, site.target.gpu);
+    if (!product || product->uses_warpgroups != uses_warpgroups) return Refusal{"it does not suit these operands"};
+    return Candidates{ProductFuser(site, *product).candidate()};
+  }
+
+  bool uses_warpgroups;
+};
+
+struct SmallCpuProduct final : CpuInstance {
+  Window input;
+  ProductWindows operands;
+  Packing packing;
+
+  void fields(Fields& f) override { f(input, operands, packing); }
+
+  void write(CpuWriter& out) const override {
+    const auto& [dense, bias, result, scales, factor] = operands;
+    out.include("kernels/matmul/cpu_products.inc");
+    out.source.name = packing ? "fulmen_packed_product" : "fulmen_product";
+    out.source.tasks = divide_up(result.sizes[1], kColumnsOfCpuTask);
+    out.source.work = product(result.sizes) * input.sizes[1];
+    Shape bias_strides = bias.is_stored() ? bias.strides : Shape{0, 0};
+    std::string weight =
+        packing ? out.packed_matrix(packing, input.sizes[1].value(), dense, scales, factor)
+                : cat("fm_dense<", input.sizes[1], ">{", out.pointer(dense), ", ", out.number(dense.strides[0]), "}");
+    out.line("fm_multiply<", result.sizes[0], ", ", result.sizes[1], ", ", input.sizes[1], ">(", weight, ", ",
+             out.pointer(input), ", {", out.pointer(bias), ", ", out.number(bias_strides[0]), ", ",
+             out.number(bias_strides[1]), "}, ", out.pointer(result), ", begin * ", kColumnsOfCpuTask, ", end * ",
+             kColumnsOfCpuTask, ");");
+  }
+};
+
+// Whether its sizes come up often enough to be worth compiling for.
+bool is_common(const Site& site, const Product& product) {
+  size_t alike = 0;
+  Expr elements = site.op().result().numel();
+  for (const OpRef& op : site.trace.ops) {
+    if (!op->is(Family::kLibrary) || op->results.size() != 1 || op->result().numel() != elements) continue;
+    std::optional<Product> other = as_product(site.graph, *op, 0, site.target.gpu);
+    if (other && !other->packing && other->weight.sizes == product.weight.sizes && ++alike == kLeastAlikeOnCpu)
+      return true;
+  }
+  return false;
+}
+
+struct SmallCpuTemplate final : Template {
+  SmallCpuTemplate() : Template("small_cpu_matmul", kKernel) {}
+
+  bool handles(const Op& op) const override { return !op.result().device().is_cuda() && is_product(op); }
+
+  Answer propose(const Site& site) const override {
+    if (!site.is_inference) return Refusal{"it is only for inference"};
+    std::optional<Product> product = as_product(site.graph, site.op(), site.position, site.target.gpu);
+    if (!product) return Refusal{"it does not suit these operands"};
+    if (!product->packing && !site.is_forced && !is_common(site, *product))
+      return Refusal{"few matmuls have these sizes"};
+    return Candidates{{.time = site.kernel_time(), .build = [&site, product] {
+                         Launch launch = join_launches({&site.launch()});
+                         auto kernel = std::make_shared<SmallCpuProduct>();
+                         kernel->input = window_of(launch, site.graph, product->input);
+                         kernel->operands = windows_of(launch, site.graph, *product, site.op().result());
+                         kernel->packing = product->packing;
+                         launch.instance = kernel;
+                         return launch;
+                       }}};
+  }
+};
+
 }  // namespace
 
-void add_product_windows(Launch& compound, const Graph& graph, const Product& product, const Value& result) {
-  const Expr& columns = product.weight.sizes[0];
-  Matrix matrix{&graph[graph.find(result)], {product.input.sizes[0], columns}, {columns, 1}};
-  for (const Matrix& each : {product.weight, product.bias, matrix, product.scales, product.factor})
-    compound.program.windows.push_back(window_of(compound, graph, each));
+const Template& small_matmul_template() {
+  static const FewRowsTemplate kTemplate("small_matmul", false);
+  return kTemplate;
 }
 
-bool follows(const Launch& launch, const Value& tensor) {
-  const Program& program = launch.program;
-  if (!launch.reads(tensor) || program.reduced != 1 || program.kept != tensor.numel()) return false;
-  auto buffer = std::ranges::find(launch.arguments, tensor) - launch.arguments.begin();
-  return std::ranges::all_of(program.instructions, [&](const Instruction& load) {
-    return load.kind != Instruction::kLoad || load.buffer != buffer || load.index == axis(kKeptAxis, program.kept);
-  });
+const Template& warpgroup_matmul_template() {
+  static const FewRowsTemplate kTemplate("warpgroup_matmul", true);
+  return kTemplate;
 }
 
-ValueMap<size_t> count_readers(const Launches& launches, const Graph& graph, const Values& outputs) {
-  ValueMap<size_t> readers;
-  for (const Launch& launch : launches) {
-    for (const Value& argument : launch.arguments) ++readers[argument];
-  }
-  for (const Value& output : outputs) ++readers[graph[graph[graph.find(output)].root].value];
-  return readers;
+const Template& small_cpu_matmul_template() {
+  static const SmallCpuTemplate kTemplate;
+  return kTemplate;
 }
 
-void fuse_products(Launches& launches, const Graph& graph, const Values& outputs,
-                   const std::function<bool(Device)>& enabled, int architecture) {
-  ProductFuser fuser(launches, graph, outputs, architecture);
-  for (size_t position = 0; position < launches.size(); ++position) {
-    const Launch& launch = launches[position];
-    if (launch.op == nullptr || launch.results.size() != 1) continue;
-    if (Device device = launch.results[0].device(); device.is_cuda() && enabled(device)) fuser.fuse_at(position);
-  }
-  drop_joined(launches);
-}
-
-void fuse_tiny_cpu_products(Launches& launches, const Graph& graph, const Values& outputs,
-                            const std::function<bool(Device)>& enabled) {
-  std::map<std::string, std::vector<size_t>> alike;
-  for (size_t position = 0; position < launches.size(); ++position) {
-    const OpRef& op = launches[position].op;
-    if (op == nullptr || op->results.size() != 1 || op->result().device().is_cuda()) continue;
-    std::optional<Product> product = as_product(graph, *op, position);
-    if (product && !product->packing && enabled(op->result().device()))
-      alike[cat(product->input.sizes[0], " ", join(product->weight.sizes))].push_back(position);
-  }
-  std::erase_if(alike, [](const auto& entry) { return entry.second.size() < kLeastAlikeOnCpu; });
-  if (alike.empty()) return;
-  ProductFuser fuser(launches, graph, outputs);
-  for (const auto& [sizes, positions] : alike) {
-    for (size_t position : positions) fuser.fuse_at(position);
-  }
-}
-
-void fuse_packed_cpu_products(Launches& launches, const Graph& graph, const Values& outputs) {
-  auto is_wanted = [](const Launch& launch) {
-    return launch.op != nullptr && launch.op->is(ops::kPackedLinear) && !launch.results[0].device().is_cuda();
-  };
-  if (std::ranges::none_of(launches, is_wanted)) return;
-  ProductFuser fuser(launches, graph, outputs);
-  for (size_t position = 0; position < launches.size(); ++position) {
-    if (is_wanted(launches[position])) fuser.fuse_at(position);
-  }
-}
-
-}  // namespace fulmen::fusion
+}  // namespace fulmen::kernels

@@ -10,7 +10,7 @@
 #include "passes/simplify/dce.h"
 #include "passes/uses.h"
 
-namespace fulmen::fusion {
+namespace fulmen::kernels {
 namespace {
 
 using namespace ops;
@@ -286,4 +286,4 @@ Trace merge_sibling_products(const Trace& flat) {
   return merged ? eliminate_dead_code(*merged) : flat;
 }
 
-}  // namespace fulmen::fusion
+}  // namespace fulmen::kernels

@@ -1,14 +1,12 @@
 #include "kernels/matmul/small_products.h"
 
 #include <algorithm>
-#include "fusion/architectures.h"
 
-#include "kernels/matmul/products.h"
 #include "ops/matrix_product.h"
 #include "ops/precision/unpack.h"
 #include "ops/tensor.h"
 
-namespace fulmen::fusion {
+namespace fulmen::kernels {
 namespace {
 
 // With more rows cuBLAS is faster. The larger limit is for the products that run on tensor cores.
@@ -32,7 +30,6 @@ constexpr int64_t kMinDepthOfMany = 512;
 constexpr int64_t kMaxBytesInStrips = 32 << 20;
 
 // Warpgroups win where a product takes little longer than its launch, since they start early and share launches.
-constexpr int kWarpgroupArchitecture = 90;
 constexpr int64_t kMaxWarpgroupRows = 128;
 constexpr int64_t kLeastWarpgroupSide = 256;
 constexpr int64_t kMaxWarpgroupDepthPerColumn = 8;
@@ -66,11 +63,9 @@ bool has_fast_cpu_kernel(const Product& product) {
          (input.sizes[0] == 1 || input.strides[0] == input.sizes[1]);
 }
 
-int64_t most_rows(DType dtype, int architecture) {
-  return is_half(dtype) && !predates(architecture, kFirstWithTensorCoreKernels) ? kMaxTensorCoreRows : kMaxRows;
-}
+int64_t most_rows(DType dtype, const Gpu& gpu) { return is_half(dtype) && gpu.has_mma ? kMaxTensorCoreRows : kMaxRows; }
 
-bool has_fast_kernel(const Product& product, int architecture) {
+bool has_fast_kernel(const Product& product, const Gpu& gpu) {
   if (!product.input.view->value.device().is_cuda()) return has_fast_cpu_kernel(product);
   DType dtype = product.input.view->value.dtype();
   const Expr& rows = product.input.sizes[0];
@@ -86,19 +81,18 @@ bool has_fast_kernel(const Product& product, int architecture) {
   int fast = product.has_contiguous_depth() ? 1 : 0;
   if (product.weight.strides[fast] != 1 || product.weight.sizes[fast].value() * item_size(dtype) % kVectorBytes != 0)
     return false;
-  return rows.value() <= (product.has_contiguous_depth() ? most_rows(dtype, architecture) : kMaxRows);
+  return rows.value() <= (product.has_contiguous_depth() ? most_rows(dtype, gpu) : kMaxRows);
 }
 
-bool has_warpgroup_kernel(const Product& product, int architecture) {
+bool has_warpgroup_kernel(const Product& product, const Gpu& gpu) {
   const Value& input = product.input.view->value;
   bool has_bias_for_each_row = product.bias.view != nullptr && product.bias.strides[0] != 0;
   return input.device().is_cuda() && product.has_contiguous_depth() && product.input.strides[1] == 1 &&
          !has_bias_for_each_row &&
-         suits_warpgroups(input.dtype(), product.input.sizes[0], product.weight.sizes[0], product.weight.sizes[1],
-                          architecture);
+         suits_warpgroups(input.dtype(), product.input.sizes[0], product.weight.sizes[0], product.weight.sizes[1], gpu);
 }
 
-std::optional<Product> as_packed_product(const Graph& graph, const Op& op, size_t position) {
+std::optional<Product> as_packed_product(const Graph& graph, const Op& op, size_t position, const Gpu& gpu) {
   auto node = [&](const Value& value) -> const Node& { return graph[graph.find(value)]; };
   ops::PackedMatrix weight(op.args);
   std::optional<Matrix> input = as_rows(node(op.args[ops::PackedMatrix::kArguments].tensor()));
@@ -109,7 +103,7 @@ std::optional<Product> as_packed_product(const Graph& graph, const Op& op, size_
                   .scales = {&node(weight.scales)},
                   .factor = {weight.factor ? &node(weight.factor) : nullptr},
                   .packing = weight.packing,
-                  .uses_warpgroups = !suits_packed_kernel(input->view->value)};
+                  .uses_warpgroups = !suits_packed_kernel(input->view->value, gpu)};
   if (Value bias = op.args[ops::PackedMatrix::kArguments + 1].tensor_or_none())
     product.bias = broadcast_to(node(bias), {input->sizes[0], weight.rows});
   return product;
@@ -122,13 +116,22 @@ bool is_outer_product(const Op& op) {
 
 }  // namespace
 
-Window window_of(const Launch& compound, const Graph& graph, const Matrix& matrix) {
+Window window_of(const Launch& joined, const Graph& graph, const Matrix& matrix) {
   if (matrix.view == nullptr) return {};
-  Window found = window_of(compound, *matrix.view, graph[matrix.view->root]);
+  Window found = window_of(joined, graph, matrix.view->value);
   found.sizes = matrix.sizes;
   found.strides = matrix.strides;
   return found;
 }
+
+ProductWindows windows_of(const Launch& joined, const Graph& graph, const Product& product, const Value& result) {
+  const Expr& columns = product.weight.sizes[0];
+  Matrix matrix{&graph[graph.find(result)], {product.input.sizes[0], columns}, {columns, 1}};
+  auto window = [&](const Matrix& each) { return window_of(joined, graph, each); };
+  return {window(product.weight), window(product.bias), window(matrix), window(product.scales), window(product.factor)};
+}
+
+bool is_product(const Op& op) { return op.is(ops::kPackedLinear) || ops::as_plain_product(op); }
 
 std::optional<Product> as_dense_product(const Graph& graph, const Op& op, size_t position) {
   std::optional<ops::MatrixProduct> plain = ops::as_plain_product(op);
@@ -146,36 +149,35 @@ std::optional<Product> as_dense_product(const Graph& graph, const Op& op, size_t
   return product;
 }
 
-std::optional<Product> as_product(const Graph& graph, const Op& op, size_t position, int architecture) {
-  if (op.is(ops::kPackedLinear)) return as_packed_product(graph, op, position);
+std::optional<Product> as_product(const Graph& graph, const Op& op, size_t position, const Gpu& gpu) {
+  if (op.is(ops::kPackedLinear)) return as_packed_product(graph, op, position, gpu);
   std::optional<Product> product = as_dense_product(graph, op, position);
   if (!product) return std::nullopt;
-  product->uses_warpgroups = has_warpgroup_kernel(*product, architecture);
-  return product->uses_warpgroups || has_fast_kernel(*product, architecture) ? product : std::nullopt;
+  product->uses_warpgroups = has_warpgroup_kernel(*product, gpu);
+  return product->uses_warpgroups || has_fast_kernel(*product, gpu) ? product : std::nullopt;
 }
 
-bool suits_packed_kernel(const Value& input, int architecture) {
+bool suits_packed_kernel(const Value& input, const Gpu& gpu) {
   Expr rows = ops::extent(input, all_dims(input.rank() - 1));
   if (!rows.is_constant() || rows.value() == 0 || !input.size(-1).is_constant()) return false;
   if (!input.device().is_cuda()) return rows.value() <= kMaxPackedCpuRows;
   return input.size(-1).value() * item_size(input.dtype()) % kVectorBytes == 0 &&
-         rows.value() <= most_rows(input.dtype(), architecture);
+         rows.value() <= most_rows(input.dtype(), gpu);
 }
 
-bool suits_packed_warpgroups(const Value& input, const Value& bias, int architecture) {
+bool suits_packed_warpgroups(const Value& input, const Value& bias, const Gpu& gpu) {
   Expr rows = ops::extent(input, all_dims(input.rank() - 1));
   const Expr& depth = input.size(-1);
-  return architecture == kWarpgroupArchitecture && input.device().is_cuda() && is_half(input.dtype()) &&
-         (!bias || bias.rank() <= 1) && depth.is_constant() && depth.value() % kWarpgroupDepth == 0 && rows != 0 &&
+  return gpu.has_wgmma && input.device().is_cuda() && is_half(input.dtype()) && (!bias || bias.rank() <= 1) &&
+         depth.is_constant() && depth.value() % kWarpgroupDepth == 0 && rows != 0 &&
          (!rows.is_constant() || rows.value() <= kMaxPackedWarpgroupRows);
 }
 
-bool suits_warpgroups(DType dtype, const Expr& rows, const Expr& columns, const Expr& depth, int architecture) {
+bool suits_warpgroups(DType dtype, const Expr& rows, const Expr& columns, const Expr& depth, const Gpu& gpu) {
   auto is_within = [](const Expr& size, int64_t least, int64_t most) {
     return size.is_constant() && size.value() >= least && size.value() <= most;
   };
-  if (architecture != kWarpgroupArchitecture || !is_half(dtype) ||
-      !is_within(rows, kMaxTensorCoreRows + 1, kMaxWarpgroupRows) ||
+  if (!gpu.has_wgmma || !is_half(dtype) || !is_within(rows, kMaxTensorCoreRows + 1, kMaxWarpgroupRows) ||
       !is_within(columns, kLeastWarpgroupSide, 1 << 30) ||
       !is_within(depth, kLeastWarpgroupSide, kMaxWarpgroupDepthPerColumn * columns.value()) ||
       depth.value() % kWarpgroupDepth != 0) {
@@ -186,11 +188,12 @@ bool suits_warpgroups(DType dtype, const Expr& rows, const Expr& columns, const 
          columns.value() * item_size(dtype) % kVectorBytes != 0;
 }
 
-Trace open_outer_products(const Trace& trace, const std::function<bool(Device)>& enabled) {
+Trace open_outer_products(const Trace& trace, const Options& options) {
+  if (!options.is_inference) return trace;
   Trace result = trace.without_ops();
   Builder b(result);
   for (const OpRef& op : trace.ops) {
-    if (!is_outer_product(*op) || !enabled(op->result().device())) {
+    if (!is_outer_product(*op) || !options.enabled(op->result().device())) {
       b.append(op);
       continue;
     }
@@ -204,4 +207,4 @@ Trace open_outer_products(const Trace& trace, const std::function<bool(Device)>&
   return result;
 }
 
-}  // namespace fulmen::fusion
+}  // namespace fulmen::kernels

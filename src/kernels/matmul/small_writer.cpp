@@ -1,12 +1,9 @@
 #include "codegen/cuda/lanes.h"
-#include "kernels/matmul/product_writer.h"
 #include "codegen/scalar.h"
+#include "kernels/matmul/product_writer.h"
 
-namespace fulmen::codegen {
+namespace fulmen::kernels {
 namespace {
-
-using fusion::kNone;
-using fusion::Part;
 
 constexpr int64_t kThreads = 256;
 constexpr int64_t kLoadsInFlight = 8;
@@ -25,8 +22,8 @@ constexpr int64_t kEarlyBlocks = 512;
 // and otherwise for one.
 class ProductsWriter : ProductWriter {
  public:
-  explicit ProductsWriter(CompoundWriter& writer) : ProductWriter(writer), rows_(input_.sizes[0].value()) {
-    int64_t lanes = kVectorBytes / item_size(input_.dtype);
+  ProductsWriter(const Products& kernel, CudaWriter& out) : ProductWriter(kernel, out), rows_(input_.sizes[0].value()) {
+    int64_t lanes = codegen::kVectorBytes / item_size(input_.dtype);
     tile_ = has_contiguous_depth_ ? kTensorCoreColumns : lanes * (columns(0) >= kManyTiles * 4 * lanes ? 4 : 2);
   }
 
@@ -35,16 +32,16 @@ class ProductsWriter : ProductWriter {
     out_.source.tasks = count_tiles(tile_);
     choose_operands("blockIdx.x", tile_);
     declare_product();
-    if (prologue_ != kNone) {
+    if (kernel_.prologue) {
       out_.open("if (blockIdx.x == 0)");
-      out_.prefetch_arguments(prologue_);
+      out_.prefetch_arguments(*kernel_.prologue);
       out_.close();
     }
     out_.line("fm_await_inputs();");
     out_.line("product.start();");
     load_biases();
-    prologue_ != kNone ? multiply_after_prologue()
-                       : multiply(out_.pointer(input_), input_.strides[0], out_.use_alignment(input_));
+    kernel_.prologue ? multiply_after_prologue()
+                     : multiply(out_.pointer(input_), input_.strides[0], out_.use_alignment(input_));
     write_results();
     out_.finish();
   }
@@ -53,7 +50,7 @@ class ProductsWriter : ProductWriter {
   void declare_product() {
     bool is_aligned = use_alignment_of_weights();
     const char* plain = has_contiguous_depth_ ? "fm_row_product" : "fm_column_product";
-    out_.line(program_.packing ? cat("fm_packed_product<E, P, ", rows_) : cat(plain, "<E, ", rows_, ", ", depth_), ", ",
+    out_.line(kernel_.packing ? cat("fm_packed_product<E, P, ", rows_) : cat(plain, "<E, ", rows_, ", ", depth_), ", ",
               tile_, ", ", together_, ", ", out_.source.threads, ", ", kLoadsInFlight, ", ", int{is_aligned},
               "> product(operands, tile * ", tile_, ", columns);");
     out_.line("if (blockIdx.x < ", kEarlyBlocks, ") product.prefetch(", kPrefetchedBytes, ");");
@@ -74,14 +71,9 @@ class ProductsWriter : ProductWriter {
   }
 
   void multiply_after_prologue() {
-    const Part& part = program_.parts[prologue_];
-    Surroundings surroundings{.block = "0"};
-    for (int own = 0; own < std::ssize(part.buffers); ++own) {
-      if (part.program.buffers[own].is_result && part.windows[own] == kNone) surroundings.stored_once.insert(own);
-    }
-    out_.line("__shared__ __align__(16) ", memory_type(input_.dtype), " input[", rows_ * depth_, "];");
+    out_.line("__shared__ __align__(16) ", codegen::memory_type(input_.dtype), " input[", rows_ * depth_, "];");
     out_.open();
-    out_.write_part(prologue_, surroundings, [](int /*window*/) { return "input"; });
+    out_.write_hook(*kernel_.prologue);
     out_.close();
     out_.line("__syncthreads();");
     if (input_.buffer != kNone) {
@@ -110,6 +102,6 @@ class ProductsWriter : ProductWriter {
 
 }  // namespace
 
-void write_products(CompoundWriter& writer) { ProductsWriter(writer).write(); }
+void SmallProducts::write(CudaWriter& out) const { ProductsWriter(*this, out).write(); }
 
-}  // namespace fulmen::codegen
+}  // namespace fulmen::kernels

@@ -3,13 +3,10 @@
 #include <algorithm>
 #include <array>
 
-#include "kernels/matmul/products.h"
+#include "kernels/matmul/small_products.h"
 
-namespace fulmen::codegen {
+namespace fulmen::kernels {
 namespace {
-
-using fusion::divide_up;
-using fusion::kWarpgroupDepth;
 
 constexpr int64_t kRowBytes = 2 * kWarpgroupDepth;
 constexpr int64_t kMostRowsOfClass = 2048;
@@ -32,7 +29,7 @@ constexpr std::array kSplits = {Split{1, 132, 0}, Split{2, 66, 1.4}, Split{3, 39
                                 Split{6, 17, 2}};
 
 // The most rows of a call in its class.
-int64_t classify(const Expr& rows, SizeClass& sizes) {
+int64_t classify(const Expr& rows, codegen::SizeClass& sizes) {
   if (rows.is_constant()) return rows.value();
   int64_t most = 32;
   while (most < kMostRowsOfClass && !sizes.at_most(rows, most)) most *= 2;
@@ -52,7 +49,7 @@ WarpgroupTiling describe(const Tile& tile, const Packing& packing) {
 }  // namespace
 
 WarpgroupTiling choose_tiling(const Expr& rows, int64_t column_tiles, int64_t depth, const Packing& packing,
-                              SizeClass& sizes) {
+                              codegen::SizeClass& sizes) {
   int64_t most_rows = classify(rows, sizes);
   int64_t steps = depth / kWarpgroupDepth;
   WarpgroupTiling best{};
@@ -72,4 +69,4 @@ WarpgroupTiling choose_tiling(const Expr& rows, int64_t column_tiles, int64_t de
   return best;
 }
 
-}  // namespace fulmen::codegen
+}  // namespace fulmen::kernels

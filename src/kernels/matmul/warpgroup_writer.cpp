@@ -1,26 +1,25 @@
 #include "kernels/matmul/product_writer.h"
 #include "kernels/matmul/warpgroup_tiling.h"
-#include "codegen/preludes.h"
 
-namespace fulmen::codegen {
+namespace fulmen::kernels {
 namespace {
 
 constexpr int64_t kThreads = 512;
 
 class WarpgroupWriter : ProductWriter {
  public:
-  explicit WarpgroupWriter(CompoundWriter& writer)
-      : ProductWriter(writer),
+  WarpgroupWriter(const Products& kernel, CudaWriter& out)
+      : ProductWriter(kernel, out),
         rows_(input_.sizes[0]),
         column_tiles_(count_tiles(kWarpgroupColumns)),
-        tiling_(choose_tiling(rows_, column_tiles_, depth_, program_.packing, writer.source.sizes)) {}
+        tiling_(choose_tiling(rows_, column_tiles_, depth_, kernel_.packing, out.source.sizes)) {}
 
   void write() {
     begin("warpgroup_", kThreads);
-    CudaSource& source = out_.source;
-    source.prelude += cat(preludes::cuda_wgmma(), preludes::cuda_warpgroup_products(),
-                          program_.packing ? preludes::cuda_warpgroup_packed() : "");
-    source.tasks = fusion::divide_up(rows_, tiling_.rows) * (column_tiles_ * tiling_.splits);
+    codegen::CudaSource& source = out_.source;
+    out_.include(kernel_.packing ? "kernels/matmul/cuda_warpgroup_packed.inc"
+                                 : "kernels/matmul/cuda_warpgroup_products.inc");
+    source.tasks = divide_up(rows_, tiling_.rows) * (column_tiles_ * tiling_.splits);
     source.shared_bytes = tiling_.shared_bytes;
     source.is_for_one_architecture = true;
     out_.line("const i64 rows = ", out_.number(rows_), ";");
@@ -43,16 +42,16 @@ class WarpgroupWriter : ProductWriter {
   void declare_tiles() {
     out_.line("fm_copied_tiles<E, ", tiling_.rows, ", ", tiling_.stages, ", ", int{out_.use_alignment(input_)},
               "> input(0, ", out_.pointer(input_), ", ", out_.number(input_.strides[0]), ", product.first_row, rows);");
-    out_.line(program_.packing ? "fm_decoded_tiles<E, P, " : "fm_copied_tiles<E, fm_tile_columns, ", tiling_.stages,
+    out_.line(kernel_.packing ? "fm_decoded_tiles<E, P, " : "fm_copied_tiles<E, fm_tile_columns, ", tiling_.stages,
               ", ", int{use_alignment_of_weights()}, "> weight(input.kBytes, ",
-              program_.packing ? "operands[0]" : "operands[0].weight, operands[0].stride",
+              kernel_.packing ? "operands[0]" : "operands[0].weight, operands[0].stride",
               ", (i64)tile * fm_tile_columns, columns);");
   }
 
   void write_results() {
     bool has_whole_vectors = true;
     for (int product = 0; product < count_; ++product) has_whole_vectors &= columns(product) % 4 == 0;
-    bool is_stored = result(0).buffer != fusion::kNone;
+    bool is_stored = result(0).buffer != kNone;
     out_.open("product.for_each_row(rows, [&](i64 row, const float* totals)");
     out_.line("fm_vector<u16, 4, 8> results;");
     out_.line("#pragma unroll");
@@ -79,6 +78,6 @@ class WarpgroupWriter : ProductWriter {
 
 }  // namespace
 
-void write_warpgroup_products(CompoundWriter& writer) { WarpgroupWriter(writer).write(); }
+void WarpgroupProducts::write(CudaWriter& out) const { WarpgroupWriter(*this, out).write(); }
 
-}  // namespace fulmen::codegen
+}  // namespace fulmen::kernels

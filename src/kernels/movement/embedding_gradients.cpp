@@ -2,13 +2,12 @@
 
 #include <algorithm>
 
-#include "loops/guess.h"
 #include "ops/known.h"
 #include "ops/tensor.h"
 #include "passes/simplify/dce.h"
 #include "passes/uses.h"
 
-namespace fulmen::fusion {
+namespace fulmen::kernels {
 namespace {
 
 // With fewer, PyTorch does without sorting.
@@ -23,9 +22,6 @@ const OpInfo kSortLookups = {.module = "prims", .name = "sort_lookups", .shape =
                                    contiguous_type(DType::kI64, indices.device(), indices.sizes()),
                                    contiguous_type(DType::kI64, indices.device(), {args[1].as<Expr>() + 1})};
                              }};
-
-// Its arguments are the windows.
-const OpInfo kSumLookups = {.module = "fusion", .name = "sum_rows"};
 
 bool is_suitable(const Op* op) {
   if (op == nullptr || !op->is(Family::kLibrary) || !op->is(ops::aten("embedding_dense_backward"))) return false;
@@ -45,21 +41,25 @@ void sum_lookups(Builder& b, const Op& gradient, const Value& addend, const Valu
   const Value& indices = gradient.args[1].tensor();
   Value summands = flattened(b, gradient.args[0].tensor(), {indices.numel(), result.size(1)});
   Values sorted = b.emit(kSortLookups, {flattened(b, indices, {indices.numel()}), result.size(0), gradient.args[3]});
-  auto sum = [&](Args args, const Value& sums) {
-    Op op = b.draft(kSumLookups, std::move(args));
+  auto sum = [&](const OpInfo& info, Args args, const Value& sums) {
+    Op op = b.draft(info, std::move(args));
     op.results = {sums};
     b.append(std::move(op));
   };
   Shape chunks = {floor_div(indices.numel(), kLookupsOfChunk), result.size(1)};
   Value chunk_sums = b.new_value(contiguous_type(DType::kF32, result.device(), chunks));
-  sum({summands, sorted[1], sorted[0]}, chunk_sums);
-  sum({summands, sorted[1], sorted[2], chunk_sums, addend}, result);
+  sum(kSumChunks, {summands, sorted[1], sorted[0]}, chunk_sums);
+  sum(kSumRows, {summands, sorted[1], sorted[2], chunk_sums, addend}, result);
 }
 
 }  // namespace
 
-Trace take_over_embedding_gradients(const Trace& trace, const std::function<bool(Device)>& enabled) {
-  auto is_wanted = [&](const Op* op) { return is_suitable(op) && enabled(op->result().device()); };
+const OpInfo kSumChunks = {.module = "prims", .name = "sum_chunks"};
+const OpInfo kSumRows = {.module = "prims", .name = "sum_rows"};
+
+Trace sort_embedding_gradients(const Trace& trace, const Options& options) {
+  if (!options.allows("sum_rows")) return trace;
+  auto is_wanted = [&](const Op* op) { return is_suitable(op) && options.enabled(op->result().device()); };
   if (std::ranges::none_of(trace.ops, [&](const OpRef& op) { return is_wanted(op.get()); })) return trace;
   SoleUses uses(trace);
   Trace result = trace.without_ops();
@@ -85,16 +85,4 @@ Trace take_over_embedding_gradients(const Trace& trace, const std::function<bool
   return eliminate_dead_code(result);
 }
 
-void fuse_embedding_gradients(Launches& launches, const Graph& graph) {
-  for (Launch& launch : launches) {
-    if (launch.op == nullptr || !launch.op->is(kSumLookups)) continue;
-    Launch kernel = join_launches(Program::kSumRows, {&launch});
-    for (size_t window = 0; window < kSums; ++window)
-      add_windows(kernel, graph, {launch.op->args[window].tensor_or_none()});
-    add_windows(kernel, graph, launch.results);
-    kernel.program.kept = launch.results[0].size(0);
-    launch = std::move(kernel);
-  }
-}
-
-}  // namespace fulmen::fusion
+}  // namespace fulmen::kernels

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "loops/program.h"
+#include "fusion/kernel.h"
 #include "runtime/kernel.h"
 
 namespace fulmen::kernels {
@@ -16,8 +16,8 @@ class Backend {
   virtual const std::string& prepare(std::span<const int64_t> parameters) = 0;
 };
 
-std::shared_ptr<Backend> make_cpu_backend(const fusion::Program& program);
-std::shared_ptr<Backend> make_cuda_backend(const fusion::Program& program);
+std::shared_ptr<Backend> make_cpu_backend(const fusion::Fusion& fusion);
+std::shared_ptr<Backend> make_cuda_backend(const fusion::Fusion& fusion);
 
 // What a CPU kernel reads in place of a tensor without elements, or of a vector outside its mask.
 void* cpu_zeros();

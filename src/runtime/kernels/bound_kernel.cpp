@@ -61,7 +61,7 @@ Numbers likely_parameters(const fusion::Fusion& fusion) {
   for (const Expr& value : fusion.parameter_values) parameters.push_back(value.estimate());
   if (evaluate(fusion.program.kept, parameters) > 0) return parameters;
   for (size_t position = 0; position < parameters.size(); ++position) {
-    if (parameters[position] == 0) parameters[position] = fusion::guess(fusion.parameter_values[position]);
+    if (parameters[position] == 0) parameters[position] = loops::guess(fusion.parameter_values[position]);
   }
   return parameters;
 }

@@ -1,10 +1,10 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <mutex>
 
 #include "codegen/cpu/emit.h"
 #include "codegen/cpu/lanes.h"
-#include "codegen/kernel_name.h"
 #include "runtime/kernels/backends.h"
 #include "runtime/kernels/cpu_compiler.h"
 #include "runtime/kernels/openmp.h"
@@ -27,12 +27,16 @@ std::byte* scratch_memory(int64_t bytes) {
   return reinterpret_cast<std::byte*>(lines.data());
 }
 
-void* load(const codegen::CpuSource& source, const std::string& name, fusion::Program::Form form) {
-  if (form != fusion::Program::kBlockedProduct) return load_cpu_function(source.prelude + source.kernel, name);
-  // These programs differ only in the numbers that they pass.
-  static std::atomic<void*> shared = nullptr;
-  if (shared == nullptr) shared = load_cpu_function(source.prelude + source.kernel, name);
-  return shared;
+void* load(const codegen::CpuSource& source, const fusion::Fusion& fusion) {
+  std::optional<std::type_index> type = type_with_one_source(fusion);
+  if (!type) return load_cpu_function(source.prelude + source.kernel, source.name);
+  static ForkSafeMutex mutex;
+  static std::unordered_map<std::type_index, std::atomic<void*>> functions;
+  std::unique_lock lock(mutex);
+  std::atomic<void*>& function = functions[*type];
+  lock.unlock();
+  if (function == nullptr) function = load_cpu_function(source.prelude + source.kernel, source.name);
+  return function;
 }
 
 // One launch, and the threads that share it.
@@ -66,12 +70,10 @@ struct Team {
 
 class CpuBackend final : public Backend {
  public:
-  explicit CpuBackend(const fusion::Program& program)
-      : variants_([program](std::span<const int64_t> parameters) { return codegen::emit_cpu(program, parameters); },
-                  [name = codegen::kernel_name(program), form = program.form](const codegen::CpuSource& source) {
-                    return load(source, name, form);
-                  }),
-        faults_(program.faults) {}
+  explicit CpuBackend(fusion::Fusion fusion)
+      : fusion_(std::move(fusion)),
+        variants_([this](std::span<const int64_t> parameters) { return fusion::emit_cpu(fusion_, parameters); },
+                  [this](const codegen::CpuSource& source) { return load(source, fusion_); }) {}
 
   void launch(void* const* buffers, std::span<const int64_t> parameters, const LaunchContext& context) override {
     thread_local Numbers passed;
@@ -92,7 +94,7 @@ class CpuBackend final : public Backend {
       team.run(0, 1);
     }
     if (team.fault == 0) return;
-    const auto& [exception, size] = faults_[team.fault - 1];
+    const auto& [exception, size] = fusion_.program.faults[team.fault - 1];
     throw KernelFault(exception, cat("index out of range for a dimension of size ", evaluate(size, parameters)));
   }
 
@@ -102,15 +104,13 @@ class CpuBackend final : public Backend {
   }
 
  private:
+  fusion::Fusion fusion_;
   Variants<codegen::CpuSource> variants_;
-  std::vector<fusion::Fault> faults_;
 };
 
 }  // namespace
 
-std::shared_ptr<Backend> make_cpu_backend(const fusion::Program& program) {
-  return std::make_shared<CpuBackend>(program);
-}
+std::shared_ptr<Backend> make_cpu_backend(const fusion::Fusion& fusion) { return std::make_shared<CpuBackend>(fusion); }
 
 void* cpu_zeros() {
   alignas(64) static std::array<int64_t, codegen::kMaxCpuLanes> zeros{};

@@ -14,8 +14,11 @@ namespace {
 
 // Values of CUdevice_attribute.
 constexpr int kMultiprocessorCount = 16;
+constexpr int kMemoryKilohertz = 36;
+constexpr int kMemoryBusBits = 37;
 constexpr int kComputeCapabilityMajor = 75;
 constexpr int kComputeCapabilityMinor = 76;
+constexpr int kMostSharedBytesOfBlock = 97;
 
 std::optional<CudaDriver> open_driver() {
   void* library = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL);
@@ -83,14 +86,6 @@ int CudaDriver::architecture(int index) const {
   return major * 10 + minor;
 }
 
-int CudaDriver::multiprocessors(int index) const {
-  int handle = 0;
-  int count = 0;
-  check(device(&handle, index), "finding a device");
-  check(device_attribute(&count, kMultiprocessorCount, handle), "querying a device");
-  return count;
-}
-
 std::string CudaDriver::model(int index) const {
   int handle = 0;
   std::array<char, 256> name{};
@@ -110,6 +105,31 @@ CudaDriver::Context CudaDriver::primary_context(int index) const {
 const CudaDriver* cuda_driver() {
   static const std::optional<CudaDriver> kDriver = open_driver();
   return kDriver ? &*kDriver : nullptr;
+}
+
+std::vector<Gpu> all_gpus() {
+  const CudaDriver* driver = cuda_driver();
+  int devices = 0;
+  if (driver != nullptr) driver->device_count(&devices);
+  std::vector<Gpu> all;
+  for (int index = 0; index < devices; ++index) {
+    auto attribute = [&](int which) {
+      int handle = 0;
+      int value = 0;
+      driver->check(driver->device(&handle, index), "finding a device");
+      driver->check(driver->device_attribute(&value, which, handle), "querying a device");
+      return value;
+    };
+    Gpu& gpu = all.emplace_back(typical_gpu(driver->architecture(index)));
+    gpu.flops *= static_cast<double>(attribute(kMultiprocessorCount)) / gpu.multiprocessors;
+    gpu.multiprocessors = attribute(kMultiprocessorCount);
+    gpu.shared_bytes = attribute(kMostSharedBytesOfBlock);
+    // Memory moves data twice in each cycle. A GPU that shares the host's reports no clock.
+    if (double bandwidth = 2e-3 / 8 * attribute(kMemoryKilohertz) * attribute(kMemoryBusBits); bandwidth > 0)
+      gpu.bandwidth = bandwidth;
+    gpu.has_tma &= driver->encode_tensor_map != nullptr;
+  }
+  return all;
 }
 
 ContextScope::ContextScope(const CudaDriver& driver, CudaDriver::Context context) : driver_(driver) {

@@ -4,6 +4,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <vector>
+
+#include "kernels/target.h"
 
 namespace fulmen::kernels {
 
@@ -71,7 +74,6 @@ struct CudaDriver {
   // 90 for sm_90.
   int architecture(int index) const;
 
-  int multiprocessors(int index) const;
   std::string model(int index) const;
 
   // The context that PyTorch uses on this device.
@@ -80,6 +82,9 @@ struct CudaDriver {
 
 // Null where there is no driver or no GPU.
 const CudaDriver* cuda_driver();
+
+// What each GPU of this machine can do.
+std::vector<Gpu> all_gpus();
 
 // Makes a context current for a scope. A thread that had none keeps it, as with the CUDA runtime.
 class ContextScope {

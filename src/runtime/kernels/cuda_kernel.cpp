@@ -38,16 +38,16 @@ bool is_aligned(const codegen::CudaSource& source, void* const* buffers) {
 
 class CudaBackend final : public Backend {
  public:
-  CudaBackend(const CudaDriver& driver, fusion::Program program)
+  CudaBackend(const CudaDriver& driver, fusion::Fusion fusion)
       : driver_(driver),
-        program_(std::move(program)),
-        context_(driver.primary_context(program_.device.index)),
+        fusion_(std::move(fusion)),
+        context_(driver.primary_context(fusion_.program.device.index)),
         aligned_(variants(true)),
         unaligned_(variants(false)) {}
 
   void launch(void* const* buffers, std::span<const int64_t> parameters, const LaunchContext& context) override {
     thread_local Numbers block;
-    size_t count = program_.buffers.size();
+    size_t count = fusion_.program.buffers.size();
     block.resize(count);
     std::memcpy(block.data(), buffers, count * sizeof(void*));
     CudaVariants::Launch usual = aligned_.prepare(parameters, block);
@@ -64,16 +64,15 @@ class CudaBackend final : public Backend {
  private:
   CudaVariants variants(bool has_aligned_arguments) const {
     return {[=, this](std::span<const int64_t> parameters) {
-              return codegen::emit_cuda(program_, parameters, has_aligned_arguments,
-                                        driver_.architecture(program_.device.index));
+              return fusion::emit_cuda(fusion_, parameters, has_aligned_arguments);
             },
             [this](const codegen::CudaSource& source) { return load(source); }};
   }
 
   // The module stays loaded, since a CUDA graph may hold on to its function.
   CudaDriver::Function load(const codegen::CudaSource& source) const {
-    std::string cubin =
-        compile_cubin(source.prelude + source.kernel, source.target(driver_.architecture(program_.device.index)));
+    std::string cubin = compile_cubin(source.prelude + source.kernel,
+                                      source.target(driver_.architecture(fusion_.program.device.index)));
     ContextScope scope(driver_, context_);
     CudaDriver::Module module = nullptr;
     CudaDriver::Function function = nullptr;
@@ -134,17 +133,17 @@ class CudaBackend final : public Backend {
   }
 
   const CudaDriver& driver_;
-  fusion::Program program_;
+  fusion::Fusion fusion_;
   CudaDriver::Context context_;
   CudaVariants aligned_, unaligned_;
 };
 
 }  // namespace
 
-std::shared_ptr<Backend> make_cuda_backend(const fusion::Program& program) {
+std::shared_ptr<Backend> make_cuda_backend(const fusion::Fusion& fusion) {
   const CudaDriver* driver = cuda_driver();
   if (driver == nullptr) throw std::runtime_error("the CUDA driver was not found");
-  return std::make_shared<CudaBackend>(*driver, program);
+  return std::make_shared<CudaBackend>(*driver, fusion);
 }
 
 }  // namespace fulmen::kernels

@@ -5,8 +5,8 @@
 #include <map>
 #include <mutex>
 
+#include "base/embedded.h"
 #include "base/text.h"
-#include "codegen/preludes.h"
 #include "runtime/kernels/cuda_driver.h"
 #include "runtime/kernels/nvrtc.h"
 
@@ -48,7 +48,7 @@ CudaDriver::Function copy_kernel(int device) {
 
 std::string copy_kernel_source() {
   return cat("#define FM_MOST_TRANSFERS ", kMostTransfers, "\n#define FM_CHUNK_BYTES ", kChunkBytes, "ull\n",
-             codegen::preludes::copies());
+             embedded_file("runtime/kernels/copies.inc"));
 }
 
 void prepare_copies(size_t count, int device) {

@@ -7,8 +7,8 @@
 #include "base/interruption.h"
 #include "base/progress.h"
 #include "base/timings.h"
-#include "codegen/cuda/emit.h"
 #include "fusion/fuse.h"
+#include "passes/autodiff/inline_backward.h"
 #include "runtime/kernels/backends.h"
 #include "runtime/kernels/bound_kernel.h"
 #include "runtime/kernels/cpu_compiler.h"
@@ -23,19 +23,15 @@ namespace {
 
 using KernelRef = std::shared_ptr<const Kernel>;
 
-constexpr int kFirstNvrtcWithWarpgroups = 1203;
-constexpr int kMultiprocessorsOfH100 = 132;  // Stands in where there is no GPU to ask.
-constexpr int kLastWithoutOwnInstructions = 89;
-
 // Equal programs share their compiled code, for as long as the process lives.
-std::shared_ptr<kernels::Backend> backend_for(const fusion::Program& program) {
+std::shared_ptr<kernels::Backend> backend_for(const fusion::Fusion& fusion) {
   static std::mutex mutex;
   static std::unordered_map<std::string, std::shared_ptr<kernels::Backend>> backends;
-  std::string text = fusion::print(program);
+  std::string text = fusion::print(fusion);
   std::scoped_lock lock(mutex);
   std::shared_ptr<kernels::Backend>& backend = backends[text];
   if (backend == nullptr) {
-    backend = program.device.is_cuda() ? kernels::make_cuda_backend(program) : kernels::make_cpu_backend(program);
+    backend = fusion.program.device.is_cuda() ? kernels::make_cuda_backend(fusion) : kernels::make_cpu_backend(fusion);
   }
   return backend;
 }
@@ -99,20 +95,21 @@ std::vector<KernelRef> load_kernels(const std::vector<const Op*>& fusions) {
   std::vector<KernelRef> loaded;
   std::vector<size_t> distinct;
   std::set<std::pair<const kernels::Backend*, Numbers>> seen;
+  std::set<std::type_index> seen_types;
   for (const Op* op : fusions) {
     const fusion::Fusion& fusion = fusion::fusion_of(*op);
-    std::shared_ptr<kernels::Backend> backend = backend_for(fusion.program);
-    bool is_new = fusion.program.form == fusion::Program::kBlockedProduct  // These all have one source.
-                      ? seen.emplace(nullptr, Numbers()).second
-                      : seen.emplace(backend.get(), kernels::likely_parameters(fusion)).second;
+    std::shared_ptr<kernels::Backend> backend = backend_for(fusion);
+    std::optional<std::type_index> type = type_with_one_source(fusion);
+    bool is_new =
+        type ? seen_types.insert(*type).second : seen.emplace(backend.get(), kernels::likely_parameters(fusion)).second;
     if (is_new) distinct.push_back(loaded.size());
     loaded.push_back(kernels::bind(*op, std::move(backend)));
   }
   // The longest start first, so that the threads finish together.
   std::ranges::sort(distinct, std::greater<>(), [&](size_t position) {
-    const fusion::Program& program = fusion::fusion_of(*fusions[position]).program;
-    bool is_long = program.form == fusion::Program::kBlockedProduct || program.form == fusion::Program::kMatmul;
-    return is_long ? SIZE_MAX : program.instructions.size();
+    const fusion::Fusion& fusion = fusion::fusion_of(*fusions[position]);
+    bool is_slow = fusion.instance != nullptr && fusion.instance->is_slow_to_compile();
+    return is_slow ? SIZE_MAX : fusion.program.instructions.size();
   });
   run_in_parallel(distinct.size(), [&](size_t job) {
     Progress::report(cat("kernel ", job + 1, " of ", distinct.size()));
@@ -125,35 +122,27 @@ bool cpu_compiler_available() { return kernels::cpu_compiler_problem().empty(); 
 
 std::string cuda_compiler_problem() { return kernels::nvrtc_problem(gpu_architectures()); }
 
-int common_gpu_architecture() {
-  std::vector<int> all = gpu_architectures();
-  if (all.empty() || !kernels::has_nvrtc()) return 0;
-  auto [oldest, newest] = std::ranges::minmax(all);
-  bool has_own_instructions = oldest == newest && kernels::nvrtc_version_and_path().first >= kFirstNvrtcWithWarpgroups;
-  return has_own_instructions ? oldest : std::min(oldest, kLastWithoutOwnInstructions);
-}
-
 bool cuda_compiler_available() { return cuda_compiler_problem().empty(); }
 
 std::vector<std::string> compile_for_cuda(const Trace& flat_cpu_trace, const std::string& arch) {
   Assumptions::Scope none(nullptr);
-  int architecture = std::stoi(arch.substr(3));
-  Trace fused = fusion::fuse(moved_to_gpu(flat_cpu_trace), [](Device) { return true; }, true,
-                             {.architecture = architecture, .matmul = matmul_target(kMultiprocessorsOfH100)});
+  kernels::Gpu gpu = kernels::named_gpu(arch, "the architecture");
+  kernels::Options options = read_options(gpu);
+  options.is_inference = !calls_backward(flat_cpu_trace);
+  Trace fused = fusion::prepare_and_fuse(moved_to_gpu(flat_cpu_trace), options);
   std::vector<std::string> sources;
   std::vector<codegen::CudaSource> distinct;
   std::set<std::string> seen;
   for (const OpRef& op : fused.ops) {
     if (!op->is(Family::kFusion) || fusion::fusion_of(*op).program.kept == 0) continue;
     const fusion::Fusion& fusion = fusion::fusion_of(*op);
-    codegen::CudaSource source =
-        codegen::emit_cuda(fusion.program, kernels::likely_parameters(fusion), true, architecture);
+    codegen::CudaSource source = fusion::emit_cuda(fusion, kernels::likely_parameters(fusion), true);
     if (seen.insert(source.kernel).second) distinct.push_back(source);
     sources.push_back(
         cat("// ", print(*op), "\n// ", source.tasks, " blocks of ", source.threads, " threads\n", source.kernel));
   }
   run_in_parallel(distinct.size(), [&](size_t job) {
-    kernels::compile_cubin(distinct[job].prelude + distinct[job].kernel, distinct[job].target(architecture));
+    kernels::compile_cubin(distinct[job].prelude + distinct[job].kernel, distinct[job].target(gpu.architecture));
   });
   return sources;
 }

@@ -33,25 +33,25 @@ class TunedMatmul {
     std::unique_lock lock(mutex_);
     if (algorithms_.empty()) return false;
     if (may_try && ++launches_ == kLaunchesBeforeTrying) look_for_others();
-    if (contest_ && !is_captured) collect_times();
-    size_t bytes = contest_ ? std::ranges::max(algorithms_, {}, &MatmulAlgorithm::workspace_bytes).workspace_bytes
-                            : algorithms_[chosen_].workspace_bytes;
+    if (autotuner_ && !is_captured) collect_times();
+    size_t bytes = autotuner_ ? std::ranges::max(algorithms_, {}, &MatmulAlgorithm::workspace_bytes).workspace_bytes
+                              : algorithms_[chosen_].workspace_bytes;
     size_t usual = chosen_;
-    bool is_open = contest_.has_value();
+    bool is_open = autotuner_.has_value();
     lock.unlock();
     void* workspace = bytes > 0 ? allocate_workspace(bytes) : nullptr;
     lock.lock();
-    std::optional<size_t> entrant = is_open && contest_ && may_try && !is_captured ? contest_->next() : std::nullopt;
-    if (entrant) trials_.emplace_back(*entrant, stream);
-    matmul_.launch(algorithms_[entrant.value_or(usual)], buffers, workspace, stream);
-    if (entrant) trials_.back().stopwatch.stop(stream);
+    std::optional<size_t> choice = is_open && autotuner_ && may_try && !is_captured ? autotuner_->next() : std::nullopt;
+    if (choice) trials_.emplace_back(*choice, stream);
+    matmul_.launch(algorithms_[choice.value_or(usual)], buffers, workspace, stream);
+    if (choice) trials_.back().stopwatch.stop(stream);
     return true;
   }
 
  private:
   struct Trial {
-    Trial(size_t entrant, void* stream) : entrant(entrant), stopwatch(stream) {}
-    size_t entrant;
+    Trial(size_t choice, void* stream) : choice(choice), stopwatch(stream) {}
+    size_t choice;
     Stopwatch stopwatch;
   };
 
@@ -65,19 +65,19 @@ class TunedMatmul {
       chosen_ = i;
       return;
     }
-    if (algorithms_.size() > 1) contest_.emplace(algorithms_.size());
+    if (algorithms_.size() > 1) autotuner_.emplace(algorithms_.size());
   }
 
   std::string key() const { return cat("The fastest of ", algorithms_.size(), " algorithms for ", matmul_.identity()); }
 
   void collect_times() {
-    for (; contest_ && !trials_.empty(); trials_.pop_front()) {
+    for (; autotuner_ && !trials_.empty(); trials_.pop_front()) {
       std::optional<double> seconds = trials_.front().stopwatch.seconds();
       if (!seconds) return;
-      contest_->report(trials_.front().entrant, *seconds);
-      if (std::optional<size_t> winner = contest_->winner()) {
+      autotuner_->report(trials_.front().choice, *seconds);
+      if (std::optional<size_t> winner = autotuner_->winner()) {
         chosen_ = *winner;
-        contest_.reset();
+        autotuner_.reset();
         cached(key(), [&] { return cat(chosen_); });
       }
     }
@@ -88,7 +88,7 @@ class TunedMatmul {
   std::vector<MatmulAlgorithm> algorithms_;
   size_t chosen_ = 0;
   size_t launches_ = 0;
-  std::optional<Contest> contest_;
+  std::optional<Autotuner> autotuner_;
   std::deque<Trial> trials_;
 };
 

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "base/error.h"
-#include "loops/program.h"
+#include "fusion/kernel.h"
 #include "runtime/graph_analysis.h"
 #include "runtime/library_product.h"
 #include "torch/arguments.h"
@@ -23,7 +23,7 @@ constexpr int64_t kLongKernelElements = 1 << 15;
 
 // Its elements. Loops may read little of an argument, but a product reads all of its weight.
 Expr largest_tensor(const Op& kernel) {
-  Values tensors = fusion::fusion_of(kernel).program.form == fusion::Program::kLoops ? Values() : kernel.args.tensors();
+  Values tensors = fusion::fusion_of(kernel).instance == nullptr ? Values() : kernel.args.tensors();
   for (const OpRef& op : kernel.body) tensors.push_back(op->result());
   Expr largest = 0;
   for (const Value& tensor : tensors) {

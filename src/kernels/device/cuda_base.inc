@@ -1,4 +1,4 @@
-// What compound CUDA kernels share.
+// What every CUDA template starts with.
 
 // Lets the next kernel start, and waits until the previous one has finished and its stores can be seen.
 FM_INLINE void fm_await_inputs() {

@@ -1,0 +1,47 @@
+#include "fusion/preparations.h"
+
+#include "fusion/split.h"
+#include "kernels/attention/attention.h"
+#include "kernels/matmul/library_epilogues.h"
+#include "kernels/matmul/packed_weights.h"
+#include "kernels/matmul/sibling_products.h"
+#include "kernels/matmul/small_products.h"
+#include "kernels/movement/embedding_gradients.h"
+#include "loops/in_place.h"
+#include "symbolic/assumptions.h"
+
+namespace fulmen::fusion {
+namespace {
+
+using namespace kernels;
+
+template <Trace (*kRewrite)(const Trace&, const std::function<bool(Device)>&)>
+Trace on_enabled_devices(const Trace& trace, const Options& options) {
+  return kRewrite(trace, options.enabled);
+}
+
+}  // namespace
+
+Trace Pass::apply(const Trace& trace, const Options& options) const {
+  Assumptions::Scope none(nullptr);
+  return rewrite(trace, options);
+}
+
+std::span<const Pass> preparations() {
+  static const std::vector<Pass> kPasses = {
+      {"splitting of large ops", on_enabled_devices<split_large_ops>},
+      {"placement of updates", on_enabled_devices<loops::place_updates>},
+      {"sorting of embedding gradients", sort_embedding_gradients},
+      {"matmuls with packed weights", multiply_packed_weights},
+      {"opening of outer products", open_outer_products},
+      {"choice of attention kernels", take_over_attention},
+      {"merging of sibling matmuls",
+       [](const Trace& trace, const Options& options) {
+         return options.target.gpu.has_cublaslt ? merge_sibling_products(trace) : trace;
+       }},
+      {"cuBLASLt's epilogues", fold_into_products},
+  };
+  return kPasses;
+}
+
+}  // namespace fulmen::fusion
