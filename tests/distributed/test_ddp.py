@@ -73,6 +73,39 @@ def test_weights_and_buffers_are_broadcast():
     assert_same_state(ddp(make(dist.get_rank()), broadcast_from=None), make(dist.get_rank()))
 
 
+class Centered(nn.Linear):
+    """Its result depends on a buffer that follows the batches. Another buffer has a size of the rank's own."""
+
+    def __init__(self):
+        super().__init__(3, 3)
+        self.norm = nn.BatchNorm1d(3)
+        self.register_buffer("center", torch.zeros(3))
+        self.register_buffer("positions", None, persistent=False)
+
+    def forward(self, x):
+        self.center.data.lerp_(x.mean(0), 0.5)
+        return self.norm(super().forward(x - self.center).tanh()).sin().sum()
+
+
+@pytest.mark.parametrize("broadcasts", [True, False])
+@on_ranks(2)
+def test_buffers_follow_the_first_rank_as_under_pytorchs_ddp(broadcasts):
+    reference = nn.parallel.DistributedDataParallel(model := Centered(), broadcast_buffers=broadcasts)
+    model = strict(copy.deepcopy(model), DDP(broadcast_buffers=broadcasts))
+    model.positions = torch.arange(2 + dist.get_rank())
+    torch.manual_seed(dist.get_rank())
+    for x in torch.randn(3, 4, 3):
+        losses = [each(x) for each in (model, reference)]
+        for loss in losses:
+            loss.backward()
+        assert_same([losses[0], grads(model)], [losses[1], grads(reference)], strides=False)
+    with torch.no_grad():
+        assert_same(model.eval()(x), reference.eval()(x))
+        assert_same(model.state_dict(), reference.module.state_dict())
+        if dist.get_rank() == 0:
+            model(x)
+
+
 @pytest.mark.parametrize("context", ["no_sync", "skip"])
 @on_ranks(2)
 def test_accumulation(context):

@@ -163,6 +163,7 @@ class Constrained(nn.Linear):
         with torch.no_grad():
             self.weight.mul_(1.1).clamp_(-0.3, 0.3)
         self.bias.data.mul_(0.9)
+        torch.narrow(self.weight.T, 1, 2, 4).data.mul_(0.8)
         return super().forward(x)
 
 
@@ -239,6 +240,24 @@ def swap_and_restore(weight):
     weight.data = old + 1
 
 
+def halve_rows(weight):
+    rows = weight[6:10]
+    with torch.no_grad():
+        rows.mul_(0.5)
+        rows += 1
+        rows[1] = 0.25
+        rows.T[2].neg_()
+
+
+WRITES_PAST_A_HISTORY = [
+    lambda weight: weight[9].data.add_(1),
+    lambda weight: weight.T[1:, 7:9].detach().mul_(2),
+    lambda weight: weight[4:12][3:5].T.data.neg_(),
+    lambda weight: weight.T.data.mul_(0.5),
+    halve_rows,
+]
+
+
 @pytest.mark.parametrize("strategy", ["fsdp", "tp"])
 @on_ranks(2)
 def test_writes_between_calls_are_kept(strategy):
@@ -252,6 +271,19 @@ def test_writes_between_calls_are_kept(strategy):
         lambda weight: weight.t()[2].fill_(-0.5),
         lambda weight: weight.data.chunk(4)[2].neg_(),
         lambda weight: weight.diagonal().add_(1),
+        lambda weight: torch.narrow(weight, 0, 5, 6).add_(0.5),
+        lambda weight: weight.T[1:3, 6:10].neg_(),
+        lambda weight: weight.data.mT.narrow(1, 7, 2).zero_(),
+        lambda weight: torch.flatten(input=weight)[50:60].add_(1),
+        lambda weight: torch.tensor_split(weight, 3)[1].mul_(0.5),
+        lambda weight: weight.unfold(0, 4, 6)[1].add_(1),
+        lambda weight: weight.as_strided((14,), (8,)).fill_(0.125),
+        lambda weight: torch.linalg.diagonal(weight, offset=-4).sub_(1),
+        lambda weight: torch.einsum("ij->ji", weight)[:, 9].add_(1),
+        lambda weight: torch.ops.aten.select.int(weight, 0, 9).add_(1),
+        lambda weight: weight.T.reshape(-1).zero_(),
+        lambda weight: weight.to(torch.float64).zero_(),
+        *map(torch.enable_grad(), WRITES_PAST_A_HISTORY),
         lambda weight: setattr(weight, "data", weight.data * 2),
         swap_and_restore,
         lambda weight: setattr(weight, "data", torch.eye(16, 7)),

@@ -62,6 +62,22 @@ def test_a_plain_call_gives_every_rank_the_results():
         model._model(**batch(0))
 
 
+@pytest.mark.parametrize("in_steps", [True, False])
+@on_ranks(2)
+def test_stages_that_are_frozen_and_thawed_later(in_steps):
+    reference = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 1))
+    model, x = pipeline(copy.deepcopy(reference), split_at=["2"]), torch.randn(4, 4)
+    for frozen in ("", "0", "2", ""):
+        for each in (model, reference):
+            each.zero_grad()
+            for name, parameter in each.named_parameters():
+                parameter.requires_grad_(name[0] != frozen)
+        pipeline_step(model, x, loss_fn=torch.mean) if in_steps else model(x).mean().backward()
+        reference(x).mean().backward()
+        for name, parameter in model.named_parameters():
+            assert_same(parameter.grad, reference.get_parameter(name).grad)
+
+
 @on_ranks(2)
 def test_generation():
     reference, model = (model := llama().eval()), strict(copy.deepcopy(model), "pp")

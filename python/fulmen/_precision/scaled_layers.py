@@ -12,7 +12,7 @@ from fulmen._precision import formats, hardware, layers, library, operators
 from fulmen._precision.minifloats import E4M3
 from fulmen.core.transform_common import Transform
 
-_HISTORIES = ("fp8_input_amax", "fp8_weight_amax", "fp8_gradient_amax")
+HISTORIES = ("fp8_input_amax", "fp8_weight_amax", "fp8_gradient_amax")
 _DTYPE_NAMES = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: "float32"}
 
 # The time saved grows with the product of the three sizes, and that of the casts with the sum of their pairs. From an
@@ -104,12 +104,12 @@ class ScaledLayers:
         if is_first:
             self._has_history.add(layer)
         amaxes = []
-        for name, operand in zip(_HISTORIES, (x, weight), strict=False):
+        for name, operand in zip(HISTORIES, (x, weight), strict=False):
             history, amax = update_once(getattr(layer, name)), _largest(operand)
             earlier = history.amax().float()
             amaxes.append(torch.where(earlier > 0, earlier, amax if is_first else E4M3.largest))
             history.copy_(library.with_latest(history, amax))
-        return *amaxes, getattr(layer, _HISTORIES[2]), is_first
+        return *amaxes, getattr(layer, HISTORIES[2]), is_first
 
 
 class AddHistories(Transform):
@@ -122,7 +122,7 @@ class AddHistories(Transform):
         skipped = layers.left_out(model, self._skip)
         for name, layer in layers.linear_layers(model).items():
             device = next(x.device for x in (*layer.parameters(), *layer.buffers()))
-            for key in _HISTORIES if layer not in skipped else ():
+            for key in HISTORIES if layer not in skipped else ():
                 if not hasattr(layer, key):
                     place = "cpu" if device.type == "meta" else device
                     layer.register_buffer(key, torch.zeros(self._length, dtype=torch.float32, device=place))
@@ -133,9 +133,9 @@ class AddHistories(Transform):
         self, model: Any, submodule_name: str, state_dict: dict[str, Any]
     ) -> dict[str, Any]:
         layer = model.get_submodule(submodule_name)
-        return {key: torch.zeros(self._length) for key in _HISTORIES if hasattr(layer, key)} | state_dict
+        return {key: torch.zeros(self._length) for key in HISTORIES if hasattr(layer, key)} | state_dict
 
     def reverse_transform_state_dict_for_submodule(
         self, model: Any, submodule_name: str, state_dict: dict[str, Any]
     ) -> dict[str, Any]:
-        return {key: value for key, value in state_dict.items() if key not in _HISTORIES}
+        return {key: value for key, value in state_dict.items() if key not in HISTORIES}

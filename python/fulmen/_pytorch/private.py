@@ -33,7 +33,7 @@ is_view = TensorBase._is_view
 is_zero_tensor = torch._is_zerotensor
 scaled_mm = torch._scaled_mm
 addmm_activation = torch._addmm_activation
-reshape_in_own_right = torch.ops.aten._unsafe_view
+reshape_in_own_right = torch.ops.aten._unsafe_view.default._op
 
 # CUDA. A build without it has none of these.
 current_cuda_device: Any = getattr(C, "_cuda_getDevice", None)
@@ -73,6 +73,7 @@ jit_tracing_state = C._get_tracing_state
 DisableTorchDispatch = C._DisableTorchDispatch
 DisableTorchFunction = C.DisableTorchFunction
 DisableTorchFunctionSubclass = C.DisableTorchFunctionSubclass
+EnableTorchFunction = C._EnableTorchFunction
 ExcludeKeys = C._ExcludeDispatchKeyGuard
 InferenceMode = C._InferenceMode
 ForceKeys = C._ForceDispatchKeyGuard
@@ -90,7 +91,11 @@ _top_saved_tensor_hooks = getattr(C._autograd, "_top_saved_tensors_default_hooks
 _PRESERVES_SEVERAL_VERSIONS = "tensors" in torch.autograd._unsafe_preserve_version_counter.__init__.__annotations__
 # In earlier versions, freeing what a saved-tensor hook gave back for a leaf removes that leaf's own hooks.
 UNPACKING_HARMS_LEAVES = torch.__version__ < "2.11"
+are_saved_tensor_hooks_allowed = C._autograd._saved_tensors_hooks_is_enabled
+push_saved_tensor_hooks = C._autograd._push_saved_tensors_default_hooks
+pop_saved_tensor_hooks = C._autograd._pop_saved_tensors_default_hooks
 FunctionBase = C._FunctionBase
+node_class = operator.attrgetter("_backward_cls")
 engine_entry = torch.autograd.graph._engine_run_backward
 version_descriptor = vars(TensorBase)["_version"]
 use_count = TensorBase._use_count

@@ -38,9 +38,12 @@ class Agreement:
         self._side.allreduce([tensor], dist.ReduceOp.MAX).wait()
         return tensor.tolist()
 
+    def are_unanimous(self, texts: Sequence[str]) -> list[bool]:
+        bounds = self.greatest([bound for digest in map(_digest, texts) for bound in (digest, -digest)])
+        return [highest == -lowest for highest, lowest in zip(bounds[::2], bounds[1::2], strict=True)]
+
     def is_unanimous(self, text: str) -> bool:
-        digest = _digest(text)
-        return self.greatest([digest, -digest]) == [digest, -digest]
+        return self.are_unanimous([text])[0]
 
     def require(self, text: str, subject: str) -> None:
         """Raises on every rank unless all give the same text."""

@@ -35,6 +35,7 @@ def ddp(
     model: torch.nn.Module,
     *,
     broadcast_from: int | None = 0,
+    broadcast_buffers: bool = True,
     bucket_size_in_mb: float = 25.0,
     process_group: Any = None,
 ) -> Any:
@@ -42,10 +43,13 @@ def ddp(
 
     Args:
         broadcast_from: the rank of the group whose weights all start with. None leaves each rank its own.
+        broadcast_buffers: whether all take that rank's buffers again whenever they have averaged gradients.
         bucket_size_in_mb: how much goes into one all-reduce.
         process_group: a group or one dimension of a `DeviceMesh`. By default, all ranks.
     """
-    return _apply(model, [_strategies.DataParallel(process_group, broadcast_from, bucket_size_in_mb)])
+    return _apply(
+        model, [_strategies.DataParallel(process_group, broadcast_from, bucket_size_in_mb, broadcast_buffers)]
+    )
 
 
 def fsdp(

@@ -20,6 +20,7 @@ from fulmen.core.proxies import TensorProxy
 from fulmen.core.trace import from_trace, tracectx
 from fulmen.core.transform_common import Transform
 from fulmen.distributed import _hooks, _operators
+from fulmen.distributed._buffers import SharedBuffers
 from fulmen.distributed._channel import Channel, under_way
 from fulmen.distributed._layout import Layout
 from fulmen.distributed._weight import divided_like, local
@@ -46,6 +47,7 @@ class _Pass:
 
     def __init__(self, task: int, is_local: bool) -> None:
         self.task = task
+        self.is_last = task >= 0 and not private.keeps_graph()  # Otherwise a later one may read the buffers.
         self.is_local = is_local  # Whether the collectives in traces do nothing.
         self.averaged: dict[int, Tensor] = {}  # Their buffers, by address.
         self.vouched: set[int] = set()  # The leaves whose whole gradient is in one of those.
@@ -60,9 +62,10 @@ class Replicas(Channel):
     once if something is about to see it.
     """
 
-    def __init__(self, layout: Layout, group: Any, bucket_bytes: int) -> None:
+    def __init__(self, layout: Layout, group: Any, bucket_bytes: int, buffers: SharedBuffers | None) -> None:
         super().__init__("ddp", group, averages=True, bucket_bytes=bucket_bytes)
         self.layout = layout
+        self._buffers = buffers
         self._pauses = 0
         self._pass: _Pass | None = None
         self._behind: set[int] = set()  # The leaves with local gradients in their `.grad`.
@@ -94,6 +97,7 @@ class Replicas(Channel):
             self._pauses -= 1
         if not self._is_paused():
             self._catch_up()
+            self._share_buffers()
 
     def _is_paused(self) -> bool:
         return bool(self._pauses or _skips[None])
@@ -163,8 +167,17 @@ class Replicas(Channel):
     def _finish(self, state: _Pass) -> None:
         self._pass = None
         state.averaged.clear()
-        if not self._is_paused() and (state.is_local or not self._stays_in_step("the end of backward")):
+        if self._is_paused():
+            return
+        if state.is_local or not self._stays_in_step("the end of backward"):
             self._catch_up(state.waiting)
+        if state.is_last:
+            self._share_buffers()
+
+    def _share_buffers(self) -> None:
+        """Not when forward starts, as PyTorch has it, since one rank alone could then not evaluate the model."""
+        if self._buffers is not None:
+            self._buffers.broadcast(self)
 
     def _catch_up(self, waiting: Collection[int] = ()) -> None:
         """Averages whole `.grad`s, which leaves alone any part of them that is an average already."""

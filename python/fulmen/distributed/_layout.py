@@ -269,6 +269,8 @@ class Layout:
     def refresh(self) -> None:
         if sum(weight.refresh() for weight in self.weights):
             self.note_new_leaves()
+        if "pp" in self.channels:
+            self.channels["pp"].share_frozen_weights()
         if self._is_new:
             self._is_new = False
             for weight in self.weights:

@@ -19,12 +19,14 @@ class Link(Channel):
     Attributes:
         outbox: where sends are left to finish. With None, a send waits for its receiver.
         buffer_owners: the stage that updates each buffer, by name.
+        has_talked: whether a message has come or gone since the stages last told each other what is frozen.
     """
 
     def __init__(self, group: Any) -> None:
         super().__init__("pp", group, averages=False)
         self.outbox: list[Any] | None = None
         self.buffer_owners: dict[str, int] = {}
+        self.has_talked = True
         # On NCCL, two ranks that send to each other through one communicator would wait for each other.
         self._back = twin_of(group, dist.ProcessGroupNCCL) if backends_of(group).get("cuda") == "nccl" else None
 
@@ -36,6 +38,7 @@ class Link(Channel):
         return self.group if source < destination else self._back, gpu
 
     def send(self, x: Tensor, peer: int, label: str) -> None:
+        self.has_talked = True
         group, device = self._route(x.device, self.rank, peer)
         carrier = _as_real(x.to(device).contiguous())
         sends = [self.agreement.announce(_description(label, x.shape, x.dtype), peer)]
@@ -44,6 +47,7 @@ class Link(Channel):
         finish_sends(sends) if self.outbox is None else self.outbox.extend(sends)
 
     def receive(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device, peer: int, label: str) -> Tensor:
+        self.has_talked = True
         self.agreement.expect(_description(label, shape, dtype), peer)
         group, way = self._route(device, peer, self.rank)
         carrier = torch.empty(shape, dtype=dtype, device=way)

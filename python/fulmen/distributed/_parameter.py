@@ -14,18 +14,49 @@ from torch.distributed.tensor import DTensor, Replicate
 from fulmen._pytorch import private, watched
 from fulmen._pytorch.trees import leaves, map_leaves
 
-_VIEWS = """view view_as reshape flatten unflatten squeeze unsqueeze t transpose permute
-    narrow select chunk split unbind diagonal"""
+# They may give their operand's memory, but are no way to write to a part of it.
+_CONVERSIONS = frozenset({"contiguous", "detach", "pin_memory", "resolve_conj", "resolve_neg", "to"})
+_VIEWS_WITHOUT_SCHEMA = frozenset({"T", "H", "atleast_1d", "atleast_2d", "atleast_3d", "einsum"})
+_TWIN = "_fulmen_twin"
+
+
+@functools.cache
+def _is_view(name: str) -> bool:
+    packet = getattr(torch.ops.aten, name, None)
+    overloads = packet.overloads() if isinstance(packet, private.OpOverloadPacket) else []
+    is_view = name in _VIEWS_WITHOUT_SCHEMA or any(getattr(packet, each).is_view for each in overloads)
+    return is_view and name not in _CONVERSIONS
+
+
+def _name_of(function: Any) -> str:
+    """A property comes as its `__get__`, and an overload's name has two parts."""
+    name: str = getattr(function, "__name__", "")
+    return function.__self__.__name__ if name == "__get__" else name.partition(".")[0]
 
 
 class DividedParameter(DTensor):
-    """Keeps the writes that a DTensor would drop: an assignment to `data`, and a write to a view that spans ranks."""
+    """Keeps the writes that a DTensor would drop: an assignment to `data`, and a write to a view that spans ranks.
+
+    With a history, such a view is DTensor's copy. Its *twin*, which has none, takes the writes to the parameter.
+    """
 
     __slots__ = ()
 
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = _name_of(func), kwargs or {}
+        with private.DisableTorchFunctionSubclass():
+            if _is_view(name):
+                return _view_of(func, args, kwargs)
+            result = func(*args, **kwargs)
+        is_write = name.endswith("_") and name.startswith("__i") == name.endswith("__")
+        if is_write and args and result is args[0] and (twin := vars(result).get(_TWIN)) is not None:
+            twin.copy_(result.full_tensor().detach())
+        return result
+
     @property
     def data(self) -> Tensor:
-        return as_divided_parameter(super().data)
+        return vars(self)[_TWIN].data if _TWIN in vars(self) else as_divided_parameter(super().data)
 
     @data.setter
     def data(self, new: Tensor) -> None:
@@ -46,7 +77,7 @@ class DividedParameter(DTensor):
             self.copy_(self._divided(whole))
 
     def detach(self) -> Tensor:
-        return as_divided_parameter(super().detach())
+        return vars(self)[_TWIN].detach() if _TWIN in vars(self) else as_divided_parameter(super().detach())
 
     def _plain(self) -> Tensor:
         plain = super().detach()
@@ -59,12 +90,18 @@ class DividedParameter(DTensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return copy.deepcopy(self._plain(), memo)
 
+    def _writable_whole(self) -> Tensor:
+        """Laid out as this one, which decides whether a reshape of it is a view."""
+        values = self.full_tensor()
+        order = sorted(range(self.ndim), key=self.stride, reverse=True)
+        whole = torch.empty_permuted(self.shape, order, dtype=self.dtype, device=values.device).copy_(values)
+        watched.call_on_write(whole := watched.watch(whole, True), self._keep)
+        return whole
+
     def __getitem__(self, index: Any) -> Any:
         if self.requires_grad and torch.is_grad_enabled():
-            return super().__getitem__(index)
-        whole = watched.watch(self.full_tensor().clone(), True)
-        watched.call_on_write(whole, self._keep)
-        return whole[_whole(index)]
+            return _with_twins(Tensor.__getitem__, (self, index), {}, self)
+        return _on_plain(Tensor.__getitem__, ((self, index), {}), self)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         if self.requires_grad and torch.is_grad_enabled():
@@ -72,25 +109,40 @@ class DividedParameter(DTensor):
         self[...][_whole(index)] = _whole(value)
 
 
-def _keeping_writes(view: Callable[..., Any]) -> Callable[..., Any]:
+def _shares_memory(views: Any, base: DividedParameter) -> bool:
+    memory = private.local_tensor(base).untyped_storage()
+    return all(isinstance(x, DTensor) and private.local_tensor(x).untyped_storage() is memory for x in leaves(views))
+
+
+def _on_plain(view: Callable[..., Any], arguments: Any, base: DividedParameter) -> Any:
+    plain = vars(base)[_TWIN] if _TWIN in vars(base) else base.detach()._writable_whole()
+    args, kwargs = _whole(map_leaves(lambda x: plain if x is base else x, arguments))
+    with private.EnableTorchFunction():
+        return view(*args, **kwargs)
+
+
+def _with_twins(view: Callable[..., Any], args: Any, kwargs: Any, base: DividedParameter) -> Any:
+    taken = view(*args, **kwargs)
+    if _TWIN in vars(base) or not _shares_memory(taken, base):
+        twins = _on_plain(view, (args, kwargs), base)
+        for each, twin in zip(leaves(taken), leaves(twins), strict=True):
+            if type(twin) is not watched.Watched:  # It is a copy in eager too.
+                return taken
+            vars(each)[_TWIN] = twin
+    return map_leaves(as_divided_parameter, taken)
+
+
+def _view_of(view: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """DTensor copies where a view would need other ranks' elements."""
-
-    @functools.wraps(view)
-    def take(self: DividedParameter, *args: Any, **kwargs: Any) -> Any:
-        if self.requires_grad and torch.is_grad_enabled():
-            return view(self, *args, **kwargs)
-        memory = private.local_tensor(self).untyped_storage()
-        with contextlib.suppress(RuntimeError):  # It refuses some such views. If eager does too, that raises below.
-            taken = view(self, *args, **kwargs)
-            if all(private.local_tensor(x).untyped_storage() is memory for x in leaves(taken)):
-                return map_leaves(as_divided_parameter, taken)
-        return view(self[...], *_whole(args), **_whole(kwargs))
-
-    return take
-
-
-for _name in _VIEWS.split():
-    setattr(DividedParameter, _name, _keeping_writes(getattr(Tensor, _name)))
+    base, *others = [x for x in leaves((args, kwargs)) if isinstance(x, Tensor)]
+    if type(base) is not DividedParameter or (others and view is torch.einsum):
+        return view(*args, **kwargs)
+    if base.requires_grad and torch.is_grad_enabled():
+        return _with_twins(view, args, kwargs, base)
+    with contextlib.suppress(RuntimeError):  # It refuses some such views. If eager does too, that raises below.
+        if _TWIN not in vars(base) and _shares_memory(taken := view(*args, **kwargs), base):
+            return map_leaves(as_divided_parameter, taken)
+    return _on_plain(view, (args, kwargs), base)
 
 
 def _whole(tree: Any) -> Any:

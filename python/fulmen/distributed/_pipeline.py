@@ -59,6 +59,20 @@ class Pipeline(_messages.Link):
                 weight.hold(local(weight.parameter).detach().to(device))
             weight.steps = (*weight.steps, Step(_messages.staged, (weight.shape, weight.stage)))
 
+    def share_frozen_weights(self) -> None:
+        """Stages must agree on which messages have a gradient.
+
+        They tell each other once before each step or plain call, however often their guards ask for it.
+        """
+        if self.outbox is not None or not self.has_talked:
+            return
+        weights = self.layout.weights
+        flags = self.agreement.greatest([weight.is_held and weight.leaf.requires_grad for weight in weights])
+        self.has_talked = False
+        for weight, is_trained in zip(weights, flags, strict=True):
+            if not weight.is_held:
+                weight.leaf.requires_grad_(bool(is_trained))
+
     def _compiled(self, options: Options) -> CompiledFunction:
         own = KeepOwnStage(self.layout, shares_results=False)
         transforms = tuple(own if isinstance(each, KeepOwnStage) else each for each in options.transforms)
@@ -70,6 +84,7 @@ class Pipeline(_messages.Link):
     def step(self, options: Options, args: Any, kwargs: Any, loss_fn: Callable[..., Any] | None, target: Any) -> Tensor:
         run = self._compiled(options)
         batches = _micro_batches((args, kwargs, target), self.micro_batches)
+        self.layout.refresh()
         # How many forward passes this stage may be ahead of its backward passes.
         lead = len(batches) if self.schedule == "gpipe" else self.size - 1 - self.rank
         under_way: collections.deque[tuple[Tensor, list[Any]]] = collections.deque()

@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from fulmen.core.transform_common import Transform
 from fulmen.distributed import _sharding, _tensor_parallel
 from fulmen.distributed._backends import default_device
+from fulmen.distributed._buffers import SharedBuffers
 from fulmen.distributed._data_parallel import AverageGradients, Replicas
 from fulmen.distributed._initialization import check_initializable, leave_meta_device
 from fulmen.distributed._layout import Layout, check_apart
@@ -76,15 +77,22 @@ def _plain(model: Any) -> torch.nn.Module:
 
 
 class DataParallel(AverageGradients):
-    def __init__(self, process_group: object, broadcast_from: object, bucket_size_in_mb: object) -> None:
+    def __init__(
+        self, process_group: object, broadcast_from: object, bucket_size_in_mb: object, broadcast_buffers: object
+    ) -> None:
+        if not isinstance(broadcast_buffers, bool):
+            raise TypeError(f"broadcast_buffers must be True or False, not {broadcast_buffers!r}")
+        self._shares_buffers = broadcast_buffers
         self._group = _group(process_group)
         self._source = _source(broadcast_from, self._group)
         self._bucket_bytes = _bytes("bucket_size_in_mb", bucket_size_in_mb)
 
     def transform_module(self, model: Any) -> None:
         layout = Layout.of(_plain(model))
-        layout.check("ddp", self._group, (self._source, self._bucket_bytes))
-        self._replicas = Replicas(layout, self._group, self._bucket_bytes)
+        layout.check("ddp", self._group, (self._source, self._bucket_bytes, self._shares_buffers))
+        shares_buffers = self._shares_buffers and self._source is not None
+        buffers = SharedBuffers(layout.model, self._source or 0) if shares_buffers else None
+        self._replicas = Replicas(layout, self._group, self._bucket_bytes, buffers)
         layout.add("ddp", self._replicas)
         if self._source is not None:
             layout.broadcast(self._replicas, self._source)
@@ -126,7 +134,7 @@ class Sharding(Transform):
 
 def sharding(process_group: object, bucket_size_in_mb: object, *settings: Any) -> list[Transform]:
     *replicas, shares = groups_of(process_group)
-    return [Sharding(shares, *settings), *(DataParallel(group, 0, bucket_size_in_mb) for group in replicas)]
+    return [Sharding(shares, *settings), *(DataParallel(group, 0, bucket_size_in_mb, False) for group in replicas)]
 
 
 def check_groups(named: Sequence[tuple[str, object]]) -> None:

@@ -108,9 +108,14 @@ class DDP(_Parallel):
     _place = 3
 
     def __init__(
-        self, bucket_size_in_mb: float = 25.0, broadcast_from: int | None = 0, process_group: Any = None
+        self,
+        bucket_size_in_mb: float = 25.0,
+        broadcast_from: int | None = 0,
+        process_group: Any = None,
+        *,
+        broadcast_buffers: bool = True,
     ) -> None:
-        self.process_group, self._arguments = process_group, (broadcast_from, bucket_size_in_mb)
+        self.process_group, self._arguments = process_group, (broadcast_from, bucket_size_in_mb, broadcast_buffers)
 
     def _transforms(self) -> list[Any]:
         return [_strategies().DataParallel(self.process_group, *self._arguments)]
