@@ -26,16 +26,20 @@ from fulmen._autograd.accumulation import unobserved_total
 from fulmen._autograd.autograd_node import (
     add_gradients,
     apply_node,
+    edges_asked_for,
     edges_not_taken,
     history_alone,
+    history_of_output,
     pack_saved,
     unpack_saved,
+    version_alone,
     with_history,
 )
 from fulmen._autograd.checkpoint_frames import innermost_checkpoint
 from fulmen._autograd.checkpointed_calls import call_under_checkpoint
 from fulmen._autograd.engine import assign, assign_data, second_backward_error, with_freed_history
 from fulmen._autograd.formulas import clamp_has_gradient_at_bounds, gradients, vjp, vjp_with_graph
+from fulmen._autograd.replay import drop_again, first_gradients, skip_op, through_real_results
 from fulmen._autograd.result_hooks import Watch
 from fulmen._autograd.rewind import Rewind
 from fulmen._C import InternalError

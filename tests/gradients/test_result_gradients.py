@@ -198,6 +198,14 @@ def test_one_fused_pass_runs_when_nobody_looks(device):
     assert len(fulmen.last_backward_traces(compiled)[-1].output) == len(list(model.parameters()))
 
 
+def test_one_fused_pass_runs_when_only_weights_are_asked_for(device):
+    model = Network().to(device)
+    compiled, weights = strict(model), list(model.parameters())
+    _, _, left, right = compiled(torch.randn(5, 4, device=device))
+    torch.autograd.grad(left + right, weights)
+    assert len(fulmen.last_backward_traces(compiled)[-1].output) == len(weights)
+
+
 def test_a_gradient_that_nobody_asked_for_is_not_computed():
     layer, x = nn.Linear(4, 4), torch.randn(3, 4, requires_grad=True)
     compiled = strict(layer)
@@ -390,6 +398,33 @@ def test_overwriting_a_large_result_before_backward():
     logits.detach()[:, 0] = 50
     loss.backward()
     assert_same(x.grad, 2 * (2.0**-12 - torch.eye(1, 2**12)[0]))
+
+
+def test_overwriting_large_logits_that_were_an_argument():
+    x = torch.zeros(2**12, requires_grad=True)
+    logits = x.expand(2**12 + 1, -1) * 2
+    loss = strict(F.cross_entropy)(logits, torch.zeros(len(logits), dtype=torch.long))
+    logits[:, 0] = 50
+    loss.backward()
+    assert_same(x.grad, 2 * (2.0**-12 - torch.eye(1, 2**12)[0]))
+
+
+def test_the_gradient_of_a_mean_can_be_written_to(device):
+    x = torch.ones(2, 4, device=device, requires_grad=True)
+    (slope,) = torch.autograd.grad(strict(lambda x: x.mean(1))(x).sum(), x)
+    assert slope.mul_(4).view(-1).tolist() == [1] * 8
+
+
+@pytest.mark.parametrize("fn", [torch.atan2, torch.div, lambda x, y: x.std(1), lambda x, y: x.abs().rsqrt()])
+def test_a_scaled_float16_gradient_is_right_or_not_finite(fn, device):
+    def slope(f, dtype):
+        leaf = x.to(dtype).requires_grad_()
+        out = f(leaf, y.to(dtype))
+        return torch.autograd.grad(out, leaf, torch.full_like(out, 2**14))[0].double()
+
+    x, y = (torch.randn(2, 64, 8) * torch.logspace(-3, 3, 64)[:, None]).to(device, torch.float16)
+    got, exact = slope(strict(fn), torch.float16), slope(fn, torch.float64)
+    assert (got.isclose(exact, rtol=0.02, atol=32) | (got.isinf() & (exact.abs() > 64000))).all()
 
 
 def test_a_dropped_result_frees_what_only_it_saved():

@@ -9,8 +9,25 @@ from fulmen._pytorch import private
 from fulmen._pytorch.tensors import is_plain_tensor
 
 
+def note_hooks(node_class: Any) -> None:
+    """Spares `has_hooks` its search on those nodes of a custom function that nobody has touched."""
+
+    def noting(register: Any) -> Any:
+        def register_and_note(node: Any, hook: Any) -> Any:
+            node.may_have_hooks = True
+            return register(node, hook)
+
+        return register_and_note
+
+    node_class.may_have_hooks = False
+    node_class.register_prehook = noting(node_class.register_prehook)
+    node_class.register_hook = noting(node_class.register_hook)
+
+
 def has_hooks(node: Any) -> bool:
     """A node does not list its hooks, but the handle of a new one does."""
+    if not getattr(node, "may_have_hooks", True):
+        return False
     for register in (node.register_prehook, node.register_hook):
         with register(lambda *grads: None) as handle:
             if len(handle.hooks_dict_ref()) > 1:

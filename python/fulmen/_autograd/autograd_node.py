@@ -1,11 +1,14 @@
 """The nodes by which compiled code joins PyTorch's autograd. `src/driver/autograd` has their logic."""
 
+import sys
 from collections.abc import Sequence
+from traceback import walk_stack
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fulmen._autograd.accumulation import note_hooks
 from fulmen._pytorch import private
 
 
@@ -14,20 +17,66 @@ def plain_apply(function: type[torch.autograd.Function]) -> Any:
     return vars(private.FunctionBase)["apply"].__get__(None, function)
 
 
+def _without_values(output: Tensor) -> tuple[Any, ...]:
+    return output.shape, output.dtype, output.device
+
+
+def _blank(kind: tuple[Any, ...]) -> Tensor:
+    return torch.empty_strided(kind[0], [0] * len(kind[0]), dtype=kind[1], device=kind[2])
+
+
 class CompiledGraph(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, node: Any, outputs: list[Tensor], *edges: Tensor) -> Any:
+    def forward(ctx: Any, node: Any, outputs: list[Tensor], noted: list[int], *edges: Tensor) -> Any:
         ctx.node = node
         ctx.set_materialize_grads(False)
         # A library may give a view of its own temporary, which autograd would not let the caller write to.
-        return tuple([out.detach() if private.is_view(out) else out for out in outputs])
+        results = tuple([out.detach() if private.is_view(out) else out for out in outputs])
+        if noted:
+            ctx.noted = noted
+            ctx.save_for_backward(*[results[i] for i in noted])
+        return results
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Any:
-        return None, None, *ctx.node.backward(cotangents)
+        return None, None, None, *ctx.node.backward(cotangents)
 
 
-apply_node = plain_apply(CompiledGraph)
+note_hooks(private.node_class(CompiledGraph))
+_apply_node = plain_apply(CompiledGraph)
+
+
+def apply_node(node: Any, outputs: list[Tensor], noted: list[int], *edges: Tensor) -> Any:
+    """Only a saved output can later give an edge to its node without a cycle. Its values need not be kept for that."""
+    if not noted or not private.are_saved_tensor_hooks_allowed():
+        return _apply_node(node, outputs, None, *edges)
+    private.push_saved_tensor_hooks(_without_values, _blank)
+    try:
+        return _apply_node(node, outputs, noted, *edges)
+    finally:
+        private.pop_saved_tensor_hooks()
+
+
+def history_of_output(ctx: Any, position: int) -> Any:
+    """None if it was not noted, or if a backward pass has freed the node."""
+    try:
+        return dict(zip(getattr(ctx, "noted", ()), ctx.saved_tensors, strict=True)).get(position)
+    except RuntimeError:
+        return None
+
+
+def edges_asked_for() -> set[tuple[Any, int]] | None:
+    """Those that the running pass was given as `inputs`. None if its caller cannot be found."""
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_globals.get("__name__") in (__name__, "torch.autograd.function"):
+        frame = frame.f_back
+    # A GPU's thread has no frames of the caller, which is then one of the threads that are in a backward pass.
+    frames = [frame] if frame else [each for top in sys._current_frames().values() for each, _ in walk_stack(top)]
+    calls = [each.f_locals["args"] for each in frames if each.f_code is private.engine_entry.__code__]
+    if not calls:
+        return None
+    asked = (x for _, _, _, inputs, *_ in calls for x in inputs)
+    return {(x.grad_fn if isinstance(x, Tensor) else x.node, x.output_nr) for x in asked}
 
 
 def _will_reach(node: Any) -> bool:
@@ -54,6 +103,13 @@ def add_gradients(total: Tensor, addend: Tensor) -> Tensor:
 def history_alone(tensor: Tensor) -> Tensor:
     """A tensor that passes its gradient on to this one, and keeps none of its memory alive."""
     return with_history(tensor, tensor.new_empty_strided(tensor.shape, [0] * tensor.ndim))
+
+
+def version_alone(tensor: Tensor) -> Tensor:
+    """A tensor that shares this one's version, and keeps none of its memory alive."""
+    counter = tensor.detach()
+    counter.data = tensor.new_empty(0)
+    return counter
 
 
 def with_history(history: Tensor, values: Tensor) -> Tensor:

@@ -104,7 +104,7 @@ def run(
         stack.callback(assign, "grad", tensors, originals)
         assign("grad", tensors, earlier)
         arguments = Call(*call)
-        return private.run_backward(*arguments._replace(inputs=tuple(map(_edge, arguments.inputs)))), _gradients(
+        return private.engine_entry(*arguments._replace(inputs=tuple(map(_edge, arguments.inputs)))), _gradients(
             tensors
         )
 

@@ -2,6 +2,7 @@
 
 import weakref
 from collections import OrderedDict
+from collections.abc import Container
 from typing import Any
 
 from torch import Tensor
@@ -27,12 +28,13 @@ class Watch:
         if is_returned:
             private.install_hook_dict(tensor, self.hooks)
 
-    def is_observed(self) -> bool:
-        if self.base is not None and self.base.is_observed():
+    def is_observed(self, asked: Container[tuple[Any, int]]) -> bool:
+        """`asked` has the edges whose gradients `autograd.grad` is to return."""
+        edge = self.history.grad_fn.next_functions[0]
+        if edge in asked or (self.base is not None and self.base.is_observed(asked)):
             return True
         if self.tensor is None:
             return False
-        tensor, looks = self.tensor(), not all(isinstance(hook, BlindHook) for hook in self.hooks.values())
-        if looks or (tensor is not None and tensor.retains_grad):
+        if self.hooks and not all(isinstance(hook, BlindHook) for hook in self.hooks.values()):
             return True
-        return has_hooks(self.history.grad_fn.next_functions[0][0])
+        return ((tensor := self.tensor()) is not None and tensor.retains_grad) or has_hooks(edge[0])

@@ -41,6 +41,8 @@ BackwardTask::BackwardTask(std::shared_ptr<Tape> tape)
   keeps_graph_ = torch::bridge().keeps_graph();
   creates_graph_ = torch::bridge().is_grad_enabled();
   is_partial_ = !torch::bridge().runs_every_node();
+  static const torch::Callback<nb::object()> edges_asked_for("edges_asked_for");
+  asked_ = is_partial_ && partition_.parts.size() + partition_.views.size() > 1 ? edges_asked_for() : nb::tuple();
   replays_ = creates_graph_ || has_lost_an_output() || !tape_->derivative().has_right_sizes(tape_->numbers());
   // Asking autograd takes longer than a few generated kernels do.
   bool may_gain = !keeps_graph_ || replays_ || !stale_.empty() || tape_->derivative().calls_library();
@@ -85,7 +87,7 @@ Tensors BackwardTask::visit(const AutogradNode& node, Tensors cotangents) {
     run_arrived(stops);
     finish_inputs(node);
   }
-  if (replay_) replay_->advance(arrived_, creates_graph_);
+  if (replay_) replay_->advance(arrived_);
   Tensors edges;
   for (size_t port : plan.inputs) edges.push_back(take(port));
   for (size_t port : plan.results) edges.push_back(contains(observed, port) ? take(port) : nb::object());
@@ -103,17 +105,16 @@ void BackwardTask::arrive(const NodePlan& plan, Tensors cotangents) {
     IndexSet steps = partition_.parts[*plan.part].steps;
     if (!unwanted_.empty()) steps = steps_towards_wanted(partition_, steps, unwanted_);
     tape_->check(steps, stale_);
-    if (!replay_) replay_.emplace(*tape_, unpacked_, unwanted_);
+    if (!replay_) replay_.emplace(*tape_, unpacked_, unwanted_, creates_graph_);
     if (!keeps_graph_) tape_->spend(steps, unpacked_);
   }
   for (size_t i = 0; i < cotangents.size(); ++i)
     accumulate(replay_ ? replay_->gradient(plan.outputs[i]) : gradients_[plan.outputs[i]], std::move(cotangents[i]));
 }
 
-// `autograd.grad` does not say which tensors it was asked for, so it may be looking at any.
 bool BackwardTask::is_observed(const AutogradNode& node, size_t result) const {
-  return replays_ || is_partial_ || partition_.is_input(partition_.root(node.plan().results[result])) ||
-         torch::is_true(node.watches[result].attr("is_observed")());
+  return replays_ || asked_.is_none() || partition_.is_input(partition_.root(node.plan().results[result])) ||
+         torch::is_true(node.watches[result].attr("is_observed")(asked_));
 }
 
 void BackwardTask::run_arrived(const IndexSet& stops) {

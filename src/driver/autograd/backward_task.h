@@ -30,6 +30,7 @@ class BackwardTask {
   const AutogradPartition& partition_;
   std::mutex mutex_;  // Each GPU's nodes run on a thread of their own.
   bool keeps_graph_, creates_graph_, is_partial_;
+  nb::object asked_;  // The edges to results whose gradients were asked for, or None if any may have been.
   IndexSet stale_;
   IndexSet unwanted_;
   bool replays_;

@@ -8,6 +8,8 @@
 #include "ops/prims.h"
 #include "passes/aliases.h"
 #include "passes/autodiff/history.h"
+#include "passes/simplify/dce.h"
+#include "torch/recorder/expansion.h"
 #include "torch/recorder/extrapolate.h"
 
 namespace fulmen::driver {
@@ -60,6 +62,7 @@ Derivative::Derivative(std::shared_ptr<const Pipeline> pipeline, const Backends&
       fitted_sizes_(pipeline_->planned_backward(), assumptions_.numbers()),
       replay_sources_(open_for_autodiff(pipeline_->functional()), pipeline_->functional_active(),
                       saved_set(*pipeline_)),
+      output_makers_(find_output_makers(pipeline_->functional(), pipeline_->functional_active())),
       whole_nodes_(plan_autograd_nodes(partition(), {})) {
   Stretches stretches = divide_into_stretches(pipeline_->functional(), inputs_with_gradients(partition()));
   has_stretches_ = stretches.size() > 1;
@@ -142,6 +145,39 @@ const Derivative::Replayable& Derivative::replayable() {
   return replayable_.emplace(std::move(made));
 }
 
+const Recovery& Derivative::recovery() {
+  if (!recovery_) {
+    Assumptions assumptions = assumptions_;
+    Recovery made = under(assumptions, [&] { return Recovery(pipeline_->claimed()); });
+    if (!recovery_) recovery_ = std::move(made);
+  }
+  return *recovery_;
+}
+
+Derivative::Formula Derivative::formula_of(const OpRef& op, Numbers& numbers) {
+  const ValueSet& active = pipeline_->functional_active();
+  Trace forward{.ops = {op}, .next_name = pipeline_->functional().next_name};
+  for (const Value& operand : op->args.tensors()) {
+    if (std::ranges::count(forward.inputs, operand) == 0) forward.inputs.push_back(operand);
+  }
+  const ValueSet& reached = replayable().partition.reached;
+  std::ranges::copy_if(op->results, std::back_inserter(forward.outputs),
+                       [&](const Value& result) { return op->results.size() == 1 || reached.contains(result); });
+  Assumptions assumptions = assumptions_for(numbers);
+  Trace backward = under(assumptions, [&] {
+    return open_for_autodiff(differentiate_alone(forward, active, torch::trace_composable_formula));
+  });
+  numbers = assumptions.numbers();
+  return {std::move(forward), eliminate_dead_code(backward)};
+}
+
+Assumptions Derivative::assumptions_for(Numbers& numbers) const {
+  Assumptions assumptions = assumptions_;
+  numbers.resize(assumptions.numbers().size());
+  assumptions.set_numbers(numbers);
+  return assumptions;
+}
+
 // A cotangent whose strides do not follow from its symbolic sizes is copied.
 Values Derivative::cotangent_values(const Tensors& cotangents) const {
   Values values(cotangents.size());
@@ -191,9 +227,7 @@ Derivative::Variant& Derivative::variant_for(const BackwardScope& scope, const T
 Derivative::Variant& Derivative::compile(const BackwardScope& scope, Values cotangents, Numbers& numbers) {
   Progress progress;
   Timed timed("", timings_.get());
-  Assumptions assumptions = assumptions_;
-  numbers.resize(assumptions.numbers().size());
-  assumptions.set_numbers(numbers);
+  Assumptions assumptions = assumptions_for(numbers);
   Pipeline::Backward compiled = under(assumptions, [&] { return pipeline_->backward(scope, cotangents); });
   numbers = assumptions.numbers();
   const Trace& forward = pipeline_->forward().last();

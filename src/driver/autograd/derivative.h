@@ -1,6 +1,7 @@
 #pragma once
 
 #include "driver/compile/compiled_trace.h"
+#include "passes/autodiff/recovery.h"
 #include "passes/autodiff/replay_sources.h"
 #include "runtime/autograd_nodes.h"
 
@@ -67,6 +68,15 @@ class Derivative {
   };
   const Replayable& replayable();
   const ReplaySources& replay_sources() const { return replay_sources_; }
+  const std::vector<OutputMaker>& output_makers() const { return output_makers_; }
+  const Recovery& recovery();
+
+  // The backward of one op of the replayable trace, in ops that PyTorch can differentiate. `forward` has the op, its
+  // distinct operands and those of its results that get a gradient. It may add to `numbers`.
+  struct Formula {
+    Trace forward, backward;
+  };
+  Formula formula_of(const OpRef& op, Numbers& numbers);
 
   std::vector<PassLog::Entry> traces() const;
   bool has_run() const { return last_variant_ != nullptr; }
@@ -74,6 +84,7 @@ class Derivative {
  private:
   void list_kept();
   void choose_telling_inputs();
+  Assumptions assumptions_for(Numbers& numbers) const;
   Values cotangent_values(const Tensors& cotangents) const;
   Variant& compile(const BackwardScope& scope, Values cotangents, Numbers& numbers);
 
@@ -84,7 +95,9 @@ class Derivative {
   Assumptions assumptions_;
   torch::FittedSizes fitted_sizes_;
   ReplaySources replay_sources_;
+  std::vector<OutputMaker> output_makers_;
   std::optional<Replayable> replayable_;
+  std::optional<Recovery> recovery_;
   std::vector<NodePlan> whole_nodes_, stretched_nodes_;
   bool has_stretches_ = false;
   bool replays_cuda_graph_ = false;

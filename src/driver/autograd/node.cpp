@@ -26,6 +26,25 @@ AutogradNode::AutogradNode(std::shared_ptr<Tape> tape, size_t index) : tape_(std
 
 AutogradNode::~AutogradNode() { tape_->set_node(index_, nullptr); }
 
+nb::list AutogradNode::outputs_with_formulas() const {
+  nb::list positions;
+  const Derivative& derivative = tape_->derivative();
+  const std::vector<OutputMaker>& makers = derivative.output_makers();
+  for (size_t i = 0; i < plan().outputs.size(); ++i) {
+    size_t output = plan().outputs[i] - derivative.partition().first_output;
+    if (std::ranges::binary_search(makers, output, {}, &OutputMaker::output)) positions.append(i);
+  }
+  return positions;
+}
+
+nb::object AutogradNode::history_of(size_t port) const {
+  static const torch::Callback<nb::object(nb::handle, size_t)> history_of_output("history_of_output");
+  if (auto read = std::ranges::find(plan().results, port); read != plan().results.end())
+    return watches[read - plan().results.begin()].attr("history");
+  auto own = std::ranges::find(plan().outputs, port);
+  return own == plan().outputs.end() ? nb::none() : history_of_output(context, own - plan().outputs.begin());
+}
+
 Tensors AutogradNode::backward(Tensors cotangents) {
   if (tape_->plans().size() == 1) return BackwardTask(tape_).visit(*this, std::move(cotangents));
   return current_task()->visit(*this, std::move(cotangents));
@@ -54,7 +73,7 @@ void attach_nodes(const std::shared_ptr<Tape>& tape, const CallTensors& tensors)
     nb::list outputs;
     for (size_t port : plan.outputs) outputs.append(tensors.at(port));
     if (plan.link) outputs.append(torch::TensorSpec({DType::kF32, *plan.link, {0}, {1}}).allocate());
-    Tensors arguments = {nb::cast(std::move(owned)), outputs};
+    Tensors arguments = {nb::cast(std::move(owned)), outputs, node.outputs_with_formulas()};
     for (size_t port : plan.inputs) arguments.push_back(tensors.at(port));
     for (size_t port : plan.results) {
       arguments.push_back(tensors.at(port));

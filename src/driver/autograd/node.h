@@ -17,6 +17,12 @@ class AutogradNode {
   // Given a cotangent or null for each output, gives a gradient or null for each edge.
   Tensors backward(Tensors cotangents);
 
+  // The positions of those that eager's formulas may read, to which a second derivative must then find its way.
+  nb::list outputs_with_formulas() const;
+
+  // A tensor with the place in autograd's graph of a result that this node gives or reads, or None.
+  nb::object history_of(size_t port) const;
+
   nb::handle context;
   Tensors watches;  // A `Watch` for each of the plan's results.
 

@@ -23,13 +23,11 @@ nb::object detached(nb::handle tensor) { return tensor.attr("detach")(); }
 
 }  // namespace
 
-Tape::Tape(std::shared_ptr<Derivative> derivative, const Source& tensor_at, Tensors saved, Numbers numbers,
-           nb::object rewind)
+Tape::Tape(std::shared_ptr<Derivative> derivative, const Source& tensor_at, Tensors saved, Numbers numbers)
     : derivative_(std::move(derivative)),
       plans_(derivative_->nodes()),
       nodes_(plans_.size()),
       numbers_(std::move(numbers)),
-      rewind_(std::move(rewind)),
       histories_(derivative_->partition().first_output) {
   bool has_hooks = torch::bridge().has_saved_tensor_hooks();
   kept_.reserve(derivative_->kept().size());
@@ -50,17 +48,26 @@ void Tape::keep(const Derivative::Kept& plan, nb::object tensor, bool has_hooks)
     kept_.push_back({std::move(tensor)});
     return;
   }
-  if (plan.is_output || (plan.input && has_history(tensor))) tensor = detached(tensor);
+  bool is_for_replay = kept_.size() >= derivative_->saved_count();
+  if (plan.input && has_history(tensor)) {
+    tensor = detached(tensor);
+    // Compiled code does not copy large logits, which as a leaf nobody is likely to overwrite.
+    if (!is_for_replay && !plan.is_watched) tensor = tensor.attr("clone")();
+  } else if (plan.is_output) {
+    tensor = detached(tensor);
+  }
   int64_t version = torch::version_of(tensor);
   if (version < 0 && plan.is_watched) {
     PyErr_SetString(PyExc_RuntimeError, "Inference tensors cannot be saved for backward.");
     throw nb::python_error();
   }
   // Hooks are there to free memory, which the model and autograd would not do for these.
-  bool stays = kept_.size() >= derivative_->saved_count() &&
-               (torch::requires_grad(tensor) || nb::isinstance(tensor, torch::bridge().parameter_class));
+  bool stays =
+      is_for_replay && (torch::requires_grad(tensor) || nb::isinstance(tensor, torch::bridge().parameter_class));
   bool is_packed = has_hooks && !stays && version >= 0;
-  kept_.push_back({is_packed ? torch::bridge().pack_saved(tensor) : std::move(tensor), version, is_packed});
+  static const torch::Callback<nb::object(nb::handle)> version_alone("version_alone");
+  nb::object counter = is_packed && is_for_replay ? version_alone(tensor) : nb::object();
+  kept_.push_back({is_packed ? torch::bridge().pack_saved(tensor) : std::move(tensor), version, is_packed, counter});
 }
 
 void Tape::set_node(size_t index, AutogradNode* node) {
@@ -84,6 +91,7 @@ IndexSet Tape::stale() const {
 nb::object Tape::tensor(size_t kept, Unpacked& unpacked) const {
   Kept found = kept_[kept];
   if (!found.is_packed) return is_stale(found) ? nb::object() : found.tensor;
+  if (found.counter.is_valid() && torch::version_of(found.counter) != found.version) return {};
   if (found.tensor.is_valid() && !unpacked.contains(kept))
     unpacked.emplace(kept, torch::bridge().unpack_saved(found.tensor));
   return found.tensor.is_valid() ? unpacked.at(kept) : nb::object();

@@ -13,13 +13,10 @@ class Tape {
  public:
   using Source = std::function<nb::object(size_t port)>;
 
-  // Under `rewind`, the generators are as they were before the call. It is null if the graph draws nothing.
-  Tape(std::shared_ptr<Derivative> derivative, const Source& tensor_at, Tensors saved, Numbers numbers,
-       nb::object rewind);
+  Tape(std::shared_ptr<Derivative> derivative, const Source& tensor_at, Tensors saved, Numbers numbers);
 
   Derivative& derivative() const { return *derivative_; }
   const Numbers& numbers() const { return numbers_; }
-  const nb::object& rewind() const { return rewind_; }
 
   // The plans are those of the call's time. A node is null once autograd has dropped it.
   const std::vector<NodePlan>& plans() const { return plans_; }
@@ -53,6 +50,7 @@ class Tape {
     nb::object tensor;  // Or what holds it, if it is packed.
     int64_t version = 0;
     bool is_packed = false;
+    nb::object counter;  // Has the version of a packed input that eager's hooks would not have been given.
   };
 
   void keep(const Derivative::Kept& plan, nb::object tensor, bool has_hooks);
@@ -64,7 +62,6 @@ class Tape {
   const std::vector<NodePlan>& plans_;
   std::vector<AutogradNode*> nodes_;
   Numbers numbers_;
-  nb::object rewind_;
   std::vector<Kept> kept_;
   Tensors histories_;
   IndexSet spent_;

@@ -247,22 +247,20 @@ Trace Pipeline::augment(const Trace& trace) {
       if (is_small(saved[place])) saved_as_copies_.insert(saved[place]);
     }
   }
-  save_for_replay(joint);
+  save_for_replay();
   planned_backward_ = joint.backward.ops;
   joint.forward.outputs.insert(joint.forward.outputs.end(), saved.begin(), saved.end());
   Trace augmented = eliminate_dead_code(joint.forward);
   return calls_backward_ ? recompute_in_backward(augmented, sums_to_keep(augmented), memory_budget_) : augmented;
 }
 
-void Pipeline::save_for_replay(const JointTrace& joint) {
-  if (std::ranges::none_of(functional_->ops, [](const OpRef& op) { return op->is(prims::kWrite); })) return;
-  ValueSet available;
-  for (const auto& [value, op] : producers(joint.forward)) available.insert(value);
-  ValueSet saved(saved_.values.begin(), saved_.values.end());
-  for (const Value& value :
-       snapshots_for_replay(open_for_autodiff(*functional_), functional_active_, saved, available)) {
+void Pipeline::save_for_replay() {
+  Trace opened = open_for_autodiff(*functional_);
+  if (std::ranges::none_of(opened.ops, [](const OpRef& op) { return op->is(prims::kWrite) || op->has(kRandom); }))
+    return;
+  for (const Value& value : snapshots_for_replay(opened, functional_active_, saved_.values, *claimed_)) {
     saved_.values.push_back(value);
-    if (!available.contains(value)) saved_as_copies_.insert(value);
+    if (std::ranges::count(opened.inputs, value) > 0) saved_as_copies_.insert(value);
   }
 }
 

@@ -38,6 +38,7 @@ class Pipeline {
 
   // The acquired trace without mutation, as PyTorch would run it.
   const Trace& functional() const { return *functional_; }
+  const Trace& claimed() const { return *claimed_; }  // What runs in its place, before autodiff.
   const Values& functional_views() const { return functional_views_; }
   const ValueSet& functional_active() const { return functional_active_; }
   bool is_differentiable() const { return is_differentiable_; }
@@ -47,7 +48,7 @@ class Pipeline {
   Trace fuse_losses(const Trace& trace, ValueSet sources) const;
   const Trace& apply_keeping_views(std::string_view name, const std::function<Trace(const Trace&)>& pass);
   Trace augment(const Trace& trace);
-  void save_for_replay(const JointTrace& joint);
+  void save_for_replay();
   bool tunes_cublas() const;
   kernels::Options kernel_options(const Trace& flat) const;
   ValueSet sums_to_keep(const Trace& flat) const;

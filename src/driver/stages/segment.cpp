@@ -46,7 +46,7 @@ class Places {
     return tensors_[index] = torch::results_of(view.take.op(), taken)[0];
   }
 
-  void give_history(Tensors saved, nb::object rewind) {
+  void give_history(Tensors saved) {
     size_t first_view = segment_.inputs.size() + segment_.compiled->output_count();
     auto place = [&](size_t port) { return port < first_view ? port : segment_.view_ports[port - first_view]; };
     CallTensors tensors{
@@ -60,8 +60,7 @@ class Places {
     modes_.grad = true;
     modes_.inference = false;
     torch::ModeScope scope(outer, modes_);
-    attach_nodes(std::make_shared<Tape>(segment_.compiled->derivative(), tensors.at, std::move(saved), numbers_,
-                                        std::move(rewind)),
+    attach_nodes(std::make_shared<Tape>(segment_.compiled->derivative(), tensors.at, std::move(saved), numbers_),
                  tensors);
     modes_ = outer;
   }
@@ -104,15 +103,13 @@ void Segment::run(Slots& slots, const Numbers& numbers, const torch::Modes& mode
     for (size_t input : unversioned) tensors.append(arguments[input]);
     versions_kept.emplace(torch::bridge().versions_kept(tensors));
   }
-  nb::object rewind;
-  if (compiled->derivative() && compiled->is_random()) rewind = torch::bridge().rewind(torch::to_list(generators));
   Tensors outputs = compiled->run(std::move(arguments), numbers, modes, in_inference_mode);
   versions_kept.reset();
   auto first_saved = outputs.begin() + static_cast<ptrdiff_t>(compiled->output_count());
   Tensors saved(std::make_move_iterator(first_saved), std::make_move_iterator(outputs.end()));
   outputs.erase(first_saved, outputs.end());
   Places places(*this, slots, numbers, modes, std::move(outputs));
-  if (compiled->derivative()) places.give_history(std::move(saved), std::move(rewind));
+  if (compiled->derivative()) places.give_history(std::move(saved));
   for (size_t output : spent) {
     torch::ModeScope scope(modes, modes.with_grad(true));
     places.output(output) = torch::bridge().with_freed_history(places.output(output));

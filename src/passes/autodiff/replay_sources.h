@@ -9,14 +9,24 @@ struct ReplaySources {
   // `saved` values that have no gradient stand in for the ops behind them.
   ReplaySources(const Trace& opened, const ValueSet& active, const ValueSet& saved);
 
-  std::vector<bool> runs;  // For each op.
+  std::vector<bool> runs;  // For each op. A random one never runs, but may need a node.
   ValueSet values;         // The inputs and saved values that those read.
   ValueMap<Value> finals;  // What the trace leaves in an input that has a gradient, which that input then stands for.
 };
 
-// The fewest bytes to save besides, so that a replay reads no input that the trace has overwritten.
-// It chooses among the inputs and the `available` values.
-Values snapshots_for_replay(const Trace& opened, const ValueSet& active, const ValueSet& saved,
-                            const ValueSet& available);
+// A replay applies such an op's mask again, so its first result need not be saved.
+bool is_dropout(const Op& op);
+
+// The fewest bytes to save besides, so that a replay neither draws nor reads an input that the trace has overwritten.
+// `forward` is what runs in place of `opened`.
+Values snapshots_for_replay(const Trace& opened, const ValueSet& active, const Values& saved, const Trace& forward);
+
+// The op of eager's whose node an output has, unless that node saves nothing.
+struct OutputMaker {
+  size_t output;
+  OpRef op;
+  Value result;  // An in-place op leaves a copy of it.
+};
+std::vector<OutputMaker> find_output_makers(const Trace& functional, const ValueSet& active);
 
 }  // namespace fulmen

@@ -8,19 +8,13 @@
 namespace fulmen {
 namespace {
 
-// The backward of one op, for cotangents that nothing else has. What its effects read counts among its outputs.
-Trace differentiate_alone(const OpRef& op, const AutogradPartition& partition, const ValueSet& active,
-                          const std::function<void(Backward&)>& pytorch_formula) {
-  Trace alone{.inputs = op->args.tensors(), .ops = {op}, .next_name = partition.opened.next_name};
-  Values cotangents;
-  for (const Value& result : op->results) {
-    if (!partition.reached.contains(result)) continue;
-    alone.outputs.push_back(result);
-    TensorType type = result.type();
-    type.strides = preserved_strides(type);
-    cotangents.push_back(Builder(alone).new_value(type));
-  }
-  Trace reverse = eliminate_dead_code(differentiate(alone, active, cotangents, pytorch_formula));
+// What its effects read counts among its outputs.
+Trace all_of_derivative(const OpRef& op, const AutogradPartition& partition, const ValueSet& active,
+                        const std::function<void(Backward&)>& pytorch_formula) {
+  Values reached = op->results;
+  std::erase_if(reached, [&](const Value& result) { return !partition.reached.contains(result); });
+  Trace alone{.inputs = op->args.tensors(), .ops = {op}, .outputs = reached, .next_name = partition.opened.next_name};
+  Trace reverse = differentiate_alone(alone, active, pytorch_formula);
   std::erase(reverse.outputs, Value());
   for (const OpRef& effect : reverse.ops) {
     if (effect->is_effectful()) std::ranges::copy(effect->args.tensors(), std::back_inserter(reverse.outputs));
@@ -44,6 +38,17 @@ ValueMap<IndexSet> find_origins(const JointTrace& joint, const Values& saved) {
 
 }  // namespace
 
+Trace differentiate_alone(Trace forward, const ValueSet& active,
+                          const std::function<void(Backward&)>& pytorch_formula) {
+  Values cotangents;
+  for (const Value& output : forward.outputs) {
+    TensorType type = output.type();
+    type.strides = preserved_strides(type);
+    cotangents.push_back(Builder(forward).new_value(type));
+  }
+  return eliminate_dead_code(differentiate(forward, active, cotangents, pytorch_formula));
+}
+
 std::vector<SavedUse> find_saved_uses(const Trace& forward, const AutogradPartition& partition, const ValueSet& active,
                                       const SavedValues& saved, const std::function<void(Backward&)>& pytorch_formula) {
   const std::vector<OpRef>& ops = partition.opened.ops;
@@ -54,7 +59,7 @@ std::vector<SavedUse> find_saved_uses(const Trace& forward, const AutogradPartit
   for (size_t step = 0; step < ops.size(); ++step) {
     auto is_reached = [&](const Value& result) { return partition.reached.contains(result); };
     if (std::ranges::none_of(ops[step]->results, is_reached)) continue;
-    Trace reverse = differentiate_alone(ops[step], partition, active, pytorch_formula);
+    Trace reverse = all_of_derivative(ops[step], partition, active, pytorch_formula);
     Values read = ops[step]->checkpoint != 0 ? ops[step]->args.tensors() : Values();
     for (const OpRef& op : reverse.ops) std::ranges::copy(op->args.tensors(), std::back_inserter(read));
     for (const Value& value : read) {

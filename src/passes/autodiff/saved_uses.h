@@ -17,6 +17,9 @@ struct SavedUse {
   IndexSet watches;  // Eager's node refuses to run once one of these has been overwritten.
 };
 
+// The backward of a trace, for cotangents that nothing else has.
+Trace differentiate_alone(Trace forward, const ValueSet& active, const std::function<void(Backward&)>& pytorch_formula);
+
 // One for each step.
 std::vector<SavedUse> find_saved_uses(const Trace& forward, const AutogradPartition& partition, const ValueSet& active,
                                       const SavedValues& saved, const std::function<void(Backward&)>& pytorch_formula);

@@ -18,6 +18,14 @@ bool is_worth_packing(const Value& value) {
          count.value() * item_size(value.dtype()) % kAlignment == 0 && is_contiguous(value.type());
 }
 
+// Nobody could write to it.
+bool repeats_elements(const Value& value) {
+  for (int dim = 0; dim < value.rank(); ++dim) {
+    if (value.strides()[dim] == 0 && value.size(dim) != 1) return true;
+  }
+  return false;
+}
+
 // Small values, such as the weights of a model's norms, are copied into one tensor and not by a kernel each.
 ValueMap<Value> copy_together(Builder& b, const Values& values) {
   std::vector<Values> packs;
@@ -81,7 +89,7 @@ Trace own_results(const Trace& trace, size_t owned, const ValueSet& copied, bool
       continue;
     }
     Value root = aliases.root(trace.outputs[i]);
-    bool is_unwanted_view = !views_allowed && root != trace.outputs[i];
+    bool is_unwanted_view = root != trace.outputs[i] && (!views_allowed || repeats_elements(trace.outputs[i]));
     bool is_shared = i < owned ? is_unwanted_view || !taken.insert(root).second : copied.contains(root);
     result.outputs[i] = copy_if(is_shared, trace.outputs[i]);
   }
