@@ -17,7 +17,7 @@ LAYERS = {
     "capture": "_capture _bridge",
     "traces": "_trace clang core torch",
     "executors": "_executors executors.torch_compile extend",
-    "compiled callables": "_fully_shard _func _function _generation _jit _module _transformed_modules",
+    "compiled callables": "_func _function _generation _jit _module _wrapping",
     "features": """__main__ _compile _precision _pretrained _tools _whole_gradients core.module core.recipe
         core.transforms dev_utils distributed dynamo examine executors plugins precision recipes transforms""",
 }

@@ -16,7 +16,7 @@ from fulmen._func import grad, grad_and_value, jvp, value_and_grad, vjp, vmap
 from fulmen._jit import jit
 from fulmen._lazy import submodule_getter as _submodule_getter
 from fulmen._marks import mark_dynamic, mark_static
-from fulmen._module import ThunderModule
+from fulmen._module import ThunderModule, original
 from fulmen._precision import executor as _fp8_executor  # noqa: F401  It registers itself.
 from fulmen._tools.comparison import compare_plugins
 from fulmen._tools.compile_data import (
@@ -145,6 +145,7 @@ __all__ = [
     "mark_dynamic",
     "mark_static",
     "nvfuser_executor",
+    "original",
     "plugins",
     "precision",
     "prims",

@@ -12,6 +12,8 @@ from fulmen._capture.triton_kernels import triton_lookasides
 from fulmen._trace.hooks import Hooks, changes_results
 from fulmen.core.options import CACHE_OPTIONS, SHARP_EDGES_OPTIONS, DebugOptions
 
+_FUNCTION_ATTRIBUTES = ("__code__", "__defaults__", "__kwdefaults__", "__globals__")
+
 
 class Options(NamedTuple):
     executors: tuple[Any, ...]
@@ -28,6 +30,7 @@ class Options(NamedTuple):
     debug: DebugOptions = DebugOptions()
     only_rehearses: bool = False
     writes_to_scratch: bool = False
+    sizes_vary: bool = True
 
 
 class CompiledFunction(_C.CompiledFunction):
@@ -50,20 +53,42 @@ class CompiledFunction(_C.CompiledFunction):
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    @functools.cached_property
-    def __func__(self) -> "CompiledFunction":
-        """Of a compiled method. PyTorch's schedulers take `optimizer.step` apart and bind it again."""
-        method: Any = self.__wrapped__
-        return CompiledFunction(method.__func__, self._options)
+    def __getattr__(self, name: str) -> Any:
+        """Libraries read a function's code to learn its arguments and its place."""
+        if name not in _FUNCTION_ATTRIBUTES:
+            raise AttributeError(f"a compiled function has no attribute {name!r}", name=name, obj=self)
+        return getattr(self.__wrapped__, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CompiledFunction, (self.__wrapped__, self._options)
+        return type(self), (self.__wrapped__, self._options)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledFunction":
-        return CompiledFunction(copy.deepcopy(self.__wrapped__, memo), self._options)
+        return type(self)(copy.deepcopy(self.__wrapped__, memo), self._options)
 
     def __repr__(self) -> str:
         return f"<compiled {self.__wrapped__!r}>"
+
+
+class CompiledMethod(CompiledFunction):
+    """Passes for the bound method that it was made from."""
+
+    __wrapped__: Any
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return types.MethodType
+
+    @property
+    def __self__(self) -> Any:
+        return self.__wrapped__.__self__
+
+    @functools.cached_property
+    def __func__(self) -> CompiledFunction:
+        """PyTorch's schedulers take `optimizer.step` apart and bind it again."""
+        return CompiledFunction(self.__wrapped__.__func__, self._options)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self
 
 
 def _inline(compiled: CompiledFunction, /, *args: Any, **kwargs: Any) -> Any:
@@ -72,13 +97,20 @@ def _inline(compiled: CompiledFunction, /, *args: Any, **kwargs: Any) -> Any:
     return compiled.__wrapped__(*args, **kwargs)
 
 
+_replacements: dict[Any, Callable[..., Any]] = {_C.CompiledFunction.__call__: _inline}
+
+
+def replaces_when_traced(function: Callable[..., Any], replacement: Callable[..., Any]) -> None:
+    """For the modules that are built on this one, while they are imported."""
+    _replacements[function] = replacement
+
+
 @functools.cache
 def _own_lookasides() -> dict[Any, Callable[..., Any]]:
-    inlining = {_C.CompiledFunction.__call__: _inline}
     return {
         **_lookasides.DEFAULT,
         **user_autograd.lookasides(),
         **checkpoints.lookasides(),
         **lookasides.TABLE,
-        **inlining,
+        **_replacements,
     }

@@ -1,6 +1,8 @@
 """`jit`."""
 
 import dataclasses
+import functools
+import types
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -8,10 +10,11 @@ import torch
 
 from fulmen import _executors
 from fulmen._budget import checked_budget
-from fulmen._function import CompiledFunction, Options
+from fulmen._function import CompiledFunction, CompiledMethod, Options
 from fulmen._module import ThunderModule, compiled_functions
 from fulmen._trace.hooks import changes_results, has_trace_hooks, overrides
-from fulmen._transformed_modules import restored_on_error
+from fulmen._wrapping.torch_compile_arguments import settings_of
+from fulmen._wrapping.transformed_modules import restored_on_error
 from fulmen.core._lookaside import Lookaside
 from fulmen.core.options import CACHE_OPTIONS, SHARP_EDGES_OPTIONS, DebugOptions
 from fulmen.core.transform_common import Transform
@@ -25,7 +28,7 @@ def _check_choice(name: str, value: object, choices: Collection[str]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
-def check_flag(name: str, value: object) -> None:
+def _check_flag(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False, not {value!r}")
 
@@ -52,7 +55,7 @@ def _compile_with(fn: Callable[..., Any], options: Options, transforms: object) 
         for transform in added:
             if overrides(transform, "transform_module") and not has_trace_hooks(transform):
                 raise TypeError(f"{type(transform).__name__} transforms a torch.nn.Module, not a {type(fn).__name__}")
-        return CompiledFunction(fn, options)
+        return (CompiledMethod if isinstance(fn, types.MethodType) else CompiledFunction)(fn, options)
     module = ThunderModule(fn, options)
     if added:
         with restored_on_error(fn):
@@ -63,14 +66,11 @@ def _compile_with(fn: Callable[..., Any], options: Options, transforms: object) 
 
 def with_transforms(compiled: object, transforms: Sequence[Transform]) -> Any:
     direct = compiled._compiled if isinstance(compiled, ThunderModule) else compiled_functions(compiled)[0]
-    result = _compile_with(direct.__wrapped__, direct._options, transforms)
-    if isinstance(compiled, ThunderModule) and compiled._generation is not None:
-        result._compile_generate()
-    return result
+    return _compile_with(direct.__wrapped__, direct._options, transforms)
 
 
 def jit(
-    fn: Callable[..., Any],
+    fn: Callable[..., Any] | None = None,
     /,
     *,
     fullgraph: bool = False,
@@ -83,11 +83,16 @@ def jit(
     memory_budget: float | None = None,
     sharp_edges: str | None = None,
     debug_options: DebugOptions | None = None,
+    dynamic: bool | None = None,
+    disable: bool = False,
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+    backend: str | None = None,
     **unknown: object,
 ) -> Any:
     """Compile a function or a module, on its first call and whenever something that it read has changed.
 
-    A module gives a `ThunderModule`, which shares its parameters.
+    A module gives a `ThunderModule`, which shares its parameters. Without `fn`, it gives a decorator.
 
     Args:
         fullgraph: raise `CaptureError` where Fulmen would warn and run the call eagerly.
@@ -103,13 +108,29 @@ def jit(
             what is kept by default, and above that a number of bytes.
         sharp_edges: "error" means `fullgraph=True`. "allow" and "warn" change nothing.
         debug_options: what the interpreter is to record or show.
+        dynamic: True means `cache="symbolic values"`, and False that a size which changes compiles again.
+        disable: return `fn` as it is.
+        mode, options, backend: as for `torch.compile`.
     """
+    given = {name: value for name, value in locals().items() if name not in ("fn", "unknown")}
     for name in unknown:
         if not name.startswith(_THUNDERS_OPTIONS):
-            raise TypeError(f"jit() has no argument {name!r}; it accepts {', '.join(jit.__kwdefaults__ or ())}")
+            raise TypeError(f"there is no option {name!r}; the options are {', '.join(jit.__kwdefaults__ or ())}")
+    if fn is None:
+        return functools.partial(jit, **given)
+    if mode is not None or options is not None or backend is not None:
+        settings = settings_of(mode, options, backend, given)
+        own = {name: value for name, value in given.items() if value != jit.__kwdefaults__[name]}
+        return jit(fn, **settings | own | {"mode": None, "options": None, "backend": None})
     if not callable(fn):
         raise TypeError(f"Fulmen compiles a function or a torch.nn.Module, not {type(fn).__name__}")
-    check_flag("fullgraph", fullgraph)
+    _check_flag("fullgraph", fullgraph)
+    _check_flag("disable", disable)
+    if dynamic is not None:
+        _check_flag("dynamic", dynamic)
+        if cache == "symbolic values" and not dynamic:
+            raise ValueError('dynamic=False contradicts cache="symbolic values"')
+        cache = cache or ("symbolic values" if dynamic else None)
     if type(recompile_limit) is not int or not 0 < recompile_limit < 2**31:
         raise ValueError(f"recompile_limit must be a positive integer, not {recompile_limit!r}")
     if cuda_graphs is not None and not isinstance(cuda_graphs, bool):
@@ -120,17 +141,18 @@ def jit(
         _check_choice("sharp_edges", sharp_edges, list(map(str, SHARP_EDGES_OPTIONS)))
     if not isinstance(debug_options, DebugOptions | None):
         raise TypeError(f"debug_options must be a fulmen.DebugOptions, not {debug_options!r}")
-    options = Options(
+    checked = Options(
         _executors.checked(executors),
         fullgraph or sharp_edges == "error",
         cache != "no caching",
         recompile_limit,
-        cache == "symbolic values",
+        cache == "symbolic values" or dynamic is True,
         cuda_graphs,
         lookasides=_instances("lookasides", lookasides, Lookaside),
         memory_budget=None if memory_budget is None else checked_budget("memory_budget", memory_budget),
         cache=CACHE_OPTIONS(cache or "constant values"),
         sharp_edges=SHARP_EDGES_OPTIONS(sharp_edges or "allow"),
         debug=dataclasses.replace(debug_options or DebugOptions()),
+        sizes_vary=dynamic is not False,
     )
-    return _compile_with(fn, options, transforms)
+    return fn if disable else _compile_with(fn, checked, transforms)

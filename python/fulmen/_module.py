@@ -4,15 +4,17 @@ import contextlib
 import functools
 import inspect
 import types
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
-from fulmen._fully_shard import forward_replaced, innermost_units, is_fully_sharded
 from fulmen._function import CompiledFunction, Options
-from fulmen._generation import Generation
-from fulmen._transformed_modules import convert_state
+from fulmen._generation import Generation, is_from_transformers
+from fulmen._wrapping.fully_shard import forward_replaced, innermost_units, is_fully_sharded
+from fulmen._wrapping.methods import Methods
+from fulmen._wrapping.transformed_modules import convert_state
 
 LAYOUT = "_fulmen_layout"  # The attribute in which `fulmen.distributed` keeps how a model is spread over ranks.
 
@@ -24,6 +26,11 @@ class _CompiledForward:
         self.model = model
         self.pinned: Callable[..., Any] | None = None
         self.__signature__ = inspect.signature(model.forward)
+        self.__name__, self.__doc__ = "forward", model.forward.__doc__
+
+    @property
+    def __code__(self) -> types.CodeType:
+        return self.__wrapped__.__code__  # type: ignore[no-any-return]
 
     @property
     def __wrapped__(self) -> Any:
@@ -33,16 +40,31 @@ class _CompiledForward:
         return self.__wrapped__(*args, **kwargs)
 
 
+class _Forward:
+    """On a compiled module, its compiled `forward`. On its class, a function that passes for the original class's."""
+
+    def __init__(self, original: Callable[..., Any]) -> None:
+        self._unbound = functools.wraps(original)(lambda self, /, *args, **kwargs: self._forward()(*args, **kwargs))
+
+    def __get__(self, module: "ThunderModule | None", owner: type) -> Any:
+        return self._unbound if module is None else module._forward()
+
+    def __set__(self, module: "ThunderModule", value: Any) -> None:
+        """Makes it win over a `forward` in the `__dict__`, which is the original's."""
+        setattr(module, "forward", value)  # noqa: B010
+
+
 class ThunderModule(torch.nn.Module):
     """A compiled module. It has no state of its own: attributes and methods are those of the original."""
 
     __slots__ = (
-        "_calls_before_generation",
         "_compiled",
         "_compiled_forward",
         "_compiled_step",
         "_generation",
         "_is_listed",
+        "_latest",
+        "_methods",
         "_model",
         "_units",
     )
@@ -51,25 +73,27 @@ class ThunderModule(torch.nn.Module):
     _compiled_forward: CompiledFunction | None
     _compiled_step: CompiledFunction | None  # Of a pipeline.
     _generation: Generation | None
-    _calls_before_generation: int
+    _methods: Methods
+    _latest: tuple[Generation | Methods | None, int]  # Which of them ran last, and after how many direct calls.
     _is_listed: bool
     _units: dict[torch.nn.Module, CompiledFunction]
+    _is_compiled = True
+    forward = _Forward(torch.nn.Module.forward)
 
-    def __init__(self, model: torch.nn.Module, options: Options, compiles_generate: bool = False) -> None:
+    def __new__(cls, model: torch.nn.Module, options: Options) -> "ThunderModule":
+        return object.__new__(_class_for(model))
+
+    def __init__(self, model: torch.nn.Module, options: Options) -> None:
         object.__setattr__(self, "_model", model)
         object.__setattr__(self, "_compiled", CompiledFunction(model, options))
         object.__setattr__(self, "_compiled_forward", None)
         object.__setattr__(self, "_compiled_step", None)
-        object.__setattr__(self, "_generation", None)
+        object.__setattr__(self, "_generation", Generation(options) if is_from_transformers(model) else None)
+        object.__setattr__(self, "_methods", Methods(options))
         object.__setattr__(self, "_units", {})
         object.__setattr__(self, "_is_listed", False)
-        object.__setattr__(self, "_calls_before_generation", 0)
+        object.__setattr__(self, "_latest", (None, 0))
         object.__setattr__(self, "__dict__", model.__dict__)
-        if compiles_generate:
-            self._compile_generate()
-
-    def _compile_generate(self) -> None:
-        object.__setattr__(self, "_generation", Generation(self._compiled._options))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_fully_sharded(self._model):
@@ -93,11 +117,10 @@ class ThunderModule(torch.nn.Module):
 
         A class that brings its own `training_step` is not shown, or a trainer would run that, and nothing compiled.
         """
-        kind = type(self._model)
+        kind = type(original(self))
         return ThunderModule if hasattr(kind, "training_step") else kind
 
-    @property
-    def forward(self) -> CompiledFunction:  # type: ignore[override]
+    def _forward(self) -> CompiledFunction:
         compiled = self._compiled_forward or CompiledFunction(_CompiledForward(self._model), self._compiled._options)
         object.__setattr__(self, "_compiled_forward", compiled)
         return compiled
@@ -106,12 +129,12 @@ class ThunderModule(torch.nn.Module):
     def generate(self) -> Any:
         original = self._model.generate
         if self._generation is None:
-            return original
+            return self._with_compiled_calls(original)
         generation = self._generation
 
         @functools.wraps(original, updated=())
         def generate(*args: Any, **kwargs: Any) -> Any:
-            object.__setattr__(self, "_calls_before_generation", self._direct_calls())
+            self._note_use(generation)
             return generation.bind(self._model, original)(*args, **kwargs)
 
         return generate
@@ -141,16 +164,27 @@ class ThunderModule(torch.nn.Module):
     def _direct_calls(self) -> int:
         return sum(compiled._hits + compiled._misses for compiled in self._directly_compiled())
 
+    def _note_use(self, part: Generation | Methods) -> None:
+        object.__setattr__(self, "_latest", (part, self._direct_calls()))
+
     def _compiled_functions(self) -> list[CompiledFunction]:
-        """Those of `generate` come first if it was the last to be called."""
-        direct = self._directly_compiled()
-        generating = self._generation.compiled_functions() if self._generation else []
-        return generating + direct if self._calls_before_generation == self._direct_calls() else direct + generating
+        """Those that ran last come first."""
+        latest, direct_calls = self._latest
+        parts = sorted(filter(None, (self._generation, self._methods)), key=lambda part: part is not latest)
+        indirect, direct = [each for part in parts for each in part.compiled_functions()], self._directly_compiled()
+        return indirect + direct if direct_calls == self._direct_calls() else direct + indirect
+
+    def _with_compiled_calls(self, found: Any) -> Any:
+        if type(found) is not types.MethodType or not isinstance(found.__self__, torch.nn.Module):
+            return found
+        if LAYOUT in vars(self) or is_fully_sharded(self._model):  # Ranks agree only on calls of the whole.
+            return found
+        return self._methods.bind(self._model, found, lambda: self._note_use(self._methods))
 
     def __getattr__(self, name: str) -> Any:
         if name in ThunderModule.__slots__:
             raise AttributeError(name)
-        return getattr(self._model, name)
+        return self._with_compiled_calls(getattr(self._model, name))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "forward":
@@ -185,10 +219,12 @@ class ThunderModule(torch.nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """As state, and not as arguments, since a transform among the options may refer back to this module."""
-        return _blank, (), (self._model, self._compiled._options, self._generation is not None)
+        return _blank, (), (self._model, self._compiled._options)
 
     def __setstate__(self, state: Any) -> None:
-        ThunderModule.__init__(self, *state)
+        model, options = state[:2]
+        vars(object)["__class__"].__set__(self, _class_for(model))
+        ThunderModule.__init__(self, model, options)
 
     def __repr__(self) -> str:
         return f"ThunderModule({self._model!r})"
@@ -206,8 +242,32 @@ class ThunderModule(torch.nn.Module):
         return self._model[key]
 
 
+_classes: weakref.WeakValueDictionary[type, type[ThunderModule]] = weakref.WeakValueDictionary()
+
+
 def _blank() -> ThunderModule:
     return object.__new__(ThunderModule)
+
+
+def _class_for(model: torch.nn.Module) -> type[ThunderModule]:
+    """It has the names of the original's class, which libraries write into the files that they save."""
+    kind = type(original(model))
+    if (found := _classes.get(kind)) is None:
+        names = {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
+        members = {**names, "__slots__": (), "forward": _Forward(kind.forward)}
+        found = _classes[kind] = type(kind.__name__, (ThunderModule,), members)
+    return found
+
+
+def original(compiled: Any) -> Any:
+    """The module or the function that was compiled. Anything that is not compiled is returned as it is."""
+    if isinstance(compiled, ThunderModule):
+        return original(compiled._model)
+    if isinstance(compiled, CompiledFunction | _CompiledForward):
+        return original(compiled.__wrapped__)
+    if isinstance(compiled, types.MethodType) and isinstance(compiled.__func__, CompiledFunction):
+        return types.MethodType(original(compiled.__func__), compiled.__self__)
+    return compiled
 
 
 def _delegate(name: str) -> Callable[..., Any]:
@@ -227,7 +287,7 @@ ThunderModule.__module__ = "fulmen"
 
 
 def compiled_functions(fn: object) -> list[CompiledFunction]:
-    if isinstance(fn, types.MethodType):
+    if type(fn) is types.MethodType:
         fn = fn.__func__
     if isinstance(fn, ThunderModule):
         return fn._compiled_functions()

@@ -86,7 +86,7 @@ def test_pytorch_runs_what_no_executor_claims(executors, grad):
         (lambda: fulmen.jit(abs, recompile_limit=0), ValueError, "positive integer"),
         (lambda: fulmen.compile(abs, recipe="best"), ValueError, "'auto'"),
         (lambda: fulmen.compile(abs, plugins="warp"), ValueError, "reduce-overhead"),
-        (lambda: fulmen.compile(abs, mode="max-autotune"), TypeError, "recipe, plugins"),
+        (lambda: fulmen.compile(abs, modes="max-autotune"), TypeError, "dynamic, disable, mode"),
         (lambda: fulmen.last_traces(abs), TypeError, "fulmen.jit"),
         (lambda: fulmen.last_traces(fulmen.jit(abs)), TypeError, "no call"),
     ],

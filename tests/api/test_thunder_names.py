@@ -27,7 +27,7 @@ thunder.core.pytree.tree_map, thunder.executors.passes.del_last_used, thunder.di
 
 def test_options_that_have_nothing_to_set_are_accepted():
     check(torch.sin, torch.randn(3), nv_enable_linear=True, langctx=None, disable_torch_autograd=False, kernels=1)
-    with pytest.raises(TypeError, match="no argument 'fullgrahp'"):
+    with pytest.raises(TypeError, match="no option 'fullgrahp'"):
         fulmen.jit(torch.sin, fullgrahp=True)
 
 

@@ -408,11 +408,10 @@ def test_a_replaced_generate_is_not_silently_eager():
         assert fulmen.compile(model).generate() == "replaced"
 
 
-def test_which_recipes_compile_generate():
+def test_generate_is_compiled_however_the_module_was():
     model = tiny("cpu")
-    assert fulmen.compile(model, "default").generate == fulmen.jit(model).generate == model.generate
     chosen = fulmen.compile(model, "hf-transformers")
-    for compiled in (chosen, copy.deepcopy(chosen), pickle.loads(pickle.dumps(chosen))):
+    for compiled in (chosen, copy.deepcopy(chosen), pickle.loads(pickle.dumps(chosen)), fulmen.jit(model)):
         compiled.generate(**prompts("cpu", 4), max_new_tokens=1)
         assert fulmen.cache_misses(compiled) == 1
     assert not hasattr(fulmen.compile(model.model), "generate")

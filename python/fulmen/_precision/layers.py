@@ -9,13 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fulmen._module import ThunderModule
+from fulmen._module import original as original
 
 Selector = str | nn.Module
-
-
-def original(model: Any) -> Any:
-    return model._model if type(model) is ThunderModule else model
 
 
 def require_module(model: object) -> None:

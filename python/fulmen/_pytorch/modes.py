@@ -13,9 +13,14 @@ _descriptions: dict[Any, Any] = {}
 
 
 def unusual_modes() -> object:
-    """None, a string saying why nothing can be compiled, or a key for the default and current devices."""
+    """None, a string saying why nothing can be compiled, or a key for the default and current devices.
+
+    The string is empty if the program has asked for eager, so that there is nothing to warn of.
+    """
+    if private.is_eager_forced():
+        return ""
     if private.dispatch_mode_count():
-        return "a TorchDispatchMode is active"
+        return "" if private.is_exporting() else "a TorchDispatchMode is active"
     if private.are_functorch_transforms_active() or private.forward_ad_level() >= 0:
         return "a torch.func transform or forward-mode differentiation is active"
     if private.jit_tracing_state():

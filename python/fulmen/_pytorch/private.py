@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import operator
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -296,6 +297,22 @@ def allocations(profile: Any) -> list[int]:
     """The bytes of each allocation that a profile saw, and the negative of each release, in order."""
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+
+
+COMPILED_CALL = "_compiled_call_impl"  # If a module has one, calling the module calls that.
+
+is_exporting: Any = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)
+
+
+def is_eager_forced() -> bool:
+    """By `torch.compiler.set_stance`, which imports Dynamo. This runs on every call."""
+    held = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)
+    return held is not None and held.stance == "force_eager"
+
+
+@functools.cache
+def inductor_options() -> frozenset[str]:
+    return frozenset(importlib.import_module("torch._inductor").list_options())
 
 
 def library_folders() -> list[str]:

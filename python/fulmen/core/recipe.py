@@ -2,7 +2,7 @@
 
 import enum
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 from fulmen import _executors
@@ -88,7 +88,7 @@ class Recipe(_Setup):
     _by_module: ClassVar[dict[str, "type[Recipe]"]] = {}
     plugins: Sequence[Plugin] = ()
     interpreter = "thunder.jit"
-    _fullgraph = False
+    _given: Mapping[str, Any] = {}  # The options of the call of `compile`.
 
     def __init__(self, plugins: Any = None, interpreter: str = "thunder.jit") -> None:
         if interpreter not in _INTERPRETERS:
@@ -124,12 +124,16 @@ class Recipe(_Setup):
             plugin.validate(model, [other for other in self.plugins if other is not plugin])
         before = [plugin for plugin in self.plugins if plugin.policy is not PluginPolicy.POST]
         after = [plugin for plugin in self.plugins if plugin.policy is PluginPolicy.POST]
-        own = self.setup_executors()
+        own = _executors.checked(self._given["executors"]) if "executors" in self._given else self.setup_executors()
         executors = [*_gathered(before, "setup_executors"), *(_executors.defaults if own is None else own)]
-        options: dict[str, Any] = _merged_config(self) | ({"fullgraph": True} if self._fullgraph else {})
+        config = _merged_config(self)
+        options: dict[str, Any] = {**config, **self._given}
+        if config.get("fullgraph"):  # A plugin that asks for it computes something that eager would not.
+            options["fullgraph"] = True
         options["executors"] = executors + _gathered(after, "setup_executors")
         for name in ("transforms", "lookasides"):
-            options[name] = [*_gathered([*before, self, *after], f"setup_{name}"), *options.get(name, ())]
+            added = [*config.get(name, ()), *self._given.get(name, ())]
+            options[name] = [*_gathered([*before, self, *after], f"setup_{name}"), *added]
         if self.interpreter == "thunder.jit":
             return jit(model, **options)
         return importlib.import_module("fulmen.dynamo").thunderfx(model, **options)

@@ -12,21 +12,13 @@ from torch import fx
 from fulmen._jit import jit
 from fulmen._tools.inspection import last_backward_traces, last_traces
 from fulmen._trace.hooks import overrides
+from fulmen._wrapping.torch_compile_arguments import settings_of
 from fulmen.dynamo._graph import CompiledGraph
 from fulmen.dynamo._reproducer import Reproducer
 
-_MODES: dict[str, dict[str, Any]] = {
-    "default": {},
-    "reduce-overhead": {"cuda_graphs": True},
-    "max-autotune": {"cuda_graphs": True},
-    "max-autotune-no-cudagraphs": {"cuda_graphs": False},
-}
-
 
 def _jit_options(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
-    if (mode or "default") not in _MODES:
-        raise ValueError(f"mode must be one of {', '.join(map(repr, _MODES))}, not {mode!r}")
-    return _MODES[mode or "default"] | (options or {})
+    return settings_of(mode, options, None, jit.__kwdefaults__ or ())
 
 
 def backend(

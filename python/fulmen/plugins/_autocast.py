@@ -8,6 +8,7 @@ import torch
 
 from fulmen._precision import layers
 from fulmen._precision.mixed import checked_dtype, in_precision, widened
+from fulmen._wrapping.methods import call_module
 from fulmen.core.recipe import Lookaside, Plugin
 
 
@@ -25,7 +26,7 @@ class _Entry:
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         scopes = self._scopes
-        dtype = scopes.overrides.get(args[0]) if self._function is torch.nn.Module.__call__ else None
+        dtype = scopes.overrides.get(args[0]) if self._function is call_module else None
         if scopes.is_open and dtype is None:
             return self._function(*args, **kwargs)
         was_open, scopes.is_open = scopes.is_open, True
@@ -64,7 +65,10 @@ class Autocast(Plugin):
         scopes = _Scopes(self._dtype, overrides)
         entry = type(layers.original(model)).forward if isinstance(model, torch.nn.Module) else model
         entry = entry.__func__ if isinstance(entry, types.MethodType) else entry
-        self._pending = [Lookaside(each, _Entry(each, scopes).call) for each in (torch.nn.Module.__call__, entry)]
+        self._pending = [
+            Lookaside(torch.nn.Module.__call__, _Entry(call_module, scopes).call),
+            Lookaside(entry, _Entry(entry, scopes).call),
+        ]
 
     def setup_lookasides(self) -> list[Lookaside]:
         lookasides, self._pending = self._pending, []

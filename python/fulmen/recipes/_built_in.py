@@ -4,7 +4,6 @@ from typing import Any
 
 from fulmen import _executors
 from fulmen._generation import is_from_transformers
-from fulmen._module import ThunderModule
 from fulmen.core.recipe import Recipe
 
 _OUR_FUSERS = ("cuda_fusion", "cpu_fusion")
@@ -36,7 +35,7 @@ class BaseRecipe(Recipe):
 @Recipe.register("peft")
 @Recipe.register("transformers")
 class HFTransformers(BaseRecipe):
-    """For the models of transformers and peft. It compiles `generate` too."""
+    """For the models of transformers and peft."""
 
     _takes = staticmethod(is_from_transformers)
 
@@ -49,9 +48,3 @@ class HFTransformers(BaseRecipe):
             kind = type(model).__name__
             raise TypeError(f'the recipe "hf-transformers" takes a model of transformers or peft, not {kind}')
         return True
-
-    def apply(self, model: Any) -> Any:
-        compiled = super().apply(model)
-        if isinstance(compiled, ThunderModule):
-            compiled._compile_generate()
-        return compiled

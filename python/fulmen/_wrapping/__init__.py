@@ -1,0 +1,1 @@
+"""What `jit` and a compiled module need besides the compiler."""
