@@ -197,8 +197,19 @@ def test_trying_algorithms_changes_no_bit(product, sizes):
     assert all(torch.equal(compiled(left, right), first) for _ in range(200))
 
 
+@on_hopper
+def test_trying_algorithms_adds_a_term_that_is_overwritten_only_once():
+    def fn(left, right, other):
+        return left @ right + other @ right
+
+    operands = [randn(*sizes).detach() for sizes in ((4120, INNER), (INNER, OUTER), (4120, INNER))]
+    compiled = strict(fn, cuda_graphs=False)
+    first = compiled(*operands)
+    assert all(torch.equal(compiled(*operands), first) for _ in range(40))
+
+
 def kernels_of_a_product(cache):
-    """Those that run while algorithms may be tried, and those that run afterwards."""
+    """Those of the second call, of the calls in which algorithms may still be tried, and of those afterwards."""
     os.environ["FULMEN_CACHE_DIR"] = str(cache)
     left, right = randn(4112, INNER).detach(), randn(INNER, OUTER).detach()
     compiled = strict(torch.mm, cuda_graphs=False)
@@ -211,7 +222,7 @@ def kernels_of_a_product(cache):
         on_gpu = {event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA}
         return {name for name in on_gpu if not name.startswith("Memset")}
 
-    return [kernels(launches) for launches in (40, 160, 10)][1:]
+    return [kernels(launches) for launches in (1, 1, 200, 10)][1:]
 
 
 @on_hopper
@@ -220,11 +231,12 @@ def test_a_second_process_takes_the_fastest_algorithm_from_the_cache(tmp_path):
         with context.Pool(1) as pool:
             return pool.apply_async(kernels_of_a_product, [tmp_path]).get(PATIENCE)
 
-    tried, chosen = in_a_new_process()
-    assert len(tried) > len(chosen) == 1
+    second_call, later_calls, chosen = in_a_new_process()
+    assert len(second_call) > len(chosen) == 1
+    assert second_call >= later_calls >= chosen
     (entry,) = (tmp_path / "kernels").iterdir()
     assert "4112 x 1536 x 1024" in entry.read_text()
-    assert in_a_new_process() == [chosen, chosen]
+    assert in_a_new_process() == [chosen] * 3
 
 
 @on_hopper

@@ -17,8 +17,11 @@ namespace {
 
 constexpr int kAlgorithmsToTry = 8;
 
-// Some of them are much slower, so a product must first show that it recurs.
+// Some of them are much slower, so sizes that were not in a trace's first run must show that they recur.
 constexpr size_t kLaunchesBeforeTrying = 32;
+
+// A matmul of this many multiplications takes about 3 ms on an H100.
+constexpr double kLargestToRepeat = 1e12;
 
 // Symbolic sizes can make a new problem of every call.
 constexpr size_t kMostProblems = 4096;
@@ -26,13 +29,18 @@ constexpr size_t kMostProblems = 4096;
 class TunedMatmul {
  public:
   TunedMatmul(const MatmulProblem& problem, const MatmulBuffers& buffers)
-      : matmul_(problem, buffers), algorithms_(matmul_.algorithms(1)) {}
+      : matmul_(problem, buffers),
+        algorithms_(matmul_.algorithms(1)),
+        is_cheap_to_repeat_(static_cast<double>(problem.rows * problem.columns) * static_cast<double>(problem.depth) <=
+                            kLargestToRepeat) {}
 
   bool launch(const MatmulBuffers& buffers, void* stream, bool may_try, bool is_captured,
               const std::function<void*(size_t)>& allocate_workspace) {
     std::unique_lock lock(mutex_);
     if (algorithms_.empty()) return false;
-    if (may_try && ++launches_ == kLaunchesBeforeTrying) look_for_others();
+    was_in_first_run_ |= !may_try;
+    bool starts_tuning = may_try && !has_looked_ && (was_in_first_run_ || ++launches_ == kLaunchesBeforeTrying);
+    if (starts_tuning) look_for_others();
     if (autotuner_ && !is_captured) collect_times();
     size_t bytes = autotuner_ ? std::ranges::max(algorithms_, {}, &MatmulAlgorithm::workspace_bytes).workspace_bytes
                               : algorithms_[chosen_].workspace_bytes;
@@ -42,9 +50,15 @@ class TunedMatmul {
     void* workspace = bytes > 0 ? allocate_workspace(bytes) : nullptr;
     lock.lock();
     std::optional<size_t> choice = is_open && autotuner_ && may_try && !is_captured ? autotuner_->next() : std::nullopt;
-    if (choice) trials_.emplace_back(*choice, stream);
-    matmul_.launch(algorithms_[choice.value_or(usual)], buffers, workspace, stream);
-    if (choice) trials_.back().stopwatch.stop(stream);
+    if (!choice) matmul_.launch(algorithms_[usual], buffers, workspace, stream);
+    // The first round loads every algorithm's kernel and tries the slow ones. Spread over later steps, it would
+    // make each of them several times slower.
+    bool repeats = starts_tuning && was_in_first_run_ && is_cheap_to_repeat_ && buffers.addend != buffers.result;
+    for (; choice; choice = repeats ? autotuner_->next() : std::nullopt) {
+      trials_.emplace_back(*choice, stream);
+      matmul_.launch(algorithms_[*choice], buffers, workspace, stream);
+      trials_.back().stopwatch.stop(stream);
+    }
     return true;
   }
 
@@ -56,6 +70,7 @@ class TunedMatmul {
   };
 
   void look_for_others() {
+    has_looked_ = true;
     for (const MatmulAlgorithm& other : matmul_.algorithms(kAlgorithmsToTry)) {
       if (other.opaque != algorithms_[0].opaque && sum_alike(other, algorithms_[0])) algorithms_.push_back(other);
     }
@@ -86,6 +101,8 @@ class TunedMatmul {
   std::mutex mutex_;
   Matmul matmul_;
   std::vector<MatmulAlgorithm> algorithms_;
+  bool is_cheap_to_repeat_;
+  bool was_in_first_run_ = false, has_looked_ = false;
   size_t chosen_ = 0;
   size_t launches_ = 0;
   std::optional<Autotuner> autotuner_;
