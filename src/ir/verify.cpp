@@ -1,8 +1,9 @@
+#include "ir/verify.h"
+
 #include <algorithm>
 
 #include "base/error.h"
 #include "ir/subtrace.h"
-#include "ir/trace.h"
 
 namespace fulmen {
 namespace {
@@ -41,7 +42,8 @@ void check_captures(const Op& op, const Arg& arg) {
   FULMEN_CHECK(std::ranges::equal(function->captured(), captures, fits), "wrong captures in ", print(op));
 }
 
-void check_scope(const Values& inputs, const std::vector<OpRef>& ops, const Values& outputs) {
+void check_scope(const Values& inputs, const std::vector<OpRef>& ops, const Values& outputs,
+                 const std::unordered_set<const Op*>& trusted) {
   ValueSet defined(inputs.begin(), inputs.end());
   for (const OpRef& op : ops) {
     Values operands = op->args.tensors();
@@ -49,8 +51,10 @@ void check_scope(const Values& inputs, const std::vector<OpRef>& ops, const Valu
       FULMEN_CHECK(defined.contains(operand), operand.name(), " is used before it is defined in ", print(*op));
     }
     for (const Arg& arg : op->args.positional) check_captures(*op, arg);
-    check_types(*op);
-    if (!op->body.empty()) check_scope(operands, op->body, op->results);
+    if (!trusted.contains(op.get())) {
+      check_types(*op);
+      if (!op->body.empty()) check_scope(operands, op->body, op->results, trusted);
+    }
     for (const Value& result : op->results) {
       FULMEN_CHECK(defined.insert(result).second, result.name(), " is defined again in ", print(*op));
     }
@@ -68,6 +72,13 @@ ValueMap<const Op*> producers(const Trace& trace) {
   return found;
 }
 
-void verify(const Trace& trace) { check_scope(trace.inputs, trace.ops, trace.outputs); }
+void verify(const Trace& trace) { check_scope(trace.inputs, trace.ops, trace.outputs, {}); }
+
+void verify_changes(const Trace& trace, const Trace& verified) {
+  if (trace.ops == verified.ops && trace.inputs == verified.inputs && trace.outputs == verified.outputs) return;
+  std::unordered_set<const Op*> trusted;
+  for (const OpRef& op : verified.ops) trusted.insert(op.get());
+  check_scope(trace.inputs, trace.ops, trace.outputs, trusted);
+}
 
 }  // namespace fulmen

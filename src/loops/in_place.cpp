@@ -85,8 +85,8 @@ void place_update(Builder& b, const OpRef& op, const SoleUses& uses) {
 
 }  // namespace
 
-const OpInfo kPlaced = {.module = "fusion", .name = "placed", .family = Family::kMovement, .shape = placed_type};
-const OpInfo kCommit = {.module = "fusion", .name = "commit", .effects = kWrites, .shape = committed_type};
+const OpInfo kPlaced = {.module = "prims", .name = "placed", .family = Family::kMovement, .shape = placed_type};
+const OpInfo kCommit = {.module = "prims", .name = "commit", .effects = kWrites, .shape = committed_type};
 
 bool needs_own_kernel(const Op& op) { return op.is(kPlaced) && op.args.keyword("into").is_tensor(); }
 

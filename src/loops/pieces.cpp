@@ -23,7 +23,7 @@ std::vector<TensorType> pieces_type(const Args& args) {
 
 }  // namespace
 
-const OpInfo kPieces = {.module = "fusion", .name = "pieces", .family = Family::kMovement, .shape = pieces_type};
+const OpInfo kPieces = {.module = "prims", .name = "pieces", .family = Family::kMovement, .shape = pieces_type};
 
 Expr index_behind_pieces(const Op& pieces, const Index& index, Index& source_index) {
   Dims dims = pieces.args[1].dims();

@@ -6,6 +6,7 @@
 #include "base/interruption.h"
 #include "base/progress.h"
 #include "base/timings.h"
+#include "ir/verify.h"
 
 namespace fulmen {
 
@@ -18,7 +19,7 @@ const Trace& PassLog::run(std::string_view name, const std::function<Trace()>& p
   auto elapsed = std::chrono::duration_cast<std::chrono::milliseconds>(std::chrono::steady_clock::now() - start);
   trace.provenance = cat(name, " (took ", elapsed.count(), " ms)");
   try {
-    verify(trace);
+    traces_.empty() ? verify(trace) : verify_changes(trace, last());
   } catch (const InternalError& error) {
     throw InternalError(cat(name, " made an invalid trace: ", error.what()));
   }

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 import fulmen
-from checks import assert_same, strict
+from checks import assert_same, before_fusion, strict
 from fulmen import _C
 from fulmen._tools.measure import peak_memory
 from fulmen._trace.op_facts import segments_of
@@ -263,7 +263,7 @@ def test_the_name_is_the_symbol_in_nvrtcs_output(tmp_path, monkeypatch):
     monkeypatch.setenv("FULMEN_CACHE_DIR", str(tmp_path))
     compiled = strict(lambda x: x.softmax(-1), executors=["cpu_fusion"])
     compiled(torch.ones(4, 8))
-    segments_of(fulmen.last_traces(compiled)[-2])[0].compile_for_cuda("sm_90")
+    segments_of(before_fusion(fulmen.last_traces(compiled)))[0].compile_for_cuda("sm_90")
     binaries = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
     assert any(b"\x7fELF" in binary and b"\0.text.fulmen_rows_amax_exp_sum" in binary for binary in binaries)
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import fulmen
-from checks import check, library_calls, names, strict
+from checks import before_fusion, check, library_calls, names, strict
 from fulmen.examine import get_fusions
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
@@ -120,7 +120,9 @@ def test_a_llamas_kernels_compile_for_cuda_without_a_gpu(dtype):
     compiled, tokens = strict(LlamaForCausalLM(config).to(dtype)), torch.randint(256, (2, 16))
     compiled(input_ids=tokens, labels=tokens).loss.backward()
     for traces in (fulmen.last_traces(compiled), fulmen.last_backward_traces(compiled)):
-        sources = [source for segment in traces[-2]._segments for source in segment.compile_for_cuda("sm_90")]
+        sources = [
+            source for segment in before_fusion(traces)._segments for source in segment.compile_for_cuda("sm_90")
+        ]
         assert len(sources) >= len(get_fusions(traces[-1])) // 2 > 0
         assert all("__global__" in source for source in sources)
 

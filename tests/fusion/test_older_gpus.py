@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import fulmen
-from checks import strict
+from checks import before_fusion, strict
 
 pytestmark = pytest.mark.skipif(not fulmen._C.cuda_compiler_available(), reason="needs NVRTC")
 
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(not fulmen._C.cuda_compiler_available(), reason=
 def kernels(architecture, fn, *sizes):
     compiled = strict(lambda *args: fn(*args))
     compiled(*(torch.randn(each).half() for each in sizes))
-    sources = fulmen.last_traces(compiled)[-2]._segments[0].compile_for_cuda(architecture)
+    sources = before_fusion(fulmen.last_traces(compiled))._segments[0].compile_for_cuda(architecture)
     return [re.search(r"fulmen_(\w+)\(", source)[1] for source in sources]
 
 

@@ -10,7 +10,7 @@ from torch import nn
 import fulmen
 from allocations import peak_bytes
 from benchmarks import kernels
-from checks import NO_GPU, assert_same, check, gradients, kernel_count, library_calls, strict
+from checks import NO_GPU, assert_same, before_fusion, check, gradients, kernel_count, library_calls, strict
 from examples.agreement import relative_error
 from fulmen._ops.philox import philox
 from fulmen.examine import get_fusions
@@ -43,7 +43,7 @@ def test_kernel_counts(name, device):
     assert kernel_count(compiled) <= forward and len(get_fusions(traces[1][-1])) <= backward
     assert library_calls(traces[1][-1]) == library
     if name == "cross-entropy" and fulmen._C.cuda_compiler_available():
-        sources = [source for each in traces for source in each[-2]._segments[0].compile_for_cuda("sm_90")]
+        sources = [source for each in traces for source in before_fusion(each)._segments[0].compile_for_cuda("sm_90")]
         assert any("exp_sum" in source for source in sources)  # The maximum and the sum in one pass.
 
 

@@ -11,7 +11,7 @@ from torch import nn
 
 import fulmen
 from allocations import peak_bytes
-from checks import assert_same, duplicate, kernel_count, library_calls, names, segment_count, strict
+from checks import assert_same, before_fusion, duplicate, kernel_count, library_calls, names, segment_count, strict
 
 
 def mlp(device="cpu", dtype=torch.float32):
@@ -269,7 +269,7 @@ def test_a_step_takes_no_more_memory_than_its_parts(device, step, rows):
 def test_the_update_compiles_for_cuda():
     model = mlp(dtype=torch.bfloat16)
     compiled = train_both(plain_step, model, functools.partial(torch.optim.AdamW, fused=True), steps=4)
-    sources = fulmen.last_traces(compiled)[-2]._segments[0].compile_for_cuda("sm_90")
+    sources = before_fusion(fulmen.last_traces(compiled))._segments[0].compile_for_cuda("sm_90")
     # Spare threads may not repeat the last element's update.
     updates = [source for source in sources if "sqrt" in source]
     assert len(updates) >= 4 and not any("min(" in source for source in updates)

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import fulmen
+from checks import before_fusion
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 quiet = pytest.mark.filterwarnings("ignore:PyTorch has no .* matrix product")
@@ -46,7 +47,11 @@ def kernels_for_cuda(traces, architecture="sm_90"):
     """Those that a trace would have on a GPU, which are compiled and not run."""
     if not fulmen._C.cuda_compiler_available():
         pytest.skip("needs NVRTC")
-    return [_name(source) for segment in traces[-2]._segments for source in segment.compile_for_cuda(architecture)]
+    return [
+        _name(source)
+        for segment in before_fusion(traces)._segments
+        for source in segment.compile_for_cuda(architecture)
+    ]
 
 
 def mlp(*widths, device="cpu", dtype=F32):

@@ -7,7 +7,7 @@ from emulated_cuda import run_on_cpu
 from low_precision import BF16, F16, F32, PRODUCTS
 
 import fulmen
-from checks import assert_same
+from checks import assert_same, before_fusion
 from fulmen._precision import formats, minifloats, operators
 
 pytestmark = pytest.mark.skipif(not fulmen._C.cuda_compiler_available(), reason="needs NVRTC")
@@ -21,7 +21,7 @@ class Inputs(fulmen.Transform):
 def emulate(fn, folder):
     inputs = Inputs()
     compiled = fulmen.jit(fn, fullgraph=True, transforms=[inputs])
-    return compiled(), run_on_cpu(fulmen.last_traces(compiled)[-2], inputs.tensors, folder)
+    return compiled(), run_on_cpu(before_fusion(fulmen.last_traces(compiled)), inputs.tensors, folder)
 
 
 def packed_weight(name, columns, depth, dtype):

@@ -27,6 +27,11 @@ def names(trace):
     return [symbol.sym.name for symbol in trace.bound_symbols]
 
 
+def before_fusion(traces):
+    """The flat trace, before any pass has prepared it for the kernels of its device."""
+    return next(each for each in traces if each._segments[0].provenance.startswith("substitution of known sizes"))
+
+
 def kernel_count(compiled):
     return len(get_fusions(fulmen.last_traces(compiled)[-1]))
 

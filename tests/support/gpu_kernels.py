@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import fulmen
-from checks import assert_same
+from checks import assert_same, before_fusion
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -18,8 +18,10 @@ def cuda_kernels(compiled, device):
     if device == "cuda":
         sources = [op.kernel_source() for segment in traces[-1]._segments for op in segment.ops if op.is_fusion]
     elif fulmen._C.cuda_compiler_available():
-        sources = [source for segment in traces[-2]._segments for source in segment.compile_for_cuda("sm_90")]
-        for segment in traces[-2]._segments:  # Blackwell's kernels may differ, and need only compile.
+        sources = [
+            source for segment in before_fusion(traces)._segments for source in segment.compile_for_cuda("sm_90")
+        ]
+        for segment in before_fusion(traces)._segments:  # Blackwell's kernels may differ, and need only compile.
             segment.compile_for_cuda("sm_100")
             segment.compile_for_cuda("sm_120")
     else:

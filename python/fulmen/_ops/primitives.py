@@ -12,6 +12,7 @@ from fulmen._autograd.formulas import composable_vjp, jvp  # noqa: F401
 from fulmen._autograd.formulas import dense_vjp as vjp  # noqa: F401
 from fulmen._ops.collectives import agree, all_gather, all_reduce, reduce_scatter, wait  # noqa: F401
 from fulmen._ops.philox import philox, reserve_philox  # noqa: F401
+from fulmen._ops.prepared import commit, pieces, placed, sort_lookups, sum_chunks, sum_rows  # noqa: F401
 from fulmen._ops.scored_attention import attention, attention_backward, element  # noqa: F401
 from fulmen._ops.vmap import dense_vmap as vmap  # noqa: F401
 from fulmen._precision import formats as _formats
@@ -184,12 +185,6 @@ def amin(x: _Tensor, dims: _Sequence[int]) -> _Tensor:
 def normalize_batch(x: _Tensor, weight: _Tensor | None, bias: _Tensor | None, eps: float) -> tuple[_Tensor, ...]:
     variance, mean = _torch.var_mean(_tensors(x.detach())[0], [0, *range(2, x.ndim)], correction=0, keepdim=True)
     return _torch.nn.functional.batch_norm(x, None, None, weight, bias, True, 0.0, eps), mean, variance
-
-
-def sort_lookups(indices: _Tensor, rows: int, padding: int) -> tuple[_Tensor, ...]:
-    keys = indices.int() if padding < 0 else indices.int().masked_fill(indices == padding, rows)
-    keys, order = keys.sort(stable=True)
-    return keys, order, _torch.searchsorted(keys, _torch.arange(rows + 1, dtype=keys.dtype, device=keys.device))
 
 
 def encode_float(x: _Tensor, exponent_bits: int, mantissa_bits: int) -> _Tensor:

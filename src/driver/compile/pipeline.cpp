@@ -4,6 +4,7 @@
 
 #include "executors/attention.h"
 #include "fusion/fuse.h"
+#include "fusion/preparations.h"
 #include "kernels/matmul/library_epilogues.h"
 #include "ops/collectives.h"
 #include "ops/prims.h"
@@ -171,10 +172,12 @@ Pipeline::Pipeline(const Trace& acquired, const Values& outputs, const Values& v
       return eliminate_dead_code(eliminate_common_subexpressions(flatten(trace, keep_whole)));
     });
   }
-  forward_.apply("in-place updates of inputs", [&](const Trace& trace) {
-    return gather_updates(restore_mutation(
-        own_results(tunes_cublas() ? reshape_thin_products(trace) : trace, outputs.size(), saved_as_copies_, false)));
-  });
+  forward_.apply("reshaping of thin matmuls",
+                 [&](const Trace& trace) { return tunes_cublas() ? reshape_thin_products(trace) : trace; });
+  forward_.apply("copies that keep results apart",
+                 [&](const Trace& trace) { return own_results(trace, outputs.size(), saved_as_copies_, false); });
+  forward_.apply("in-place updates of inputs", restore_mutation);
+  forward_.apply("gathering of updates", gather_updates);
   fuse(forward_);
 }
 
@@ -331,10 +334,12 @@ void Pipeline::fuse(PassLog& log) const {
   };
   if (collectives::has_collectives(log.last())) log.apply("scheduling of collectives", schedule_collectives);
   run_users_passes(false);
-  log.apply("fusion", [&](const Trace& trace) {
-    Trace source = SizeSubstitution().apply(tunes_cublas() ? pad_products(trace) : trace);
-    return fusion::prepare_and_fuse(source, kernel_options(source));
-  });
+  log.apply("padding of matmuls", [&](const Trace& trace) { return tunes_cublas() ? pad_products(trace) : trace; });
+  log.apply("substitution of known sizes", [](const Trace& trace) { return SizeSubstitution().apply(trace); });
+  kernels::Options options = kernel_options(log.last());
+  for (const fusion::Pass& pass : fusion::preparations())
+    log.apply(pass.name, [&](const Trace& trace) { return pass.apply(trace, options); });
+  log.apply("fusion", [&](const Trace& trace) { return fusion::fuse(trace, options); });
   run_users_passes(true);
 }
 

@@ -48,7 +48,9 @@ void sum_lookups(Builder& b, const Op& gradient, const Value& addend, const Valu
   };
   Shape chunks = {floor_div(indices.numel(), kLookupsOfChunk), result.size(1)};
   Value chunk_sums = b.new_value(contiguous_type(DType::kF32, result.device(), chunks));
-  sum(kSumChunks, {summands, sorted[1], sorted[0]}, chunk_sums);
+  Args of_chunks = {summands, sorted[1], sorted[0]};
+  of_chunks.keywords.emplace_back("length", kLookupsOfChunk);
+  sum(kSumChunks, std::move(of_chunks), chunk_sums);
   sum(kSumRows, {summands, sorted[1], sorted[2], chunk_sums, addend}, result);
 }
 

@@ -9,7 +9,7 @@ namespace fulmen::kernels {
 // warp of the second has much to add even if most lookups are of one row.
 inline constexpr int64_t kLookupsOfChunk = 64;
 
-// (summands, order, sorted indices): the sum of each such chunk.
+// (summands, order, sorted indices, length=): the sum of each such chunk.
 extern const OpInfo kSumChunks;
 
 // (summands, order, where each row's lookups start, chunk sums, addend or None): the gradient.
