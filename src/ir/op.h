@@ -42,6 +42,7 @@ struct OpInfo {
   std::function<void(Backward&)> derivative;
 
   bool has_constant_extras = false;  // Only its first result has a gradient.
+  bool keeps_host_scalar = false;    // On a GPU, it does not round an operand that is one number on the CPU.
 
   bool calls_first_argument = false;  // That is a user's object, and the op's label is its name.
 

@@ -252,12 +252,13 @@ void set_clamp_gradient_at_bounds(bool passes) { clamp_has_gradient_at_bounds = 
 void define_binary(Registry& r) {
   auto overloads = [](const std::string& name) { return cat(name, ".Tensor ", name, ".Scalar"); };
   for (const OpInfo* prim : {&kAdd, &kSub}) {
-    r.computed(overloads(prim->name),
-               [prim](Builder& b, const Args& a) { return add_scaled(b, *prim, a[0], a[1], alpha_of(a)); });
+    r.arithmetic(overloads(prim->name),
+                 [prim](Builder& b, const Args& a) { return add_scaled(b, *prim, a[0], a[1], alpha_of(a)); });
   }
-  r.computed(overloads("rsub"), [](Builder& b, const Args& a) { return add_scaled(b, kSub, a[1], a[0], alpha_of(a)); });
-  r.computed(overloads("mul"), [](Builder& b, const Args& args) { return scale(b, kMul, args); });
-  r.computed("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode", divide);
+  r.arithmetic(overloads("rsub"),
+               [](Builder& b, const Args& a) { return add_scaled(b, kSub, a[1], a[0], alpha_of(a)); });
+  r.arithmetic(overloads("mul"), [](Builder& b, const Args& args) { return scale(b, kMul, args); });
+  r.arithmetic("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode", divide);
   r.computed("floor_divide floor_divide.Scalar", floor_divide);
   r.computed(overloads("fmod"), truncated_remainder);
   r.computed(overloads("remainder"), floored_remainder);
@@ -283,7 +284,7 @@ void define_binary(Registry& r) {
       "clamp_max clamp_max.Tensor", [](Builder& b, const Args& a) { return clamp(b, a[0], {}, a[1]); },
       [](Backward& d) { clamp_derivative(d, {}, d[1]); });
   r.computed(overloads("lerp"), lerp);
-  r.computed("addcmul", add_combined(kMul));
+  r.arithmetic("addcmul", add_combined(kMul));
   r.computed("addcdiv", add_combined(kDiv));
 }
 

@@ -94,6 +94,12 @@ void Registry::computed_with_extras(std::string_view overload, const MultiRule& 
   records.at(cat("aten::", overload)).has_constant_extras = true;
 }
 
+void Registry::arithmetic(std::string_view overloads, const Rule& rule) {
+  computed(overloads, rule);
+  std::istringstream names{std::string(overloads)};
+  for (std::string overload; names >> overload;) records.at("aten::" + overload).keeps_host_scalar = true;
+}
+
 void Registry::view(std::string_view overloads, const Rule& rule) { view_many(overloads, single(rule)); }
 
 void Registry::view_many(std::string_view overloads, const MultiRule& rule) {

@@ -26,6 +26,9 @@ class Registry {
   // The same, where the results after the first are statistics that have no gradient.
   void computed_with_extras(std::string_view overload, const MultiRule& rule, const Derivative& derivative);
 
+  // The same, for the arithmetic that has `keeps_host_scalar`.
+  void arithmetic(std::string_view overloads, const Rule& rule);
+
   // Results are views of the first argument.
   void view(std::string_view overloads, const Rule& rule);
   void view_many(std::string_view overloads, const MultiRule& rule);

@@ -47,10 +47,6 @@ nb::object new_proxy(const TensorType& type, bool requires_grad) {
                              to_python(type.device), requires_grad);
 }
 
-bool is_arithmetic(const OpInfo& known) {
-  return std::ranges::count(std::array{"add", "sub", "rsub", "mul", "div", "addcmul"}, known.name) > 0;
-}
-
 bool has_symbolic_sizes(const Args& args) {
   return std::ranges::any_of(args.tensors(), [](const Value& operand) { return is_symbolic(operand.type()); });
 }
@@ -238,7 +234,7 @@ Args Recorder::with_constants_moved(const OpInfo& known, const Args& args) {
     auto constant = constants_.find(value);
     if (constant == constants_.end()) return value;
     // Arithmetic would round it to the half type there, and does not from here.
-    if (is_half(on_gpu->dtype()) && value.dtype() != on_gpu->dtype() && is_arithmetic(known)) return value;
+    if (is_half(on_gpu->dtype()) && value.dtype() != on_gpu->dtype() && known.keeps_host_scalar) return value;
     return ops::full(builder_, {}, constant->second, value.dtype(), on_gpu->device());
   });
 }
