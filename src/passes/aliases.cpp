@@ -9,7 +9,7 @@ Aliases::Aliases(const Trace& trace) {
 }
 
 void Aliases::add(const OpRef& op) {
-  if (is_view(*op)) views_[op->result()] = op;
+  if (is_view(*op)) views_[op->result()] = {op, root(op->args[0].tensor())};
   if (!op->is(Family::kComposite)) return;
   for (const OpRef& inner : op->body) add(inner);
 }
@@ -17,13 +17,12 @@ void Aliases::add(const OpRef& op) {
 const OpRef& Aliases::view_op(const Value& value) const {
   static const OpRef kNone;
   auto found = views_.find(value);
-  return found == views_.end() ? kNone : found->second;
+  return found == views_.end() ? kNone : found->second.op;
 }
 
 Value Aliases::root(const Value& value) const {
-  Value base = value;
-  while (const OpRef& view = view_op(base)) base = view->args[0].tensor();
-  return base;
+  auto found = views_.find(value);
+  return found == views_.end() ? value : found->second.root;
 }
 
 std::vector<OpRef> Aliases::path(const Value& value) const {

@@ -21,7 +21,11 @@ class Aliases {
   std::vector<OpRef> path(const Value& value) const;
 
  private:
-  ValueMap<OpRef> views_;
+  struct View {
+    OpRef op;
+    Value root;
+  };
+  ValueMap<View> views_;
 };
 
 // The roots that the trace's library ops read.
