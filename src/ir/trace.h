@@ -23,6 +23,8 @@ struct Trace {
   // Shared by all traces derived from one, so that a value keeps its name from stage to stage.
   std::shared_ptr<std::atomic<int>> next_name = std::make_shared<std::atomic<int>>(0);
 
+  std::shared_ptr<const Attachment> attachment;  // What the pass that made it reports besides.
+
   // The same signature, with no ops.
   Trace without_ops() const { return {name, {}, inputs, {}, outputs, next_name}; }
 };
