@@ -30,6 +30,7 @@ class Options(NamedTuple):
     debug: DebugOptions = DebugOptions()
     only_rehearses: bool = False
     writes_to_scratch: bool = False
+    pads_caches: bool = False
     sizes_vary: bool = True
 
 

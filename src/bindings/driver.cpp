@@ -71,6 +71,7 @@ driver::Options options_from(nb::handle executors, nb::handle hooks, nb::dict lo
   options.backends.stand_in_for = hooks.attr("stand_in_finder")();
   for (nb::handle executor : executors) options.backends.executors.push_back(executor_from(executor));
   options.backends.memory_budget = nb::cast<std::optional<double>>(given.attr("memory_budget"));
+  options.backends.pads_caches = nb::cast<bool>(given.attr("pads_caches"));
   for (nb::handle transform : hooks.attr("early")())
     options.backends.transforms.push_back(torch::UsersPass::from(transform));
   for (nb::handle pass : hooks.attr("late")()) options.backends.executors.push_back(executor_from(pass));

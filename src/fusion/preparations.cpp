@@ -1,7 +1,6 @@
 #include "fusion/preparations.h"
 
 #include "fusion/split.h"
-#include "kernels/attention/attention.h"
 #include "kernels/matmul/library_epilogues.h"
 #include "kernels/matmul/packed_weights.h"
 #include "kernels/matmul/sibling_products.h"
@@ -34,7 +33,6 @@ std::span<const Pass> preparations() {
       {"sorting of embedding gradients", sort_embedding_gradients},
       {"matmuls with packed weights", multiply_packed_weights},
       {"opening of outer products", open_outer_products},
-      {"choice of attention kernels", take_over_attention},
       {"merging of sibling matmuls",
        [](const Trace& trace, const Options& options) {
          return options.target.gpu.has_cublaslt ? merge_sibling_products(trace) : trace;

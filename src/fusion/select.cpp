@@ -35,10 +35,11 @@ void select(Launches& launches, const Trace& trace, const Graph& graph, const Op
       check_for_interruption();
       if (!readers) readers = count_readers(launches, graph, trace.outputs);
       Site site{trace, graph, launches, position, *readers, options.target, options.is_inference, has_collectives};
+      bool is_recorded = dynamic_cast<const Settled*>(op->attachment.get()) != nullptr;
       std::optional<Choice> choice = decide(site);
       if (!choice) continue;
       apply(choice->candidate, position, launches);
-      if (options.record != nullptr) options.record->push_back(std::move(choice->selection));
+      if (options.record != nullptr && !is_recorded) options.record->push_back(std::move(choice->selection));
     }
     drop_joined(launches);
   }

@@ -19,12 +19,15 @@ Choice choose(Site& site, std::span<const Template* const> templates, const Opti
   std::vector<Entry> entries;
   std::vector<Verdict> refusals;
   bool has_library = false;
+  site.is_deterministic = options.is_deterministic;
+  const auto* settled = dynamic_cast<const Settled*>(site.op().attachment.get());
   for (const Template* each : templates) {
     if (!each->handles(site.op())) continue;
     auto forced = options.forced.find(each->name);
-    site.is_forced = forced != options.forced.end();
+    site.is_forced =
+        settled != nullptr ? std::ranges::count(settled->templates, each->name) > 0 : forced != options.forced.end();
     Answer answer = each->propose(site);
-    std::string wanted = site.is_forced ? forced->second : "";
+    std::string wanted = forced != options.forced.end() ? forced->second : "";
     if (auto* all = std::get_if<Candidates>(&answer); all != nullptr && !wanted.empty()) {
       std::erase_if(*all, [&](const Candidate& candidate) { return candidate.configuration != wanted; });
       if (all->empty()) answer = Refusal{cat("it does not offer the configuration ", wanted)};

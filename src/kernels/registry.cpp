@@ -14,6 +14,8 @@ const std::vector<const Template*>& registered_templates() {
     FULMEN_TEMPLATE(decode_attention_template);
     FULMEN_TEMPLATE(tiled_attention_template);
     FULMEN_TEMPLATE(cpu_attention_template);
+    FULMEN_TEMPLATE(cudnn_attention_template);
+    FULMEN_TEMPLATE(pytorch_attention_template);
     FULMEN_TEMPLATE(unpack_template);
     FULMEN_TEMPLATE(sum_rows_template);
     FULMEN_TEMPLATE(transpose_template);

@@ -32,6 +32,7 @@ struct Selection {
 struct Options {
   std::function<bool(Device)> enabled = [](Device) { return true; };  // Whether kernels are generated for it.
   bool is_inference = false;
+  bool is_deterministic = false;  // Whether results must have the same bits in every run.
   Target target;
   std::vector<const Template*> templates = registered_templates();  // Those that may compete.
   std::map<std::string, std::string, std::less<>> forced;  // Their names, each with a configuration or "" for any.
@@ -62,7 +63,8 @@ struct Site {
   const Target& target;
   bool is_inference;
   bool has_collectives = false;  // Whose kernels may hold some multiprocessors while this one runs.
-  bool is_forced = false;        // The template is to refuse only what it cannot do, and not what it does slowly.
+  bool is_deterministic = false;
+  bool is_forced = false;  // The template is to refuse only what it cannot do, and not what it does slowly.
 
   const Launch& launch() const { return launches[position]; }
   const Op& op() const { return *launch().op; }

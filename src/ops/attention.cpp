@@ -14,12 +14,6 @@ std::optional<Subtrace> function_in(const Arg& arg) {
 
 Arg as_argument(const std::optional<Subtrace>& function) { return function ? Arg(*function) : Arg(); }
 
-Values index_parameters(SubtraceBuilder& f) {
-  Values indices;
-  for (const char* name : {"batch", "head", "query", "key"}) indices.push_back(f.parameter(name, DType::kI64));
-  return indices;
-}
-
 Term broadcast_element(SubtraceBuilder& f, const Value& tensor, const Values& indices) {
   Arg::List own(indices.end() - tensor.rank(), indices.end());
   for (int dim = 0; dim < tensor.rank(); ++dim) {
@@ -124,6 +118,15 @@ Args Attention::args() const {
 
 bool Attention::is_causal() const { return mask == causal_mask() && !spreads_nans; }
 
+double Attention::flops() const {
+  auto likely = [](const Expr& size) { return static_cast<double>(size.estimate()); };
+  double scores = 1;
+  for (const Expr& size : score_sizes()) scores *= likely(size);
+  double of_keys = likely(keys.size(kFeatures));
+  double of_values = likely(values.size(kFeatures));
+  return 2 * scores * (is_backward() ? 3 * of_keys + 2 * of_values : of_keys + of_values);
+}
+
 Value Attention::dense_mask() const {
   return mask && mask->function->trace.ops.size() == 1 ? broadcast_capture(*mask) : Value();
 }
@@ -137,6 +140,12 @@ Value Attention::dense_bias() const {
   if (op != trace.ops.end() && (*op)->is(prims::kConvert) && (*op)->args[0] == Arg(addend)) addend = (*op++)->result();
   bool only_adds = trace.ops.end() - op == 1 && (*op)->is(prims::kAdd) && (*op)->args == Args{trace.inputs[0], addend};
   return only_adds ? bias : Value();
+}
+
+Values index_parameters(SubtraceBuilder& f) {
+  Values indices;
+  for (const char* name : {"batch", "head", "query", "key"}) indices.push_back(f.parameter(name, DType::kI64));
+  return indices;
 }
 
 const Subtrace& causal_mask() {

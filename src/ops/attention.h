@@ -47,6 +47,9 @@ struct Attention {
     return {queries.size(kBatch), queries.size(kHeads), queries.size(kPositions), keys.size(kPositions)};
   }
 
+  // Of all its products at the likely sizes, as if nothing were masked.
+  double flops() const;
+
   // The tensor of which `score` adds one element, or `mask` reads one, if that is all it does. It broadcasts to the
   // scores.
   Value dense_bias() const;
@@ -54,6 +57,9 @@ struct Attention {
 };
 
 inline bool is_attention(const Op& op) { return op.is(kAttention) || op.is(kAttentionBackward); }
+
+// Declares batch, head, query and key.
+Values index_parameters(SubtraceBuilder& f);
 
 // A query sees the keys up to its own position.
 const Subtrace& causal_mask();

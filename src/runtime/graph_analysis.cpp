@@ -5,6 +5,7 @@
 
 #include "base/text.h"
 #include "fusion/kernel.h"
+#include "ops/attention.h"
 #include "ops/matrix_product.h"
 #include "ops/prims.h"
 
@@ -52,12 +53,12 @@ std::string_view name_of(const Op& op) {
   return name.ends_with('_') ? name.substr(0, name.size() - 1) : name;
 }
 
-bool is_attention(const Op& op) { return name_of(op).starts_with("_scaled_dot_product_"); }
+bool is_library_attention(const Op& op) { return name_of(op).starts_with("_scaled_dot_product_"); }
 
 // Its first float is the rate of dropout.
 bool is_attention_without_dropout(const Op& op) {
   auto rate = std::ranges::find_if(op.args.positional, &Arg::is_float);
-  return is_attention(op) && (rate == op.args.positional.end() || *rate == Arg(0.0));
+  return is_library_attention(op) && (rate == op.args.positional.end() || *rate == Arg(0.0));
 }
 
 bool is_product(const Op& op) {
@@ -88,7 +89,7 @@ bool is_capturable_call(const Op& op) {
   // A mask is turned into indices on the host.
   auto is_mask = [](const Value& value) { return value.dtype() == DType::kBool || value.dtype() == DType::kU8; };
   if (name.find("index") != std::string_view::npos && std::ranges::any_of(op.args.tensors(), is_mask)) return false;
-  return is_attention(op) || (!name.empty() && kCapturable.find(cat(" ", name, " ")) != std::string_view::npos);
+  return is_library_attention(op) || (!name.empty() && kCapturable.find(cat(" ", name, " ")) != std::string_view::npos);
 }
 
 double count(const Expr& expr, const Numbers& numbers) { return static_cast<double>(evaluate(expr, numbers)); }
@@ -125,13 +126,13 @@ double flops(const Step& step, const Numbers& numbers) {
     return (is_backward ? 4 : 2) * count(image.numel(), numbers) * count(weight.numel(), numbers) /
            std::max(1.0, count(weight.size(0), numbers));
   }
-  if (step.kind != Step::kCall || !is_attention(*step.op)) return 0;
+  if (step.kind != Step::kCall || !is_library_attention(*step.op)) return 0;
   return (is_backward ? 20 : 8) * count(operands[0].numel() * operands[2].size(-2), numbers);
 }
 
 double host_seconds(const Step& step) {
   if (step.kind != Step::kCall) return step.kind == Step::kView ? kHostView : kHostLaunch;
-  return is_attention(*step.op) ? kHostAttention : kHostCall;
+  return is_library_attention(*step.op) ? kHostAttention : kHostCall;
 }
 
 }  // namespace
@@ -139,7 +140,7 @@ double host_seconds(const Step& step) {
 bool accepts_any_values(const Op& op) {
   if (op.has(kRandom | kWrites | kExternal) || op.is(prims::kCheckIndex)) return false;
   if (op.is(Family::kLibrary)) {
-    return is_product(op) || is_attention(op) || name_of(op) == "convolution" || name_of(op) == "attend";
+    return is_product(op) || is_library_attention(op) || name_of(op) == "convolution" || ops::is_attention(op);
   }
   return std::ranges::all_of(op.body, [](const OpRef& inner) { return accepts_any_values(*inner); });
 }
@@ -166,7 +167,7 @@ std::optional<Device> capturable_device(const Plan& plan) {
     for (const std::vector<int>* registers : {&step.args, &step.results}) {
       for (int index : *registers) {
         Device place = plan.registers[index].device();
-        if (!place.is_cuda() && step.kind == Step::kCall && is_attention(*step.op)) continue;
+        if (!place.is_cuda() && step.kind == Step::kCall && is_library_attention(*step.op)) continue;
         if (!place.is_cuda() || device.value_or(place) != place) return std::nullopt;
         if (step.kind != Step::kView) device = place;
       }

@@ -3,8 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fulmen
+from attentions import assert_same_nans, causal, left_to_library, masked
 from checks import assert_same, check, gradients, library_calls, strict
 from processors import NARROWER_VECTORS, assert_tests_pass_with, with_each_thread_count
 
@@ -14,16 +16,7 @@ FLASH = "_scaled_dot_product_flash_attention_for_cpu"
 @pytest.fixture(autouse=True)
 def own_attention(monkeypatch):
     pytest.importorskip("torch", "2.6", "PyTorch runs attention itself in earlier versions")
-    monkeypatch.setenv("FULMEN_CPU_ATTENTION", "fulmen")
-    monkeypatch.setenv("FULMEN_CPU_PRODUCTS", "fulmen")
-
-
-def masked(q, k, v, mask=None):
-    return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=q.shape[1] != k.shape[1])
-
-
-def causal(q, k, v, scale=None):
-    return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
+    monkeypatch.setenv("FULMEN_TEMPLATES", "cpu_attention")
 
 
 def between_nans(x):
@@ -43,11 +36,6 @@ def operands(batch=4, heads=4, groups=4, queries=100, keys=100, features=64, lay
     return [LAYOUTS[layout](torch.randn(shape, dtype=dtype)).requires_grad_() for shape in shapes]
 
 
-def left_to_library(compiled):
-    traces = fulmen.last_traces(compiled)[-1:] + fulmen.last_backward_traces(compiled)[-1:]
-    return [name for trace in traces for name in library_calls(trace) if name.startswith(FLASH)]
-
-
 def with_gradients(fn, args):
     result = fn(*args)
     return result, *gradients(result, args)
@@ -62,6 +50,7 @@ def with_gradients(fn, args):
         (3, 6, 1, 129, 129, 96),
         (2, 2, 2, 75, 203, 256),
         (1, 1, 1, 511, 511, 128),
+        (2, 2, 1, 1, 7, 32),
     ],
 )
 def test_every_layout_and_remainder(sizes, layout):
@@ -70,7 +59,7 @@ def test_every_layout_and_remainder(sizes, layout):
 
 @pytest.mark.parametrize("attend", [causal, masked])
 @pytest.mark.parametrize("sizes", [(2, 4, 2, 203, 75, 64), (1, 2, 2, 33, 1100, 96), (16, 8, 8, 600, 2, 32)])
-def test_every_length_if_products_are_faster(attend, sizes):
+def test_every_length(attend, sizes):
     assert left_to_library(check(attend, *operands(*sizes, "padded"))) == []
 
 
@@ -91,16 +80,45 @@ def test_every_kind_of_mask(kind):
     assert left_to_library(check(masked, *operands(groups=2, queries=75, keys=139), MASKS[kind]())) == []
 
 
-def test_a_mask_hides_no_nans():
+@pytest.mark.parametrize("is_boolean", [False, True])
+def test_a_mask_hides_no_nans(is_boolean):
     q, k, v = (x.detach() for x in operands(batch=8))
     mask = torch.zeros(8, 1, 100, 100)
     mask[..., 64:] = -torch.inf
-    k[0, 0, 70, 1] = v[1, 1, 80, 2] = mask[2, 0, 5, 6] = torch.nan
+    k[0, 0, 70, 1] = v[1, 1, 80, 2] = torch.nan
     compiled = strict(masked)
-    got = compiled(q, k, v, mask)
+    got = compiled(q, k, v, mask == 0 if is_boolean else mask)
     assert left_to_library(compiled) == []
     assert_same(got, (q @ k.mT / 8 + mask).softmax(-1) @ v, strides=False)
-    assert got.isnan().sum() == 100 * 64 + 100 + 4 * 64
+    assert got.isnan().sum() == 100 * 64 + 100
+
+
+@pytest.mark.parametrize("number", [torch.nan, torch.inf])
+@pytest.mark.parametrize(("length", "position"), [(100, 33), (100, 99), (600, 300), (600, 580)])
+def test_nans_in_hidden_values_reach_the_queries_that_they_do_in_eager(length, position, number):
+    q, k, v = (x.detach() for x in operands(2, 4, 2, length, length, 32))
+    v[1, 1, position, 7] = number
+    compiled = strict(causal)
+    assert_same(got := compiled(q, k, v), want := causal(q, k, v))
+    assert_same_nans(got, want)
+    assert left_to_library(compiled) == []
+
+
+@pytest.mark.parametrize("operand", ["queries", "keys", "values", "cotangent"])
+def test_nans_reach_the_gradients_that_all_of_eagers_kernels_agree_on(operand):
+    names = ("queries", "keys", "values", "cotangent")
+    tensors = dict(zip(names, torch.randn(4, 2, 2, 100, 32), strict=True))
+    tensors[operand][1, 0, 10 if operand in ("queries", "cotangent") else 90, 3] = torch.nan
+
+    def nans(fn):
+        leaves = [tensors[name].clone().requires_grad_() for name in names[:3]]
+        return torch.stack(torch.autograd.grad(fn(*leaves), leaves, tensors["cotangent"])).isnan()
+
+    got, flash = nans(strict(causal)), nans(causal)
+    with sdpa_kernel(SDPBackend.MATH):
+        agree = nans(causal) == flash
+    assert torch.equal(got[agree], flash[agree])
+    assert flash[agree].any()
 
 
 def test_a_symbolic_mask_follows_its_sizes():
@@ -179,31 +197,28 @@ def test_one_compilation_serves_every_symbolic_size():
     assert fulmen.cache_misses(compiled) == 1
 
 
+@pytest.mark.parametrize("sizes", [{"features": 48}, {"features": 288}, {"dtype": torch.float64}], ids=str)
+def test_what_the_kernel_cannot_do_stays_with_the_library(sizes):
+    assert left_to_library(check(causal, *operands(batch=1, **sizes))) == [FLASH, FLASH + "_backward"]
+
+
 @pytest.mark.parametrize(
-    "sizes",
+    ("products", "attend", "sizes", "is_ours"),
     [
-        {"batch": 1},
-        {"batch": 16, "features": 48},
-        {"features": 288},
-        {"batch": 1, "keys": 4097},
-        {"batch": 64, "queries": 8},
-        {"batch": 8, "dtype": torch.float64},
+        ("torch", causal, {"batch": 8}, True),
+        ("torch", causal, {"batch": 1, "queries": 4, "keys": 4}, False),
+        ("torch", causal, {"batch": 1, "queries": 1024, "keys": 1024}, False),
+        ("torch", masked, {"batch": 8}, False),
+        ("fulmen", masked, {"batch": 8}, True),
+        ("fulmen", masked, {"batch": 1, "keys": 8192}, False),
     ],
     ids=str,
 )
-def test_other_sizes_stay_with_the_library(sizes):
-    assert left_to_library(check(causal, *operands(**sizes))) == [FLASH, FLASH + "_backward"]
-
-
-@pytest.mark.usefixtures("library_products")
-def test_only_short_causal_attention_gains_if_products_are_no_faster():
-    assert left_to_library(check(causal, *operands(batch=8))) == []
-    for attend, sizes in [(masked, {"batch": 8}), (causal, {"queries": 513, "keys": 513}), (causal, {"queries": 200})]:
-        assert left_to_library(check(attend, *operands(**sizes))) == [FLASH, FLASH + "_backward"]
-
-
-def test_the_gradients_of_one_head_stay_with_the_library():
-    assert left_to_library(check(masked, *operands(1, 1, 1, 300, 300))) == [FLASH + "_backward"]
+def test_unless_forced_it_runs_where_it_skips_more_or_multiplies_faster(products, attend, sizes, is_ours, monkeypatch):
+    monkeypatch.delenv("FULMEN_TEMPLATES")
+    monkeypatch.setenv("FULMEN_CPU_ATTENTION", "fulmen")
+    monkeypatch.setenv("FULMEN_CPU_PRODUCTS", products)
+    assert left_to_library(check(attend, *operands(**sizes))) == ([] if is_ours else [FLASH, FLASH + "_backward"])
 
 
 @pytest.mark.parametrize(
@@ -219,6 +234,7 @@ def test_other_options_stay_with_the_library(options):
 
 
 def test_the_variable_can_choose_the_library_and_is_checked(monkeypatch):
+    monkeypatch.delenv("FULMEN_TEMPLATES")
     monkeypatch.setenv("FULMEN_CPU_ATTENTION", "torch")
     assert left_to_library(check(causal, *operands(batch=8))) == [FLASH, FLASH + "_backward"]
     monkeypatch.setenv("FULMEN_CPU_ATTENTION", "yes")

@@ -14,10 +14,10 @@ class GenerationState:
         self._compiled: dict[Callable[..., Any], CompiledFunction] = {}
         self._latest: CompiledFunction | None = None
 
-    def compiled(self, fn: Callable[..., Any], writes_to_scratch: bool = False) -> CompiledFunction:
-        """The compiled form of a function that is about to be called."""
+    def compiled(self, fn: Callable[..., Any], is_step: bool = False) -> CompiledFunction:
+        """The compiled form of a function that is about to be called. A step works on a padded workspace of its own."""
         if fn not in self._compiled:
-            options = self.options._replace(writes_to_scratch=writes_to_scratch)
+            options = self.options._replace(writes_to_scratch=is_step, pads_caches=is_step)
             self._compiled.setdefault(fn, CompiledFunction(fn, options))
         self._latest = compiled = self._compiled[fn]
         return compiled

@@ -140,7 +140,7 @@ def generate(generation: GenerationState, model: Any, request: Request) -> Any:
                     generation.workspaces.give_back(smaller)
                     del smaller
                     choice = _choice(workspace, request)
-                compiled_step = generation.compiled(step, writes_to_scratch=True)
+                compiled_step = generation.compiled(step, is_step=True)
                 extras.append(compiled_step(model, workspace, choice, request.options))
                 progress.note_step(workspace)
         progress.finish()

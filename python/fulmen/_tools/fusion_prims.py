@@ -25,11 +25,6 @@ def commit(destination: Tensor, source: Tensor) -> Tensor:
     return destination.copy_(source)
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float, is_causal: bool) -> Tensor:
-    attention = torch.nn.functional.scaled_dot_product_attention
-    return attention(queries, keys, values, mask, is_causal=is_causal, scale=scale, enable_gqa=True)
-
-
 def sum_rows(
     summands: Tensor, order: Tensor, bounds: Tensor, chunk_sums: Tensor | None = None, addend: Tensor | None = None
 ) -> Tensor:

@@ -22,7 +22,7 @@ std::shared_ptr<const Pipeline> settled_pipeline(const Trace& acquired, const Va
     size_t eliminated = assumptions.eliminated_count();
     auto pipeline = under(assumptions, [&] {
       return std::make_shared<const Pipeline>(acquired, outputs, views, inputs_requiring_grad, backends.executors,
-                                              backends.memory_budget);
+                                              backends.memory_budget, backends.pads_caches);
     });
     if (assumptions.eliminated_count() == eliminated) return pipeline;
   }

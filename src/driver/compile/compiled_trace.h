@@ -20,6 +20,7 @@ struct Backends {
   nb::object hooks;  // A weak reference to what users' passes need, or null.
   std::shared_ptr<torch::GraphPool> cuda_graphs = std::make_shared<torch::GraphPool>();
   std::optional<double> memory_budget;
+  bool pads_caches = false;  // Keys and values after the last that a mask shows are zeros, which eager would not have.
   std::shared_ptr<Timings> timings = std::make_shared<Timings>();
   nb::object stand_in_for;  // Given the stages of a trace, None or what is to run it: see `GraphedRunner::hand_over`.
 };

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "executors/attention.h"
 #include "fusion/fuse.h"
 #include "fusion/preparations.h"
+#include "fusion/select_attention.h"
 #include "kernels/matmul/library_epilogues.h"
 #include "ops/collectives.h"
 #include "ops/prims.h"
@@ -36,6 +36,7 @@
 #include "passes/simplify/substitute_sizes.h"
 #include "runtime/kernel.h"
 #include "runtime/options.h"
+#include "torch/bridge.h"
 #include "torch/dropout_executor.h"
 #include "torch/operators.h"
 #include "torch/recorder/expansion.h"
@@ -110,7 +111,7 @@ Trace with_extra_outputs(Trace trace, Values& extra, const std::function<Trace(c
 Value make_cotangent(size_t output, TensorType type) { return {cat("grad_output", output), std::move(type)}; }
 
 Pipeline::Pipeline(const Trace& acquired, const Values& outputs, const Values& views, ValueSet inputs_requiring_grad,
-                   Executors executors, std::optional<double> memory_budget)
+                   Executors executors, std::optional<double> memory_budget, bool pads_caches)
     : executors_(std::move(executors)), memory_budget_(memory_budget) {
   SizeSubstitution known_sizes;
   forward_.run("the interpreter", [&] { return known_sizes.apply(acquired); });
@@ -138,7 +139,7 @@ Pipeline::Pipeline(const Trace& acquired, const Values& outputs, const Values& v
     });
   }
   calls_backward_ = calls_backward(*claimed_);
-  if (has_attention(*claimed_)) settle_attention(inputs_requiring_grad);
+  if (has_attention(*claimed_)) settle_attention(inputs_requiring_grad, pads_caches);
   claimed_ = &apply_keeping_views("fusion of losses",
                                   [&](const Trace& trace) { return fuse_losses(trace, inputs_requiring_grad); });
   if (has_convolution(*claimed_)) {
@@ -187,7 +188,7 @@ const Trace& Pipeline::apply_keeping_views(std::string_view name, const std::fun
 }
 
 // Who runs attention decides what backward needs of it, so this comes before autodiff.
-void Pipeline::settle_attention(ValueSet sources) {
+void Pipeline::settle_attention(ValueSet sources, bool pads_caches) {
   ValueSet watched = gradient_targets(*claimed_);
   sources.insert(watched.begin(), watched.end());
   auto active_in = [&](const Trace& trace) {
@@ -196,10 +197,17 @@ void Pipeline::settle_attention(ValueSet sources) {
     return calls_backward_ || std::ranges::any_of(trace.outputs, is_active) ? active : ValueSet();
   };
   apply_keeping_views("canonical attention", [&](const Trace& trace) {
-    return canonicalize_attention(trace, active_in(trace), watched, false);
+    watched.insert(trace.outputs.begin(), trace.outputs.end());
+    return canonicalize_attention(trace, active_in(trace), watched, pads_caches);
   });
-  claimed_ = &apply_keeping_views(
-      "choice of attention", [&](const Trace& trace) { return select_attention(trace, active_in(trace), executors_); });
+  auto cudnn = std::ranges::find(executors_, "cudnn", &Executor::name);
+  claimed_ = &apply_keeping_views("choice of attention", [&](const Trace& trace) {
+    ValueSet active = active_in(trace);
+    kernels::Options options = kernel_options(trace);
+    options.is_inference = active.empty() && !calls_backward_;
+    options.is_deterministic = torch::bridge().is_deterministic();
+    return fusion::select_attention(trace, active, options, cudnn == executors_.end() ? nullptr : cudnn->implement);
+  });
 }
 
 Trace Pipeline::fuse_losses(const Trace& trace, ValueSet sources) const {

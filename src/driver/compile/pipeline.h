@@ -14,7 +14,7 @@ class Pipeline {
  public:
   // `outputs` are the roots of the acquired trace's outputs, some of which lie inside composites. `views` are the rest.
   Pipeline(const Trace& acquired, const Values& outputs, const Values& views, ValueSet inputs_requiring_grad,
-           Executors executors, std::optional<double> memory_budget);
+           Executors executors, std::optional<double> memory_budget, bool pads_caches);
 
   // Its last trace returns the outputs and then the values saved for backward.
   const PassLog& forward() const { return forward_; }
@@ -44,7 +44,7 @@ class Pipeline {
   bool is_differentiable() const { return is_differentiable_; }
 
  private:
-  void settle_attention(ValueSet sources);
+  void settle_attention(ValueSet sources, bool pads_caches);
   Trace fuse_losses(const Trace& trace, ValueSet sources) const;
   const Trace& apply_keeping_views(std::string_view name, const std::function<Trace(const Trace&)>& pass);
   Trace augment(const Trace& trace);

@@ -1,5 +1,5 @@
 // Attention and its gradients on the CPU. Each lane of a panel is one query, so softmax never crosses lanes, and
-// keys and values are read where they lie. kTaskQueries, kMostFeatures and kScratchBytes are given.
+// keys and values are read where they lie. kTaskQueries, kMostFeatures, kLibraryBlock and kScratchBytes are given.
 #include "codegen/preludes/cpu_math.inc"
 #include "kernels/device/cpu_blocks.inc"
 
@@ -58,35 +58,78 @@ static_assert(sizeof(fm_attention_scratch) <= kScratchBytes);
 
 enum { kQueries, kKeys, kValues, kMask, kOutput, kLogSums, kOutputGradient, kQueryGradient, kKeyGradient, kValueGradient };
 
-// `numbers` has these eight, and then the buffer, offset and four strides of each tensor.
+// `numbers` has these nine, and then the buffer, offset and four strides of each tensor.
 struct fm_attention {
   void* const* buffers;
   const i64* numbers;
   const i64 heads = numbers[0], key_heads = numbers[1], queries = numbers[2], keys = numbers[3], features = numbers[4];
-  const float scale = fm_float((u32)numbers[5]);
-  const bool is_causal = numbers[6] != 0, has_mask = numbers[7] != 0;
+  const float scale = fm_float((u32)numbers[5]), fill = fm_float((u32)numbers[8]);
+  const bool is_causal = numbers[6] != 0, has_mask = numbers[7] != 0, has_boolean_mask = numbers[7] == 2;
+
+  const i64* layout(i32 tensor) const { return numbers + 9 + 6 * tensor; }
 
   // One head of a tensor.
   fm_matrix operator()(i32 tensor, i64 batch, i64 head) const {
-    const i64* its = numbers + 8 + 6 * tensor;
+    const i64* its = layout(tensor);
     return {(const float*)buffers[its[0]] + its[1] + batch * its[2] + head * its[3], its[4], its[5]};
   }
 };
 
-// The queries of one panel.
+// Of contiguous rows that are a multiple of a panel wide.
+static __attribute__((noinline)) bool fm_are_finite(const fm_matrix m, i64 rows, i64 columns) {
+  fm_floats zeros = {};
+  for (i64 row = 0; row < rows; ++row) {
+    for (i64 column = 0; column < columns; column += kPanelWidth) {
+      fm_floats sum = {};
+      fm_each<kTileVectors>(FM_EACH(n) { sum += fm_load<fm_floats, 64>(m.at(row, column + n.value * kWidth)) * 0.0f; });
+      zeros += sum;
+    }
+  }
+  bool are_finite = true;
+  for (i32 l = 0; l < kWidth; ++l) are_finite &= zeros[l] == 0;
+  return are_finite;
+}
+
+// Whether the keys or values that a causal panel may skip are finite.
+FM_INLINE bool fm_can_skip(const fm_attention& a, i32 tensor, i64 batch, i64 key_head) {
+  const i64 seen_by_all = fm_minimum<i64>(kPanelWidth, a.queries);
+  return !a.is_causal || fm_are_finite(a(tensor, batch, key_head).from(seen_by_all, 0), a.keys - seen_by_all, a.features);
+}
+
+// The queries of one panel. Zero times a NaN is a NaN, so unless all that it `skips` is finite, a panel multiplies the
+// same hidden keys that PyTorch does.
 struct fm_queries {
   const fm_attention& a;
   i64 batch, head, first;
   const i64 count = fm_minimum<i64>(kPanelWidth, a.queries - first);
-  const i64 seen_keys = a.is_causal ? fm_minimum(a.keys, first + count) : a.keys;
 
+  i64 seen_keys(bool skips) const {
+    return a.is_causal ? fm_minimum(a.keys, skips ? first + count : (first / kLibraryBlock + 1) * kLibraryBlock) : a.keys;
+  }
   fm_matrix rows(i32 tensor) const { return a(tensor, batch, head).from(first, 0); }
   fm_matrix key_rows(i32 tensor, i64 key) const { return a(tensor, batch, head / (a.heads / a.key_heads)).from(key, 0); }
 };
 
+// What a boolean mask adds to the scores of some keys, in the memory of `rows`.
+FM_INLINE fm_matrix fm_widen_mask(const fm_queries& q, i64 key, i64 keys, float* __restrict rows) {
+  const i64* its = q.a.layout(kMask);
+  const i64 row_stride = its[4], step = its[5];
+  const float fill = q.a.fill;
+  const u8* line = (const u8*)q.a.buffers[its[0]] + its[1] + q.batch * its[2] + q.head * its[3] + q.first * row_stride + key * step;
+  for (i64 row = 0; row < (row_stride == 0 ? 1 : q.count); ++row, line += row_stride) {
+    float* const added = rows + row * kStepKeys;
+    if (step == 1) {
+      _Pragma("omp simd") for (i32 j = 0; j < (i32)keys; ++j) added[j] = fm_blend(line[j] != 0, 0.0f, fill);
+    } else {
+      for (i64 j = 0; j < keys; ++j) added[j] = fm_blend(line[j * step] != 0, 0.0f, fill);
+    }
+  }
+  return {rows, row_stride == 0 ? 0 : kStepKeys, 1};
+}
+
 FM_INLINE void fm_scale_and_mask(const fm_queries& q, i64 key, i64 keys, fm_attention_scratch& s) {
   const float scale = q.a.scale;
-  const fm_matrix mask = q.rows(kMask).from(0, key);
+  const fm_matrix mask = q.a.has_boolean_mask ? fm_widen_mask(q, key, keys, s.score_gradients) : q.rows(kMask).from(0, key);
   if (mask.row_stride == 0) {
     for (i64 j = 0; j < keys; ++j) {
       const float added = *mask.at(0, j);
@@ -111,17 +154,17 @@ FM_INLINE void fm_score(const fm_queries& q, i64 key, i64 keys, fm_attention_scr
 }
 
 // As in PyTorch, a query that sees no key has an output and a log-sum-exp of zero.
-FM_INLINE void fm_attend(const fm_queries& q, fm_attention_scratch& s) {
-  const i64 features = q.a.features;
+FM_INLINE void fm_attend(const fm_queries& q, bool skips, fm_attention_scratch& s) {
+  const i64 features = q.a.features, seen_keys = q.seen_keys(skips);
   alignas(64) float highest[kPanelWidth], shift[kPanelWidth], sum[kPanelWidth], factor[kPanelWidth], part[kPanelWidth];
   auto scale_totals = [&]() __attribute__((always_inline)) {
     for (i64 d = 0; d < features; ++d) FM_LANES s.totals[d * kPanelWidth + l] *= factor[l];
   };
   FM_LANES highest[l] = -kInfinity<float>, shift[l] = sum[l] = 0;
   fm_fill_panel(s.queries, q.rows(kQueries), q.count, features);
-  if (q.seen_keys == 0) fm_clear(s.totals, features * kPanelWidth);
-  for (i64 key = 0; key < q.seen_keys; key += kStepKeys) {
-    const i64 keys = fm_minimum<i64>(kStepKeys, q.seen_keys - key);
+  if (seen_keys == 0) fm_clear(s.totals, features * kPanelWidth);
+  for (i64 key = 0; key < seen_keys; key += kStepKeys) {
+    const i64 keys = fm_minimum<i64>(kStepKeys, seen_keys - key);
     fm_score(q, key, keys, s);
     FM_LANES factor[l] = highest[l], part[l] = 0;
     for (i64 j = 0; j < keys; ++j) FM_LANES {
@@ -148,11 +191,11 @@ FM_INLINE void fm_attend(const fm_queries& q, fm_attention_scratch& s) {
   }
   scale_totals();
   fm_empty_panel(q.rows(kOutput), s.totals, q.count, features);
-  fm_empty_panel(q.rows(kLogSums), shift, q.count, 1);
+  if (q.a.layout(kLogSums)[0] >= 0) fm_empty_panel(q.rows(kLogSums), shift, q.count, 1);
 }
 
 // Stores the gradient of these queries, and adds their share to those of the keys and values.
-FM_INLINE void fm_attention_gradients(const fm_queries& q, fm_attention_scratch& s) {
+FM_INLINE void fm_attention_gradients(const fm_queries& q, bool skips, fm_attention_scratch& s) {
   const i64 features = q.a.features;
   const float scale = q.a.scale;
   alignas(64) float log_sum[kPanelWidth], mean[kPanelWidth] = {};
@@ -166,8 +209,10 @@ FM_INLINE void fm_attention_gradients(const fm_queries& q, fm_attention_scratch&
     mean[l] += s.totals[n + l] * s.gradient[n + l];
     s.totals[n + l] = 0;
   }
-  for (i64 key = 0; key < q.seen_keys; key += kStepKeys) {
-    const i64 keys = fm_minimum<i64>(kStepKeys, q.seen_keys - key);
+  // A gradient that is not finite leaves a mean that is not.
+  const i64 seen_keys = q.seen_keys(skips && fm_are_finite({mean, 0, 1}, 1, kPanelWidth));
+  for (i64 key = 0; key < seen_keys; key += kStepKeys) {
+    const i64 keys = fm_minimum<i64>(kStepKeys, seen_keys - key);
     fm_score(q, key, keys, s);
     fm_multiply_narrow(q.key_rows(kValues, key), keys, features, s.gradient, kPanelWidth, s.score_gradients,
                        kPanelWidth, false);
@@ -192,11 +237,14 @@ FM_INLINE void fm_attention_gradients(const fm_queries& q, fm_attention_scratch&
 FM_INLINE void fm_attend_tasks(void* const* buffers, const i64* numbers, void* scratch, i64 begin, i64 end) {
   const fm_attention a{buffers, numbers};
   const i64 per_head = (a.queries + kTaskQueries - 1) / kTaskQueries;
+  const i64 group = a.heads / a.key_heads;
+  bool skips = true;
   for (i64 task = begin; task < end; ++task) {
     const i64 head = task / per_head, turn = task % per_head;
+    if (task == begin || task % (per_head * group) == 0) skips = fm_can_skip(a, kValues, head / a.heads, head % a.heads / group);
     const i64 start = (turn % 2 == 0 ? turn / 2 : per_head - 1 - turn / 2) * kTaskQueries;
     for (i64 first = start; first < start + kTaskQueries && first < a.queries; first += kPanelWidth)
-      fm_attend({a, head / a.heads, head % a.heads, first}, *(fm_attention_scratch*)scratch);
+      fm_attend({a, head / a.heads, head % a.heads, first}, skips, *(fm_attention_scratch*)scratch);
   }
 }
 
@@ -205,13 +253,14 @@ FM_INLINE void fm_attention_gradient_tasks(void* const* buffers, const i64* numb
   const i64 group = a.heads / a.key_heads;
   for (i64 task = begin; task < end; ++task) {
     const i64 batch = task / a.key_heads, key_head = task % a.key_heads;
+    const bool skips = fm_can_skip(a, kKeys, batch, key_head) && fm_can_skip(a, kValues, batch, key_head);
     for (i64 key = 0; key < a.keys; ++key) {
       fm_clear((float*)a(kKeyGradient, batch, key_head).at(key, 0), a.features);
       fm_clear((float*)a(kValueGradient, batch, key_head).at(key, 0), a.features);
     }
     for (i64 head = key_head * group; head < (key_head + 1) * group; ++head) {
       for (i64 first = 0; first < a.queries; first += kPanelWidth)
-        fm_attention_gradients({a, batch, head, first}, *(fm_attention_scratch*)scratch);
+        fm_attention_gradients({a, batch, head, first}, skips, *(fm_attention_scratch*)scratch);
     }
   }
 }

@@ -3,18 +3,22 @@
 //
 // A thread has the rows `line` and `line + 8` of each result, and the columns `2 * quarter` and the next. Features may
 // be in any order, so each is put where a 16-byte load leaves it.
+#include "kernels/attention/cuda_bias.inc"
 #include "kernels/device/cuda_mma.inc"
-template <class E, int kQueries, int kKeys, int kFeatures, int kWarps, bool kHasMask, bool kIsCausal, bool kIsAligned>
+#include "kernels/device/cuda_softmax.inc"
+
+template <class E, class M, int kQueries, int kKeys, int kFeatures, int kWarps, bool kIsCausal, bool kIsAligned>
 struct fm_tiled_attention {
   typedef typename E::Stored T;
   typedef fm_strided<const T> Input;
+  typedef fm_softmax<fm_fast_exp> Softmax;
   static constexpr int kRows = 16, kRound = 32, kTiles = kRound / 8;
+
+  // In every kernel of PyTorch's, a NaN in a later value reaches the earlier queries within a block of this size.
+  static constexpr int kLibraryBlock = 64;
   static constexpr int kDepths = (kFeatures + 31) / 32, kWidths = (kFeatures + 63) / 64;
 
   struct Partial { float top[kRows], weight[kRows], features[kRows][kWidths * 64 + 1]; };
-
-  FM_INLINE float lowest() { return fm_float(0xFF800000); }
-  FM_INLINE float relative(float score, float top) { return __expf(score - (top == lowest() ? 0 : top)); }
 
   template <int kLength>
   FM_INLINE fm_words load(Input from, int row, int feature) {
@@ -27,28 +31,23 @@ struct fm_tiled_attention {
   FM_INLINE void merge(const Partial (&parts)[kWarps], fm_strided<T> out, int first_row) {
     for (int n = threadIdx.x; n < kRows * kFeatures; n += kWarps * 32) {
       const int row = n / kFeatures, feature = n % kFeatures;
-      float top = lowest(), weight = 0, sum = 0;
-#pragma unroll
-      for (int warp = 0; warp < kWarps; ++warp) top = fmaxf(top, parts[warp].top[row]);
-#pragma unroll
-      for (int warp = 0; warp < kWarps; ++warp) {
-        float share = relative(parts[warp].top[row], top);
-        weight = fmaf(share, parts[warp].weight[row], weight);
-        sum = fmaf(share, parts[warp].features[row][feature], sum);
-      }
-      if (first_row + row < kQueries) out.first[(first_row + row) * out.stride + feature] = E::narrow(weight == 0 ? 0 : __fdividef(sum, weight));
+      const fm_weighted_sum whole = Softmax::merge<kWarps>([&](int warp) {
+        return fm_weighted_sum{parts[warp].top[row], parts[warp].weight[row], parts[warp].features[row][feature]};
+      });
+      if (first_row + row < kQueries) out.first[(first_row + row) * out.stride + feature] = E::narrow(__fdividef(whole.sum, whole.divisor()));
     }
   }
 
-  FM_INLINE void run(Input queries, Input keys, Input values, Input mask, fm_strided<T> out, i64 mask_step, int first_row, float scale) {
+  FM_INLINE void run(Input queries, Input keys, Input values, fm_bias<M> mask, fm_strided<T> out, i64 mask_step, int first_row, float scale) {
     const int warp = threadIdx.x / 32, line = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
     fm_await_inputs();
     fm_words query[kDepths][2];
 #pragma unroll
     for (int n = 0; n < kDepths * 2; ++n) query[n / 2][n % 2] = load<kQueries>(queries, first_row + line + n % 2 * 8, n / 2 * 32 + quarter * 8);
 
-    float tops[2] = {lowest(), lowest()}, weights[2] = {}, sums[kWidths * 8][4] = {};
-    const int end = kIsCausal ? min(kKeys, first_row + kRows) : kKeys;
+    Softmax softmax[2];
+    float sums[kWidths * 8][4] = {};
+    const int end = kIsCausal ? min(kKeys, (first_row / kLibraryBlock + 1) * kLibraryBlock) : kKeys;
 #pragma unroll 1
     for (int round = warp * kRound; round < end; round += kWarps * kRound) {
       fm_words key[kTiles][kDepths], value[kTiles][2][kWidths];
@@ -64,11 +63,11 @@ struct fm_tiled_attention {
         for (int n = 0; n < 4; ++n) {
           const int row = min(first_row + line + n / 2 * 8, kQueries - 1), column = first_key + 2 * quarter + n % 2;
           const bool is_open = column < kKeys && (!kIsCausal || column <= row);
-          masks[tile][n] = !is_open ? lowest() : kHasMask ? E::widen(mask.first[row * mask.stride + column * mask_step]) : 0;
+          masks[tile][n] = !is_open ? fm_hidden_score() : mask.widen(mask.load(row * mask.items.stride + column * mask_step));
         }
       }
 
-      float highest[2] = {tops[0], tops[1]};
+      float highest[2] = {softmax[0].top, softmax[1].top};
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
 #pragma unroll
@@ -78,22 +77,19 @@ struct fm_tiled_attention {
         }
 #pragma unroll
         for (int n = 0; n < 4; ++n) {
-          scores[tile][n] = kIsCausal && masks[tile][n] == lowest() ? lowest() : fmaf(scores[tile][n], scale, masks[tile][n]);
+          scores[tile][n] = kIsCausal && masks[tile][n] == fm_hidden_score() ? fm_hidden_score() : fmaf(scores[tile][n], scale, masks[tile][n]);
           highest[n / 2] = fmaxf(highest[n / 2], scores[tile][n]);
         }
       }
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const float top = fm_across_lanes<1, 4>(highest[half], [](float x, float y) { return fmaxf(x, y); });
-        const float share = relative(tops[half], top);
-        tops[half] = top;
-        weights[half] *= share;
+        const float share = softmax[half].raise(fm_across_lanes<1, 4>(highest[half], [](float x, float y) { return fmaxf(x, y); }));
 #pragma unroll
         for (int n = 0; n < kWidths * 16; ++n) sums[n / 2][2 * half + n % 2] *= share;
 #pragma unroll
         for (int n = 0; n < kTiles * 2; ++n) {
           float& score = scores[n / 2][2 * half + n % 2];
-          weights[half] += score = relative(score, top);
+          score = softmax[half].weigh(score);
         }
       }
 
@@ -114,8 +110,8 @@ struct fm_tiled_attention {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = line + 8 * half;
-      const float weight = fm_sum_lanes<1, 4>(weights[half]);
-      if (quarter == 0) parts[warp].top[row] = tops[half], parts[warp].weight[row] = weight;
+      const float weight = fm_sum_lanes<1, 4>(softmax[half].weight);
+      if (quarter == 0) parts[warp].top[row] = softmax[half].top, parts[warp].weight[row] = weight;
 #pragma unroll
       for (int n = 0; n < kWidths * 16; ++n) {
         parts[warp].features[row][n / 16 * 64 + (2 * quarter + n % 2) * 8 + n / 2 % 8] = sums[n / 2][2 * half + n % 2];

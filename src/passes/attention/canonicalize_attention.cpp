@@ -4,7 +4,7 @@
 #include <array>
 #include <cmath>
 
-#include "ops/attention.h"
+#include "passes/attention/repeated_heads.h"
 
 namespace fulmen {
 namespace {
@@ -70,19 +70,15 @@ double fill_in(const Op& op) {
   return lowest;
 }
 
-// Eager saves a tensor made from `x`, so `x` may be overwritten before backward. CSE removes the copy that says so.
-Value unsaved(Builder& b, const Value& x) { return is_dense(x.type()) ? ops::copy(b, x, x.strides()) : x; }
-
 class Canonicalizer {
  public:
-  Canonicalizer(const Trace& trace, const ValueSet& active, ValueSet watched, bool has_padding)
+  Canonicalizer(const Trace& trace, const ValueSet& active, const ValueSet& watched, bool has_padding)
       : result_(trace.without_ops()),
         b_(result_),
+        repeated_(trace, watched),
         active_(active),
-        watched_(std::move(watched)),
-        has_padding_(has_padding) {
-    watched_.insert(trace.outputs.begin(), trace.outputs.end());
-    read_ = watched_;
+        has_padding_(has_padding),
+        read_(trace.outputs.begin(), trace.outputs.end()) {
     note_reads(trace.ops);
     for (const OpRef& op : trace.ops) visit(op);
   }
@@ -111,7 +107,6 @@ class Canonicalizer {
       for (const OpRef& inner : op->body) visit(inner);
       return;
     }
-    for (const Value& result : op->results) made_by_[result] = op.get();
     b_.append(op);
   }
 
@@ -128,7 +123,7 @@ class Canonicalizer {
     Rewriter body(scratch);
     // The CPU's backward pass has a task for each head of the keys, and more of them keep more threads busy.
     if (!a.is_backward() && (a.queries.device().is_cuda() || !needs_gradient))
-      library->repeats_keys = read_originals(a, body, call, needs_gradient);
+      library->repeats_keys = repeated_.read_originals(a, b_, body, call, needs_gradient);
     if (Value mask = a.dense_mask(); mask && needs_gradient) {
       body.replace(mask, unsaved(b_, mask));
       a.mask = ops::reading_mask(body.lookup(mask));
@@ -184,61 +179,12 @@ class Canonicalizer {
     return a;
   }
 
-  // The ops, from the first, by which `x` repeats each head of a [batch, heads, 1, positions, features].
-  std::vector<const Op*> repetition(const Value& x, const Op& call, bool needs_gradient) const {
-    std::vector<const Op*> steps;
-    Value step = x;
-    for (const OpInfo* info : {&prims::kReshape, &prims::kCopy, &prims::kExpand}) {
-      auto found = made_by_.find(step);
-      if (found == made_by_.end()) return {};
-      const Op* op = found->second;
-      while (op->is(Family::kComposite) && op->body.size() == 1) op = op->body[0].get();
-      if (!op->is(*info) || (needs_gradient && (op->no_grad || watched_.contains(step)))) return {};
-      if (needs_gradient && op->checkpoint != call.checkpoint) return {};
-      steps.insert(steps.begin(), op);
-      step = op->args[0].tensor();
-    }
-    const Value& expanded = steps[0]->result();
-    bool repeats_heads = step.rank() == 5 && step.strides()[4] == 1 &&
-                         step.sizes() == Shape{x.size(0), expanded.size(1), 1, x.size(2), x.size(3)} &&
-                         expanded.size(1) * expanded.size(2) == x.size(kHeads) && expanded.numel() == x.numel();
-    return repeats_heads ? steps : std::vector<const Op*>();
-  }
-
-  // The body then repeats them for PyTorch.
-  bool read_originals(Attention& a, Rewriter& body, const Op& call, bool needs_gradient) {
-    std::vector<const Op*> of_keys = repetition(a.keys, call, needs_gradient);
-    std::vector<const Op*> of_values = repetition(a.values, call, needs_gradient);
-    if (of_keys.empty() || of_values.empty() || of_keys[0]->result().size(1) != of_values[0]->result().size(1) ||
-        a.queries == a.keys || a.queries == a.values) {
-      return false;
-    }
-    auto original = [&](const Value& repeated, const std::vector<const Op*>& steps) {
-      Value heads = ops::squeeze(b_, steps[0]->args[0].tensor(), {2});
-      if (needs_gradient) heads = unsaved(b_, heads);
-      Value x = ops::unsqueeze(body.at(*steps[0]), heads, {2});
-      for (const Op* step : steps) {
-        Op again = *step;
-        again.args.positional[0] = x;
-        again.results = {x = b_.new_value(step->result().type())};
-        body.at(again).append(again);
-      }
-      body.replace(repeated, x);
-      return heads;
-    };
-    bool are_same = a.keys == a.values;
-    a.keys = original(a.keys, of_keys);
-    a.values = are_same ? a.keys : original(a.values, of_values);
-    return true;
-  }
-
   Trace result_;
   Builder b_;
+  RepeatedHeads repeated_;
   const ValueSet& active_;
-  ValueSet watched_;
   bool has_padding_;
   ValueSet read_;
-  ValueMap<const Op*> made_by_;
 };
 
 }  // namespace

@@ -6,7 +6,7 @@ namespace fulmen {
 
 // Attached to an attention op: the kernel that PyTorch chose for it, under the settings of that moment.
 struct PytorchAttention : Attachment {
-  enum Kernel : uint8_t { kFlash, kEfficient, kCudnn, kCpu };
+  enum Kernel : uint8_t { kFlash, kEfficient, kCudnn, kCpu, kNone };  // With none, it stores the scores.
   Kernel kernel = kFlash;
   bool repeats_keys = false;  // It is given a copy of the keys and values for each head of a group.
 };

@@ -1,4 +1,5 @@
 #include "passes/memory/memory_budget.h"
+#include "ops/attention.h"
 
 #include <algorithm>
 #include <cmath>
@@ -36,6 +37,7 @@ double flops(const Op& op) {
   if (name == "scaled_mm") return elements(op.result()) * size(operands[0], -1);  // At twice the speed.
   if (name == "addmm" || name == "baddbmm") return 2 * elements(op.result()) * size(operands[1], -1);
   if (name == "convolution") return 2 * elements(op.result()) * elements(operands[1]) / size(operands[1], 0);
+  if (ops::is_attention(op)) return ops::Attention::of(op).flops();
   if (name.starts_with("_scaled_dot_product")) return 4 * elements(operands[0]) * size(operands[1], -2);
   double largest = elements(op.result());
   for (const Value& operand : operands) largest = std::max(largest, elements(operand));

@@ -8,7 +8,11 @@
 #include "base/progress.h"
 #include "base/timings.h"
 #include "fusion/fuse.h"
+#include "fusion/select_attention.h"
+#include "passes/attention/canonicalize_attention.h"
 #include "passes/autodiff/inline_backward.h"
+#include "passes/simplify/dce.h"
+#include "passes/simplify/flatten.h"
 #include "runtime/kernels/backends.h"
 #include "runtime/kernels/bound_kernel.h"
 #include "runtime/kernels/cpu_compiler.h"
@@ -78,13 +82,14 @@ Trace moved_to_gpu(const Trace& trace) {
   Trace result = trace.without_ops();
   std::ranges::transform(result.inputs, result.inputs.begin(), move);
   std::ranges::transform(result.outputs, result.outputs.begin(), move);
-  for (const OpRef& op : trace.ops) {
+  std::function<OpRef(const OpRef&)> move_op = [&](const OpRef& op) {
     Op copy = *op;
     copy.args = op->args.with_tensors(move);
-    copy.body.clear();
+    std::ranges::transform(copy.body, copy.body.begin(), move_op);
     std::ranges::transform(copy.results, copy.results.begin(), move);
-    result.ops.push_back(std::make_shared<const Op>(std::move(copy)));
-  }
+    return std::make_shared<const Op>(std::move(copy));
+  };
+  std::ranges::transform(trace.ops, std::back_inserter(result.ops), move_op);
   return result;
 }
 
@@ -129,7 +134,9 @@ std::vector<std::string> compile_for_cuda(const Trace& flat_cpu_trace, const std
   kernels::Gpu gpu = kernels::named_gpu(arch, "the architecture");
   kernels::Options options = read_options(gpu);
   options.is_inference = !calls_backward(flat_cpu_trace);
-  Trace fused = fusion::prepare_and_fuse(moved_to_gpu(flat_cpu_trace), options);
+  Trace moved = canonicalize_attention(moved_to_gpu(flat_cpu_trace), {}, {}, false);
+  moved = eliminate_dead_code(flatten(fusion::select_attention(moved, {}, options, {})));
+  Trace fused = fusion::prepare_and_fuse(moved, options);
   std::vector<std::string> sources;
   std::vector<codegen::CudaSource> distinct;
   std::set<std::string> seen;

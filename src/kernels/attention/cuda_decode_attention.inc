@@ -1,9 +1,17 @@
 // Attention for one query position and `kHeads` heads that share their keys. A team of threads takes each key, with
 // eight features for each thread, and keeps its own softmax relative to the highest score that it has seen.
+#include "kernels/attention/cuda_bias.inc"
+#include "kernels/device/cuda_softmax.inc"
 
-template <class E, int kFeatures, int kHeads, int kSplits, int kThreads, int kKeys, bool kHasMask, bool kIsAligned>
-struct fm_attention {
+template <class E> struct fm_exp_for : fm_fast_exp {};
+template <> struct fm_exp_for<fm_f32> : fm_exact_exp {};
+
+// Hidden keys are read too, since a NaN among them reaches eager's result. Only a cache that `kHasPadding` is cut short.
+template <class E, class M, int kFeatures, int kHeads, int kSplits, int kThreads, int kKeys, bool kHasPadding, bool kIsAligned>
+struct fm_decode_attention {
   typedef typename E::Stored T;
+  typedef fm_bias<M> Mask;
+  typedef fm_softmax<fm_exp_for<E>> Softmax;
   typedef fm_strided<const T> Input;
   static constexpr int kVectors = 8 / E::kLanes, kWarps = kThreads / 32;
   static constexpr int kTeam = kFeatures > 128 ? 32 : kFeatures > 64 ? 16 : kFeatures > 32 ? 8 : kFeatures > 16 ? 4 : kFeatures / 8;
@@ -18,15 +26,8 @@ struct fm_attention {
     __device__ float operator[](int l) const { return E::lane(vectors[l / E::kLanes], l % E::kLanes); }
   };
 
-  // The weighted sum of some values, and the sum of their weights, which are exp(score - top).
+  // An `fm_weighted_sum` for every feature.
   struct Partial { float top, weight, features[kFeatures]; };
-
-  FM_INLINE float lowest() { return fm_float(0xFF800000); }
-
-  FM_INLINE float relative(float score, float top) {
-    float difference = score - (top == lowest() ? 0 : top);
-    return sizeof(T) == 4 ? expf(difference) : __expf(difference);
-  }
 
   FM_INLINE Eight load(const T* address, bool is_wanted) {
     Eight eight = {};
@@ -37,51 +38,35 @@ struct fm_attention {
     return eight;
   }
 
-  struct Merged {
-    float top, weight, feature;
-    // With every key masked the result is zero, as in PyTorch.
-    __device__ T result() const { return E::narrow(weight == 0 ? 0 : feature / weight); }
-  };
-
-  // `read(n, address)` gives a float of the nth partial result.
-  template <int kParts, class Read>
-  FM_INLINE Merged merge(const Partial& first, int feature, Read read) {
-    Merged merged = {lowest(), 0, 0};
-    float tops[kParts];
-#pragma unroll
-    for (int n = 0; n < kParts; ++n) merged.top = fmaxf(merged.top, tops[n] = read(n, &first.top));
-#pragma unroll
-    for (int n = 0; n < kParts; ++n) {
-      float share = relative(tops[n], merged.top);
-      merged.weight = fmaf(share, read(n, &first.weight), merged.weight);
-      merged.feature = fmaf(share, read(n, &first.features[feature]), merged.feature);
-    }
-    return merged;
-  }
+  FM_INLINE T result(const fm_weighted_sum& whole) { return E::narrow(whole.sum / whole.divisor()); }
 
   FM_INLINE void meet_cluster() {
     asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
   }
 
-  FM_INLINE float read_from_block(int block, const float* address) {
-    const float* remote;
-    asm("mapa.u64 %0, %1, %2;" : "=l"(remote) : "l"(address), "r"(block));
+  FM_INLINE const Partial& of_other_block(int block, const Partial& own) {
+    const Partial* remote;
+    asm("mapa.u64 %0, %1, %2;" : "=l"(remote) : "l"(&own), "r"(block));
     return *remote;
   }
 
-  // Shortens `length` to the filled part of a cache. Gives false, and leaves it, if no key is clearly open.
-  FM_INLINE bool trim(Input mask, i64& length) {
+  FM_INLINE fm_weighted_sum feature_of(const Partial& partial, int feature) {
+    return {partial.top, partial.weight, partial.features[feature]};
+  }
+
+  // Shortens `length` to the filled part of a cache, unless no key is clearly open.
+  FM_INLINE void trim(Mask mask, i64& length) {
     __shared__ i64 of_warps[kWarps];
     i64 end = 0;
     bool has_open_key = false;
 #pragma unroll 1
     for (i64 first = threadIdx.x; first < length; first += kScanned * kThreads) {
-      T items[kScanned];
+      typename Mask::Item items[kScanned];
 #pragma unroll
-      for (int n = 0; n < kScanned; ++n) items[n] = mask.first[min(first + n * kThreads, length - 1) * mask.stride];
+      for (int n = 0; n < kScanned; ++n) items[n] = mask.load(min(first + n * kThreads, length - 1) * mask.items.stride);
 #pragma unroll
       for (int n = 0; n < kScanned; ++n) {
-        float item = E::widen(items[n]);
+        float item = mask.widen(items[n]);
         has_open_key |= item > kOpen;
         if (!(item < kClosed)) end = first + n * kThreads + 1;
       }
@@ -89,23 +74,21 @@ struct fm_attention {
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) end = max(end, __shfl_xor_sync(0xFFFFFFFF, end, distance));
     if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = end;
-    if (!__syncthreads_or(has_open_key)) return false;
+    if (!__syncthreads_or(has_open_key)) return;
 #pragma unroll
     for (int warp = 0; warp < kWarps; ++warp) end = max(end, of_warps[warp]);
     length = min(length, end);
-    return true;
   }
 
   FM_INLINE void finish(const Partial (&of_warps)[kWarps][kHeads], fm_strided<T> out, bool is_alone) {
     __shared__ Partial of_block[kHeads];
     for (int n = threadIdx.x; n < kHeads * kFeatures; n += kThreads) {
       int head = n / kFeatures, feature = n % kFeatures;
-      auto read = [](int warp, const float* address) { return address[warp * kHeads * (kFeatures + 2)]; };
-      Merged merged = merge<kWarps>(of_warps[0][head], feature, read);
+      const fm_weighted_sum merged = Softmax::template merge<kWarps>([&](int warp) { return feature_of(of_warps[warp][head], feature); });
       if (is_alone) {
-        out.first[head * out.stride + feature] = merged.result();
+        out.first[head * out.stride + feature] = result(merged);
       } else {
-        of_block[head].features[feature] = merged.feature;
+        of_block[head].features[feature] = merged.sum;
         if (feature == 0) of_block[head].top = merged.top, of_block[head].weight = merged.weight;
       }
     }
@@ -114,14 +97,14 @@ struct fm_attention {
       meet_cluster();
       for (int n = blockIdx.x % kSplits * kThreads + threadIdx.x; n < kHeads * kFeatures; n += kSplits * kThreads) {
         int head = n / kFeatures, feature = n % kFeatures;
-        auto read = [](int block, const float* address) { return read_from_block(block, address); };
-        out.first[head * out.stride + feature] = merge<kSplits>(of_block[head], feature, read).result();
+        auto read = [&](int block) { return feature_of(of_other_block(block, of_block[head]), feature); };
+        out.first[head * out.stride + feature] = result(Softmax::template merge<kSplits>(read));
       }
       meet_cluster();  // A block's shared memory goes with it.
     }
   }
 
-  FM_INLINE void run(Input queries, Input keys, Input values, Input mask, fm_strided<T> out, i64 length, float scale) {
+  FM_INLINE void run(Input queries, Input keys, Input values, Mask mask, fm_strided<T> out, i64 length, float scale) {
     const int feature = threadIdx.x % kTeam * 8, team = threadIdx.x / kTeam;
     const bool has_features = feature < kFeatures;
     // Splits take turns, so that they share the filled part of a cache evenly.
@@ -136,57 +119,45 @@ struct fm_attention {
     fm_await_inputs();
 
     Eight query[kHeads];
-    float tops[kHeads], weights[kHeads] = {}, sums[kHeads][8] = {};
+    Softmax softmax[kHeads];
+    float sums[kHeads][8] = {};
 #pragma unroll
-    for (int head = 0; head < kHeads; ++head) {
-      query[head] = load(queries.first + head * queries.stride + feature, has_features);
-      tops[head] = lowest();
-    }
-    const bool has_open_key = kHasMask && length > kRound && trim(mask, length);
+    for (int head = 0; head < kHeads; ++head) query[head] = load(queries.first + head * queries.stride + feature, has_features);
+    if (kHasPadding && length > kRound) trim(mask, length);
     const bool is_alone = kSplits == 1 || length <= kRound;
     if (is_alone && start > 0) return;
 
-    auto mask_at = [&](i64 key) { return key >= length ? lowest() : kHasMask ? E::widen(mask.first[key * mask.stride]) : 0; };
-    float next_masks[kKeys];
-#pragma unroll
-    for (int n = 0; n < kKeys; ++n) next_masks[n] = mask_at(start + n * kTeams + team);
-
 #pragma unroll 1
     for (i64 round = start; round < length; round += kSplits * kRound) {
-      float masks[kKeys];
-      bool has_work = false;
+      typename Mask::Item masks[kKeys];
       Eight key[kKeys], value[kKeys];
 #pragma unroll
       for (int n = 0; n < kKeys; ++n) {
-        i64 position = round + n * kTeams + team;
-        masks[n] = has_open_key && next_masks[n] < kClosed ? lowest() : next_masks[n];
-        bool is_read = masks[n] != lowest();
-        has_work |= is_read;
-        key[n] = load(keys.first + position * keys.stride + feature, is_read && has_features);
-        value[n] = load(values.first + position * values.stride + feature, is_read && has_features);
-        next_masks[n] = mask_at(position + kSplits * kRound);
+        const i64 position = round + n * kTeams + team;
+        const bool is_there = position < length;
+        masks[n] = mask.load(min(position, length - 1) * mask.items.stride);
+        key[n] = load(keys.first + position * keys.stride + feature, is_there && has_features);
+        value[n] = load(values.first + position * values.stride + feature, is_there && has_features);
       }
-      if (!__any_sync(0xFFFFFFFF, has_work)) continue;
+      if (!__any_sync(0xFFFFFFFF, round + team < length)) continue;
 #pragma unroll
       for (int head = 0; head < kHeads; ++head) {
-        float scores[kKeys], top = tops[head];
+        float scores[kKeys], top = softmax[head].top;
 #pragma unroll
         for (int n = 0; n < kKeys; ++n) {
           float product = 0;
 #pragma unroll
           for (int l = 0; l < 8; ++l) product = fmaf(query[head][l], key[n][l], product);
-          scores[n] = fmaf(fm_sum_lanes<1, kTeam>(product), scale, masks[n]);
+          const float bias = round + n * kTeams + team < length ? mask.widen(masks[n]) : fm_hidden_score();
+          scores[n] = fmaf(fm_sum_lanes<1, kTeam>(product), scale, bias);
           top = fmaxf(top, scores[n]);
         }
-        float share = relative(tops[head], top);
-        tops[head] = top;
-        weights[head] *= share;
+        const float share = softmax[head].raise(top);
 #pragma unroll
         for (int l = 0; l < 8; ++l) sums[head][l] *= share;
 #pragma unroll
         for (int n = 0; n < kKeys; ++n) {
-          float weight = relative(scores[n], top);
-          weights[head] += weight;
+          const float weight = softmax[head].weigh(scores[n]);
 #pragma unroll
           for (int l = 0; l < 8; ++l) sums[head][l] = fmaf(weight, value[n][l], sums[head][l]);
         }
@@ -197,9 +168,9 @@ struct fm_attention {
 #pragma unroll
     for (int head = 0; head < kHeads; ++head) {
       Partial& partial = of_warps[threadIdx.x / 32][head];
-      float top = fm_across_lanes<kTeam, 32>(tops[head], [](float x, float y) { return fmaxf(x, y); });
-      float share = relative(tops[head], top);
-      float weight = fm_sum_lanes<kTeam, 32>(weights[head] * share);
+      const float top = fm_across_lanes<kTeam, 32>(softmax[head].top, [](float x, float y) { return fmaxf(x, y); });
+      const float share = softmax[head].raise(top);
+      const float weight = fm_sum_lanes<kTeam, 32>(softmax[head].weight);
       if (threadIdx.x % 32 == 0) partial.top = top, partial.weight = weight;
 #pragma unroll
       for (int l = 0; l < 8; ++l) {

@@ -1,0 +1,118 @@
+// Attention for a few query positions, as in a step of decoding. Its time goes into reading the keys and values.
+#include <bit>
+
+#include "kernels/attention/operands.h"
+
+namespace fulmen::kernels {
+namespace {
+
+using ops::Attention;
+using enum Attention::Dim;
+
+// A thread holds eight features, and the threads of a key are in one warp.
+constexpr int64_t kFeaturesOfThread = 8;
+constexpr int64_t kMostFeatures = 32 * kFeaturesOfThread;
+
+constexpr int64_t kThreads = 256;
+constexpr int64_t kKeysOfThread = 4;
+constexpr int64_t kMostHeads = 4;
+constexpr int64_t kMostQueries = 4;
+
+// The blocks that share a long context form a cluster, which merges their parts in shared memory.
+constexpr int64_t kMostSplits = 8;
+constexpr int64_t kRoundsWithoutSplit = 2;
+
+struct DecodeAttention final : CudaInstance {
+  AttentionOperands a;
+  bool has_padding = false;
+
+  void fields(Fields& f) override { f(a, has_padding); }
+
+  struct Division {
+    int64_t splits = 1;  // Blocks that share the keys.
+    int64_t heads = 1;   // Of one group, for which a block reads them once.
+  };
+
+  Division divide(CudaWriter& out, const Expr& queries, int64_t group) const {
+    codegen::SizeClass& sizes = out.source.sizes;
+    auto threads_of_key = std::bit_ceil(static_cast<uint32_t>(a.k.sizes[kFeatures].value() / kFeaturesOfThread));
+    int64_t keys_at_once = kThreads / threads_of_key * kKeysOfThread;
+    // Numbers of heads are mostly powers of two, so the one just below the multiprocessors counts as all of them.
+    int64_t busy_blocks = std::bit_floor(static_cast<uint32_t>(out.gpu.multiprocessors + out.gpu.multiprocessors / 4));
+    Division division;
+    if (out.gpu.has_clusters && !sizes.at_most(a.k.sizes[kPositions], kRoundsWithoutSplit * keys_at_once) &&
+        sizes.at_most(queries, kMostHeads * busy_blocks)) {
+      division.splits = kMostSplits;
+    }
+    if (a.mask.strides[kHeads] != 0) return division;
+    for (int64_t heads = 2; heads <= kMostHeads; ++heads) {
+      if (group % heads == 0 && !sizes.at_most(queries * division.splits, heads * busy_blocks - 1))
+        division.heads = heads;
+    }
+    return division;
+  }
+
+  void write(CudaWriter& out) const override {
+    int64_t heads = a.q.sizes[kHeads].value();
+    int64_t positions = a.q.sizes[kPositions].value();
+    int64_t group = heads / a.k.sizes[kHeads].value();
+    Division division = divide(out, a.q.sizes[kBatch] * heads * positions, group);
+    int64_t teams = heads / division.heads;
+
+    out.include("kernels/attention/cuda_decode_attention.inc");
+    out.source.tasks = a.q.sizes[kBatch] * (teams * positions * division.splits);
+    out.begin("fulmen_attention", kThreads);
+    out.line("const u32 task = blockIdx.x / ", division.splits, ";");
+    out.line("const u32 position = task % ", positions, ", batch = task / ", positions * teams, ";");
+    out.line("const u32 head = task / ", positions, " % ", teams, " * ", division.heads, ", group = head / ", group,
+             ";");
+    bool is_aligned = out.use_alignment(a.q) && out.use_alignment(a.k) && out.use_alignment(a.v);
+    out.line("fm_decode_attention<", element_type(a.q.dtype), ", ", a.mask_type(), ", ", a.q.sizes[kFeatures], ", ",
+             division.heads, ", ", division.splits, ", ", kThreads, ", ", kKeysOfThread, ", ", int{has_padding}, ", ",
+             int{is_aligned}, ">::run(");
+    out.line("    ", a.strided(out, a.q, true, kHeads), ",");
+    out.line("    ", a.strided(out, a.k, false, kPositions), ",");
+    out.line("    ", a.strided(out, a.v, false, kPositions), ",");
+    out.line("    ", a.bias(out, true, kFeatures), ",");
+    out.line("    ", a.strided(out, a.output, true, kHeads), ",");
+    out.line("    ", out.number(a.k.sizes[kPositions]), ", ", a.scale_text(), ");");
+    out.finish(division.splits);
+  }
+};
+
+Launch build(const Site& site) {
+  Launch launch = join_launches({&site.launch()});
+  auto kernel = std::make_shared<DecodeAttention>();
+  kernel->a = AttentionOperands(launch, site);
+  kernel->has_padding = Attention::of(site.op()).has_padding;
+  launch.program.kept = kernel->a.q.sizes[kBatch];
+  launch.instance = kernel;
+  return launch;
+}
+
+struct DecodeAttentionTemplate final : Template {
+  DecodeAttentionTemplate() : Template("decode_attention", kSmallStepKernel) {}
+
+  bool handles(const Op& op) const override { return op.is(ops::kAttention) && op.result().device().is_cuda(); }
+
+  Answer propose(const Site& site) const override {
+    Attention a = Attention::of(site.op());
+    if (math_type(a.queries.dtype()) != DType::kF32) return Refusal{"it takes only float32 and the half types"};
+    if (a.is_causal()) return Refusal{"the mask is causal"};
+    if (auto refusal = refuse_for_inference(site, kMostFeatures)) return *refusal;
+    if (a.queries.size(kPositions).value() > kMostQueries && !site.is_forced)
+      return Refusal{cat("it reads the keys anew for each query, and there are more than ", kMostQueries)};
+    const Gpu& gpu = site.target.gpu;
+    double time = site.kernel_time() + (gpu.has_clusters ? 0 : unsplit_keys_time(a, gpu));
+    return Candidates{{.time = time, .build = [&site] { return build(site); }}};
+  }
+};
+
+}  // namespace
+
+const Template& decode_attention_template() {
+  static const DecodeAttentionTemplate kTemplate;
+  return kTemplate;
+}
+
+}  // namespace fulmen::kernels
