@@ -12,6 +12,7 @@
 
 #include "bindings/bindings.h"
 #include "fusion/kernel.h"
+#include "fusion/selections.h"
 #include "ops/collectives.h"
 #include "passes/aliases.h"
 #include "runtime/footprint.h"
@@ -116,6 +117,20 @@ void collect_generators(const Op& op, nb::list& found) {
   if (op.has(kRandom)) found.append(torch::to_python(op.args.keyword("generator"), {}));
 }
 
+// For each op, its verdicts.
+nb::list selections(const Trace& trace) {
+  nb::list all;
+  const auto* record = dynamic_cast<const fusion::Selections*>(trace.attachment.get());
+  if (record == nullptr) return all;
+  for (const kernels::Selection& selection : record->all) {
+    nb::list verdicts;
+    for (const kernels::Verdict& each : selection.verdicts)
+      verdicts.append(nb::make_tuple(each.name, each.configuration, each.time, each.refusal));
+    all.append(nb::make_tuple(selection.op, verdicts));
+  }
+  return all;
+}
+
 void bind_ops(nb::module_& module) {
   module.def("operands", [](const Op& op) { return layouts(op.args.tensors()); });
   module.def("results", [](const Op& op) { return layouts(op.results); });
@@ -184,6 +199,7 @@ void bind_inspection(nb::module_& parent) {
   module.def("inputs", [](const Trace& trace) { return layouts(trace.inputs); });
   module.def("outputs", [](const Trace& trace) { return layouts(trace.outputs); });
   module.def("provenance", [](const Trace& trace) { return trace.provenance; });
+  module.def("selections", &selections);
   module.def("symbol_reader", &symbol_reader);
   module.def("estimate_memory", [](const std::vector<const Trace*>& segments) {
     MemoryEstimate estimate = estimate_memory(segments);

@@ -18,6 +18,7 @@ const Trace& PassLog::run(std::string_view name, const std::function<Trace()>& p
   Trace trace = pass();
   auto elapsed = std::chrono::duration_cast<std::chrono::milliseconds>(std::chrono::steady_clock::now() - start);
   trace.provenance = cat(name, " (took ", elapsed.count(), " ms)");
+  if (!traces_.empty() && trace.attachment == last().attachment) trace.attachment = nullptr;
   try {
     traces_.empty() ? verify(trace) : verify_changes(trace, last());
   } catch (const InternalError& error) {

@@ -4,16 +4,17 @@ import collections
 import dataclasses
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from fulmen import _C
 from fulmen._module import compiled_functions
 from fulmen._tools.inspection import cache_hits, cache_misses
+from fulmen._tools.kernel_choices import KernelChoice, choices_in
 from fulmen._tools.tables import format_seconds, format_table
 from fulmen._trace.op_facts import facts, leaves, operations_of, place_of, results
 
-_MOST_REFUSALS_SHOWN = 20
+_MOST_SHOWN = 20
 _REFUSAL = re.compile(r"not merged with the kernel of (\w+): (.*)")
 
 
@@ -28,6 +29,15 @@ class Event(NamedTuple):
         return f"{self.reason} ({self.filename}:{self.lineno})" if self.filename else self.reason
 
 
+def _most_common(items: Sequence[object], field: str) -> Iterator[str]:
+    counts = collections.Counter(map(str, items))
+    for text, count in counts.most_common(_MOST_SHOWN):
+        first, newline, rest = text.partition("\n")
+        yield f"  {first}{f', {count} times' if count > 1 else ''}{newline}{rest}"
+    if len(counts) > _MOST_SHOWN:
+        yield f"  and {len(counts) - _MOST_SHOWN} more, in `{field}`"
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Explanation:
     hits: int
@@ -39,6 +49,7 @@ class Explanation:
     fusion_refusals: tuple[Event, ...] = ()
     pass_seconds: dict[str, float] = dataclasses.field(default_factory=dict, compare=False)
     layer_precisions: dict[str, str] = dataclasses.field(default_factory=dict, hash=False)
+    kernel_choices: tuple[KernelChoice, ...] = ()
 
     def __repr__(self) -> str:
         lines = [f"Calls run from the cache: {self.hits}. Calls that missed it: {self.misses}."]
@@ -47,12 +58,11 @@ class Explanation:
             lines += [f"  {number}. {event}" for number, event in enumerate(events, 1)]
         if self.cuda_graph_captures:
             lines.append(f"CUDA graphs captured: {self.cuda_graph_captures}. Replays: {self.cuda_graph_replays}.")
-        refusals = collections.Counter(self.fusion_refusals)
-        lines.append("Kernels left apart in the last call:" if refusals else "Kernels left apart: none.")
-        for event, count in refusals.most_common(_MOST_REFUSALS_SHOWN):
-            lines.append(f"  {event}" + (f", {count} times" if count > 1 else ""))
-        if len(refusals) > _MOST_REFUSALS_SHOWN:
-            lines.append(f"  and {len(refusals) - _MOST_REFUSALS_SHOWN} more, in `fusion_refusals`")
+        lines.append("Kernels left apart in the last call:" if self.fusion_refusals else "Kernels left apart: none.")
+        lines += _most_common(self.fusion_refusals, "fusion_refusals")
+        if self.kernel_choices:
+            lines.append("Kernels chosen in the last call, with their estimates:")
+            lines += _most_common(self.kernel_choices, "kernel_choices")
         for text in dict.fromkeys(self.layer_precisions.values()):
             names = ", ".join(name for name, said in self.layer_precisions.items() if said == text)
             lines.append(f"Layers {text}: {names}")
@@ -90,11 +100,11 @@ def _layer_precisions(fn: object) -> dict[str, str]:
     return found
 
 
-def _last_refusals(fn: object) -> tuple[Event, ...]:
+def _last_logs(fn: object) -> list[Any]:
     stages = _last_stages(fn)
     logs = [stage.compiled_trace.forward_traces() for stage in stages]
     logs += [stage.compiled_trace.backward_traces() for stage in stages if stage.compiled_trace.has_run_backward]
-    return tuple(event for log in logs if log for event in _refusals(log[-1]))
+    return [log for log in logs if log]
 
 
 def _pass_seconds(fn: object) -> dict[str, float]:
@@ -114,8 +124,8 @@ def _definition(fn: Any) -> tuple[str, int]:
 def explain(fn: object) -> Explanation:
     """The guard that failed for each recompilation so far, and the cause of each fallback. Print the result.
 
-    It also says why kernels of the last call were not merged, which of its layers a plugin put in low precision, and
-    how long each pass has taken in all.
+    It also says why kernels of the last call were not merged, which template or library won each heavy op, which
+    layers a plugin put in low precision, and how long each pass has taken in all.
     """
 
     def events(name: str) -> tuple[Event, ...]:
@@ -135,7 +145,8 @@ def explain(fn: object) -> Explanation:
         events("_fallbacks"),
         captures,
         replays,
-        _last_refusals(fn),
+        tuple(event for log in _last_logs(fn) for event in _refusals(log[-1])),
         _pass_seconds(fn),
         _layer_precisions(fn),
+        tuple(choice for log in _last_logs(fn) for choice in choices_in(log)),
     )

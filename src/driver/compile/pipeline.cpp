@@ -5,6 +5,7 @@
 #include "fusion/fuse.h"
 #include "fusion/preparations.h"
 #include "fusion/select_attention.h"
+#include "fusion/selections.h"
 #include "kernels/matmul/library_epilogues.h"
 #include "ops/collectives.h"
 #include "ops/prims.h"
@@ -206,7 +207,9 @@ void Pipeline::settle_attention(ValueSet sources, bool pads_caches) {
     kernels::Options options = kernel_options(trace);
     options.is_inference = active.empty() && !calls_backward_;
     options.is_deterministic = torch::bridge().is_deterministic();
-    return fusion::select_attention(trace, active, options, cudnn == executors_.end() ? nullptr : cudnn->implement);
+    return fusion::with_selections(options, [&](const kernels::Options& recording) {
+      return fusion::select_attention(trace, active, recording, cudnn == executors_.end() ? nullptr : cudnn->implement);
+    });
   });
 }
 
@@ -347,7 +350,9 @@ void Pipeline::fuse(PassLog& log) const {
   kernels::Options options = kernel_options(log.last());
   for (const fusion::Pass& pass : fusion::preparations())
     log.apply(pass.name, [&](const Trace& trace) { return pass.apply(trace, options); });
-  log.apply("fusion", [&](const Trace& trace) { return fusion::fuse(trace, options); });
+  log.apply("fusion", [&](const Trace& trace) {
+    return fusion::with_selections(options, std::bind_front(fusion::fuse, std::cref(trace)));
+  });
   run_users_passes(true);
 }
 
