@@ -250,7 +250,7 @@ ValueMap<Elements> Sketch::draw_inputs() const {
 }
 
 Trace Sketch::fused() const {
-  Trace result = fusion::prepare_and_fuse(trace);
+  Trace result = fusion::prepare_and_fuse(trace, options);
   // Shape rules may ask which of two strides is larger.
   Assumptions scratch;
   scratch.set_numbers(numbers);

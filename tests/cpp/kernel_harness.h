@@ -5,6 +5,7 @@
 #include <random>
 
 #include "kernel_reference.h"
+#include "kernels/template.h"
 #include "ops/tensor.h"
 
 namespace fulmen::testing {
@@ -41,6 +42,7 @@ class Sketch {
   Trace trace;
   Builder b{trace};
   Numbers numbers;
+  kernels::Options options;
 
  private:
   ValueMap<Elements> draw_inputs() const;
