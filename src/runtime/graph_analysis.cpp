@@ -6,7 +6,7 @@
 #include "base/text.h"
 #include "fusion/kernel.h"
 #include "ops/attention.h"
-#include "ops/matrix_product.h"
+#include "ops/matmul.h"
 #include "ops/prims.h"
 
 namespace fulmen {

@@ -18,8 +18,8 @@ DEVICE_CODE = [
     "cuda_base",
     "cuda_mma",
     "cuda_decoder",
-    "cuda_products",
-    "cuda_packed",
+    "cuda_small",
+    "cuda_small_packed",
     "cuda_unpack",
     "cuda_transpose",
 ]

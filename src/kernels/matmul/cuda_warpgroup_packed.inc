@@ -1,6 +1,6 @@
 // Packed weights for the products of cuda_warpgroup_products.inc.
-#include "kernels/matmul/cuda_packed.inc"
-#include "kernels/matmul/cuda_warpgroup_products.inc"
+#include "kernels/matmul/cuda_small_packed.inc"
+#include "kernels/matmul/cuda_warpgroup.inc"
 
 // The sixteen weights that 4-bit codes can mean under one scale, as tables of their low and high bytes.
 // Shuffles would compete with the products for shared memory.

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "kernels/matmul/matmul_epilogue.h"
-#include "ops/matrix_product.h"
+#include "kernels/matmul/hopper_epilogue.h"
+#include "ops/matmul.h"
 #include "symbolic/polynomial.h"
 
 namespace fulmen::kernels {

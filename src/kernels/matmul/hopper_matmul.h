@@ -1,7 +1,7 @@
 #pragma once
 
-#include "kernels/matmul/matmul_tiling.h"
-#include "kernels/matmul/small_products.h"
+#include "kernels/matmul/hopper_tiling.h"
+#include "kernels/matmul/operands.h"
 
 namespace fulmen::kernels {
 

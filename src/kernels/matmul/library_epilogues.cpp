@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "kernels/matmul/small_products.h"
+#include "kernels/matmul/operands.h"
 #include "ops/tensor.h"
 #include "passes/aliases.h"
 #include "passes/simplify/dce.h"

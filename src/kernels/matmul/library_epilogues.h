@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kernels/template.h"
-#include "ops/matrix_product.h"
+#include "ops/matmul.h"
 
 // What cuBLASLt does for the half-precision products that are too large for generated code.
 namespace fulmen::kernels {

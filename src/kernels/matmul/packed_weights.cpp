@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "kernels/matmul/small_products.h"
-#include "ops/matrix_product.h"
+#include "kernels/matmul/operands.h"
+#include "ops/matmul.h"
 #include "ops/precision/unpack.h"
 #include "ops/tensor.h"
 #include "passes/simplify/dce.h"

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "kernels/matmul/small_products.h"
+#include "kernels/matmul/operands.h"
 
 namespace fulmen::kernels {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "ops/matrix_product.h"
+#include "ops/matmul.h"
 #include "ops/tensor.h"
 
 namespace fulmen {

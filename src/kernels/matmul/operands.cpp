@@ -1,8 +1,8 @@
-#include "kernels/matmul/small_products.h"
+#include "kernels/matmul/operands.h"
 
 #include <algorithm>
 
-#include "ops/matrix_product.h"
+#include "ops/matmul.h"
 #include "ops/precision/unpack.h"
 #include "ops/tensor.h"
 

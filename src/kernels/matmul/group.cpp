@@ -2,7 +2,7 @@
 #include <optional>
 
 #include "kernels/cpu_writer.h"
-#include "kernels/matmul/product_writer.h"
+#include "kernels/matmul/short_matmul.h"
 #include "ops/precision/unpack.h"
 
 namespace fulmen::kernels {
@@ -186,7 +186,7 @@ struct SmallCpuProduct final : CpuInstance {
 
   void write(CpuWriter& out) const override {
     const auto& [dense, bias, result, scales, factor] = operands;
-    out.include("kernels/matmul/cpu_products.inc");
+    out.include("kernels/matmul/cpu_small.inc");
     out.source.name = packing ? "fulmen_packed_product" : "fulmen_product";
     out.source.tasks = divide_up(result.sizes[1], kColumnsOfCpuTask);
     out.source.work = product(result.sizes) * input.sizes[1];

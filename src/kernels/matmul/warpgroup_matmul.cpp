@@ -1,4 +1,4 @@
-#include "kernels/matmul/product_writer.h"
+#include "kernels/matmul/short_matmul.h"
 #include "kernels/matmul/warpgroup_tiling.h"
 
 namespace fulmen::kernels {
@@ -18,7 +18,7 @@ class WarpgroupWriter : ProductWriter {
     begin("warpgroup_", kThreads);
     codegen::CudaSource& source = out_.source;
     out_.include(kernel_.packing ? "kernels/matmul/cuda_warpgroup_packed.inc"
-                                 : "kernels/matmul/cuda_warpgroup_products.inc");
+                                 : "kernels/matmul/cuda_warpgroup.inc");
     source.tasks = divide_up(rows_, tiling_.rows) * (column_tiles_ * tiling_.splits);
     source.shared_bytes = tiling_.shared_bytes;
     source.is_for_one_architecture = true;

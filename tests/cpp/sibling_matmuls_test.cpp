@@ -1,4 +1,4 @@
-#include "kernels/matmul/sibling_products.h"
+#include "kernels/matmul/siblings.h"
 
 #include "kernel_harness.h"
 #include "ops/known.h"

@@ -1,4 +1,4 @@
-#include "kernels/matmul/matmul_epilogue.h"
+#include "kernels/matmul/hopper_epilogue.h"
 
 #include <algorithm>
 

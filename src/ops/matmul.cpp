@@ -1,4 +1,4 @@
-#include "ops/matrix_product.h"
+#include "ops/matmul.h"
 
 #include "ops/known.h"
 #include "ops/tensor.h"

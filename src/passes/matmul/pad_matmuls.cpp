@@ -1,9 +1,9 @@
-#include "passes/matmul/pad_products.h"
+#include "passes/matmul/pad_matmuls.h"
 
 #include <utility>
 
 #include "ops/known.h"
-#include "ops/matrix_product.h"
+#include "ops/matmul.h"
 #include "ops/tensor.h"
 #include "passes/simplify/dce.h"
 

@@ -1,7 +1,7 @@
-#include "passes/matmul/thin_products.h"
+#include "passes/matmul/thin_matmuls.h"
 
 #include "ops/known.h"
-#include "ops/matrix_product.h"
+#include "ops/matmul.h"
 #include "ops/tensor.h"
 #include "symbolic/assumptions.h"
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kernels/cuda_writer.h"
-#include "kernels/matmul/small_products.h"
+#include "kernels/matmul/operands.h"
 
 namespace fulmen::kernels {
 

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "kernels/matmul/matmul_tiling.h"
+#include "kernels/matmul/hopper_tiling.h"
 #include "loops/program.h"
 
 // Pointwise programs as epilogues of the Hopper matmul.

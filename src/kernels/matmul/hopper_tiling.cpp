@@ -1,4 +1,4 @@
-#include "kernels/matmul/matmul_tiling.h"
+#include "kernels/matmul/hopper_tiling.h"
 
 #include <algorithm>
 #include <array>

@@ -1,10 +1,10 @@
-#include "kernels/matmul/sibling_products.h"
+#include "kernels/matmul/siblings.h"
 
 #include <algorithm>
 #include <map>
 
 #include "ops/known.h"
-#include "ops/matrix_product.h"
+#include "ops/matmul.h"
 #include "ops/tensor.h"
 #include "passes/aliases.h"
 #include "passes/simplify/dce.h"

@@ -2,7 +2,7 @@
 // Its first two warpgroups fill tiles in shared memory, and the other two multiply them.
 // The weight is the instruction's first operand, since only the second may be narrow. So the sums come out transposed.
 #include "kernels/device/cuda_wgmma.inc"
-#include "kernels/matmul/cuda_products.inc"
+#include "kernels/matmul/cuda_small.inc"
 
 extern __shared__ __align__(1024) u8 fm_tiles[];
 

@@ -1,6 +1,6 @@
 // Products of a few rows with a packed weight.
 #include "kernels/device/cuda_decoder.inc"
-#include "kernels/matmul/cuda_products.inc"
+#include "kernels/matmul/cuda_small.inc"
 
 template <class E, class P>
 struct fm_packed_operands {

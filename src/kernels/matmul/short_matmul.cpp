@@ -1,4 +1,4 @@
-#include "kernels/matmul/product_writer.h"
+#include "kernels/matmul/short_matmul.h"
 
 #include <algorithm>
 
@@ -14,13 +14,13 @@ ProductWriter::ProductWriter(const Products& kernel, CudaWriter& out)
       has_contiguous_depth_(weight(0).strides[1] == 1) {}
 
 void ProductWriter::begin(std::string_view kind, int64_t threads) {
-  out_.include("kernels/matmul/cuda_products.inc");
+  out_.include("kernels/matmul/cuda_small.inc");
   out_.begin(cat("fulmen_", kernel_.prologue ? "prologue_" : "", kind, kernel_.packing ? "packed_" : "",
                  count_ > 1 ? "products" : "product", kernel_.epilogue ? "_epilogue" : ""),
              threads);
   out_.line("typedef ", element_type(input_.dtype), " E;");
   if (!kernel_.packing) return;
-  out_.include("kernels/matmul/cuda_packed.inc");
+  out_.include("kernels/matmul/cuda_small_packed.inc");
   out_.line("typedef ", packing_type(kernel_.packing, depth_), " P;");
 }
 

@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "kernels/cpu_writer.h"
-#include "kernels/matmul/small_products.h"
+#include "kernels/matmul/operands.h"
 
 namespace fulmen::kernels {
 namespace {
@@ -46,7 +46,7 @@ struct BlockedProduct final : CpuInstance {
     out.source.scratch_bytes = kScratchBytes;
     out.source.prelude += cat("constexpr int kBlockRows = ", kBlockRows, ", kTaskColumns = ", kTaskColumns,
                               ", kScratchBytes = ", kScratchBytes, ";\n");
-    out.include("kernels/matmul/cpu_blocked_products.inc");
+    out.include("kernels/matmul/cpu_blocked.inc");
     out.line("fm_multiply_tasks(buffers, numbers, scratch, begin, end);");
   }
 };

@@ -1,6 +1,6 @@
 #include "codegen/cuda/lanes.h"
 #include "codegen/scalar.h"
-#include "kernels/matmul/product_writer.h"
+#include "kernels/matmul/short_matmul.h"
 
 namespace fulmen::kernels {
 namespace {
