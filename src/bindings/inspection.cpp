@@ -14,6 +14,7 @@
 #include "fusion/kernel.h"
 #include "fusion/selections.h"
 #include "ops/collectives.h"
+#include "ops/matmul.h"
 #include "passes/aliases.h"
 #include "runtime/footprint.h"
 #include "torch/arguments.h"
@@ -131,6 +132,14 @@ nb::list selections(const Trace& trace) {
   return all;
 }
 
+// (a, b, bias, is_transposed), or None if the call is no matmul.
+nb::object matmul_operands(const Op& call) {
+  std::optional<ops::Matmul> matmul = ops::matmul_of_call(call);
+  if (!matmul) return nb::none();
+  return nb::make_tuple(matmul->a, matmul->b, matmul->bias ? nb::cast(matmul->bias) : nb::none(),
+                        matmul->is_transposed);
+}
+
 void bind_ops(nb::module_& module) {
   module.def("operands", [](const Op& op) { return layouts(op.args.tensors()); });
   module.def("results", [](const Op& op) { return layouts(op.results); });
@@ -143,6 +152,7 @@ void bind_ops(nb::module_& module) {
   module.def("communicates",
              [](const Op& op) { return collectives::is_collective(op) || collectives::communicates(op); });
   module.def("target", [](const Op& op) { return op.info->target; });
+  module.def("matmul", &matmul_operands);
   module.def("traced_symbols", &traced_symbols);
   module.def("is_library", [](const Op& op) { return op.is(Family::kLibrary); });
   module.def("generators", [](const Op& op) {

@@ -11,6 +11,7 @@
 #include "loops/in_place.h"
 #include "ops/prims.h"
 #include "passes/autodiff/inline_backward.h"
+#include "passes/matmul/canonicalize.h"
 #include "symbolic/assumptions.h"
 
 namespace fulmen::fusion {
@@ -93,7 +94,7 @@ Trace fuse(const Trace& trace, const Options& options) {
   }
   show_views(trace.outputs);
   fused.ops.insert(fused.ops.end(), writes.begin(), writes.end());
-  return fused;
+  return open_matmuls(std::move(fused));
 }
 
 Trace prepare_and_fuse(Trace trace, const Options& options) {

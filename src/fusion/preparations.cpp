@@ -2,9 +2,9 @@
 
 #include "fusion/split.h"
 #include "kernels/matmul/library_epilogues.h"
+#include "kernels/matmul/outer_products.h"
 #include "kernels/matmul/packed_weights.h"
 #include "kernels/matmul/siblings.h"
-#include "kernels/matmul/operands.h"
 #include "kernels/movement/embedding_gradients.h"
 #include "loops/in_place.h"
 #include "symbolic/assumptions.h"
@@ -35,9 +35,9 @@ std::span<const Pass> preparations() {
       {"opening of outer products", open_outer_products},
       {"merging of sibling matmuls",
        [](const Trace& trace, const Options& options) {
-         return options.target.gpu.has_cublaslt ? merge_sibling_products(trace) : trace;
+         return options.target.gpu.has_cublaslt ? merge_sibling_matmuls(trace) : trace;
        }},
-      {"cuBLASLt's epilogues", fold_into_products},
+      {"cuBLASLt's epilogues", fold_library_epilogues},
   };
   return kPasses;
 }

@@ -24,7 +24,8 @@ const std::vector<const Template*>& registered_templates() {
     FULMEN_TEMPLATE(hopper_matmul_template);
     FULMEN_TEMPLATE(small_cpu_matmul_template);
     FULMEN_TEMPLATE(blocked_matmul_template);
-    FULMEN_TEMPLATE(library_matmul_template);
+    FULMEN_TEMPLATE(cublaslt_matmul_template);
+    FULMEN_TEMPLATE(pytorch_matmul_template);
     return all;
   }();
   return kAll;

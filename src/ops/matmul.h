@@ -4,14 +4,20 @@
 
 #include "ir/builder.h"
 
-// The library's products of two matrices, seen alike whichever op they are.
 namespace fulmen::ops {
 
-// (left, right, bias, addend): `left @ right + bias + addend`, with the sizes of the addend. The bias may be None.
+// (a, b, bias): `a @ b + bias`, for operands of any layout. Keywords give the rest: `transposed` if b is [N, K],
+// `grouped` and its `offs`, `scale_a` and `scale_b`, `alpha` and `beta`, `out_dtype`.
+//
+// Its body is the one library call that computes it, which runs unless a kernel takes the op.
+extern const OpInfo kMatmul;
+
+// Two calls that only cuBLASLt makes in one kernel.
+// (a, b, bias, addend): `a @ b + bias + addend`, with the sizes of the addend. The bias may be None.
 extern const OpInfo kMmAdd;
 
-// (left, right, bias, sizes, input_sizes): the tanh form of GELU, of `left @ right + bias`. Unless `input_sizes` is
-// None, the GELU's input is a second result.
+// (a, b, bias, sizes, input_sizes): the tanh form of GELU, of `a @ b + bias`. Unless `input_sizes` is None, the GELU's
+// input is a second result.
 extern const OpInfo kMmGelu;
 
 // cuBLAS's fast kernels for half types need rows that are multiples of this many elements.
@@ -19,26 +25,48 @@ constexpr int64_t kHalfAlignment = 8;
 
 inline bool is_half_on_gpu(const Value& value) { return value.device().is_cuda() && is_half(value.dtype()); }
 
-struct MatrixProduct {
-  Value left;    // All but its last dimension are rows.
-  Value right;   // As the op has it: transposed, for a linear.
-  Value bias;    // Broadcasts to the result. May be empty.
-  Value addend;  // Only in a kMmAdd.
-  bool is_linear = false;
+struct Matmul {
+  Value a;                    // [..., K]. Unless it is batched, all of its other dimensions make up M.
+  Value b;                    // [K, N], [N, K] if it is transposed, or [batch, K, N].
+  Value bias;                 // Broadcasts to the result. May be empty.
+  Value addend;               // Only in a kMmAdd.
+  bool applies_gelu = false;  // Only a kMmGelu does.
+  bool is_transposed = false;
+  bool is_scaled = false;
+  bool is_grouped = false;
+  bool is_ordinary = false;  // The operands have one floating dtype, and nothing scales or groups them.
 
-  Expr rows() const;
-  const Expr& depth() const { return left.size(-1); }
-  const Expr& columns() const { return right.size(is_linear ? 0 : 1); }
+  bool is_batched() const { return b.rank() > 2; }
+  bool has_epilogue() const { return addend || applies_gelu; }
 
-  // The operands as those of an `mm`.
-  Value left_matrix(Builder& b) const;
-  Value right_matrix(Builder& b) const;
+  // Whether it is `a @ b + bias` of two matrices as they are.
+  bool is_addmm() const { return is_ordinary && !is_batched() && !is_transposed && !has_epilogue(); }
+
+  Expr m() const;
+  const Expr& n() const { return b.size(is_transposed ? -2 : -1); }
+  const Expr& k() const { return a.size(-1); }
+  Expr multiplications() const { return a.numel() * n(); }
+
+  // As [M, K] and [K, N].
+  Value a_matrix(Builder& builder) const;
+  Value b_matrix(Builder& builder) const;
 };
 
-// For a `linear`, `mm` or `addmm`.
-std::optional<MatrixProduct> as_plain_product(const Op& op);
+// Emits an ordinary one. With a transposed b, the bias is a vector. A batched one has none.
+Value matmul(Builder& builder, const Value& a, const Value& b, const Value& bias = {}, bool is_transposed = false);
 
-// For those, and the two ops above.
-std::optional<MatrixProduct> as_matrix_product(const Op& op);
+std::optional<Matmul> as_matmul(const Op& op);
+
+// The same if it is ordinary and not batched.
+std::optional<Matmul> as_plain_matmul(const Op& op);
+
+// What a library call computes, such as `ltorch.addmm` or a kMmAdd, if that is a matmul.
+std::optional<Matmul> matmul_of_call(const Op& call);
+
+// The kMatmul that has this call beneath it, or null if there is none.
+OpRef matmul_over(const OpRef& call);
+
+// The reverse.
+Op call_beneath(const Op& matmul);
 
 }  // namespace fulmen::ops

@@ -31,7 +31,7 @@ constexpr double kMostBytesForGaps = 32 << 20;
 
 // The operators that only launch kernels. With and without a final `_`, and in all overloads.
 constexpr std::string_view kCapturable =
-    " mm bmm addmm baddbmm linear mv addmv dot _addmm_activation _scaled_mm convolution convolution_backward"
+    " mv addmv dot _addmm_activation convolution convolution_backward"
     " native_dropout native_dropout_backward bernoulli rand rand_like randn randn_like randint randint_like normal "
     "uniform"
     " exponential multinomial embedding embedding_dense_backward index index_put _index_put_impl index_copy index_add"
@@ -42,7 +42,7 @@ constexpr std::string_view kCapturable =
     "native_layer_norm_backward"
     " upsample_nearest2d upsample_nearest2d_backward upsample_bilinear2d upsample_bilinear2d_backward"
     " upsample_bicubic2d upsample_bicubic2d_backward unfold unfold_backward diagonal diagonal_backward"
-    " write write_view after mm_add mm_gelu scaled_mm reserve_philox sort_lookups ";
+    " write write_view after reserve_philox sort_lookups ";
 
 std::string_view name_of(const Op& op) {
   std::string_view name = op.info->target;
@@ -61,9 +61,9 @@ bool is_attention_without_dropout(const Op& op) {
   return is_library_attention(op) && (rate == op.args.positional.end() || *rate == Arg(0.0));
 }
 
-bool is_product(const Op& op) {
-  std::string_view name = op.is(Family::kLibrary) ? name_of(op) : "";
-  return name == "mm" || name == "bmm" || name == "addmm" || name == "linear" || name == "mm_add" || name == "mm_gelu";
+bool is_simple_matmul(const Op& op) {
+  std::optional<ops::Matmul> matmul = op.is(Family::kLibrary) ? ops::matmul_of_call(op) : std::nullopt;
+  return matmul && !matmul->is_scaled && !matmul->is_grouped;
 }
 
 // Its seed is on the GPU if forward is captured, and backward takes it to be there only if it is captured too.
@@ -89,6 +89,8 @@ bool is_capturable_call(const Op& op) {
   // A mask is turned into indices on the host.
   auto is_mask = [](const Value& value) { return value.dtype() == DType::kBool || value.dtype() == DType::kU8; };
   if (name.find("index") != std::string_view::npos && std::ranges::any_of(op.args.tensors(), is_mask)) return false;
+  // Where it has no kernel for groups, PyTorch reads their offsets on the host.
+  if (std::optional<ops::Matmul> matmul = ops::matmul_of_call(op)) return !matmul->is_grouped;
   return is_library_attention(op) || (!name.empty() && kCapturable.find(cat(" ", name, " ")) != std::string_view::npos);
 }
 
@@ -109,16 +111,13 @@ bool allocates(const Step& step, int index) {
 double flops(const Step& step, const Numbers& numbers) {
   Values operands = step.op->args.tensors();
   std::string_view name = step.kind == Step::kCall ? name_of(*step.op) : "";
-  if (is_product(*step.op)) {
-    const Value& left = operands[name.find("addmm") != std::string_view::npos ? 1 : 0];
-    return 2 * count(step.op->result().numel() * left.size(-1), numbers);
-  }
+  if (auto matmul = ops::matmul_of_call(*step.op))  // A scaled one runs at twice the speed.
+    return (matmul->is_scaled ? 1 : 2) * count(matmul->multiplications(), numbers);
   if (step.op->is(Family::kFusion) && fusion::fusion_of(*step.op).instance != nullptr) {
     for (const OpRef& op : step.op->body) {
-      if (auto product = ops::as_plain_product(*op)) return 2 * count(op->result().numel() * product->depth(), numbers);
+      if (auto matmul = ops::matmul_of_call(*op)) return 2 * count(matmul->multiplications(), numbers);
     }
   }
-  if (name == "scaled_mm") return count(step.op->result().numel() * operands[0].size(-1), numbers);
   bool is_backward = name.ends_with("backward");
   if (name.starts_with("convolution")) {
     const Value& weight = operands[is_backward ? 2 : 1];
@@ -140,7 +139,7 @@ double host_seconds(const Step& step) {
 bool accepts_any_values(const Op& op) {
   if (op.has(kRandom | kWrites | kExternal) || op.is(prims::kCheckIndex)) return false;
   if (op.is(Family::kLibrary)) {
-    return is_product(op) || is_library_attention(op) || name_of(op) == "convolution" || ops::is_attention(op);
+    return is_simple_matmul(op) || is_library_attention(op) || name_of(op) == "convolution" || ops::is_attention(op);
   }
   return std::ranges::all_of(op.body, [](const OpRef& inner) { return accepts_any_values(*inner); });
 }
@@ -224,7 +223,7 @@ std::vector<Batch> batch_steps(const Plan& plan) {
       bool waits = std::ranges::any_of(step.args, [&](int index) { return pending.contains(index); });
       if (step.kind == Step::kView) {
         (waits ? after : before).push_back(next);
-      } else if (is_product(*step.op) && !waits) {
+      } else if (is_simple_matmul(*step.op) && !waits) {
         products.push_back(next);
       } else {
         if (products.empty()) before.push_back(next++);

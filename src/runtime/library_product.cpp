@@ -2,7 +2,8 @@
 
 #include <algorithm>
 
-#include "kernels/matmul/library_epilogues.h"
+#include "kernels/matmul/library.h"
+#include "ops/matmul.h"
 #include "runtime/kernels/tuned_matmul.h"
 
 namespace fulmen {
@@ -23,21 +24,21 @@ std::optional<MatmulProblem::Factor> factor_of(int64_t rows, int64_t columns, co
 }
 
 bool is_large(const MatmulProblem& problem) {
-  return kernels::is_large_product(problem.rows, problem.columns, problem.depth);
+  return kernels::is_large_matmul(problem.rows, problem.columns, problem.depth);
 }
 
 }  // namespace
 
 std::shared_ptr<const LibraryProduct> LibraryProduct::of(const Op& op) {
-  std::optional<ops::MatrixProduct> product =
-      kernels::is_marked_for_cublaslt(op) ? ops::as_matrix_product(op) : std::nullopt;
+  std::optional<ops::Matmul> product = kernels::is_marked_for_cublaslt(op) ? ops::matmul_of_call(op) : std::nullopt;
   if (!product || !is_contiguous(op.result().type())) return nullptr;
-  if (product->bias && product->bias.sizes() != Shape{product->columns()}) {
+  bool has_epilogue = product->has_epilogue();
+  if (product->bias && product->bias.sizes() != Shape{product->n()}) {
     if (product->bias.sizes() != op.result().sizes()) return nullptr;
     std::swap(product->bias, product->addend);
   }
   auto is_dense_or_absent = [](const Value& term) { return !term || is_contiguous(term.type()); };
-  std::optional<Shape> left_strides = view_strides(product->left.type(), {product->rows(), product->depth()});
+  std::optional<Shape> left_strides = view_strides(product->a.type(), {product->m(), product->k()});
   if (!left_strides || !is_dense_or_absent(product->bias) || !is_dense_or_absent(product->addend)) return nullptr;
 
   auto made = std::make_shared<LibraryProduct>();
@@ -45,21 +46,20 @@ std::shared_ptr<const LibraryProduct> LibraryProduct::of(const Op& op) {
                   .is_bfloat16 = op.result().dtype() == DType::kBF16,
                   .has_bias = static_cast<bool>(product->bias),
                   .has_addend = static_cast<bool>(product->addend),
-                  .applies_gelu = op.is(ops::kMmGelu),
+                  .applies_gelu = product->applies_gelu,
                   .keeps_gelu_input = op.results.size() > 1};
-  made->rows_ = product->rows();
-  made->columns_ = product->columns();
-  made->depth_ = product->depth();
-  made->was_folded_large_ =
-      !ops::as_plain_product(op) &&
-      kernels::is_large_product(made->rows_.estimate(), made->columns_.estimate(), made->depth_.estimate());
+  made->rows_ = product->m();
+  made->columns_ = product->n();
+  made->depth_ = product->k();
+  made->was_folded_large_ = has_epilogue && kernels::is_large_matmul(made->rows_.estimate(), made->columns_.estimate(),
+                                                                     made->depth_.estimate());
   made->left_strides_ = *left_strides;
-  made->right_strides_ = product->right.strides();
-  if (product->is_linear) std::ranges::reverse(made->right_strides_);
+  made->right_strides_ = product->b.strides();
+  if (product->is_transposed) std::ranges::reverse(made->right_strides_);
   Values operands = op.args.tensors();
   auto position = [&](const Value& operand) { return std::ranges::find(operands, operand) - operands.begin(); };
-  made->left_ = position(product->left);
-  made->right_ = position(product->right);
+  made->left_ = position(product->a);
+  made->right_ = position(product->b);
   made->bias_ = position(product->bias);
   made->addend_ = position(product->addend);
   return made;

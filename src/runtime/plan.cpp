@@ -7,7 +7,7 @@
 
 #include "base/text.h"
 #include "fusion/kernel.h"
-#include "ops/known.h"
+#include "ops/matmul.h"
 #include "ops/prims.h"
 #include "passes/simplify/keep_checks.h"
 #include "runtime/heap.h"
@@ -69,8 +69,6 @@ const OpInfo* in_place_form(const Op& op) {
 }
 
 void reuse_temporaries(Plan& plan) {
-  static const OpInfo& mm = ops::aten("mm");
-  static const OpInfo& addmm = ops::aten("addmm");
   std::vector<int> uses(plan.registers.size());
   for (int output : plan.outputs) ++uses[output];
   for (const Step& step : plan.steps) {
@@ -86,7 +84,8 @@ void reuse_temporaries(Plan& plan) {
       update.result_positions.clear();
       step.in_place = std::make_shared<const Op>(std::move(update));
     }
-    bool allocates = step.kind == Step::kLaunch || step.in_place || step.op->is(mm) || step.op->is(addmm);
+    std::optional<ops::Matmul> matmul = ops::matmul_of_call(*step.op);
+    bool allocates = step.kind == Step::kLaunch || step.in_place || (matmul && matmul->is_addmm());
     for (int result : step.results) is_fresh[result] = allocates && plan.roots[result] == result;
   }
 }

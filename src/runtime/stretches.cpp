@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "ops/known.h"
+#include "ops/matmul.h"
 
 namespace fulmen {
 namespace {
@@ -34,7 +34,9 @@ std::vector<Memory> track_memory(const Plan& plan) {
 }
 
 void find_product(const Plan& plan, const Memory& memory, Milestones::Gradient& gradient) {
-  if (memory.is_read || !plan.steps[memory.span.begin].op->is(ops::aten("mm"))) return;
+  if (memory.is_read) return;
+  std::optional<ops::Matmul> matmul = ops::matmul_of_call(*plan.steps[memory.span.begin].op);
+  if (!matmul || !matmul->is_addmm() || matmul->bias) return;
   const TensorType& wanted = plan.registers[gradient.output].type();
   TensorType made = plan.registers[plan.roots[gradient.output]].type();
   for (bool is_transposed : {false, true}) {

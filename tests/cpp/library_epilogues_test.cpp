@@ -4,7 +4,7 @@
 
 #include "base/text.h"
 #include "kernel_harness.h"
-#include "ops/known.h"
+#include "ops/matmul.h"
 #include "passes/simplify/dce.h"
 
 namespace fulmen::testing {
@@ -26,13 +26,13 @@ class Epilogues : public ::testing::Test {
 
   Term product(const Term& x, bool has_bias = false) {
     Value bias = has_bias ? sketch_.input(DType::kBF16, {2048}).value : Value();
-    return x.of(sketch_.b.emit_one(ops::aten("linear"), {x, matrix(2048), bias}));
+    return x.of(ops::matmul(sketch_.b, x, matrix(2048), bias, /*is_transposed=*/true));
   }
 
   // What is left of the ops that give these, views aside, with a "2" after those that have a second result.
   Names folded(const Values& outputs, kernels::Gpu gpu = kHopper) {
     sketch_.trace.outputs = outputs;
-    Trace trace = kernels::fold_into_products(eliminate_dead_code(sketch_.trace), {.target = {gpu}});
+    Trace trace = kernels::fold_library_epilogues(eliminate_dead_code(sketch_.trace), {.target = {gpu}});
     verify(trace);
     Names names;
     for (const OpRef& op : trace.ops) {
@@ -78,7 +78,7 @@ TEST_F(Epilogues, AGelusInputIsKeptOnlyIfItIsRead) {
   Term x = product(matrix(), true);
   EXPECT_EQ(folded({tanh_gelu(x), x}), Names{"mm_gelu2"});
   EXPECT_EQ(folded({tanh_gelu(x)}, {}), Names{"mm_gelu"});
-  EXPECT_EQ(folded({tanh_gelu(x), x}, {})[0], "linear");
+  EXPECT_EQ(folded({tanh_gelu(x), x}, {})[0], "matmul");
 }
 
 TEST_F(Epilogues, AGeluThatAKernelReadsStaysInThatKernel) {
@@ -89,19 +89,19 @@ TEST_F(Epilogues, SumsAreChainedThroughTheirProducts) {
   Term first = product(matrix());
   Term two = first + product(matrix());
   Term three = product(matrix(), true) + two;
-  EXPECT_EQ(folded({three}), (Names{"linear", "mm_add", "mm_add"}));
-  EXPECT_EQ(folded({three}, {}), (Names{"linear", "linear", "add", "linear", "add"}));
+  EXPECT_EQ(folded({three}), (Names{"matmul", "mm_add", "mm_add"}));
+  EXPECT_EQ(folded({three}, {}), (Names{"matmul", "matmul", "add", "matmul", "add"}));
 }
 
 TEST_F(Epilogues, OtherSumsStayInKernels) {
   Term residual = matrix();
   Term doubled = residual * 2;
   Term x = product(residual);
-  EXPECT_EQ(folded({x + residual, x}), (Names{"linear", "add"}));
-  EXPECT_EQ(folded({x + x}), (Names{"linear", "add"}));
-  EXPECT_EQ(folded({x + doubled}), (Names{"mul", "linear", "add"}));
-  EXPECT_EQ(folded({x + matrix(1)}), (Names{"linear", "add"}));
-  EXPECT_EQ(folded({product(matrix(128)) + matrix(128)}), (Names{"linear", "add"}));
+  EXPECT_EQ(folded({x + residual, x}), (Names{"matmul", "add"}));
+  EXPECT_EQ(folded({x + x}), (Names{"matmul", "add"}));
+  EXPECT_EQ(folded({x + doubled}), (Names{"mul", "matmul", "add"}));
+  EXPECT_EQ(folded({x + matrix(1)}), (Names{"matmul", "add"}));
+  EXPECT_EQ(folded({product(matrix(128)) + matrix(128)}), (Names{"matmul", "add"}));
 }
 
 }  // namespace

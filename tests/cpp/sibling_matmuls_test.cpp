@@ -1,7 +1,7 @@
 #include "kernels/matmul/siblings.h"
 
 #include "kernel_harness.h"
-#include "ops/known.h"
+#include "ops/matmul.h"
 
 namespace fulmen::testing {
 namespace {
@@ -15,19 +15,17 @@ constexpr int64_t kWidth = 1024;
 class Siblings : public ::testing::Test {
  protected:
   Term matrix(const Expr& rows, int64_t columns) { return sketch_.input(DType::kBF16, {rows, columns}); }
-  static Term mm(const Term& left, const Value& right) {
-    return left.of(left.b.emit_one(ops::aten("mm"), {left, right}));
-  }
+  static Term mm(const Term& left, const Value& right) { return left.of(ops::matmul(left.b, left, right)); }
 
   // The sizes of the products' results, and the number of joins.
   std::pair<std::vector<Shape>, int> merged(const Values& outputs) {
     sketch_.trace.outputs = outputs;
-    Trace trace = kernels::merge_sibling_products(sketch_.trace);
+    Trace trace = kernels::merge_sibling_matmuls(sketch_.trace);
     verify(trace);
     std::vector<Shape> products;
     int joins = 0;
     for (const OpRef& op : trace.ops) {
-      if (op->is(ops::aten("mm"))) products.push_back(op->result().sizes());
+      if (op->is(ops::kMatmul)) products.push_back(op->result().sizes());
       joins += op->is(prims::kCat) ? 1 : 0;
     }
     return {products, joins};

@@ -127,19 +127,6 @@ def test_a_llamas_kernels_compile_for_cuda_without_a_gpu(dtype):
         assert all("__global__" in source for source in sources)
 
 
-@pytest.mark.parametrize(("rows", "depth", "has_bias"), [(8, 64, False), (1, 3, True), (11, 37, True)])
-@pytest.mark.parametrize("layers", [2, 8])
-def test_tiny_products_on_the_cpu_become_kernels_once_there_are_many(rows, depth, has_bias, layers):
-    def fn(x, weights, bias):
-        for weight in weights:
-            x = F.linear(x, weight[1:, :depth], bias).tanh()
-        return x
-
-    weights = [torch.randn(depth + 1, depth + 2) / depth**0.5 for _ in range(layers)]
-    compiled = check(fn, torch.randn(1, rows, depth), weights, torch.randn(depth) if has_bias else None)
-    assert library_calls(fulmen.last_traces(compiled)[-1]) == (["linear"] * layers if layers < 8 else [])
-
-
 def test_a_copy_back_into_the_first_layout_is_a_view(device):
     def there_and_back(x, weight):
         return (x @ weight).transpose(0, 1).contiguous().transpose(0, 1).contiguous() @ weight

@@ -1,4 +1,4 @@
-"""Matrix products on Fulmen's own CPU kernel."""
+"""Matmuls on Fulmen's own CPU kernel."""
 
 import itertools
 
@@ -13,8 +13,8 @@ from processors import NARROWER_VECTORS, assert_tests_pass_with, with_each_threa
 
 
 @pytest.fixture(autouse=True)
-def own_products(monkeypatch):
-    monkeypatch.setenv("FULMEN_CPU_PRODUCTS", "fulmen")
+def _wherever_possible(monkeypatch):
+    monkeypatch.setenv("FULMEN_TEMPLATES", "blocked_matmul")
 
 
 def whole_numbers(*sizes):
@@ -155,19 +155,22 @@ def test_rounding_is_like_eagers_and_the_same_with_any_threads(rows):
     assert (results[0] - exact).norm() < 5e-7 * exact.norm()
 
 
-@pytest.mark.parametrize(
-    ("sizes", "dtype"), [((64, 64, 64), torch.float32), ((999, 8, 999), torch.float32), ((99,) * 3, torch.float64)]
-)
-def test_tiny_narrow_and_other_products_stay_with_the_library(sizes, dtype):
-    rows, columns, depth = sizes
-    a, b = whole_numbers(rows, depth).to(dtype), whole_numbers(depth, columns).to(dtype)
-    assert leaves_to_library(check(lambda a, b: a @ b, a, b)) == ["mm"]
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 1, 1), (3, 2, 5), (999, 8, 99), (0, 7, 3), (7, 3, 0)])
+def test_it_is_right_where_the_library_would_be_faster(m, n, k):
+    assert leaves_to_library(check(lambda a, b: a @ b, whole_numbers(m, k), whole_numbers(k, n))) == []
 
 
-def test_the_variable_can_choose_the_library_and_is_checked(monkeypatch):
-    x = whole_numbers(128, 128)
-    monkeypatch.setenv("FULMEN_CPU_PRODUCTS", "torch")
-    assert leaves_to_library(check(lambda x: x @ x, x)) == ["mm"]
+def test_the_library_keeps_other_dtypes_and_batches():
+    x = whole_numbers(2, 99, 99)
+    assert leaves_to_library(check(lambda x, y: (x @ x, y @ y), x, x[0].double())) == ["bmm", "mm"]
+
+
+def test_the_variable_overrides_the_choice_and_is_checked(monkeypatch):
+    monkeypatch.delenv("FULMEN_TEMPLATES")
+    x = whole_numbers(256, 256)
+    for setting, calls in (("fulmen", []), ("torch", ["mm"])):
+        monkeypatch.setenv("FULMEN_CPU_PRODUCTS", setting)
+        assert leaves_to_library(check(lambda x: x @ x, x)) == calls
     monkeypatch.setenv("FULMEN_CPU_PRODUCTS", "yes")
     with pytest.raises(ValueError, match=r"FULMEN_CPU_PRODUCTS must be 'fulmen' or 'torch', not .yes"):
         strict(lambda x: x @ x)

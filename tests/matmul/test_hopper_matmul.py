@@ -1,4 +1,4 @@
-"""Large products with generated epilogues on Hopper. Without a GPU, the small cases are still compiled for one."""
+"""Large matmuls with generated epilogues on Hopper. Without a GPU, the small cases are still compiled for one."""
 
 import itertools
 import random as python_random
@@ -11,13 +11,14 @@ import fulmen
 from checks import IS_HOPPER, assert_same, check, on_hopper, products, strict
 from examples.agreement import relative_error
 from gpu_kernels import BF16, F16, F32, check_against_doubles, cuda_kernels, random, shifted
+from matmuls import templates_used
 
 
 @pytest.fixture(autouse=True)
 def _wherever_possible(request, monkeypatch):
     if "device" in request.fixturenames and request.getfixturevalue("device") == "cuda" and not IS_HOPPER:
         pytest.skip("needs a Hopper GPU")
-    monkeypatch.setenv("FULMEN_GPU_MATMUL", "fulmen")
+    monkeypatch.setenv("FULMEN_TEMPLATES", "hopper_matmul")
 
 
 def layer(m, n, k, dtype, device):
@@ -39,13 +40,22 @@ def gelu_layer(x, weight, bias):
 
 @pytest.mark.parametrize(("transposes_x", "transposes_weight"), list(itertools.product([False, True], repeat=2)))
 def test_every_layout_with_ragged_edges(transposes_x, transposes_weight, device):
-    def product(x, weight, bias):
+    def matmul(x, weight, bias):
         return torch.addmm(bias, x, weight.T)
 
     x, weight, bias = layer(333, 200, 147, F16 if transposes_x else BF16, device)
-    compiled = strict(product)
-    check_against_doubles(compiled, product, laid_out(x, transposes_x), laid_out(weight, transposes_weight), bias)
-    assert cuda_kernels(compiled, device) == ["matmul"]
+    compiled = strict(matmul)
+    check_against_doubles(compiled, matmul, laid_out(x, transposes_x), laid_out(weight, transposes_weight), bias)
+    assert templates_used(compiled, device) == ["hopper_matmul"]
+
+
+@pytest.mark.parametrize("tiling", ["pingpong-64x128-1x1", "pingpong-192x128-2x1", "shared-128x256-1x2"])
+def test_any_tiling_gives_exact_sums(tiling, device, monkeypatch):
+    monkeypatch.setenv("FULMEN_TEMPLATES", f"hopper_matmul:{tiling}")
+    operands = [torch.randint(-2, 3, sizes, device=device).half() for sizes in ((450, 136), (520, 136), (520,))]
+    compiled = strict(lambda *args: F.linear(*args))
+    assert torch.equal(compiled(*operands), F.linear(*(x.double() for x in operands)).half())
+    assert templates_used(compiled, device) == ["hopper_matmul"]
 
 
 EPILOGUES = {
@@ -69,7 +79,7 @@ def test_a_pointwise_kernel_becomes_the_epilogue(name, device):
     compiled = strict(fn)
     operands = *layer(300, 328, 136, BF16, device), random(300, 328, dtype=BF16, device=device)
     assert_same(compiled(*operands), fn(*operands), dtype=BF16)
-    assert cuda_kernels(compiled, device) == ["matmul_epilogue"]
+    assert templates_used(compiled, device) == ["hopper_matmul"]
 
 
 @pytest.mark.parametrize(
@@ -83,15 +93,14 @@ def test_other_kernels_stay_apart(after, device):
 
     compiled = strict(fn)
     check_against_doubles(compiled, fn, *layer(200, 200, 64, BF16, device))
-    first, *rest = cuda_kernels(compiled, device)
-    assert first == "matmul" and len(rest) == 1
+    assert templates_used(compiled, device) == ["hopper_matmul", None]
 
 
 @pytest.mark.parametrize(("n", "k", "dtype"), [(204, 64, BF16), (200, 68, BF16), (200, 64, F32)], ids=str)
 def test_the_library_keeps_what_tma_cannot_move(n, k, dtype, device):
     compiled = strict(gelu_layer)
     check_against_doubles(compiled, gelu_layer, *layer(200, n, k, dtype, device))
-    assert not any("matmul" in name for name in cuda_kernels(compiled, device))
+    assert not any(templates_used(compiled, device))
 
 
 def test_one_trace_serves_every_number_of_rows(device):
@@ -101,7 +110,7 @@ def test_one_trace_serves_every_number_of_rows(device):
         x = random(rows, 128, dtype=BF16, device=device)
         assert_same(compiled(x), gelu_layer(x, weight, bias))
     assert fulmen.cache_misses(compiled) == 1
-    assert cuda_kernels(compiled, device) == ["matmul_epilogue"]
+    assert templates_used(compiled, device) == ["hopper_matmul"]
 
 
 @on_hopper
@@ -159,7 +168,7 @@ def test_gelu_and_silu_are_right_to_rounding_at_every_value(dtype):
     bias = torch.arange(-(2**15), 2**15, device="cuda").to(torch.int16).view(dtype)
     compiled = strict(fn)
     results = compiled(bias.new_zeros(136, 64), bias.new_zeros(len(bias), 64), bias)
-    assert cuda_kernels(compiled, "cuda") == ["matmul_epilogue"]
+    assert templates_used(compiled, "cuda") == ["hopper_matmul"]
     wide, info = bias.double(), torch.finfo(dtype)
     least = max(info.tiny * info.eps, 1e-35)  # Below that, float32's own functions give 0.
     for got, want in zip(results, (wide / 2 * torch.erfc(-wide / 2**0.5), wide * wide.sigmoid()), strict=True):
@@ -184,7 +193,7 @@ def test_training_a_gated_and_a_gelu_layer(cuda_graphs):
     for _ in range(5):
         for mine, eagers, right in zip(outcome(compiled, operands), eager, exact, strict=True):
             assert relative_error(mine, right) <= 1.2 * relative_error(eagers, right)
-    assert cuda_kernels(compiled, "cuda").count("matmul_epilogue") == 2
+    assert sum(name.endswith("epilogue") for name in cuda_kernels(compiled, "cuda")) == 2
 
 
 @on_hopper
@@ -196,17 +205,11 @@ def test_an_input_is_still_updated_in_place():
 
 
 @on_hopper
-@pytest.mark.parametrize(("setting", "rows", "is_taken"), [("", 8192, True), ("", 130, False), ("torch", 8192, False)])
-def test_the_choice_follows_the_sizes_and_the_setting(setting, rows, is_taken, monkeypatch):
+@pytest.mark.parametrize(
+    ("setting", "m", "is_taken"), [("", 8192, True), ("fulmen", 130, True), ("torch", 8192, False)]
+)
+def test_the_variable_overrides_the_choice(setting, m, is_taken, monkeypatch):
+    monkeypatch.delenv("FULMEN_TEMPLATES")
     monkeypatch.setenv("FULMEN_GPU_MATMUL", setting)
-    compiled = check(gelu_layer, *layer(rows, 3072, 768, BF16, "cuda"), kernels=1)
+    compiled = check(gelu_layer, *layer(m, 3072, 768, BF16, "cuda"), kernels=1)
     assert products(fulmen.last_traces(compiled)[-1]) == ([] if is_taken else ["linear"])
-
-
-def test_the_harness_checks_and_times_each_tiling(device, capsys):
-    pytest.importorskip("cuda.bindings.nvrtc", reason="needs PyTorch's CUDA build")
-    from benchmarks import matmul
-
-    options = ["-s", "ragged-small", "-e", "gelu", "-t", matmul.TILINGS[0], "--duration", "0.001"]
-    assert matmul.main(options + ["--compile-only"] * (device == "cpu")) == 0
-    assert ("| ragged-small | bf16 kk gelu |" in capsys.readouterr().out) == (device == "cuda")

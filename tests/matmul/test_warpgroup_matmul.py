@@ -1,4 +1,4 @@
-"""Products of more than a few rows on Hopper. Without a GPU, each case is still fused and compiled for one."""
+"""Matmuls of more than a few rows on Hopper. Without a GPU, each case is still fused and compiled for one."""
 
 import pytest
 import torch
@@ -7,42 +7,53 @@ import torch.nn.functional as F
 import fulmen
 from checks import assert_same, strict
 from fulmen._precision import formats, operators
-from gpu_kernels import BF16, F16, check_against_doubles, cuda_kernels, random, shifted
+from gpu_kernels import BF16, F16, check_against_doubles, random, shifted
+from matmuls import templates_used
 
 
 @pytest.fixture(autouse=True)
-def _only_on_hopper(device):
+def _wherever_possible(device, monkeypatch):
     if device == "cuda" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
+    monkeypatch.setenv("FULMEN_TEMPLATES", "warpgroup_matmul")
 
 
-def layer(depth, columns, dtype, device):
-    weight = random(columns, depth, dtype=dtype, device=device, scale=depth**-0.5)
-    return weight, random(columns, dtype=dtype, device=device)
+def layer(k, n, dtype, device):
+    weight = random(n, k, dtype=dtype, device=device, scale=k**-0.5)
+    return weight, random(n, dtype=dtype, device=device)
 
 
-def packed(name, columns, depth, dtype, device):
-    block = formats.FORMATS[name].block or formats.padded_depth(depth)
-    sizes = 2.0 ** torch.randint(-3, 1, (columns, depth // 16), device=device).repeat_interleave(16, 1)
-    weight = torch.randn(columns, depth, device=device) * sizes * depth**-0.5
-    return *formats.pack(weight, name, block), name, block, depth, dtype
+def packed(name, n, k, dtype, device):
+    block = formats.FORMATS[name].block or formats.padded_depth(k)
+    sizes = 2.0 ** torch.randint(-3, 1, (n, k // 16), device=device).repeat_interleave(16, 1)
+    weight = torch.randn(n, k, device=device) * sizes * k**-0.5
+    return *formats.pack(weight, name, block), name, block, k, dtype
 
 
 @pytest.mark.parametrize(
-    ("rows", "depth", "columns", "dtype"),
+    ("m", "k", "n", "dtype"),
     [(17, 256, 256, F16), (128, 1024, 1024, BF16), (100, 2880, 388, F16), (33, 320, 1001, BF16), (65, 256, 9000, BF16)],
     ids=str,
 )
-def test_linear(rows, depth, columns, dtype, device):
-    x = random(rows, depth + 8, dtype=dtype, device=device)[:, :depth]
-    weight, bias = layer(depth, columns, dtype, device)
+def test_linear(m, k, n, dtype, device):
+    x = random(m, k + 8, dtype=dtype, device=device)[:, :k]
+    weight, bias = layer(k, n, dtype, device)
     compiled = strict(lambda *args: F.linear(*args))
     check_against_doubles(compiled, F.linear, x, weight, bias)
     check_against_doubles(compiled, F.linear, shifted(x), shifted(weight), shifted(bias))
-    assert cuda_kernels(compiled, device) == ["warpgroup_product"]
+    assert templates_used(compiled, device) == ["warpgroup_matmul"]
 
 
-def test_siblings_share_a_kernel_and_an_activation_joins_its_product(device):
+@pytest.mark.parametrize("tiling", ["32x128-splitk1", "64x128-splitk3", "128x128-splitk6"])
+def test_any_tiling_gives_exact_sums(tiling, device, monkeypatch):
+    monkeypatch.setenv("FULMEN_TEMPLATES", f"warpgroup_matmul:{tiling}")
+    operands = [torch.randint(-2, 3, sizes, device=device).half() for sizes in ((100, 448), (200, 448), (200,))]
+    compiled = strict(lambda *args: F.linear(*args))
+    assert torch.equal(compiled(*operands), F.linear(*(x.double() for x in operands)).half())
+    assert templates_used(compiled, device) == ["warpgroup_matmul"]
+
+
+def test_siblings_share_a_kernel_and_an_activation_joins_its_matmul(device):
     def block(x, layers):
         q, k, v = (F.linear(x, *each) for each in layers[:3])
         hidden = F.gelu(F.linear(q, *layers[3]))
@@ -53,25 +64,25 @@ def test_siblings_share_a_kernel_and_an_activation_joins_its_product(device):
     layers = [layer(*sizes, BF16, device) for sizes in [(320, 512), (320, 264), (320, 257), (512, 640), (640, 320)]]
     compiled = strict(block)
     check_against_doubles(compiled, block, x, layers)
-    assert cuda_kernels(compiled, device) == ["warpgroup_products", *["warpgroup_product_epilogue"] * 2]
+    assert templates_used(compiled, device) == ["warpgroup_matmul"] * 3
 
 
 @pytest.mark.parametrize(
-    ("rows", "depth", "columns", "bias"),
-    [(129, 256, 256, (256,)), (32, 264, 256, (256,)), (32, 4096, 256, (256,)), (32, 256, 256, (32, 256))],
-    ids=["many rows", "odd depth", "few columns", "a bias for each row"],
+    ("m", "k", "n", "bias"),
+    [(32, 264, 256, (256,)), (32, 256, 256, (32, 256))],
+    ids=["a K that is not whole tiles", "a bias for each row"],
 )
-def test_other_products_stay_with_cublas(rows, depth, columns, bias, device):
-    def product(x, weight, bias):
+def test_the_library_keeps_what_it_cannot_do(m, k, n, bias, device):
+    def matmul(x, weight, bias):
         return torch.addmm(bias, x, weight.T)
 
-    x, bias = (random(*sizes, dtype=BF16, device=device) for sizes in [(rows, depth), bias])
-    compiled = strict(product)
-    check_against_doubles(compiled, product, x, layer(depth, columns, BF16, device)[0], bias)
-    assert cuda_kernels(compiled, device) == []
+    x, bias = (random(*sizes, dtype=BF16, device=device) for sizes in [(m, k), bias])
+    compiled = strict(matmul)
+    check_against_doubles(compiled, matmul, x, layer(k, n, BF16, device)[0], bias)
+    assert templates_used(compiled, device) == []
 
 
-# For each format: rows, depth, columns and dtype.
+# For each format: M, K, N and dtype.
 PACKED = {
     "int8": (300, 1088, 130, BF16),
     "int4": (1000, 576, 2304, BF16),
@@ -87,28 +98,28 @@ PACKED = {
 
 @pytest.mark.parametrize("name", formats.FORMATS)
 def test_a_packed_weight_is_decoded_as_it_goes(name, device):
-    def product(x, weight, bias):
+    def matmul(x, weight, bias):
         return F.linear(x, operators.unpack(*weight), bias)
 
-    rows, depth, columns, dtype = PACKED[name]
-    x, bias = random(rows, depth, dtype=dtype, device=device), random(columns, dtype=dtype, device=device)
-    codes, *rest = packed(name, columns, depth, dtype, device)
+    m, k, n, dtype = PACKED[name]
+    x, bias = random(m, k, dtype=dtype, device=device), random(n, dtype=dtype, device=device)
+    codes, *rest = packed(name, n, k, dtype, device)
     want = F.linear(x.double(), formats.unpack(codes, *rest).double(), bias.double())
-    compiled = strict(product)
+    compiled = strict(matmul)
     for move in (torch.clone, shifted):
         assert_same(compiled(move(x), (move(codes), *rest), bias).double(), want, dtype=dtype)
-    assert cuda_kernels(compiled, device) == ["warpgroup_packed_product"]
+    assert templates_used(compiled, device) == ["warpgroup_matmul"]
 
 
-def test_one_trace_serves_packed_products_of_every_length(device):
-    weights = [packed("int4", columns, 256, BF16, device) for columns in (512, 136)]
+def test_one_trace_serves_packed_matmuls_of_every_length(device):
+    weights = [packed("int4", n, 256, BF16, device) for n in (512, 136)]
 
-    def products(x):
+    def matmuls(x):
         return [F.linear(x, operators.unpack(*weight)) for weight in weights]
 
-    compiled = strict(products, cache="symbolic values")
-    for rows in (70, 2, 32, 33, 257, 4500):
-        x = random(rows, 256, dtype=BF16, device=device)
-        assert_same(compiled(x), products(x))
+    compiled = strict(matmuls, cache="symbolic values")
+    for m in (70, 2, 32, 33, 257, 4500):
+        x = random(m, 256, dtype=BF16, device=device)
+        assert_same(compiled(x), matmuls(x))
     assert fulmen.cache_misses(compiled) == 1
-    assert cuda_kernels(compiled, device) == ["warpgroup_packed_products"]
+    assert templates_used(compiled, device) == ["warpgroup_matmul"]

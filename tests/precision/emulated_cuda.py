@@ -18,6 +18,7 @@ DEVICE_CODE = [
     "cuda_base",
     "cuda_mma",
     "cuda_decoder",
+    "cuda_operands",
     "cuda_small",
     "cuda_small_packed",
     "cuda_unpack",

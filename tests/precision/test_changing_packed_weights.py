@@ -205,7 +205,7 @@ def test_casts_keep_the_codes(plugin, cast):
     x = torch.randn(2, 64, dtype=reference[0].weight.dtype)
     assert torch.equal(compiled[0].weight, reference[0].weight)
     assert_same(compiled(x), reference(x))
-    assert "packed_product" in kernels(fulmen.last_traces(compiled)[-1])
+    assert "small_packed_matmul" in kernels(fulmen.last_traces(compiled)[-1])
 
 
 def test_load_state_dict_packs_plain_weights_and_refuses_cast_codes():

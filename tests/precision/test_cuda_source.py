@@ -41,11 +41,11 @@ def test_products(tmp_path):
         lambda: [*(F.linear(x, operators.unpack(*weight), bias) for x, weight, bias in cases), F.linear(*plain)],
         tmp_path,
     )
-    assert [name for name, _ in launches] == ["packed_product"] * len(cases) + ["product"]
+    assert [name for name, _ in launches] == ["small_packed_matmul"] * len(cases) + ["small_matmul"]
     assert_same([got for _, (got,) in launches], want)
 
 
-def test_norms_and_gates_join_packed_products(tmp_path):
+def test_norms_and_gates_join_small_packed_matmuls(tmp_path):
     x, y, scale = (torch.randn(1, 160, dtype=BF16) for _ in range(3))
     gate, up = (packed_weight("int4", 24, 160, BF16) for _ in range(2))
     heads = [packed_weight("nvfp4", columns, 160, BF16) for columns in (16, 5, 9)]
@@ -56,7 +56,7 @@ def test_norms_and_gates_join_packed_products(tmp_path):
         return [gated], [F.linear(g, operators.unpack(*weight)) for weight in heads]
 
     want, launches = emulate(step, tmp_path)
-    assert [name for name, _ in launches] == ["prologue_packed_products_epilogue", "prologue_packed_products"]
+    assert [name for name, _ in launches] == ["prologue_small_packed_matmuls_epilogue", "prologue_small_packed_matmuls"]
     assert_same([results for _, results in launches], want)
 
 

@@ -41,7 +41,7 @@ def test_a_product_of_few_rows_decodes_as_it_goes(name, device):
     x = torch.randn(rows, 1, depth, device=device, dtype=dtype)
     assert_same(compiled(x).double(), reference.double()(x.double()), dtype=dtype)
     traces = fulmen.last_traces(compiled)
-    assert "packed_product" in kernels(traces[-1])
+    assert "small_packed_matmul" in kernels(traces[-1])
     assert "unpack" not in kernels(traces[-1])
     assert library_calls(traces[-1]) == []
 
@@ -55,7 +55,7 @@ def test_cuda_kernels_compile(name, architecture):
     compiled_with(model, Quantize(name, activations=False))
     both = fulmen.jit(lambda x: (model(x), model[0].weight), fullgraph=True, executors=["torch"])
     both(torch.randn(rows, depth, dtype=dtype))
-    assert sorted(kernels_for_cuda(fulmen.last_traces(both), architecture)) == ["packed_product", "unpack"]
+    assert sorted(kernels_for_cuda(fulmen.last_traces(both), architecture)) == ["small_packed_matmul", "unpack"]
 
 
 @torch.no_grad()
@@ -80,7 +80,7 @@ def test_generate_with_reduce_overhead(plugin, device):
     assert_same(got.sequences, want.sequences)
     assert_same(got.logits, want.logits, strides=False)
     step = kernels(fulmen.last_traces(compiled)[-1])
-    assert sum("packed_product" in name for name in step) == (7 if device == "cpu" else 4)
+    assert sum("small_packed_matmul" in name for name in step) == (7 if device == "cpu" else 4)
     assert "unpack" not in step
     assert device == "cpu" or fulmen.explain(compiled).cuda_graph_replays > 0
 
@@ -120,7 +120,7 @@ def test_transposed_weights_tied_heads_and_layers_that_are_never_called():
     compiled, reference = with_reference(gpt2, Quantize("int8", skip=[]))
     assert_same(compiled(tokens).logits, reference(tokens).logits)
     assert gpt2.lm_head.weight is gpt2.transformer.wte.weight
-    assert kernels(fulmen.last_traces(compiled)[-1]).count("packed_product") == 4
+    assert kernels(fulmen.last_traces(compiled)[-1]).count("small_packed_matmul") == 4
 
     encoder, x = nn.TransformerEncoderLayer(32, 2, 32, batch_first=True).eval(), torch.randn(1, 3, 32)
     compiled, reference = with_reference(encoder, "quantize-int8")
@@ -225,7 +225,7 @@ def test_blackwell_multiplies_blocks(name, capability, is_native, pretend):
     if is_native:
         decoding = compiled_with(model)
         decoding(x[:1])
-        assert kernels(fulmen.last_traces(decoding)[-1]) == ["packed_product"]
+        assert kernels(fulmen.last_traces(decoding)[-1]) == ["small_packed_matmul"]
 
 
 def test_a_device_without_the_format_is_told_what_runs():

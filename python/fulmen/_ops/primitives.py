@@ -199,6 +199,24 @@ def transpose_codes(codes: _Tensor) -> _Tensor:
     return codes.t().clone(memory_format=_torch.contiguous_format)
 
 
+def matmul(
+    a: _Tensor,
+    b: _Tensor,
+    bias: _Tensor | None = None,
+    *,
+    transposed: bool = False,
+    grouped: bool = False,
+    **rest: _Any,
+) -> _Any:
+    if "scaling" in rest:
+        return scaled_mm(a, b, *(rest[name] for name in ("scale_a", "scale_b", "scaling", "is_gradient", "out_dtype")))
+    if grouped or "scale_a" in rest:
+        return (_torch.ops.aten._grouped_mm if grouped else _private.scaled_mm)(a, b, bias=bias, **rest)
+    if transposed:
+        return _torch.nn.functional.linear(a, b, bias)
+    return a @ b if bias is None else (_torch.addmm if b.ndim == 2 else _torch.baddbmm)(bias, a, b, **rest)
+
+
 def _product(left: _Tensor, right: _Tensor, bias: _Tensor | None, sizes: _Sequence[int]) -> _Tensor:
     product: _Tensor = _private.reshape_in_own_right(left @ right if bias is None else bias.addmm(left, right), sizes)
     return product

@@ -15,7 +15,7 @@ from fulmen.core.symbol import namespaces as _namespaces
 _namespaces["prims"] = _sys.modules[__name__]
 
 _NAMES = [name for name in vars(_primitives) if not name.startswith("_")]
-_LIBRARY = ("linear", "matmul", "embedding")  # Primitives in Thunder, and ATen's here.
+_LIBRARY = ("linear", "embedding")  # Primitives in Thunder, and ATen's here.
 
 # No trace has a line of the last three kinds, which Thunder's transforms often skip.
 PrimIDs: _Any = _enum.Enum(  # type: ignore[misc]
@@ -40,3 +40,6 @@ globals().update(
     {name: _Symbol(name, getattr(_primitives, name), module="prims", id=PrimIDs[name.upper()]) for name in _NAMES}
 )
 globals().update({name: getattr(_ltorch, name) for name in _LIBRARY}, convert_element_type=globals()["convert"])
+
+# Executors and transforms see the calls beneath a `prims.matmul`, and mean `torch.matmul` by it, as in Thunder.
+globals()["matmul"]._key, globals()["matmul"].id = _ltorch.matmul._key, _ltorch.matmul.id

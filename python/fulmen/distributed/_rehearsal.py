@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fulmen import _C
 from fulmen._function import CompiledFunction
 from fulmen._jit import jit
 from fulmen._pytorch.trees import map_leaves
@@ -20,6 +21,18 @@ _EXAMPLE_SIZES = (2, 16)
 class Segment(NamedTuple):
     lines: list[Any]
     weights: dict[Any, str]  # The name of each input that is a parameter.
+
+
+class Matmul(NamedTuple):
+    a: Any
+    b: Any
+    bias: Any
+    is_transposed: bool  # Whether b is [N, K].
+
+
+def matmul_of(line: Any) -> Matmul | None:
+    found = line._op and _C._inspection.matmul(line._op)
+    return found and Matmul(*line._editor.to_proxies(found))
 
 
 class _Observer(Transform):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fulmen.core.proxies import TensorProxy
-from fulmen.distributed._rehearsal import Segment
+from fulmen.distributed._rehearsal import Segment, matmul_of
 from fulmen.distributed._stages import alive_before
 
 # Operations in the time that one element takes to reach the next stage.
@@ -35,8 +35,8 @@ def _work(line: Any) -> int:
         return sum(map(_work, line.subsymbols))
     elements = sum(x.numel() for x in line.flat_proxy_outs[:1])
     name, operands = line.sym.name, line.flat_proxy_args
-    if name in ("linear", "mm", "bmm", "addmm"):
-        return int(2 * elements * operands[name == "addmm"].shape[-1])
+    if matmul := matmul_of(line):
+        return int(2 * elements * matmul.a.shape[-1])
     if name == "convolution":
         return int(2 * elements * math.prod(operands[1].shape[1:]))
     return int(4 * elements * operands[1].shape[-2] if "scaled_dot_product" in name else elements)

@@ -3,10 +3,8 @@
 import collections
 from typing import Any, NamedTuple
 
-from fulmen.distributed._rehearsal import Segment
+from fulmen.distributed._rehearsal import Segment, matmul_of
 
-# For each product, the positions of its input, its weight and its bias, and the weight's dimension of outputs.
-_PRODUCTS = {"linear": (0, 1, 2, 0), "addmm": (1, 2, 0, 1)}
 _RESHAPES = ("view", "reshape", "unflatten", "_unsafe_view")
 
 
@@ -21,11 +19,9 @@ class _Layer(NamedTuple):
 def _layers(segment: Segment) -> dict[Any, _Layer]:
     layers = {}
     for line in segment.lines:
-        if line.sym.name in _PRODUCTS:
-            x, weight, bias, outputs = _PRODUCTS[line.sym.name]
-            if line.args[weight] in segment.weights:
-                names = segment.weights[line.args[weight]], segment.weights.get(line.args[bias])
-                layers[line] = _Layer(line, line.args[x], *names, outputs)
+        if (matmul := matmul_of(line)) and matmul.b in segment.weights and matmul.b.ndim == 2:
+            names = segment.weights[matmul.b], segment.weights.get(matmul.bias)
+            layers[line] = _Layer(line, matmul.a, *names, 0 if matmul.is_transposed else 1)
     return layers
 
 

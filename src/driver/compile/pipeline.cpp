@@ -22,6 +22,7 @@
 #include "passes/layout/channels_last.h"
 #include "passes/losses/chunk_losses.h"
 #include "passes/losses/recognize_losses.h"
+#include "passes/matmul/canonicalize.h"
 #include "passes/matmul/pad_matmuls.h"
 #include "passes/matmul/thin_matmuls.h"
 #include "passes/memory/memory_budget.h"
@@ -133,6 +134,7 @@ Pipeline::Pipeline(const Trace& acquired, const Values& outputs, const Values& v
     built_in.push_back(torch::dropout_executor(is_enabled));
     return claim_operators(trace, built_in, functional_active_);
   });
+  claimed_ = &forward_.apply("canonical matmuls", canonicalize_matmuls);
   if (collectives::has_collectives(*claimed_)) {
     claimed_ = &apply_keeping_views("placement of collectives", [&](const Trace& trace) {
       Trace placed = sink_gathers(merge_weight_gathers(trace), watched_values(trace, inputs_requiring_grad));
@@ -151,7 +153,7 @@ Pipeline::Pipeline(const Trace& acquired, const Values& outputs, const Values& v
   }
   if (calls_backward_) {
     claimed_ = &apply_keeping_views("inlining of backward", [](const Trace& trace) {
-      return inline_backward(trace, torch::trace_pytorch_formula);
+      return canonicalize_matmuls(inline_backward(trace, torch::trace_pytorch_formula));
     });
   }
   active_ = values_requiring_grad(*claimed_, std::move(inputs_requiring_grad));
@@ -175,7 +177,7 @@ Pipeline::Pipeline(const Trace& acquired, const Values& outputs, const Values& v
     });
   }
   forward_.apply("reshaping of thin matmuls",
-                 [&](const Trace& trace) { return tunes_cublas() ? reshape_thin_products(trace) : trace; });
+                 [&](const Trace& trace) { return tunes_cublas() ? reshape_thin_matmuls(trace) : trace; });
   forward_.apply("copies that keep results apart",
                  [&](const Trace& trace) { return own_results(trace, outputs.size(), saved_as_copies_, false); });
   forward_.apply("in-place updates of inputs", restore_mutation);
@@ -305,8 +307,8 @@ Pipeline::Backward Pipeline::backward(const BackwardScope& scope, const Values& 
   });
   if (std::ranges::any_of(executors_, &Executor::is_users)) {
     result.log.apply("users' executors", [&](const Trace& trace) {
-      Trace claimed = eliminate_common_subexpressions(flatten(claim_operators(trace, executors_, {})));
-      return own_results(claimed, result.targets.size(), {}, true);
+      Trace claimed = canonicalize_matmuls(flatten(claim_operators(open_matmuls(trace), executors_, {})));
+      return own_results(eliminate_common_subexpressions(claimed), result.targets.size(), {}, true);
     });
   }
   fuse(result.log);
@@ -339,13 +341,15 @@ void Pipeline::fuse(PassLog& log) const {
     for (const Executor& executor : executors_) {
       if (!executor.pass || executor.follows_fusion != follows_fusion) continue;
       log.apply(executor.name, [&](const Trace& trace) {
-        return executor.pass(trace, is_differentiable_ ? std::optional(saved_.values.size()) : std::nullopt);
+        Trace result =
+            executor.pass(open_matmuls(trace), is_differentiable_ ? std::optional(saved_.values.size()) : std::nullopt);
+        return follows_fusion ? result : canonicalize_matmuls(std::move(result));
       });
     }
   };
   if (collectives::has_collectives(log.last())) log.apply("scheduling of collectives", schedule_collectives);
   run_users_passes(false);
-  log.apply("padding of matmuls", [&](const Trace& trace) { return tunes_cublas() ? pad_products(trace) : trace; });
+  log.apply("padding of matmuls", [&](const Trace& trace) { return tunes_cublas() ? pad_matmuls(trace) : trace; });
   log.apply("substitution of known sizes", [](const Trace& trace) { return SizeSubstitution().apply(trace); });
   kernels::Options options = kernel_options(log.last());
   for (const fusion::Pass& pass : fusion::preparations())

@@ -1,4 +1,4 @@
-// Matrix products of any size on the CPU. A block of the left matrix stays in the L2 cache, a narrow panel of the right
+// Matmuls of any size on the CPU. A block of the left matrix stays in the L2 cache, a narrow panel of the right
 // one in the L1 cache, and a tile of the result in registers. kBlockRows, kTaskColumns and kScratchBytes are given.
 #include "kernels/device/cpu_blocks.inc"
 
@@ -70,15 +70,15 @@ struct fm_scratch {
 };
 static_assert(sizeof(fm_scratch) <= kScratchBytes);
 
-// Some rows and columns of a product. The rows of `result` are contiguous.
-struct fm_product {
+// Some rows and columns of a matmul. The rows of `result` are contiguous.
+struct fm_matmul {
   fm_matrix left, right, bias;
   float* result;
   i64 stride, rows, columns, depth;
 };
 
 // Up to kBlockRows rows.
-FM_INLINE void fm_multiply_block(const fm_product& p, fm_scratch& scratch) {
+FM_INLINE void fm_multiply_block(const fm_matmul& p, fm_scratch& scratch) {
   const i64 passes = (p.depth + kBlockDepth - 1) / kBlockDepth, most = ((p.depth + passes - 1) / passes + 7) / 8 * 8;
   for (i64 k = 0; k < p.depth; k += most) {
     const i64 count = fm_minimum(most, p.depth - k);
@@ -104,7 +104,7 @@ FM_INLINE void fm_multiply_block(const fm_product& p, fm_scratch& scratch) {
 }
 
 // With few rows the time goes into reading the right matrix, so these two read it once, in its own order.
-FM_INLINE void fm_add_dot_products(const fm_product& p) {
+FM_INLINE void fm_add_dot_products(const fm_matmul& p) {
   constexpr int kTogether = 8;
   for (i64 first = 0; first < p.columns; first += kTogether) {
     const float* right[kTogether];
@@ -128,7 +128,7 @@ FM_INLINE void fm_add_dot_products(const fm_product& p) {
   }
 }
 
-template <int kTogether> FM_INLINE void fm_add_scaled_rows(const fm_product& p, i64 k) {
+template <int kTogether> FM_INLINE void fm_add_scaled_rows(const fm_matmul& p, i64 k) {
   for (i64 row = 0; row < p.rows; ++row) {
     float* result = p.result + row * p.stride;
     const float* right = p.right.at(k, 0);
@@ -149,7 +149,7 @@ template <int kTogether> FM_INLINE void fm_add_scaled_rows(const fm_product& p, 
   }
 }
 
-FM_INLINE void fm_multiply_part(const fm_product& p, fm_scratch& scratch) {
+FM_INLINE void fm_multiply_part(const fm_matmul& p, fm_scratch& scratch) {
   const bool has_dot_products = p.left.column_stride == 1 && p.right.row_stride == 1;
   const bool is_streamed = p.rows <= kMostStreamedRows && (has_dot_products || p.right.column_stride == 1);
   if (!is_streamed && p.depth != 0) return fm_multiply_block(p, scratch);

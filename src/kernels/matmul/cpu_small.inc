@@ -1,4 +1,4 @@
-// Matrix products with a few rows on the CPU.
+// Matmuls with a few rows on the CPU.
 #include "kernels/device/cpu_vectors.inc"
 
 // A weight of floats, contiguous along the depth.
@@ -25,7 +25,7 @@ struct fm_bias {
   i64 row_stride, column_stride;
 };
 
-// The columns from `begin` to `end` of a product, in tiles whose sums stay in registers.
+// The columns from `begin` to `end` of a matmul, in tiles whose sums stay in registers.
 template <int kRows, int kColumns, int kDepth, class Weight>
 FM_INLINE void fm_multiply(const Weight weight, const float* input, fm_bias bias, float* result, i64 begin, i64 end) {
   constexpr int kMostDown = kWidth == 16 ? 8 : 4, kPasses = (kRows + kMostDown - 1) / kMostDown;

@@ -39,15 +39,15 @@ FM_INLINE u32 fm_pair(fm_f16, float low, float high) {
   return pair;
 }
 
-// Eight neighbouring elements of a row of the product.
-typedef fm_vector<u16, 8, 16> fm_products;
+// Eight neighbouring elements of a row of the result.
+typedef fm_vector<u16, 8, 16> fm_results;
 
 // Stands in for the tensor map of an operand that is not aligned as TMA needs.
 struct fm_unaligned_matrix { const u16* elements; i32 lines, length; i64 stride; };
 
 // The blocks of a cluster lie `kClusterM` along M, sharing B, or `kClusterN` along N, sharing A.
 template <class E, int kTileM, int kTileN, bool kIsPingPong, int kClusterM, int kClusterN, int kStages, bool kIsAKMajor, bool kIsBKMajor>
-struct fm_matmul {
+struct fm_hopper_matmul {
   static constexpr int kBlocks = kClusterM * kClusterN, kConsumersOfTile = kIsPingPong ? 1 : 2;
   static constexpr int kPanelsA = kTileM / fm_panel_side, kPanelsB = kTileN / fm_panel_side;
   static constexpr int kSlices = kPanelsA / kConsumersOfTile;  // A consumer's panels of A.
@@ -66,10 +66,10 @@ struct fm_matmul {
   const fm_tile_order<kBandRows / (kTileM * kClusterM)> order{(u32)(m - 1) / (kTileM * kClusterM) + 1, (u32)(n - 1) / (kTileN * kClusterN) + 1};
   const u32 memory = fm_shared_address(fm_matmul_memory), warp = fm_warp();
 
-  __device__ fm_matmul(i32 m, i32 n, i32 k) : m(m), n(n), k(k) {}
+  __device__ fm_hopper_matmul(i32 m, i32 n, i32 k) : m(m), n(n), k(k) {}
 
   // `bias` may be null. `prefetch(element, count)` is told of the elements of a row long before their epilogue.
-  // For eight of them, `load(element)` starts reading what `finish(element, products, loaded)` needs. At the edges of
+  // For eight of them, `load(element)` starts reading what `finish(element, results, loaded)` needs. At the edges of
   // the matrix some are finished more than once, so the epilogue must not read what it writes.
   template <class Matrix, class Prefetch, class Load, class Finish>
   __device__ void run(const Matrix& a, const Matrix& b, const u16* bias, Prefetch prefetch, Load load, Finish finish) const {
@@ -134,10 +134,10 @@ struct fm_matmul {
 #pragma unroll 2
     for (i32 line = threadIdx.x / 8; line < fm_panel_side; line += 16) {
       const u16* source = matrix.elements + (outer + line) * matrix.stride + start;
-      fm_products elements;
+      fm_results elements;
 #pragma unroll
       for (int l = 0; l < 8; ++l) elements.set(l, outer + line < matrix.lines && start + l < matrix.length ? source[l] : 0);
-      *(fm_products*)(fm_matmul_memory + (panel - memory) + fm_swizzle(line, vector)) = elements;
+      *(fm_results*)(fm_matmul_memory + (panel - memory) + fm_swizzle(line, vector)) = elements;
     }
   }
 
@@ -243,11 +243,11 @@ struct fm_matmul {
         }
       }
       __syncwarp();
-      fm_products products[4];
+      fm_results results[4];
 #pragma unroll
-      for (int v = 0; v < 4; ++v) products[v] = *(const fm_products*)(fm_matmul_memory + own + fm_swizzle(lines[v], vector));
+      for (int v = 0; v < 4; ++v) results[v] = *(const fm_results*)(fm_matmul_memory + own + fm_swizzle(lines[v], vector));
 #pragma unroll
-      for (int v = 0; v < 4; ++v) finish(elements[v], products[v], loaded[v]);
+      for (int v = 0; v < 4; ++v) finish(elements[v], results[v], loaded[v]);
     }
   }
 };

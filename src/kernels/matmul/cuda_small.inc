@@ -1,29 +1,35 @@
-// Matrix products with a few rows. A block multiplies the input with a tile of each of `kCount` weights, and its
+// Matmuls with a few rows. A block multiplies the input with a tile of each of `kCount` weights, and its
 // warps share the depth. Each thread keeps `kLoads` loads of weights in flight.
 #include "kernels/device/cuda_mma.inc"
-
-template <class E>
-struct fm_operands {
-  const typename E::Stored* weight;
-  i64 stride;  // Of the weight's dimension that is not contiguous.
-  const typename E::Stored* bias;
-  i64 bias_row_stride, bias_column_stride;
-  typename E::Stored* result;
-
-  __device__ float bias_at(i32 row, i32 column) const {
-    return bias == nullptr ? 0 : E::widen(bias[row * bias_row_stride + column * bias_column_stride]);
-  }
-};
+#include "kernels/matmul/cuda_operands.inc"
 
 // Each warp's part of each element of a tile.
-template <int kWarps, int kCount, int kElements>
+template <int kWarps, int kCount, int kRows, int kTile>
 struct fm_sums {
-  float of[kWarps][kCount][kElements];
+  float of[kWarps][kCount][kRows * kTile];
 
-  __device__ float total(int product, int element) const {
+  // From the tensor cores' fragments.
+  __device__ void store(i32 warp, i32 column, i32 quarter, const float (&totals)[kCount][4]) {
+#pragma unroll
+    for (int n = 0; n < kCount * 4; ++n) {
+      const i32 row = column + n % 4 / 2 * 8;
+      if (row < kRows) of[warp][n / 4][row * kTile + 2 * quarter + n % 2] = totals[n / 4][n % 4];
+    }
+  }
+
+  // From the four threads that share each column.
+  __device__ void store(i32 warp, i32 column, i32 quarter, const float (&totals)[kCount * kRows]) {
+#pragma unroll
+    for (int n = 0; n < kCount * kRows; ++n) {
+      const float total = fm_sum_lanes<1, 4>(totals[n]);
+      if (quarter == 0) of[warp][n / kRows][n % kRows * kTile + column] = total;
+    }
+  }
+
+  __device__ float total(int matmul, int element) const {
     float sum = 0;
 #pragma unroll
-    for (int warp = 0; warp < kWarps; ++warp) sum += of[warp][product][element];
+    for (int warp = 0; warp < kWarps; ++warp) sum += of[warp][matmul][element];
     return sum;
   }
 };
@@ -39,12 +45,12 @@ struct fm_weight_stream {
   fm_words held[kAhead][kCount];
 
   __device__ bool has(int step) const { return kDepth % kSpan == 0 ? step < kSteps : offset + step * kSpan < kDepth; }
-  __device__ auto address(int step, int product) const { return first[product] + (offset + step * kSpan) * stride[product]; }
+  __device__ auto address(int step, int matmul) const { return first[matmul] + (offset + step * kSpan) * stride[matmul]; }
 
   __device__ void fetch(int step, int slot) {
 #pragma unroll
-    for (int product = 0; product < kCount; ++product) {
-      held[slot][product] = has(step) ? fm_stream_words<kIsAligned>(address(step, product)) : fm_words{};
+    for (int matmul = 0; matmul < kCount; ++matmul) {
+      held[slot][matmul] = has(step) ? fm_stream_words<kIsAligned>(address(step, matmul)) : fm_words{};
     }
   }
 
@@ -73,19 +79,19 @@ struct fm_weight_stream {
 
 // For weights that are contiguous along the depth. Four threads of each warp read each of the tile's eight columns.
 template <class E, int kRows, int kDepth, int kTile, int kCount, int kThreads, int kLoads, bool kIsAligned>
-struct fm_row_product {
+struct fm_k_major_matmul {
   typedef typename E::Stored T;
-  typedef fm_sums<kThreads / 32, kCount, kRows * kTile> Sums;
+  typedef fm_sums<kThreads / 32, kCount, kRows, kTile> Sums;
   static constexpr bool kUsesTensorCores = sizeof(T) == 2 && __CUDA_ARCH__ >= 800;
   const i32 warp = threadIdx.x / 32, column = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
   fm_weight_stream<E, kDepth, kThreads / 8 * E::kLanes, kCount, kUsesTensorCores || kRows == 1 ? kLoads : kCount * 2, kIsAligned> weights;
 
-  __device__ fm_row_product(const fm_operands<E>* operands, i32 first_column, i32 columns) {
+  __device__ fm_k_major_matmul(const fm_dense_operands<E>* operands, i32 first_column, i32 columns) {
     weights.offset = (warp * 4 + quarter) * E::kLanes;
 #pragma unroll
-    for (int product = 0; product < kCount; ++product) {
-      weights.first[product] = operands[product].weight + min(first_column + column, columns - 1) * operands[product].stride;
-      weights.stride[product] = 1;
+    for (int matmul = 0; matmul < kCount; ++matmul) {
+      weights.first[matmul] = operands[matmul].weight + min(first_column + column, columns - 1) * operands[matmul].stride;
+      weights.stride[matmul] = 1;
     }
   }
 
@@ -94,8 +100,8 @@ struct fm_row_product {
     if (!kIsAligned || warp != 0 || quarter != 0 || most_bytes == 0) return;
     int bytes = min(most_bytes / (kTile * kCount), (int)min((i64)kDepth * (i64)sizeof(T), (i64)most_bytes));
 #pragma unroll
-    for (int product = 0; product < kCount; ++product) {
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(weights.first[product]), "r"(bytes));
+    for (int matmul = 0; matmul < kCount; ++matmul) {
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(weights.first[matmul]), "r"(bytes));
     }
 #endif
   }
@@ -118,21 +124,14 @@ struct fm_row_product {
       };
       weights.run(read, [&](const auto& rows, const fm_words* vectors) {
 #pragma unroll
-        for (int product = 0; product < kCount; ++product) {
+        for (int matmul = 0; matmul < kCount; ++matmul) {
 #pragma unroll
           for (int word = 0; word < 4; word += 2) {
-            fm_mma(E{}, totals[product], rows.at[0].at + word, rows.at[kHalves - 1].at + word, vectors[product].at + word);
+            fm_mma(E{}, totals[matmul], rows.at[0].at + word, rows.at[kHalves - 1].at + word, vectors[matmul].at + word);
           }
         }
       });
-#pragma unroll
-      for (int product = 0; product < kCount; ++product) {
-#pragma unroll
-        for (int part = 0; part < 2 * kHalves; ++part) {
-          i32 row = column + part / 2 * 8;
-          if (row < kRows) sums.of[warp][product][row * kTile + 2 * quarter + part % 2] = totals[product][part];
-        }
-      }
+      sums.store(warp, column, quarter, totals);
     } else {
       float totals[kCount * kRows] = {};
       auto read = [&](i32 k) {
@@ -150,30 +149,26 @@ struct fm_row_product {
           }
         }
       });
-#pragma unroll
-      for (int n = 0; n < kCount * kRows; ++n) {
-        float total = fm_sum_lanes<1, 4>(totals[n]);
-        if (quarter == 0) sums.of[warp][n / kRows][n % kRows * kTile + column] = total;
-      }
+      sums.store(warp, column, quarter, totals);
     }
   }
 };
 
 // For weights that are contiguous along the columns. A few threads side by side read the tile at one depth.
 template <class E, int kRows, int kDepth, int kTile, int kCount, int kThreads, int kLoads, bool kIsAligned>
-struct fm_column_product {
+struct fm_n_major_matmul {
   typedef typename E::Stored T;
-  typedef fm_sums<kThreads / 32, kCount, kRows * kTile> Sums;
+  typedef fm_sums<kThreads / 32, kCount, kRows, kTile> Sums;
   static constexpr int kAcross = kTile / E::kLanes;
   const i32 column = threadIdx.x % kAcross * E::kLanes;
   fm_weight_stream<E, kDepth, kThreads / kAcross, kCount, kLoads, kIsAligned> weights;
 
-  __device__ fm_column_product(const fm_operands<E>* operands, i32 first_column, i32 columns) {
+  __device__ fm_n_major_matmul(const fm_dense_operands<E>* operands, i32 first_column, i32 columns) {
     weights.offset = threadIdx.x / kAcross;
 #pragma unroll
-    for (int product = 0; product < kCount; ++product) {
-      weights.first[product] = operands[product].weight + min(first_column + column, columns - E::kLanes);
-      weights.stride[product] = operands[product].stride;
+    for (int matmul = 0; matmul < kCount; ++matmul) {
+      weights.first[matmul] = operands[matmul].weight + min(first_column + column, columns - E::kLanes);
+      weights.stride[matmul] = operands[matmul].stride;
     }
   }
 
@@ -181,7 +176,7 @@ struct fm_column_product {
 #pragma unroll 1
     for (int step = 0; step < most_bytes / (16 * kThreads * kCount) && weights.has(step); ++step) {
 #pragma unroll
-      for (int product = 0; product < kCount; ++product) fm_prefetch(weights.address(step, product));
+      for (int matmul = 0; matmul < kCount; ++matmul) fm_prefetch(weights.address(step, matmul));
     }
   }
 

@@ -1,26 +1,12 @@
-// Products of a few rows with a packed weight.
+// Matmuls of a few rows with a packed weight.
 #include "kernels/device/cuda_decoder.inc"
 #include "kernels/matmul/cuda_small.inc"
 
-template <class E, class P>
-struct fm_packed_operands {
-  const u8* codes;
-  const typename P::Scale* scales;
-  const i32* factor;
-  const typename E::Stored* bias;
-  i64 bias_row_stride, bias_column_stride;
-  typename E::Stored* result;
-
-  __device__ float bias_at(i32 row, i32 column) const {
-    return bias == nullptr ? 0 : E::widen(bias[row * bias_row_stride + column * bias_column_stride]);
-  }
-};
-
-// As fm_row_product, where a thread loads a chunk of codes for several vectors of weights.
+// As fm_k_major_matmul, where a thread loads a chunk of codes for several vectors of weights.
 template <class E, class P, int kRows, int kTile, int kCount, int kThreads, int kLoads, bool kIsAligned>
-struct fm_packed_product {
+struct fm_packed_matmul {
   typedef typename E::Stored T;
-  typedef fm_sums<kThreads / 32, kCount, kRows * kTile> Sums;
+  typedef fm_sums<kThreads / 32, kCount, kRows, kTile> Sums;
   static constexpr bool kUsesTensorCores = sizeof(T) == 2 && __CUDA_ARCH__ >= 800;
   static constexpr int kChunk = P::kBits == 4 ? 32 : 16, kScales = kChunk > P::kBlock ? kChunk / P::kBlock : 1;
   static constexpr int kSpan = kThreads / 8 * kChunk, kSteps = (P::kDepth + kSpan - 1) / kSpan;
@@ -37,22 +23,22 @@ struct fm_packed_product {
   fm_words held[kAhead][kCount];
   u32 held_scales[kAhead][kCount][kScales];
 
-  __device__ fm_packed_product(const fm_packed_operands<E, P>* operands, i32 first_column, i32 columns) {
+  __device__ fm_packed_matmul(const fm_packed_operands<E, P>* operands, i32 first_column, i32 columns) {
     const i64 own = min(first_column + column, columns - 1);
 #pragma unroll
-    for (int product = 0; product < kCount; ++product) {
-      codes[product] = operands[product].codes + own * P::kRowBytes;
-      scales[product] = operands[product].scales + own * P::kRowScales;
-      factor_bits[product] = operands[product].factor;
+    for (int matmul = 0; matmul < kCount; ++matmul) {
+      codes[matmul] = operands[matmul].codes + own * P::kRowBytes;
+      scales[matmul] = operands[matmul].scales + own * P::kRowScales;
+      factor_bits[matmul] = operands[matmul].factor;
     }
   }
 
   __device__ void prefetch(int most_bytes) const {
 #pragma unroll
-    for (int product = 0; product < kCount; ++product) {
+    for (int matmul = 0; matmul < kCount; ++matmul) {
       const int at = (warp * 4 + quarter) * 32;
-      if (at < most_bytes / (kTile * kCount) && at < P::kRowBytes) fm_prefetch(codes[product] + at);
-      if (at == 0) fm_prefetch(scales[product]);
+      if (at < most_bytes / (kTile * kCount) && at < P::kRowBytes) fm_prefetch(codes[matmul] + at);
+      if (at == 0) fm_prefetch(scales[matmul]);
     }
   }
 
@@ -61,11 +47,11 @@ struct fm_packed_product {
   __device__ void fetch(int step, int slot) {
     const i32 k = offset + step * kSpan;
 #pragma unroll
-    for (int product = 0; product < kCount; ++product) {
-      const u8* const address = codes[product] + (u32)k / 8 * P::kBits;
-      held[slot][product] = has(k, step) ? fm_load_codes<kChunk / 8 * P::kBits, kIsAligned>(address) : fm_words{};
+    for (int matmul = 0; matmul < kCount; ++matmul) {
+      const u8* const address = codes[matmul] + (u32)k / 8 * P::kBits;
+      held[slot][matmul] = has(k, step) ? fm_load_codes<kChunk / 8 * P::kBits, kIsAligned>(address) : fm_words{};
 #pragma unroll
-      for (int n = 0; n < kScales; ++n) held_scales[slot][product][n] = has(k, step) ? scales[product][P::block_of(k) + n] : 0;
+      for (int n = 0; n < kScales; ++n) held_scales[slot][matmul][n] = has(k, step) ? scales[matmul][P::block_of(k) + n] : 0;
     }
   }
 
@@ -73,7 +59,7 @@ struct fm_packed_product {
 #pragma unroll
     for (int slot = 0; slot < kAhead; ++slot) fetch(slot, slot);
 #pragma unroll
-    for (int product = 0; product < kCount; ++product) factors[product] = fm_factor(factor_bits[product]);
+    for (int matmul = 0; matmul < kCount; ++matmul) factors[matmul] = fm_factor(factor_bits[matmul]);
   }
 
   // `add(k, is_inside, weights)` gets a vector of each weight. Beyond the depth they are finite, and mean nothing.
@@ -88,9 +74,9 @@ struct fm_packed_product {
         for (int first = 0; first < kChunk; first += E::kLanes) {
           fm_words weights[kCount];
 #pragma unroll
-          for (int product = 0; product < kCount; ++product) {
-            const u32 scale = held_scales[slot][product][first * kScales / kChunk];
-            weights[product] = decoder.vector(held[slot][product], first, scale, factors[product]);
+          for (int matmul = 0; matmul < kCount; ++matmul) {
+            const u32 scale = held_scales[slot][matmul][first * kScales / kChunk];
+            weights[matmul] = decoder.vector(held[slot][matmul], first, scale, factors[matmul]);
           }
           const i32 k = offset + (step + slot) * kSpan + first;
           add(k, P::kDepth % kSpan == 0 || k < P::kDepth, weights);
@@ -110,16 +96,12 @@ struct fm_packed_product {
       run([&](i32 k, bool is_inside, const fm_words* weights) {
         const fm_words low = read_row(column, k, is_inside), high = read_row(column + 8, k, kRows > 8 && is_inside);
 #pragma unroll
-        for (int product = 0; product < kCount; ++product) {
+        for (int matmul = 0; matmul < kCount; ++matmul) {
 #pragma unroll
-          for (int word = 0; word < 4; word += 2) fm_mma(E{}, totals[product], low.at + word, high.at + word, weights[product].at + word);
+          for (int word = 0; word < 4; word += 2) fm_mma(E{}, totals[matmul], low.at + word, high.at + word, weights[matmul].at + word);
         }
       });
-#pragma unroll
-      for (int n = 0; n < kCount * 4; ++n) {
-        const i32 row = column + n % 4 / 2 * 8;
-        if (row < kRows) sums.of[warp][n / 4][row * kTile + 2 * quarter + n % 2] = totals[n / 4][n % 4];
-      }
+      sums.store(warp, column, quarter, totals);
     } else {
       float totals[kCount * kRows] = {};
       run([&](i32 k, bool is_inside, const fm_words* weights) {
@@ -130,11 +112,7 @@ struct fm_packed_product {
           for (int l = 0; l < E::kLanes; ++l) totals[n] = fmaf(E::lane(x, l), E::lane(weights[n / kRows], l), totals[n]);
         }
       });
-#pragma unroll
-      for (int n = 0; n < kCount * kRows; ++n) {
-        const float total = fm_sum_lanes<1, 4>(totals[n]);
-        if (quarter == 0) sums.of[warp][n / kRows][n % kRows * kTile + column] = total;
-      }
+      sums.store(warp, column, quarter, totals);
     }
   }
 };

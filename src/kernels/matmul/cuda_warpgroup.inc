@@ -1,8 +1,8 @@
-// Matrix products on Hopper's warpgroup instructions. A block makes `kRows` rows of 128 columns.
+// Matmuls on Hopper's warpgroup instructions. A block makes `kRows` rows of 128 columns.
 // Its first two warpgroups fill tiles in shared memory, and the other two multiply them.
 // The weight is the instruction's first operand, since only the second may be narrow. So the sums come out transposed.
 #include "kernels/device/cuda_wgmma.inc"
-#include "kernels/matmul/cuda_small.inc"
+#include "kernels/matmul/cuda_operands.inc"
 
 extern __shared__ __align__(1024) u8 fm_tiles[];
 
@@ -52,7 +52,7 @@ struct fm_copied_tiles {
 
 // The `kSplits` blocks of a cluster share the depth of one tile, and then its rows.
 template <class E, int kRows, int kDepth, int kSplits, int kStages>
-struct fm_warpgroup_product {
+struct fm_warpgroup_matmul {
   static constexpr int kSteps = kDepth / fm_tile_depth, kPitch = fm_tile_columns + 4;
 
   // One instruction for 256 rows would name more registers than a block of this size starts with.
@@ -69,7 +69,7 @@ struct fm_warpgroup_product {
   i64 first_row;
   i32 column_tile;
 
-  __device__ fm_warpgroup_product(i64 rows, u32 column_tiles) {
+  __device__ fm_warpgroup_matmul(i64 rows, u32 column_tiles) {
     const u32 tile = blockIdx.x / kSplits, band = tile / (kBand * column_tiles), within = tile % (kBand * column_tiles);
     const u32 height = min(kBand, (u32)((rows + kRows - 1) / kRows) - band * kBand);
     first_row = (i64)(band * kBand + within % height) * kRows;

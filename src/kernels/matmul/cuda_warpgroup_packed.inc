@@ -1,5 +1,5 @@
-// Packed weights for the products of cuda_warpgroup_products.inc.
-#include "kernels/matmul/cuda_small_packed.inc"
+// Packed weights for the matmuls of cuda_warpgroup.inc.
+#include "kernels/device/cuda_decoder.inc"
 #include "kernels/matmul/cuda_warpgroup.inc"
 
 // The sixteen weights that 4-bit codes can mean under one scale, as tables of their low and high bytes.

@@ -71,7 +71,7 @@ Program with_cheaper_math(Program program) {
 
 std::optional<EpilogueCost> epilogue_cost(const Program& program) {
   if (!program.faults.empty()) return std::nullopt;
-  Schedule schedule = vectorize(program, {.lanes = kMatmulLanes});
+  Schedule schedule = vectorize(program, {.lanes = kEpilogueLanes});
   std::vector<bool> is_live = live_instructions(program);
   EpilogueCost cost;
   for (size_t id = 0; id < is_live.size(); ++id) {

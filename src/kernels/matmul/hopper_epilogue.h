@@ -9,7 +9,7 @@
 namespace fulmen::kernels {
 
 // An epilogue works on vectors of this many elements.
-inline constexpr int64_t kMatmulLanes = 8;
+inline constexpr int64_t kEpilogueLanes = 8;
 
 // With cheaper forms of `1 + erf(x)` and of division, wherever rounding to a half type hides the difference.
 loops::Program with_cheaper_math(loops::Program program);

@@ -19,30 +19,28 @@ constexpr int64_t kThreads = 384;
 constexpr std::array<int64_t, 3> kMostRowsOfClass = {512, 2048, 8192};
 constexpr int64_t kSamplesOfClass = 12;
 
-MatmulTiling choose_tiling(const HopperMatmul& kernel, const Gpu& gpu, SizeClass& sizes) {
-  const Expr& rows = kernel.input.sizes[0];
+HopperTiling choose_tiling(const HopperMatmul& kernel, const Gpu& gpu, SizeClass& sizes) {
+  const Expr& rows = kernel.a.sizes[0];
   Range range = rows.range();
   if (!rows.is_constant()) {
     auto found = std::ranges::find_if(kMostRowsOfClass, [&](int64_t most) { return sizes.at_most(rows, most); });
     range.high = found != kMostRowsOfClass.end() ? *found : 4 * kMostRowsOfClass.back();
     range.low = range.high / 4;
   }
-  std::vector samples(kSamplesOfClass, kernel.sizes(range.high));
+  std::vector samples(kSamplesOfClass, kernel.problem(range.high));
   for (int64_t sample = 0; sample < kSamplesOfClass; ++sample)
     samples[sample].m -= (range.high - range.low) * sample / kSamplesOfClass;
-  for (const MatmulChoice& choice : matmul_tilings(samples, gpu.multiprocessors)) {
-    if (choice.tiling.name() == kernel.tiling) return choice.tiling;
-  }
-  return choose_matmul_tiling(samples, gpu.multiprocessors).tiling;
+  std::vector<HopperTiling> all = hopper_tilings(samples, gpu);
+  return kernel.tiling.empty() ? all[0] : *std::ranges::find(all, kernel.tiling, &HopperTiling::name);
 }
 
-class MatmulWriter {
+class Writer {
  public:
-  MatmulWriter(const HopperMatmul& kernel, CudaWriter& writer)
+  Writer(const HopperMatmul& kernel, CudaWriter& writer)
       : out_(writer),
         kernel_(kernel),
-        a_(kernel.input),
-        b_(kernel.operands.weight),
+        a_(kernel.a),
+        b_(kernel.matmuls[0].b),
         has_maps_(writer.use_alignment(a_) && writer.use_alignment(b_)),
         tiling_(choose_tiling(kernel, writer.gpu, writer.source.sizes)) {
     if (!has_maps_) tiling_.cluster_m = tiling_.cluster_n = 1;
@@ -50,16 +48,16 @@ class MatmulWriter {
 
   void write() {
     describe_launch();
-    out_.begin(kernel_.epilogue ? "fulmen_matmul_epilogue" : "fulmen_matmul", kThreads);
-    out_.line("const fm_matmul<", element_type(a_.dtype), ", ", tiling_.m, ", ", tiling_.n, ", ",
-              int{tiling_.is_ping_pong}, ", ", tiling_.cluster_m, ", ", tiling_.cluster_n, ", ", tiling_.stages(), ", ",
+    out_.begin(kernel_.name("hopper"), kThreads);
+    out_.line("const fm_hopper_matmul<", element_type(a_.dtype), ", ", tiling_.m, ", ", tiling_.n, ", ",
+              int{tiling_.is_ping_pong}, ", ", tiling_.cluster_m, ", ", tiling_.cluster_n, ", ", tiling_.stages, ", ",
               int{is_k_major(a_)}, ", ", int{is_k_major(b_)}, "> matmul(", out_.number(a_.sizes[0]), ", ", b_.sizes[0],
               ", ", b_.sizes[1], ");");
     std::string a = operand(a_, tiling_.cluster_n);
     std::string b = operand(b_, tiling_.cluster_m);
     write_loads();
     write_finish();
-    out_.line("matmul.run(", a, ", ", b, ", ", out_.pointer(kernel_.operands.bias), ", prefetch, load, finish);");
+    out_.line("matmul.run(", a, ", ", b, ", ", out_.pointer(kernel_.matmuls[0].bias), ", prefetch, load, finish);");
     out_.finish(tiling_.cluster_blocks(), /*resident_blocks=*/1);
   }
 
@@ -71,7 +69,7 @@ class MatmulWriter {
     source.tasks = divide_up(a_.sizes[0], tiling_.m * tiling_.cluster_m) *
                    divide_up(b_.sizes[0], tiling_.n * tiling_.cluster_n) * cluster;
     source.most_blocks = out_.gpu.multiprocessors / cluster * cluster;
-    source.shared_bytes = tiling_.shared_bytes();
+    source.shared_bytes = tiling_.shared_bytes;
     source.is_for_one_architecture = true;
   }
 
@@ -94,8 +92,8 @@ class MatmulWriter {
       const Window& window = kernel_.loaded[position];
       int64_t item = item_size(window.dtype);
       bool is_aligned = out_.use_alignment(window);
-      std::string type = cat("fm_vector<", memory_type(window.dtype), ", ", kMatmulLanes, ", ",
-                             is_aligned ? std::min(kVectorBytes, kMatmulLanes * item) : item, ">");
+      std::string type = cat("fm_vector<", memory_type(window.dtype), ", ", kEpilogueLanes, ", ",
+                             is_aligned ? std::min(kVectorBytes, kEpilogueLanes * item) : item, ">");
       members += cat(type, " w", position, "; ");
       loads.push_back(cat("*(const ", type, "*)(", out_.pointer(window), " + element)"));
       if (is_aligned && (item > 1 || b_.sizes[0].value() % kVectorBytes == 0))
@@ -107,13 +105,13 @@ class MatmulWriter {
   }
 
   void write_finish() {
-    const Window& result = kernel_.operands.result;
+    const Window& result = kernel_.matmuls[0].result;
     out_.open(
-        "auto finish = [&](i64 element, const fm_products& products, const Loaded& loaded) "
+        "auto finish = [&](i64 element, const fm_results& result0, const Loaded& loaded) "
         "__attribute__((always_inline))");
-    if (result.buffer != kNone) out_.line("*(fm_products*)(", out_.pointer(result), " + element) = products;");
+    if (result.is_stored()) out_.line("*(fm_results*)(", out_.pointer(result), " + element) = result0;");
     if (kernel_.epilogue) {
-      out_.line("const ", out_.source.indices.type(), " i = (u64)element / ", kMatmulLanes, ";");
+      out_.line("const ", out_.source.indices.type(), " i = (u64)element / ", kEpilogueLanes, ";");
       out_.write_hook(*kernel_.epilogue);
     }
     out_.close();
@@ -125,11 +123,11 @@ class MatmulWriter {
   const Window& a_;
   const Window& b_;
   const bool has_maps_;
-  MatmulTiling tiling_;
+  HopperTiling tiling_;
 };
 
 }  // namespace
 
-void HopperMatmul::write(CudaWriter& out) const { MatmulWriter(*this, out).write(); }
+void HopperMatmul::write(CudaWriter& out) const { Writer(*this, out).write(); }
 
 }  // namespace fulmen::kernels

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
-#include "kernels/matmul/operands.h"
+#include "kernels/matmul/library.h"
+#include "kernels/matmul/warpgroup_tiling.h"
+#include "ops/matmul.h"
 #include "ops/tensor.h"
 #include "passes/aliases.h"
 #include "passes/simplify/dce.h"
@@ -15,33 +17,32 @@ namespace {
 
 using namespace ops;
 
-// Fewer rows are the business of the matrix-vector kernels.
-constexpr int64_t kLeastGeluRows = 17;
-
-constexpr int64_t kLeastLargeSide = 256;
-constexpr double kLeastLargeWork = 4e9;
-
-struct ForCublasLt : Attachment {};
-
 // An epilogue takes a bias only as a dense vector.
-std::optional<MatrixProduct> aligned_product(const Op& op) {
-  std::optional<MatrixProduct> product = as_plain_product(op);
-  if (!product || !is_half_on_gpu(op.result())) return std::nullopt;
+std::optional<Matmul> aligned_matmul(const Op& op) {
+  std::optional<Matmul> matmul = as_plain_matmul(op);
+  if (!matmul || !is_half_on_gpu(op.result())) return std::nullopt;
   auto is_aligned = [](const Expr& size) { return floor_mod(size, kHalfAlignment) == 0 && known_less(0, size); };
-  const Value& bias = product->bias;
-  bool has_plain_bias = !bias || (bias.sizes() == Shape{product->columns()} && is_contiguous(bias.type()));
-  bool fits = is_aligned(product->columns()) && is_aligned(product->depth()) && is_contiguous(op.result().type());
-  return fits && has_plain_bias ? product : std::nullopt;
+  const Value& bias = matmul->bias;
+  bool has_plain_bias = !bias || (bias.sizes() == Shape{matmul->n()} && is_contiguous(bias.type()));
+  bool fits = is_aligned(matmul->n()) && is_aligned(matmul->k()) && is_contiguous(op.result().type());
+  return fits && has_plain_bias ? matmul : std::nullopt;
 }
 
-bool goes_to_cublaslt(const MatrixProduct& product, const Gpu& gpu) {
-  return gpu.has_cublaslt &&
-         is_large_product(product.rows().estimate(), product.columns().estimate(), product.depth().estimate());
+bool goes_to_cublaslt(const Matmul& matmul, const Gpu& gpu) {
+  return gpu.has_cublaslt && is_large_matmul(matmul.m().estimate(), matmul.n().estimate(), matmul.k().estimate());
 }
 
-// A product that is to give the result of a later op.
+// Whether it has the sizes of the kernels for inference, which have epilogues of their own.
+bool is_short(const Matmul& matmul, const Gpu& gpu) {
+  MatmulSizes sizes{matmul.a.dtype(), matmul.m().estimate(), matmul.n().estimate(), matmul.k().estimate()};
+  if (sizes.m <= kMmaRows) return true;
+  return gpu.has_wgmma && matmul.multiplications().is_constant() && sizes.k % kWarpgroupTileK == 0 &&
+         has_warpgroup_estimate(sizes) && warpgroup_time(sizes, {}, gpu) < library_time(sizes, gpu);
+}
+
+// A matmul that is to give the result of a later op.
 struct Fold {
-  MatrixProduct product;
+  Matmul matmul;
   Value result;
 };
 using Folds = std::unordered_map<const Op*, Fold>;
@@ -60,16 +61,16 @@ Folds find_sums(const Trace& trace, const Gpu& gpu) {
     Values terms = op->args.tensors();
     std::ranges::sort(terms, {}, [&](const Value& term) { return defined_after[term]; });
     const Op* maker = uses.private_source(terms[1]);
-    std::optional<MatrixProduct> product = maker != nullptr ? aligned_product(*maker) : std::nullopt;
-    if (!product || !goes_to_cublaslt(*product, gpu)) continue;
+    std::optional<Matmul> matmul = maker != nullptr ? aligned_matmul(*maker) : std::nullopt;
+    if (!matmul || !goes_to_cublaslt(*matmul, gpu)) continue;
     // A term that only this sum reads would otherwise never be written to memory.
     Value root = aliases.root(terms[0]);
     const Op* source = uses.producer(root);
     bool is_stored = source == nullptr || source->is(Family::kLibrary) || sums.contains(root) || uses.count(root) > 1;
     if (!is_stored || defined_after[terms[0]] >= defined_after[maker->result()]) continue;
     if (!is_contiguous(terms[0].type()) || !is_contiguous(op->result().type())) continue;
-    product->addend = terms[0];
-    folds[maker] = {*product, op->result()};
+    matmul->addend = terms[0];
+    folds[maker] = {*matmul, op->result()};
     sums.insert(op->result());
   }
   return folds;
@@ -94,11 +95,11 @@ ValueSet results_of(const Folds& folds) {
 }
 
 Folds find_gelus(const Trace& trace, const Gpu& gpu) {
-  ValueSet products;
+  ValueSet matmuls;
   for (const OpRef& op : trace.ops) {
-    if (aligned_product(*op)) products.insert(op->result());
+    if (aligned_matmul(*op)) matmuls.insert(op->result());
   }
-  ValueMap<Value> gelus = products.empty() ? ValueMap<Value>() : recognize_gelus(trace, products);
+  ValueMap<Value> gelus = matmuls.empty() ? ValueMap<Value>() : recognize_gelus(trace, matmuls);
   if (gelus.empty()) return {};
   // Any other is better computed by the kernel that reads it.
   ValueSet needed = needed_in_memory(trace, Aliases(trace));
@@ -107,31 +108,28 @@ Folds find_gelus(const Trace& trace, const Gpu& gpu) {
   for (const OpRef& op : trace.ops) {
     auto gelu = op->results.empty() ? gelus.end() : gelus.find(op->result());
     if (gelu == gelus.end() || !needed.contains(op->result()) || !is_contiguous(op->result().type())) continue;
-    DType dtype = op->result().dtype();
     const Op* maker = made_by[gelu->second];
-    std::optional<MatrixProduct> product = aligned_product(*maker);
-    if (!product) continue;
-    bool is_generated = product->rows().estimate() < kLeastGeluRows ||
-                        suits_warpgroups(dtype, product->rows(), product->columns(), product->depth(), gpu);
-    if (!is_generated) folds.emplace(maker, Fold{*product, op->result()});
+    std::optional<Matmul> matmul = aligned_matmul(*maker);
+    if (!matmul) continue;
+    if (!is_short(*matmul, gpu)) folds.emplace(maker, Fold{*matmul, op->result()});
   }
   // PyTorch's way to the epilogue needs a bias, and cannot keep the input.
   ValueSet read = values_read(trace, results_of(folds));
   std::erase_if(folds, [&](const auto& fold) {
-    const MatrixProduct& product = fold.second.product;
-    return (!product.bias || read.contains(fold.first->result())) && !goes_to_cublaslt(product, gpu);
+    const Matmul& matmul = fold.second.matmul;
+    return (!matmul.bias || read.contains(fold.first->result())) && !goes_to_cublaslt(matmul, gpu);
   });
   return folds;
 }
 
-Op folded(Builder& b, const Op& op, const Fold& fold, bool keeps_product) {
-  const MatrixProduct& product = fold.product;
-  Args args{product.left_matrix(b), product.right_matrix(b), product.bias};
-  args.positional.push_back(product.addend ? Arg(product.addend) : Arg(fold.result.sizes()));
-  if (!product.addend) args.positional.push_back(keeps_product ? Arg(op.result().sizes()) : Arg());
-  Op result = b.draft(product.addend ? kMmAdd : kMmGelu, args);
+Op folded(Builder& b, const Op& op, const Fold& fold, bool keeps_matmul) {
+  const Matmul& matmul = fold.matmul;
+  Args args{matmul.a_matrix(b), matmul.b_matrix(b), matmul.bias};
+  args.positional.push_back(matmul.addend ? Arg(matmul.addend) : Arg(fold.result.sizes()));
+  if (!matmul.addend) args.positional.push_back(keeps_matmul ? Arg(op.result().sizes()) : Arg());
+  Op result = b.draft(matmul.addend ? kMmAdd : kMmGelu, args);
   result.results = {fold.result};
-  if (keeps_product) result.results.push_back(op.result());
+  if (keeps_matmul) result.results.push_back(op.result());
   return result;
 }
 
@@ -153,33 +151,18 @@ Trace apply_folds(const Trace& trace, const Folds& folds) {
 
 }  // namespace
 
-Trace fold_into_products(const Trace& flat, const Options& options) {
+Trace fold_library_epilogues(const Trace& flat, const Options& options) {
   const Gpu& gpu = options.target.gpu;
   auto is_enabled = [&](const OpRef& op) {
-    return as_plain_product(*op) && op->result().device().is_cuda() && options.enabled(op->result().device());
+    return as_plain_matmul(*op) && op->result().device().is_cuda() && options.enabled(op->result().device());
   };
   if (std::ranges::none_of(flat.ops, is_enabled)) return flat;
   Trace trace = apply_folds(flat, find_gelus(flat, gpu));
-  if (!gpu.has_cublaslt) return trace;
-  trace = apply_folds(trace, find_sums(trace, gpu));
-  for (OpRef& op : trace.ops) {
-    if (!as_matrix_product(*op) || !is_half_on_gpu(op->result())) continue;
-    Op marked = *op;
-    marked.attachment = std::make_shared<ForCublasLt>();
-    op = std::make_shared<const Op>(std::move(marked));
-  }
-  return trace;
+  return gpu.has_cublaslt ? apply_folds(trace, find_sums(trace, gpu)) : trace;
 }
 
 ValueSet foldable_sums(const Trace& flat, const Gpu& gpu) {
   return gpu.has_cublaslt ? results_of(find_sums(flat, gpu)) : ValueSet();
-}
-
-bool is_marked_for_cublaslt(const Op& op) { return dynamic_cast<const ForCublasLt*>(op.attachment.get()) != nullptr; }
-
-bool is_large_product(int64_t rows, int64_t columns, int64_t depth) {
-  return std::min({rows, columns, depth}) >= kLeastLargeSide &&
-         static_cast<double>(rows) * static_cast<double>(columns) * static_cast<double>(depth) >= kLeastLargeWork;
 }
 
 }  // namespace fulmen::kernels

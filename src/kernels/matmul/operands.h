@@ -1,63 +1,65 @@
 #pragma once
 
-#include <optional>
-
 #include "base/number_format.h"
 #include "kernels/template.h"
 
-// The matrix products that generated code computes faster than cuBLAS does.
+// What every kernel of the family sees of a matmul.
 namespace fulmen::kernels {
-
-// The depth of a warpgroup product is a multiple of this, and its biases are the same for every row.
-inline constexpr int64_t kWarpgroupDepth = 64;
 
 // A tensor seen as a matrix.
 struct Matrix {
-  const Node* view = nullptr;
+  const Node* view = nullptr;  // Null if it is absent.
   Shape sizes, strides;
 };
 
-Window window_of(const Launch& joined, const Graph& graph, const Matrix& matrix);
+// What estimates go by. A symbolic size counts as that of the traced call.
+struct MatmulSizes {
+  DType dtype;
+  int64_t m, n, k;
 
-struct Product {
-  size_t position;  // Among the launches.
-  Matrix input, weight, bias;
-  Matrix scales, factor;  // Of a packed weight, whose strides are those of its codes.
+  double elements() const { return static_cast<double>(m) * static_cast<double>(n); }
+  double multiplications() const { return elements() * static_cast<double>(k); }
+  double weights() const { return static_cast<double>(n) * static_cast<double>(k); }
+};
+
+struct Operands {
+  size_t position;        // Among the launches.
+  Matrix a;               // [M, K]
+  Matrix b;               // [N, K]. If it is packed, the strides are those of its codes.
+  Matrix bias, result;    // [M, N]
+  Matrix scales, factor;  // Of a packed b.
   Packing packing;
-  bool uses_warpgroups = false;  // It has too many rows for the matrix-vector kernels.
 
-  bool has_contiguous_depth() const { return weight.strides[1] == 1; }
+  DType dtype() const { return a.view->value.dtype(); }
+  const Expr& m() const { return a.sizes[0]; }
+  const Expr& n() const { return b.sizes[0]; }
+  const Expr& k() const { return b.sizes[1]; }
+  MatmulSizes sizes() const { return {dtype(), guess(m()), guess(n()), guess(k())}; }
 };
 
-// A weight is [columns, depth], and the bias and the result are [rows, columns]. A packed weight is its codes, and has
-// scales and perhaps a factor.
-struct ProductWindows {
-  Window weight, bias, result, scales, factor;
+// Of a Matrix or a Window.
+bool is_k_major(const auto& operand) { return operand.strides[1] == 1; }
 
-  void fields(Fields& f) { f(weight, bias, result, scales, factor); }
+// Kernels hold N and K in 32 bits.
+bool is_fixed_side(const Expr& size, int64_t least = 1);
+
+// Whether it is an `ops::kMatmul`, or the same with a packed weight.
+bool is_matmul(const Op& op);
+
+// Those of such an op, or why no kernel can read them.
+std::variant<Refusal, Operands> find_operands(const Graph& graph, const Op& op, size_t position);
+
+class MatmulTemplate : public Template {
+ public:
+  MatmulTemplate(std::string_view name, Kind kind, Device::Kind device) : Template(name, kind), device_(device) {}
+
+  bool handles(const Op& op) const final { return is_matmul(op) && op.result().device().kind == device_; }
+  Answer propose(const Site& site) const final;
+
+ private:
+  virtual Answer propose_for(const Site& site, const Operands& matmul) const = 0;
+
+  Device::Kind device_;
 };
-
-ProductWindows windows_of(const Launch& joined, const Graph& graph, const Product& product, const Value& result);
-
-// Whether it is a `linear`, `mm` or `addmm`, with a weight that may be packed.
-bool is_product(const Op& op);
-
-// The op's operands, if it is a `linear`, `mm` or `addmm` whose input can be seen as a matrix.
-std::optional<Product> as_dense_product(const Graph& graph, const Op& op, size_t position);
-
-// The op's operands, if it is a product of a few rows.
-std::optional<Product> as_product(const Graph& graph, const Op& op, size_t position, const Gpu& gpu);
-
-// Whether the product of this input with a packed weight is best made without unpacking that.
-bool suits_packed_kernel(const Value& input, const Gpu& gpu);
-
-// The same with more rows, on the GPUs that have warpgroup instructions. `bias` may be null.
-bool suits_packed_warpgroups(const Value& input, const Value& bias, const Gpu& gpu);
-
-// Whether they are faster than cuBLAS at a product of these sizes, with a weight that is not packed.
-bool suits_warpgroups(DType dtype, const Expr& rows, const Expr& columns, const Expr& depth, const Gpu& gpu);
-
-// Rewrites CUDA matrix products of depth one, which add nothing up, as multiplications.
-Trace open_outer_products(const Trace& trace, const Options& options);
 
 }  // namespace fulmen::kernels

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "kernels/matmul/operands.h"
+#include "kernels/choose.h"
 #include "ops/matmul.h"
 #include "ops/precision/unpack.h"
 #include "ops/tensor.h"
@@ -13,7 +13,7 @@ namespace {
 
 using namespace ops;
 
-// The kUnpack that a weight comes from, if its rows are then the columns of the product.
+// The kUnpack that a weight comes from, if its rows are then the columns of the matmul.
 const Op* unpacking_of(Value weight, bool is_transposed, const ValueMap<const Op*>& made_by) {
   for (auto maker = made_by.find(weight); maker != made_by.end(); maker = made_by.find(weight)) {
     const Op& op = *maker->second;
@@ -30,7 +30,7 @@ const Op* unpacking_of(Value weight, bool is_transposed, const ValueMap<const Op
 }
 
 // The CPU's kernel knows only float32. What is around it fuses with its neighbours.
-void append_packed_linear(Builder& b, const Op& product, Args args, const Value& x, const Value& bias) {
+void append_packed_linear(Builder& b, const Op& matmul, Args args, const Value& x, const Value& bias) {
   bool is_cuda = x.device().is_cuda();
   Value input = with_strides(b, is_cuda ? x : convert(b, x, DType::kF32), contiguous_strides(x.sizes()));
   bool takes_bias = bias && input.dtype() == x.dtype();
@@ -41,19 +41,21 @@ void append_packed_linear(Builder& b, const Op& product, Args args, const Value&
     Term wide{b, b.emit_one(kPackedLinear, args)};
     last = b.draft(prims::kConvert, {bias ? wide + wide.of(bias).wide() : wide, x.dtype()});
   }
-  last.results = product.results;
+  last.results = matmul.results;
   b.append(std::move(last));
 }
 
-bool try_packed_linear(Builder& b, const Op& op, const ValueMap<const Op*>& made_by, const Gpu& gpu) {
-  std::optional<MatrixProduct> product = as_plain_product(op);
-  if (!product) return false;
-  const Value& x = product->left;
-  const Value& bias = product->bias;
-  const Op* unpacking = unpacking_of(product->right, !product->is_linear, made_by);
+bool try_packed_linear(Builder& b, const Op& op, const ValueMap<const Op*>& made_by, const Options& options) {
+  std::optional<Matmul> matmul = as_plain_matmul(op);
+  const Op* unpacking = matmul ? unpacking_of(matmul->b, !matmul->is_transposed, made_by) : nullptr;
   if (unpacking == nullptr || !is_contiguous(op.result().type())) return false;
-  if (!suits_packed_kernel(x, gpu) && !suits_packed_warpgroups(x, bias, gpu)) return false;
-  append_packed_linear(b.at(op), op, unpacking->args, x, bias);
+  std::vector<OpRef> ops =
+      b.at(op).collect([&] { append_packed_linear(b, op, unpacking->args, matmul->a, matmul->bias); });
+  auto is_taken = [&](const OpRef& each) {
+    return each->is(kPackedLinear) && !choose_alone(each, options).verdicts[0].name.starts_with("pytorch");
+  };
+  if (std::ranges::none_of(ops, is_taken)) return false;
+  for (const OpRef& each : ops) b.append(each);
   return true;
 }
 
@@ -66,8 +68,7 @@ Trace multiply_packed_weights(const Trace& trace, const Options& options) {
   Trace result = trace.without_ops();
   Builder b(result);
   for (const OpRef& op : trace.ops) {
-    if (op->results.empty() || !options.enabled(op->result().device()) ||
-        !try_packed_linear(b, *op, made_by, options.target.gpu))
+    if (op->results.empty() || !options.enabled(op->result().device()) || !try_packed_linear(b, *op, made_by, options))
       b.append(op);
   }
   return eliminate_dead_code(result);

@@ -1,69 +1,91 @@
 #include "kernels/matmul/short_matmul.h"
 
-#include <algorithm>
+#include "codegen/formats.h"
+#include "kernels/matmul/library.h"
 
 namespace fulmen::kernels {
+namespace {
 
-ProductWriter::ProductWriter(const Products& kernel, CudaWriter& out)
+constexpr size_t kMostSiblings = 4;
+
+}  // namespace
+
+Answer ShortMatmulTemplate::propose_for(const Site& site, const Operands& matmul) const {
+  if (!site.is_inference) return Refusal{"it is only for inference"};
+  if (std::optional<Refusal> refused = refusal(site, matmul)) return *refused;
+  const Gpu& gpu = site.target.gpu;
+  auto gains = [&](const Operands& each) {
+    return site.is_forced || each.packing || time(each, gpu) < library_time(each.sizes(), gpu);
+  };
+  // The estimates are set for lone matmuls, so one that loses gets no credit for its neighbours.
+  MatmulGroup group(site, matmul);
+  if (gains(matmul)) {
+    group.add_siblings(kMostSiblings, [&](const Operands& other) { return !refusal(site, other) && gains(other); });
+    add_hooks(group, matmul);
+  }
+  Candidates all = {site.absorbing(group.absorbed())};
+  all[0].time += time(matmul, gpu) - site.kernel_time();
+  for (std::string& tiling : site.is_forced ? tilings(matmul, gpu) : std::vector<std::string>())
+    all.emplace_back(Candidate(all[0])).configuration = std::move(tiling);
+  for (Candidate& candidate : all) {
+    candidate.build = [this, group, tiling = candidate.configuration] {
+      std::shared_ptr<ShortMatmul> kernel = instance();
+      kernel->tiling = tiling;
+      return group.join(kernel);
+    };
+  }
+  return all;
+}
+
+ShortMatmulWriter::ShortMatmulWriter(const MatmulKernel& kernel, CudaWriter& out)
     : out_(out),
       kernel_(kernel),
-      input_(kernel.input),
-      count_(static_cast<int>(kernel.products.size())),
-      depth_(input_.sizes[1].value()),
+      a_(kernel.a),
+      count_(static_cast<int>(kernel.matmuls.size())),
+      k_(a_.sizes[1].value()),
       together_(kernel.epilogue ? count_ : 1),
-      has_contiguous_depth_(weight(0).strides[1] == 1) {}
+      is_k_major_(is_k_major(kernel.matmuls[0].b)) {}
 
-void ProductWriter::begin(std::string_view kind, int64_t threads) {
-  out_.include("kernels/matmul/cuda_small.inc");
-  out_.begin(cat("fulmen_", kernel_.prologue ? "prologue_" : "", kind, kernel_.packing ? "packed_" : "",
-                 count_ > 1 ? "products" : "product", kernel_.epilogue ? "_epilogue" : ""),
-             threads);
-  out_.line("typedef ", element_type(input_.dtype), " E;");
-  if (!kernel_.packing) return;
-  out_.include("kernels/matmul/cuda_small_packed.inc");
-  out_.line("typedef ", packing_type(kernel_.packing, depth_), " P;");
+void ShortMatmulWriter::begin(std::string_view kind, int64_t threads) {
+  out_.begin(kernel_.name(kind), threads);
+  out_.line("typedef ", element_type(a_.dtype), " E;");
+  if (kernel_.packing) out_.line("typedef ", packing_type(kernel_.packing, k_), " P;");
 }
 
-std::string ProductWriter::operands(int product) {
-  const Window& bias = kernel_.products[product].bias;
-  std::string layout = kernel_.packing ? cat(out_.pointer(kernel_.products[product].scales), ", ",
-                                             out_.pointer(kernel_.products[product].factor))
-                                       : out_.number(weight(product).strides[has_contiguous_depth_ ? 0 : 1]);
-  Shape bias_strides = bias.buffer == kNone ? Shape{0, 0} : bias.strides;
-  return cat("{", out_.pointer(weight(product)), ", ", layout, ", ", out_.pointer(bias), ", ",
-             out_.number(bias_strides[0]), ", ", out_.number(bias_strides[1]), ", ", out_.pointer(result(product)),
-             "}");
+std::string ShortMatmulWriter::operands(int matmul) {
+  const auto& [b, bias, result, scales, factor] = kernel_.matmuls[matmul];
+  std::string layout = kernel_.packing ? cat(out_.pointer(scales), ", ", out_.pointer(factor))
+                                       : out_.number(b.strides[is_k_major_ ? 0 : 1]);
+  return cat("{", out_.pointer(b), ", ", layout, ", ", out_.pointer(bias), ", ", out_.number(bias.strides[0]), ", ",
+             out_.number(bias.strides[1]), ", ", out_.pointer(result), "}");
 }
 
-int64_t ProductWriter::count_tiles(int64_t width) const {
-  int64_t tiles = divide_up(columns(0), width);
-  for (int product = together_; product < count_; ++product) tiles += divide_up(columns(product), width);
+int64_t ShortMatmulWriter::count_tiles(int64_t width) const {
+  int64_t tiles = divide_up(n(0), width);
+  for (int matmul = together_; matmul < count_; ++matmul) tiles += divide_up(n(matmul), width);
   return tiles;
 }
 
-void ProductWriter::choose_operands(std::string_view tile, int64_t width) {
+void ShortMatmulWriter::choose_operands(std::string_view tile, int64_t width) {
   std::vector<std::string> first;
   first.reserve(together_);
-  for (int product = 0; product < together_; ++product) first.push_back(operands(product));
-  out_.line(kernel_.packing ? "fm_packed_operands<E, P>" : "fm_operands<E>", " operands[] = {", join(first), "};");
-  out_.line("i32 tile = ", tile, ", columns = ", columns(0), ";");
-  int64_t tiles = divide_up(columns(0), width);
-  for (int product = together_; product < count_; ++product) {
-    out_.line("if (", tile, " >= ", tiles, ") operands[0] = ", operands(product), ", tile = ", tile, " - ", tiles,
-              ", columns = ", columns(product), ";");
-    tiles += divide_up(columns(product), width);
+  for (int matmul = 0; matmul < together_; ++matmul) first.push_back(operands(matmul));
+  out_.line(kernel_.packing ? "fm_packed_operands<E, P>" : "fm_dense_operands<E>", " operands[] = {", join(first),
+            "};");
+  out_.line("i32 tile = ", tile, ", columns = ", n(0), ";");
+  int64_t tiles = divide_up(n(0), width);
+  for (int matmul = together_; matmul < count_; ++matmul) {
+    out_.line("if (", tile, " >= ", tiles, ") operands[0] = ", operands(matmul), ", tile = ", tile, " - ", tiles,
+              ", columns = ", n(matmul), ";");
+    tiles += divide_up(n(matmul), width);
   }
 }
 
-bool ProductWriter::use_alignment_of_weights() {
+bool ShortMatmulWriter::use_alignment_of_weights() {
   bool is_aligned = true;
-  for (int product = 0; product < count_; ++product)
-    is_aligned &= kernel_.packing ? out_.use_alignment_of_codes(weight(product)) : out_.use_alignment(weight(product));
+  for (const MatmulKernel::Member& matmul : kernel_.matmuls)
+    is_aligned &= kernel_.packing ? out_.use_alignment_of_codes(matmul.b) : out_.use_alignment(matmul.b);
   return is_aligned;
-}
-
-void ProductWriter::write_epilogue() {
-  if (kernel_.epilogue) out_.write_hook(*kernel_.epilogue);
 }
 
 }  // namespace fulmen::kernels

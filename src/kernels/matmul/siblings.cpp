@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <map>
 
-#include "ops/known.h"
 #include "ops/matmul.h"
 #include "ops/tensor.h"
 #include "passes/aliases.h"
@@ -22,31 +21,28 @@ constexpr int64_t kLaunch = 4 << 20;
 constexpr int64_t kLeastSharedElements = 4 << 20;
 constexpr int64_t kLeastSharedSide = 512;
 
-// In ops. Merging distant products would keep their operands or results alive in between.
+// In ops. Merging distant matmuls would keep their operands or results alive in between.
 constexpr size_t kFarthestApart = 300;
 
 enum class Shared : uint8_t { kLeft, kRight, kResult };
 
 struct Sibling {
   size_t position;
-  MatrixProduct product;
+  Matmul matmul;
   Value result;  // For a term of a sum, as the sum reads it.
 
   // The size along which it is joined to the others.
   int64_t width(Shared shared) const {
-    return (shared == Shared::kLeft    ? product.columns()
-            : shared == Shared::kRight ? product.rows()
-                                       : product.depth())
-        .value();
+    return (shared == Shared::kLeft ? matmul.n() : shared == Shared::kRight ? matmul.m() : matmul.k()).value();
   }
 };
 using Siblings = std::vector<Sibling>;
 
 int64_t elements(const Value& value) { return value.numel().value(); }
 
-// Other products with one right factor apply a layer twice, often to its own result.
-bool is_weight_gradient(const MatrixProduct& product) {
-  return !product.is_linear && !product.bias && is_by_columns(product.left);
+// Other matmuls with one right factor apply a layer twice, often to its own result.
+bool is_weight_gradient(const Matmul& matmul) {
+  return !matmul.is_transposed && !matmul.bias && is_by_columns(matmul.a);
 }
 
 class Merger {
@@ -67,16 +63,15 @@ class Merger {
 
  private:
   std::optional<Sibling> as_sibling(const Op* op) const {
-    std::optional<MatrixProduct> product = op != nullptr ? as_plain_product(*op) : std::nullopt;
-    if (!product || !is_half_on_gpu(op->result())) return std::nullopt;
+    std::optional<Matmul> matmul = op != nullptr ? as_plain_matmul(*op) : std::nullopt;
+    if (!matmul || !is_half_on_gpu(op->result())) return std::nullopt;
     auto is_regular = [](const Expr& size) {
       return size.is_constant() && size != 0 && size.value() % kHalfAlignment == 0;
     };
-    if (!std::ranges::all_of(Shape{product->rows(), product->columns(), product->depth()}, is_regular))
-      return std::nullopt;
-    if (product->bias && product->bias.sizes() != Shape{product->columns()}) return std::nullopt;
+    if (!std::ranges::all_of(Shape{matmul->m(), matmul->n(), matmul->k()}, is_regular)) return std::nullopt;
+    if (matmul->bias && matmul->bias.sizes() != Shape{matmul->n()}) return std::nullopt;
     size_t position = positions_.at(op);
-    return replacements_.contains(position) ? std::nullopt : std::optional(Sibling{position, *product, op->result()});
+    return replacements_.contains(position) ? std::nullopt : std::optional(Sibling{position, *matmul, op->result()});
   }
 
   std::vector<Siblings> families(Shared shared) const {
@@ -84,15 +79,15 @@ class Merger {
     ValueMap<size_t> latest;
     for (const OpRef& op : trace_.ops) {
       std::optional<Sibling> sibling = as_sibling(op.get());
-      if (!sibling || (shared == Shared::kRight && !is_weight_gradient(sibling->product))) continue;
+      if (!sibling || (shared == Shared::kRight && !is_weight_gradient(sibling->matmul))) continue;
       auto [entry, is_new] =
-          latest.emplace(shared == Shared::kLeft ? sibling->product.left : sibling->product.right, found.size());
+          latest.emplace(shared == Shared::kLeft ? sibling->matmul.a : sibling->matmul.b, found.size());
       if (is_new || sibling->position - found[entry->second][0].position > kFarthestApart) {
         entry->second = found.size();
         found.emplace_back();
       }
-      const MatrixProduct& first = found[entry->second].empty() ? sibling->product : found[entry->second][0].product;
-      if (first.is_linear == sibling->product.is_linear && !first.bias == !sibling->product.bias)
+      const Matmul& first = found[entry->second].empty() ? sibling->matmul : found[entry->second][0].matmul;
+      if (first.is_transposed == sibling->matmul.is_transposed && !first.bias == !sibling->matmul.bias)
         found[entry->second].push_back(*sibling);
     }
     return found;
@@ -105,17 +100,17 @@ class Merger {
       return maker == nullptr || maker->is(Family::kLibrary) ? 2 * elements(operand) : elements(operand) / 2;
     };
     bool is_copied_out = shared != Shared::kResult && in_memory_.contains(sibling.result);
-    return (shared != Shared::kLeft ? joining(sibling.product.left) : 0) +
-           (shared != Shared::kRight ? joining(sibling.product.right) : 0) +
+    return (shared != Shared::kLeft ? joining(sibling.matmul.a) : 0) +
+           (shared != Shared::kRight ? joining(sibling.matmul.b) : 0) +
            (is_copied_out ? 2 * elements(sibling.result) : 0);
   }
 
   // Those worth merging, in the order of the trace. Empty if there are none.
   Siblings choose(Siblings siblings, Shared shared) const {
     if (siblings.size() < 2) return {};
-    const MatrixProduct& any = siblings[0].product;
-    int64_t height = (shared == Shared::kRight ? any.columns() : any.rows()).value();
-    int64_t length = (shared == Shared::kResult ? any.columns() : any.depth()).value();
+    const Matmul& any = siblings[0].matmul;
+    int64_t height = (shared == Shared::kRight ? any.n() : any.m()).value();
+    int64_t length = (shared == Shared::kResult ? any.n() : any.k()).value();
     if (std::min(height, length) < kLeastSharedSide || height * length < kLeastSharedElements) return {};
     int64_t saving = (shared == Shared::kResult ? 2 : 1) * height * length + kLaunch;
     std::ranges::stable_sort(siblings, {}, [&](const Sibling& sibling) { return sibling.width(shared); });
@@ -155,21 +150,20 @@ class Merger {
   }
 
   Value multiply(const Siblings& siblings, Shared shared) {
-    const MatrixProduct& first = siblings[0].product;
+    const Matmul& first = siblings[0].matmul;
     Values lefts;
     Values rights;
     Values biases;
-    for (const auto& [position, product, result] : siblings) {
-      lefts.push_back(product.left_matrix(b_));
-      rights.push_back(product.right);
-      biases.push_back(product.bias);
+    for (const auto& [position, matmul, result] : siblings) {
+      lefts.push_back(matmul.a_matrix(b_));
+      rights.push_back(matmul.b);
+      biases.push_back(matmul.bias);
     }
     Value left = shared == Shared::kLeft ? lefts[0] : join(lefts, shared == Shared::kRight ? 0 : 1);
     Value right =
-        shared == Shared::kRight ? rights[0] : join(rights, (shared == Shared::kLeft) == first.is_linear ? 0 : 1);
-    if (first.is_linear) right = transpose(b_, right, 0, 1);
-    return first.bias ? b_.emit_one(aten("addmm"), {join(biases, 0), left, right})
-                      : b_.emit_one(aten("mm"), {left, right});
+        shared == Shared::kRight ? rights[0] : join(rights, (shared == Shared::kLeft) == first.is_transposed ? 0 : 1);
+    if (first.is_transposed) right = transpose(b_, right, 0, 1);
+    return ops::matmul(b_, left, right, first.bias ? join(biases, 0) : Value());
   }
 
   // The copy costs nothing if only kernels read it.
@@ -219,10 +213,10 @@ class Merger {
     Siblings siblings;
     for (const Value& term : terms) {
       std::optional<Sibling> sibling = as_sibling(uses_.private_source(term));
-      if (!sibling || sibling->product.bias) continue;
-      const MatrixProduct& first = siblings.empty() ? sibling->product : siblings[0].product;
-      if (first.is_linear == sibling->product.is_linear && first.rows() == sibling->product.rows())
-        siblings.push_back({sibling->position, sibling->product, term});
+      if (!sibling || sibling->matmul.bias) continue;
+      const Matmul& first = siblings.empty() ? sibling->matmul : siblings[0].matmul;
+      if (first.is_transposed == sibling->matmul.is_transposed && first.m() == sibling->matmul.m())
+        siblings.push_back({sibling->position, sibling->matmul, term});
     }
     siblings = choose(siblings, Shared::kResult);
     if (siblings.empty() || !can_wait(siblings, position)) return;
@@ -248,7 +242,7 @@ class Merger {
   std::map<size_t, std::vector<OpRef>> replacements_;
 };
 
-// Puts off each op until its operands exist. None if one product needs another that it was merged with, or if an op
+// Puts off each op until its operands exist. None if one matmul needs another that it was merged with, or if an op
 // would pass one that has effects.
 std::optional<Trace> in_order_of_need(const Trace& source, const std::vector<OpRef>& ops) {
   Trace trace = source.without_ops();
@@ -273,7 +267,7 @@ std::optional<Trace> in_order_of_need(const Trace& source, const std::vector<OpR
 
 }  // namespace
 
-Trace merge_sibling_products(const Trace& flat) {
+Trace merge_sibling_matmuls(const Trace& flat) {
   std::map<size_t, std::vector<OpRef>> replacements = Merger(flat).find_replacements();
   if (replacements.empty()) return flat;
   std::vector<OpRef> ops;

@@ -63,8 +63,10 @@ OpRef repeated(Builder& b, const Op& op, ValueMap<Value>& renamed, const ValueSe
   Op again = op;
   again.args = op.args.with_tensors(lookup);
   for (Value& result : again.results) {
-    if (defined.contains(result)) result = renamed[result] = b.new_value(result.type());
+    if (defined.contains(result)) renamed[result] = b.new_value(result.type());
+    result = lookup(result);
   }
+  for (OpRef& inner : again.body) inner = repeated(b, *inner, renamed, {});
   std::ranges::transform(again.constant_results, again.constant_results.begin(), lookup);
   return std::make_shared<const Op>(std::move(again));
 }

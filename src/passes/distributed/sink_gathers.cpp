@@ -5,6 +5,7 @@
 
 #include "ops/collectives.h"
 #include "ops/known.h"
+#include "ops/matmul.h"
 #include "ops/tensor.h"
 
 namespace fulmen {
@@ -166,9 +167,9 @@ class Sinker {
     like.maker = op;
     const std::string& name = op->info->target;
     if (op->is(Family::kView)) return divide_view(op, like);
-    if (op->is(ops::aten("linear"))) return divide_product(op, 0, 1, 2, 0);
-    if (op->is(ops::aten("addmm"))) return divide_product(op, 1, 2, 0, 1);
-    if (op->is(ops::aten("mm"))) return divide_product(op, 0, 1, 2, 1);
+    if (std::optional<ops::Matmul> matmul = ops::as_matmul(*op))
+      return matmul->is_ordinary &&
+             (matmul->is_batched() ? divide_batch(op, *matmul, like) : divide_weight(op, *matmul));
     if (op->is(ops::aten("embedding")) && parts_.contains(op->args[0].tensor())) return divide_lookup(op, like);
     if (name.starts_with("aten::_scaled_dot_product_") && op->is(Family::kLibrary)) return divide_attention(op, like);
     if (op->is(Family::kComposite)) return !op->info->calls_first_argument && divide_beneath_rule(op);
@@ -183,7 +184,7 @@ class Sinker {
       auto is_part = [&](const Value& x) { return parts_.contains(x); };
       if (op->args[op->is(prims::kCat) ? 1 : 2].integer() == division.dim) return false;
       if (!std::ranges::all_of(op->args.tensors(), is_part)) return false;
-    } else if (!op->is(Family::kElementwise) && !(op->is(ops::aten("bmm")) && division.dim == 0)) {
+    } else if (!op->is(Family::kElementwise)) {
       return false;
     }
     Args args = op->args.with_tensors([&](const Value& x) { return part_of(x, like, division); });
@@ -215,26 +216,33 @@ class Sinker {
     return true;
   }
 
-  // The positions are those of the op's arguments, and `outputs` is the weight's dimension that the result keeps.
-  bool divide_product(const OpRef& op, int input, int weight, int bias, int outputs) {
-    auto found = parts_.find(op->args[weight].tensor());
-    const Value& x = op->args[input].tensor();
-    Value offset = op->args[bias].tensor_or_none();
+  bool divide_batch(const OpRef& op, const ops::Matmul& matmul, Part like) {
+    if (like.division.dim != 0) return false;
+    Value a = part_of(matmul.a, like, like.division);
+    Value b = part_of(matmul.b, like, like.division);
+    like.value = ops::matmul(rewriter_.at(*op), a, b);
+    parts_[op->result()] = like;
+    return true;
+  }
+
+  bool divide_weight(const OpRef& op, const ops::Matmul& matmul) {
+    auto found = parts_.find(matmul.b);
+    const Value& x = matmul.a;
+    Value offset = matmul.bias;
     if (found == parts_.end() || (offset && offset.sizes() != Shape{op->result().size(-1)})) return false;
     Part like = found->second;
     like.maker = op;
     const Division division = like.division;
-    Args args = op->args;
-    args.positional[weight] = like.value;
-    if (division.dim == outputs) {
-      args.positional[input] = shared(x, like);
-      if (offset) args.positional[bias] = part_of(offset, like, division.along(0));
+    if (division.dim == (matmul.is_transposed ? 0 : 1)) {  // Along N.
+      Value input = shared(x, like);
+      if (offset) offset = part_of(offset, like, division.along(0));
+      like.value = ops::matmul(rewriter_.at(*op), input, like.value, offset, matmul.is_transposed);
       like.division.dim = op->result().rank() - 1;
-      shrink(op, std::move(args), like, [](const Value&) { return true; });
+      parts_[op->result()] = like;
       return true;
     }
     Value local = part_of(x, like, division.along(x.rank() - 1));
-    Value term = rewriter_.at(*op).emit_one(ops::aten(outputs == 0 ? "linear" : "mm"), {local, like.value});
+    Value term = ops::matmul(rewriter_.at(*op), local, like.value, {}, matmul.is_transposed);
     Value sum = collective(kAllReduce, term, like);
     if (offset) {
       offset = whole(offset);

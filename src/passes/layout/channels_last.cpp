@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "ops/aten/registry.h"
+#include "ops/matmul.h"
 #include "passes/aliases.h"
 
 namespace fulmen {
@@ -184,8 +185,10 @@ class LayoutChooser {
       return call_again(op, on_twins(op), true);
     // A known op, such as a matmul, takes a twin that is laid out plainly.
     auto is_plain = [&](const Value& x) { return !twins_.contains(x) || is_contiguous(current(x).type()); };
-    if (!op.info->shape || !std::ranges::all_of(op.args.tensors(), is_plain)) return std::nullopt;
-    if (!std::ranges::equal(op.info->shape(on_twins(op)), op.results, {}, {}, &Value::type)) return std::nullopt;
+    if (!std::ranges::all_of(op.args.tensors(), is_plain)) return std::nullopt;
+    if (op.is(ops::kMatmul)) return b_.emit(ops::kMatmul, on_twins(op));
+    if (!op.info->shape || !std::ranges::equal(op.info->shape(on_twins(op)), op.results, {}, {}, &Value::type))
+      return std::nullopt;
     return call_again(op, on_twins(op), false);
   }
 

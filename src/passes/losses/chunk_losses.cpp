@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "ops/cross_entropy.h"
-#include "ops/known.h"
+#include "ops/matmul.h"
 #include "passes/autodiff/autodiff.h"
 #include "passes/losses/projection.h"
 #include "passes/losses/recognize_losses.h"
@@ -198,7 +198,7 @@ class Chunker {
   void run_chunk(const Expr& start, const Expr& length) {
     auto rows_of = [&](const Value& whole) { return slice(b_, whole, 0, start, length); };
     Value x = rows_of(features_);
-    Value logits = b_.emit_one(aten("linear"), {x, weight_, projection_.bias});
+    Value logits = matmul(b_, x, weight_, projection_.bias, /*is_transposed=*/true);
     Args args = loss_args_;
     args.positional[1] = rows_of(args[1].tensor());
     std::vector<OpRef> ops = b_.collect([&] {
@@ -216,12 +216,11 @@ class Chunker {
       Term sum{b_, reduce(b_, prims::kSum, gradient, {0}, false)};
       bias_gradient_ = bias_gradient_ ? (sum + bias_gradient_).value : sum.value;
     }
-    feature_gradients_.push_back(b_.emit_one(aten("mm"), {gradient, weight_}));
+    feature_gradients_.push_back(matmul(b_, gradient, weight_));
     if (trains_weight_) {
       Value left = transpose(b_, is_weight_transposed() ? x : gradient, 0, 1);
       const Value& right = is_weight_transposed() ? gradient : x;
-      weight_gradient_ = weight_gradient_ ? b_.emit_one(aten("addmm"), {weight_gradient_, left, right})
-                                          : b_.emit_one(aten("mm"), {left, right});
+      weight_gradient_ = matmul(b_, left, right, weight_gradient_);
     }
   }
 

@@ -14,10 +14,10 @@ Args without_tensors(const Args& args) {
   return args.with_tensors([](const Value&) { return Value(); });
 }
 
-std::optional<Projection> of_product(const Op& op, const MatrixProduct& product, int class_dim) {
+std::optional<Projection> of_product(const Op& op, const Matmul& product, int class_dim) {
   const Value& bias = product.bias;
   if (class_dim != op.result().rank() - 1 || (bias && bias.sizes() != Shape{op.result().size(-1)})) return std::nullopt;
-  return Projection{.product = &op, .bias = bias, .features = [x = product.left](Builder&) { return x; }};
+  return Projection{.product = &op, .bias = bias, .features = [x = product.a](Builder&) { return x; }};
 }
 
 // The dimension of a view's operand that becomes `dim` whole, or -1.
@@ -35,18 +35,18 @@ int source_dim(const Op& view, int dim) {
 
 }  // namespace
 
-Value Projection::stored_weight() const { return as_plain_product(*product)->right; }
+Value Projection::stored_weight() const { return as_plain_matmul(*product)->b; }
 
 Value Projection::weight(Builder& b) const {
-  return as_plain_product(*product)->is_linear ? stored_weight() : transpose(b, stored_weight(), 0, 1);
+  return as_plain_matmul(*product)->is_transposed ? stored_weight() : transpose(b, stored_weight(), 0, 1);
 }
 
-Expr Projection::width() const { return as_plain_product(*product)->depth(); }
+Expr Projection::width() const { return as_plain_matmul(*product)->k(); }
 
 std::optional<Projection> ProjectionFinder::find(const Value& logits, int class_dim) const {
   const Op* op = uses_.private_producer(logits);
   if (op == nullptr || op->checkpoint != 0 || !is_floating(logits.dtype())) return std::nullopt;
-  if (std::optional<MatrixProduct> product = as_plain_product(*op)) return of_product(*op, *product, class_dim);
+  if (std::optional<Matmul> product = as_plain_matmul(*op)) return of_product(*op, *product, class_dim);
   if (op->is(prims::kCat)) return of_join(*op, class_dim);
   if (op->is(Family::kView)) return of_view(*op, class_dim);
   if (!op->is(Family::kElementwise)) return std::nullopt;
@@ -123,8 +123,9 @@ bool ProjectionFinder::are_alike(const Projection& a, const Projection& b) const
   auto is_same_op = [](const Op* first, const Op* second) {
     return first->info == second->info && without_tensors(first->args) == without_tensors(second->args);
   };
-  return a.product->info == b.product->info && is_same(a.stored_weight(), b.stored_weight()) &&
-         is_same(a.bias, b.bias) && std::ranges::equal(a.activation, b.activation, is_same_op);
+  return as_plain_matmul(*a.product)->is_transposed == as_plain_matmul(*b.product)->is_transposed &&
+         is_same(a.stored_weight(), b.stored_weight()) && is_same(a.bias, b.bias) &&
+         std::ranges::equal(a.activation, b.activation, is_same_op);
 }
 
 }  // namespace fulmen

@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "ops/known.h"
 #include "ops/matmul.h"
 #include "ops/tensor.h"
 #include "passes/simplify/dce.h"
@@ -24,19 +23,19 @@ class Padder {
 
   // False if the op is best left as it is.
   bool rewrite(const Op& op) {
-    std::optional<MatrixProduct> product = as_plain_product(op);
-    if (!product || !is_half_on_gpu(op.result())) return false;
-    const Value& first = product->left;
-    const Value& second = product->right;
-    const Value& addend = product->bias;
-    bool is_linear = product->is_linear;
-    Expr rows = product->rows();
+    std::optional<Matmul> matmul = as_plain_matmul(op);
+    if (!matmul || !is_half_on_gpu(op.result())) return false;
+    const Value& first = matmul->a;
+    const Value& second = matmul->b;
+    const Value& addend = matmul->bias;
+    bool is_transposed = matmul->is_transposed;
+    Expr rows = matmul->m();
     const Expr& depth = first.size(-1);
     const Expr& columns = op.result().size(-1);
 
     // Only the sizes along which some matrix is contiguous matter.
     bool is_first_by_columns = first.rank() == 2 && is_by_columns(first);
-    bool is_depth_contiguous = !is_first_by_columns || is_by_columns(second) != is_linear;
+    bool is_depth_contiguous = !is_first_by_columns || is_by_columns(second) != is_transposed;
     Expr all_rows = is_first_by_columns ? rounded_up(rows) : rows;
     Expr all_depth = is_depth_contiguous ? rounded_up(depth) : depth;
     Expr all_columns = rounded_up(columns);
@@ -47,10 +46,9 @@ class Padder {
 
     b_.at(op);
     Value left = padded(first.rank() == 2 ? first : reshape(b_, first, {rows, depth}), {all_rows, all_depth});
-    Value right = is_linear ? transpose(b_, padded(second, {all_columns, all_depth}), 0, 1)
-                            : padded(second, {all_depth, all_columns});
-    Value whole = addend ? b_.emit_one(aten("addmm"), {padded_addend(addend, {all_rows, all_columns}), left, right})
-                         : b_.emit_one(aten("mm"), {left, right});
+    Value right = is_transposed ? transpose(b_, padded(second, {all_columns, all_depth}), 0, 1)
+                                : padded(second, {all_depth, all_columns});
+    Value whole = ops::matmul(b_, left, right, addend ? padded_addend(addend, {all_rows, all_columns}) : Value());
     Value part = slice(b_, slice(b_, whole, 0, 0, rows), 1, 0, columns);
     Op result = b_.draft(prims::kCopy, {reshape(b_, part, op.result().sizes()), op.result().strides()});
     result.results = op.results;
@@ -102,13 +100,13 @@ class Padder {
 
 }  // namespace
 
-Trace pad_products(const Trace& flat) {
+Trace pad_matmuls(const Trace& flat) {
   Trace result = flat.without_ops();
   Builder b(result);
   Padder padder(b, flat);
   bool has_changed = false;
   for (const OpRef& op : flat.ops) {
-    if (op->is(Family::kLibrary) && padder.rewrite(*op)) {
+    if (padder.rewrite(*op)) {
       has_changed = true;
     } else {
       b.append(op);

@@ -1,6 +1,5 @@
 #include "passes/matmul/thin_matmuls.h"
 
-#include "ops/known.h"
 #include "ops/matmul.h"
 #include "ops/tensor.h"
 #include "symbolic/assumptions.h"
@@ -18,45 +17,45 @@ constexpr int64_t kMostThinRows = 128;
 constexpr int64_t kLeastLength = 1024;
 constexpr int64_t kPieceLength = 128;
 
-std::optional<MatrixProduct> thin_product(const Op& op) {
-  std::optional<MatrixProduct> product = as_plain_product(op);
-  if (!product || !op.result().device().is_cuda() || op.result().dtype() != DType::kF32) return std::nullopt;
-  int64_t rows = product->rows().estimate();
-  bool is_long = product->depth().estimate() >= kLeastLength;
-  return is_long && rows >= kLeastRows && rows <= kMostThinRows && op.result().numel() != 0 ? product : std::nullopt;
+std::optional<Matmul> thin_matmul(const Op& op) {
+  std::optional<Matmul> matmul = as_plain_matmul(op);
+  if (!matmul || !op.result().device().is_cuda() || op.result().dtype() != DType::kF32) return std::nullopt;
+  int64_t rows = matmul->m().estimate();
+  bool is_long = matmul->k().estimate() >= kLeastLength;
+  return is_long && rows >= kLeastRows && rows <= kMostThinRows && op.result().numel() != 0 ? matmul : std::nullopt;
 }
 
 // A symbolic result could grow until the pieces took too much memory.
-bool is_worth_splitting(const MatrixProduct& product, const Value& result) {
-  return floor_mod(product.depth(), kPieceLength) == 0 && known_at_most(result.numel(), kMostResultsToSplit);
+bool is_worth_splitting(const Matmul& matmul, const Value& result) {
+  return floor_mod(matmul.k(), kPieceLength) == 0 && known_at_most(result.numel(), kMostResultsToSplit);
 }
 
 Value multiply_in_pieces(Builder& b, const Value& left, const Value& right) {
   Expr pieces = floor_div(left.size(1), kPieceLength);
   Value lefts = transpose(b, reshape(b, left, {left.size(0), pieces, kPieceLength}), 0, 1);
   Value rights = reshape(b, right, {pieces, kPieceLength, right.size(1)});
-  return reduce(b, prims::kSum, b.emit_one(aten("bmm"), {lefts, rights}), {0}, false);
+  return reduce(b, prims::kSum, matmul(b, lefts, rights), {0}, false);
 }
 
 }  // namespace
 
-Trace reshape_thin_products(const Trace& flat) {
+Trace reshape_thin_matmuls(const Trace& flat) {
   Rewriter rewriter(flat);
   for (const OpRef& original : flat.ops) {
     OpRef op = rewriter.rebound(original);
     Builder& b = rewriter.at(*op);
-    std::optional<MatrixProduct> product = thin_product(*op);
-    bool splits = product && is_worth_splitting(*product, op->result());
-    if (!product || (!splits && !product->bias)) {
+    std::optional<Matmul> matmul = thin_matmul(*op);
+    bool splits = matmul && is_worth_splitting(*matmul, op->result());
+    if (!matmul || (!splits && !matmul->bias)) {
       b.append(op);
       continue;
     }
-    Value left = product->left_matrix(b);
-    Value right = product->right_matrix(b);
-    Term total{b, splits ? multiply_in_pieces(b, left, right) : b.emit_one(aten("mm"), {left, right})};
+    Value left = matmul->a_matrix(b);
+    Value right = matmul->b_matrix(b);
+    Term total{b, splits ? multiply_in_pieces(b, left, right) : ops::matmul(b, left, right)};
     total.value = reshape(b, total, op->result().sizes());
     Op result =
-        b.draft(prims::kCopy, {product->bias ? (total + product->bias).value : total.value, op->result().strides()});
+        b.draft(prims::kCopy, {matmul->bias ? (total + matmul->bias).value : total.value, op->result().strides()});
     result.results = op->results;
     b.append(std::move(result));
   }

@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "ops/collectives.h"
+#include "ops/matmul.h"
 #include "passes/aliases.h"
 #include "passes/memory/recomputation.h"
 #include "passes/simplify/dce.h"
@@ -33,9 +34,8 @@ double size(const Value& value, int dim) {
 double flops(const Op& op) {
   const std::string& name = op.info->name;
   Values operands = op.args.tensors();
-  if (name == "mm" || name == "bmm" || name == "linear") return 2 * elements(op.result()) * size(operands[0], -1);
-  if (name == "scaled_mm") return elements(op.result()) * size(operands[0], -1);  // At twice the speed.
-  if (name == "addmm" || name == "baddbmm") return 2 * elements(op.result()) * size(operands[1], -1);
+  if (std::optional<ops::Matmul> matmul = ops::as_matmul(op))  // A scaled one runs at twice the speed.
+    return (matmul->is_scaled ? 1 : 2) * elements(matmul->a) * size(matmul->b, matmul->is_transposed ? -2 : -1);
   if (name == "convolution") return 2 * elements(op.result()) * elements(operands[1]) / size(operands[1], 0);
   if (ops::is_attention(op)) return ops::Attention::of(op).flops();
   if (name.starts_with("_scaled_dot_product")) return 4 * elements(operands[0]) * size(operands[1], -2);

@@ -6,6 +6,7 @@
 #include "ir/builder.h"
 #include "ops/prims.h"
 #include "passes/aliases.h"
+#include "passes/matmul/canonicalize.h"
 #include "passes/memory/recomputation.h"
 #include "passes/simplify/cse.h"
 #include "passes/simplify/dce.h"
@@ -37,7 +38,7 @@ void keep_normalized_operands(const JointTrace& joint, ValueSet& cheap) {
 
 JointTrace join_traces(const Trace& forward, const Trace& backward) {
   Trace both = flatten(forward);
-  Trace reverse = flatten(backward);
+  Trace reverse = canonicalize_matmuls(flatten(backward));
   std::erase(reverse.outputs, Value());
   JointTrace joint{eliminate_common_subexpressions(both), reverse.without_ops()};
   both.ops.insert(both.ops.end(), reverse.ops.begin(), reverse.ops.end());
