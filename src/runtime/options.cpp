@@ -37,6 +37,11 @@ Gpu common(Gpu gpu, const Gpu& other) {
   return gpu;
 }
 
+Gpu within_target(const Gpu& gpu) {
+  std::string target = kernels::environment("FULMEN_TARGET");
+  return target.empty() ? gpu : common(gpu, kernels::named_gpu(target, "FULMEN_TARGET"));
+}
+
 // `entry` is "name", "name:configuration" or "-name".
 void override_template(Options& options, std::string_view entry) {
   bool is_forbidden = entry.starts_with('-');
@@ -72,24 +77,23 @@ void apply_shorthands(Options& options) {
 
 // Later GPUs than sm_89 have instructions of their own, and count as sm_89 if they differ or NVRTC is too old.
 Gpu query_gpu() {
-  std::vector<Gpu> all = kernels::all_gpus();
-  if (all.empty() || !kernels::has_nvrtc()) return {};
-  Gpu gpu = std::ranges::min(all, {}, &Gpu::multiprocessors);
-  for (const Gpu& other : all) gpu = common(gpu, other);
-  bool are_alike = std::ranges::count(all, gpu.architecture, &Gpu::architecture) == std::ssize(all);
+  static const std::vector<Gpu> kAll = kernels::all_gpus();  // The driver is slow to tell a clock rate.
+  if (kAll.empty() || !kernels::has_nvrtc()) return {};
+  Gpu gpu = std::ranges::min(kAll, {}, &Gpu::multiprocessors);
+  for (const Gpu& other : kAll) gpu = common(gpu, other);
+  bool are_alike = std::ranges::count(kAll, gpu.architecture, &Gpu::architecture) == std::ssize(kAll);
   if (gpu.architecture > kLastWithoutOwnInstructions &&
       (!are_alike || kernels::nvrtc_version_and_path().first < kFirstNvrtcWithWgmma)) {
     gpu = common(gpu, kernels::typical_gpu(kLastWithoutOwnInstructions));
   }
   // Its epilogues and algorithms have been measured to gain only where there is wgmma.
-  gpu.has_cublaslt = chooses_fulmen("FULMEN_GPU_PRODUCTS").value_or(gpu.has_wgmma) && kernels::has_cublaslt();
+  gpu.has_cublaslt =
+      chooses_fulmen("FULMEN_GPU_PRODUCTS").value_or(within_target(gpu).has_wgmma) && kernels::has_cublaslt();
   return gpu;
 }
 
 Options read_options(Gpu gpu) {
-  if (std::string target = kernels::environment("FULMEN_TARGET"); !target.empty())
-    gpu = common(gpu, kernels::named_gpu(target, "FULMEN_TARGET"));
-  Options options{.target = {gpu, kernels::this_processor()}};
+  Options options{.target = {within_target(gpu), kernels::this_processor()}};
   apply_shorthands(options);
   std::istringstream entries(kernels::environment("FULMEN_TEMPLATES"));
   for (std::string entry; std::getline(entries, entry, ',');) override_template(options, entry);

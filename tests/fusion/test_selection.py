@@ -32,6 +32,17 @@ def test_a_forced_template_wins_and_a_forbidden_one_is_not_asked(monkeypatch):
     assert library_calls(fulmen.last_traces(compiled)[-1]) == []
 
 
+@pytest.mark.parametrize("rows", [1, 300])
+def test_pytorch_runs_packed_weights_if_their_templates_are_forbidden(rows, device, monkeypatch):
+    forbidden = ("unpack", "small_cpu_matmul", "small_matmul", "warpgroup_matmul")
+    monkeypatch.setenv("FULMEN_TEMPLATES", ",".join(f"-{name}" for name in forbidden))
+    model, x = torch.nn.Linear(128, 16, device=device), torch.randn(rows, 128, device=device)
+    compiled = fulmen.compile(model, plugins="quantize-int4", fullgraph=True)
+    with torch.no_grad():
+        assert_same(compiled(x), model(x))
+    assert not {choice.winner.name for choice in fulmen.explain(compiled).kernel_choices} & {*forbidden}
+
+
 def test_the_report_counts_equal_choices_and_covers_backward():
     def fn(x, w):
         for _ in range(3):

@@ -1,4 +1,4 @@
-"""What the tests of compound CUDA kernels share."""
+"""What the tests of CUDA templates share."""
 
 import re
 
