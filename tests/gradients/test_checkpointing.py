@@ -1,5 +1,6 @@
 """Activation checkpointing, around compiled code and inside it, with eager's gradients and side effects."""
 
+import collections
 import contextlib
 import copy
 import functools
@@ -8,11 +9,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, set_checkpoint_early_stop
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+    set_checkpoint_early_stop,
+)
 
 import fulmen
 from allocations import peak_bytes
-from checks import assert_same, segment_count, strict
+from checks import assert_same, products, segment_count, strict
 
 both_kinds = pytest.mark.parametrize("reentrant", [False, True])
 saving = functools.partial(checkpoint, use_reentrant=False)
@@ -315,3 +321,59 @@ def test_selective_checkpointing():
         return slopes(wrap(lambda x: saving(lambda x: F.dropout(x @ x).sin(), x, context_fn=contexts))(x), x)
 
     compare(program)
+
+
+def selective(policy):
+    return functools.partial(saving, context_fn=functools.partial(create_selective_checkpoint_contexts, policy))
+
+
+def every_other_product():
+    counts = collections.defaultdict(int)
+
+    def policy(context, op, *args, **kwargs):
+        is_product = op in {torch.ops.aten.mm.default, torch.ops.aten.addmm.default}
+        counts[context.is_recompute] += is_product
+        saves = is_product and counts[context.is_recompute] % 2 == 1
+        return CheckpointPolicy.MUST_SAVE if saves else CheckpointPolicy.PREFER_RECOMPUTE
+
+    return create_selective_checkpoint_contexts(policy)
+
+
+@pytest.mark.usefixtures("library_products")
+@pytest.mark.parametrize(
+    ("region", "recomputed"),
+    [
+        (selective([]), 3),
+        (selective([torch.ops.aten.mm.default]), 2),
+        (selective([torch.ops.aten.mm.default, torch.ops.aten.addmm.default]), 0),
+        (selective(lambda _, op, *args, **kwargs: op == torch.ops.aten.addmm.default and args[2].shape[1] == 6), 2),
+        (functools.partial(saving, context_fn=every_other_product), 1),
+    ],
+    ids=["nothing", "mm", "all products", "by size", "by count"],
+)
+def test_what_a_policy_saves_is_not_recomputed(region, recomputed):
+    model = nn.Sequential(
+        nn.Linear(4, 6), nn.GELU(), nn.Linear(6, 5, bias=False), nn.GELU(), nn.Linear(5, 4), nn.GELU()
+    )
+    compiled, x = strict(lambda x: region(model, x)), leaf(2, 3, 4)
+    assert_same(slopes(compiled(x), x), slopes(model(x), x), strides=False)
+    assert len(products(fulmen.last_backward_traces(compiled)[-1])) == 3 + recomputed
+
+
+def test_a_policy_with_side_effects():
+    def program(wrap):
+        seen, x = [], leaf(4)
+        region = selective(lambda context, op, *args, **kwargs: bool(seen.append((context.is_recompute, op))))
+        return slopes(wrap(lambda x: region(lambda x: x.sin().cos(), x))(x), x), seen
+
+    compare(program, falls_back="policy")
+
+
+@pytest.mark.parametrize("saves", [False, True])
+def test_statistics_under_a_policy(saves):
+    def program(wrap):
+        model, x = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Tanh()), leaf(3, 4)
+        region = selective([torch.ops.aten.native_batch_norm.default if saves else torch.ops.aten.addmm.default])
+        return slopes(wrap(lambda x: region(model, x))(x), x), model.state_dict()
+
+    compare(program, falls_back="updates a tensor" if saves else None)

@@ -13,7 +13,10 @@ from torch import Tensor
 from fulmen._autograd import checkpoint_frames
 from fulmen._autograd.result_hooks import BlindHook
 from fulmen._capture.function_transforms import call_pullback
+from fulmen._ops.operators import overload_of
 from fulmen._pytorch import private
+
+aten = torch.ops.aten
 
 _DEVICE_TYPES = ("cpu", "cuda")
 
@@ -25,6 +28,16 @@ def open_region(is_reentrant: bool) -> bool:
 
 def close_region(outputs: list[Tensor], stops_early: bool, has_context: bool, preserves_draws: bool) -> Any:
     """Tells the tracer, which answers what there is to repeat: see `src/driver/tracer/checkpoints.cpp`."""
+    raise NotImplementedError
+
+
+def region_operations(start: Any) -> Any:
+    """With None, the tracer answers where it is. Otherwise it lists the target and arguments of ops since then."""
+    raise NotImplementedError
+
+
+def save_operations(choices: list[bool]) -> None:
+    """Tells the tracer which of those are not to be recomputed."""
     raise NotImplementedError
 
 
@@ -159,6 +172,8 @@ def _run_region(
         states = _generator_states() if open_region(is_reentrant) else None
         try:
             result = function(*args, **kwargs)
+            if isinstance(first, _Selection):
+                first.choose()
             outputs = [x for x in (result if isinstance(result, tuple) else (result,)) if isinstance(x, Tensor)]
         finally:
             found = close_region(outputs, stops_early, has_context, preserve_rng_state)
@@ -171,9 +186,51 @@ def _run_region(
     return result
 
 
-def _selective_contexts(*policy: Any, **options: Any) -> tuple[Any, Any]:
-    """A policy changes only which values are kept."""
-    return contextlib.nullcontext(), contextlib.nullcontext()
+def _as_dispatched(target: str, args: Any) -> tuple[Any, ...]:
+    """The operator that a policy sees in eager, and its arguments."""
+    if target == "aten::linear":
+        factors = args[0].reshape(-1, args[0].shape[-1]), args[1].t()
+        has_bias = len(args) > 2 and args[2] is not None
+        return (aten.addmm.default, args[2], *factors) if has_bias else (aten.mm.default, *factors)
+    if target == "aten::batch_norm":
+        return (aten.cudnn_batch_norm if args[0].is_cuda else aten.native_batch_norm).default, *args[:8]
+    return overload_of(target), *args
+
+
+class _Selection:
+    """Asks a policy about the ops that are costly to recompute. Compiled code chooses for the others."""
+
+    def __init__(self, policy: Callable[..., Any]) -> None:
+        self.policy = policy
+
+    def __enter__(self) -> None:
+        self.start = region_operations(None)
+
+    def __exit__(self, kind: object, *error: object) -> None:
+        if kind is None and self.start is not None:
+            self.choose()
+
+    def choose(self) -> None:
+        """Best before the region is closed, which may open its ops up."""
+        module = private.checkpoint_module()
+        saving = module.CheckpointPolicy.MUST_SAVE, module.CheckpointPolicy.PREFER_SAVE
+        choices = []
+        for target, args, kwargs in region_operations(self.start):
+            context = module.SelectiveCheckpointContext(is_recompute=False)
+            choice = self.policy(context, *_as_dispatched(target, args), **kwargs)
+            choices.append(choice is True or choice in saving)
+        save_operations(choices)
+        self.start = None
+
+
+def _selective_contexts(policy_fn_or_list: Any, allow_cache_entry_mutation: bool = False) -> tuple[Any, Any]:
+    if not isinstance(policy_fn_or_list, list):
+        if not callable(policy_fn_or_list):
+            raise TypeError("policy_fn_or_list must be either a function or a list of ops.")
+        return _Selection(policy_fn_or_list), contextlib.nullcontext()
+    if not all(isinstance(op, (private.OpOverload, private.HigherOrderOperator)) for op in policy_fn_or_list):
+        raise ValueError("Expected op in `op_list` to be an OpOverload")
+    return _Selection(lambda context, op, /, *args, **kwargs: op in policy_fn_or_list), contextlib.nullcontext()
 
 
 def lookasides() -> dict[Any, Callable[..., Any]]:

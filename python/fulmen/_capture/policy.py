@@ -86,7 +86,7 @@ _NAMES = {
         backward: "find_history record_gradients tensors_requiring_grad existed_before",
         optimizers: "number_in",
         user_autograd: "hook_handles",
-        checkpoints: "open_region close_region pending_reruns update_once",
+        checkpoints: "open_region close_region region_operations save_operations pending_reruns update_once",
         watched: "is_tracing watch was_written was_written_in_a_trace",
     },
     Policy.EAGER_BACKWARD: {engine: "run"},

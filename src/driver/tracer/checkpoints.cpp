@@ -6,11 +6,40 @@
 #include "driver/tracer/pullback.h"
 #include "ops/tensor.h"
 #include "passes/autodiff/history.h"
+#include "passes/memory/recomputation.h"
 #include "passes/simplify/dce.h"
 #include "passes/simplify/flatten.h"
+#include "torch/arguments.h"
+#include "torch/bridge.h"
 #include "torch/numbers/program_numbers.h"
 
 namespace fulmen::driver {
+namespace {
+
+bool calls_library(const Op& op) {
+  return op.is(Family::kLibrary) ||
+         std::ranges::any_of(op.body, [](const OpRef& inner) { return calls_library(*inner); });
+}
+
+// Those that a dispatch mode would see, and two that `fulmen._capture.checkpoints` translates.
+void add_dispatched(const OpRef& op, std::vector<OpRef>& ops) {
+  const std::string& target = op->info->target;
+  if (target == "aten::linear" || target == "aten::batch_norm" ||
+      (!target.empty() && torch::Operator::of(torch::bridge().overload_of(target.c_str())).decomposition.is_none())) {
+    return ops.push_back(op);
+  }
+  for (const OpRef& inner : op->body) add_dispatched(inner, ops);
+}
+
+OpRef with_choices(const OpRef& op, const std::vector<OpRef>& chosen, bool is_chosen) {
+  is_chosen |= std::ranges::count(chosen, op) > 0;
+  Op marked = *op;
+  if (is_chosen) marked.checkpoint = kSavedByPolicy;
+  for (OpRef& inner : marked.body) inner = with_choices(inner, chosen, is_chosen);
+  return is_chosen || marked.body != op->body ? std::make_shared<const Op>(std::move(marked)) : op;
+}
+
+}  // namespace
 
 Checkpoints::Mark Checkpoints::now() const {
   Mark mark = seen_;
@@ -66,6 +95,11 @@ std::optional<nb::object> Checkpoints::answer(const std::string& name, nb::handl
   }
   if (name == "close_region")
     return close(args[0], torch::is_true(args[1]), torch::is_true(args[2]), torch::is_true(args[3]));
+  if (name == "region_operations") return list_operations(args[0]);
+  if (name == "save_operations") {
+    save_operations(args[0]);
+    return nb::none();
+  }
   if (name == "pending_reruns") return reruns_;
   if (name != "update_once") return std::nullopt;
   exempt_.insert(segmenter_.value_of(args[0]));
@@ -113,6 +147,51 @@ nb::object Checkpoints::close(nb::handle outputs, bool stops_early, bool has_con
                                    "a checkpointed region has side effects and draws random numbers");
   }
   return nb::make_tuple(results, end.draws > start.draws);
+}
+
+bool Checkpoints::writes_state(const Op& op) const {
+  return (op.is(prims::kWrite) && is_state(op.args[0].tensor())) ||
+         std::ranges::any_of(op.body, [&](const OpRef& inner) { return writes_state(*inner); });
+}
+
+// Blank tensors stand for the operands. If no op matters, one is listed all the same, to see what the policy does.
+nb::object Checkpoints::list_operations(nb::handle start) {
+  follow(nb::none());
+  if (start.is_none()) return nb::make_tuple(seen_.stage, seen_.op);
+  listed_.clear();
+  size_t first = nb::cast<size_t>(start[0]) == seen_.stage ? nb::cast<size_t>(start[1]) : 0;
+  for (const OpRef& op : std::span(segmenter_.trace().ops).subspan(first)) add_dispatched(op, listed_);
+  auto is_minor = [&](const OpRef& op) { return !calls_library(*op) && !writes_state(*op); };
+  if (std::ranges::all_of(listed_, is_minor)) {
+    listed_.resize(std::min<size_t>(listed_.size(), 1));
+  } else {
+    std::erase_if(listed_, is_minor);
+  }
+  auto blank = [&](const Value& like) {
+    Value made;
+    segmenter_.append([&] { made = ops::full(segmenter_.builder(), like.sizes(), 0, like.dtype(), like.device()); });
+    return segmenter_.make_proxy(made);
+  };
+  nb::list calls;
+  for (const OpRef& op : listed_) {
+    calls.append(nb::make_tuple(op->info->target.c_str(), torch::positional_to_python(op->args, blank),
+                                torch::keywords_to_python(op->args, blank)));
+  }
+  listed_at_ = now();
+  return calls;
+}
+
+void Checkpoints::save_operations(nb::handle choices) {
+  if (has_effects(listed_at_, now())) throw Unsupported("the policy of a selective checkpoint has side effects");
+  std::vector<OpRef> chosen;
+  for (size_t i = 0; i < listed_.size(); ++i) {
+    if (!torch::is_true(choices[i])) continue;
+    if (writes_state(*listed_[i])) throw Unsupported("a selective checkpoint saves an op that updates a tensor");
+    chosen.push_back(listed_[i]);
+  }
+  for (OpRef& op : segmenter_.trace().ops) {
+    if (op->checkpoint > 0 && !chosen.empty()) op = with_choices(op, chosen, false);
+  }
 }
 
 // The ops that take tensors such as running statistics from their old contents to their new ones. Nothing if they

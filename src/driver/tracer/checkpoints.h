@@ -38,6 +38,9 @@ class Checkpoints {
   };
 
   Mark now() const;
+  bool writes_state(const Op& op) const;
+  nb::object list_operations(nb::handle start);
+  void save_operations(nb::handle choices);
   void follow(const Op& op);
   bool is_state(const Value& value) const;
   bool has_effects(const Mark& from, const Mark& to) const;
@@ -50,6 +53,8 @@ class Checkpoints {
   Mark seen_;
   Mark last_save_;
   std::vector<Region> regions_;
+  std::vector<OpRef> listed_;  // For a selective policy,
+  Mark listed_at_;             // which has been running since then.
   int count_ = 0;
   ValueSet exempt_;
   nb::list reruns_;

@@ -24,7 +24,7 @@ ValueSet region_results(const Trace& forward) {
     for (const Value& operand : op->args.tensors()) {
       auto maker = made_by.find(aliases.root(operand));
       if (maker == made_by.end() || maker->second->checkpoint == 0) continue;
-      if (maker->second->checkpoint != op->checkpoint) results.insert(maker->first);
+      if (maker->second->checkpoint != op->checkpoint && op->checkpoint != kSavedByPolicy) results.insert(maker->first);
     }
   }
   return results;
@@ -76,8 +76,9 @@ ValueSet cheap_values(const Trace& forward, const ValueSet& kept) {
       continue;
     }
     if (op->checkpoint != 0) {
+      bool is_chosen = op->checkpoint == kSavedByPolicy && op->is(Family::kLibrary);
       for (const Value& result : op->results) {
-        if (!op->is_effectful() && !boundary.contains(result)) cheap.insert(result);
+        if (!op->is_effectful() && !boundary.contains(result) && !is_chosen) cheap.insert(result);
       }
       continue;
     }

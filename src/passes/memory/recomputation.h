@@ -5,6 +5,9 @@
 // What `choose_saved_values` and the memory budget share.
 namespace fulmen {
 
+// The `checkpoint` of an op inside a region, whose result a selective policy has chosen to save.
+constexpr int kSavedByPolicy = -1;
+
 // Estimates, for symbolic sizes.
 int64_t likely_elements(const Value& value);
 int64_t likely_bytes(const Value& value);
