@@ -359,3 +359,12 @@ def test_random_reads_and_writes(seed, device):
 
     first, second = torch.randn(4, 4, device=device), torch.randn(4, 4, device=device)
     check(fn, first, second, torch.randn(4, device=device), torch.tensor([seed % 4], device=device))
+
+
+@pytest.mark.parametrize("method", ["index_add_", "index_copy_", "scatter_add_"])
+def test_backward_notices_a_write_that_pytorch_made_to_a_view(method, device):
+    x, state = torch.ones(4, device=device, requires_grad=True), torch.ones(4, device=device)
+    loss = (x * state).sum()
+    strict(lambda state, index: getattr(state[1:], method)(0, index, x.detach()[:2] * 2))(state, x.long()[:2].cumsum(0))
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        loss.backward()

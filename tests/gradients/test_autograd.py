@@ -266,3 +266,13 @@ def test_a_result_that_a_library_made_as_a_view_can_be_written_to(device):
     x = torch.randn(2, 3, 4, device=device, requires_grad=True)
     got, want = (fn(x).mul_(2) for fn in (strict(layer), layer))
     assert_same(gradients(got, x), gradients(want, x))
+
+
+def test_an_eager_call_of_a_batch_norm_and_then_a_compiled_one(device):
+    def run(wrap):
+        norm = nn.BatchNorm1d(3, device=device)
+        (norm(x).sin().sum() + wrap(norm)(x * 2).cos().sum()).backward()
+        return norm.weight.grad, norm.state_dict()
+
+    x = torch.randn(4, 3, device=device)
+    assert_same(run(strict), run(lambda norm: norm))

@@ -90,7 +90,9 @@ Value Segmenter::literal(nb::handle tensor) {
 bool Segmenter::allow_input_write(const Value& input, bool through_data) {
   // Only an optimizer's write will do. In a forward pass, eager's backward would silently use the new contents.
   if (through_data && (has_open_history_ || !(has_run_backward_ || builder().no_grad))) return false;
-  if (!stage_.add_write(input, through_data)) return false;
+  // Eager's kernel leaves the version of its running statistics alone, though its own backward has saved them.
+  bool is_statistic = builder().line.operation == "batch_norm" || builder().line.operation == "native_batch_norm";
+  if (!stage_.add_write(input, through_data || is_statistic)) return false;
   has_written_ = true;
   return true;
 }

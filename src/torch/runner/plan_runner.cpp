@@ -303,8 +303,6 @@ PlanRunner::PlanRunner(const Trace& trace) : plan_(make_plan(trace)), is_backwar
   }
   for (const Step& step : plan_.steps) {
     Prepared& prepared = prepared_.emplace_back();
-    std::ranges::copy_if(step.destinations, std::back_inserter(written_by_kernels_),
-                         [&](int index) { return index >= 0 && std::cmp_less(index, plan_.input_count); });
     if (step.kind == Step::kCall) {
       prepared.call.emplace(step.in_place ? step.in_place : step.op);
       calls_pytorch_ = true;
@@ -329,7 +327,8 @@ void PlanRunner::enter_device(std::optional<Entered>& on_device) const {
 Tensors PlanRunner::run(Tensors inputs, const Numbers& numbers, nb::handle lanes, const Watcher& watcher) const {
   std::optional<Entered> on_device;
   enter_device(on_device);
-  announce_writes(inputs, written_by_kernels_);
+  // A library's write counts by itself, but perhaps on a view that has a version of its own.
+  announce_writes(inputs, plan_.written_inputs);
   Frame frame(*this, std::move(inputs), numbers);
   if (lanes.is_valid()) {
     for (const Batch& batch : batch_steps(plan_)) frame.execute(batch, lanes, watcher);

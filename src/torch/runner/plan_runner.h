@@ -51,8 +51,7 @@ class PlanRunner {
   std::vector<TensorType> symbolic_types_;
   mutable bool has_run_ = false;
   std::vector<Prepared> prepared_;
-  std::vector<int> written_by_kernels_;  // Inputs whose versions PyTorch does not increment by itself.
-  std::optional<Device> gpu_;            // The first that it launches on.
+  std::optional<Device> gpu_;  // The first that it launches on.
   bool calls_pytorch_ = false;
 };
 
