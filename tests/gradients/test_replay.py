@@ -104,6 +104,10 @@ SAVE_NO_ARGUMENT = {
     "cat": lambda x, w: F.gelu(torch.cat([x, w]).sum(1)),
     "twice": lambda x, w: (x.sum(0) + w).sin() * (x.sum(0) + w).cos(),
     "detached": lambda x, w: (x.detach().cumsum(0) @ w).sigmoid() + x,
+    "layer norm": lambda x, w: F.layer_norm(x + w[0], [4]) @ w,
+    "batch norm": lambda x, w: F.batch_norm(w @ w, None, None, w[0], x[0], training=True).sin(),
+    "group norm": lambda x, w: F.group_norm((w @ w)[None], 2, w[0], x[0]).sin(),
+    "convolution": lambda x, w: F.conv1d(w[None], w.view(2, 4, 2), x[0, :2]).sin(),
     "dropout": lambda x, w: F.dropout(x) @ w,
 }
 
@@ -141,6 +145,17 @@ def test_an_argument_may_be_overwritten_under_saved_tensor_hooks():
         penalty_of(out.sum(), x).backward()
 
     compare(program, lambda x, offsets: (x + offsets.sum(0)).tanh())
+
+
+def test_an_argument_may_be_overwritten_where_autograd_does_not_notice():
+    def program(f, x, w):
+        offsets = w.detach() * 2
+        out = f(x, offsets)
+        offsets.data.zero_()
+        x.data.add_(1)
+        penalty_of(out.sum(), x).backward()
+
+    compare(program, lambda x, offsets: (x.cumsum(0) + offsets.sum(0)).tanh())
 
 
 def test_an_argument_that_eager_saves_may_not():

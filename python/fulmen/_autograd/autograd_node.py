@@ -49,7 +49,7 @@ _apply_node = plain_apply(CompiledGraph)
 def apply_node(node: Any, outputs: list[Tensor], noted: list[int], *edges: Tensor) -> Any:
     """Only a saved output can later give an edge to its node without a cycle. Its values need not be kept for that."""
     if not noted or not private.are_saved_tensor_hooks_allowed():
-        return _apply_node(node, outputs, None, *edges)
+        return _apply_node(node, outputs, noted, *edges)
     private.push_saved_tensor_hooks(_without_values, _blank)
     try:
         return _apply_node(node, outputs, noted, *edges)

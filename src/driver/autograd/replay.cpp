@@ -84,21 +84,35 @@ Replay::Replay(Tape& tape, Tape::Unpacked& unpacked, const IndexSet& unwanted, b
   }
   torch::Modes current = torch::Modes::current();
   torch::ModeScope scope(current, current.without_autocast().with_grad(true));
-  load_sources();
-  run_steps();
+  run_from_sources(false);
+  if (reads_lost_) run_from_sources(true);
   local_.clear();
   recovered_.clear();
   std::erase_if(tensors_, [&](const auto& entry) { return !port_of_.contains(entry.first); });
 }
 
-void Replay::load_sources() {
-  const std::vector<Derivative::Kept>& kept = tape_.derivative().kept();
-  for (size_t place = 0; place < kept.size(); ++place) {
-    const Value& value = kept[place].value;
+// A write through `data` or NumPy leaves no trace, so it first tries without the arguments that backward has not saved.
+void Replay::run_from_sources(bool trusts_arguments) {
+  tensors_.clear();
+  lost_.clear();
+  std::ranges::fill(local_, ValueMap<nb::object>());
+  for (auto& entries : entries_) entries.clear();
+  const Derivative& derivative = tape_.derivative();
+  for (size_t place = 0; place < derivative.kept().size(); ++place) {
+    const Derivative::Kept& kept = derivative.kept()[place];
     nb::object tensor =
-        tape_.derivative().replay_sources().values.contains(value) ? tape_.tensor(place, unpacked_) : nb::object();
-    if (tensor.is_valid()) tensors_[value] = std::move(tensor);
+        derivative.replay_sources().values.contains(kept.value) ? tape_.tensor(place, unpacked_) : nb::object();
+    if (!tensor.is_valid()) continue;
+    if (trusts_arguments || place < derivative.saved_count() || !is_argument(kept, tensor))
+      tensors_[kept.value] = std::move(tensor);
   }
+  run_steps();
+}
+
+// Rather than a weight, or what is computed from one.
+bool Replay::is_argument(const Derivative::Kept& kept, nb::handle tensor) const {
+  const nb::object& history = tape_.history_of(kept.input.value_or(0));
+  return !nb::isinstance(tensor, torch::bridge().parameter_class) && (!history.is_valid() || history.is(tensor));
 }
 
 void Replay::run_steps() {
@@ -187,6 +201,7 @@ Tensors Replay::skip(const OpRef& op, const Tensors& operands) {
     backward.read.push_back(every[i]);
     if (lost_.contains(every[i])) backward.lost = every[i];
   }
+  reads_lost_ |= static_cast<bool>(backward.lost);
   static const torch::Import skip_op("skip_op");
   return tensors_of(skip_op(nb::cpp_function(std::move(backward)), read, results, constant, *distinct));
 }

@@ -23,7 +23,8 @@ class Replay {
   void advance(const std::vector<bool>& arrived);
 
  private:
-  void load_sources();
+  void run_from_sources(bool trusts_arguments);
+  bool is_argument(const Derivative::Kept& kept, nb::handle tensor) const;
   void run_steps();
   void run(const OpRef& step, std::optional<size_t> part, ValueMap<nb::object>& results);
   Tensors apply(const OpRef& op, const Tensors& operands);
@@ -47,6 +48,7 @@ class Replay {
   ValueSet lost_;  // Their tensors have a history, but no values.
   ValueMap<nb::object> recovered_;
   std::optional<ValueSet> recoverable_;
+  bool reads_lost_ = false;  // Whether the derivative of a skipped op does.
   std::vector<ValueMap<nb::object>>
       local_;  // For each part, its own aliases of what it reads, at which autograd stops.
   std::vector<std::vector<std::pair<size_t, nb::object>>> entries_;  // Those aliases, with their ports.

@@ -263,21 +263,24 @@ Trace Pipeline::augment(const Trace& trace) {
       if (is_small(saved[place])) saved_as_copies_.insert(saved[place]);
     }
   }
-  save_for_replay();
+  save_for_replay(read);
   planned_backward_ = joint.backward.ops;
   joint.forward.outputs.insert(joint.forward.outputs.end(), saved.begin(), saved.end());
   Trace augmented = eliminate_dead_code(joint.forward);
   return calls_backward_ ? recompute_in_backward(augmented, sums_to_keep(augmented), memory_budget_) : augmented;
 }
 
-void Pipeline::save_for_replay() {
+void Pipeline::save_for_replay(const ValueSet& read) {
   Trace opened = open_for_autodiff(*functional_);
-  if (std::ranges::none_of(opened.ops, [](const OpRef& op) { return op->is(prims::kWrite) || op->has(kRandom); }))
-    return;
-  for (const Value& value : snapshots_for_replay(opened, functional_active_, saved_.values, *claimed_)) {
-    saved_.values.push_back(value);
-    if (std::ranges::count(opened.inputs, value) > 0) saved_as_copies_.insert(value);
-  }
+  auto save = [&](const Values& values) {
+    for (const Value& value : values) {
+      saved_.values.push_back(value);
+      if (std::ranges::count(opened.inputs, value) > 0) saved_as_copies_.insert(value);
+    }
+  };
+  if (std::ranges::any_of(opened.ops, [](const OpRef& op) { return op->is(prims::kWrite) || op->has(kRandom); }))
+    save(snapshots_for_replay(opened, functional_active_, saved_.values, *claimed_));
+  save(operands_for_replay(opened, read, saved_.values, *claimed_));
 }
 
 std::vector<SavedUse> Pipeline::find_saved_uses() const {

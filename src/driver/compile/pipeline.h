@@ -48,7 +48,7 @@ class Pipeline {
   Trace fuse_losses(const Trace& trace, ValueSet sources) const;
   const Trace& apply_keeping_views(std::string_view name, const std::function<Trace(const Trace&)>& pass);
   Trace augment(const Trace& trace);
-  void save_for_replay();
+  void save_for_replay(const ValueSet& read);
   bool tunes_cublas() const;
   kernels::Options kernel_options(const Trace& flat) const;
   ValueSet sums_to_keep(const Trace& flat) const;

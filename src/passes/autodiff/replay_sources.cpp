@@ -103,6 +103,29 @@ Values snapshots_for_replay(const Trace& opened, const ValueSet& active, const V
   return stale;
 }
 
+Values operands_for_replay(const Trace& opened, const ValueSet& read, const Values& saved, const Trace& forward) {
+  ValueSet kept(saved.begin(), saved.end());
+  ValueMap<int64_t> at_risk;  // The elements of the largest input without which a value would be lost.
+  for (const Value& input : opened.inputs) at_risk[input] = kept.contains(input) ? 0 : likely_elements(input);
+  std::optional<Recovery> recovery;
+  Values found;
+  for (const OpRef& op : opened.ops) {
+    int64_t largest = 0;
+    for (const Value& operand : op->args.tensors()) largest = std::max(largest, at_risk[operand]);
+    for (const Value& result : largest > 0 ? op->results : Values()) {
+      if (kept.contains(result)) continue;
+      if (!read.contains(result) || likely_elements(result) > largest) {
+        at_risk[result] = largest;
+        continue;
+      }
+      if (!recovery) kept = recovery.emplace(forward).reach(std::move(kept));
+      Value merged = recovery->merged(result);
+      if (merged && kept.insert(merged).second) found.push_back(merged);
+    }
+  }
+  return found;
+}
+
 std::vector<OutputMaker> find_output_makers(const Trace& functional, const ValueSet& active) {
   ValueMap<OpRef> made_by;
   add_eager_ops(functional.ops, made_by);
