@@ -7,6 +7,7 @@
 #include "kernels/matmul/siblings.h"
 #include "kernels/movement/embedding_gradients.h"
 #include "loops/in_place.h"
+#include "passes/matmul/recognize_contractions.h"
 #include "symbolic/assumptions.h"
 
 namespace fulmen::fusion {
@@ -28,6 +29,7 @@ Trace Pass::apply(const Trace& trace, const Options& options) const {
 
 std::span<const Pass> preparations() {
   static const std::vector<Pass> kPasses = {
+      {"matmuls from sums of products", on_enabled_devices<recognize_contractions>},
       {"splitting of large ops", on_enabled_devices<split_large_ops>},
       {"placement of updates", on_enabled_devices<loops::place_updates>},
       {"sorting of embedding gradients", sort_embedding_gradients},

@@ -19,6 +19,7 @@ const Spelling* spelling_of(const OpInfo& call) {
   static const auto& spellings = *new std::unordered_map<std::string, Spelling>{
       {"aten::mm", {{"a", "b"}}},
       {"aten::bmm", {{"a", "b"}}},
+      {"exact_bmm", {{"a", "b"}, "exact"}},
       {"aten::addmm", {{"bias", "a", "b"}}},
       {"aten::baddbmm", {{"bias", "a", "b"}}},
       {"aten::linear", {{"a", "b", "bias"}, "transposed"}},
@@ -58,7 +59,11 @@ Matmul describe(const Args& args, const Op& call) {
           .is_ordinary = call.info->shape && !has("scale_a")};
 }
 
+const OpInfo kExactBmm = {
+    .module = "prims", .name = "exact_bmm", .shape = [](const Args& args) { return aten("bmm").shape(args); }};
+
 Values call_library(Builder& builder, const Args& args) {
+  if (!args.keyword("exact").is_none()) return builder.emit(kExactBmm, {args[0], args[1]});
   bool is_transposed = !args.keyword("transposed").is_none();
   require(args.keywords.size() == (is_transposed ? 1 : 0));
   if (is_transposed) return builder.emit(aten("linear"), {args[0], args[1], args[2]});

@@ -19,6 +19,7 @@ from fulmen._precision import formats as _formats
 from fulmen._precision import library as _library
 from fulmen._precision import minifloats as _minifloats
 from fulmen._pytorch import private as _private
+from fulmen._pytorch.settings import rounds_float32_matmuls as _rounds_float32_matmuls
 from fulmen._pytorch.tensors import restride as _restride
 
 _HALVES = (_torch.float16, _torch.bfloat16)
@@ -208,6 +209,8 @@ def matmul(
     grouped: bool = False,
     **rest: _Any,
 ) -> _Any:
+    if "exact" in rest:
+        return exact_bmm(a, b)
     if "scaling" in rest:
         return scaled_mm(a, b, *(rest[name] for name in ("scale_a", "scale_b", "scaling", "is_gradient", "out_dtype")))
     if grouped or "scale_a" in rest:
@@ -220,6 +223,11 @@ def matmul(
 def _product(left: _Tensor, right: _Tensor, bias: _Tensor | None, sizes: _Sequence[int]) -> _Tensor:
     product: _Tensor = _private.reshape_in_own_right(left @ right if bias is None else bias.addmm(left, right), sizes)
     return product
+
+
+def exact_bmm(a: _Tensor, b: _Tensor) -> _Tensor:
+    """With all of float32's digits, even if the program lets its own matmuls use TF32."""
+    return _torch.bmm(a.double(), b.double()).float() if _rounds_float32_matmuls(a.is_cuda) else _torch.bmm(a, b)
 
 
 def mm_add(left: _Tensor, right: _Tensor, bias: _Tensor | None, addend: _Tensor) -> _Tensor:

@@ -118,6 +118,13 @@ def read_library_settings() -> list[Any]:
     return [get() for get in _LIBRARY_GETTERS]
 
 
+def rounds_float32_matmuls(on_gpu: bool) -> bool:
+    """Whether the libraries may round their operands to TF32 or bfloat16."""
+    if precision := getattr(C, "_get_fp32_precision_getter", None):
+        return precision("cuda" if on_gpu else "mkldnn", "matmul") not in ("none", "ieee")
+    return bool(C._get_cublas_allow_tf32()) or torch.get_float32_matmul_precision() != "highest"
+
+
 def write_settings(values: tuple[Any, ...]) -> None:
     for (get, set_), value in zip(_FOR_KERNELS + _FOR_ATTENTION, values, strict=True):
         if value is not None and _read(get) != value:
