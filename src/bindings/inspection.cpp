@@ -41,8 +41,7 @@ Numbers numbers_from(const nb::dict& symbols) {
 
 void find_floats(const Arg& arg, std::unordered_map<std::string, Arg>& symbols) {
   if (arg.is<SymbolicFloat>()) symbols[cat(arg.as<SymbolicFloat>().bits)] = arg;
-  if (!arg.is<Arg::List>()) return;
-  for (const Arg& item : arg.as<Arg::List>()) find_floats(item, symbols);
+  for (const Arg& item : arg.children()) find_floats(item, symbols);
 }
 
 void find_floats(const std::vector<OpRef>& ops, std::unordered_map<std::string, Arg>& symbols) {

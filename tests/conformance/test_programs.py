@@ -23,7 +23,6 @@ CASES = {
 FALL_BACK = {
     "checkpoint_selective_around_compiled",
     "complex_conjugate_through_layers",
-    "flex_mask_and_bias_change",
     "python_frozen_dataclass",
     "python_progress_bar_in_loop",
     "python_pydantic_built_inside",

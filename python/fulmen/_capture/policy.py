@@ -15,6 +15,7 @@ from fulmen._C import Policy
 from fulmen._capture import (
     backward,
     checkpoints,
+    flex_attention,
     function_transforms,
     lookasides,
     optimizers,
@@ -141,7 +142,7 @@ def classify(callable_: Any) -> Policy:
         return entry[1]
     kind = type(callable_)
     if kind is types.FunctionType and private.is_dynamo_wrapper(callable_):
-        return Policy.WRAPPER
+        return Policy.REFUSE if flex_attention.is_compiled_flex_attention(callable_) else Policy.WRAPPER
     if kind is types.FunctionType and private.is_dynamo_bookkeeping(callable_):
         return Policy.PURE
     if arrays.is_numpy_function(callable_):

@@ -82,24 +82,24 @@ def enter_function_mode() -> None:
     raise NotImplementedError
 
 
-def _push_indexing_mode() -> None:
+def push_indexing_mode() -> None:
     """The mode that lets a batched tensor with no dimensions be an index."""
     module = importlib.import_module(private.INDEXING_MODE[0])
     C._push_on_torch_function_stack(getattr(module, private.INDEXING_MODE[1])())
 
 
-def _pop_indexing_mode() -> None:
+def pop_indexing_mode() -> None:
     C._pop_torch_function_stack()
 
 
 def _push_mode(mode: object) -> None:
     if (type(mode).__module__, type(mode).__name__) != private.INDEXING_MODE:
         enter_function_mode()
-    _push_indexing_mode()
+    push_indexing_mode()
 
 
 def _pop_mode() -> None:
-    _pop_indexing_mode()
+    pop_indexing_mode()
 
 
 def leave_indexing_modes() -> None:
@@ -107,10 +107,10 @@ def leave_indexing_modes() -> None:
     while (count := private.function_mode_count()) and not private.default_device_of(
         private.function_mode_at(count - 1)
     ):
-        _pop_indexing_mode()
+        pop_indexing_mode()
 
 
-NATIVE = [_push_indexing_mode, _pop_indexing_mode]
+NATIVE = [push_indexing_mode, pop_indexing_mode]
 LOOKASIDES: dict[Any, Callable[..., Any]] = {
     C._push_on_torch_function_stack: _push_mode,
     C._pop_torch_function_stack: _pop_mode,

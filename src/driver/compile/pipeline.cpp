@@ -12,6 +12,7 @@
 #include "ops/tensor.h"
 #include "passes/aliases.h"
 #include "passes/attention/canonicalize_attention.h"
+#include "passes/attention/recognize_softmax.h"
 #include "passes/autodiff/autodiff.h"
 #include "passes/autodiff/history.h"
 #include "passes/autodiff/inline_backward.h"
@@ -142,7 +143,8 @@ Pipeline::Pipeline(const Trace& acquired, const Values& outputs, const Values& v
     });
   }
   calls_backward_ = calls_backward(*claimed_);
-  if (has_attention(*claimed_)) settle_attention(inputs_requiring_grad, pads_caches);
+  if (has_attention(*claimed_) || may_have_softmax_attention(*claimed_))
+    settle_attention(inputs_requiring_grad, pads_caches);
   claimed_ = &apply_keeping_views("fusion of losses",
                                   [&](const Trace& trace) { return fuse_losses(trace, inputs_requiring_grad); });
   if (has_convolution(*claimed_)) {
@@ -192,16 +194,25 @@ const Trace& Pipeline::apply_keeping_views(std::string_view name, const std::fun
 
 // Who runs attention decides what backward needs of it, so this comes before autodiff.
 void Pipeline::settle_attention(ValueSet sources, bool pads_caches) {
-  ValueSet watched = gradient_targets(*claimed_);
-  sources.insert(watched.begin(), watched.end());
+  ValueSet targets = gradient_targets(*claimed_);
+  sources.insert(targets.begin(), targets.end());
   auto active_in = [&](const Trace& trace) {
     ValueSet active = values_requiring_grad(trace, sources);
     auto is_active = [&](const Value& output) { return active.contains(output); };
     return calls_backward_ || std::ranges::any_of(trace.outputs, is_active) ? active : ValueSet();
   };
-  apply_keeping_views("canonical attention", [&](const Trace& trace) {
+  auto watched_in = [&](const Trace& trace) {
+    ValueSet watched = targets;
     watched.insert(trace.outputs.begin(), trace.outputs.end());
-    return canonicalize_attention(trace, active_in(trace), watched, pads_caches);
+    return watched;
+  };
+  if (may_have_softmax_attention(*claimed_)) {
+    apply_keeping_views("softmax between matmuls", [&](const Trace& trace) {
+      return recognize_softmax(trace, active_in(trace), watched_in(trace));
+    });
+  }
+  apply_keeping_views("canonical attention", [&](const Trace& trace) {
+    return canonicalize_attention(trace, active_in(trace), watched_in(trace), pads_caches);
   });
   auto cudnn = std::ranges::find(executors_, "cudnn", &Executor::name);
   claimed_ = &apply_keeping_views("choice of attention", [&](const Trace& trace) {

@@ -29,10 +29,10 @@ bool is_under_no_grad(const Op& op) { return op.no_grad || (!op.body.empty() && 
 
 Arg with_named_symbols(const Arg& arg) {
   if (arg.is_symbolic()) return print(arg);
-  if (!arg.is<Arg::List>()) return arg;
   Arg::List items;
-  for (const Arg& item : arg.as<Arg::List>()) items.push_back(with_named_symbols(item));
-  return items;
+  for (const Arg& item : arg.children()) items.push_back(with_named_symbols(item));
+  if (arg.is<Subtrace>()) return Subtrace{arg.as<Subtrace>().function, std::move(items)};
+  return arg.is<Arg::List>() ? items : arg;
 }
 
 }  // namespace
