@@ -42,4 +42,5 @@ globals().update(
 globals().update({name: getattr(_ltorch, name) for name in _LIBRARY}, convert_element_type=globals()["convert"])
 
 # Executors and transforms see the calls beneath a `prims.matmul`, and mean `torch.matmul` by it, as in Thunder.
-globals()["matmul"]._key, globals()["matmul"].id = _ltorch.matmul._key, _ltorch.matmul.id
+_ours, _thunders = globals()["matmul"], _ltorch.__getattr__("matmul")
+_ours._key, _ours.id = _thunders._key, _thunders.id
