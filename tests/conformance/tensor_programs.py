@@ -165,10 +165,12 @@ def flex_mask_and_bias_change(jit):
 
     slope, seen = torch.tensor([0.1, 0.5]), []
     f = jit(lambda q, mask: flex_attention(q, q, q, lambda s, b, h, i, j: s + slope[h] * (j - i), block_mask=mask))
+
+    def window(width):  # Not a default argument, whose change PyTorch's own flex_attention misses.
+        return lambda b, h, i, j: (i >= j) & (i - j < width + b)
+
     for width in (2, 5):
-        mask = create_block_mask(
-            lambda b, h, i, j, width=width: (i >= j) & (i - j < width + b), 2, None, 8, 8, device="cpu"
-        )
+        mask = create_block_mask(window(width), 2, None, 8, 8, device="cpu")
         seen.append(f(rand(2, 2, 8, 16), mask))
         slope.mul_(2)
     return seen

@@ -65,10 +65,12 @@ def test_it_becomes_one_op_that_stores_nothing_square(name):
     assert_same(trace.python_callable()(*given)[0], fn(q, k, v).transpose(1, 2), strides=False)
 
 
-def test_the_cpu_kernel_takes_a_causal_one(monkeypatch):
+@pytest.mark.parametrize("is_contiguous", [False, True])
+def test_the_cpu_kernel_takes_a_causal_one(is_contiguous, monkeypatch):
     monkeypatch.setenv("FULMEN_TEMPLATES", "cpu_attention")
     mask = block_mask(lambda b, h, i, j: i >= j)
-    compiled = check(lambda *qkv: flex_attention(*qkv, block_mask=mask, scale=0.3), *heads())
+    operands = [x.contiguous() if is_contiguous else x for x in heads()]
+    compiled = check(lambda *qkv: flex_attention(*qkv, block_mask=mask, scale=0.3), *operands)
     assert library_calls(fulmen.last_traces(compiled)[-1]) == []
 
 

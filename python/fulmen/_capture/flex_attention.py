@@ -49,7 +49,8 @@ def _tabulate(function: Callable[..., Tensor], scores: Tensor, takes_scores: boo
 
 def _laid_out_like(output: Tensor, query: Tensor) -> Tensor:
     order = [*sorted(range(3), key=lambda dim: -query.stride(dim)), 3]
-    return output.permute(order).contiguous().permute([order.index(dim) for dim in range(4)])
+    dense = output.permute(order).clone(memory_format=torch.contiguous_format)
+    return dense.permute([order.index(dim) for dim in range(4)])
 
 
 def _flex_attention(
