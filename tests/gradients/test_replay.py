@@ -39,6 +39,7 @@ READ_THEIR_RESULTS = {
     "reciprocal": lambda x: (x.square() + 1).reciprocal(),
     "std_mean": lambda x: torch.std_mean(x, 1)[0],
     "in place": lambda x: x.tanh_(),
+    "singular values": lambda x: torch.linalg.svd(x)[1],
     "inverse": lambda x: torch.linalg.inv(x[:, :3] + 9 * torch.eye(3, device=x.device)),
 }
 
@@ -178,6 +179,8 @@ DRAW = {
     "added noise": lambda x, w: F.layer_norm(x + torch.randn_like(x), [4]) @ w,
     "gumbel": lambda x, w: F.gumbel_softmax(x @ w),
     "rrelu": lambda x, w: F.rrelu(x @ w, training=True).sum(0).sin(),
+    "vmap": lambda x, w: torch.func.vmap(lambda row: F.dropout(row @ w).sin(), randomness="different")(x),
+    "normal": lambda x, w: torch.normal(x @ w, x.exp()).sin() * x,
     "indices": lambda x, w: (x @ w)[torch.randperm(3, device=x.device)].exp(),
     "attention": lambda x, w: F.scaled_dot_product_attention(x @ w, w, w, dropout_p=0.5),
     "checkpoint": lambda x, w: checkpoint(lambda x: F.dropout(x @ w).sin() @ w, x, use_reentrant=False),

@@ -100,6 +100,12 @@ def asks_through_an_edge(f, model, x):
     return torch.autograd.grad(left, [edge])
 
 
+def asks_from_a_hook_of_another_pass(f, model, x):
+    (hidden, _, left, _), found = f(x), []
+    x.register_hook(lambda _: found.append(torch.autograd.grad(left, hidden)))
+    return torch.autograd.grad(f(x)[3], x), found
+
+
 def accumulates_into_a_result(f, model, x):
     hidden, _, left, _ = f(x)
     left.backward(inputs=[hidden, model.left.bias])
@@ -175,6 +181,7 @@ def differentiates_a_checkpoint_twice(f, model, x):
         hooks_a_view_after_a_write,
         asks_for_gradients_of_results,
         asks_through_an_edge,
+        asks_from_a_hook_of_another_pass,
         accumulates_into_a_result,
         leaves_a_head_unused,
         steps_between_two_losses,

@@ -115,7 +115,7 @@ def _shares_memory(views: Any, base: DividedParameter) -> bool:
 
 
 def _on_plain(view: Callable[..., Any], arguments: Any, base: DividedParameter) -> Any:
-    plain = vars(base)[_TWIN] if _TWIN in vars(base) else base.detach()._writable_whole()
+    plain = vars(base)[_TWIN] if _TWIN in vars(base) else as_divided_parameter(base.detach())._writable_whole()
     args, kwargs = _whole(map_leaves(lambda x: plain if x is base else x, arguments))
     with private.EnableTorchFunction():
         return view(*args, **kwargs)
