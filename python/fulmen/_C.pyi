@@ -53,6 +53,8 @@ class Policy(enum.Enum):
     EAGER_WRITING = 16
 
     EAGER_BACKWARD = 17
+    DISABLED = 18
+    OVERRIDE_CHECK = 19
 
 class ElementKind(enum.Enum):
     INTEGER = 0

@@ -68,10 +68,12 @@ from fulmen._pytorch.modes import (
     autocast_dtype,
     autocast_settings_kept,
     leave_dispatch_modes,
+    read_autocast_settings,
     set_modes,
     unusual_modes,
     using_device,
     using_modes,
+    write_autocast_settings,
 )
 from fulmen._pytorch.other_threads import is_only_thread
 from fulmen._pytorch.private import (
@@ -108,7 +110,13 @@ from fulmen._pytorch.settings import (
     using_settings,
     write_settings,
 )
-from fulmen._pytorch.snapshots import snapshot_generators, snapshot_operands, snapshot_parts, snapshot_tensors
+from fulmen._pytorch.snapshots import (
+    generator_restorers,
+    snapshot_generators,
+    snapshot_operands,
+    snapshot_parts,
+    snapshot_tensors,
+)
 from fulmen._pytorch.symbols import SYMBOLIC_FORMS, SYMBOLIC_TYPES, size_marks
 from fulmen._pytorch.tensors import (
     address_of,
@@ -116,6 +124,7 @@ from fulmen._pytorch.tensors import (
     describe_tensor,
     is_aligned,
     is_plain_tensor,
+    name_untraceable_tensor,
     restride,
     spell,
     tensor_obstacle,

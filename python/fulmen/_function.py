@@ -10,6 +10,7 @@ from fulmen import _C, _executors, _lookasides
 from fulmen._capture import checkpoints, lookasides, user_autograd
 from fulmen._capture.flex_attention import flex_lookasides
 from fulmen._capture.triton_kernels import triton_lookasides
+from fulmen._lookasides.intrinsics import untraceable
 from fulmen._trace.hooks import Hooks, changes_results
 from fulmen.core.options import CACHE_OPTIONS, SHARP_EDGES_OPTIONS, DebugOptions
 
@@ -95,7 +96,7 @@ class CompiledMethod(CompiledFunction):
 
 def _inline(compiled: CompiledFunction, /, *args: Any, **kwargs: Any) -> Any:
     if not compiled._can_be_inlined:
-        lookasides.compiled_code_with_transforms_or_lookasides_of_its_own()
+        untraceable("it calls compiled code that has transforms or lookasides of its own")
     return compiled.__wrapped__(*args, **kwargs)
 
 

@@ -29,7 +29,9 @@ void bind_policy(nb::module_& module) {
       .value("FUNCTION_TRANSFORM", kFunctionTransform)
       .value("ANSWER", kAnswer)
       .value("EAGER_WRITING", kEagerWriting)
-      .value("EAGER_BACKWARD", kEagerBackward);
+      .value("EAGER_BACKWARD", kEagerBackward)
+      .value("DISABLED", kDisabled)
+      .value("OVERRIDE_CHECK", kOverrideCheck);
 }
 
 void bind_number_formats(nb::module_& module) {

@@ -64,7 +64,8 @@ driver::Options options_from(nb::handle executors, nb::handle hooks, nb::dict lo
                           .uses_cache = nb::cast<bool>(given.attr("uses_cache")),
                           .compilation_limit = nb::cast<size_t>(given.attr("recompile_limit")),
                           .arguments_vary = nb::cast<bool>(given.attr("arguments_vary")),
-                          .keeps_history = nb::cast<bool>(given.attr("debug").attr("record_interpreter_history")),
+                          .sizes_vary = nb::cast<bool>(given.attr("sizes_vary")),
+                          .keeps_log = nb::cast<bool>(given.attr("debug").attr("record_interpreter_history")),
                           .shows_progress = nb::cast<bool>(given.attr("debug").attr("show_interpreter_progress")),
                           .only_rehearses = nb::cast<bool>(given.attr("only_rehearses")),
                           .writes_to_scratch = nb::cast<bool>(given.attr("writes_to_scratch"))};
@@ -151,7 +152,8 @@ void bind_driver(nb::module_& module) {
       .def_prop_ro("epilogue", [](const Stage& stage) { return stage.epilogue ? stage.epilogue->print() : ""; })
       .def_prop_ro("has_side_effects",
                    [](const Stage& stage) {
-                     return !stage.segment.written.empty() || (stage.epilogue && !stage.epilogue->only_sets_flags());
+                     return !stage.segment.written.empty() || stage.suspended_layout ||
+                            (stage.epilogue && !stage.epilogue->only_sets_flags());
                    })
       .def_prop_ro("eager_call_line",
                    [](const Stage& stage) {
@@ -168,7 +170,7 @@ void bind_driver(nb::module_& module) {
       .def_prop_ro("_captures", [](const CompiledFunction& self) { return self.cuda_graphs().captures; })
       .def_prop_ro("_replays", [](const CompiledFunction& self) { return self.cuda_graphs().replays; })
       .def_prop_ro("_timings", &CompiledFunction::timings)
-      .def_prop_ro("_history", &CompiledFunction::last_history)
+      .def_prop_ro("_history", &CompiledFunction::last_log)
       .def_prop_ro("_hits", &CompiledFunction::hits)
       .def_prop_ro("_misses", &CompiledFunction::misses)
       .def_prop_ro("_recompilations", [](const CompiledFunction& self) { return reasons(self.recompilations()); })

@@ -66,7 +66,7 @@ nb::object Interpreter::read_field(nb::handle object, nb::handle descriptor) {
   // Interpreted frames leave no traceback. Libraries such as contextlib only pass it along.
   if (PyTraceBack_Check(object.ptr()) ||
       (name.is("__traceback__"_id) && frame_ != nullptr && !frame_->code->is_library))
-    throw Unsupported("the program looks at a traceback");
+    throw WhollyUnsupported("the program looks at a traceback");
   if (name.is("__dict__"_id)) {
     if (PyType_Check(object.ptr())) return checked(PyDictProxy_New(ledger.class_namespace(object).ptr()));
     if (nb::object dict = ledger.instance_dict(object)) return dict;

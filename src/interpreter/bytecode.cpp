@@ -38,7 +38,10 @@ struct Decoder {
   void named(Opcode op, int index) { emit(op, 0, PyTuple_GET_ITEM(source->co_names, index)); }
   void push(nb::handle object) { emit(kLoadObject, 0, object); }
   nb::handle constant() const { return PyTuple_GET_ITEM(source->co_consts, argument); }
-  void unsupported() { emit(kUnsupported, opcode); }
+  void unsupported() {
+    emit(kUnsupported, opcode);
+    code.is_complete = false;
+  }
   void null_if(bool wanted) {
     if (wanted) emit(kPushNull);
   }
@@ -285,14 +288,16 @@ void read_handlers(Code& code, std::span<const uint8_t> table, const std::vector
   }
 }
 
-bool is_library(nb::handle globals) {
+void classify(Code& code, nb::handle globals) {
   static const nb::handle standard = find_object("sys", "stdlib_module_names");
-  const nb::handle module = dict_find(globals, "__name__"_id);
-  if (!module || !PyUnicode_Check(module.ptr())) return false;
-  std::string package = text_of(module);
-  package.resize(std::min(package.find('.'), package.size()));
-  return package == "torch" || package == "fulmen" ||
-         PySet_Contains(standard.ptr(), nb::str(package.c_str()).ptr()) == 1;
+  const nb::handle name = dict_find(globals, "__name__"_id);
+  const std::string module = name && PyUnicode_Check(name.ptr()) ? text_of(name) : "";
+  const std::string package = module.substr(0, module.find('.'));
+  code.is_library =
+      package == "torch" || package == "fulmen" || PySet_Contains(standard.ptr(), nb::str(package.c_str()).ptr()) == 1;
+  const bool is_installed = code.file->find("-packages/") != std::string::npos;
+  const bool knows_torch = dict_find(globals, "torch"_id) || dict_find(globals, "nn"_id);
+  code.is_plumbing = code.is_library ? !module.starts_with("torch.nn.modules") : is_installed && !knows_torch;
 }
 
 std::unique_ptr<Code> translate(nb::handle object, nb::handle globals) {
@@ -320,7 +325,7 @@ std::unique_ptr<Code> translate(nb::handle object, nb::handle globals) {
   read_handlers(*code, bytes_of(source->co_exceptiontable), index_at);
   code->local_names = nb::borrow(source->co_localsplusnames);
   code->file = std::make_shared<const std::string>(text_of(source->co_filename));
-  code->is_library = is_library(globals);
+  classify(*code, globals);
   return code;
 }
 

@@ -107,7 +107,8 @@ struct Instruction {
   nb::handle object;  // A name or constant, which the code object keeps alive.
   int offset = 0;     // In CPython's bytecode.
   int handler = -1;
-  mutable int line = 0;  // Looked up on first use.
+  mutable int line = 0;      // Looked up on first use.
+  mutable nb::object relay;  // Code that passes for this line, made on first use.
 };
 
 struct Handler {
@@ -121,7 +122,9 @@ struct Code {
   std::vector<Handler> handlers;
   nb::object local_names;  // Variables, then cells, then free variables.
   std::shared_ptr<const std::string> file;
-  bool is_library = false;  // Part of torch, Fulmen or the standard library.
+  bool is_library = false;   // Part of torch, Fulmen or the standard library.
+  bool is_plumbing = false;  // Part of a library, and of no layer of a model: there is little in it to compile.
+  bool is_complete = true;   // Every instruction has a translation.
 };
 
 // Translates a code object. The result is cached on it and lives as long as it does.

@@ -22,6 +22,13 @@ nb::handle find_descriptor(PyTypeObject* type, PyTypeObject& kind, const PyMetho
   return {};
 }
 
+// Other stand-ins ask the tracer, or do something else than the original, and so cannot go on for real.
+bool is_resumable(nb::handle stand_in) {
+  if (!PyFunction_Check(stand_in.ptr())) return false;
+  return text_of(nb::str(nb::getattr(stand_in, "__module__"_id))).starts_with("fulmen._lookasides") ||
+         nb::hasattr(stand_in, "is_resumable");
+}
+
 int parameter_index(const PyCodeObject* code, nb::handle name) {
   const auto names = elements(code->co_localsplusnames);
   const int end = code->co_argcount + code->co_kwonlyargcount;
@@ -75,6 +82,7 @@ nb::object Interpreter::call(nb::handle bound, Arguments arguments) {
     if (PyObject* stand_in = lookaside->second.second.ptr(); PyMethod_Check(stand_in))
       ledger.anchor(PyMethod_GET_SELF(stand_in));
     if (log != nullptr) log->divert(callable, lookaside->second.second);
+    if (!is_resumable(lookaside->second.second)) arguments.link = Link::kNone;
     return call_stand_in(lookaside->second.second, callable, std::move(arguments));
   }
   if (const CallKind kind = tracer.classify(callable); kind != CallKind::kUnknown) {
@@ -255,6 +263,8 @@ nb::object Interpreter::call_function(nb::handle function, Arguments arguments, 
   }
   if ((code->co_flags & CO_GENERATOR) != 0)
     return make_generator(std::move(frame), with_self(function, std::move(arguments)));
+  frame.link = arguments.link;
+  if (frame.link == Link::kInitializer) frame.instance = arguments[0];
   arguments = {};
   return evaluate(frame);
 }
@@ -275,11 +285,15 @@ nb::object Interpreter::instantiate(nb::handle type, Arguments arguments) {
   if (PyType_IsSubtype(class_of(instance), as_type(type)) == 0) return instance;
   const nb::object initializer = special(instance, "__init__"_id);
   if (initializer.is(_PyType_Lookup(&PyBaseObject_Type, "__init__"_id.ptr()))) return instance;
-  const nb::object result = call_method(initializer, instance, std::move(arguments));
-  if (!result.is_none()) {
-    raise_error(PyExc_TypeError, cat("__init__() should return None, not '", class_of(result)->tp_name, "'"));
-  }
+  arguments.link =
+      arguments.link == Link::kPush && PyFunction_Check(initializer.ptr()) ? Link::kInitializer : Link::kNone;
+  check_initializer_result(call_method(initializer, instance, std::move(arguments)));
   return instance;
+}
+
+void Interpreter::check_initializer_result(nb::handle result) {
+  if (!result.is_none())
+    raise_error(PyExc_TypeError, cat("__init__() should return None, not '", class_of(result)->tp_name, "'"));
 }
 
 }  // namespace fulmen::interpreter

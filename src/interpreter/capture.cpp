@@ -20,10 +20,28 @@ nb::object Capture::run(nb::handle callable, nb::handle args, nb::handle kwargs)
   return state_->run(callable, args, kwargs);
 }
 
+nb::object Capture::resume(const StackLayout& layout, nb::handle values,
+                           std::function<bool(const std::string&)> keeps_changing) {
+  state_->ledger.keeps_changing = std::move(keeps_changing);
+  return state_->resume_stack(layout, values);
+}
+
+void Capture::set_stop(Stop stop) { state_->stop = std::move(stop); }
+
+const std::shared_ptr<const StackLayout>& Capture::suspended_layout() const { return state_->suspended_layout; }
+
+const std::vector<Position>& Capture::positions() const { return state_->positions; }
+
+bool Capture::is_in_unresumable_program() const { return state_->is_in_unresumable_program(); }
+
+void Capture::recall(const Prologue& prologue, const Slots& slots) { state_->ledger.recall(prologue, slots); }
+
+void Capture::add_outcome(nb::handle object, Slot slot) { state_->ledger.add_outcome(object, slot); }
+
 Prologue Capture::take_prologue() { return state_->ledger.take_prologue(Interpreter::active() == state_.get()); }
 
 Epilogue Capture::make_epilogue(nb::handle result) {
-  return build_epilogue(state_->ledger, state_->tracer, state_->fstrings, result);
+  return build_epilogue(state_->ledger, state_->tracer, state_->fstrings, result, state_->suspended_layout != nullptr);
 }
 
 void Capture::defer(nb::handle callable, nb::handle args) {
@@ -46,11 +64,9 @@ bool Capture::has_effects(size_t begin, size_t end) const {
 
 bool Capture::is_in_user_code() const { return state_->frame() != nullptr && !state_->frame()->code->is_library; }
 
-bool Capture::has_drawn_ticket() {
-  return std::ranges::any_of(state_->ledger.effects(), [&](const Effect& effect) {
-    return (effect.kind == Effect::Kind::kTake || effect.summand) && state_->ledger.is_contested(effect);
-  });
-}
+std::optional<Ticket> Capture::first_ticket() { return state_->ledger.first_ticket(); }
+
+size_t Capture::operation_count() const { return state_->ledger.operation_count(); }
 
 Slot Capture::new_slot() { return state_->ledger.new_slot(); }
 

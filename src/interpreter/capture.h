@@ -3,10 +3,12 @@
 #include <memory>
 
 #include "base/source_line.h"
+#include "interpreter/frames.h"
 #include "interpreter/interpreter_log.h"
 #include "interpreter/ledger/epilogue.h"
 #include "interpreter/ledger/prologue.h"
 #include "interpreter/tensor_tracer.h"
+#include "interpreter/threads.h"
 
 namespace fulmen::interpreter {
 
@@ -15,8 +17,8 @@ inline constexpr Slot kCallableSlot = 0;
 inline constexpr Slot kArgsSlot = 1;    // A tuple.
 inline constexpr Slot kKwargsSlot = 2;  // A dict.
 
-// One interpretation of one call. Given state that passes the same guards, and the same answers from the tracer,
-// it hands out the same slots in the same order, so a second run can extend a cached one.
+// One interpretation of one piece of a call. Given state that passes the same guards, and the same answers from the
+// tracer, it hands out the same slots in the same order, so a second run can extend a cached one.
 class Capture {
  public:
   // `lookasides` maps a callable to the Python function that is interpreted in its place.
@@ -26,6 +28,27 @@ class Capture {
   // Interprets the call. Existing objects stay as they are, except for context variables until `roll_back`.
   // Throws nb::python_error if the program raises, and Unsupported or Raced, which the program cannot catch.
   nb::object run(nb::handle callable, nb::handle args, nb::handle kwargs);
+
+  // The same for frames that an earlier piece has suspended. `values` is in `kArgsSlot`. A guard on the value
+  // at a path that `keeps_changing` is refused.
+  nb::object resume(const StackLayout& layout, nb::handle values,
+                    std::function<bool(const std::string&)> keeps_changing);
+
+  // If the frames get suspended, those two give the values in them, and `suspended_layout` is not null.
+  void set_stop(Stop stop);
+  const std::shared_ptr<const StackLayout>& suspended_layout() const;
+
+  // After a refusal: where a tracing could stop short of it, innermost first.
+  const std::vector<Position>& positions() const;
+
+  // Whether the program's own code runs in a frame that cannot be suspended, such as a generator's.
+  bool is_in_unresumable_program() const;
+
+  // Has the program find, under each name that a prologue of this call has read, what it found then.
+  void recall(const Prologue& prologue, const Slots& slots);
+
+  // For a result of a real call that has no stand-in. It is guarded like an object from outside.
+  void add_outcome(nb::handle object, Slot slot);
 
   // The loads and guards found since the last take. They describe the state before the call.
   Prologue take_prologue();
@@ -48,8 +71,8 @@ class Capture {
   // Whether the innermost frame is outside torch and the standard library.
   bool is_in_user_code() const;
 
-  // Whether the program has taken an element from an existing container, or advanced a counter whose value it uses.
-  bool has_drawn_ticket();
+  std::optional<Ticket> first_ticket();
+  size_t operation_count() const;
 
   Slot new_slot();
   Slot slot_count() const;

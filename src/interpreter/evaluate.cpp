@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "interpreter/interpreter.h"
+#include "interpreter/ledger/iterators.h"
 
 namespace fulmen::interpreter {
 
@@ -11,6 +12,8 @@ class Interpreter::Evaluator {
   Evaluator(Interpreter& in, Frame& frame) : in_(in), frame_(frame), stack_(frame.stack) {
     frame.caller = std::exchange(in.frame_, &frame);
     ++in.depth_;
+    frame.is_resumable =
+        frame.link != Link::kNone && frame.code->is_complete && (frame.caller == nullptr || frame.caller->is_resumable);
   }
   Evaluator(const Evaluator&) = delete;
   Evaluator& operator=(const Evaluator&) = delete;
@@ -19,26 +22,30 @@ class Interpreter::Evaluator {
     --in_.depth_;
   }
 
-  nb::object run(nb::handle thrown) {
+  // Null if the frame is still under way after `most_steps`.
+  nb::object run(nb::handle thrown, std::span<Frame> callees, uint64_t most_steps = UINT64_MAX) {
+    const bool is_tracing = in_.ledger.is_recording();
     while (true) {
       try {
-        if (in_.depth_ > kMaxCallDepth) throw Unsupported(cat("calls are nested past the limit of ", kMaxCallDepth));
-        check_stack();
+        if (in_.depth_ > kMaxCallDepth)
+          throw WhollyUnsupported(cat("calls are nested past the limit of ", kMaxCallDepth));
+        if (is_tracing) check_stack();
         if (thrown) reraise(std::exchange(thrown, {}));
-        while (!result_) {
-          const Instruction& instruction = frame_.code->instructions[frame_.next++];
-          in_.unwinding_ = false;
-          in_.count_step();
-          if (in_.log != nullptr) in_.log->execute(frame_.code_object, instruction.offset);
-          execute(instruction);
+        if (!callees.empty()) finish_call(std::exchange(callees, {}));
+        while (!result_ && most_steps > 0) {
+          --most_steps;
+          step();
         }
         return std::move(result_);
       } catch (const nb::python_error& error) {
         note_failure();
+        if (in_.stopped_) in_.note_positions();
         in_.rethrow_if_stopped();
-        if (error.matches(PyExc_KeyboardInterrupt) || !enter_handler(error.value())) throw;
+        in_.note_raised(error.value());
+        if ((is_tracing && error.matches(PyExc_KeyboardInterrupt)) || !enter_handler(error.value())) throw;
       } catch (...) {
         note_failure();
+        in_.note_positions();
         in_.stopped_ = std::current_exception();
         throw;
       }
@@ -46,6 +53,23 @@ class Interpreter::Evaluator {
   }
 
  private:
+  void step() {
+    if (stack_.size() < Frame::kMostLoopPlaces) frame_.loops &= (uint64_t{1} << stack_.size()) - 1;
+    if (in_.stop) in_.suspend_if_due();
+    ++frame_.steps;
+    frame_.stage = in_.ledger.stage();
+    const Instruction& instruction = frame_.code->instructions[frame_.next++];
+    in_.unwinding_ = false;
+    in_.count_step();
+    if (in_.log != nullptr) in_.log->execute(frame_.code_object, instruction.offset);
+    execute(instruction);
+  }
+
+  void finish_call(std::span<Frame> callees) {
+    Frame callee = std::move(callees[0]);
+    push(in_.result_of(callee, in_.evaluate(callee, {}, callees.subspan(1))));
+  }
+
   void note_failure() {
     if (!std::exchange(in_.unwinding_, true) && !failure_is_final()) in_.failed_line_ = in_.user_line();
   }
@@ -65,10 +89,7 @@ class Interpreter::Evaluator {
   void push(nb::object value) { stack_.push_back(std::move(value)); }
 
   // Whatever takes a value from the stack may look at it, unless it says that it does not.
-  nb::object& peek(int depth = 1) {
-    in_.fstrings.force(stack_[stack_.size() - depth]);
-    return stack_[stack_.size() - depth];
-  }
+  nb::object& peek(int depth = 1) { return in_.settled(stack_[stack_.size() - depth]); }
   nb::object pop() {
     nb::object value = std::move(peek());
     stack_.pop_back();
@@ -76,9 +97,10 @@ class Interpreter::Evaluator {
   }
   std::vector<nb::object> pop(int count) {
     for (int depth = count; depth > 0; --depth) peek(depth);
-    return pop_unread(count);
+    return pop_unforced(count);
   }
-  std::vector<nb::object> pop_unread(int count) {
+  std::vector<nb::object> pop_unforced(int count) {
+    for (nb::object& value : std::span(stack_).last(count)) in_.ledger.read_if_unread(value);
     std::vector<nb::object> values(std::make_move_iterator(stack_.end() - count),
                                    std::make_move_iterator(stack_.end()));
     stack_.resize(stack_.size() - count);
@@ -87,6 +109,8 @@ class Interpreter::Evaluator {
   void jump_if(bool condition, int target) {
     if (condition) frame_.next = target;
   }
+
+  nb::object& cell(int local) { return in_.settled(frame_.locals[local]); }
 
   nb::object bound(nb::object value, int local) const {
     if (value) return value;
@@ -119,7 +143,23 @@ class Interpreter::Evaluator {
     if (std::ranges::any_of(arguments.positional, is_lazy) && !in_.leaves_fstrings_lazy(first ? first : second)) {
       for (const nb::object& value : arguments.positional) in_.fstrings.force(value);
     }
-    push(in_.call(first ? first : second, std::move(arguments)));
+    push_result(first ? first : second, std::move(arguments));
+  }
+
+  void push_result(nb::handle callable, Arguments arguments) {
+    arguments.link = Link::kPush;
+    push(in_.call(callable, std::move(arguments)));
+  }
+
+  nb::object next_in_loop() {
+    const bool is_handed_on = in_.ledger.is_unread(stack_.back());
+    if (stack_.size() <= Frame::kMostLoopPlaces) frame_.loops |= uint64_t{1} << (stack_.size() - 1);
+    if (is_recipe(peek())) {
+      peek() = in_.call_helper("remake_iterator", arguments_of(peek()));
+    } else if (is_handed_on && !is_python_class(Py_TYPE(peek().ptr()))) {
+      throw QuietlyUnsupported();
+    }
+    return in_.next(peek());
   }
 
   void call_with_keywords(int count) {
@@ -127,7 +167,7 @@ class Interpreter::Evaluator {
     nb::dict keywords;
     const std::vector<nb::object> values = pop(static_cast<int>(elements(names).size()));
     for (size_t i = 0; i < values.size(); ++i) dict_store(keywords, elements(names)[i], values[i]);
-    call({pop_unread(count - static_cast<int>(values.size())), std::move(keywords)});
+    call({pop_unforced(count - static_cast<int>(values.size())), std::move(keywords)});
   }
 
   void call_unpacked() {
@@ -208,9 +248,9 @@ class Interpreter::Evaluator {
     const int plain = operation % kFirstInPlaceOperator;
     if ((plain == kAdd || plain == kSubtract) && (type == &PyLong_Type || type == &PyFloat_Type)) {
       const Opcode next = frame_.code->instructions[frame_.next].opcode;
-      const bool is_local = next == Opcode::kStoreFast ||
-                            (next == Opcode::kStoreDeref &&
-                             !in_.ledger.has_source(frame_.locals[frame_.code->instructions[frame_.next].argument]));
+      const bool is_local =
+          next == Opcode::kStoreFast || (next == Opcode::kStoreDeref &&
+                                         !in_.ledger.has_source(cell(frame_.code->instructions[frame_.next].argument)));
       in_.ledger.note_sum(left, result, operation != plain && !is_local);
     }
     return result;
@@ -244,7 +284,7 @@ void Interpreter::Evaluator::execute(const Instruction& instruction) {
     case kCopy:
       return push(peek(argument));
     case kSwap:
-      return std::swap(peek(), peek(argument));
+      return std::swap(stack_.back(), stack_[stack_.size() - argument]);
     case kLoadObject:
       return push(nb::borrow(instruction.object));
     case kLoadFast:
@@ -253,7 +293,7 @@ void Interpreter::Evaluator::execute(const Instruction& instruction) {
       frame_.locals[argument] = std::move(stack_.back());
       return stack_.pop_back();
     case kLoadDeref:
-      return push(bound(in_.read_cell(frame_.locals[argument]), argument));
+      return push(bound(in_.read_cell(cell(argument)), argument));
     case kLoadGlobal:
       return push(in_.load_global(frame_, instruction.object));
     case kLoadAttribute:
@@ -269,16 +309,17 @@ void Interpreter::Evaluator::execute(const Instruction& instruction) {
     case kJumpIfNotNone:
       return jump_if(!pop().is_none(), argument);
     case kForIterator: {
-      nb::object item = in_.next(peek());
+      nb::object item = next_in_loop();
       return item ? push(std::move(item)) : end_iteration({}, argument);
     }
     case kYield:
     case kReturn:
-      frame_.suspended = instruction.opcode == kYield;
-      result_ = pop();
-      return;
+      frame_.has_yielded = instruction.opcode == kYield;
+      result_ = frame_.is_resumable && frame_.link == Link::kPush && in_.ledger.is_unread(stack_.back()) ? stack_.back()
+                                                                                                         : peek();
+      return stack_.pop_back();
     case kCall:
-      return call({pop_unread(argument)});
+      return call({pop_unforced(argument)});
     case kCallKeywords:
       return call_with_keywords(argument);
     case kCallUnpacked:
@@ -301,14 +342,13 @@ void Interpreter::Evaluator::execute_rare(const Instruction& instruction) {
       bound(std::exchange(frame_.locals[argument], {}), argument);
       return;
     case kMakeCell:
-      in_.fstrings.force(frame_.locals[argument]);
-      frame_.locals[argument] = checked(PyCell_New(frame_.locals[argument].ptr()));
+      frame_.locals[argument] = checked(PyCell_New(cell(argument).ptr()));
       return;
     case kStoreDeref:
-      return in_.write_cell(frame_.locals[argument], pop());
+      return in_.write_cell(cell(argument), pop());
     case kDeleteDeref:
-      bound(in_.read_cell(frame_.locals[argument]), argument);
-      return in_.write_cell(frame_.locals[argument], {});
+      bound(in_.read_cell(cell(argument)), argument);
+      return in_.write_cell(cell(argument), {});
     case kStoreGlobal:
       return in_.ledger.store_item(frame_.globals, name, pop());
     case kDeleteGlobal:
@@ -323,7 +363,7 @@ void Interpreter::Evaluator::execute_rare(const Instruction& instruction) {
     }
     case kLoadFromDictOrDeref: {
       nb::object value = find_name(pop(), elements(frame_.code->local_names)[argument]);
-      return push(value ? std::move(value) : bound(in_.read_cell(frame_.locals[argument]), argument));
+      return push(value ? std::move(value) : bound(in_.read_cell(cell(argument)), argument));
     }
     case kSetupAnnotations:
       if (!find_name(frame_.names, "__annotations__"_id)) in_.set_item(frame_.names, "__annotations__"_id, nb::dict());
@@ -397,7 +437,7 @@ void Interpreter::Evaluator::execute_rare(const Instruction& instruction) {
       take(argument);
       return push(checked(PySlice_New(v[0].ptr(), v[1].ptr(), argument == 3 ? v[2].ptr() : nullptr)));
     case kBuildString:
-      return push(join_strings(pop_unread(argument)));
+      return push(join_strings(pop_unforced(argument)));
     case kListAppend:
       take(1);
       return in_.ledger.append(peek(argument), v[0]);
@@ -434,7 +474,7 @@ void Interpreter::Evaluator::execute_rare(const Instruction& instruction) {
       return push(convert(argument, pop()));
     case kFormat:
       v.push_back(argument == 1 ? pop() : nb::borrow(""_id));
-      return push(format(pop_unread(1)[0], v[0]));
+      return push(format(pop_unforced(1)[0], v[0]));
 
     case kJumpIfTrueOrPop:
     case kJumpIfFalseOrPop:
@@ -481,7 +521,7 @@ void Interpreter::Evaluator::execute_rare(const Instruction& instruction) {
       in_.ledger.read_bases(peek().type());
       return push(boolean(PyErr_GivenExceptionMatches(peek().ptr(), v[0].ptr()) != 0));
     case kExitWithException:
-      return push(in_.call(peek(argument), arguments_of(peek().type(), peek(), in_.traceback_of(peek()))));
+      return push_result(nb::object(peek(argument)), arguments_of(peek().type(), peek(), in_.traceback_of(peek())));
 
     case kGetLength:
       return push(in_.length(peek()));
@@ -499,15 +539,19 @@ void Interpreter::Evaluator::execute_rare(const Instruction& instruction) {
   }
 }
 
-nb::object Interpreter::evaluate(Frame& frame, nb::handle thrown) {
-  if (log == nullptr) return Evaluator(*this, frame).run(thrown);
+nb::object Interpreter::evaluate_one(Frame& frame, nb::handle thrown) {
+  return Evaluator(*this, frame).run(thrown, {}, thrown ? 0 : 1);
+}
+
+nb::object Interpreter::evaluate(Frame& frame, nb::handle thrown, std::span<Frame> callees) {
+  if (log == nullptr) return Evaluator(*this, frame).run(thrown, callees);
   log->enter(frame.code_object);
   try {
-    nb::object result = Evaluator(*this, frame).run(thrown);
-    log->leave(frame.code_object, frame.suspended ? "yields" : "returns");
+    nb::object result = Evaluator(*this, frame).run(thrown, callees);
+    log->leave(frame.code_object, frame.has_yielded ? "yields" : "returns");
     return result;
   } catch (...) {
-    log->leave(frame.code_object, "raises");
+    log->leave(frame.code_object, suspended_layout ? "is suspended" : "raises");
     throw;
   }
 }

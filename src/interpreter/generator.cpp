@@ -2,7 +2,7 @@
 #include <array>
 
 #include "base/error.h"
-#include "interpreter/interpreter.h"
+#include "interpreter/direct.h"
 
 namespace fulmen::interpreter {
 
@@ -13,6 +13,7 @@ struct Generator {
   nb::object handled;  // The exception whose handler it is suspended in.
   bool running = false;
   nb::handle type = as_handle(&PyGen_Type);  // As the program sees it.
+  bool is_detached = false;                  // An earlier piece started it. It holds real objects, and runs for real.
 };
 
 namespace {
@@ -28,14 +29,32 @@ nb::object value_of_stop(const nb::python_error& error) {
   return value != nullptr ? nb::borrow(value) : nb::none();
 }
 
+PyObject* run_in(PyObject* generator, const std::function<nb::object(Interpreter&)>& body) {
+  if (!state_of(generator).is_detached) return Interpreter::at_boundary(body);
+  try {
+    return DirectInterpreter().run(body).release().ptr();
+  } catch (nb::python_error& error) {
+    error.restore();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+  return nullptr;
+}
+
+nb::object allocate(Generator* state) {
+  nb::object generator = checked(PyType_GenericAlloc(generator_type(), 0));
+  reinterpret_cast<GeneratorObject*>(generator.ptr())->state = state;
+  return generator;
+}
+
 PyObject* advance(PyObject* self, nb::handle sent, nb::handle thrown) {
-  return Interpreter::at_boundary([&](Interpreter& in) {
+  return run_in(self, [&](Interpreter& in) {
     nb::object returned;
     nb::object yielded = in.resume(self, sent, thrown, &returned);
     if (yielded) return yielded;
     if (!returned.is_none()) raise_with_value(PyExc_StopIteration, returned);
     PyErr_SetNone(PyExc_StopIteration);
-    return nb::object();
+    throw nb::python_error();
   });
 }
 
@@ -44,7 +63,7 @@ PyObject* throw_method(PyObject* self, PyObject* args) {
   PyObject* second = Py_None;
   PyObject* traceback = nullptr;
   if (PyArg_UnpackTuple(args, "throw", 1, 3, &first, &second, &traceback) == 0) return nullptr;
-  const nb::object exception = nb::steal(Interpreter::at_boundary([&](Interpreter& in) {
+  const nb::object exception = nb::steal(run_in(self, [&](Interpreter& in) {
     if (PyExceptionInstance_Check(first)) return nb::borrow(first);
     if (!PyExceptionClass_Check(first))
       raise_error(PyExc_TypeError, "exceptions must be classes or instances deriving from BaseException");
@@ -55,13 +74,13 @@ PyObject* throw_method(PyObject* self, PyObject* args) {
 }
 
 PyObject* close_method(PyObject* self, PyObject* /*unused*/) {
-  return Interpreter::at_boundary([&](Interpreter& in) { return in.close(self); });
+  return run_in(self, [&](Interpreter& in) { return in.close(self); });
 }
 
 // A generator dropped inside `try` or `with` runs its cleanup at once, as in CPython.
 void finalize(PyObject* self) {
   const Generator& state = state_of(self);
-  if (!state.frame || state.frame->next == 0 || state.owner != Interpreter::active()) return;
+  if (!state.frame || state.frame->next == 0 || (!state.is_detached && state.owner != Interpreter::active())) return;
   const nb::error_scope pending;
   Py_XDECREF(close_method(self, nullptr));
   PyErr_Clear();
@@ -86,6 +105,22 @@ const Instruction* delegation(const Frame& frame) {
 }  // namespace
 
 Arguments generator_origin(nb::handle generator) { return state_of(generator).origin; }
+
+Arguments detached_generator(nb::handle generator) {
+  const Generator& state = state_of(generator);
+  FrameStack stack;
+  if (state.frame) stack.frames.push_back(*state.frame);
+  if (state.frame && !state.frame->code->is_complete) return {};
+  if (state.handled) stack.handled = state.handled;
+  const nb::object make = nb::cpp_function([layout = stack.layout(), type = state.type](nb::handle values) {
+    FrameStack made(layout, elements(values));
+    made.bind_code();
+    std::optional<Frame> frame = made.frames.empty() ? std::nullopt : std::optional(std::move(made.frames[0]));
+    return allocate(
+        new Generator{.frame = std::move(frame), .handled = made.handled, .type = type, .is_detached = true});
+  });
+  return arguments_of(make, stack.take_values());
+}
 
 void imitate(nb::handle generator, Arguments origin, nb::handle type) {
   Generator& state = state_of(generator);
@@ -119,11 +154,9 @@ PyTypeObject* generator_type() {
 }
 
 nb::object Interpreter::make_generator(Frame frame, Arguments arguments) {
-  nb::object generator = checked(PyType_GenericAlloc(generator_type(), 0));
   auto* state = new Generator{this, std::move(frame), std::move(arguments)};  // Owned by the Python object.
-  reinterpret_cast<GeneratorObject*>(generator.ptr())->state = state;
   generators.insert(state);
-  return generator;
+  return allocate(state);
 }
 
 void Interpreter::discard_generators() {
@@ -137,6 +170,7 @@ void Interpreter::discard_generators() {
 
 nb::object Interpreter::resume(nb::handle generator, nb::handle sent, nb::handle thrown, nb::object* returned) {
   Generator& state = state_of(generator);
+  if (state.is_detached && ledger.is_recording()) throw QuietlyUnsupported();
   if (returned != nullptr) *returned = nb::none();
   if (state.running) raise_error(PyExc_ValueError, "generator already executing");
   if (!state.frame) {
@@ -195,8 +229,8 @@ nb::object Interpreter::resume(nb::handle generator, nb::handle sent, nb::handle
 
   try {
     nb::object value = evaluate(frame, error);
-    activation.continues = frame.suspended;
-    if (frame.suspended) return value;
+    activation.continues = frame.has_yielded;
+    if (frame.has_yielded) return value;
     if (returned != nullptr) *returned = std::move(value);
     return {};
   } catch (const nb::python_error& raised) {

@@ -19,7 +19,7 @@ void Interpreter::inspect(nb::handle object, Depth depth, Findings& findings, st
       throw Unsupported("the id() or hash() of a new object is used in a tensor operation");
     return;
   }
-  if (PyTraceBack_Check(raw)) throw Unsupported("the program looks at a traceback");
+  if (PyTraceBack_Check(raw)) throw WhollyUnsupported("the program looks at a traceback");
   if (is_symbolic(object)) return;  // It guards whatever is asked of it.
   if (tracer.array_type(object) != nullptr) {
     if (depth == Depth::kHash) throw Unsupported("the program hashes a value that NumPy computed");
@@ -30,9 +30,9 @@ void Interpreter::inspect(nb::handle object, Depth depth, Findings& findings, st
     findings.tensor |= depth != Depth::kHash;  // A tensor is hashed by identity.
     return;
   }
+  if (is_mutable_buffer(object))
+    throw Unsupported(cat("the contents of a ", qualified_name(object.type()), " cannot be guarded"));
   if (is_singleton(object)) {
-    if (PyObject_CheckBuffer(raw) != 0)
-      throw Unsupported(cat("the contents of a ", qualified_name(object.type()), " cannot be guarded"));
     findings.python |= depth == Depth::kCompare && is_python_class(type);
     return;
   }

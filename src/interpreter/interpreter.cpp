@@ -54,7 +54,7 @@ std::vector<std::string> argument_names(nb::handle callable) {
 void check_stack() {
   thread_local const uintptr_t limit = stack_limit();
   if (reinterpret_cast<uintptr_t>(__builtin_frame_address(0)) < limit) {
-    throw Unsupported("calls or data are nested too deeply for this thread's stack");
+    throw WhollyUnsupported("calls or data are nested too deeply for this thread's stack");
   }
 }
 
@@ -69,10 +69,11 @@ void raise_with_value(PyObject* type, nb::handle value) {
   throw nb::python_error();
 }
 
-Interpreter::Interpreter(TensorTracer& tracer, const nb::dict& lookasides)
+Interpreter::Interpreter(TensorTracer& tracer, nb::handle lookasides)
     : tracer(tracer), ledger(tracer, [this] { return user_line(); }) {
   load_natives();
-  for (const auto [callable, stand_in] : lookasides) {
+  if (!lookasides) return;
+  for (const auto [callable, stand_in] : nb::borrow<nb::dict>(lookasides)) {
     lookasides_.emplace(callable.ptr(), std::pair(nb::borrow(callable), nb::borrow(stand_in)));
   }
 }
@@ -82,6 +83,14 @@ Interpreter::~Interpreter() { discard_generators(); }
 Interpreter* Interpreter::active() { return current; }
 
 nb::object Interpreter::run(nb::handle callable, nb::handle args, nb::handle kwargs) {
+  return run_to_end([&] {
+    Arguments arguments = ledger.add_inputs(callable, args, kwargs, argument_names(callable));
+    arguments.link = Link::kPush;
+    return call(callable, std::move(arguments));
+  });
+}
+
+nb::object Interpreter::run_to_end(const std::function<nb::object()>& start) {
   // The collector is paused because finalizers would run the program's code at arbitrary points.
   struct Session {
     Interpreter* outer;
@@ -94,40 +103,30 @@ nb::object Interpreter::run(nb::handle callable, nb::handle args, nb::handle kwa
     }
   } const session{std::exchange(current, this)};
   set_handled_exception(nb::none());
-  Arguments arguments = ledger.add_inputs(callable, args, kwargs, argument_names(callable));
   try {
-    nb::object result = call(callable, std::move(arguments));
+    nb::object result = start();
     rethrow_if_stopped();
     return result;
+  } catch (Suspended& suspended) {
+    return std::move(suspended.values);
   } catch (const nb::python_error&) {
     rethrow_if_stopped();
     throw;
   }
 }
 
-SourceLine Interpreter::user_line() const {
-  if (frame_ == nullptr) return failed_line_;
-  const Frame* chosen = frame_;
+SourceLine Interpreter::user_line(const Frame* innermost) const {
+  const Frame* chosen = innermost;
   while (chosen->code->is_library && chosen->caller != nullptr) chosen = chosen->caller;
-  if (chosen->code->is_library) chosen = frame_;
+  if (chosen->code->is_library) chosen = innermost;
   return {chosen->code->file, chosen->line(), {}, profiled_block};
-}
-
-int Frame::line() const {
-  const Instruction& instruction = code->instructions[std::max<size_t>(next, 1) - 1];
-  if (instruction.line == 0) {
-    auto* object = reinterpret_cast<PyCodeObject*>(code_object.ptr());
-    const int found = PyCode_Addr2Line(object, instruction.offset * 2);
-    instruction.line = found > 0 ? found : object->co_firstlineno;
-  }
-  return instruction.line;
 }
 
 void Interpreter::count_step() {
   constexpr uint64_t kSignalInterval = 4096;
   if (++steps_ % kSignalInterval != 0) return;
-  if (steps_ > kMaxInstructions) {
-    throw Unsupported(cat("the program ran past the limit of ", kMaxInstructions, " Python instructions"));
+  if (steps_ > kMaxInstructions && ledger.is_recording()) {
+    throw WhollyUnsupported(cat("the program ran past the limit of ", kMaxInstructions, " Python instructions"));
   }
   // Let other threads run: one of them may be the main thread, which has a signal to handle.
   PyEval_RestoreThread(PyEval_SaveThread());
@@ -135,6 +134,7 @@ void Interpreter::count_step() {
   const int status = PyErr_CheckSignals();
   watch_ = watch;
   if (status < 0) {
+    if (!ledger.is_recording()) throw nb::python_error();
     stopped_ = std::make_exception_ptr(nb::python_error());
     rethrow_if_stopped();
   }

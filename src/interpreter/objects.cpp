@@ -81,7 +81,11 @@ bool is_singleton(nb::handle object) {
   }
   return type == &PyMethodDescr_Type || type == &PyWrapperDescr_Type || type == &PyGetSetDescr_Type ||
          type == &PyMemberDescr_Type || type == &PyClassMethodDescr_Type || type == &PyInstanceMethod_Type ||
-         (holds_no_references(type) && !is_atom(object));
+         (holds_no_references(type) && !is_atom(object) && !is_mutable_buffer(object));
+}
+
+bool is_mutable_buffer(nb::handle object) {
+  return PyObject_CheckBuffer(object.ptr()) != 0 && !is_atom(object) && !PyBytes_Check(object.ptr());
 }
 
 bool is_constant(nb::handle object) {

@@ -45,6 +45,8 @@ bool is_value(nb::handle object);
 bool is_unique(nb::handle value);
 // Guarded by identity: classes, C functions, and C objects that hold no references, such as dtypes.
 bool is_singleton(nb::handle object);
+// Memory whose contents may change, such as a NumPy array.
+bool is_mutable_buffer(nb::handle object);
 // May be baked into a prologue or an epilogue.
 bool is_constant(nb::handle object);
 // Equal in type and value. Tells 0.0 from -0.0, and takes a NaN for itself.

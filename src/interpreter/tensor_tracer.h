@@ -20,9 +20,6 @@ enum class CallKind : uint8_t {
   kWrapper,      // Adds nothing that matters here to its `__wrapped__`, which is called in its place.
 };
 
-// How far a call has come with its tensors.
-enum class Moment : uint8_t { kStart, kAfterComputing, kAfterWriting };
-
 struct TensorGuard {
   std::function<bool(nb::handle)> matches;
   std::string description;                          // For example `cpu f32[2, 3]`.
@@ -33,6 +30,7 @@ struct TensorGuard {
 struct Origin {
   std::string path;  // As it would spell it.
   bool is_argument = false;
+  bool is_likely_to_vary = false;  // As a float that an earlier piece hands on, which may be a time.
 };
 
 // All that the interpreter knows about tensors. Tensors that existed before the call stay in place as
@@ -85,9 +83,6 @@ class TensorTracer {
   // The class of the NumPy object that a stand-in represents, or null for any other object. Its attributes go to
   // `get_attribute`, and its methods to `call`.
   virtual PyTypeObject* array_type(nb::handle /*object*/) const { return nullptr; }
-
-  // Whether the call has so far written to a tensor that it did not just compute.
-  virtual bool has_written() const { return false; }
 
   // Asked first about every callable, Python functions and classes included. Methods come unbound.
   virtual CallKind classify(nb::handle callable) = 0;

@@ -40,6 +40,12 @@ def fails_after_writing_a_part(big, index, log):
     return big[:4][index]
 
 
+def fails_after_reading_what_it_wrote(big, index, log):
+    big.mul_(2).add_(1)
+    log.append("before")
+    return big[index * LARGE // 4].cumsum(0)
+
+
 def raises_on_a_new_branch(big, index, log):
     big += 1
     log.append(big[:2] * 2)
@@ -63,6 +69,7 @@ def handles_the_error(big, index, log):
         fails_after_a_cut,
         fails_in_the_segment_that_writes,
         fails_after_writing_a_part,
+        fails_after_reading_what_it_wrote,
         raises_on_a_new_branch,
         handles_the_error,
     ],

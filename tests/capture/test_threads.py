@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import threading
+import time
 import types
 from concurrent.futures import ThreadPoolExecutor
 
@@ -306,3 +307,51 @@ def test_a_call_that_raises_takes_one_job():
     with pytest.raises(IndexError):
         compiled(torch.tensor([0]))
     assert list(jobs) == [1]
+
+
+@pytest.mark.parametrize("update", UPDATES)
+def test_an_update_after_a_large_write_is_not_lost(update):
+    def program(state, x):
+        x += pause(x[0]) * 0 + 1
+        return update(state)
+
+    compiled, results = strict(program), []
+    mine, theirs, x = make_state(), make_state(), torch.zeros(1 << 19)
+    for _ in range(4):
+        pause.actions = [lambda: results.append(update(mine))]
+        results.append(compiled(mine, x))
+    assert results == [update(theirs) for _ in range(8)]
+    assert (summary(mine), x.unique().tolist()) == (summary(theirs), [4])
+
+
+@pytest.mark.parametrize("ending", ["falls back", "raises", "fails in a segment"])
+@pytest.mark.filterwarnings("ignore::fulmen.FallbackWarning")
+def test_another_thread_never_draws_the_same_numbers_twice(ending):
+    def program(x, index):
+        y = pause(torch.rand(2) + x)
+        if ending == "fails in a segment":
+            return y[index]
+        y.sum().item()
+        return time.time() if ending == "falls back" else {}["missing"]
+
+    compiled, drawn = fulmen.jit(program), []
+    for _ in range(3):
+        pause.actions = [lambda: drawn.extend(torch.rand(4).tolist())]
+        with contextlib.suppress(KeyError, IndexError):
+            compiled(torch.zeros(2), torch.tensor([5]))
+        drawn.extend(torch.rand(8).tolist())
+    assert len(set(drawn)) == len(drawn) == 36
+
+
+@pytest.mark.filterwarnings("ignore::fulmen.FallbackWarning")
+def test_a_call_that_has_written_keeps_what_it_read_when_it_falls_back():
+    def program(state, x):
+        step = state.table["step"]
+        x += pause(x[0]) * 0 + step
+        x[0].item()
+        return step, time.time() > 0, state.table["step"]
+
+    state, x = make_state(), torch.zeros(1 << 19)
+    state.table["step"] = 1
+    pause.actions = [lambda: state.table.update(step=5)]
+    assert (fulmen.jit(program)(state, x), x.unique().tolist()) == ((1, True, 5), [1])

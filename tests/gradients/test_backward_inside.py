@@ -295,14 +295,15 @@ def test_the_gradient_of_a_tensor_that_an_earlier_segment_used():
     assert_same(strict(fn)(w), fn(w))
 
 
-def test_a_real_pass_is_undone_before_a_fallback():
+@pytest.mark.filterwarnings("ignore::fulmen.FallbackWarning")
+def test_a_real_pass_that_gives_a_sparse_gradient():
     def fn(w, table):
         (torch.nn.functional.embedding(torch.tensor([1]), table, sparse=True) * w).sum().backward()
 
     mine, theirs = duplicate(args := (leaf(3), leaf(4, 3))), duplicate(args)
     for function, (w, table) in ((fulmen.jit(fn), mine), (fn, theirs)):
         w.grad = torch.ones(3)
-        with pytest.warns(fulmen.FallbackWarning, match="sparse") if function is not fn else torch.enable_grad():
+        for _ in range(3):
             function(w, table)
     assert_same([x.grad.to_dense() for x in mine], [x.grad.to_dense() for x in theirs])
 

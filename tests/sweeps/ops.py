@@ -15,11 +15,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from tests.checks import duplicate, gradients
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fulmen
+from tests.support.checks import duplicate, gradients
 from tests.sweeps.parallel import run_jobs
 
 DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.bool)

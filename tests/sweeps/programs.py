@@ -9,9 +9,9 @@ import random
 import sys
 
 import torch
-from tests.checks import assert_same, duplicate, gradients
 
 import fulmen
+from tests.support.checks import assert_same, duplicate, gradients
 from tests.sweeps.parallel import run_jobs
 
 ERRORS = (RuntimeError, IndexError, ValueError, TypeError, ZeroDivisionError)

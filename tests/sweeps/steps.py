@@ -3,9 +3,9 @@
 import sys
 
 import torch
-from tests.checks import duplicate
 
 import fulmen
+from tests.support.checks import duplicate
 from tests.sweeps import programs
 
 

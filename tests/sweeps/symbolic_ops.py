@@ -15,11 +15,11 @@ import types
 import warnings
 
 import torch
-from tests.checks import duplicate
 from torch.testing._internal.opinfo.core import SampleInput
 from torch.utils._pytree import tree_leaves, tree_map
 
 import fulmen
+from tests.support.checks import duplicate
 from tests.sweeps import ops
 from tests.sweeps.parallel import run_jobs
 

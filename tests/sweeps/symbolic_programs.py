@@ -10,9 +10,9 @@ import sys
 import warnings
 
 import torch
-from tests.checks import duplicate
 
 import fulmen
+from tests.support.checks import duplicate
 from tests.sweeps import programs
 from tests.sweeps.parallel import run_jobs
 

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from tests.sweeps import function_transforms, ops, programs, steps, symbolic_ops, symbolic_programs
+from tests.sweeps import function_transforms, ops, pieces, programs, steps, symbolic_ops, symbolic_programs
 
 # The entries for which a wrong answer was once found, and a sample of the rest.
 PINNED = [
@@ -50,6 +50,11 @@ def test_random_program(seed, device):
 @pytest.mark.parametrize("seed", range(15))
 def test_random_program_as_a_whole_step(seed, device):
     assert steps.check_step(seed, device) == ""
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_program_in_pieces(seed, device):
+    assert pieces.check_pieces(seed, device) == ""
 
 
 # Again those that were once wrong, and a sample.

@@ -10,8 +10,8 @@ import random
 import sys
 
 import torch
-from tests.checks import strict
 
+from tests.support.checks import strict
 from tests.sweeps.programs import define, sweep
 
 FACTORS = (2, 2, 3, 3, 4, 5, 6, 7, 8, 16, 17, 31, 64, 256)

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from tests.checks import assert_same, strict
 
 import fulmen
+from tests.support.checks import assert_same, strict
 
 COPIES = {
     "reshape": lambda x: x.reshape(-1),

@@ -3,9 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from tests.checks import assert_same, duplicate, gradients, strict
 
 import fulmen
+from tests.support.checks import assert_same, duplicate, gradients, strict
 
 
 def assert_compiles(fn, calls, times=1):

@@ -40,7 +40,9 @@ class _Log:
 _logs: weakref.WeakKeyDictionary[Any, _Log] = weakref.WeakKeyDictionary()
 
 
-def call_under_checkpoint(checkpoint: Checkpoint, attempt: Attempt, function: Any, args: Any, kwargs: Any) -> Any:
+def call_under_checkpoint(
+    checkpoint: Checkpoint, attempt: Attempt, eagerly: Callable[[], Any], args: Any, kwargs: Any
+) -> Any:
     log = _logs.setdefault(checkpoint.frame, _Log())
     if checkpoint.rerun is None:
         return _run_first(attempt, log, checkpoint)
@@ -52,7 +54,7 @@ def call_under_checkpoint(checkpoint: Checkpoint, attempt: Attempt, function: An
     if call.recorded is None:
         log.position += 1
         _hand_over([], call)
-        return function(*args, **kwargs)
+        return eagerly()
     log.position = call.successor
     return _run_again(attempt, call, checkpoint, (args, kwargs))
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fulmen._autograd import engine
 from fulmen._capture import checkpoints, user_autograd
+from fulmen._lookasides.intrinsics import untraceable
 from fulmen._pytorch import private
 
 
@@ -34,11 +35,6 @@ def tensors_requiring_grad() -> list[Tensor]:
 
 def existed_before(tensor: Tensor) -> bool:
     """Asks the tracer whether a tensor came from outside the call."""
-    raise NotImplementedError
-
-
-def an_option_of_autograds_engine() -> None:
-    """Stands for a refusal by the tracer, and is never run."""
     raise NotImplementedError
 
 
@@ -173,7 +169,7 @@ def _run_backward(
     **newer_options: object,
 ) -> Any:
     if any(newer_options.values()):
-        an_option_of_autograds_engine()
+        untraceable("it gives an unknown option to backward")
     call = engine.Call(
         tuple(roots), tuple(cotangents), keeps_graph, creates_graph, tuple(inputs), allow_unreachable, accumulate_grad
     )

@@ -20,7 +20,8 @@ Tensors = list[Tensor]
 
 
 def is_transforming() -> bool:
-    raise NotImplementedError
+    """What runs for real is in no traced transform."""
+    return False
 
 
 def enter_derivative(primals: Tensors, is_reverse: bool) -> tuple[int, Tensors]:

@@ -19,6 +19,7 @@ from fulmen._capture import (
     function_transforms,
     lookasides,
     optimizers,
+    scopes,
     triton_kernels,
     user_autograd,
 )
@@ -87,9 +88,12 @@ _NAMES = {
         backward: "find_history record_gradients tensors_requiring_grad existed_before",
         optimizers: "number_in",
         user_autograd: "hook_handles",
+        scopes: "open_scopes",
         checkpoints: "open_region close_region region_operations save_operations pending_reruns update_once",
         watched: "is_tracing watch was_written was_written_in_a_trace",
     },
+    Policy.DEFER: {scopes: "leave_autocast leave_range"},
+    Policy.OVERRIDE_CHECK: {C: "_has_torch_function _has_torch_function_unary _has_torch_function_variadic"},
     Policy.EAGER_BACKWARD: {engine: "run"},
     Policy.REFUSE: {
         torch.Tensor: "register_post_accumulate_grad_hook storage share_memory_",
@@ -124,13 +128,9 @@ def _table() -> dict[int, tuple[Any, Policy]]:
             policies += [(getattr(owner, name), policy) for name in listed.split() if hasattr(owner, name)]
     policies += [
         (torch.is_inference_mode_enabled, Policy.INFERENCE_FLAG),
-        (lookasides.swap_inference_mode, Policy.INFERENCE_FLAG),
+        (scopes.swap_inference_mode, Policy.INFERENCE_FLAG),
         (lookasides.change_requires_grad, Policy.EAGER),
         (user_autograd.attach_backward, Policy.EAGER),
-        (user_autograd.backward_of_a_local_function_with_a_closure, Policy.REFUSE),
-        (user_autograd.an_autograd_function_inside_a_function_transform, Policy.REFUSE),
-        (backward.an_option_of_autograds_engine, Policy.REFUSE),
-        (lookasides.compiled_code_with_transforms_or_lookasides_of_its_own, Policy.REFUSE),
         (triton_kernels.launch, Policy.EAGER_WRITING),
         (user_autograd.HookHandle.attach, Policy.DEFER),
     ]
@@ -142,7 +142,9 @@ def classify(callable_: Any) -> Policy:
         return entry[1]
     kind = type(callable_)
     if kind is types.FunctionType and private.is_dynamo_wrapper(callable_):
-        return Policy.REFUSE if flex_attention.is_compiled_flex_attention(callable_) else Policy.WRAPPER
+        if flex_attention.is_compiled_flex_attention(callable_):
+            return Policy.REFUSE
+        return Policy.DISABLED if private.is_disabled_by_user(callable_) else Policy.WRAPPER
     if kind is types.FunctionType and private.is_dynamo_bookkeeping(callable_):
         return Policy.PURE
     if arrays.is_numpy_function(callable_):

@@ -14,6 +14,8 @@ from torch.autograd.function import FunctionCtx, FunctionMeta
 
 from fulmen._autograd import engine
 from fulmen._capture.function_transforms import is_transforming
+from fulmen._lookasides.intrinsics import untraceable
+from fulmen._lookasides.tables import resumable
 from fulmen._pytorch import private
 
 
@@ -64,16 +66,7 @@ def _define_function(function: Any, *definition: object) -> None:
     function.made_while_tracing = True
 
 
-def backward_of_a_local_function_with_a_closure() -> None:
-    """Stands for a refusal by the tracer, and is never run."""
-    raise NotImplementedError
-
-
-def an_autograd_function_inside_a_function_transform() -> None:
-    """Stands for a refusal by the tracer, and is never run."""
-    raise NotImplementedError
-
-
+@resumable
 def _apply_with_defaults(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """For the versions of torch whose `apply` does this in C++."""
     if function.setup_context is not torch.autograd.Function.setup_context:
@@ -83,9 +76,10 @@ def _apply_with_defaults(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return _apply(function, *args, **kwargs)
 
 
+@resumable
 def _apply(function: Any, /, *args: Any) -> Any:
     if is_transforming():
-        an_autograd_function_inside_a_function_transform()
+        untraceable("it applies an autograd.Function inside a function transform")
     ctx = _Context()
     tensors = tuple(arg if isinstance(arg, torch.Tensor) else None for arg in args)
     ctx.needs_input_grad = tuple(tensor is not None and tensor.requires_grad for tensor in tensors)
@@ -99,7 +93,7 @@ def _apply(function: Any, /, *args: Any) -> Any:
         return result
     # Later calls would reuse the class, with the tensors of this call in its closure.
     if getattr(function, "made_while_tracing", False) and (function.backward.__closure__ or function.vjp.__closure__):
-        backward_of_a_local_function_with_a_closure()
+        untraceable("it applies an autograd.Function that it has defined, whose backward has a closure")
     return attach_backward(function, tensors, dict(vars(ctx)), result)
 
 
@@ -143,6 +137,14 @@ def _retain_grad(tensor: torch.Tensor) -> None:
     _register_hook(tensor, None)
 
 
+def _set_up_backward_hook(hook: Any, tensors: Any) -> None:
+    untraceable("there is a backward hook on", hook.module)
+
+
+def _wrap_module_hook(wrapper: Any, hook: Any, module: Any = None) -> None:
+    untraceable("there is a hook on", module)
+
+
 def lookasides() -> dict[Any, Callable[..., Any]]:
     apply = vars(private.FunctionBase)["apply"]
     return {
@@ -150,4 +152,6 @@ def lookasides() -> dict[Any, Callable[..., Any]]:
         FunctionMeta.__init__: _define_function,
         torch.Tensor.register_hook: _register_hook,
         private.TensorBase.retain_grad: _retain_grad,
+        **dict.fromkeys(private.backward_hook_setups, _set_up_backward_hook),
+        private.wrap_module_hook: _wrap_module_hook,
     }

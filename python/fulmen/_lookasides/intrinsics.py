@@ -1,10 +1,11 @@
 """Functions that the interpreter calls by name, or models."""
 
 import itertools
+import re
 import types
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from fulmen._lookasides.tables import Function, same
 
@@ -54,13 +55,55 @@ def getter_arguments(getter: Any) -> tuple[Any, ...]:
     return getter.__reduce__()[1]
 
 
-def make_relay(code: types.CodeType, line: int, namespace: dict[str, Any]) -> Function:
+def relay_code(code: types.CodeType, line: int) -> types.CodeType:
     """Calls its first argument with the others, from a frame that passes for the program's at that line."""
     relay = lambda function, /, *args, **kwargs: function(*args, **kwargs)  # noqa: E731
-    disguised = relay.__code__.replace(
+    return relay.__code__.replace(
         co_filename=code.co_filename, co_name=code.co_name, co_qualname=code.co_qualname, co_firstlineno=line
     )
-    return types.FunctionType(disguised, namespace)
+
+
+def untraceable(cause: str = "", subject: object = None) -> None:
+    """Has the call that leads here run for real. The warning names the subject. Without a cause there is none."""
+
+
+def name_at(path: str, kind: type | None = None) -> str:
+    """What users call the object that a guard finds at a path. Its class, or nothing, if they have no name for it."""
+    name = re.sub(r"""\._(?:modules|parameters|buffers)\[['"](\w+)['"]\]""", r".\1", path).removeprefix("fn.")
+    is_plain = re.fullmatch(r"[\w.]+", name) and not re.search(r"^(fn|operand\d.*)$|__", name)
+    return f"`{name}`" if is_plain else f"a {kind.__name__}" if kind else ""
+
+
+def public_name(qualified_name: str) -> str:
+    """Without the private modules on the way to it, which packages do not show."""
+    package, *rest = qualified_name.split(".")
+    shown = [part for part in rest[:-1] if not part.startswith("_")] + rest[-1:]
+    return ".".join(["os" if package == "posix" else package.removeprefix("_") if rest else package, *shown])
+
+
+class IteratorRecipe(NamedTuple):
+    """As `__reduce__` gives it. An argument may be another."""
+
+    function: Function
+    arguments: tuple[Any, ...]
+    state: Any = None
+
+
+def remake_iterator(recipe: IteratorRecipe) -> Iterator[Any]:
+    function, arguments, state = recipe
+    iterator = function(*[remake_iterator(each) if type(each) is IteratorRecipe else each for each in arguments])
+    if state is not None:
+        iterator.__setstate__(state)
+    return iterator
+
+
+def iterate_over_rest(view: Function, mapping: dict[Any, Any], size: int, left: int) -> Iterator[Any]:
+    if dict.__len__(mapping) != size:
+        raise RuntimeError("dictionary changed size during iteration")
+    iterator = iter(view(mapping))
+    for _ in range(size - left):
+        next(iterator)
+    return iterator
 
 
 def is_error(text: str, category: type, module: str | None, line: int, filters: list[Any]) -> bool | None:

@@ -23,5 +23,11 @@ def generalizes(*originals: Any) -> Callable[[Function], Function]:
     return replaces(*originals, table=GENERAL)
 
 
+def resumable(stand_in: Function) -> Function:
+    """Marks one whose rest can run for real from any point, as all those of this package can."""
+    vars(stand_in)["is_resumable"] = True
+    return stand_in
+
+
 def same(left: Any, right: Any) -> bool:
     return left is right or bool(left == right)

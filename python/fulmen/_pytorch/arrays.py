@@ -1,5 +1,6 @@
 """NumPy inside compiled code. Its functions run for real on every call, and the program holds stand-ins meanwhile."""
 
+import functools
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -68,10 +69,8 @@ def snapshot_numpy_generator(value: Any) -> Callable[[], None] | None:
     if not _is_generator(value):
         return None
     if hasattr(value, "bit_generator"):
-        state = value.bit_generator.state
-        return lambda: setattr(value.bit_generator, "state", state)
-    state = value.get_state(legacy=False)
-    return lambda: value.set_state(state)
+        return functools.partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+    return functools.partial(value.set_state, value.get_state(legacy=False))
 
 
 def _iterate(array: Any) -> Iterator[Any]:

@@ -55,17 +55,24 @@ def set_modes(default_dtype: torch.dtype, cpu_autocast: torch.dtype | None, cuda
             torch.set_autocast_dtype(device, dtype)
 
 
+def read_autocast_settings() -> tuple[torch.dtype, torch.dtype, bool]:
+    """Those that matter only once autocast is turned on."""
+    return torch.get_autocast_dtype("cpu"), torch.get_autocast_dtype("cuda"), torch.is_autocast_cache_enabled()
+
+
+def write_autocast_settings(cpu_dtype: torch.dtype, cuda_dtype: torch.dtype, caches: bool) -> None:
+    torch.set_autocast_dtype("cpu", cpu_dtype)
+    torch.set_autocast_dtype("cuda", cuda_dtype)
+    torch.set_autocast_cache_enabled(caches)
+
+
 @contextlib.contextmanager
 def autocast_settings_kept() -> Iterator[None]:
-    """Puts back the autocast settings that matter only once it is turned on."""
-    dtypes = {device: torch.get_autocast_dtype(device) for device in ("cpu", "cuda")}
-    caches = torch.is_autocast_cache_enabled()
+    previous = read_autocast_settings()
     try:
         yield
     finally:
-        torch.set_autocast_cache_enabled(caches)
-        for device, dtype in dtypes.items():
-            torch.set_autocast_dtype(device, dtype)
+        write_autocast_settings(*previous)
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import inspect
 import operator
 import sys
 from pathlib import Path
@@ -125,12 +126,20 @@ pytree: Any = importlib.import_module("torch.utils._pytree")
 vmap_module: Any = importlib.import_module("torch._functorch.vmap")
 INDEXING_MODE = ("torch._dynamo._trace_wrapped_higher_order_op", "TransformGetItemToIndex")
 
+# What a module's backward hooks do in its forward pass.
+backward_hook_setups = (
+    torch.utils.hooks.BackwardHook.setup_input_hook,
+    torch.utils.hooks.BackwardHook.setup_output_hook,
+)
+wrap_module_hook = torch.nn.modules.module._WrappedHook.__init__
+
 # The namespaces of functions that do nothing but call operators.
-operator_namespaces = (C._VariableFunctions, C._nn, C._linalg, C._fft, C._special)
+operator_namespaces = (C._VariableFunctions, C._nn, C._linalg, C._fft, C._special, C._sparse)
 
 _DYNAMO_WRAPPERS = {
     "_disable_dynamo.<locals>.inner",
     "DisableContext.__call__.<locals>._fn",
+    "get_nonrecursive_disable_wrapper.<locals>.nonrecursive_disable_wrapper",
     "_TorchDynamoContext.__call__.<locals>._fn",
     "_TorchDynamoContext.__call__.<locals>.compile_wrapper",
 }
@@ -280,6 +289,12 @@ def is_dynamo_wrapper(function: Any) -> bool:
     """Whether all that a function does is to turn torch.compile on or off around its `__wrapped__`."""
     code = function.__code__
     return code.co_qualname in _DYNAMO_WRAPPERS and "__wrapped__" in vars(function)
+
+
+def is_disabled_by_user(wrapper: Any) -> bool:
+    """Whether such a wrapper comes from `torch.compiler.disable`. PyTorch's own only work around Dynamo."""
+    is_own = str(wrapper.__module__).partition(".")[0] == "torch" and inspect.isfunction(wrapper.__wrapped__)
+    return wrapper.__code__.co_qualname.startswith(("DisableContext", "get_nonrecursive")) and not is_own
 
 
 def is_dynamo_bookkeeping(function: Any) -> bool:

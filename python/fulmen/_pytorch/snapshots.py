@@ -116,7 +116,7 @@ def _snapshot_selection(view: torch.Tensor, name: str, selector: Sequence[Any]) 
     return restore
 
 
-def _in_turn(restorers: Sequence[Callable[[], None]]) -> Callable[[], None]:
+def _in_turn(restorers: Sequence[Callable[[], object]]) -> Callable[[], None]:
     def restore() -> None:
         for restorer in restorers:
             restorer()
@@ -125,19 +125,16 @@ def _in_turn(restorers: Sequence[Callable[[], None]]) -> Callable[[], None]:
 
 
 def snapshot_parts(
-    parts: list[tuple[torch.Tensor, Sequence[Any]]], most_bytes: int | None, of_any_size: bool
+    parts: list[tuple[torch.Tensor, Sequence[Any]]], most_bytes: int | None
 ) -> Callable[[], None] | None:
-    """What a segment will write of its inputs.
-
-    None if that is more than `most_bytes`. With `of_any_size`, only what is copied for want of its indices counts.
-    """
+    """What a segment will write of its inputs. None if more than `most_bytes` is copied for want of its indices."""
     restorers = []
     indices: dict[int, torch.Tensor] = {}
     for tensor, (sizes, strides, offset, target, selector) in parts:
         view = tensor.detach()
         if offset or tuple(sizes) != view.shape or tuple(strides) != view.stride():
             view = view.as_strided(sizes, strides, view.storage_offset() + offset)
-        if most_bytes is not None and not selector and (target or not of_any_size):
+        if most_bytes is not None and not selector and target:
             most_bytes -= view.nbytes
             if most_bytes < 0:
                 return None
@@ -145,36 +142,29 @@ def snapshot_parts(
     return _in_turn(restorers)
 
 
-def snapshot_operands(
-    function: Any, args: Sequence[Any], tensors: list[torch.Tensor], most_bytes: int | None
-) -> Callable[[], None] | None:
-    """What a call may write of its tensors. None if that is more than `most_bytes`."""
+def snapshot_operands(function: Any, args: Sequence[Any], tensors: list[torch.Tensor]) -> Callable[[], None] | None:
+    """What a call may write of its tensors."""
     name = getattr(function, "__name__", "")
     is_selective = name in _SELECTIVE_METHODS and function is getattr(private.TensorBase, name) and len(args) > 2
-    # On a GPU a mask would make the host wait, and an assignment may be of any size.
-    if is_selective and (
-        most_bytes is None or (tensors[0].is_cpu and sum(x.nbytes for x in tensors[1:]) <= most_bytes)
-    ):
+    if is_selective:
         with contextlib.suppress(IndexError, RuntimeError, TypeError):  # The call will raise, perhaps halfway.
             selector = args[1:3] if name.startswith(("index_", "scatter_")) and name != "index_put_" else args[1:2]
             restore = _snapshot_selection(tensors[0].detach(), name, _with_own_indices(selector, {}))
             return _in_turn([restore, _snapshot_history(tensors[0])])
-    return snapshot_tensors(tensors, most_bytes)
+    return snapshot_tensors(tensors)
 
 
-def snapshot_generators(arguments: Sequence[Any]) -> Callable[[], None]:
+def generator_restorers(arguments: Sequence[Any]) -> list[Callable[[], object]]:
     """Python's or NumPy's, if one is among `arguments`. Otherwise PyTorch's: the default ones, and any among those."""
     for argument in arguments:
         if restore_numpy := snapshot_numpy_generator(argument):
-            return restore_numpy
+            return [restore_numpy]
         if isinstance(argument, random.Random):
-            return functools.partial(_random.Random.setstate, argument, _random.Random.getstate(argument))
+            return [functools.partial(_random.Random.setstate, argument, _random.Random.getstate(argument))]
     generators = [torch.default_generator, *torch.cuda.default_generators]
     generators += [argument for argument in arguments if isinstance(argument, torch.Generator)]
-    states = [generator.get_state() for generator in generators]
+    return [functools.partial(generator.set_state, generator.get_state()) for generator in generators]
 
-    def restore() -> None:
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
 
-    return restore
+def snapshot_generators(arguments: Sequence[Any]) -> Callable[[], None]:
+    return _in_turn(generator_restorers(arguments))

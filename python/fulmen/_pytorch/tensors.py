@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from fulmen._lookasides.intrinsics import name_at
 from fulmen._pytorch import private
 from fulmen._pytorch.watched import Watched
 
@@ -23,9 +24,13 @@ def tensor_obstacle(tensor: torch.Tensor) -> str | None:
     """What makes a tensor more than sizes, strides and memory, if anything does."""
     kind = type(tensor)
     if kind not in (torch.Tensor, torch.nn.Parameter, Watched) and _has_custom_dispatch(kind):
-        return f"of the tensor subclass {kind.__name__}"
-    if tensor.is_nested or tensor.is_quantized or tensor.layout != torch.strided:
-        return "a nested, quantized or sparse tensor"
+        return "a jagged tensor" if kind.__name__ == "NestedTensor" else f"a tensor of the subclass {kind.__name__}"
+    if tensor.is_nested or tensor.is_quantized:
+        return "a nested tensor" if tensor.is_nested else "a quantized tensor"
+    if tensor.layout != torch.strided:
+        return "an MKL-DNN tensor" if tensor.is_mkldnn else "a sparse tensor"
+    if not tensor.is_cpu and not tensor.is_cuda:
+        return f"a tensor on the device {tensor.device}"
     if tensor.is_conj() or tensor.is_neg() or private.is_zero_tensor(tensor):
         return "a lazily conjugated, negated or zeroed tensor"
     if private.is_functorch_wrapper(tensor) or private.is_legacy_batched(tensor):
@@ -33,6 +38,10 @@ def tensor_obstacle(tensor: torch.Tensor) -> str | None:
     if _HAS_NAMED_TENSORS and tensor.has_names():
         return "a named tensor"
     return None
+
+
+def name_untraceable_tensor(path: str, obstacle: str) -> str:
+    return f"{name} is {obstacle}" if (name := name_at(path)) else f"it uses {obstacle}"
 
 
 def is_plain_tensor(tensor: torch.Tensor) -> bool:

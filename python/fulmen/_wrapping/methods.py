@@ -18,6 +18,7 @@ from typing import Any
 from torch import nn
 
 from fulmen._function import CompiledFunction, Options, replaces_when_traced
+from fulmen._lookasides.tables import resumable
 from fulmen._pytorch.private import COMPILED_CALL
 
 _Calls = Callable[[nn.Module], CompiledFunction | None]
@@ -28,6 +29,7 @@ _users: collections.Counter[int] = collections.Counter()  # How many methods are
 _lock = threading.RLock()
 
 
+@resumable
 def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """With its hooks, and past any diversion."""
     return module._call_impl(*args, **kwargs)

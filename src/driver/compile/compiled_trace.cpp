@@ -5,6 +5,7 @@
 
 #include "driver/autograd/derivative.h"
 #include "ops/collectives.h"
+#include "ops/prims.h"
 #include "runtime/graph_analysis.h"
 
 namespace fulmen::driver {
@@ -30,6 +31,16 @@ std::shared_ptr<const Pipeline> settled_pipeline(const Trace& acquired, const Va
 
 }  // namespace
 
+// On a GPU a bad index ends the process.
+bool may_raise(const Op& op) {
+  if (op.is(Family::kComposite))
+    return std::ranges::any_of(op.body, [](const OpRef& inner) { return may_raise(*inner); });
+  if (op.is(prims::kWrite) || op.is(prims::kWriteView) || op.is(prims::kAfter)) return false;
+  if (!op.has(kExternal) && !op.results.empty() && op.result().device().is_cuda()) return false;
+  if (!op.is(Family::kFusion)) return !accepts_any_values(op);
+  return std::ranges::any_of(op.body, [](const OpRef& inner) { return inner->is(prims::kCheckIndex); });
+}
+
 CompiledTrace::CompiledTrace(const Trace& acquired, const Values& outputs, const Values& views,
                              const ValueSet& inputs_requiring_grad, const Backends& backends, Assumptions assumptions,
                              std::vector<PassLog::Entry> earlier_traces)
@@ -43,6 +54,7 @@ CompiledTrace::CompiledTrace(const Trace& acquired, const Values& outputs, const
     derivative_ = std::make_shared<Derivative>(pipeline_, backends, std::move(assumptions));
   is_harmless_ = !derivative_;  // Saving a tensor may call the user's hook.
   for (const OpRef& op : pipeline_->forward().last().ops) {
+    may_raise_after_drawing_ |= is_random_ && !op->has(kRandom) && may_raise(*op);
     is_random_ |= op->has(kRandom);
     communicates_ |= collectives::communicates(*op);
     is_harmless_ &= accepts_any_values(*op);

@@ -37,6 +37,9 @@ auto under(Assumptions& assumptions, const Passes& passes) {
   return passes();
 }
 
+// Whether some values make it raise an exception.
+bool may_raise(const Op& op);
+
 // One compiled trace.
 class CompiledTrace {
  public:
@@ -58,6 +61,7 @@ class CompiledTrace {
   const std::shared_ptr<Derivative>& derivative() const { return derivative_; }
 
   bool is_random() const { return is_random_; }
+  bool may_raise_after_drawing() const { return may_raise_after_drawing_; }
 
   // Whether running it on inputs that the program would never give it can have no effect, nor fail an assertion.
   bool is_harmless() const { return is_harmless_; }
@@ -81,6 +85,7 @@ class CompiledTrace {
   torch::FittedSizes fitted_sizes_;
   std::shared_ptr<Derivative> derivative_;
   bool is_random_ = false;
+  bool may_raise_after_drawing_ = false;
   bool is_harmless_ = false;
   bool communicates_ = false;
 };

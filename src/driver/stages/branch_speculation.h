@@ -1,6 +1,6 @@
 #pragma once
 
-#include "driver/stages/stage.h"
+#include "driver/stages/call.h"
 #include "runtime/kernels/cuda_streams.h"
 
 namespace fulmen::driver {

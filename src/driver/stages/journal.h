@@ -4,19 +4,27 @@
 
 namespace fulmen::driver {
 
-// What a call has done to tensors and generators so far, so that it can start again in eager.
+// Copies of tensors and of generators' states, which can be put back.
 class Journal {
  public:
-  static constexpr size_t kMostBytesOnAWarmCall = 1 << 20;
+  static constexpr size_t kMostSmallBytes = 1 << 20;
 
-  // Call these before the change. A warm call copies only small tensors, and gives up on undoing otherwise.
+  // It gives up when it is asked to save more.
+  enum Budget : uint8_t { kNoTensors, kSmallTensors, kAllTensors };
+  Journal() = default;
+  explicit Journal(Budget budget) : budget_(budget) {}
+
+  // Call these before the change.
   void save_tensors(const std::vector<nb::object>& tensors);
   void save_operands(nb::handle function, nb::handle args, const std::vector<nb::object>& tensors);  // Of that call.
-  void save_parts(nb::handle parts, bool of_any_size);  // As `snapshot_parts` takes them.
-  void save_generators(const std::vector<nb::object>& arguments = {});
+  void save_parts(nb::handle parts);  // As `snapshot_parts` takes them.
 
-  void spare_no_cost() { is_thorough_ = true; }
-  bool spares_no_cost() const { return is_thorough_; }
+  // A generator is not wound back if another thread may have drawn from it since, and would get those numbers again.
+  void save_generators(const std::vector<nb::object>& arguments);
+  bool has_skipped_generators() const { return has_skipped_generators_; }
+
+  void keep_all_tensors() { budget_ = kAllTensors; }
+  bool keeps_all_tensors() const { return budget_ == kAllTensors; }
   void give_up() { can_undo_ = false; }
   bool can_undo() const { return can_undo_; }
   void undo();
@@ -25,9 +33,11 @@ class Journal {
   nb::object most_bytes() const;
   void add(nb::object restore);
 
-  std::vector<nb::object> restorers_;
+  std::vector<nb::object> tensors_;     // Functions that restore.
+  std::vector<nb::object> generators_;  // The sleeping threads, and a list of such functions.
+  Budget budget_ = kNoTensors;
   bool can_undo_ = true;
-  bool is_thorough_ = false;
+  bool has_skipped_generators_ = false;
 };
 
 }  // namespace fulmen::driver

@@ -44,11 +44,11 @@ void RecordedCall::repeat(const Tensors& arguments) const {
   Assumptions::Scope running(nullptr);
   Slots slots = slots_;
   for (const auto& [slot, index] : argument_slots_) slots[slot] = arguments.at(index);
-  Journal journal;
-  journal.spare_no_cost();
+  Journal journal(Journal::kAllTensors);
+
   for (size_t i = 0; i < stages_.size(); ++i) {
     Stage& stage = *stages_[i];
-    if (!stage.segment.written.empty()) stage.parts().save(stage.segment.arguments(slots), numbers_, false, journal);
+    if (!stage.segment.written.empty()) stage.parts().save(stage.segment.arguments(slots), numbers_, journal);
     if (stage.segment.compiled->is_random()) journal.save_generators(stage.segment.generators);
     torch::Entered settings(stage.using_settings());
     stage.segment.run(slots, numbers_, modes_);

@@ -20,6 +20,13 @@ const nb::object& tensor_of(const Segment::Input& input, const Slots& slots) {
   return input.literal.is_valid() ? input.literal : slots[input.slot];
 }
 
+// An array, or an object that a trace cannot keep, such as a node of autograd's graph.
+bool is_left_open(nb::handle leaf) {
+  if (leaf.is_none() || PyLong_Check(leaf.ptr()) || PyFloat_CheckExact(leaf.ptr()) || torch::is_tensor(leaf))
+    return false;
+  return torch::is_array_result(leaf) || !torch::bridge().is_constant(leaf);
+}
+
 int index_in(const Tensors& tensors, nb::handle tensor) {
   auto found = std::ranges::find_if(tensors, [&](const nb::object& other) { return other.is(tensor); });
   return found == tensors.end() ? -1 : static_cast<int>(found - tensors.begin());
@@ -88,6 +95,15 @@ bool Segment::accepts(const Slots& slots) const {
   return true;
 }
 
+int64_t Segment::written_bytes(const Slots& slots) const {
+  int64_t bytes = 0;
+  for (size_t input : written) {
+    torch::ByteRange range = torch::byte_range(slots[inputs[input].slot]);
+    bytes += range.end - range.begin;
+  }
+  return bytes;
+}
+
 Tensors Segment::arguments(const Slots& slots) const {
   Tensors tensors;
   tensors.reserve(inputs.size());
@@ -145,7 +161,7 @@ EagerCall::Outcome EagerCall::run(const Slots& slots, const Numbers& numbers, co
   if (effects_.is_random) journal.save_generators(torch::leaves(arguments));
   if (effects_.runs_backward) {
     auto has_history = [&](Slot slot) { return !torch::is_true(slots[slot].attr("is_leaf")); };
-    if (std::ranges::any_of(outside_tensors, has_history)) journal.give_up();
+    if (!journal.keeps_all_tensors() || std::ranges::any_of(outside_tensors, has_history)) journal.give_up();
     Tensors gradients = torch::leaves(arguments[0][0]);
     std::erase_if(gradients, [](const nb::object& gradient) { return gradient.is_none(); });
     journal.save_tensors(gradients);
@@ -170,7 +186,7 @@ EagerCall::Outcome EagerCall::outcome_of(nb::object result, const Tensors& opera
   nb::list kinds;
   for (const nb::object& leaf : leaves) {
     bool is_symbolic = leaves.size() <= kMostSymbolicResults && torch::can_be_symbolic(leaf);
-    is_symbolic = is_symbolic || (!torch::is_tensor(leaf) && torch::is_array_result(leaf));
+    is_symbolic = is_symbolic || is_left_open(leaf);
     kinds.append(is_symbolic ? leaf.type() : nb::handle(leaf));
     if (!is_symbolic && (!torch::is_tensor(leaf) || index_in(outcome.parts, leaf) >= 0)) continue;
     outcome.parts.push_back(leaf);

@@ -37,6 +37,9 @@ struct Segment {
   // The trace assumes that what it writes overlaps no other input.
   bool accepts(const Slots& slots) const;
 
+  bool has_effects() const { return !written.empty() || compiled->is_random() || compiled->communicates(); }
+  int64_t written_bytes(const Slots& slots) const;
+
   Tensors arguments(const Slots& slots) const;
   void run(Slots& slots, const Numbers& numbers, const torch::Modes& modes) const;
 };
@@ -59,14 +62,14 @@ class EagerCall {
     nb::object result;
     nb::object exception;
     std::string key;
-    std::vector<nb::object>
-        parts;                  // The distinct tensors in `result`, and the numbers and arrays that `key` leaves open.
-    std::vector<int> operands;  // For each of those, which operand it is, or -1.
+    std::vector<nb::object> parts;  // The distinct tensors in `result`, and the other objects that `key` leaves open.
+    std::vector<int> operands;      // For each of those, which operand it is, or -1.
   };
   Outcome run(const Slots& slots, const Numbers& numbers, const torch::Modes& current, Journal& journal) const;
 
   static Outcome outcome_of(nb::object result, const Tensors& operands);
 
+  bool has_effects() const { return effects_.mutates || effects_.is_random || effects_.runs_backward; }
   std::string name() const;
   bool is_truth_test() const;
   nb::handle tested_tensor(const Slots& slots) const { return slots[operands_[0]]; }

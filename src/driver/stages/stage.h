@@ -3,6 +3,7 @@
 #include "driver/stages/premises.h"
 #include "driver/stages/segment.h"
 #include "driver/stages/written_parts.h"
+#include "interpreter/frames.h"
 #include "interpreter/ledger/epilogue.h"
 #include "interpreter/ledger/prologue.h"
 #include "interpreter/threads.h"
@@ -28,9 +29,10 @@ struct Stage {
   Slot slot_count = 0;
   interpreter::Prologue prologue;
   torch::NumberGuards number_guards;
-  bool runs_eagerly = false;  // Calls that pass the guards cannot be compiled.
-  size_t calls_to_yield = 0;  // So many more calls run eagerly, since other threads change what they read.
-  bool is_retired = false;    // It mispredicted a size.
+  bool runs_eagerly = false;       // Calls that pass the guards cannot be compiled.
+  size_t calls_to_yield = 0;       // So many more calls run eagerly, since other threads change what they read.
+  bool is_retired = false;         // It mispredicted a size.
+  bool needs_lone_thread = false;  // With others, its piece must end around a ticket.
 
   Segment segment;
   std::optional<WrittenParts> written_parts;  // Found when the segment first runs.
@@ -46,6 +48,8 @@ struct Stage {
   std::vector<std::pair<Slot, Arg>> exported_numbers;  // For the epilogue.
   torch::Modes final_modes;
   EffectOrder effect_order = EffectOrder::kNoneAfterLastSave;
+  std::shared_ptr<const interpreter::StackLayout> suspended_layout;        // If the epilogue gives frames,
+  interpreter::Resumption resumption = interpreter::Resumption::kNothing;  // what they do next.
 
   // What the tracer found out about the call, so that it can retrace this stage just so in another.
   std::vector<int64_t> answers;
@@ -59,59 +63,7 @@ struct Stage {
   bool accepts(Slots& slots, Numbers& numbers, GuardFailure* failure = nullptr) const;
   nb::object using_settings() const;  // A context manager, or null.
   const WrittenParts& parts();
-  bool writes_parts() { return !segment.written.empty() && parts().has_parts(); }
   void note_truth(nb::handle truth);
-};
-
-// A stage that has run.
-struct Visit {
-  StageRef stage;
-  EagerCall::Outcome outcome;
-};
-
-// Compiled code raised. The program may have handlers, and effects that should have come first.
-struct SegmentFailed {
-  nb::python_error error;
-  StageRef stage;
-};
-
-// One call of a compiled function.
-struct Call {
-  Slots slots;
-  Numbers numbers;
-  torch::Modes modes;
-  Journal journal;
-  Journal segment_journal;  // Once that has given up: for the last segment to have started, should it fail.
-  bool is_careful = false;  // That has happened, so PyTorch makes each further call that may raise.
-  std::vector<Visit> path;
-  nb::handle before_eager;  // Under a checkpoint, what to call if the call turns to eager.
-  std::optional<interpreter::Epilogue::Claim> claim;
-  bool writes_to_scratch = false;
-  bool is_repeatable = true;  // The journal covers the last segment too.
-
-  void reserve(Slot count) { slots.resize(std::max<size_t>(slots.size(), count)); }
-
-  // Runs a stage whose guards have passed, up to its epilogue. `current` may differ from `modes` while tracing.
-  void visit(const StageRef& stage, const torch::Modes& current) {
-    Timed not_compilation("");
-    run_segment(stage, current);
-    conclude(stage, current);
-  }
-  void protect(Stage& stage);  // Lets the journal undo what the stage's segment is about to do.
-  void run_segment(const StageRef& stage, const torch::Modes& current);
-  void conclude(const StageRef& stage, const torch::Modes& current);
-  void release(const Stage& stage);
-  void export_numbers(const Stage& stage);
-
-  // For the last stage. Throws Raced if another thread has written where its epilogue will, and the call can start
-  // again.
-  void check_for_race(Stage& stage);
-
-  // Gives up on undoing if other threads have gone on from the claimed writes.
-  void withdraw_claim();
-
-  // After a segment has failed: whether the call is back where that began, and can be traced on from there.
-  bool step_back();
 };
 
 }  // namespace fulmen::driver

@@ -36,16 +36,6 @@ Trace cheap_ops(const Trace& flat, ValueSet& cheap) {
 
 }  // namespace
 
-// On a GPU a bad index ends the process.
-bool may_raise(const Op& op) {
-  if (op.is(Family::kComposite))
-    return std::ranges::any_of(op.body, [](const OpRef& inner) { return may_raise(*inner); });
-  if (op.is(prims::kWrite) || op.is(prims::kWriteView) || op.is(prims::kAfter)) return false;
-  if (!op.has(kExternal) && !op.results.empty() && op.result().device().is_cuda()) return false;
-  if (!op.is(Family::kFusion)) return !accepts_any_values(op);
-  return std::ranges::any_of(op.body, [](const OpRef& inner) { return inner->is(prims::kCheckIndex); });
-}
-
 WrittenParts::WrittenParts(const Trace& functional, const Trace& final) {
   auto is_write = [](const OpRef& op) { return op->is(prims::kWrite); };
   if (std::ranges::none_of(functional.ops, is_write)) return;
@@ -108,24 +98,25 @@ void WrittenParts::add_part(const Op& update, const Op* maker, size_t input, con
   }
 }
 
-bool WrittenParts::is_worth_saving(const torch::Tensors& inputs, bool is_last) const {
-  if (is_last) return may_raise_ && (!is_on_gpu_ || (parts_.size() <= kMostPartsOnGpu && !writes_whole_early_));
-  size_t bytes = 0;
-  for (const Part& part : parts_) {
-    torch::ByteRange range = torch::byte_range(inputs[part.input]);
-    bytes += range.end - range.begin;
-  }
-  return !is_on_gpu_ || bytes <= Journal::kMostBytesOnAWarmCall;
+void WrittenParts::save(const torch::Tensors& inputs, const Numbers& numbers, Journal& journal) const {
+  save_wholes(inputs, journal);
+  save_parts(inputs, numbers, journal);
 }
 
-void WrittenParts::save(const torch::Tensors& inputs, const Numbers& numbers, bool is_last, Journal& journal) const {
-  if (!journal.can_undo()) return;
-  if (!journal.spares_no_cost() && !is_worth_saving(inputs, is_last)) return journal.give_up();
-  if (!is_last || writes_whole_early_) {
-    torch::Tensors wholes;
-    for (size_t input : wholes_) wholes.push_back(inputs[input]);
-    journal.save_tensors(wholes);
-  }
+void WrittenParts::save_for_failure(const torch::Tensors& inputs, const Numbers& numbers, Journal& journal) const {
+  bool is_cheap = !is_on_gpu_ || (parts_.size() <= kMostPartsOnGpu && !writes_whole_early_);
+  if (!journal.keeps_all_tensors() && !(may_raise_ && is_cheap)) return journal.give_up();
+  if (writes_whole_early_) save_wholes(inputs, journal);
+  save_parts(inputs, numbers, journal);
+}
+
+void WrittenParts::save_wholes(const torch::Tensors& inputs, Journal& journal) const {
+  torch::Tensors wholes;
+  for (size_t input : wholes_) wholes.push_back(inputs[input]);
+  journal.save_tensors(wholes);
+}
+
+void WrittenParts::save_parts(const torch::Tensors& inputs, const Numbers& numbers, Journal& journal) const {
   if (parts_.empty() || !journal.can_undo()) return;
 
   torch::Tensors indices;
@@ -143,7 +134,7 @@ void WrittenParts::save(const torch::Tensors& inputs, const Numbers& numbers, bo
     Arg::List fields{part.place.sizes, part.place.strides, part.place.offset, part.selecting_op, part.selector};
     parts.append(nb::make_tuple(inputs[part.input], torch::to_python(fields, index, &numbers)));
   }
-  journal.save_parts(parts, is_last);
+  journal.save_parts(parts);
 }
 
 }  // namespace fulmen::driver

@@ -1,13 +1,11 @@
 #pragma once
 
+#include "driver/compile/compiled_trace.h"
 #include "driver/stages/journal.h"
 #include "ops/partial_write.h"
 #include "torch/runner/plan_runner.h"
 
 namespace fulmen::driver {
-
-// Whether some values make it raise an exception.
-bool may_raise(const Op& op);
 
 // What a segment writes of its inputs, so that the journal saves and restores no more than that.
 class WrittenParts {
@@ -18,11 +16,12 @@ class WrittenParts {
   // Whether the segment can fail after it has written something.
   bool writes_early() const { return writes_early_; }
 
-  bool has_parts() const { return !parts_.empty(); }
+  // Whether it writes all of an input early, which a warm call saves only if that is small.
+  bool writes_whole_early() const { return writes_whole_early_; }
 
-  // Before the segment runs. If it `is_last`, the journal is wanted only should the segment itself fail.
-  // Throws what a bad index raises.
-  void save(const torch::Tensors& inputs, const Numbers& numbers, bool is_last, Journal& journal) const;
+  // Before the segment runs. Both throw what a bad index raises.
+  void save(const torch::Tensors& inputs, const Numbers& numbers, Journal& journal) const;
+  void save_for_failure(const torch::Tensors& inputs, const Numbers& numbers, Journal& journal) const;  // Its own.
 
  private:
   struct Part {
@@ -33,7 +32,8 @@ class WrittenParts {
   };
 
   void add_part(const Op& update, const Op* maker, size_t input, const ValueSet& cheap);
-  bool is_worth_saving(const torch::Tensors& inputs, bool is_last) const;
+  void save_wholes(const torch::Tensors& inputs, Journal& journal) const;
+  void save_parts(const torch::Tensors& inputs, const Numbers& numbers, Journal& journal) const;
 
   std::vector<size_t> wholes_;  // Inputs.
   std::vector<Part> parts_;

@@ -24,6 +24,8 @@ enum class Policy : uint8_t {
   kAnswer,             // A question that the tracer answers itself.
   kEagerWriting,       // As kEager, and it changes its arguments.
   kEagerBackward,      // As kEager, and it runs autograd's engine.
+  kDisabled,           // Runs for real with no warning. Under `fullgraph`, as kWrapper.
+  kOverrideCheck,      // Asks whether an argument has a `__torch_function__`, which no traced one does.
 };
 
 }  // namespace fulmen::driver

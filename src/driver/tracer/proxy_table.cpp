@@ -5,6 +5,8 @@
 #include <utility>
 
 #include "base/error.h"
+#include "torch/bridge.h"
+#include "torch/tensor.h"
 
 namespace fulmen::driver {
 namespace {
@@ -21,6 +23,17 @@ bool is_reserved(const std::string& name) {
 }
 
 }  // namespace
+
+std::optional<std::string> obstacle_of(nb::handle tensor) {
+  try {
+    if (nb::object obstacle = torch::bridge().tensor_obstacle(tensor); !obstacle.is_none())
+      return torch::text_of(obstacle);
+    torch::type_of(tensor);
+    return std::nullopt;
+  } catch (const Unsupported& error) {
+    return error.what();
+  }
+}
 
 void ProxyTable::add(nb::handle proxy, size_t depth) {
   positions_[proxy.ptr()] = entries_.size();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -8,6 +9,9 @@
 #include "torch/python.h"
 
 namespace fulmen::driver {
+
+// What keeps a real tensor from having a proxy, if anything does.
+std::optional<std::string> obstacle_of(nb::handle tensor);
 
 // The proxies that a tracing has handed out, and the slots in which their real tensors are found.
 class ProxyTable {

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "interpreter/refusal.h"
 #include "ops/prims.h"
 #include "passes/autodiff/derivatives.h"
 #include "torch/bridge.h"
@@ -16,16 +17,15 @@ constexpr const char* kCopyIsView = "a tensor that is a copy at other sizes is a
 
 }  // namespace
 
-Segmenter::Segmenter(Trace& trace, Call& call, const Backends& backends, Observations& observations,
-                     bool arguments_vary)
+Segmenter::Segmenter(Trace& trace, Call& call, const Options& options, Observations& observations)
     : Recorder(trace),
       in_inference_mode(call.modes.inference),
       trace_(trace),
       call_(call),
-      backends_(backends),
+      options_(options),
       scalars_([this] { return capture_->user_line(); }),
-      stage_(trace, call, backends, scalars_),
-      symbolizer_(scalars_, observations, arguments_vary,
+      stage_(trace, call, options.backends, scalars_),
+      symbolizer_(scalars_, observations, options,
                   [this](const auto& question) { return stage_.ask_number(question); }) {}
 
 const TensorType& Segmenter::adopt(nb::handle tensor, Slot slot, const std::string& name,
@@ -147,7 +147,7 @@ void Segmenter::settle_strides(const Value& value) {
 
 void Segmenter::start_again_unless(bool copies_hold) {
   if (copies_hold) return;
-  should_start_again = symbolizer_.observations().guards_layout_copies = true;
+  is_outdated = symbolizer_.observations().guards_layout_copies = true;
   throw Unsupported(kCopyIsView);
 }
 
@@ -200,13 +200,13 @@ bool Segmenter::has_observed(bool Observations::*flag) {
 
 void Segmenter::require_observation(bool Observations::*flag, const char* cause) {
   if (has_observed(flag)) return;
-  should_start_again = symbolizer_.observations().*flag = true;
+  is_outdated = symbolizer_.observations().*flag = true;
   throw Unsupported(cause);
 }
 
 nb::object Segmenter::change_setting(const std::function<nb::object()>& setter) {
   return settings_.change(setter, [&] {
-    if (!trace_.ops.empty()) cut([](Stage&) {});
+    if (!trace_.ops.empty()) cut();
   });
 }
 
@@ -237,16 +237,16 @@ std::vector<Slot> Segmenter::request_live_proxies() {
 
 const EagerCall::Outcome& Segmenter::cut(const std::function<void(Stage&)>& add_call) {
   if (stage_.index() > kMostStages)
-    throw Unsupported(cat("the call passed the limit of ", kMostStages, " value reads"));
+    throw interpreter::WhollyUnsupported(cat("the call passed the limit of ", kMostStages, " value reads"));
   if (is_transforming() || torch::Modes::current().obstacle()) throw Unsupported(TransformRegions::kNeedsRealTensors);
   std::vector<Slot> dropped = request_live_proxies();
   layout_copies_.keep_reachable(realized_values(), aliases_);
+  if (has_written_) prepare_for_lasting_writes();
   watched_.keep_reachable(realized_values(), aliases_);
   StageRef stage = end_stage();
   if (stage) {
     stage->released = std::move(dropped);
-    add_call(*stage);
-    if (stage->writes_parts() && capture_->has_drawn_ticket()) leave_to_lone_threads(stage);
+    if (add_call) add_call(*stage);
     call_.visit(stage, torch::Modes::current());
   }
   outcome_slots.emplace_back();
@@ -259,19 +259,33 @@ const EagerCall::Outcome& Segmenter::cut(const std::function<void(Stage&)>& add_
   return outcome;
 }
 
-// Only the last stage can claim a ticket. Until then another thread may draw the same, and write the same part.
-void Segmenter::leave_to_lone_threads(const StageRef& stage) {
-  (call_.path.empty() ? stage : call_.path.front().stage)->calls_to_yield = SIZE_MAX;
-  if (!interpreter::has_other_threads() || !call_.journal.can_undo()) return;
-  call_.path.push_back({stage});
-  throw interpreter::Raced();
+// Once a stage has written, the piece cannot start again. So nothing may be left open that would need it to.
+void Segmenter::prepare_for_lasting_writes() {
+  start_again_unless(layout_copies_.settle_all());
+  if (!options_.fullgraph && !call_.is_recovering && capture_->is_in_unresumable_program())
+    throw Unsupported(
+        "after a write to an input, it needs a tensor's value inside a generator, a property or a callback");
+}
+
+// A piece that has written cannot run again after a race. It can only draw its tickets together with its guards.
+bool Segmenter::needs_lone_thread(const std::optional<interpreter::Epilogue>& epilogue) {
+  if (!has_written_ || options_.writes_to_scratch || options_.only_rehearses || call_.is_recovering) return false;
+  std::optional<interpreter::Ticket> ticket = stage_.is_retracing() ? std::nullopt : capture_->first_ticket();
+  if (!ticket || (epilogue && epilogue->can_claim())) return false;
+  if (!interpreter::has_other_threads()) return true;
+  if (may_end_at_tickets) throw *ticket;
+  return false;
+}
+
+bool Segmenter::can_suspend() {
+  if (is_transforming() || torch::Modes::current().obstacle()) return false;
+  return std::ranges::none_of(proxies_, [&](const ProxyTable::Entry& entry) {
+    return !entry.real.is_valid() && Py_REFCNT(entry.proxy.ptr()) > 1 && watched_.contains(root_of(entry.proxy));
+  });
 }
 
 StageRef Segmenter::finish(interpreter::Epilogue epilogue, const torch::Modes& final_modes) {
   if (is_transforming()) throw Unsupported(TransformRegions::kLeftByException);
-  if (settings_.differ_from_callers()) {
-    throw Unsupported("it changes one of PyTorch's back-end settings for good");
-  }
   layout_copies_.keep_reachable(realized_values(), aliases_);
   start_again_unless(layout_copies_.settle_all());  // The caller may write to them.
   for (const Value& result : realized_values()) {
@@ -291,8 +305,14 @@ StageRef Segmenter::end_stage(std::optional<interpreter::Epilogue> epilogue) {
     if (std::exchange(entry.is_requested, false)) results.emplace_back(entry.slot, value_of(entry.proxy));
   }
   // What users made of a segment is not in `trace_`.
-  bool can_be_repeated = stage_.written().empty() && !active_.empty() && !UsersPasses::is_needed(backends_);
+  bool can_be_repeated = stage_.written().empty() && !active_.empty() && !UsersPasses::is_needed(options_.backends);
+  bool is_for_lone_thread = needs_lone_thread(epilogue);
   StageRef stage = stage_.end({*capture_, settings_, active_, std::move(results), std::move(epilogue)});
+  if (stage) stage->needs_lone_thread = is_for_lone_thread;
+  if (std::exchange(may_raise_after_writing_, false) && stage && stage->parts().writes_whole_early() &&
+      stage->segment.written_bytes(call_.slots) > int64_t{Journal::kMostSmallBytes}) {
+    require_observation(&Observations::cuts_before_raising, "an operation may raise after a large write");
+  }
   can_be_repeated ? earlier_.add(trace_) : earlier_.forget();
   host_numbers_ = {};
   if (!scalars_.assumptions.numbers().empty()) doubtful_layouts_.follow(trace_.ops);

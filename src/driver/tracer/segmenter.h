@@ -1,5 +1,6 @@
 #pragma once
 
+#include "driver/options.h"
 #include "driver/tracer/doubtful_layouts.h"
 #include "driver/tracer/earlier_segments.h"
 #include "driver/tracer/host_numbers.h"
@@ -17,7 +18,7 @@ namespace fulmen::driver {
 // compiled and run as it ends, except those that the call has been through already.
 class Segmenter : public torch::Recorder {
  public:
-  Segmenter(Trace& trace, Call& call, const Backends& backends, Observations& observations, bool arguments_vary);
+  Segmenter(Trace& trace, Call& call, const Options& options, Observations& observations);
 
   // Must come before anything else.
   void attach(interpreter::Capture& capture) { capture_ = &capture; }
@@ -64,12 +65,14 @@ class Segmenter : public torch::Recorder {
   void append(const std::function<void()>& build);
   size_t reveal(const Values& values);  // Opens the composites that hide them, and gives how many ops that adds.
 
-  bool has_written() const { return has_written_; }                // To an input of a segment.
   size_t eager_write_count() const { return eager_write_count_; }  // To tensors from outside.
 
   // Gives up this tracing for one that knows better, unless the flag of `Observations` was set when the stage began.
   void require_observation(bool Observations::*flag, const char* cause);
   bool has_observed(bool Observations::*flag);
+
+  // Whether the next piece would find all that matters in the real tensors and modes.
+  bool can_suspend();
 
   // Asks the last stage for a proxy's tensor, or for the value of a symbolic number.
   Slot request(nb::handle proxy);
@@ -79,8 +82,11 @@ class Segmenter : public torch::Recorder {
   // Inference mode is only simulated while tracing.
   bool in_inference_mode;
 
-  // The tracing was given up, but one from the start of the call knows better.
-  bool should_start_again = false;
+  // The tracing was given up, and another knows better.
+  bool is_outdated = false;
+
+  // A stage that writes then throws the Ticket that another thread might draw too.
+  bool may_end_at_tickets = true;
 
   // For each stage before the last, where the parts of its outcome went.
   std::vector<std::vector<Slot>> outcome_slots;
@@ -103,8 +109,10 @@ class Segmenter : public torch::Recorder {
   ValueSet visible_values() const;
   bool is_live(const ProxyTable::Entry& entry, const ValueSet& visible);
   std::vector<Slot> request_live_proxies();
-  const EagerCall::Outcome& cut(const std::function<void(Stage&)>& add_call);
-  void leave_to_lone_threads(const StageRef& stage);
+  const EagerCall::Outcome& cut(const std::function<void(Stage&)>& add_call = nullptr);
+  void prepare_for_lasting_writes();
+  bool needs_lone_thread(const std::optional<interpreter::Epilogue>& epilogue);
+  bool must_be_made_for_real(std::span<const OpRef> ops, bool follows_write);
   StageRef end_stage(std::optional<interpreter::Epilogue> epilogue = std::nullopt);
 
   std::string site_of(nb::handle function) const;
@@ -113,7 +121,7 @@ class Segmenter : public torch::Recorder {
 
   Trace& trace_;
   Call& call_;
-  const Backends& backends_;
+  const Options& options_;
   interpreter::Capture* capture_ = nullptr;
   torch::Scalars scalars_;
   ProxyTable proxies_;
@@ -128,7 +136,8 @@ class Segmenter : public torch::Recorder {
   DoubtfulLayouts doubtful_layouts_;
   WatchedMemory watched_;
   size_t eager_write_count_ = 0;
-  bool has_written_ = false;
+  bool has_written_ = false;              // To a tensor that exists outside the segment being traced.
+  bool may_raise_after_writing_ = false;  // In that segment.
   bool has_run_backward_ = false;
   bool has_open_history_ = false;  // The backward of some op of this segment may still run.
 };

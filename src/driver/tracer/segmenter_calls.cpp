@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/progress.h"
 #include "driver/tracer/segmenter.h"
+#include "interpreter/refusal.h"
 #include "ops/prims.h"
 #include "torch/arrays.h"
 #include "torch/bridge.h"
@@ -22,6 +23,11 @@ std::vector<nb::object> tensors_in(nb::handle args, nb::handle kwargs) {
   std::vector<nb::object> found = torch::leaves(nb::make_tuple(args, kwargs));
   std::erase_if(found, [](const nb::object& leaf) { return !torch::is_tensor(leaf); });
   return found;
+}
+
+bool has_stand_in(nb::handle result) {
+  if (torch::is_tensor(result)) return !obstacle_of(result);
+  return torch::can_be_symbolic(result) || torch::is_array_result(result);
 }
 
 nb::handle symbolic_form(nb::handle function, nb::handle args, nb::handle kwargs) {
@@ -50,8 +56,7 @@ void Segmenter::take_inputs(nb::handle args, nb::handle kwargs) {
     return std::ranges::none_of(aliases_.path(view), [](const OpRef& op) { return op->is(prims::kDetach); }) &&
            is_differentiable(view.dtype()) && torch::Modes::current().grad;
   };
-  if (changes_mode || std::ranges::any_of(operands, is_cut_off) || std::ranges::any_of(operands, is_stale))
-    cut([](Stage&) {});
+  if (changes_mode || std::ranges::any_of(operands, is_cut_off) || std::ranges::any_of(operands, is_stale)) cut();
   stage_.in_inference_mode = in_inference_mode;
   for (const nb::object& proxy : operands) {
     if (is_new_input(proxy)) stage_.add_input(value_of(proxy), {.slot = proxies_.at(proxy).slot});
@@ -68,8 +73,19 @@ std::string Segmenter::site_of(nb::handle function) const {
   return cat("(", torch::bridge().name_of(function), " at ", capture_->user_line(), ")");
 }
 
+// For ops that may raise, where the segment could not be taken back after that.
+bool Segmenter::must_be_made_for_real(std::span<const OpRef> ops, bool follows_write) {
+  bool is_recovering = call_.is_recovering && !stage_.is_retracing();
+  if ((!is_recovering && !follows_write) || is_transforming()) return false;
+  if (std::ranges::none_of(ops, [](const OpRef& op) { return may_raise(*op); })) return false;
+  if (is_recovering || has_observed(&Observations::cuts_before_raising)) return true;
+  may_raise_after_writing_ = true;
+  return false;
+}
+
 nb::object Segmenter::call(nb::handle function, nb::handle args, nb::handle kwargs) {
-  if (trace_.ops.size() > kMostOps) throw Unsupported(cat("the trace passed the limit of ", kMostOps, " operations"));
+  if (trace_.ops.size() > kMostOps)
+    throw interpreter::WhollyUnsupported(cat("the trace passed the limit of ", kMostOps, " operations"));
   if (trace_.ops.size() % kOpsForEachReport == 0) Progress::report(cat("tracing, at operation ", trace_.ops.size()));
   take_inputs(args, kwargs);
   builder().line = capture_->user_line();
@@ -84,9 +100,9 @@ nb::object Segmenter::call(nb::handle function, nb::handle args, nb::handle kwar
 
   std::vector<int> pinned_before = scalars_.assumptions.pinned_symbols();
   auto earlier_ops = std::ssize(trace_.ops);
+  bool had_written = !stage_.written().empty();
   nb::object result = record_or_pin(symbolic_form(function, args, kwargs), args, kwargs);
-  if (call_.is_careful && !stage_.is_retracing() && !is_transforming() &&
-      std::any_of(trace_.ops.begin() + earlier_ops, trace_.ops.end(), [](const OpRef& op) { return may_raise(*op); })) {
+  if (must_be_made_for_real(std::span(trace_.ops).subspan(earlier_ops), had_written)) {
     trace_.ops.resize(earlier_ops);
     result.reset();
   }
@@ -133,6 +149,7 @@ nb::object Segmenter::call_eagerly(nb::handle function, nb::handle args, nb::han
       effects.mutates && !touched.empty() && proxies_.stand_in_of(aliases_.root(touched[0])).is_valid();
   torch::Modes modes = torch::Modes::current();
   modes.inference = in_inference_mode;
+  has_written_ |= effects.mutates && !touched.empty();
   const EagerCall::Outcome& outcome = cut([&](Stage& stage) {
     stage.call.emplace(
         function, args, kwargs, [&](nb::handle proxy) { return proxies_.at(proxy).slot; }, modes, effects);
@@ -144,7 +161,7 @@ nb::object Segmenter::call_eagerly(nb::handle function, nb::handle args, nb::han
   // Any call but a read of values may have changed a tensor or its history.
   if (effects.mutates || sizing == Symbolizer::Sizing::kFromSizes) earlier_.forget();
   has_run_backward_ |= effects.runs_backward;
-  has_written_ |= effects.mutates;
+
   if (outcome.exception.is_valid()) {
     PyErr_SetObject(outcome.exception.type().ptr(), outcome.exception.ptr());
     throw nb::python_error();
@@ -154,16 +171,15 @@ nb::object Segmenter::call_eagerly(nb::handle function, nb::handle args, nb::han
     auto was_resized = [&] {
       return torch::type_of(real_tensor(proxy)).sizes != torch::evaluate(value_of(proxy).type(), call_.numbers).sizes;
     };
-    if (effects.mutates && stage_.ask(was_resized)) throw Unsupported("an `out=` argument is resized");
+    // A piece that is recovering ends with this instruction, and the next one sees the new size.
+    if (effects.mutates && stage_.ask(was_resized) && !call_.is_recovering)
+      throw Unsupported("an `out=` argument is resized");
   }
   return proxies_for(outcome, operands, site_of(function), sizing);
 }
 
 nb::object Segmenter::proxies_for(const EagerCall::Outcome& outcome, const std::vector<nb::object>& operands,
                                   const std::string& subject, Symbolizer::Sizing sizing) {
-  if (nb::object obstacle = torch::bridge().outcome_obstacle(outcome.result); !obstacle.is_none()) {
-    throw Unsupported(torch::text_of(obstacle));
-  }
   std::unordered_map<PyObject*, nb::object> proxies;
   std::vector<Slot> slots;
   std::deque<std::pair<nb::handle, nb::object>> stand_ins;  // For the other parts, in order.
@@ -174,6 +190,11 @@ nb::object Segmenter::proxies_for(const EagerCall::Outcome& outcome, const std::
     slots.push_back(capture_->new_slot());
     call_.reserve(slots.back() + 1);
     call_.slots[slots.back()] = nb::borrow(tensor);
+    if (!has_stand_in(tensor)) {
+      capture_->add_outcome(tensor, slots.back());
+      if (torch::is_tensor(tensor)) proxies[tensor.ptr()] = nb::borrow(tensor);
+      continue;
+    }
     if (!torch::is_tensor(tensor)) {
       nb::object stand_in = torch::is_array_result(tensor) ? torch::bridge().array_stand_in(tensor.type(), slots.back())
                                                            : symbolizer_.number(tensor, slots.back(), name);

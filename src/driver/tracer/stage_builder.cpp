@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "driver/tracer/inner_backward.h"
+#include "interpreter/refusal.h"
 #include "ops/prims.h"
 #include "passes/aliases.h"
 #include "passes/simplify/flatten.h"
@@ -76,7 +77,7 @@ Values connect_results(Segment& segment, const Trace& trace, const std::vector<S
 int64_t StageBuilder::ask_number(const std::function<int64_t()>& question) {
   if (!is_retracing()) return answers_.emplace_back(question());
   const std::vector<int64_t>& earlier = call_.path[index_].stage->answers;
-  if (answers_.size() == earlier.size()) throw Unsupported(kDiverged);
+  if (answers_.size() == earlier.size()) throw interpreter::WhollyUnsupported(kDiverged);
   return answers_.emplace_back(earlier[answers_.size()]);
 }
 
@@ -117,7 +118,7 @@ StageRef StageBuilder::end(Ending ending) {
   if (ending.epilogue || earlier.op_count != trace_.ops.size() ||
       earlier.eliminated_count != scalars_.assumptions.eliminated_count() ||
       earlier.slot_count != ending.capture.slot_count()) {
-    throw Unsupported(kDiverged);
+    throw interpreter::WhollyUnsupported(kDiverged);
   }
   return nullptr;
 }

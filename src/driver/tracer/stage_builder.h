@@ -1,7 +1,7 @@
 #pragma once
 
 #include "driver/compile/users_passes.h"
-#include "driver/stages/stage.h"
+#include "driver/stages/call.h"
 #include "driver/tracer/backend_settings.h"
 #include "interpreter/capture.h"
 #include "torch/numbers/scalars.h"

@@ -15,6 +15,9 @@ namespace {
 constexpr Range kUsualSizes{2, kUnbounded};
 constexpr Range kAnySize{0, kUnbounded};
 
+// A number turns symbolic after its first.
+constexpr int kChangesToGiveUp = 2;
+
 // Calls that raise count towards no limit, and each may read under a new key.
 constexpr size_t kMostObserved = 1 << 16;
 
@@ -32,6 +35,13 @@ int64_t Observations::observe(const std::string& key, int64_t value) {
   return entry.has_changed ? static_cast<int64_t>(entry.digest | 1) : 0;
 }
 
+void Observations::expect_changes(const std::string& path) { changes_[path] = kChangesToGiveUp; }
+
+bool Observations::keeps_changing(const std::string& path) const {
+  auto found = changes_.find(path);
+  return found != changes_.end() && found->second >= kChangesToGiveUp;
+}
+
 TensorType Symbolizer::actual_type(nb::handle tensor) {
   TensorType type = torch::type_of(tensor);
   for (Shape* exprs : {&type.sizes, &type.strides}) {
@@ -43,9 +53,9 @@ TensorType Symbolizer::actual_type(nb::handle tensor) {
 Expr Symbolizer::input_size(int64_t value, int dim, const interpreter::Origin& origin, bool may_vary) {
   std::string key = size_key(origin.path, dim);
   auto mark = observations_.marks.find(key);
-  int64_t digest = ask_([&] { return may_vary ? observations_.observe(key, value) : 0; });
+  int64_t digest = ask_([&] { return may_vary && options_.sizes_vary ? observations_.observe(key, value) : 0; });
   bool is_marked = ask_([&] { return mark != observations_.marks.end(); }) != 0;
-  if (!is_marked && digest == 0 && !(may_vary && arguments_vary_ && origin.is_argument)) return value;
+  if (!is_marked && digest == 0 && !(may_vary && options_.arguments_vary && origin.is_argument)) return value;
   Range range = kUsualSizes;
   if (is_marked) range = {ask_([&] { return mark->second.low; }), ask_([&] { return mark->second.high; })};
   if (value < range.low || value > range.high || range.low == range.high) return value;
@@ -88,7 +98,7 @@ TensorType Symbolizer::input_type(nb::handle tensor, Slot slot, const interprete
         type.sizes[dim] = scalars_.new_size(actual.sizes[dim].value(), kUsualSizes, key);
     }
   }
-  type.strides = strides(type.sizes, actual, origin.path, arguments_vary_ && is_symbolic(type.sizes));
+  type.strides = strides(type.sizes, actual, origin.path, options_.arguments_vary && is_symbolic(type.sizes));
   bool may_be_small =
       std::ranges::any_of(type.sizes, [](const Expr& size) { return !size.is_constant() && size.range().low < 2; });
   if (is_symbolic(type.sizes) || is_symbolic(type.strides))
@@ -100,7 +110,7 @@ bool Symbolizer::varies(nb::handle number, const interpreter::Origin& origin) {
   return ask_([&] {
            if (!torch::can_be_symbolic(number)) return false;
            bool has_changed = observations_.observe(origin.path, torch::symbol_value(number).value_or(0)) != 0;
-           return has_changed || (arguments_vary_ && origin.is_argument);
+           return has_changed || origin.is_likely_to_vary || (options_.arguments_vary && origin.is_argument);
          }) != 0;
 }
 

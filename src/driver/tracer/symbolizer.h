@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "driver/options.h"
 #include "driver/stages/segment.h"
 #include "interpreter/tensor_tracer.h"
 #include "torch/numbers/scalars.h"
@@ -14,6 +15,12 @@ class Observations {
   // Notes a value. Gives 0 if it never changed, and otherwise a digest of all that it has been.
   int64_t observe(const std::string& key, int64_t value);
 
+  // A value that a guard fixes was another. After a few such changes, the instruction that reads it runs for real.
+  void note_change(const std::string& path) { ++changes_[path]; }
+  void expect_changes(const std::string& path);
+  bool has_changes() const { return !changes_.empty(); }
+  bool keeps_changing(const std::string& path) const;
+
   // What the user last said of a dimension. An empty range pins it.
   std::unordered_map<std::string, Range> marks;
 
@@ -25,6 +32,7 @@ class Observations {
 
   bool guards_layout_copies = false;  // Each at once, since one turned out to be a view when it was too late.
   bool rewinds_checkpoints = false;   // Each notes the generators' states, since the rerun of one needed them.
+  bool cuts_before_raising = false;   // After a write, since one that came early was too large to save.
 
  private:
   struct Entry {
@@ -33,6 +41,7 @@ class Observations {
     bool has_changed = false;
   };
   std::unordered_map<std::string, Entry> entries_;
+  std::unordered_map<std::string, int> changes_;
 };
 
 // Chooses which sizes and numbers are symbols, where they enter a tracing.
@@ -41,8 +50,8 @@ class Symbolizer {
   // Gives the answer to a question about this call, or what it was when the stage was first traced.
   using Ask = std::function<int64_t(const std::function<int64_t()>&)>;
 
-  Symbolizer(torch::Scalars& scalars, Observations& observations, bool arguments_vary, Ask ask)
-      : scalars_(scalars), observations_(observations), arguments_vary_(arguments_vary), ask_(std::move(ask)) {}
+  Symbolizer(torch::Scalars& scalars, Observations& observations, const Options& options, Ask ask)
+      : scalars_(scalars), observations_(observations), options_(options), ask_(std::move(ask)) {}
 
   TensorType input_type(nb::handle tensor, Slot slot, const interpreter::Origin& origin);
   bool varies(nb::handle number, const interpreter::Origin& origin);
@@ -68,7 +77,7 @@ class Symbolizer {
 
   torch::Scalars& scalars_;
   Observations& observations_;
-  bool arguments_vary_;
+  const Options& options_;
   Ask ask_;
   std::unordered_map<int64_t, Expr> by_digest_;
 };

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "driver/tracer/function_transforms.h"
 #include "driver/tracer/grad_fn_name.h"
+#include "interpreter/refusal.h"
 #include "torch/arrays.h"
 #include "torch/bridge.h"
 #include "torch/numbers/symbolic_node.h"
@@ -23,26 +24,43 @@ std::string description(const TensorType& type, bool requires_grad) {
 }
 
 std::string describe(nb::handle tensor) {
-  nb::object obstacle = bridge().tensor_obstacle(tensor);
-  try {
-    return obstacle.is_none() ? description(torch::type_of(tensor), torch::requires_grad(tensor)) : text_of(obstacle);
-  } catch (const Unsupported& error) {
-    return cat("unsupported: ", error.what());
-  }
+  std::optional<std::string> obstacle = obstacle_of(tensor);
+  return obstacle ? *obstacle : description(torch::type_of(tensor), torch::requires_grad(tensor));
 }
 
 }  // namespace
 
 interpreter::TensorGuard Tracer::adopt(nb::handle tensor, Slot slot, const std::string& name,
                                        const interpreter::Origin& origin) {
-  if (nb::object obstacle = bridge().tensor_obstacle(tensor); !obstacle.is_none())
-    throw Unsupported(cat(name, " is ", text_of(obstacle)));
+  // The program may still pass it along. What it does with it runs for real.
+  if (std::optional<std::string> obstacle = obstacle_of(tensor)) {
+    untraceable_[tensor.ptr()] = origin.path;
+    return {[](nb::handle other) { return obstacle_of(other).has_value(); }, *obstacle, describe};
+  }
   const TensorType& type = segmenter_.adopt(tensor, slot, name, origin);
   bool requires_grad = torch::requires_grad(tensor);
   auto matches = [spec = torch::TensorSpec(type), kind = nb::borrow(tensor.type()), requires_grad](nb::handle other) {
     return other.type().is(kind) && spec.describes(other) && torch::requires_grad(other) == requires_grad;
   };
   return {matches, description(type, requires_grad), describe};
+}
+
+nb::handle Tracer::proxy_for(nb::handle tensor) const {
+  static const torch::Callback<std::string(const char*, const char*)> name_untraceable("name_untraceable_tensor");
+  auto found = untraceable_.find(tensor.ptr());
+  if (found == untraceable_.end()) return segmenter_.proxy_for(tensor);
+  throw Unsupported(name_untraceable(found->second.c_str(), describe(tensor).c_str()));
+}
+
+bool Tracer::overrides_torch(nb::handle args) const {
+  for (const nb::object& leaf : torch::leaves(args)) {
+    if (is_tensor(leaf)) {
+      proxy_for(leaf);
+    } else if (nb::hasattr(leaf.type(), "__torch_function__")) {
+      throw Unsupported(cat("it passes a `", Py_TYPE(leaf.ptr())->tp_name, "`, which overrides PyTorch's functions"));
+    }
+  }
+  return false;
 }
 
 PyTypeObject* Tracer::array_type(nb::handle object) const {
@@ -64,7 +82,7 @@ nb::handle Tracer::visible_type(nb::handle tensor) const {
 std::optional<nb::object> Tracer::get_attribute(nb::handle tensor, nb::handle name) {
   if (torch::is_array_stand_in(tensor))
     return call_with_policy(Policy::kEager, bridge().getattr, nb::make_tuple(tensor, name), {});
-  nb::handle proxy = segmenter_.proxy_for(tensor);
+  nb::handle proxy = proxy_for(tensor);
   if (PySet_Contains(bridge().metadata_attributes.ptr(), name.ptr()) == 1)
     return torch::with_program_numbers(nb::getattr(proxy, name));
   if (PySet_Contains(bridge().recorded_attributes.ptr(), name.ptr()) == 1) {
@@ -124,6 +142,9 @@ CallKind Tracer::classify(nb::handle callable) {
       return CallKind::kArray;
     case Policy::kWrapper:
       return CallKind::kWrapper;
+    case Policy::kDisabled:
+      if (!fullgraph_) throw interpreter::QuietlyUnsupported();
+      return CallKind::kWrapper;
     case Policy::kDefer:
       return CallKind::kDeferred;
     default:
@@ -140,6 +161,8 @@ nb::object Tracer::call_with_policy(Policy policy, nb::handle callable, nb::hand
     switch (policy) {
       case Policy::kRefuse:
         throw Unsupported(cat("it calls ", bridge().name_of(callable)));
+      case Policy::kOverrideCheck:
+        return nb::bool_(overrides_torch(args));
       case Policy::kWriteSetting:
         return segmenter_.change_setting(
             [&] { return checked(PyObject_Call(callable.ptr(), args.ptr(), kwargs.ptr())); });
@@ -151,7 +174,7 @@ nb::object Tracer::call_with_policy(Policy policy, nb::handle callable, nb::hand
         settle_data_for(args);
         return transform_function(segmenter_, text_of(callable.attr("__name__")),
                                   torch::map_leaves(args, [&](nb::handle leaf) {
-                                    return nb::borrow(is_tensor(leaf) ? segmenter_.proxy_for(leaf) : leaf);
+                                    return nb::borrow(is_tensor(leaf) ? proxy_for(leaf) : leaf);
                                   }));
       default:
         settle_data_for(args);
@@ -168,6 +191,7 @@ nb::object Tracer::snapshot(nb::handle tensor) {
   if (torch::is_array_stand_in(tensor))
     return call_with_policy(Policy::kEager, bridge().copy, nb::make_tuple(tensor), {});
   // A copy of a leaf would print differently, and only a write under no_grad could change it.
+  proxy_for(tensor);
   settle_data_for(tensor);
   if (!is_proxy(tensor) && torch::requires_grad(tensor)) return nb::borrow(tensor);
   auto record = [&](const char* name, nb::handle operand) {
@@ -184,7 +208,7 @@ nb::object Tracer::snapshot(nb::handle tensor) {
 // PyTorch sees no real tensor while tracing, so nothing can read a value unnoticed.
 nb::object Tracer::call_on_proxies(Policy policy, nb::handle callable, nb::handle args, nb::handle kwargs) {
   auto to_proxy = [&](nb::handle leaf) {
-    if (is_tensor(leaf)) return nb::borrow(segmenter_.proxy_for(leaf));
+    if (is_tensor(leaf)) return nb::borrow(proxy_for(leaf));
     if (std::optional<Arg> number = torch::symbolic_from(leaf)) return torch::to_program(*number);
     if (torch::is_array_stand_in(leaf)) {
       if (policy == Policy::kRecord) policy = Policy::kEager;
@@ -208,7 +232,7 @@ nb::object Tracer::call_on_proxies(Policy policy, nb::handle callable, nb::handl
   nb::object result = policy == Policy::kRecord   ? segmenter_.call(callable, positional, keywords)
                       : policy == Policy::kAnswer ? answer(callable, positional)
                                                   : segmenter_.call_eagerly(callable, positional, keywords, effects);
-  if (result.is(hook_handles_) || result.is(checkpoints_.reruns())) return result;
+  if (result.is(hook_handles_) || result.is(open_scopes_) || result.is(checkpoints_.reruns())) return result;
   if (policy != Policy::kAnswer) checkpoints_.follow(result);
   return torch::map_leaves(result, [&](nb::handle leaf) {
     if (std::optional<Arg> number = torch::symbolic_from(leaf)) return torch::to_program(*number);

@@ -12,7 +12,7 @@ namespace fulmen::driver {
 // Answers the interpreter's questions about tensors and PyTorch's functions.
 class Tracer : public interpreter::TensorTracer {
  public:
-  explicit Tracer(Segmenter& segmenter) : segmenter_(segmenter), checkpoints_(segmenter), backward_(segmenter) {}
+  Tracer(Segmenter& segmenter, bool fullgraph);
 
   bool is_tensor(nb::handle object) const override { return torch::is_tensor(object); }
   bool is_proxy(nb::handle object) const override;
@@ -36,12 +36,12 @@ class Tracer : public interpreter::TensorTracer {
     return torch::call_on_numbers(function, arguments);
   }
   PyTypeObject* array_type(nb::handle object) const override;
-  bool has_written() const override { return segmenter_.has_written(); }
   interpreter::CallKind classify(nb::handle callable) override;
   nb::object call(nb::handle callable, nb::handle args, nb::handle kwargs) override;
 
-  // Leaves to the epilogue what the program has assigned to tensors' `grad` and `data`, and checkpoints' reruns.
-  void defer_assignments(interpreter::Capture& capture);
+  // Leaves to the epilogue what has only been simulated, or will be put back: assignments to tensors' `grad` and
+  // `data`, checkpoints' reruns, settings, and the scopes that the program is still inside.
+  void defer_state();
 
   EffectOrder effect_order() const { return checkpoints_.effect_order(); }
 
@@ -49,6 +49,8 @@ class Tracer : public interpreter::TensorTracer {
   std::optional<SegmentFailed> failure;
 
  private:
+  nb::handle proxy_for(nb::handle tensor) const;
+  bool overrides_torch(nb::handle args) const;
   Policy policy_of(nb::handle callable);
   nb::object call_with_policy(Policy policy, nb::handle callable, nb::handle args, nb::handle kwargs);
   nb::object call_on_proxies(Policy policy, nb::handle callable, nb::handle args, nb::handle kwargs);
@@ -66,6 +68,10 @@ class Tracer : public interpreter::TensorTracer {
   AssignedField gradients_;
   AssignedField data_;
   nb::list hook_handles_;
+  nb::dict open_scopes_;
+  nb::object autocast_settings_;  // As the piece found them.
+  bool fullgraph_;
+  std::unordered_map<PyObject*, std::string> untraceable_;  // The paths of the tensors that have no stand-in.
   std::unordered_map<PyObject*, std::pair<nb::object, Policy>> policies_;
 };
 

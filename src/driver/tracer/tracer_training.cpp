@@ -10,6 +10,22 @@ namespace fulmen::driver {
 using torch::bridge;
 using Write = WatchedMemory::Write;
 
+namespace {
+
+nb::object read_autocast_settings() {
+  static const torch::Callback<nb::object()> read("read_autocast_settings");
+  return read();
+}
+
+}  // namespace
+
+Tracer::Tracer(Segmenter& segmenter, bool fullgraph)
+    : segmenter_(segmenter),
+      checkpoints_(segmenter),
+      backward_(segmenter),
+      autocast_settings_(read_autocast_settings()),
+      fullgraph_(fullgraph) {}
+
 // Nothing if the real tensor has the answer.
 std::optional<nb::object> Tracer::gradient_of(nb::handle tensor) {
   if (nb::handle assigned = gradients_.find(tensor)) return nb::borrow(assigned);
@@ -18,7 +34,8 @@ std::optional<nb::object> Tracer::gradient_of(nb::handle tensor) {
 }
 
 void Tracer::assign_gradient(nb::handle tensor, nb::handle gradient) {
-  if (!gradient.is_none()) {
+  // The real assignment checks one that cannot be traced, such as a sparse one.
+  if (!gradient.is_none() && !untraceable_.contains(gradient.ptr())) {
     if (!is_tensor(gradient)) throw nb::type_error("assigned grad expected to be a Tensor or None");
     const TensorType& type = type_of(tensor);
     const TensorType& given = type_of(gradient);
@@ -37,13 +54,13 @@ void Tracer::assign_data(nb::handle tensor, nb::handle data) {
                   decide_equal(type_of(data).sizes, type_of(tensor).sizes) &&
                   decide_equal(type_of(data).strides, type_of(tensor).strides);
   if (!is_alike) throw Unsupported("it assigns to `data` a tensor of another dtype, device, shape or layout");
-  segmenter_.watched().note_write(segmenter_.root_of(segmenter_.proxy_for(tensor)), Write::kAssignment);
+  segmenter_.watched().note_write(segmenter_.root_of(proxy_for(tensor)), Write::kAssignment);
   data_.assign(tensor, call_with_policy(Policy::kRecord, bridge().read_data, nb::make_tuple(data), {}));
 }
 
 const TensorType& Tracer::type_of(nb::handle tensor) const {
   if (segmenter_.is_transforming()) throw Unsupported("it assigns to `grad` or `data` inside a function transform");
-  return segmenter_.value_of(segmenter_.proxy_for(tensor)).type();
+  return segmenter_.value_of(proxy_for(tensor)).type();
 }
 
 // Assignments to `data` wait until one of their tensors is used, so that a loop of them cuts the trace once at most.
@@ -55,18 +72,28 @@ void Tracer::settle_data_for(nb::handle arguments) {
   call_with_policy(Policy::kEagerWriting, bridge().assign_data, nb::make_tuple(values, tensors), {});
 }
 
-void Tracer::defer_assignments(interpreter::Capture& capture) {
+void Tracer::defer_state() {
+  static const torch::Import write_autocast_settings("write_autocast_settings");
+  interpreter::Capture& capture = segmenter_.capture();
   for (auto [name, field] : {std::pair("data", &data_), std::pair("grad", &gradients_)}) {
     if (field->empty()) continue;
     auto [tensors, values] = field->take();
     capture.defer(bridge().assign, nb::make_tuple(name, tensors, values));
   }
   if (!checkpoints_.reruns().empty()) capture.defer(bridge().attach_reruns, nb::make_tuple(checkpoints_.reruns()));
+  if (segmenter_.settings().differ_from_callers())
+    capture.defer(bridge().write_settings, nb::make_tuple(bridge().read_settings()));
+  if (nb::object now = read_autocast_settings(); !now.equal(autocast_settings_))
+    capture.defer(write_autocast_settings, now);
+  for (auto [enter, scopes] : open_scopes_) {
+    for (nb::handle scope : scopes) capture.defer(enter, nb::make_tuple(scope));
+  }
 }
 
 nb::object Tracer::answer(nb::handle question, nb::handle args) {
   std::string name = torch::text_of(question.attr("__name__"));
   if (name == "is_tracing") return nb::bool_(true);
+  if (name == "open_scopes") return open_scopes_;
   auto strongest_write = [&] { return segmenter_.watched().strongest_write(segmenter_.root_of(args[0])); };
   if (name == "was_written") return nb::bool_(strongest_write() != Write::kNone);
   if (name == "was_written_in_a_trace") return nb::bool_(strongest_write() == Write::kInPlace);

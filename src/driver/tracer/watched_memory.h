@@ -13,6 +13,7 @@ class WatchedMemory {
 
   void watch(const Value& root, bool refuses_writes);
   void note_write(const Value& root, Write write = Write::kInPlace);
+  bool contains(const Value& root) const { return states_.contains(root); }
   Write strongest_write(const Value& root) const;
 
   // At the end of a segment. The values that live on are the roots of the next.

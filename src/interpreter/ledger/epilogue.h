@@ -32,11 +32,8 @@ class Epilogue {
   bool is_contested() const { return contested_.size() > 0; }
   bool still_holds(const Slots& slots) const { return contested_.still_holds(slots); }
 
-  // Possible if the program makes all such writes before it computes with tensors. If they may decide which part of a
-  // tensor it writes, it is enough that they come before that: two threads must never be given the same part.
-  bool can_claim(bool writes_parts) const {
-    return contested_at_ <= (writes_parts ? Moment::kAfterComputing : Moment::kStart);
-  }
+  // Possible if the program makes all such writes before it computes with tensors.
+  bool can_claim() const { return can_claim_; }
   Claim claim(const Slots& slots) const;
 
   nb::object run(Slots& slots, bool has_claimed = false) const;
@@ -80,7 +77,7 @@ class Epilogue {
   std::vector<Action> actions_;
   Input result_;
   Prologue contested_;
-  Moment contested_at_ = Moment::kAfterWriting;
+  bool can_claim_ = false;
   bool only_sets_flags_ = true;
 };
 

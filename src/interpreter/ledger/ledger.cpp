@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "interpreter/capture.h"
+#include "interpreter/refusal.h"
 
 namespace fulmen::interpreter {
 namespace {
@@ -58,7 +59,7 @@ Arguments Ledger::add_inputs(nb::handle callable, nb::handle args, nb::handle kw
 }
 
 Slot Ledger::new_slot() {
-  if (paths_->size() >= kMaxSlots) throw Unsupported(cat("the program reads more than ", kMaxSlots, " objects"));
+  if (paths_->size() >= kMaxSlots) throw WhollyUnsupported(cat("the program reads more than ", kMaxSlots, " objects"));
   paths_->emplace_back();
   return paths_->size() - 1;
 }
@@ -75,6 +76,7 @@ Ledger::Source& Ledger::add_source(nb::handle object, Slot slot, std::string nam
 }
 
 Slot Ledger::anchor(nb::handle object) {
+  if (!is_recording_) return kNoSlot;
   if (const Source* source = find(object)) return source->slot;
   Step step{.load = Load::kConstant, .to = new_slot(), .key = nb::borrow(object)};
   if (PyType_Check(object.ptr()) && is_python_class(as_type(object))) {
@@ -96,7 +98,14 @@ std::string Ledger::path_of(const Step& step) const {
   return cut == std::string::npos ? slot_variable(slot_count()) : cat("(...)", path.substr(cut));
 }
 
+std::string Ledger::path_to(nb::handle object) {
+  const Source* source = find(object);
+  return source == nullptr ? "" : (*paths_)[source->slot];
+}
+
 void Ledger::emit(Step step) {
+  if (keeps_changing && Prologue::fixes_value(step) && keeps_changing(prologue_.load_text(step, true)))
+    throw QuietlyUnsupported();
   if (step.to != kNoSlot) (*paths_)[step.to] = path_of(step);
   prologue_.steps_.push_back(std::move(step));
   prologue_.lines_.push_back(current_line_());
@@ -240,7 +249,7 @@ void Ledger::pin_values(nb::handle left, nb::handle right, bool is_literal) {
 
 void Ledger::refuse_if_reworded(nb::handle exception) const {
   if (reworded_.contains(exception.ptr()))
-    throw Unsupported("the program reads the message of a TypeError from C code");
+    throw WhollyUnsupported("the program reads the message of a TypeError from C code");
 }
 
 void Ledger::note_address(nb::handle object, nb::handle number) {
@@ -326,6 +335,7 @@ Prologue Ledger::take_prologue(bool more_follow) {
     }
     if (prologue_.distinct_.size() + prologue_.bystanders_.size() == 1) prologue_.distinct_.clear();
   }
+  ++stage_;
   taken_steps_.insert(taken_steps_.end(), prologue_.steps_.begin(), prologue_.steps_.end());
   Prologue taken = std::exchange(prologue_, {});
   prologue_.paths_ = paths_;

@@ -7,14 +7,17 @@
 #include <set>
 #include <unordered_map>
 
+#include "interpreter/frames.h"
 #include "interpreter/ledger/prologue.h"
 #include "interpreter/objects.h"
+#include "interpreter/threads.h"
 
 namespace fulmen::interpreter {
 
 struct Arguments {
   std::vector<nb::object> positional;
-  nb::object keywords;  // A dict that nothing else refers to, or null.
+  nb::object keywords;      // A dict that nothing else refers to, or null.
+  Link link = Link::kNone;  // It stays with the arguments for as long as the call is only handed on.
 
   size_t size() const { return positional.size(); }
   nb::object& operator[](size_t i) { return positional[i]; }
@@ -38,10 +41,10 @@ struct Effect {
   Arguments arguments;
   nb::object result;  // Of a call, if the program may keep it.
 
-  nb::object owner;    // The object that it changes,
-  nb::object place;    // and the key, descriptor or index there. Null for a change that follows from what it held.
-  nb::object summand;  // The number that was there, if the stored one is a sum with that.
-  Moment moment = Moment::kStart;
+  nb::object owner;       // The object that it changes,
+  nb::object place;       // and the key, descriptor or index there. Null for a change that follows from what it held.
+  nb::object summand;     // The number that was there, if the stored one is a sum with that.
+  size_t operations = 0;  // On tensors, before it.
 };
 
 // The record of what a trace read from, and wrote to, the objects that existed before it.
@@ -56,6 +59,10 @@ class Ledger {
  public:
   Ledger(TensorTracer& tracer, std::function<SourceLine()> current_line);
 
+  // For running code for real. No object then has a source, so each is read and written directly.
+  void record_nothing() { is_recording_ = false; }
+  bool is_recording() const { return is_recording_; }
+
   // Sources.
   // Gives the arguments as the program is to see them.
   Arguments add_inputs(nb::handle callable, nb::handle args, nb::handle kwargs,
@@ -66,8 +73,21 @@ class Ledger {
   Slot slot_count() const { return paths_->size(); }
   void fill(Slots& slots) const;
   Prologue take_prologue(bool more_follow);
+  size_t stage() const { return stage_; }  // How many have been taken.
   void forget_imported_absences();
   void note_cached_attribute(nb::handle object, nb::handle name, nb::handle value);  // Of its `__getattr__`.
+
+  // Pieces. Suspended frames get a placeholder for each of their values, which is guarded only once it is read.
+  nb::object add_unread(nb::handle values, std::vector<std::string> names);
+  bool is_unread(nb::handle value) const { return !unread_.empty() && unread_.contains(value.ptr()); }
+  void read_if_unread(nb::object& value) {
+    if (is_unread(value)) read_unread(value);
+  }
+  Slot pass_on(nb::handle placeholder);
+  void add_outcome(nb::handle object, Slot slot);
+  void recall(const Prologue& prologue, const Slots& slots);
+  std::function<bool(const std::string& path)> keeps_changing;  // May be null.
+  std::string path_to(nb::handle object);                       // Empty if it has no source.
 
   // Drafts.
   nb::handle view(nb::handle object) const;            // Its draft if it has one, and otherwise itself.
@@ -127,7 +147,9 @@ class Ledger {
 
   // Other threads. A write is *contested* if it follows from a read of the same place, which they may change meanwhile.
   void note_sum(nb::handle summand, nb::handle sum, bool is_only_stored);
-  void note_tensor_operation() { moment_ = tracer_.has_written() ? Moment::kAfterWriting : Moment::kAfterComputing; }
+  void note_tensor_operation() { ++operations_; }
+  size_t operation_count() const { return operations_; }
+  std::optional<Ticket> first_ticket();
   bool is_contested(const Effect& effect);
   Prologue contested_guards();
 
@@ -144,6 +166,7 @@ class Ledger {
     bool is_stored = false;
     bool was_read = false;  // Before it was stored to.
     int uses = 0;           // Reads, other than those of an augmented assignment.
+    size_t read_at = 0;     // After how many tensor operations it was last read.
     size_t last_store = 0;  // One past the index of that effect.
   };
 
@@ -160,6 +183,7 @@ class Ledger {
     size_t last_rewrite = 0;         // One past the index of the effect that refilled it last.
     std::array<int, 2> taken{};      // Elements, from its back and its front,
     std::array<bool, 2> extended{};  // and whether any were added there.
+    size_t size_read_at = 0;         // As for a place.
     bool length_read = false;
     bool keys_read = false;
     bool contents_read = false;
@@ -171,6 +195,16 @@ class Ledger {
     bool size_is_contested = false;  // The program has read it, and then changed it.
   };
 
+  struct Unread {
+    nb::object placeholder;
+    nb::handle value;
+    uint32_t index = 0;
+    nb::object seen;  // By the program, once it has read it.
+  };
+
+  void read_unread(nb::object& value);
+  std::optional<nb::object> recalled(nb::handle owner, nb::handle key) const;
+  void note_ticket(const Effect& effect, size_t effects_to_come = 0);
   Source* find(nb::handle object);
   Source& add_source(nb::handle object, Slot slot, std::string name);
   void emit(Step step);
@@ -183,7 +217,9 @@ class Ledger {
   static nb::handle stand_in(const Source* source, nb::handle key);
   static void drop_stand_in(Source& source, nb::handle key);
   std::string name_for(const Step& step, nb::handle object, const Source* parent) const;
-  bool first_read(nb::handle object, nb::handle what) { return reads_.emplace(object.ptr(), what.ptr()).second; }
+  bool first_read(nb::handle object, nb::handle what) {
+    return is_recording_ && reads_.emplace(object.ptr(), what.ptr()).second;
+  }
   bool set_key(Step& step, const Source& source, nb::handle key);
   void guard_length(const Source& source, Py_ssize_t size);
   void note_write(Source& source);
@@ -209,6 +245,11 @@ class Ledger {
   std::vector<std::string> argument_names_;
   Prologue prologue_;
   bool identities_changed_ = false;
+  bool is_recording_ = true;
+  bool is_resumed_ = false;
+  size_t stage_ = 0;
+  std::unordered_map<PyObject*, Unread> unread_;
+  std::unordered_map<PyObject*, nb::object> recalled_;  // For each owner, a dict of tuples of one value or none.
 
   std::set<std::pair<PyObject*, PyObject*>> reads_;
   std::vector<nb::object> kept_;  // So that no address in `reads_` is used again.
@@ -222,7 +263,8 @@ class Ledger {
   std::vector<Effect> effects_;
   size_t write_count_ = 0;
   size_t draft_reads_ = 0;
-  Moment moment_ = Moment::kStart;
+  size_t operations_ = 0;
+  std::vector<std::pair<Effect, Ticket>> tickets_;  // If those effects turn out contested.
   struct {
     nb::object summand, sum;
     bool is_only_stored = false;

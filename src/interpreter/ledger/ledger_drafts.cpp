@@ -97,13 +97,14 @@ void Ledger::note_sighting(Place& place, nb::handle value) {
 nb::object Ledger::look_up(Source& source, nb::handle key, bool wants_value) {
   Place& at = place(source, key);
   ++at.uses;
+  at.read_at = operations_;
   if (at.is_stored || source.rewritten) {
     ++draft_reads_;
     return nb::borrow(find_in(source.draft, key));
   }
   at.was_read = true;
   if (const nb::handle symbolic = stand_in(&source, key)) return nb::borrow(symbolic);
-  nb::object value = nb::borrow(find_in(source.object, key));
+  nb::object value = recalled(source.object, key).value_or(nb::borrow(find_in(source.object, key)));
   if (source.keys_read && !at.is_seen && !value != !find_in(source.draft, key)) {
     if (has_other_threads() && !(value && PyModule_Check(value.ptr()))) throw Raced();
   } else if (wants_value || !value || at.is_seen) {

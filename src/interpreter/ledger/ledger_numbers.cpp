@@ -19,8 +19,11 @@ nb::object Ledger::track_varying(const Step& step, nb::handle object, const Sour
   const std::span<PyObject* const> items = is_tuple ? elements(object) : std::span(&raw, 1);
   if (!std::ranges::all_of(items, is_number)) return {};
   const bool is_argument = parent->slot == kArgsSlot || parent->slot == kKwargsSlot;
+  const bool is_likely_to_vary = is_resumed_ && is_argument && PyFloat_CheckExact(raw);
   const std::string path = path_of(step);
-  const auto origin = [&](size_t i) { return Origin{is_tuple ? cat(path, "[", i, "]") : path, is_argument}; };
+  const auto origin = [&](size_t i) {
+    return Origin{is_tuple ? cat(path, "[", i, "]") : path, is_argument && !is_resumed_, is_likely_to_vary};
+  };
   std::vector<bool> varies;
   for (size_t i = 0; i < items.size(); ++i) varies.push_back(tracer_.varies(items[i], origin(i)));
   if (std::ranges::count(varies, true) == 0) return {};

@@ -149,12 +149,14 @@ nb::object Ledger::field(nb::handle object, nb::handle descriptor) {
   Place* at = nullptr;
   if (source != nullptr) at = is_variable ? &place(*source, descriptor) : find_place(*source, descriptor);
   const auto get = [&] {
-    nb::object value = get_field(original(object), descriptor);
+    nb::object value = recalled(object, descriptor).value_or(nb::object());
+    if (!value) value = get_field(original(object), descriptor);
     if (at != nullptr) note_sighting(*at, value);
     return value;
   };
   if (at != nullptr) {
     ++at->uses;
+    at->read_at = operations_;
     at->was_read |= !at->is_stored;
     draft_reads_ += at->is_stored ? 1 : 0;
     if (at->is_stored) return at->value ? at->value : try_field(original(object), descriptor, {});
@@ -182,6 +184,7 @@ void Ledger::read_length(nb::handle container) {
   Source* source = find(container);
   if (source == nullptr || !is_container(container)) return;
   draft_reads_ += source->written ? 1 : 0;
+  source->size_read_at = operations_;
   if (std::exchange(source->length_read, true)) return;
   // After a blind store, the length also depends on whether the key was there.
   if (source->written && has_keys(container)) return read_keys(container);
@@ -205,6 +208,7 @@ void Ledger::read_keys(nb::handle container) {
   Source* source = find(container);
   if (source == nullptr || !is_container(container)) return;
   draft_reads_ += source->written ? 1 : 0;
+  source->size_read_at = operations_;
   if (source->keys_read) return;
   const nb::object keys = draft(*source).original_keys;
   const bool is_list = PyList_Check(container.ptr());

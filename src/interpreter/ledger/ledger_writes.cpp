@@ -31,7 +31,7 @@ void Ledger::note_write(Source& source) {
 }
 
 Effect& Ledger::add_effect(Effect effect) {
-  effect.moment = moment_;
+  effect.operations = operations_;
   return effects_.emplace_back(std::move(effect));
 }
 
@@ -58,12 +58,17 @@ void Ledger::store_at(Source& source, Effect effect, nb::handle value) {
   at.value = nb::borrow(value);
   at.is_seen = at.is_stored = true;
   effect.owner = source.object;
+  // Other stores do not count anything, as a cache or a flag does not.
+  const bool is_number = value && (PyLong_CheckExact(value.ptr()) || PyFloat_CheckExact(value.ptr()) ||
+                                   tracer_.number_type(value) != nullptr);
+  const bool follows_read = is_number && at.read_at == operations_;
+  if (follows_read || (source.size_is_contested && source.size_read_at == operations_)) note_ticket(effect, 1);
 
   // A value that nothing saw before it was replaced need not be built.
   if (at.last_store > std::max(last_deferred_, source.last_rewrite) && effects_[at.last_store - 1].kind == kStore) {
     Effect& earlier = effects_[at.last_store - 1];
     earlier.arguments[1] = value ? nb::borrow(value) : nb::none();
-    earlier.moment = moment_;
+    earlier.operations = operations_;
     if (!effect.summand) earlier.summand.reset();
     if (value) return;
   }
@@ -142,6 +147,7 @@ void Ledger::store_class_attribute(nb::handle type, nb::handle name, nb::handle 
   dict_store(source->draft, name, value);
   remember(source->known_items, name);
   written_class_attributes_.add(name);
+  place(*source, name).read_at = operations_;  // Reads of a class do not come through its places.
   store_at(*source,
            {.kind = Effect::Kind::kCall,
             .target = nb::getattr(as_handle(&PyType_Type), value ? "__setattr__"_id : "__delattr__"_id),
@@ -171,6 +177,7 @@ bool Ledger::store_element(nb::handle list, Py_ssize_t index, nb::handle value) 
   Place& at = place(*source, key);
   at.was_read |= was_read && !at.is_stored && position < original_size;
   at.uses += 1;
+  at.read_at = operations_;
   store_at(*source,
            {.kind = Effect::Kind::kCall,
             .target = nb::borrow(method),
@@ -190,6 +197,7 @@ void Ledger::append(nb::handle list_or_deque, nb::handle value, bool at_front) {
     source->extended[at_front ? 1 : 0] = true;
     Effect& effect = add_call(method, arguments_of(source->object, value));
     if (source->size_is_contested |= source->length_read) effect.owner = source->object;
+    if (effect.owner && source->size_read_at == operations_) note_ticket(effect);
   }
   method(view(list_or_deque), value);
 }
@@ -218,6 +226,7 @@ nb::object Ledger::take(nb::handle list_or_deque, bool from_front) {
               .target = source->object,
               .arguments = arguments_of(position),
               .owner = source->object});
+  note_ticket(effects_.back());
   return seen;
 }
 
@@ -239,6 +248,7 @@ void Ledger::end_rewrite(nb::handle container) {
               .target = source->object,
               .arguments = std::move(contents),
               .owner = source->object});
+  note_ticket(effects_.back());
   source->last_rewrite = effects_.size();
 }
 
@@ -260,6 +270,17 @@ bool Ledger::is_contested(const Effect& effect) {
   const Place& at = *find_place(source, effect.place);
   return source.size_is_contested || (at.was_read && at.uses > 0) ||
          (effect.kind == Effect::Kind::kCall && PyType_Check(effect.arguments.positional[0].ptr()));
+}
+
+void Ledger::note_ticket(const Effect& effect, size_t effects_to_come) {
+  Effect outline{.kind = effect.kind, .owner = effect.owner, .place = effect.place};
+  if (effect.place) outline.arguments = arguments_of(effect.arguments.positional[0]);
+  tickets_.emplace_back(std::move(outline), Ticket{operations_, effects_.size() + effects_to_come});
+}
+
+std::optional<Ticket> Ledger::first_ticket() {
+  const auto found = std::ranges::find_if(tickets_, [&](const auto& entry) { return is_contested(entry.first); });
+  return found == tickets_.end() ? std::nullopt : std::optional(found->second);
 }
 
 bool Ledger::is_contested(Source& source, const Step& step) {

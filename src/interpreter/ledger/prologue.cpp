@@ -218,11 +218,38 @@ void Prologue::renew_shortcuts(const Slots& slots) const {
   last_renewal_ = runs_;
 }
 
+bool Prologue::still_holds(const Step& step, const Slots& slots) const {
+  const nb::object object = load(step, slots);
+  const bool is_kept = step.to != kNoSlot && step.load != Load::kQuery;
+  return is_kept ? is_interchangeable(object, slots[step.to]) : passes(step, object.ptr(), slots);
+}
+
 bool Prologue::still_holds(const Slots& slots) const {
+  return std::ranges::all_of(steps_, [&](const Step& step) { return still_holds(step, slots); });
+}
+
+bool Prologue::containers_still_hold(const Slots& slots) const {
   return std::ranges::all_of(steps_, [&](const Step& step) {
-    const nb::object object = load(step, slots);
-    return step.to == kNoSlot ? passes(step, object.ptr(), slots) : is_interchangeable(object, slots[step.to]);
+    if (step.must_be_empty && PyDict_GET_SIZE(slots[step.to].ptr()) != 0) return false;
+    return finds_by_name(step) || step.load == Load::kSlot || still_holds(step, slots);
   });
+}
+
+// None and truth values have few alternatives, and each is worth a compilation.
+bool Prologue::fixes_value(const Step& step) {
+  return step.check == Check::kIdentity ||
+         (step.check == Check::kValue && !step.expected.is_none() && !PyBool_Check(step.expected.ptr()));
+}
+
+nb::handle Prologue::found_by(const Step& step, const Slots& slots) {
+  if (step.to != kNoSlot || step.check == Check::kSame) return slots[step.to != kNoSlot ? step.to : step.other];
+  return step.weak ? referent(step.expected) : step.expected.ptr();
+}
+
+std::optional<std::string> Prologue::changed_path(Slots slots) const {
+  const auto failed =
+      std::ranges::find_if_not(steps_, [&](const Step& step) { return run_step(step, slots, nullptr); });
+  return failed != steps_.end() && fixes_value(*failed) ? std::optional(load_text(*failed, true)) : std::nullopt;
 }
 
 bool Prologue::run(Slots& slots, GuardFailure* failure) const {

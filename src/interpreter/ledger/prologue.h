@@ -89,11 +89,22 @@ class Prologue {
   // After a run: whether each step would still pass, and load what is in its slot.
   bool still_holds(const Slots& slots) const;
 
+  // The same, leaving out what `Ledger::recall` covers, and tensors.
+  bool containers_still_hold(const Slots& slots) const;
+
+  // The path of the first step that fails, if that is because it has found another value or object.
+  std::optional<std::string> changed_path(Slots slots) const;
+
   std::string print(const std::string& further_checks = {}) const;
   size_t size() const { return steps_.size(); }
 
  private:
   friend class Ledger;
+
+  static bool fixes_value(const Step& step);
+  static bool finds_by_name(const Step& step) { return step.load == Load::kDictItem || step.load == Load::kField; }
+  static nb::handle found_by(const Step& step, const Slots& slots);  // In a run that passed. Null for nothing.
+  bool still_holds(const Step& step, const Slots& slots) const;
 
   bool run_step(const Step& step, Slots& slots, GuardFailure* failure) const;
   std::optional<size_t> take_shortcuts(Slots& slots) const;

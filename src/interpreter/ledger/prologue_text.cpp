@@ -55,7 +55,7 @@ std::string Prologue::load_text(const Step& step, bool as_path) const {
     case Load::kTypeAttribute:
       return as_path ? cat(from, ".", single_line(text_of(step.key))) : cat("class_attribute(", from, ", ", key(), ")");
     case Load::kItem:
-      return cat(from, "[", step.index, "]");
+      return as_path && step.key ? text_of(step.key) : cat(from, "[", step.index, "]");  // A variable has a name.
     case Load::kElement:
       return cat(from, "[", static_cast<int32_t>(step.index), "]");
     case Load::kField: {

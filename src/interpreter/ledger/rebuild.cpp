@@ -2,13 +2,14 @@
 
 #include "base/error.h"
 #include "interpreter/interpreter.h"
+#include "interpreter/ledger/iterators.h"
 
 namespace fulmen::interpreter {
 
 class Rebuilder {
  public:
-  Rebuilder(Ledger& ledger, TensorTracer& tracer, const LazyFStrings& fstrings)
-      : ledger_(ledger), tracer_(tracer), fstrings_(fstrings) {}
+  Rebuilder(Ledger& ledger, TensorTracer& tracer, const LazyFStrings& fstrings, bool goes_on)
+      : ledger_(ledger), tracer_(tracer), fstrings_(fstrings), goes_on_(goes_on) {}
 
   Epilogue finish(nb::handle result) {
     for (const Effect& effect : ledger_.effects()) {
@@ -101,16 +102,17 @@ class Rebuilder {
     const bool may_pass_output = effect.kind == kTake || effect.kind == kDelete || effect.summand;
     is_opening_ = is_opening_ && effect.kind != kCall && effect.kind != kRefill && (!has_output_ || may_pass_output) &&
                   std::ranges::all_of(effect.arguments.positional, is_ready);
-    moment_ = std::max(moment_, effect.moment);
+    has_computed_ |= effect.operations > 0;
     if (is_opening_) opening_.push_back(epilogue_.actions_.size() - 1);
     if (!ledger_.is_contested(effect)) return;
     for (const size_t action : is_opening_ ? std::exchange(opening_, {}) : std::vector<size_t>())
       epilogue_.actions_[action].can_go_first = true;
-    epilogue_.contested_at_ = is_opening_ ? moment_ : Moment::kAfterWriting;
+    epilogue_.can_claim_ = is_opening_ && !has_computed_;
   }
 
   Input build(nb::handle object) {
     if (const Input* earlier = find(object)) return *earlier;
+    if (ledger_.is_unread(object)) return remember(object, {Place::kSlot, ledger_.pass_on(object)});
     if (!ledger_.fix_addresses(object)) throw Unsupported("the id() or hash() of a new object outlives the call");
     if (const Arguments* recipe = fstrings_.recipe(object)) return remember(object, call(*recipe));
     if (is_value(object)) return remember(object, constant(object));
@@ -128,10 +130,7 @@ class Rebuilder {
       return tensor;
     }
     if (has_type(object, PyBaseObject_Type)) return construct(object, {object.type()});
-    if (is_singleton(object)) {
-      if (PyObject_CheckBuffer(object.ptr()) != 0) cannot_build(object);
-      return remember(object, constant(object));
-    }
+    if (is_singleton(object)) return remember(object, constant(object));
     check_stack();
     return build_new(object);
   }
@@ -147,6 +146,8 @@ class Rebuilder {
     if (has_type(object, PyDictProxy_Type)) return construct(object, {object.type(), mapping_behind(object)});
     if (PyWeakref_CheckRefExact(raw) && referent(object) != Py_None)
       return construct(object, {object.type(), referent(object)});
+    if (has_type(object, PySuper_Type) && !nb::object(object.attr("__self__")).is_none())
+      return construct(object, {object.type(), nb::getattr(object, "__thisclass__"), nb::getattr(object, "__self__")});
     if (PySlice_Check(raw)) {
       const auto* slice = reinterpret_cast<PySliceObject*>(raw);
       return construct(object, {object.type(), slice->start, slice->stop, slice->step});
@@ -183,22 +184,18 @@ class Rebuilder {
   // One that has not started is made again by its call, and then runs as ordinary Python.
   Input build_generator(nb::handle object) {
     const Arguments origin = generator_origin(object);
-    if (origin.size() == 0) throw Unsupported("a generator that started during the call outlives it");
-    return remember(object, call(origin));
+    if (origin.size() > 0) return remember(object, call(origin));
+    Arguments detached = goes_on_ ? detached_generator(object) : Arguments();
+    if (detached.size() == 0) throw Unsupported("a generator that started during the call outlives it");
+    return add_once(object, Verb::kCall, {constant(detached[0]), build(detached[1])});
   }
 
-  // The built-in iterators say how to make them again.
   Input build_iterator(nb::handle object) {
-    if (!nb::object(object.type().attr("__module__")).equal("builtins"_id)) cannot_build(object);
-    const nb::object recipe = nb::steal(PyObject_CallMethodNoArgs(object.ptr(), "__reduce__"_id.ptr()));
-    if (!recipe) {
-      PyErr_Clear();
-      cannot_build(object);
-    }
+    const nb::object recipe = recipe_of(ledger_, object);
+    if (!recipe) cannot_build(object);
     const auto parts = elements(recipe);
     const Input made = add_once(object, Verb::kCall, build_all(elements(parts[1]), {build(parts[0])}));
-    if (parts.size() > 2 && parts[2] != Py_None)
-      add(Verb::kCall, {constant(object.type().attr("__setstate__")), made, build(parts[2])});
+    if (parts[2] != Py_None) add(Verb::kCall, {constant(object.type().attr("__setstate__")), made, build(parts[2])});
     return made;
   }
 
@@ -311,16 +308,18 @@ class Rebuilder {
   Ledger& ledger_;
   TensorTracer& tracer_;
   const LazyFStrings& fstrings_;
+  bool goes_on_;
   Epilogue epilogue_;
   std::vector<size_t> opening_;  // Actions that could go first, since the last contested one.
   bool is_opening_ = true;
-  Moment moment_ = Moment::kStart;
+  bool has_computed_ = false;
   bool has_output_ = false;
   std::unordered_map<PyObject*, std::pair<nb::object, Input>> built_;
 };
 
-Epilogue build_epilogue(Ledger& ledger, TensorTracer& tracer, const LazyFStrings& fstrings, nb::handle result) {
-  return Rebuilder(ledger, tracer, fstrings).finish(result);
+Epilogue build_epilogue(Ledger& ledger, TensorTracer& tracer, const LazyFStrings& fstrings, nb::handle result,
+                        bool goes_on) {
+  return Rebuilder(ledger, tracer, fstrings, goes_on).finish(result);
 }
 
 }  // namespace fulmen::interpreter

@@ -93,30 +93,29 @@ nb::object forward(Interpreter& in, nb::handle callable, Arguments& a) {
 
 nb::object make_super(Interpreter& in, nb::handle callable, Arguments& a) {
   if (a.size() > 0) return call_natively(callable, a);
-  const Frame* frame = in.frame();
+  Frame* frame = in.frame();
   const auto* code = frame != nullptr ? reinterpret_cast<PyCodeObject*>(frame->code_object.ptr()) : nullptr;
   if (code == nullptr || code->co_argcount == 0 || !frame->locals[0])
     raise_error(PyExc_RuntimeError, "super(): no arguments");
   const auto names = elements(frame->code->local_names);
   const auto found = std::find(names.end() - code->co_nfreevars, names.end(), "__class__"_id.ptr());
   if (found == names.end()) raise_error(PyExc_RuntimeError, "super(): __class__ cell not found");
-  const nb::object self = PyCell_Check(frame->locals[0].ptr()) ? in.read_cell(frame->locals[0]) : frame->locals[0];
-  in.fstrings.force(self);
-  const nb::object type = in.read_cell(frame->locals[found - names.begin()]);
+  const nb::object& first = in.settled(frame->locals[0]);
+  const nb::object self = PyCell_Check(first.ptr()) ? in.read_cell(first) : first;
+  const nb::object type = in.read_cell(in.settled(frame->locals[found - names.begin()]));
   if (!type || !self) raise_error(PyExc_RuntimeError, "super(): empty __class__ cell");
   return call_natively(callable, arguments_of(type, self));
 }
 
 nb::object locals(Interpreter& in, nb::handle /*callable*/, Arguments& /*a*/) {
-  const Frame* frame = in.frame();
+  Frame* frame = in.frame();
   if (frame == nullptr) throw Unsupported("locals() is the compiled function");
   if (frame->names) return frame->names;
   nb::dict variables;
   const nb::object cells = frame->code_object.attr("co_cellvars") + frame->code_object.attr("co_freevars");
   for (size_t i = 0; i < frame->locals.size(); ++i) {
     const nb::handle name = elements(frame->code->local_names)[i];
-    const nb::object& local = frame->locals[i];
-    in.fstrings.force(local);
+    const nb::object& local = in.settled(frame->locals[i]);
     const bool in_cell = local && PyCell_Check(local.ptr()) && PySequence_Contains(cells.ptr(), name.ptr()) == 1;
     if (const nb::object value = in_cell ? in.read_cell(local) : local) dict_store(variables, name, value);
   }
@@ -235,6 +234,7 @@ void declare_builtin_models() {
     if (a.size() == 1) return in.call_helper("attribute_names", std::move(a));
     return find_object("builtins", "sorted")(locals(in, f, a));
   });
+  function("exec", 1, 1, [](In&, H, A&) -> nb::object { throw WhollyUnsupported("the program runs `exec` on its own variables"); });
   function("globals", 0, 0, [](In& in, H, A&) {
     if (in.frame() == nullptr) throw Unsupported("globals() is the compiled function");
     return in.frame()->globals;

@@ -61,16 +61,20 @@ std::vector<const Frame*> Interpreter::callers(size_t most) const {
   return frames;
 }
 
+nb::object Interpreter::relay_for(const Frame& frame) {
+  nb::object& code = frame.code->instructions[std::max<size_t>(frame.next, 1) - 1].relay;
+  if (!code) code = helpers().attr("relay_code")(frame.code_object, frame.line());
+  return checked(PyFunction_New(code.ptr(), frame.globals.ptr()));
+}
+
 nb::object Interpreter::defer(nb::handle callable, Arguments arguments, const std::vector<const Frame*>& callers) {
   Snapshot snapshot(*this);
   for (nb::object& value : arguments.positional) value = snapshot.of(value);
   if (arguments.keywords) arguments.keywords = snapshot.of(arguments.keywords);
   nb::object outermost = nb::borrow(callable);
   if (!is_constant(callable)) ledger.anchor(callable);
-  for (const Frame* frame : callers) {
-    nb::object relay = helpers().attr("make_relay")(frame->code_object, frame->line(), frame->globals);
-    arguments.positional.insert(arguments.positional.begin(), std::exchange(outermost, std::move(relay)));
-  }
+  for (const Frame* frame : callers)
+    arguments.positional.insert(arguments.positional.begin(), std::exchange(outermost, relay_for(*frame)));
   ledger.defer(outermost, std::move(arguments), !snapshot.shows_existing_object);
   return nb::none();
 }

@@ -22,7 +22,7 @@ size_t stack_level(Interpreter& in, const Arguments& a, size_t position) {
 
 nb::object log(Interpreter& in, nb::handle callable, Arguments& a) {
   const nb::handle wants_exception = argument(a, kAnyCount, "exc_info"_id);
-  if (wants_exception && in.truth(wants_exception)) throw Unsupported("the program logs a traceback");
+  if (wants_exception && in.truth(wants_exception)) throw WhollyUnsupported("the program logs a traceback");
   const size_t level = stack_level(in, a, kAnyCount);
   return in.defer(callable, std::move(a), in.callers(level));
 }
@@ -44,7 +44,7 @@ void raise_if_filtered(Interpreter& in, nb::handle filters, const Arguments& a, 
   const nb::object ask = helpers().attr("is_error");
   const nb::object answer =
       are_callers && in.ledger.can_query(question) ? in.ledger.query(ask, question) : call_natively(ask, question);
-  if (answer.is_none()) throw Unsupported("a filter may turn a warning into an error");
+  if (answer.is_none()) throw WhollyUnsupported("a filter may turn a warning into an error");
   if (answer.is(Py_True)) in.raise(is_warning ? nb::borrow(message) : in.call(category, arguments_of(message)), {});
 }
 
@@ -64,7 +64,7 @@ nb::object warn(Interpreter& in, nb::handle callable, Arguments& a) {
 }
 
 nb::object refuse_traceback(Interpreter& /*in*/, nb::handle /*callable*/, Arguments& /*a*/) {
-  throw Unsupported("the program looks at a traceback or at the call stack");
+  throw WhollyUnsupported("the program looks at a traceback or at the call stack");
 }
 
 nb::object refuse_clock(Interpreter& /*in*/, nb::handle /*callable*/, Arguments& /*a*/) {
@@ -172,6 +172,14 @@ nb::object release(Interpreter& in, nb::handle callable, Arguments& a) {
   return defer(in, callable, a);
 }
 
+nb::object refuse_with_cause(Interpreter& in, nb::handle /*callable*/, Arguments& a) {
+  if (a.size() == 0) throw QuietlyUnsupported();
+  throw Unsupported(
+      a.size() == 1
+          ? text_of(a[0])
+          : cat(text_of(a[0]), " ", text_of(helpers().attr("name_at")(in.ledger.path_to(a[1]).c_str(), a[1].type()))));
+}
+
 nb::object refuse_random(Interpreter& /*in*/, nb::handle /*callable*/, Arguments& /*a*/) {
   throw Unsupported("the program makes, saves or restores a generator of Python's random numbers");
 }
@@ -209,6 +217,7 @@ void declare_library_models() {
   model("functools", "_lru_cache_wrapper", "__call__", 1, kAnyCount, call_cached);
   model("functools", "partial", "__new__", 1, kAnyCount, new_partial);
   model("weakref", "ref", "__new__", 2, 3, new_weak_reference);
+  model("fulmen._lookasides.intrinsics", "", "untraceable", 0, 2, refuse_with_cause);
   model("fulmen._lookasides.intrinsics", "", "getter_arguments", 1, 1, query_if_existing);
   model("fulmen._lookasides.intrinsics", "", "enter_profiled_block", 1, 1, [](In& in, H, A& a) -> nb::object {
     in.profiled_block = std::make_shared<const ProfiledBlock>(ProfiledBlock{text_of(in.to_text("__str__"_id, a[0])), in.profiled_block});

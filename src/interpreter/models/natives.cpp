@@ -54,13 +54,17 @@ std::string_view implied_signature(Interpreter& in, nb::handle callable, Argumen
     if (name == "__str__" || name == "__repr__" || name.starts_with("__reduce")) return "d";
     return in.ledger.has_source(self) && name != "__new__" ? "" : "-";
   }
-  if (owner == generator_type()) return "-";
+  if (owner == generator_type()) {
+    if (in.ledger.has_source(self) && name != "__iter__") throw QuietlyUnsupported();
+    return "-";
+  }
   if (PyType_IsSubtype(owner, &PyTuple_Type) != 0) return "d";
   if (name == "__new__" || has_type(callable, PyClassMethodDescr_Type)) return {};
   if (name == "__iter__" && owner->tp_iternext != nullptr) return "-";
   if (in.ledger.has_source(self))
     return is_singleton(self) && is_slot && (name == "__repr__" || name == "__str__") ? "d" : "";
   if (name == "__next__" || name == "__length_hint__") return "-";
+  if (name == "__setstate__" && owner->tp_iternext != nullptr && is_value(arguments.positional.back())) return "-";
   if (is_dict_view(self)) return name == "__iter__" || name == "__len__" || name == "__reversed__" ? "-" : "d";
   return is_atom(self) || (is_slot && (name == "__repr__" || name == "__str__")) ? "d" : "";
 }
@@ -82,13 +86,26 @@ bool bypasses_order(nb::handle method, Arguments& arguments) {
   return std::ranges::find(kWrites, text_of(PyDescr_NAME(method.ptr()))) != kWrites.end();
 }
 
-[[noreturn]] void refuse(nb::handle callable, Arguments& arguments) {
+std::string public_name(const std::string& name) { return text_of(helpers().attr("public_name")(name.c_str())); }
+
+// The function by which the program entered the library that is running, or null.
+nb::handle library_entry(const Frame* frame) {
+  nb::handle entry;
+  for (; frame != nullptr && frame->code->is_plumbing; frame = frame->caller) {
+    if (!qualified_name(frame->function).starts_with("fulmen.")) entry = frame->function;
+  }
+  return entry;
+}
+
+[[noreturn]] void refuse(Interpreter& in, nb::handle callable, Arguments& arguments) {
   const auto [owner, name] = owner_and_name(callable);
   if (name == "__next__" || owner == &PyGen_Type)
     throw Unsupported("the program advances an iterator that existed before the call");
   std::string what = qualified_name(name == "__new__" || name == "__init__" ? as_handle(owner) : callable);
   if (what.ends_with(".__call__") && arguments.size() > 0) what = qualified_name(arguments[0]);
-  throw Unsupported(cat(what, " is C code whose effects are unknown"));
+  if (const nb::handle entry = library_entry(in.frame()))
+    throw Unsupported(cat(public_name(qualified_name(entry)), " runs C code whose effects are unknown"));
+  throw Unsupported(cat(public_name(what), " is C code whose effects are unknown"));
 }
 
 bool has_symbolic(const Interpreter& in, const Arguments& arguments) {
@@ -338,7 +355,7 @@ nb::object Interpreter::call_native(nb::handle callable, Arguments arguments) {
   const std::string_view signature = implied_signature(*this, callable, arguments);
   if (!signature.empty()) return call_with_signature(*this, callable, arguments, signature);
 
-  refuse(callable, arguments);
+  refuse(*this, callable, arguments);
 }
 
 }  // namespace fulmen::interpreter

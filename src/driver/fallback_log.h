@@ -1,0 +1,25 @@
+#pragma once
+
+#include "torch/python.h"
+
+namespace fulmen::driver {
+
+// What ran eagerly in the calls of one callable, and why.
+class FallbackLog {
+ public:
+  explicit FallbackLog(bool fullgraph) : fullgraph_(fullgraph) {}
+
+  const std::vector<GuardFailure>& entries() const { return entries_; }
+  void note(const std::string& cause, const SourceLine& line);
+
+  // Notes it, and raises CaptureError or warns. A call warns once at most, and of no line twice.
+  void report(const std::string& cause, const SourceLine& line, bool& has_warned);
+
+  [[noreturn]] static void raise(const std::string& cause, const SourceLine& line);
+
+ private:
+  bool fullgraph_;
+  std::vector<GuardFailure> entries_;
+};
+
+}  // namespace fulmen::driver

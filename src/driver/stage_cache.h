@@ -1,0 +1,42 @@
+#pragma once
+
+#include "driver/options.h"
+#include "driver/stages/call.h"
+#include "driver/tracer/symbolizer.h"
+
+namespace fulmen::driver {
+
+// The compilations of the pieces that begin at one place: trees of stages, which branch on outcomes and guards.
+class StageCache {
+ public:
+  explicit StageCache(const Options& options) : options_(options) {}
+
+  // The stage that the call can go on with, or null.
+  StageRef match(Call& call);
+
+  // Why there is none, unless nothing has been compiled yet. It notes values that keep changing.
+  std::optional<GuardFailure> explain_miss(Call& call);
+
+  size_t compilation_count() const { return compilation_count_; }
+  bool is_full() const { return compilation_count_ >= options_.compilation_limit; }
+
+  // Adds the stages of the call's path after the first `known_stages`. Unless they are `to_be_kept`, only their
+  // outcomes.
+  void add(Call& call, size_t known_stages, const std::vector<std::vector<Slot>>& outcome_slots, bool to_be_kept);
+
+  // From now on, calls that pass the guards of this first stage run eagerly.
+  void add_eager(const StageRef& first);
+
+  Observations observations;
+  bool has_effects_around_last_save = false;  // On some path.
+
+ private:
+  std::vector<StageRef>* candidates(Call& call);
+  bool count_compilation();  // Whether it may be kept.
+
+  const Options& options_;
+  std::vector<StageRef> entries_;  // The most recently made come last.
+  size_t compilation_count_ = 0;
+};
+
+}  // namespace fulmen::driver

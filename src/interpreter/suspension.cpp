@@ -1,0 +1,81 @@
+// Ending a piece of a call before an instruction, and beginning one there.
+#include "interpreter/interpreter.h"
+#include "interpreter/ledger/iterators.h"
+
+namespace fulmen::interpreter {
+namespace {
+
+// Outermost first.
+std::vector<Frame*> frames_up_to(Frame* innermost) {
+  std::vector<Frame*> frames;
+  for (Frame* frame = innermost; frame != nullptr; frame = frame->caller) frames.push_back(frame);
+  std::ranges::reverse(frames);
+  return frames;
+}
+
+bool is_at(const Frame* frame, const Position& position) {
+  for (auto steps = position.steps.rbegin(); steps != position.steps.rend(); ++steps, frame = frame->caller) {
+    if (frame == nullptr || frame->steps != *steps) return false;
+  }
+  return frame == nullptr;
+}
+
+}  // namespace
+
+void Interpreter::suspend_if_due() {
+  if (!frame_->is_resumable || (stop->position && !is_at(frame_, *stop->position)) || !stop->is_due()) return;
+  FrameStack stack;
+  stack.handled = handled_exception();
+  for (Frame* frame : frames_up_to(frame_)) {
+    Frame& kept = stack.frames.emplace_back(*frame);
+    frame->stack.clear();
+    for (size_t place = 0; place < std::min<size_t>(kept.stack.size(), Frame::kMostLoopPlaces); ++place) {
+      if ((kept.loops >> place & 1) != 0) kept.stack[place] = as_recipe(ledger, std::move(kept.stack[place]));
+    }
+  }
+  suspended_layout = std::make_shared<const StackLayout>(stack.layout());
+  throw Suspended{stack.take_values()};
+}
+
+void Interpreter::note_positions() {
+  if (std::exchange(has_noted_positions_, true)) return;
+  std::vector<Frame*> frames = frames_up_to(frame_);
+  std::erase_if(frames, [](const Frame* frame) { return !frame->is_resumable; });
+  if (!frames.empty() && frames.back()->steps == 0) frames.pop_back();  // It has only just been called.
+  bool is_inside_library = true;
+  // A frame that was resumed in the middle of a call cannot go back to before that.
+  for (; !frames.empty() && frames.back()->steps > 0; frames.pop_back()) {
+    const Frame& frame = *frames.back();
+    is_inside_library &= frame.code->is_plumbing && frame.caller != nullptr && frame.caller->steps > 0;
+    Position& position = positions.emplace_back(Position{{}, frame.stage, user_line(&frame), is_inside_library});
+    for (const Frame* each : frames) position.steps.push_back(each->steps);
+    --position.steps.back();
+  }
+}
+
+nb::object Interpreter::resume_stack(const StackLayout& layout, nb::handle values) {
+  return run_to_end([&] {
+    FrameStack stack(layout, elements(ledger.add_unread(values, layout.value_names())));
+    for (Frame& frame : stack.frames) {
+      ledger.read_if_unread(frame.function);
+      function_field(frame.function, "__globals__"_id);
+    }
+    stack.bind_code();
+    return result_of(stack.frames[0], evaluate(stack.frames[0], {}, std::span(stack.frames).subspan(1)));
+  });
+}
+
+nb::object Interpreter::result_of(const Frame& frame, nb::object returned) {
+  if (frame.link != Link::kInitializer) return returned;
+  check_initializer_result(returned);
+  return frame.instance;
+}
+
+bool Interpreter::is_in_unresumable_program() const {
+  for (const Frame* frame = frame_; frame != nullptr && !frame->is_resumable; frame = frame->caller) {
+    if (!frame->code->is_library) return true;
+  }
+  return false;
+}
+
+}  // namespace fulmen::interpreter
