@@ -23,7 +23,8 @@ def compile(
     "auto" selects the recipe "hf-transformers" for the models of transformers and peft, and "default" for anything
     else that no recipe is registered for.
     """
-    jit(_nothing, **options | {"transforms": None})  # Refuses wrong options before a plugin has changed the model.
+    # Refuses wrong options before a plugin has changed the model.
+    jit(_nothing, **{name: value for name, value in options.items() if name != "transforms"})
     if fn is None:
         return functools.partial(compile, recipe=recipe, plugins=plugins, **options)
     if options.get("disable"):

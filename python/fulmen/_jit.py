@@ -13,7 +13,7 @@ from fulmen._budget import checked_budget
 from fulmen._function import CompiledFunction, CompiledMethod, Options
 from fulmen._module import ThunderModule, compiled_functions
 from fulmen._trace.hooks import changes_results, has_trace_hooks, overrides
-from fulmen._wrapping.torch_compile_arguments import settings_of
+from fulmen._wrapping.torch_compile_arguments import TRANSLATED, settings_of
 from fulmen._wrapping.transformed_modules import restored_on_error
 from fulmen.core._lookaside import Lookaside
 from fulmen.core.options import CACHE_OPTIONS, SHARP_EDGES_OPTIONS, DebugOptions
@@ -119,9 +119,9 @@ def jit(
     if fn is None:
         return functools.partial(jit, **given)
     if mode is not None or options is not None or backend is not None:
-        settings = settings_of(mode, options, backend, given)
-        own = {name: value for name, value in given.items() if value != jit.__kwdefaults__[name]}
-        return jit(fn, **settings | own | {"mode": None, "options": None, "backend": None})
+        defaults = jit.__kwdefaults__ or {}
+        chosen = {name: value for name, value in given.items() if value != defaults[name] and name not in TRANSLATED}
+        return jit(fn, **{**settings_of(mode, options, backend, given), **chosen})
     if not callable(fn):
         raise TypeError(f"Fulmen compiles a function or a torch.nn.Module, not {type(fn).__name__}")
     _check_flag("fullgraph", fullgraph)

@@ -30,7 +30,7 @@ class _CompiledForward:
 
     @property
     def __code__(self) -> types.CodeType:
-        return self.__wrapped__.__code__  # type: ignore[no-any-return]
+        return self.__wrapped__.__code__
 
     @property
     def __wrapped__(self) -> Any:
@@ -170,7 +170,8 @@ class ThunderModule(torch.nn.Module):
     def _compiled_functions(self) -> list[CompiledFunction]:
         """Those that ran last come first."""
         latest, direct_calls = self._latest
-        parts = sorted(filter(None, (self._generation, self._methods)), key=lambda part: part is not latest)
+        parts = [part for part in (self._generation, self._methods) if part is not None]
+        parts.sort(key=lambda part: part is not latest)
         indirect, direct = [each for part in parts for each in part.compiled_functions()], self._directly_compiled()
         return indirect + direct if direct_calls == self._direct_calls() else direct + indirect
 

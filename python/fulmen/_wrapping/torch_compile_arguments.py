@@ -5,6 +5,8 @@ from typing import Any
 
 from fulmen._pytorch.private import inductor_options
 
+TRANSLATED = ("mode", "options", "backend")
+
 _MODES: dict[str, dict[str, Any]] = {
     "default": {},
     "lite": {},

@@ -21,11 +21,10 @@ bool is_depthwise(const Op& convolution) {
 // A trace that has been differentiated already would convert its tensors back for these.
 bool is_convolution_gradient(const Op& op) { return op.info->target == "aten::convolution_backward"; }
 
-// PyTorch's kernels for these keep their operand's memory format.
+// PyTorch's kernels for these keep their operand's memory format. So do those for pooling, but on CUDA the gradient of
+// a padded average is then wrong.
 bool keeps_memory_format(const Op& op) {
-  const std::string& target = op.info->target;
-  return target.starts_with("aten::upsample_") ||
-         (target.find("pool2d") != std::string::npos && op.args[1].is<Arg::List>());
+  return op.info->target == "aten::upsample_bilinear2d" || op.info->target == "aten::upsample_nearest2d";
 }
 
 int count_ops(const std::vector<OpRef>& ops, const std::function<bool(const Op&)>& test) {
