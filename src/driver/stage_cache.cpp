@@ -7,8 +7,9 @@ namespace {
 
 // A size that was extrapolated wrongly shows once its op has run. That is too late once there has been an effect.
 bool may_trust_sizes(const Call& call, const Stage& stage) {
+  if (stage.runs_eagerly) return true;
   bool has_effects = call.has_effects || stage.segment.has_effects();
-  return stage.runs_eagerly || !has_effects || stage.segment.compiled->fitted_sizes().hold(call.numbers);
+  return !has_effects || stage.segment.compiled->fitted_sizes().hold(call.numbers);
 }
 
 }  // namespace

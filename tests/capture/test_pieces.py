@@ -55,7 +55,7 @@ def agrees(fn, make_args=lambda: (), ops=("sin", "cos"), warm_calls=2):
 
     compiled = jit(fn)
     assert_same(run(compiled), run(fn))
-    assert set(ops) <= set(compiled_ops(compiled))
+    assert all(op in compiled_ops(compiled) for op in ops)
     return compiled
 
 
@@ -351,6 +351,17 @@ def test_the_rest_is_compiled_and_cached(fn):
     if fn not in (with_closures, changed_by_the_real_call):
         with pytest.raises(fulmen.CaptureError):
             strict(fn, executors=["torch"])(torch.ones(3, 4), [])
+
+
+def test_frames_that_cannot_be_rebuilt_run_eagerly():
+    def holds_a_class(y):
+        class Local:
+            scale = 2
+
+        return y * tick() * Local.scale
+
+    agrees(holds_a_class, ops=(), warm_calls=0)
+    agrees(lambda x: holds_a_class(x.sin()).cos())
 
 
 def test_a_tensor_that_a_real_call_resizes():
