@@ -97,6 +97,8 @@ def main(arguments: list[str] | None = None) -> int:
             document = {**asdict(provenance), "small": options.small, "results": [asdict(row) for row in results]}
             options.json.write_text(json.dumps(document, indent=2) + "\n")
 
+    order = [(job.workload, job.backend, job.baseline is not None) for job in jobs]
+    results.sort(key=lambda row: order.index((row.workload, row.backend, row.is_baseline)))
     print_summary(results, provenance, options)
     return 1 if any(result.status == "failed" for result in results) else 0
 

@@ -47,14 +47,18 @@ class Worker:
             )
         cleanup.callback(self.stop)
 
-    def await_end_of_turn(self) -> None:
-        """Waits until the process is ready or has ended. One that takes too long is stopped."""
-        if select.select([self.channel], [], [], max(0, self.started + self.timeout - time.monotonic()))[0]:
+    def seconds_left(self) -> float:
+        return max(0, self.started + self.timeout - time.monotonic())
+
+    def await_end_of_turn(self) -> bool:
+        """Whether the process wants another turn. It may have ended instead, and one that takes too long is stopped."""
+        if select.select([self.channel], [], [], self.seconds_left())[0]:
             with suppress(OSError):
-                self.channel.recv(1)
+                return bool(self.channel.recv(1))
         else:
             self.is_late = True
             self.stop()
+        return False
 
     def start_turn(self) -> None:
         self.started = time.monotonic()
@@ -80,10 +84,17 @@ class Worker:
             self.process.wait()
 
 
+def first_to_finish(workers: Sequence[Worker]) -> Worker:
+    """The first whose turn ends, or whose time runs out."""
+    soonest = min(workers, key=Worker.seconds_left)
+    ready = select.select([worker.channel for worker in workers], [], [], soonest.seconds_left())[0]
+    return next((worker for worker in workers if worker.channel in ready), soonest)
+
+
 def measure_in_fresh_processes(jobs: Sequence[Job], timeout: float) -> Iterator[Result]:
     """The jobs compile side by side, are each timed while the others wait, and check their results side by side.
 
-    A check that fails for lack of memory is then repeated alone, in a last turn.
+    Results come as their checks end. A check that fails for lack of memory is repeated alone, in a last turn.
     """
     with ExitStack() as cleanup:
         workers = [Worker(job, timeout, cleanup) for job in jobs]
@@ -96,7 +107,12 @@ def measure_in_fresh_processes(jobs: Sequence[Job], timeout: float) -> Iterator[
                     worker.await_end_of_turn()
         for worker in workers:
             worker.start_turn()
-        for worker in workers:
-            worker.await_end_of_turn()
-        for worker in workers:
+        short_of_memory = []
+        while workers:
+            workers.remove(worker := first_to_finish(workers))
+            if worker.await_end_of_turn():
+                short_of_memory.append(worker)
+            else:
+                yield worker.take_last_turn()
+        for worker in short_of_memory:
             yield worker.take_last_turn()

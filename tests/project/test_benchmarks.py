@@ -178,8 +178,8 @@ def test_row_that_takes_too_long_fails():
     assert (result.status, result.reason) == ("failed", "no result after 0 s")
 
 
-def test_rows_that_take_turns_survive_a_failed_one():
-    jobs = [small_job("no-such-workload", "eager", turns=3), small_job("tiny-add", "eager", turns=3)]
+def test_rows_that_take_turns_survive_a_failed_one_and_come_as_they_end():
+    jobs = [small_job("tiny-add", "eager", turns=3), small_job("no-such-workload", "eager", turns=3)]
     assert [result.status for result in measure_in_fresh_processes(jobs, timeout=300)] == ["failed", "ok"]
 
 
