@@ -94,13 +94,17 @@ def test_a_mask_hides_no_nans(is_boolean):
 
 
 @pytest.mark.parametrize("number", [torch.nan, torch.inf])
-@pytest.mark.parametrize(("length", "position"), [(100, 33), (100, 99), (600, 300), (600, 580)])
-def test_nans_in_hidden_values_reach_the_queries_that_they_do_in_eager(length, position, number):
-    q, k, v = (x.detach() for x in operands(2, 4, 2, length, length, 32))
-    v[1, 1, position, 7] = number
-    compiled = strict(causal)
-    assert_same(got := compiled(q, k, v), want := causal(q, k, v))
-    assert_same_nans(got, want)
+@pytest.mark.parametrize(
+    ("heads", "queries", "keys", "position"),
+    [(4, 100, 100, 33), (1, 100, 100, 99), (4, 40, 100, 70), (1, 600, 600, 300), (2, 600, 600, 580)],
+)
+def test_nans_in_hidden_values_reach_the_queries_that_they_do_in_eager(heads, queries, keys, position, number):
+    q, k, v = (x.detach() for x in operands(1, heads, (heads + 1) // 2, queries, keys, 32))
+    v[0, -1, position, 7] = number
+    compiled, want = strict(causal), causal(q, k, v)
+    for got in with_each_thread_count(lambda: compiled(q, k, v)):
+        assert_same(got, want)
+        assert_same_nans(got, want)
     assert left_to_library(compiled) == []
 
 

@@ -209,7 +209,7 @@ FM_INLINE void fm_attention_gradients(const fm_queries& q, bool skips, fm_attent
     mean[l] += s.totals[n + l] * s.gradient[n + l];
     s.totals[n + l] = 0;
   }
-  // A gradient that is not finite leaves a mean that is not.
+  // The mean is finite only if the gradient is, and the output, which a hidden value would have reached.
   const i64 seen_keys = q.seen_keys(skips && fm_are_finite({mean, 0, 1}, 1, kPanelWidth));
   for (i64 key = 0; key < seen_keys; key += kStepKeys) {
     const i64 keys = fm_minimum<i64>(kStepKeys, seen_keys - key);
@@ -237,14 +237,19 @@ FM_INLINE void fm_attention_gradients(const fm_queries& q, bool skips, fm_attent
 FM_INLINE void fm_attend_tasks(void* const* buffers, const i64* numbers, void* scratch, i64 begin, i64 end) {
   const fm_attention a{buffers, numbers};
   const i64 per_head = (a.queries + kTaskQueries - 1) / kTaskQueries;
-  const i64 group = a.heads / a.key_heads;
-  bool skips = true;
-  for (i64 task = begin; task < end; ++task) {
-    const i64 head = task / per_head, turn = task % per_head;
-    if (task == begin || task % (per_head * group) == 0) skips = fm_can_skip(a, kValues, head / a.heads, head % a.heads / group);
-    const i64 start = (turn % 2 == 0 ? turn / 2 : per_head - 1 - turn / 2) * kTaskQueries;
-    for (i64 first = start; first < start + kTaskQueries && first < a.queries; first += kPanelWidth)
-      fm_attend({a, head / a.heads, head % a.heads, first}, skips, *(fm_attention_scratch*)scratch);
+  for (i64 stop; begin < end; begin = stop) {
+    const i64 batch = begin / per_head / a.heads, head = begin / per_head % a.heads;
+    stop = fm_minimum(end, (begin / per_head + 1) * per_head);
+    // Where the last query sees every value, its output shows whether they are finite, and the head is done again if not.
+    const bool checks_later = a.is_causal && stop - begin == per_head && a.queries >= a.keys;
+    for (bool skips = checks_later || fm_can_skip(a, kValues, batch, head / (a.heads / a.key_heads));; skips = false) {
+      for (i64 turn = begin % per_head; turn <= (stop - 1) % per_head; ++turn) {
+        const i64 start = (turn % 2 == 0 ? turn / 2 : per_head - 1 - turn / 2) * kTaskQueries;
+        for (i64 first = start; first < start + kTaskQueries && first < a.queries; first += kPanelWidth)
+          fm_attend({a, batch, head, first}, skips, *(fm_attention_scratch*)scratch);
+      }
+      if (!skips || !checks_later || fm_are_finite(a(kOutput, batch, head).from(a.queries - 1, 0), 1, a.features)) break;
+    }
   }
 }
 
@@ -253,7 +258,7 @@ FM_INLINE void fm_attention_gradient_tasks(void* const* buffers, const i64* numb
   const i64 group = a.heads / a.key_heads;
   for (i64 task = begin; task < end; ++task) {
     const i64 batch = task / a.key_heads, key_head = task % a.key_heads;
-    const bool skips = fm_can_skip(a, kKeys, batch, key_head) && fm_can_skip(a, kValues, batch, key_head);
+    const bool skips = fm_can_skip(a, kKeys, batch, key_head);
     for (i64 key = 0; key < a.keys; ++key) {
       fm_clear((float*)a(kKeyGradient, batch, key_head).at(key, 0), a.features);
       fm_clear((float*)a(kValueGradient, batch, key_head).at(key, 0), a.features);
