@@ -5,7 +5,7 @@ import torch
 
 import fulmen
 from attentions import attention_ops, trace_after
-from checks import NO_GPU, assert_same, check, library_calls, strict
+from checks import NO_GPU, assert_same, check, gradients, library_calls, strict
 
 pytest.importorskip("torch", "2.6", "its flex_attention runs only on a GPU")
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
@@ -155,9 +155,14 @@ def test_gradients_on_a_gpu(name, template, monkeypatch):
     check(lambda *qkv: flex_attention(*qkv, score_mod, mask, enable_gqa=True), *operands)
 
 
-@NO_GPU
-def test_a_tensor_that_the_score_function_reads_gets_its_gradient():
+def test_a_tensor_that_the_score_function_reads_gets_its_gradient(device):
     def fn(q, k, v, bias):
-        return flex_attention(q, k, v, lambda s, b, h, i, j: s + bias[h, j])
+        return flex_attention(q, k, v, lambda s, b, h, i, j: s + bias[h, j] * bias[0][i])
 
-    check(fn, *(x.requires_grad_() for x in (*heads("cuda"), torch.randn(4, LENGTH, device="cuda"))))
+    def written(q, k, v, bias):
+        return (q @ k.mT / 32**0.5 + bias[:, None] * bias[0][:, None]).softmax(-1) @ v
+
+    args = [x.requires_grad_(device == "cuda") for x in heads(device)]
+    args.append(torch.randn(4, LENGTH, device=device, requires_grad=True))
+    got, want = strict(fn)(*args), written(*args)
+    assert_same((got, gradients(got, args)), (want, gradients(want, args)), strides=False)

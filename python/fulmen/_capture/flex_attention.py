@@ -48,7 +48,7 @@ def _tabulate(function: Callable[..., Tensor], scores: Tensor, takes_scores: boo
 
 
 def _laid_out_like(output: Tensor, query: Tensor) -> Tensor:
-    order = [*sorted(range(3), key=lambda dim: -query.stride(dim)), 3]
+    order = [*sorted(range(3), key=lambda dim: -query.stride()[dim]), 3]
     dense = output.permute(order).clone(memory_format=torch.contiguous_format)
     return dense.permute([order.index(dim) for dim in range(4)])
 

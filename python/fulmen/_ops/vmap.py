@@ -1,6 +1,5 @@
 """PyTorch's own batching of one operator, and the mode that goes with `torch.vmap`."""
 
-import importlib
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -82,10 +81,21 @@ def enter_function_mode() -> None:
     raise NotImplementedError
 
 
+class _IndexingMode(torch.overrides.TorchFunctionMode):
+    """Lets a batched tensor with no dimensions be an index. PyTorch's own hides the gradient in a custom function."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        indices = leaves(args[1]) if func is torch.Tensor.__getitem__ else [None]
+        if not all(isinstance(index, torch.Tensor | int) for index in indices):
+            return func(*args, **(kwargs or {}))
+        tensors = [
+            torch.full((), i, dtype=torch.int64, device=args[0].device) if isinstance(i, int) else i for i in indices
+        ]
+        return torch.ops.aten.index(args[0], tensors)
+
+
 def push_indexing_mode() -> None:
-    """The mode that lets a batched tensor with no dimensions be an index."""
-    module = importlib.import_module(private.INDEXING_MODE[0])
-    C._push_on_torch_function_stack(getattr(module, private.INDEXING_MODE[1])())
+    C._push_on_torch_function_stack(_IndexingMode())
 
 
 def pop_indexing_mode() -> None:
