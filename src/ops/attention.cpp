@@ -64,7 +64,7 @@ TensorType gradient_type(const Value& x) {
 void derivative(Backward& d) {
   Builder& b = d.builder;
   Attention a = Attention::of(d.op);
-  FULMEN_CHECK(a.gives_lse && a.dropout == 0, "cannot differentiate ", print(d.op));
+  FULMEN_CHECK(a.gives_lse, "cannot differentiate ", print(d.op));
   a.output = d.result();
   a.lse = d.op.results[1];
   a.output_gradient = d.grad() ? d.grad() : full_like(b, a.output, 0);

@@ -115,6 +115,14 @@ def test_dropout_draws_eagers_numbers(runner):
     check(lambda *qkv: F.scaled_dot_product_attention(*qkv, dropout_p=0.4), *heads(groups=4, requires_grad=True))
 
 
+def test_a_fused_kernel_with_dropout_stays_with_pytorch(runner):
+    def fn(q, k, v):
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.4)[0]
+
+    with pytest.raises(RuntimeError, match="support dropout"):
+        strict(fn)(*heads(groups=4, requires_grad=True))
+
+
 def test_repeated_keys_that_are_returned_keep_their_gradient(runner):
     def fn(q, k, v):
         k, v = k.repeat_interleave(2, 1), v.repeat_interleave(2, 1)
