@@ -167,10 +167,11 @@ def test_a_result_whose_heads_are_then_merged_needs_no_copy(requires_grad):
 
 
 @pytest.mark.usefixtures("own_kernel")
-def test_a_mask_that_only_broadcasts_or_fills_is_read_from_its_source():
+@pytest.mark.parametrize(("lowest", "dtype"), [(torch.finfo().min, torch.float32), (-1e300, torch.float64)], ids=str)
+def test_a_mask_that_only_broadcasts_or_fills_is_read_from_its_source(lowest, dtype):
     def fn(q, k, v, is_open):
-        bias = torch.where(is_open[:, None, None].expand(2, 1, 20, 24), 0.0, torch.finfo().min)
-        return masked(q, k, v, bias)
+        bias = torch.where(is_open[:, None, None].expand(2, 1, 20, 24), torch.zeros((), dtype=dtype), lowest)
+        return masked(q, k, v, bias.float())
 
     is_open = torch.arange(24) < torch.tensor([[0], [17]])
     assert kernel_count(check(fn, *heads(), is_open)) == 1

@@ -1,6 +1,7 @@
 #include "passes/attention/inline_elements.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace fulmen {
 namespace {
@@ -25,6 +26,12 @@ bool works_by_element(const Op& op) {
   if (op.is(prims::kReshape)) return without_ones(op.args[0].tensor().sizes()) == without_ones(op.result().sizes());
   if (op.is(Family::kElementwise)) return !op.is(prims::kCheckIndex) && !op.is(prims::kOverwrite);
   return op.is(Family::kView) || op.is(prims::kIota) || op.is(prims::kFull);
+}
+
+// The number, or the infinity that it rounds to.
+double saturated(double number, DType dtype) {
+  double limit = dtype == DType::kF16 ? 0x1.ffep15 : dtype == DType::kBF16 ? 0x1.ffp127 : 0x1.ffffffp127;
+  return dtype != DType::kF64 && std::abs(number) >= limit ? std::copysign(HUGE_VAL, number) : number;
 }
 
 bool spans_queries_and_keys(const Indices& indices) {
@@ -222,9 +229,15 @@ std::optional<ElementInliner::Filled> ElementInliner::as_filled(const Value& x) 
   if (!inlinable_.contains(x)) return std::nullopt;
   const Op& op = *maker(x);
   if (op.is(prims::kCopy) || op.is(prims::kExpand)) return as_filled(op.args[0].tensor());
+  if (op.is(prims::kConvert) && is_floating(x.dtype()) && is_floating(op.args[0].tensor().dtype())) {
+    std::optional<Filled> filled = as_filled(op.args[0].tensor());
+    if (!filled || filled->otherwise.is_tensor()) return std::nullopt;
+    filled->number = saturated(filled->number, x.dtype());
+    return filled;
+  }
   Arg number = op.is(prims::kWhere) ? uniform(op.args[2]) : Arg();
   if (!number.is_number() || number.is_symbolic()) return std::nullopt;
-  return Filled{op.args[0].tensor(), uniform(op.args[1]), number.number()};
+  return Filled{op.args[0].tensor(), uniform(op.args[1]), saturated(number.number(), x.dtype())};
 }
 
 }  // namespace fulmen

@@ -20,7 +20,7 @@ class ElementInliner {
   // Of a tensor in which each element follows from the same one of `scores`.
   std::optional<Subtrace> score_function(const Value& result, const Value& scores) const;
 
-  // `where(condition, otherwise, number)`, if that is what `x` is. It looks through copies and broadcasts.
+  // `where(condition, otherwise, number)`, if that is what `x` is. It looks through copies, broadcasts and casts.
   struct Filled {
     Value condition;
     Arg otherwise;  // A number too, if it is the same everywhere.
