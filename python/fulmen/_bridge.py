@@ -68,6 +68,7 @@ from fulmen._pytorch.modes import (
     autocast_dtype,
     autocast_settings_kept,
     leave_dispatch_modes,
+    modes_kept_while_tracing,
     read_autocast_settings,
     set_modes,
     unusual_modes,

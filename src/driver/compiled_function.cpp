@@ -72,8 +72,10 @@ nb::object unwinding_frames(Call& call, const Body& body) {
 bool is_stamp(nb::handle value) {
   PyObject* raw = value.ptr();
   if (raw != nullptr && PyCFunction_Check(raw)) raw = PyCFunction_GET_SELF(raw);
-  return raw != nullptr && raw != Py_None && PyNumber_Check(raw) == 0 && interpreter::is_atom(raw) &&
-         !std::string_view(Py_TYPE(raw)->tp_name).starts_with("torch.");
+  if (raw == nullptr || raw == Py_None || PyNumber_Check(raw) != 0 || PyCallable_Check(raw) != 0) return false;
+  std::string_view type = Py_TYPE(raw)->tp_name;
+  bool is_dtype_or_device = type.starts_with("torch.") && !type.starts_with("torch._C.");
+  return !is_dtype_or_device && (interpreter::is_atom(raw) || interpreter::is_singleton(raw));
 }
 
 void note_stamp(const interpreter::Frame& frame, std::vector<nb::object>& stamps) {

@@ -311,6 +311,19 @@ def in_a_transform(x, log):
     return torch.vmap(lambda row: row.exp() * tick())(x.sin()).cos()
 
 
+def with_a_generator_of_its_own(x, log):
+    return (x.sin() + torch.rand(4, generator=torch.Generator().manual_seed(3))).cos()
+
+
+def on_a_default_device(x, log):
+    def inside(y):
+        with torch.device("meta"):
+            log.append(for_real(torch.ones, 1).is_meta and tick())
+        return y
+
+    return inside(x.sin()).cos() + torch.ones(4)
+
+
 def with_a_resized_result(x, log):
     out = torch.empty(0)
     torch.add(x.detach(), 1, out=out)
@@ -344,6 +357,8 @@ def with_a_resized_result(x, log):
         in_a_custom_function,
         in_a_checkpoint,
         in_a_transform,
+        with_a_generator_of_its_own,
+        on_a_default_device,
     ],
 )
 def test_the_rest_is_compiled_and_cached(fn):
@@ -373,11 +388,11 @@ def test_a_tensor_that_a_real_call_resizes():
 def test_a_value_that_keeps_changing_stops_recompiling():
     def fn(x, names, log):
         for_real(names.append, str(time.time_ns()) + format(time.time(), ".9f"))
-        log.append(names[-1].upper())
+        log.append(collections.namedtuple("Name", "text")(names[-1].upper()).text)
         return x.sin()
 
     compiled, names, log = jit(fn), [], []
-    for _ in range(16):
+    for _ in range(24):
         compiled(torch.ones(2), names, log)
     assert log == names
     assert fulmen.cache_hits(compiled) >= 6
@@ -433,6 +448,16 @@ def test_a_backward_hook_on_a_module(register):
     with pytest.warns(fulmen.FallbackWarning, match="a backward hook on `layers.1`") as seen:
         agrees(model, ops=["tanh", "linear", "sigmoid"])
     assert len(seen) == 1
+
+
+@pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
+def test_a_hook_on_a_modules_last_node_gets_eagers_gradients():
+    model, seen = nn.Sequential(nn.Tanh(), nn.Linear(4, 4)), []
+    model[1].register_backward_hook(lambda module, inputs, outputs: seen.append(duplicate(inputs)))
+    x = torch.randn(3, 4, requires_grad=True)
+    for function in (jit(model), model):
+        function(x).sum().backward()
+    assert_same(*seen)
 
 
 class Doubling(torch.Tensor):

@@ -141,10 +141,6 @@ def _set_up_backward_hook(hook: Any, tensors: Any) -> None:
     untraceable("there is a backward hook on", hook.module)
 
 
-def _wrap_module_hook(wrapper: Any, hook: Any, module: Any = None) -> None:
-    untraceable("there is a hook on", module)
-
-
 def lookasides() -> dict[Any, Callable[..., Any]]:
     apply = vars(private.FunctionBase)["apply"]
     return {
@@ -153,5 +149,4 @@ def lookasides() -> dict[Any, Callable[..., Any]]:
         torch.Tensor.register_hook: _register_hook,
         private.TensorBase.retain_grad: _retain_grad,
         **dict.fromkeys(private.backward_hook_setups, _set_up_backward_hook),
-        private.wrap_module_hook: _wrap_module_hook,
     }

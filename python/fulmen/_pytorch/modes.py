@@ -76,6 +76,20 @@ def autocast_settings_kept() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def modes_kept_while_tracing() -> Iterator[None]:
+    """A trace really enters function modes, such as a default device's, and may stop before it leaves them."""
+    modes = [private.function_mode_at(i) for i in range(private.function_mode_count())]
+    try:
+        with autocast_settings_kept():
+            yield
+    finally:
+        while private.function_mode_count():
+            private.pop_function_mode()
+        for mode in modes:
+            private.push_function_mode(mode)
+
+
+@contextlib.contextmanager
 def using_modes(inference: bool, *modes: Any) -> Iterator[None]:
     previous = torch.get_default_dtype(), autocast_dtype("cpu"), autocast_dtype("cuda")
     changes_inference = inference != torch.is_inference_mode_enabled()

@@ -66,6 +66,8 @@ set_grad_enabled = C._set_grad_enabled
 is_any_autocast_enabled = C._is_any_autocast_enabled
 function_mode_count = C._len_torch_function_stack
 function_mode_at = C._get_function_stack_at
+push_function_mode = C._push_on_torch_function_stack
+pop_function_mode = C._pop_torch_function_stack
 dispatch_mode_count = C._len_torch_dispatch_stack
 dispatch_mode_at = C._get_dispatch_stack_at
 push_dispatch_mode = C._push_on_torch_dispatch_stack
@@ -131,7 +133,7 @@ backward_hook_setups = (
     torch.utils.hooks.BackwardHook.setup_input_hook,
     torch.utils.hooks.BackwardHook.setup_output_hook,
 )
-wrap_module_hook = torch.nn.modules.module._WrappedHook.__init__
+
 
 # The namespaces of functions that do nothing but call operators.
 operator_namespaces = (C._VariableFunctions, C._nn, C._linalg, C._fft, C._special, C._sparse)

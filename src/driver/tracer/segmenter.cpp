@@ -278,7 +278,7 @@ bool Segmenter::needs_lone_thread(const std::optional<interpreter::Epilogue>& ep
 }
 
 bool Segmenter::can_suspend() {
-  if (is_transforming() || torch::Modes::current().obstacle()) return false;
+  if (is_transforming() || !torch::Modes::current().unusual.is(call_.modes.unusual)) return false;
   return std::ranges::none_of(proxies_, [&](const ProxyTable::Entry& entry) {
     return !entry.real.is_valid() && Py_REFCNT(entry.proxy.ptr()) > 1 && watched_.contains(root_of(entry.proxy));
   });

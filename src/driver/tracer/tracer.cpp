@@ -100,6 +100,10 @@ std::optional<nb::object> Tracer::get_attribute(nb::handle tensor, nb::handle na
   // Until it requires a gradient, a tensor has no history.
   if (!torch::requires_grad(proxy) && (attribute == "grad_fn" || attribute == "is_leaf"))
     return nb::getattr(proxy, name);
+  // A compiled node stands for many of eager's, and has other inputs.
+  if (attribute == "grad_fn")
+    throw interpreter::WhollyUnsupported(
+        "it reads the `grad_fn` of a tensor that it computed, as `register_backward_hook` does");
   return call_with_policy(Policy::kEager, bridge().getattr, nb::make_tuple(tensor, name), {});
 }
 

@@ -8,11 +8,20 @@ namespace fulmen::driver {
 using interpreter::kArgsSlot;
 using interpreter::Resumption;
 
+namespace {
+
+nb::object modes_kept_while_tracing() {
+  static const torch::Callback<nb::object()> make("modes_kept_while_tracing");
+  return make();
+}
+
+}  // namespace
+
 Tracing::Tracing(Call& call, const Options& options, Observations& observations, interpreter::InterpreterLog* log)
     : call_(call),
       options_(options),
       observations_(observations),
-      autocast_settings_(torch::bridge().autocast_settings_kept()),
+      modes_kept_(modes_kept_while_tracing()),
       segmenter_(acquired_, call, options, observations),
       tracer_(segmenter_, options.fullgraph),
       capture_(tracer_, options.lookasides, log) {
@@ -25,7 +34,7 @@ Tracing::~Tracing() {
   try {
     capture_.roll_back();
     segmenter_.settings().restore();
-    torch::bridge().leave_indexing_modes();
+
     torch::restore(call_.modes);
   } catch (nb::python_error& error) {
     error.discard_as_unraisable("putting back PyTorch's modes after tracing");
@@ -88,6 +97,8 @@ Tracing::Success Tracing::trace(const PieceEnd& end) {
   for (size_t i = 0; i < recalled; ++i) {
     if (!call_.path[i].stage->prologue.containers_still_hold(call_.slots)) throw interpreter::Raced();
   }
+  if (!torch::Modes::current().unusual.is(call_.modes.unusual))
+    throw Unsupported("it changes the default device for good");
   EffectOrder effect_order = tracer_.effect_order();
   tracer_.defer_state();
   success.last = segmenter_.finish(capture_.make_epilogue(result), torch::Modes::current());

@@ -63,7 +63,7 @@ class Tracing {
   Call& call_;
   const Options& options_;
   Observations& observations_;
-  torch::Entered autocast_settings_;
+  torch::Entered modes_kept_;
   Trace acquired_;
   Segmenter segmenter_;
   Tracer tracer_;

@@ -104,7 +104,8 @@ std::string Ledger::path_to(nb::handle object) {
 }
 
 void Ledger::emit(Step step) {
-  if (keeps_changing && Prologue::fixes_value(step) && keeps_changing(prologue_.load_text(step, true)))
+  if (keeps_changing && (Prologue::fixes_value(step) || step.check == Check::kType) &&
+      keeps_changing(prologue_.load_text(step, true)))
     throw QuietlyUnsupported();
   if (step.to != kNoSlot) (*paths_)[step.to] = path_of(step);
   prologue_.steps_.push_back(std::move(step));

@@ -1,5 +1,6 @@
 #include "base/error.h"
 #include "interpreter/ledger/ledger.h"
+#include "interpreter/refusal.h"
 
 namespace fulmen::interpreter {
 namespace {
@@ -345,6 +346,7 @@ nb::object Ledger::set_context_variable(nb::handle variable, nb::handle value) {
 void Ledger::reset_context_variable(nb::handle variable, nb::handle token) {
   std::vector<size_t>& writes = context_writes_[variable.ptr()];
   if (writes.empty() || !effects_[writes.back()].result.is(token)) {
+    if (is_resumed_ && has_source(token)) throw QuietlyUnsupported();
     throw Unsupported("a context variable is reset with a token other than that of its latest `set` in this call");
   }
   checked_status(PyContextVar_Reset(variable.ptr(), token.ptr()));

@@ -249,7 +249,13 @@ nb::handle Prologue::found_by(const Step& step, const Slots& slots) {
 std::optional<std::string> Prologue::changed_path(Slots slots) const {
   const auto failed =
       std::ranges::find_if_not(steps_, [&](const Step& step) { return run_step(step, slots, nullptr); });
-  return failed != steps_.end() && fixes_value(*failed) ? std::optional(load_text(*failed, true)) : std::nullopt;
+  if (failed == steps_.end()) return std::nullopt;
+  // A class that each call defines anew, unlike a layer of another class, has the same name.
+  const nb::object found = failed->check == Check::kType && failed->weak ? load(*failed, slots) : nb::object();
+  PyObject* expected = found ? referent(failed->expected) : nullptr;
+  const bool is_redefined = found && !found.type().is(expected) &&
+                            (expected == Py_None || qualified_name(expected) == qualified_name(found.type()));
+  return fixes_value(*failed) || is_redefined ? std::optional(load_text(*failed, true)) : std::nullopt;
 }
 
 bool Prologue::run(Slots& slots, GuardFailure* failure) const {
