@@ -43,6 +43,15 @@ nb::object run_eagerly(Call& call, std::function<void()> on_success = nullptr) {
   return result;
 }
 
+template <class Body>
+auto with_piece_runner(const interpreter::PieceRunner* runner, const Body& body) {
+  struct Restore {
+    const interpreter::PieceRunner* outer;
+    ~Restore() { interpreter::piece_runner() = outer; }
+  } const restore{std::exchange(interpreter::piece_runner(), runner)};
+  return body();
+}
+
 // Runs the `finally` blocks of frames that a fault of Fulmen's, a transform's or the machine's leaves behind.
 void close_frames(const Continuation& rest) {
   interpreter::FrameStack stack(*rest.layout, interpreter::elements(rest.values));
@@ -137,19 +146,25 @@ nb::object CompiledFunction::call(nb::handle callable, nb::handle args, nb::hand
   if (call->is_resumed()) {
     Continuation rest = std::move(call->rest);
     call.reset();
-    result = run_later_pieces(std::move(rest), summary);
+    interpreter::FrameStack stack;
+    result = run_later_pieces(std::move(rest), summary, stack);
   }
   hits_ += summary.has_run_compiled_code && !summary.has_missed ? 1 : 0;
   return result;
 }
 
 // Nothing but the frames holds on to their values meanwhile, so objects are finalized by the next real call.
-nb::object CompiledFunction::run_later_pieces(Continuation rest, CallSummary& summary) {
+nb::object CompiledFunction::run_later_pieces(Continuation rest, CallSummary& summary, interpreter::FrameStack& stack) {
   interpreter::DirectInterpreter direct;
+  const interpreter::PieceRunner for_generators = [&](interpreter::FrameStack& own) {
+    auto layout = std::make_shared<const interpreter::StackLayout>(own.layout());
+    return run_later_pieces({layout, own.take_values(), interpreter::Resumption::kNothing}, summary, own);
+  };
   while (true) {
-    interpreter::FrameStack stack(*rest.layout, interpreter::elements(rest.values));
+    stack = {*rest.layout, interpreter::elements(rest.values)};
     rest.values.reset();
-    nb::object result = direct.run(stack, rest.resumption, std::move(rest.thrown));
+    nb::object result =
+        with_piece_runner(&for_generators, [&] { return direct.run(stack, rest.resumption, std::move(rest.thrown)); });
     if (result.is_valid()) {
       if (rest.on_success) rest.on_success();
       return result;
@@ -168,7 +183,7 @@ nb::object CompiledFunction::run_later_pieces(Continuation rest, CallSummary& su
     call.slots = {nb::none(), call.rest.values, nb::none()};
     result = unwinding_frames(call, [&] {
       if (rest.on_success) rest.on_success();
-      return next != nullptr ? run_piece(call, next->cache)
+      return next != nullptr ? with_piece_runner(nullptr, [&] { return run_piece(call, next->cache); })
                              : fall_back(call, cat("it falls back in more than ", kMostLaterPieces, " places"));
     });
     summary = std::move(call.summary);
@@ -288,7 +303,7 @@ nb::object CompiledFunction::compile(Call& call, StageCache& cache) {
   std::optional<Tracing::Success> traced = [&] {
     Progress progress;
     Timed timed("the interpreter", options_.backends.timings.get());
-    return search.run();
+    return with_piece_runner(nullptr, [&] { return search.run(); });
   }();
   lock.reset();
   TracingFailure* failure = search.failure ? &*search.failure : nullptr;

@@ -39,7 +39,7 @@ class CompiledFunction {
   };
 
   // Those that run a piece give the call's result. That is None while `call.rest` has frames.
-  nb::object run_later_pieces(Continuation rest, CallSummary& summary);
+  nb::object run_later_pieces(Continuation rest, CallSummary& summary, interpreter::FrameStack& stack);
   nb::object run_piece(Call& call, StageCache& cache);
   nb::object run_under_checkpoint(Call& call, StageCache& cache, nb::handle checkpoint);
   nb::object run(Call& call, StageCache& cache);

@@ -46,6 +46,11 @@ bool is_unwinding(const Frame& frame) {
 
 }  // namespace
 
+const PieceRunner*& piece_runner() {
+  thread_local const PieceRunner* runner = nullptr;
+  return runner;
+}
+
 DirectInterpreter::DirectInterpreter() : Interpreter(no_tensors, {}) { ledger.record_nothing(); }
 
 nb::object DirectInterpreter::run(const std::function<nb::object(Interpreter&)>& body) {
@@ -72,6 +77,10 @@ nb::object DirectInterpreter::run(FrameStack& stack, Resumption resumption, nb::
       try {
         result = evaluate_one(frames.back(), std::exchange(thrown, {}));
         if (!result) continue;
+        if (frames.back().has_yielded) {
+          stack.handled = root_handling_.exception;
+          return result;
+        }
         result = result_of(frames.back(), std::move(result));
       } catch (const nb::python_error& error) {
         if (frames.size() == 1) throw;

@@ -10,7 +10,7 @@ class DirectInterpreter final : public Interpreter {
   DirectInterpreter();
 
   // Gives the result of the outermost frame, or null if the frames are still under way. With `thrown`, the next
-  // instruction raises that.
+  // instruction raises that. If a generator's frame yields, this gives the value and leaves the frame in the stack.
   nb::object run(FrameStack& stack, Resumption resumption, nb::object thrown);
 
   // For a generator that an earlier piece has started.
@@ -28,5 +28,14 @@ class DirectInterpreter final : public Interpreter {
   void note_raised(nb::handle exception) override;
   nb::object call_from_frames(nb::handle callable, Arguments arguments);
 };
+
+// Runs a generator's frame as `DirectInterpreter::run` would, but in compiled pieces. It is set while a compiled call
+// of this thread runs something for real.
+using PieceRunner = std::function<nb::object(FrameStack&)>;
+const PieceRunner*& piece_runner();
+
+// A generator of this code must not be left to CPython before it starts, since it has pieces of its own.
+void note_refusal_inside(const Code& code);
+bool has_pieces(nb::handle generator);
 
 }  // namespace fulmen::interpreter

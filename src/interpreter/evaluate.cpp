@@ -314,6 +314,8 @@ void Interpreter::Evaluator::execute(const Instruction& instruction) {
     }
     case kYield:
     case kReturn:
+      // Such a generator is real, and so must its frame be when it is put back.
+      if (instruction.opcode == kYield && frame_.is_resumable && in_.ledger.is_recording()) throw QuietlyUnsupported();
       frame_.has_yielded = instruction.opcode == kYield;
       result_ = frame_.is_resumable && frame_.link == Link::kPush && in_.ledger.is_unread(stack_.back()) ? stack_.back()
                                                                                                          : peek();

@@ -95,6 +95,23 @@ void deallocate(PyObject* self) {
   Py_DECREF(type);
 }
 
+std::unordered_set<const Code*>& code_with_refusals() {
+  static auto& found = *new std::unordered_set<const Code*>;
+  return found;
+}
+
+nb::object run_in_pieces(Frame& frame, nb::object& handled) {
+  FrameStack stack;
+  stack.frames.push_back(std::exchange(frame, {}));
+  stack.frames[0].link = Link::kPush;
+  nb::object value = (*piece_runner())(stack);
+  if (stack.frames.empty()) return value;
+  frame = std::move(stack.frames[0]);
+  frame.link = Link::kNone;
+  handled = std::move(stack.handled);
+  return value;
+}
+
 // The `kSend` of the `yield from` that a frame is suspended in, or null.
 const Instruction* delegation(const Frame& frame) {
   if (frame.next < 2) return nullptr;
@@ -105,6 +122,13 @@ const Instruction* delegation(const Frame& frame) {
 }  // namespace
 
 Arguments generator_origin(nb::handle generator) { return state_of(generator).origin; }
+
+void note_refusal_inside(const Code& code) { code_with_refusals().insert(&code); }
+
+bool has_pieces(nb::handle generator) {
+  const std::optional<Frame>& frame = state_of(generator).frame;
+  return frame && frame->code->is_complete && code_with_refusals().contains(frame->code);
+}
 
 Arguments detached_generator(nb::handle generator) {
   const Generator& state = state_of(generator);
@@ -228,7 +252,10 @@ nb::object Interpreter::resume(nb::handle generator, nb::handle sent, nb::handle
     PyException_SetContext(error.ptr(), Py_NewRef(handled.ptr()));
 
   try {
-    nb::object value = evaluate(frame, error);
+    const bool is_handling = error || (handled && !handled.is_none());
+    const bool can_be_compiled =
+        state.is_detached && !is_handling && !frame.code->is_library && piece_runner() != nullptr;
+    nb::object value = can_be_compiled ? run_in_pieces(frame, activation.handling.exception) : evaluate(frame, error);
     activation.continues = frame.has_yielded;
     if (frame.has_yielded) return value;
     if (returned != nullptr) *returned = std::move(value);

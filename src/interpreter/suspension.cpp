@@ -1,5 +1,5 @@
 // Ending a piece of a call before an instruction, and beginning one there.
-#include "interpreter/interpreter.h"
+#include "interpreter/direct.h"
 #include "interpreter/ledger/iterators.h"
 
 namespace fulmen::interpreter {
@@ -40,6 +40,9 @@ void Interpreter::suspend_if_due() {
 void Interpreter::note_positions() {
   if (std::exchange(has_noted_positions_, true)) return;
   std::vector<Frame*> frames = frames_up_to(frame_);
+  for (const Frame* frame : frames) {
+    if (!frame->is_resumable && !frame->code->is_library) note_refusal_inside(*frame->code);
+  }
   std::erase_if(frames, [](const Frame* frame) { return !frame->is_resumable; });
   if (!frames.empty() && frames.back()->steps == 0) frames.pop_back();  // It has only just been called.
   bool is_inside_library = true;

@@ -166,6 +166,26 @@ def in_a_generator(x, log):
     return sum(y.sin() for y in relay(x.sin())).cos()
 
 
+def all_inside_a_generator(x, log):
+    def layers(y):
+        for scale in (1, 2):
+            try:
+                y = (y.sin() * tick()).cos()
+                scale += (yield y * scale) or 0
+                raise KeyError
+            except KeyError:
+                yield y + scale
+        log.append("end")
+
+    outputs = layers(x)
+    first = next(outputs)
+    return first + outputs.send(3) + torch.stack(list(outputs)).sum(0)
+
+
+def all_inside_a_generator_expression(x, log):
+    return sum(((x * scale).sin() * tick()).cos() for scale in (1, 2, 3))
+
+
 def beside_generators(x, log):
     for scale in filter(None, (n % 3 for n in range(5))):
         x = x.sin() * scale * tick()
@@ -340,6 +360,8 @@ def with_a_resized_result(x, log):
         in_every_turn,
         in_a_comprehension,
         in_a_generator,
+        all_inside_a_generator,
+        all_inside_a_generator_expression,
         beside_generators,
         in_with,
         in_try,

@@ -1,7 +1,7 @@
 #include "interpreter/ledger/rebuild.h"
 
 #include "base/error.h"
-#include "interpreter/interpreter.h"
+#include "interpreter/direct.h"
 #include "interpreter/ledger/iterators.h"
 
 namespace fulmen::interpreter {
@@ -184,7 +184,7 @@ class Rebuilder {
   // One that has not started is made again by its call, and then runs as ordinary Python.
   Input build_generator(nb::handle object) {
     const Arguments origin = generator_origin(object);
-    if (origin.size() > 0) return remember(object, call(origin));
+    if (origin.size() > 0 && !(goes_on_ && has_pieces(object))) return remember(object, call(origin));
     Arguments detached = goes_on_ ? detached_generator(object) : Arguments();
     if (detached.size() == 0) throw Unsupported("a generator that started during the call outlives it");
     return add_once(object, Verb::kCall, {constant(detached[0]), build(detached[1])});
