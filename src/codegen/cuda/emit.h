@@ -11,6 +11,7 @@ struct TensorMap {
   int buffer;
   Expr offset, lines, length, stride;  // In elements.
   int64_t box_lines;
+  Shape batch_sizes, batch_strides;  // Of up to three more dimensions, from the innermost. A box is in one matrix.
 };
 
 // Defines an `extern "C" __global__` function called `name`, which takes a pointer for each buffer, then its numbers,

@@ -27,10 +27,33 @@ FM_INLINE void fm_copy_box(u32 target, const fm_tensor_map& map, i32 outer, i32 
   }
 }
 
-// Both are multiples of 16.
+// The same for one block, and a matrix that is one of many.
+FM_INLINE void fm_copy_box(u32 target, const fm_tensor_map& map, i32 batch, i32 matrix, i32 outer, i32 inner, u32 barrier) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
+               ::"r"(target), "l"(&map), "r"(inner), "r"(outer), "r"(matrix), "r"(batch), "r"(barrier) : "memory");
+}
+
+// Here and below, addresses and counts of bytes are multiples of 16.
+FM_INLINE void fm_copy_bytes(u32 target, const void* source, u32 bytes, u32 barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(target), "l"(source), "r"(bytes), "r"(barrier) : "memory");
+}
+
+// Starts adding floats to global memory, each atomically. The source is in use until this thread's `fm_await_sources`.
+FM_INLINE void fm_add_floats(float* target, u32 source, u32 bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;\ncp.async.bulk.commit_group;"
+               ::"l"(target), "r"(source), "r"(bytes) : "memory");
+}
+FM_INLINE void fm_await_sources() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
 FM_INLINE void fm_prefetch_bytes(const void* address, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 }
+
+// TMA and wgmma see this thread's ordinary stores to shared memory only after this.
+FM_INLINE void fm_fence_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+FM_INLINE void fm_arrive(u32 barrier) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory"); }
 
 // Waits for the end of the phase that has this parity. A new mbarrier counts as having ended an odd one.
 FM_INLINE void fm_wait_for_phase(u32 barrier, u32 parity) {
@@ -79,17 +102,15 @@ struct fm_pipeline {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(full(stage)), "r"(bytes) : "memory");
   }
 
-  // This thread has filled its part of the stage with ordinary stores, which wgmma sees only after the fence.
-  __device__ void publish() const {
-    asm volatile("fence.proxy.async.shared::cta;\nmbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(full(stage)) : "memory");
-  }
+  // This thread has filled its part of the stage with ordinary stores.
+  __device__ void publish() const { fm_fence_stores(), fm_arrive(full(stage)); }
 
   // This warp has finished with a stage.
   __device__ void release(u32 which) const {
     const u32 lane = threadIdx.x % 32;
     if (lane >= kBlocks) return;
     if constexpr (kBlocks == 1) {
-      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(empty(which)) : "memory");
+      fm_arrive(empty(which));
     } else {
       asm volatile("{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [remote]; }"
                    ::"r"(empty(which)), "r"(lane) : "memory");

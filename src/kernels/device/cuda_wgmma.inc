@@ -6,12 +6,13 @@ constexpr int fm_panel_side = 64, fm_line_bytes = 128, fm_panel_bytes = fm_panel
 // Where sixteen bytes of a line lie in a panel, by the hardware's 128-byte swizzle.
 FM_INLINE u32 fm_swizzle(u32 line, u32 vector) { return line * fm_line_bytes + (vector ^ line % 8) * 16; }
 
-// The descriptor of a tile's `k`th sixteen elements along K. Its lines run along K, or else along M or N.
-template <bool kIsKMajor>
+// The descriptor of a tile's `k`th sixteen elements along K. Its lines run along K, or else along M or N. Panels of one
+// column may be stacked into one of `kLines`.
+template <bool kIsKMajor, int kLines = fm_panel_side>
 FM_INLINE u64 fm_describe(u32 tile, int k) {
   constexpr u64 kSwizzled = 1ull << 62, kEightLines = (u64)(8 * fm_line_bytes / 16) << 32;
-  constexpr u32 kNextPanel = kIsKMajor ? 0 : fm_panel_bytes / 16 << 16;
-  return kSwizzled | kEightLines | (u32)((tile & 0x3FFFF) / 16 + kNextPanel + k * (kIsKMajor ? 2 : fm_line_bytes));
+  constexpr u32 kNextPanel = kLines * fm_line_bytes / 16;
+  return kSwizzled | kEightLines | (u32)((tile & 0x3FFFF) / 16 + (kIsKMajor ? k / 4 * kNextPanel + k % 4 * 2 : (kNextPanel << 16) + k * fm_line_bytes));
 }
 
 // The instruction names each of its registers, which no template can do.
@@ -30,21 +31,31 @@ FM_INLINE u64 fm_describe(u32 tile, int k) {
 #define FM_SUMS_64 FM_SUMS_32, FM_SUMS_FROM(32), FM_SUMS_FROM(48)
 #define FM_SUMS_96 FM_SUMS_64, FM_SUMS_FROM(64), FM_SUMS_FROM(80)
 #define FM_SUMS_128 FM_SUMS_96, FM_SUMS_FROM(96), FM_SUMS_FROM(112)
-#define FM_WGMMA(type, columns, count, rest)                                                                              \
-  template <bool kIsAKMajor, bool kIsBKMajor>                                                                             \
-  FM_INLINE void fm_wgmma(fm_##type, float (&sums)[count], u64 a, u64 b) {                                                \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." #type "." #type " {" FM_NAMES_##count "}, " rest \
-                 : FM_SUMS_##count : "l"(a), "l"(b), "n"(kIsAKMajor ? 0 : 1), "n"(kIsBKMajor ? 0 : 1));                   \
+#define FM_WGMMA_START(type, columns, count, adds)                                                                      \
+  "{ .reg .pred p; setp.ne.u32 p, %" #adds ", 0; wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." #type "." #type \
+  " {" FM_NAMES_##count "}, "
+#define FM_WGMMA(type, columns, count, n1, n2, n3, n4, n5, n6)                                                                     \
+  template <bool kIsAKMajor, bool kIsBKMajor>                                                                                      \
+  FM_INLINE void fm_wgmma(fm_##type, float (&sums)[count], u64 a, u64 b, bool adds = true) {                                       \
+    asm volatile(FM_WGMMA_START(type, columns, count, count) "%" #n1 ", %" #n2 ", p, 1, 1, %" #n3 ", %" #n4 "; }"                  \
+                 : FM_SUMS_##count : "r"((u32)adds), "l"(a), "l"(b), "n"(kIsAKMajor ? 0 : 1), "n"(kIsBKMajor ? 0 : 1));            \
+  }                                                                                                                                \
+  template <bool kIsBKMajor>                                                                                                       \
+  FM_INLINE void fm_wgmma(fm_##type, float (&sums)[count], const u32* a, u64 b, bool adds = true) {                                \
+    asm volatile(FM_WGMMA_START(type, columns, count, count)                                                                       \
+                 "{%" #n1 ", %" #n2 ", %" #n3 ", %" #n4 "}, %" #n5 ", p, 1, 1, %" #n6 "; }"                                        \
+                 : FM_SUMS_##count : "r"((u32)adds), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(kIsBKMajor ? 0 : 1)); \
   }
-#define FM_WGMMAS(type)                                   \
-  FM_WGMMA(type, 32, 16, "%16, %17, 1, 1, 1, %18, %19;")  \
-  FM_WGMMA(type, 64, 32, "%32, %33, 1, 1, 1, %34, %35;")  \
-  FM_WGMMA(type, 128, 64, "%64, %65, 1, 1, 1, %66, %67;") \
-  FM_WGMMA(type, 192, 96, "%96, %97, 1, 1, 1, %98, %99;") \
-  FM_WGMMA(type, 256, 128, "%128, %129, 1, 1, 1, %130, %131;")
+#define FM_WGMMAS(type)                              \
+  FM_WGMMA(type, 32, 16, 17, 18, 19, 20, 21, 22)     \
+  FM_WGMMA(type, 64, 32, 33, 34, 35, 36, 37, 38)     \
+  FM_WGMMA(type, 128, 64, 65, 66, 67, 68, 69, 70)    \
+  FM_WGMMA(type, 192, 96, 97, 98, 99, 100, 101, 102) \
+  FM_WGMMA(type, 256, 128, 129, 130, 131, 132, 133, 134)
 
 // fm_wgmma starts adding a product of 64 rows and depth 16 to a warpgroup's sums. Each warp has sixteen rows.
 // A thread's sum n is in row lane / 4 + n / 2 % 2 * 8 of those, and in column n / 4 * 8 + lane % 4 * 2 + n % 2.
+// Unless it `adds`, it overwrites the sums. A is a descriptor, or four pairs of halves that lie as eight such sums do.
 FM_WGMMAS(bf16)
 FM_WGMMAS(f16)
 
@@ -60,6 +71,21 @@ template <int kCount>
 FM_INLINE void fm_pin(float (&sums)[kCount]) {
 #pragma unroll
   for (int n = 0; n < kCount; ++n) asm volatile("" : "+f"(sums[n])::"memory");
+}
+template <int kCount>
+FM_INLINE void fm_pin(u32 (&pairs)[kCount]) {
+#pragma unroll
+  for (int n = 0; n < kCount; ++n) asm volatile("" : "+r"(pairs[n])::"memory");
+}
+
+// A warp stores 64 columns of its sums, as sixteen pairs of halves in each thread, in sixteen lines of a panel.
+FM_INLINE void fm_store_pairs(u32 lines, const u32* pairs) {
+  const u32 lane = threadIdx.x % 32;
+#pragma unroll
+  for (int n = 0; n < 4; ++n, pairs += 4) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                 ::"r"(lines + fm_swizzle(lane % 16, 2 * n + lane / 16)), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
+  }
 }
 
 // The shuffle tells the compiler that a warp agrees on it, which keeps descriptors in uniform registers.

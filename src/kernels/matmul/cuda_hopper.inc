@@ -3,6 +3,7 @@
 // A block has three warpgroups. The producer fills a ring of stages, each 64 deep, and runs ahead from tile to tile.
 // The two consumers multiply. In ping-pong they take alternate tiles, so that the epilogue of one runs beside the
 // products of the other. Otherwise they share the rows of each tile, which may then be twice as large.
+#include "kernels/device/cuda_cheap_math.inc"
 #include "kernels/device/cuda_tma.inc"
 #include "kernels/device/cuda_wgmma.inc"
 #include "kernels/device/cuda_tile_order.inc"
@@ -21,22 +22,8 @@ FM_INLINE float fm_one_plus_erf(float x) {
   p = fmaf(p, t, -0.153506666f);
   p = fmaf(p, t, -0.91659528f);
   p = fmaf(p, t, -1.62813592f);
-  float tail;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(tail) : "f"(p * t));
+  const float tail = fm_cheap_exp2(p * t);
   return x < 0 ? tail : 2 - tail;
-}
-
-// Within two units in the last place, and without the branch of an exact division.
-FM_INLINE float fm_cheap_div(float a, float b) {
-  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
-}
-
-FM_INLINE u32 fm_pair(fm_bf16, float low, float high) { return fm_pair_bf16(low, high); }
-FM_INLINE u32 fm_pair(fm_f16, float low, float high) {
-  u32 pair;
-  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
 }
 
 // Eight neighbouring elements of a row of the result.
@@ -234,13 +221,7 @@ struct fm_hopper_matmul {
       __syncwarp();
 #pragma unroll
       for (int each = 0; each < kChunks; ++each) {
-        if (each != chunk) continue;
-#pragma unroll
-        for (int q = 0; q < 4; ++q) {
-          const u32* four = pairs + each * 16 + q * 4;
-          asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-                       ::"r"(memory + own + fm_swizzle(lane % 16, 2 * q + lane / 16)), "r"(four[0]), "r"(four[1]), "r"(four[2]), "r"(four[3]) : "memory");
-        }
+        if (each == chunk) fm_store_pairs(memory + own, pairs + each * 16);
       }
       __syncwarp();
       fm_results results[4];

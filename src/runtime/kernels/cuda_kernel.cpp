@@ -23,6 +23,7 @@ constexpr int kUint16 = 1;
 constexpr int kSwizzle128Bytes = 3;
 constexpr int kPromoteTo128Bytes = 2;
 constexpr uint32_t kBoxLength = 64;
+constexpr size_t kMaxMapRank = 5;
 
 struct alignas(64) EncodedMap {
   std::array<uint64_t, 16> words;
@@ -89,15 +90,20 @@ class CudaBackend final : public Backend {
   EncodedMap encode(const codegen::TensorMap& map, const Numbers& block, std::span<const int64_t> parameters) const {
     auto value = [&](const Expr& size) { return static_cast<uint64_t>(evaluate(size, parameters)); };
     uint64_t address = block[map.buffer] + value(map.offset) * sizeof(uint16_t);
-    uint64_t stride = value(map.stride) * sizeof(uint16_t);
-    std::array sizes = {value(map.length), value(map.lines)};
-    std::array box = {kBoxLength, static_cast<uint32_t>(map.box_lines)};
-    std::array<uint32_t, 2> steps = {1, 1};
+    std::array<uint64_t, kMaxMapRank> sizes = {value(map.length), value(map.lines)};
+    std::array<uint64_t, kMaxMapRank> strides = {value(map.stride) * sizeof(uint16_t)};
+    for (size_t dim = 0; dim < map.batch_sizes.size(); ++dim) {
+      sizes[2 + dim] = value(map.batch_sizes[dim]);
+      strides[1 + dim] = value(map.batch_strides[dim]) * sizeof(uint16_t);
+    }
+    auto rank = static_cast<unsigned>(2 + map.batch_sizes.size());
+    std::array<uint32_t, kMaxMapRank> box = {kBoxLength, static_cast<uint32_t>(map.box_lines), 1, 1, 1};
+    std::array<uint32_t, kMaxMapRank> steps = {1, 1, 1, 1, 1};
     EncodedMap encoded{};
-    driver_.check(
-        driver_.encode_tensor_map(&encoded, kUint16, 2, address, sizes.data(), &stride, box.data(), steps.data(),
-                                  /*interleave=*/0, kSwizzle128Bytes, kPromoteTo128Bytes, /*fill=*/0),
-        "describing a matrix");
+    driver_.check(driver_.encode_tensor_map(&encoded, kUint16, rank, address, sizes.data(), strides.data(), box.data(),
+                                            steps.data(),
+                                            /*interleave=*/0, kSwizzle128Bytes, kPromoteTo128Bytes, /*fill=*/0),
+                  "describing a matrix");
     return encoded;
   }
 
