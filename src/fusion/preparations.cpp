@@ -1,6 +1,7 @@
 #include "fusion/preparations.h"
 
 #include "fusion/split.h"
+#include "kernels/flash_attention/stages.h"
 #include "kernels/matmul/library_epilogues.h"
 #include "kernels/matmul/outer_products.h"
 #include "kernels/matmul/packed_weights.h"
@@ -30,6 +31,7 @@ Trace Pass::apply(const Trace& trace, const Options& options) const {
 std::span<const Pass> preparations() {
   static const std::vector<Pass> kPasses = {
       {"matmuls from sums of products", on_enabled_devices<recognize_contractions>},
+      {"stages of flash attention", flash::open_into_stages},
       {"splitting of large ops", on_enabled_devices<split_large_ops>},
       {"placement of updates", on_enabled_devices<loops::place_updates>},
       {"sorting of embedding gradients", sort_embedding_gradients},

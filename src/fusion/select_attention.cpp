@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <limits>
-#include <numbers>
 
 #include "kernels/attention/library_attention.h"
 #include "kernels/choose.h"
@@ -76,8 +75,8 @@ class AttentionSelector {
     }
     bool is_ours = best.saving >= 0;
     for (Selection& pass : best.passes) {
-      std::ranges::stable_partition(pass.verdicts,
-                                    [&](auto& each) { return each.refusal.empty() && is_library(each) != is_ours; });
+      std::stable_partition(pass.verdicts.begin(), pass.verdicts.end(),
+                            [&](auto& each) { return each.refusal.empty() && is_library(each) != is_ours; });
       if (options_.record != nullptr) options_.record->push_back(pass);
     }
     if (is_ours) return keep_whole(op, best);
@@ -185,10 +184,8 @@ class AttentionSelector {
       mask = filled->condition;
       a.score.reset();
       a.spreads_nans = true;
-      // cuDNN multiplies its bias by log2(e), which makes -inf of the lowest numbers.
-      bool overflows = dynamic_cast<const PytorchAttention&>(*op.attachment).kernel == PytorchAttention::kCudnn &&
-                       filled->number * std::numbers::log2e < std::numeric_limits<float>::lowest();
-      if (!overflows) a.fill = filled->number;
+      if (filled->number > dynamic_cast<const PytorchAttention&>(*op.attachment).hiding_score())
+        a.fill = filled->number;
     }
     std::optional<Subtrace> function = mask ? inliner_->mask_function(mask) : inliner_->bias_function(bias);
     std::optional<Subtrace>& place = mask ? a.mask : a.score;

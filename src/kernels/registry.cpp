@@ -13,6 +13,7 @@ const std::vector<const Template*>& registered_templates() {
     std::vector<const Template*> all;
     FULMEN_TEMPLATE(decode_attention_template);
     FULMEN_TEMPLATE(tiled_attention_template);
+    FULMEN_TEMPLATE(flash_attention_template);
     FULMEN_TEMPLATE(cpu_attention_template);
     FULMEN_TEMPLATE(cudnn_attention_template);
     FULMEN_TEMPLATE(pytorch_attention_template);

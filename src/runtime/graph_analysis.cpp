@@ -5,6 +5,7 @@
 
 #include "base/text.h"
 #include "fusion/kernel.h"
+#include "kernels/flash_attention/stages.h"
 #include "ops/attention.h"
 #include "ops/matmul.h"
 #include "ops/prims.h"
@@ -116,6 +117,7 @@ double flops(const Step& step, const Numbers& numbers) {
   if (step.op->is(Family::kFusion) && fusion::fusion_of(*step.op).instance != nullptr) {
     for (const OpRef& op : step.op->body) {
       if (auto matmul = ops::matmul_of_call(*op)) return 2 * count(matmul->multiplications(), numbers);
+      if (kernels::flash::is_stage(*op)) return 2 * count(kernels::flash::multiplications(*op), numbers);
     }
   }
   bool is_backward = name.ends_with("backward");

@@ -11,6 +11,16 @@ from torch import Tensor as _Tensor
 from fulmen._autograd.formulas import composable_vjp, jvp  # noqa: F401
 from fulmen._autograd.formulas import dense_vjp as vjp  # noqa: F401
 from fulmen._ops.collectives import agree, all_gather, all_reduce, reduce_scatter, wait  # noqa: F401
+from fulmen._ops.flash_stages import (  # noqa: F401
+    flash_backward,
+    flash_blind_queries,
+    flash_classify_tiles,
+    flash_forward,
+    flash_nonfinite_keys,
+    flash_order_tasks,
+    flash_prepare,
+    flash_query_gradients,
+)
 from fulmen._ops.philox import philox, reserve_philox  # noqa: F401
 from fulmen._ops.prepared import commit, pieces, placed, sort_lookups, sum_chunks, sum_rows  # noqa: F401
 from fulmen._ops.scored_attention import attention, attention_backward, element  # noqa: F401

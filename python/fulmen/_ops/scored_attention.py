@@ -14,7 +14,7 @@ def element(tensor: Tensor, indices: Sequence[Tensor | int]) -> Tensor:
     return tensor[tuple(indices)]
 
 
-def _tabulate(subtrace: Subtrace, scores: Tensor, *leading: Tensor) -> Tensor:
+def tabulate(subtrace: Subtrace, scores: Tensor, *leading: Tensor) -> Tensor:
     function, *captures = subtrace
     lines = (torch.arange(size, device=scores.device) for size in scores.shape)
     indices = [line.view(-1, *[1] * (scores.ndim - 1 - dim)) for dim, line in enumerate(lines)]
@@ -42,10 +42,10 @@ def attention(
     keys, values = (x.to(wide).repeat_interleave(group, 1) for x in (keys, values))
     scores = queries.to(wide) @ keys.mT * scale
     if score is not None:
-        scores = _tabulate(score, scores, scores)
+        scores = tabulate(score, scores, scores)
     if mask is not None:
         hidden = scores + fill if spreads_nans else -torch.inf
-        scores = torch.where(_tabulate(mask, scores), scores, hidden)
+        scores = torch.where(tabulate(mask, scores), scores, hidden)
     is_blind = scores.isneginf().all(-1, keepdim=True)
     scores = scores.masked_fill(is_blind, 0)
     output = (F.dropout(scores.softmax(-1).masked_fill(is_blind, 0), dropout) @ values).to(queries.dtype)

@@ -14,6 +14,7 @@ using enum Attention::Dim;
 
 // Beyond a launch. cuDNN first clears memory, and the others fill long pipelines.
 constexpr double kLeastGpuTime = 8.8;
+constexpr double kTimeAroundBackward = 20;
 
 // The share of its scores that the CPU's kernel computes for a causal mask over more than one block.
 constexpr double kCausalShareOfCpu = 0.6;
@@ -49,6 +50,9 @@ double bytes_of(const Shape& sizes, DType dtype) {
 
 double gpu_time(const Attention& a, const PytorchAttention& library, const Gpu& gpu) {
   double time = a.flops() * (a.is_causal() ? 0.5 : 1) / (gpu.flops * gpu_efficiency(a, library.kernel, gpu));
+  // Small kernels before and after a masked backward pass clear and narrow float32 sums for the queries.
+  if (a.is_backward() && !a.is_causal() && (a.score || a.mask))
+    time += kTimeAroundBackward + 3.5 * bytes_of(a.queries.sizes(), DType::kF32) / gpu.bandwidth;
   if (library.repeats_keys) {
     // Keys and values are each written and read again.
     Shape repeated = a.keys.sizes();

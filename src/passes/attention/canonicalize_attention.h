@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cmath>
+
 #include "ir/trace.h"
 
 namespace fulmen {
@@ -9,6 +11,9 @@ struct PytorchAttention : Attachment {
   enum Kernel : uint8_t { kFlash, kEfficient, kCudnn, kCpu, kNone };  // With none, it stores the scores.
   Kernel kernel = kFlash;
   bool repeats_keys = false;  // It is given a copy of the keys and values for each head of a group.
+
+  // The highest score that acts as -inf. These kernels multiply by log2(e), which overflows for the lowest numbers.
+  double hiding_score() const { return kernel == kCudnn || kernel == kEfficient ? -2.3587e38 : -HUGE_VAL; }
 };
 
 // Whether the trace calls one of PyTorch's fused attention kernels.
