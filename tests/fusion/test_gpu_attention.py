@@ -120,6 +120,13 @@ def test_the_choice_follows_the_gpu(architecture, batch, queries, keys, expected
     assert kernels_for(compiled, architecture) == expected
 
 
+def test_many_long_contexts_still_decode():
+    compiled = strict(masked)
+    keys = torch.randn(1, 1, 4096, 128).half().expand(4, 33, -1, -1)
+    compiled(torch.randn(4, 33, 1, 128).half(), keys, keys)
+    assert kernels_for(compiled, "sm_90") == ["attention"]
+
+
 def test_a_forced_kernel_still_refuses_what_it_cannot_do(force):
     force("decode_attention,tiled_attention")
     for fn, features, dtype in [(masked, 12, F16), (masked, 264, F16), (causal, 64, F32)]:

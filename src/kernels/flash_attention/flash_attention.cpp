@@ -77,7 +77,8 @@ double score_time(const Attention& a) {
 }
 
 // What a mask hides is known only to the GPU, so unless it is the causal one, every tile counts.
-double estimate(const Attention& a, const Gpu& gpu) {
+double estimate(const Attention& a, const Site& site) {
+  const Gpu& gpu = site.target.gpu;
   TileGrid grid = TileGrid::of(a);
   auto likely = [](const Expr& size) { return static_cast<double>(guess(size)); };
   int64_t panels = panels_of(a.queries.size(kFeatures), a.values.size(kFeatures));
@@ -91,6 +92,7 @@ double estimate(const Attention& a, const Gpu& gpu) {
   double rounds = likely(grid.tasks()) / gpu.multiprocessors;
   double time = a.is_causal() ? std::max(longest, rounds * (times.task[column] + (length + 1) / 2 * tile))
                               : std::ceil(rounds) * longest;
+  time = std::max(time, site.kernel_time());  // With few queries, it waits for memory.
 
   // The backward pass reads the output and its gradient, and clears, reads and narrows the sums.
   double bytes = a.is_backward() ? 14 * likely(a.queries.numel()) : 0;
@@ -111,7 +113,7 @@ struct FlashAttentionTemplate final : Template {
       return Candidates{{.time = site.kernel_time(), .build = [&site] { return stage_launch(site); }}};
     Attention attention = Attention::of(site.op());
     if (std::optional<Refusal> refusal = refusal_of(attention, site)) return *refusal;
-    return Candidates{{.time = estimate(attention, site.target.gpu)}};
+    return Candidates{{.time = estimate(attention, site)}};
   }
 };
 
