@@ -38,15 +38,14 @@ from fulmen._autograd.autograd_node import (
 from fulmen._autograd.checkpoint_frames import innermost_checkpoint
 from fulmen._autograd.checkpointed_calls import call_under_checkpoint
 from fulmen._autograd.engine import assign, assign_data, second_backward_error, with_freed_history
-from fulmen._autograd.formulas import clamp_has_gradient_at_bounds, gradients, vjp, vjp_with_graph
+from fulmen._autograd.formulas import clamp_has_gradient_at_bounds, vjp, vjp_with_graph
 from fulmen._autograd.replay import drop_again, first_gradients, skip_op, through_real_results
 from fulmen._autograd.result_hooks import Watch
-from fulmen._autograd.rewind import Rewind
 from fulmen._C import InternalError
 from fulmen._capture import printing
 from fulmen._capture.checkpoints import attach_reruns
 from fulmen._capture.optimizers import round_to_float32
-from fulmen._capture.outcomes import TENSOR_PLACEHOLDER, describe_outcome, outcome_obstacle
+from fulmen._capture.outcomes import TENSOR_PLACEHOLDER, describe_outcome
 from fulmen._capture.policy import METADATA_ATTRIBUTES, RECORDED_ATTRIBUTES, classify, is_constant, name_of
 from fulmen._errors import TransformError, raise_capture_error, warn_of_fallback
 from fulmen._ops.inference import (
@@ -60,13 +59,12 @@ from fulmen._ops.old_versions import LEFT_TO_PYTORCH
 from fulmen._ops.operators import describe_operator, overload_of, primitive, resolve, scalar_function
 from fulmen._ops.philox import drawing_order
 from fulmen._ops.users_code import TraceableCallable, call_operator, keep_alive, reject_call
-from fulmen._ops.vmap import leave_indexing_modes, vmap_by_rule
+from fulmen._ops.vmap import vmap_by_rule
 from fulmen._pytorch.arrays import ArrayStandIn, is_array_result
 from fulmen._pytorch.backend_registry import register_backend
 from fulmen._pytorch.cuda_graphs import GraphPool, allocator_suits_graphs, borrowed, warn_of_failed_capture
 from fulmen._pytorch.modes import (
     autocast_dtype,
-    autocast_settings_kept,
     leave_dispatch_modes,
     modes_kept_while_tracing,
     read_autocast_settings,
@@ -113,7 +111,6 @@ from fulmen._pytorch.settings import (
 )
 from fulmen._pytorch.snapshots import (
     generator_restorers,
-    snapshot_generators,
     snapshot_operands,
     snapshot_parts,
     snapshot_tensors,

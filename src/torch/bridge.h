@@ -87,6 +87,7 @@ struct Bridge {
   Import assign{"assign"};
   Import assign_data{"assign_data"};
   Import attach_reruns{"attach_reruns"};
+  Import write_autocast_settings{"write_autocast_settings"};
   Import call_operator{"call_operator"};
   Import vjp{"vjp"};
   Import vjp_with_graph{"vjp_with_graph"};
@@ -106,6 +107,7 @@ struct Bridge {
   Callback<std::string(Any function)> name_of{"name_of"};
   Callback<std::string(Any constant)> spell{"spell"};
   Callback<std::string(Any)> describe_tensor{"describe_tensor"};
+  Callback<std::string(Text path, Text obstacle)> name_untraceable_tensor{"name_untraceable_tensor"};
 
   // Real tensors.
   Import dlpack_exchange{"dlpack_exchange"};
@@ -131,8 +133,7 @@ struct Bridge {
   Import snapshot_tensors{"snapshot_tensors"};
   Import snapshot_operands{"snapshot_operands"};
   Import snapshot_parts{"snapshot_parts"};
-  Import snapshot_generators{"snapshot_generators"};
-  Callback<Object(Any generators)> rewind{"Rewind"};
+  Callback<Object(Any arguments)> generator_restorers{"generator_restorers"};
 
   // The thread's modes, and the back ends' settings.
   Callback<bool()> is_grad_enabled{"is_grad_enabled"};
@@ -146,7 +147,8 @@ struct Bridge {
   Callback<Object()> unusual_modes{"unusual_modes"};
   Callback<void(Any default_dtype, Any cpu_autocast, Any cuda_autocast)> set_modes{"set_modes"};
   Callback<Context(bool inference, Any default_dtype, Any cpu_autocast, Any cuda_autocast)> using_modes{"using_modes"};
-  Callback<Context()> autocast_settings_kept{"autocast_settings_kept"};
+  Callback<Context()> modes_kept_while_tracing{"modes_kept_while_tracing"};
+  Callback<Object()> read_autocast_settings{"read_autocast_settings"};
   Callback<Object()> read_settings{"read_settings"};
   Callback<Object()> read_layout_settings{"read_layout_settings"};
   Callback<Object()> read_library_settings{"read_library_settings"};
@@ -161,12 +163,10 @@ struct Bridge {
   Callback<Object(Any handler)> recording_mode{"RecordingMode"};
   Callback<int()> dispatch_mode_count{"dispatch_mode_count"};
   Callback<void(int kept)> leave_dispatch_modes{"leave_dispatch_modes"};
-  Callback<void()> leave_indexing_modes{"leave_indexing_modes"};
   Callback<Object(Sizes, Sizes strides, Any dtype, Any device, bool requires_grad)> make_proxy{"make_proxy"};
   Callback<void(Tensor, Sizes, Sizes strides)> restride_proxy{"restride_proxy"};
   Callback<void(Tensor, bool)> set_proxy_requires_grad{"set_proxy_requires_grad"};
   Callback<std::string(Any result, Any kinds, Tensors operands)> describe_outcome{"describe_outcome"};
-  Callback<Object(Any result)> outcome_obstacle{"outcome_obstacle"};
 
   // Operators.
   Callback<Object(Text target)> overload_of{"overload_of"};
@@ -189,7 +189,14 @@ struct Bridge {
   Callback<Object(Any ctx, Any edges)> edges_not_taken{"edges_not_taken"};
   Callback<Object(Any node)> unobserved_total{"unobserved_total"};
   Callback<Object(Tensor total, Tensor addend)> add_gradients{"add_gradients"};
-  Callback<Object(Tensors outputs, Tensors cotangents, Tensors inputs, bool create_graph)> gradients{"gradients"};
+  Callback<Object()> edges_asked_for{"edges_asked_for"};
+  Callback<Object(Any ctx, size_t position)> history_of_output{"history_of_output"};
+  Callback<Object(Tensor)> version_alone{"version_alone"};
+  Callback<Object(Tensors outputs, Tensors cotangents, Tensors inputs, bool with_graph)> first_gradients{
+      "first_gradients"};
+  Callback<Object(Any apply, Tensors operands, Tensors histories)> through_real_results{"through_real_results"};
+  Callback<Object(Tensor mask, Tensor x, Any rate, Any train)> drop_again{"drop_again"};
+  Import skip_op{"skip_op"};
   Callback<Object(Tensor)> history_alone{"history_alone"};
   Callback<Object(Tensor history, Tensor values)> with_history{"with_history"};
   Callback<Object(Tensor)> with_freed_history{"with_freed_history"};

@@ -4,10 +4,8 @@ from typing import Any
 
 import torch
 
-from fulmen._capture.policy import is_constant
-from fulmen._pytorch.arrays import is_array_result
 from fulmen._pytorch.tensors import tensor_obstacle
-from fulmen._pytorch.trees import leaves, map_leaves
+from fulmen._pytorch.trees import map_leaves
 
 TENSOR_PLACEHOLDER = object()
 
@@ -30,13 +28,3 @@ def describe_outcome(result: Any, kinds: list[Any], operands: list[torch.Tensor]
         return seen.setdefault(id(leaf), len(seen) + len(operands)), kind
 
     return repr(map_leaves(describe, result))
-
-
-def outcome_obstacle(result: Any) -> str | None:
-    for leaf in leaves(result):
-        if isinstance(leaf, torch.Tensor):
-            if obstacle := tensor_obstacle(leaf):
-                return f"a result is {obstacle}"
-        elif not is_constant(leaf) and not is_array_result(leaf):
-            return f"it needs a `{type(leaf).__name__}` from a tensor"
-    return None

@@ -15,11 +15,11 @@ from fulmen.distributed._buffers import SharedBuffers
 from fulmen.distributed._data_parallel import AverageGradients, Replicas
 from fulmen.distributed._initialization import check_initializable, leave_meta_device
 from fulmen.distributed._layout import Layout, check_apart
-from fulmen.distributed._pipeline import SCHEDULES, Pipeline
+from fulmen.distributed._pipelines.schedules import SCHEDULES, Pipeline
+from fulmen.distributed._pipelines.stage_plan import balanced_stages, stages_at_modules
+from fulmen.distributed._pipelines.stages import KeepOwnStage
 from fulmen.distributed._rehearsal import rehearse
 from fulmen.distributed._sharding import FSDPBucketingStrategy, FSDPType
-from fulmen.distributed._stage_plan import balanced_stages, stages_at_modules
-from fulmen.distributed._stages import KeepOwnStage
 from fulmen.distributed._tensor_plan import plan_tensor_parallelism
 
 

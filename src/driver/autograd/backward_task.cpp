@@ -41,8 +41,8 @@ BackwardTask::BackwardTask(std::shared_ptr<Tape> tape)
   keeps_graph_ = torch::bridge().keeps_graph();
   creates_graph_ = torch::bridge().is_grad_enabled();
   is_partial_ = !torch::bridge().runs_every_node();
-  static const torch::Callback<nb::object()> edges_asked_for("edges_asked_for");
-  asked_ = is_partial_ && partition_.parts.size() + partition_.views.size() > 1 ? edges_asked_for() : nb::tuple();
+  asked_ = is_partial_ && partition_.parts.size() + partition_.views.size() > 1 ? torch::bridge().edges_asked_for()
+                                                                                : nb::tuple();
   replays_ = creates_graph_ || has_lost_an_output() || !tape_->derivative().has_right_sizes(tape_->numbers());
   // Asking autograd takes longer than a few generated kernels do.
   bool may_gain = !keeps_graph_ || replays_ || !stale_.empty() || tape_->derivative().calls_library();

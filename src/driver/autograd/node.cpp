@@ -38,11 +38,11 @@ nb::list AutogradNode::outputs_with_formulas() const {
 }
 
 nb::object AutogradNode::history_of(size_t port) const {
-  static const torch::Callback<nb::object(nb::handle, size_t)> history_of_output("history_of_output");
   if (auto read = std::ranges::find(plan().results, port); read != plan().results.end())
     return watches[read - plan().results.begin()].attr("history");
   auto own = std::ranges::find(plan().outputs, port);
-  return own == plan().outputs.end() ? nb::none() : history_of_output(context, own - plan().outputs.begin());
+  return own == plan().outputs.end() ? nb::none()
+                                     : torch::bridge().history_of_output(context, own - plan().outputs.begin());
 }
 
 Tensors AutogradNode::backward(Tensors cotangents) {

@@ -159,21 +159,19 @@ void Replay::run(const OpRef& step, std::optional<size_t> part, ValueMap<nb::obj
     bool is_output = is_tracked && maker != makers_.end();
     histories.push_back(is_output ? history_of(partition_.first_output + maker->second->output) : nb::object());
   }
-  static const torch::Callback<nb::object(nb::handle, nb::handle, nb::handle)> through("through_real_results");
   auto for_python = [&](nb::handle given) { return torch::to_list(results_for(tensors_of(given))); };
-  Tensors made =
-      std::ranges::none_of(histories, &nb::object::is_valid)
-          ? results_for(operands)
-          : tensors_of(through(nb::cpp_function(for_python), torch::to_list(operands), torch::to_list(histories)));
+  Tensors made = std::ranges::none_of(histories, &nb::object::is_valid)
+                     ? results_for(operands)
+                     : tensors_of(torch::bridge().through_real_results(
+                           nb::cpp_function(for_python), torch::to_list(operands), torch::to_list(histories)));
   for (size_t i = 0; i < made.size(); ++i) results[op->results[i]] = std::move(made[i]);
 }
 
 Tensors Replay::apply(const OpRef& op, const Tensors& operands) {
   if (!op->has(kRandom)) return call(op, operands, tape_.numbers());
-  static const torch::Callback<nb::object(nb::handle, nb::handle, nb::handle, nb::handle)> drop_again("drop_again");
   const nb::object& mask = tensors_.at(op->results[1]);
   auto number = [&](size_t position) { return torch::to_python(op->args[position], {}, &tape_.numbers()); };
-  return {drop_again(mask, operands[0], number(1), number(2)), mask};
+  return {torch::bridge().drop_again(mask, operands[0], number(1), number(2)), mask};
 }
 
 Tensors Replay::skip(const OpRef& op, const Tensors& operands) {
@@ -202,8 +200,7 @@ Tensors Replay::skip(const OpRef& op, const Tensors& operands) {
     if (lost_.contains(every[i])) backward.lost = every[i];
   }
   reads_lost_ |= static_cast<bool>(backward.lost);
-  static const torch::Import skip_op("skip_op");
-  return tensors_of(skip_op(nb::cpp_function(std::move(backward)), read, results, constant, *distinct));
+  return tensors_of(torch::bridge().skip_op(nb::cpp_function(std::move(backward)), read, results, constant, *distinct));
 }
 
 // Sees that `tensors_` has it, and says whether with its values.
@@ -294,8 +291,8 @@ void Replay::differentiate(size_t part) {
   if (roots.empty() || entries_[part].empty()) return;
   nb::list aliases;
   for (const auto& [port, alias] : entries_[part]) aliases.append(alias);
-  static const torch::Callback<nb::object(nb::handle, nb::handle, nb::handle, bool)> first_gradients("first_gradients");
-  nb::object found = first_gradients(torch::to_list(roots), torch::to_list(cotangents), aliases, creates_graph_);
+  nb::object found =
+      torch::bridge().first_gradients(torch::to_list(roots), torch::to_list(cotangents), aliases, creates_graph_);
   for (size_t i = 0; i < entries_[part].size(); ++i) accumulate(gradients_[entries_[part][i].first], found[i]);
 }
 

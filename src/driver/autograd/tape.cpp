@@ -65,8 +65,7 @@ void Tape::keep(const Derivative::Kept& plan, nb::object tensor, bool has_hooks)
   bool stays =
       is_for_replay && (torch::requires_grad(tensor) || nb::isinstance(tensor, torch::bridge().parameter_class));
   bool is_packed = has_hooks && !stays && version >= 0;
-  static const torch::Callback<nb::object(nb::handle)> version_alone("version_alone");
-  nb::object counter = is_packed && is_for_replay ? version_alone(tensor) : nb::object();
+  nb::object counter = is_packed && is_for_replay ? torch::bridge().version_alone(tensor) : nb::object();
   kept_.push_back({is_packed ? torch::bridge().pack_saved(tensor) : std::move(tensor), version, is_packed, counter});
 }
 

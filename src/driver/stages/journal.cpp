@@ -28,11 +28,11 @@ void Journal::save_parts(nb::handle parts) {
 }
 
 void Journal::save_generators(const std::vector<nb::object>& arguments) {
-  static const torch::Callback<nb::object(nb::handle)> restorers("generator_restorers");
   if (!can_undo_) return;
   nb::object sleepers = sleeping_threads();
   has_skipped_generators_ |= !sleepers.is_valid();
-  if (sleepers.is_valid()) generators_.push_back(nb::make_tuple(sleepers, restorers(torch::to_list(arguments))));
+  if (sleepers.is_valid())
+    generators_.push_back(nb::make_tuple(sleepers, torch::bridge().generator_restorers(torch::to_list(arguments))));
 }
 
 // The generators' restorers are C code, so no thread can wake after the check.

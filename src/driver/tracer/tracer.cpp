@@ -46,10 +46,9 @@ interpreter::TensorGuard Tracer::adopt(nb::handle tensor, Slot slot, const std::
 }
 
 nb::handle Tracer::proxy_for(nb::handle tensor) const {
-  static const torch::Callback<std::string(const char*, const char*)> name_untraceable("name_untraceable_tensor");
   auto found = untraceable_.find(tensor.ptr());
   if (found == untraceable_.end()) return segmenter_.proxy_for(tensor);
-  throw Unsupported(name_untraceable(found->second.c_str(), describe(tensor).c_str()));
+  throw Unsupported(torch::bridge().name_untraceable_tensor(found->second.c_str(), describe(tensor).c_str()));
 }
 
 bool Tracer::overrides_torch(nb::handle args) const {

@@ -10,20 +10,11 @@ namespace fulmen::driver {
 using torch::bridge;
 using Write = WatchedMemory::Write;
 
-namespace {
-
-nb::object read_autocast_settings() {
-  static const torch::Callback<nb::object()> read("read_autocast_settings");
-  return read();
-}
-
-}  // namespace
-
 Tracer::Tracer(Segmenter& segmenter, bool fullgraph)
     : segmenter_(segmenter),
       checkpoints_(segmenter),
       backward_(segmenter),
-      autocast_settings_(read_autocast_settings()),
+      autocast_settings_(torch::bridge().read_autocast_settings()),
       fullgraph_(fullgraph) {}
 
 // Nothing if the real tensor has the answer.
@@ -73,7 +64,6 @@ void Tracer::settle_data_for(nb::handle arguments) {
 }
 
 void Tracer::defer_state() {
-  static const torch::Import write_autocast_settings("write_autocast_settings");
   interpreter::Capture& capture = segmenter_.capture();
   for (auto [name, field] : {std::pair("data", &data_), std::pair("grad", &gradients_)}) {
     if (field->empty()) continue;
@@ -83,8 +73,8 @@ void Tracer::defer_state() {
   if (!checkpoints_.reruns().empty()) capture.defer(bridge().attach_reruns, nb::make_tuple(checkpoints_.reruns()));
   if (segmenter_.settings().differ_from_callers())
     capture.defer(bridge().write_settings, nb::make_tuple(bridge().read_settings()));
-  if (nb::object now = read_autocast_settings(); !now.equal(autocast_settings_))
-    capture.defer(write_autocast_settings, now);
+  if (nb::object now = torch::bridge().read_autocast_settings(); !now.equal(autocast_settings_))
+    capture.defer(torch::bridge().write_autocast_settings, now);
   for (auto [enter, scopes] : open_scopes_) {
     for (nb::handle scope : scopes) capture.defer(enter, nb::make_tuple(scope));
   }

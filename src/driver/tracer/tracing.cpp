@@ -8,20 +8,11 @@ namespace fulmen::driver {
 using interpreter::kArgsSlot;
 using interpreter::Resumption;
 
-namespace {
-
-nb::object modes_kept_while_tracing() {
-  static const torch::Callback<nb::object()> make("modes_kept_while_tracing");
-  return make();
-}
-
-}  // namespace
-
 Tracing::Tracing(Call& call, const Options& options, Observations& observations, interpreter::InterpreterLog* log)
     : call_(call),
       options_(options),
       observations_(observations),
-      modes_kept_(modes_kept_while_tracing()),
+      modes_kept_(torch::bridge().modes_kept_while_tracing()),
       segmenter_(acquired_, call, options, observations),
       tracer_(segmenter_, options.fullgraph),
       capture_(tracer_, options.lookasides, log) {

@@ -12,7 +12,7 @@ from fulmen._function import CompiledFunction, Options
 from fulmen._pytorch.trees import leaves, map_leaves
 from fulmen.distributed import _messages
 from fulmen.distributed._layout import Layout
-from fulmen.distributed._stages import KeepOwnStage
+from fulmen.distributed._pipelines.stages import KeepOwnStage
 from fulmen.distributed._weight import Step, local
 
 SCHEDULES = ("gpipe", "1f1b")

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from fulmen.core.proxies import TensorProxy
+from fulmen.distributed._pipelines.stages import alive_before
 from fulmen.distributed._rehearsal import Segment, matmul_of
-from fulmen.distributed._stages import alive_before
 
 # Operations in the time that one element takes to reach the next stage.
 _COST_OF_CROSSING = 16
