@@ -216,7 +216,6 @@ def test_what_the_kernel_cannot_do_stays_with_the_library(sizes):
         ("fulmen", masked, {"batch": 8}, True),
         ("fulmen", masked, {"batch": 1, "keys": 8192}, False),
     ],
-    ids=str,
 )
 def test_unless_forced_it_runs_where_it_skips_more_or_multiplies_faster(products, attend, sizes, is_ours, monkeypatch):
     monkeypatch.delenv("FULMEN_TEMPLATES")

@@ -112,14 +112,6 @@ def _pop_mode() -> None:
     pop_indexing_mode()
 
 
-def leave_indexing_modes() -> None:
-    """After a trace that stopped halfway. Nothing is compiled under the caller's own modes."""
-    while (count := private.function_mode_count()) and not private.default_device_of(
-        private.function_mode_at(count - 1)
-    ):
-        pop_indexing_mode()
-
-
 NATIVE = [push_indexing_mode, pop_indexing_mode]
 LOOKASIDES: dict[Any, Callable[..., Any]] = {
     C._push_on_torch_function_stack: _push_mode,
