@@ -55,6 +55,7 @@ class Policy(enum.Enum):
     EAGER_BACKWARD = 17
     DISABLED = 18
     OVERRIDE_CHECK = 19
+    SCOPE = 20
 
 class ElementKind(enum.Enum):
     INTEGER = 0

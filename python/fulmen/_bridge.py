@@ -47,6 +47,7 @@ from fulmen._capture.checkpoints import attach_reruns
 from fulmen._capture.optimizers import round_to_float32
 from fulmen._capture.outcomes import TENSOR_PLACEHOLDER, describe_outcome
 from fulmen._capture.policy import METADATA_ATTRIBUTES, RECORDED_ATTRIBUTES, classify, is_constant, name_of
+from fulmen._capture.scopes import leave_autocast
 from fulmen._errors import TransformError, raise_capture_error, warn_of_fallback
 from fulmen._ops.inference import (
     MispredictionError,

@@ -31,7 +31,8 @@ void bind_policy(nb::module_& module) {
       .value("EAGER_WRITING", kEagerWriting)
       .value("EAGER_BACKWARD", kEagerBackward)
       .value("DISABLED", kDisabled)
-      .value("OVERRIDE_CHECK", kOverrideCheck);
+      .value("OVERRIDE_CHECK", kOverrideCheck)
+      .value("SCOPE", kScope);
 }
 
 void bind_number_formats(nb::module_& module) {

@@ -5,6 +5,7 @@
 #include "base/progress.h"
 #include "driver/stages/branch_speculation.h"
 #include "driver/stages/recorded_call.h"
+#include "driver/stamps.h"
 #include "driver/tracer/piece_search.h"
 #include "driver/tracer/tracing_lock.h"
 #include "interpreter/direct.h"
@@ -74,33 +75,6 @@ nb::object unwinding_frames(Call& call, const Body& body) {
   } catch (...) {
     if (call.is_resumed()) close_frames(call.rest);
     throw;
-  }
-}
-
-// What a real instruction gives is likely to differ each time. A number can turn symbolic, but these cannot.
-bool is_stamp(nb::handle value) {
-  PyObject* raw = value.ptr();
-  if (raw != nullptr && PyCFunction_Check(raw)) raw = PyCFunction_GET_SELF(raw);
-  if (raw == nullptr || raw == Py_None || PyNumber_Check(raw) != 0 || PyCallable_Check(raw) != 0) return false;
-  std::string_view type = Py_TYPE(raw)->tp_name;
-  bool is_dtype_or_device = type.starts_with("torch.") && !type.starts_with("torch._C.");
-  return !is_dtype_or_device && (interpreter::is_atom(raw) || interpreter::is_singleton(raw));
-}
-
-void note_stamp(const interpreter::Frame& frame, std::vector<nb::object>& stamps) {
-  constexpr size_t kMostStamps = 16;
-  if (frame.stack.empty() || !is_stamp(frame.stack.back())) return;
-  if (stamps.size() == kMostStamps) stamps.erase(stamps.begin());
-  stamps.push_back(frame.stack.back());
-}
-
-// A guard on one would compile the piece again at each call.
-void leave_stamps_unguarded(const Call& call, Observations& observations) {
-  if (call.summary.stamps.empty()) return;
-  std::vector<std::string> names = call.rest.layout->value_names();
-  for (size_t i = 0; i < names.size(); ++i) {
-    auto is_there = [&](const nb::object& stamp) { return stamp.is(interpreter::elements(call.rest.values)[i]); };
-    if (std::ranges::any_of(call.summary.stamps, is_there)) observations.expect_changes(names[i]);
   }
 }
 

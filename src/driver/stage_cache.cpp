@@ -51,7 +51,7 @@ std::optional<GuardFailure> StageCache::explain_miss(Call& call) {
   auto found = std::ranges::find(stages->rbegin(), stages->rend(), call.modes, &Stage::modes);
   if (found == stages->rend())
     return GuardFailure{"the gradient, inference or autocast mode, or a default dtype or device, has changed"};
-  StageRef newest = *found;
+  StageRef newest = *found;  // NOLINT(performance-unnecessary-copy-initialization): a guard may let a thread add one.
   GuardFailure failure;
   if (newest->accepts(call.slots, call.numbers, &failure)) failure.reason = "a size was mispredicted";
   if (std::optional<std::string> path = call.is_resumed() ? newest->prologue.changed_path(call.slots) : std::nullopt)

@@ -88,11 +88,11 @@ _NAMES = {
         backward: "find_history record_gradients tensors_requiring_grad existed_before",
         optimizers: "number_in",
         user_autograd: "hook_handles",
-        scopes: "open_scopes",
         checkpoints: "open_region close_region region_operations save_operations pending_reruns update_once",
         watched: "is_tracing watch was_written was_written_in_a_trace",
     },
-    Policy.DEFER: {scopes: "leave_autocast leave_range"},
+    Policy.DEFER: {scopes: "leave_range"},
+    Policy.SCOPE: {scopes: "open_scope close_scope", torch: "autocast_increment_nesting autocast_decrement_nesting"},
     Policy.OVERRIDE_CHECK: {C: "_has_torch_function _has_torch_function_unary _has_torch_function_variadic"},
     Policy.EAGER_BACKWARD: {engine: "run"},
     Policy.REFUSE: {

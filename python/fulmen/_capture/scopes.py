@@ -14,28 +14,19 @@ from fulmen._pytorch.modes import autocast_dtype, set_modes
 from fulmen._pytorch.private import C, set_grad_enabled
 
 
-def open_scopes() -> dict[Callable[[Any], object], list[Any]]:
-    """Stands for the tracer's lists of this piece's open scopes, by the function that enters them. Never run."""
+def open_scope(scope: object, enter: Callable[[Any], object]) -> None:
+    """Tells the tracer how to enter a scope for real, should the piece end inside it. Never run."""
+    raise NotImplementedError
+
+
+def close_scope(scope: object) -> bool:
+    """Asks the tracer whether this piece had opened it. Never run."""
     raise NotImplementedError
 
 
 def swap_inference_mode(enabled: bool) -> bool:
     """Stands for the tracer's own flag, and is never run."""
     raise NotImplementedError
-
-
-def _open(enter: Callable[[Any], object], scope: object) -> None:
-    open_scopes().setdefault(enter, []).append(scope)
-
-
-def _close(enter: Callable[[Any], object], scope: object) -> bool:
-    """False if it was entered for real."""
-    scopes = open_scopes().get(enter, [])
-    for position in range(len(scopes)):
-        if scopes[position] is scope:
-            del scopes[position]
-            return True
-    return False
 
 
 class _InferenceMode:
@@ -66,11 +57,11 @@ class _InferenceMode:
 def _enter_inference_mode(self: _InferenceMode) -> None:
     self.was_enabled, self.had_grad = swap_inference_mode(self.enabled), torch.is_grad_enabled()
     set_grad_enabled(not self.enabled)
-    _open(_InferenceMode.enter_guard, self)
+    open_scope(self, _InferenceMode.enter_guard)
 
 
 def _leave_inference_mode(self: _InferenceMode, *exception: object) -> None:
-    if not _close(_InferenceMode.enter_guard, self):
+    if not close_scope(self):
         untraceable()
     swap_inference_mode(self.was_enabled)
     set_grad_enabled(self.had_grad)
@@ -78,7 +69,7 @@ def _leave_inference_mode(self: _InferenceMode, *exception: object) -> None:
 
 def _enter_range(self: Any) -> Any:
     enter_profiled_block(self.name)
-    _open(record_function.__enter__, self)
+    open_scope(self, record_function.__enter__)
     return self
 
 
@@ -87,27 +78,12 @@ def leave_range(scope: record_function) -> None:
 
 
 def _leave_range(self: Any, *exception: object) -> None:
-    leave_profiled_block() if _close(record_function.__enter__, self) else leave_range(self)
-
-
-def _enter_autocast(scope: None) -> None:
-    torch.autocast_increment_nesting()
+    leave_profiled_block() if close_scope(self) else leave_range(self)
 
 
 def leave_autocast() -> None:
     if torch.autocast_decrement_nesting() == 0:
         torch.clear_autocast_cache()
-
-
-def _increment_nesting() -> int:
-    _open(_enter_autocast, None)
-    return 1
-
-
-def _decrement_nesting() -> int:
-    if not _close(_enter_autocast, None):
-        leave_autocast()
-    return 1
 
 
 LOOKASIDES: dict[Any, Callable[..., Any]] = {
@@ -116,8 +92,5 @@ LOOKASIDES: dict[Any, Callable[..., Any]] = {
     _InferenceMode.__exit__: _leave_inference_mode,
     record_function.__enter__: _enter_range,
     record_function.__exit__: _leave_range,
-    # Compiled code does not use autocast's cache, which is all that these manage.
-    torch.autocast_increment_nesting: _increment_nesting,
-    torch.autocast_decrement_nesting: _decrement_nesting,
-    torch.clear_autocast_cache: lambda: None,
+    torch.clear_autocast_cache: lambda: None,  # Compiled code does not use that cache.
 }

@@ -72,7 +72,8 @@ bool PieceSearch::plan_after(TracingFailure latest) {
 // The innermost outside libraries is best. One that lies before a stage that has run needs the piece to start again.
 bool PieceSearch::choose_position() {
   std::vector<Position>& positions = failure->positions;  // NOLINT(bugprone-unchecked-optional-access)
-  std::ranges::stable_partition(positions, [](const Position& each) { return !each.is_inside_library; });
+  std::stable_partition(positions.begin(), positions.end(),
+                        [](const Position& each) { return !each.is_inside_library; });
   auto is_ahead = [&](const Position& each) { return each.stage == call_.path.size(); };
   auto chosen = call_.has_effects ? std::ranges::find_if(positions, is_ahead) : positions.begin();
   if (chosen == positions.end() && call_.journal.can_undo()) chosen = positions.begin();

@@ -26,6 +26,7 @@ enum class Policy : uint8_t {
   kEagerBackward,      // As kEager, and it runs autograd's engine.
   kDisabled,           // Runs for real with no warning. Under `fullgraph`, as kWrapper.
   kOverrideCheck,      // Asks whether an argument has a `__torch_function__`, which no traced one does.
+  kScope,              // Enters or leaves a scope that is only simulated: see `OpenScopes`.
 };
 
 }  // namespace fulmen::driver

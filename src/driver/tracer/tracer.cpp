@@ -164,6 +164,8 @@ nb::object Tracer::call_with_policy(Policy policy, nb::handle callable, nb::hand
     switch (policy) {
       case Policy::kRefuse:
         throw Unsupported(cat("it calls ", bridge().name_of(callable)));
+      case Policy::kScope:
+        return open_scopes_.answer(callable, args, segmenter_.capture());
       case Policy::kOverrideCheck:
         return nb::bool_(overrides_torch(args));
       case Policy::kWriteSetting:
@@ -235,7 +237,7 @@ nb::object Tracer::call_on_proxies(Policy policy, nb::handle callable, nb::handl
   nb::object result = policy == Policy::kRecord   ? segmenter_.call(callable, positional, keywords)
                       : policy == Policy::kAnswer ? answer(callable, positional)
                                                   : segmenter_.call_eagerly(callable, positional, keywords, effects);
-  if (result.is(hook_handles_) || result.is(open_scopes_) || result.is(checkpoints_.reruns())) return result;
+  if (result.is(hook_handles_) || result.is(checkpoints_.reruns())) return result;
   if (policy != Policy::kAnswer) checkpoints_.follow(result);
   return torch::map_leaves(result, [&](nb::handle leaf) {
     if (std::optional<Arg> number = torch::symbolic_from(leaf)) return torch::to_program(*number);

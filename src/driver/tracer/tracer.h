@@ -3,6 +3,7 @@
 #include "driver/tracer/assigned_field.h"
 #include "driver/tracer/checkpoints.h"
 #include "driver/tracer/inner_backward.h"
+#include "driver/tracer/open_scopes.h"
 #include "driver/tracer/policy.h"
 #include "driver/tracer/segmenter.h"
 #include "torch/numbers/program_numbers.h"
@@ -68,7 +69,7 @@ class Tracer : public interpreter::TensorTracer {
   AssignedField gradients_;
   AssignedField data_;
   nb::list hook_handles_;
-  nb::dict open_scopes_;
+  OpenScopes open_scopes_;
   nb::object autocast_settings_;  // As the piece found them.
   bool fullgraph_;
   std::unordered_map<PyObject*, std::string> untraceable_;  // The paths of the tensors that have no stand-in.

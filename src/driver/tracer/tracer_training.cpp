@@ -75,15 +75,13 @@ void Tracer::defer_state() {
     capture.defer(bridge().write_settings, nb::make_tuple(bridge().read_settings()));
   if (nb::object now = torch::bridge().read_autocast_settings(); !now.equal(autocast_settings_))
     capture.defer(torch::bridge().write_autocast_settings, now);
-  for (auto [enter, scopes] : open_scopes_) {
-    for (nb::handle scope : scopes) capture.defer(enter, nb::make_tuple(scope));
-  }
+  open_scopes_.defer_entering(capture);
 }
 
 nb::object Tracer::answer(nb::handle question, nb::handle args) {
   std::string name = torch::text_of(question.attr("__name__"));
   if (name == "is_tracing") return nb::bool_(true);
-  if (name == "open_scopes") return open_scopes_;
+
   auto strongest_write = [&] { return segmenter_.watched().strongest_write(segmenter_.root_of(args[0])); };
   if (name == "was_written") return nb::bool_(strongest_write() != Write::kNone);
   if (name == "was_written_in_a_trace") return nb::bool_(strongest_write() == Write::kInPlace);
