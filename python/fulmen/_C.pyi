@@ -53,8 +53,11 @@ class Policy(enum.Enum):
     EAGER_WRITING = 16
 
     EAGER_BACKWARD = 17
+
     DISABLED = 18
+
     OVERRIDE_CHECK = 19
+
     SCOPE = 20
 
 class ElementKind(enum.Enum):
