@@ -107,6 +107,12 @@ Values operands_for_replay(const Trace& opened, const ValueSet& read, const Valu
   ValueSet kept(saved.begin(), saved.end());
   ValueMap<int64_t> at_risk;  // The elements of the largest input without which a value would be lost.
   for (const Value& input : opened.inputs) at_risk[input] = kept.contains(input) ? 0 : likely_elements(input);
+  Aliases aliases(opened);
+  ValueSet hidden;  // Only a rule that repeats its op's body can leave backward with less than the operands.
+  for (const OpRef& op : opened.ops) {
+    for (const Value& operand : op->is(Family::kComposite) ? op->args.tensors() : Values())
+      hidden.insert(aliases.root(operand));
+  }
   std::optional<Recovery> recovery;
   Values found;
   for (const OpRef& op : opened.ops) {
@@ -114,7 +120,8 @@ Values operands_for_replay(const Trace& opened, const ValueSet& read, const Valu
     for (const Value& operand : op->args.tensors()) largest = std::max(largest, at_risk[operand]);
     for (const Value& result : largest > 0 ? op->results : Values()) {
       if (kept.contains(result)) continue;
-      if (!read.contains(result) || likely_elements(result) > largest) {
+      bool is_needed = read.contains(result) && hidden.contains(result) && !op->is(prims::kUpdateView);
+      if (!is_needed || likely_elements(result) > largest) {
         at_risk[result] = largest;
         continue;
       }
