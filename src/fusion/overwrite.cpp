@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "fusion/launches.h"
+#include "ops/matmul.h"
 #include "passes/aliases.h"
 #include "passes/autodiff/inline_backward.h"
 
@@ -17,6 +18,10 @@ bool is_pointwise(const Launch& launch) {
   const Program& program = launch.program;
   return launch.is_loops() && program.reduced == 1 && program.faults.empty() &&
          std::ranges::all_of(launch.results, [&](const Value& result) { return result.numel() == program.kept; });
+}
+
+bool has_new_results(const Op& op) {
+  return op.is(ops::kMatmul) || (op.info->target.starts_with("aten::") && !op.has(kWrites | kAliases));
 }
 
 bool has_same_places(const Value& a, const Value& b) {
@@ -93,9 +98,8 @@ class Overwriter {
       last_reader_[aliases_.root(argument)] = position;
       if (launch.op != nullptr && launch.op->is(kEndBackward)) gradients_.insert(argument);
     }
-    bool allocates = launch.op == nullptr
-                         ? launch.destinations.empty() && !launch.is_final
-                         : launch.op->info->target.starts_with("aten::") && !launch.op->has(kWrites | kAliases);
+    bool allocates =
+        launch.op == nullptr ? launch.destinations.empty() && !launch.is_final : has_new_results(*launch.op);
     if (allocates) temporaries_.insert(launch.results.begin(), launch.results.end());
   }
 
