@@ -112,6 +112,7 @@ from fulmen._pytorch.settings import (
 )
 from fulmen._pytorch.snapshots import (
     generator_restorers,
+    same_states,
     snapshot_operands,
     snapshot_parts,
     snapshot_tensors,

@@ -106,7 +106,7 @@ std::optional<Journal> prepare_to_repeat(Stage& stage, const Call& call) {
     }
   }
   if (segment.compiled->is_random()) journal.save_generators(segment.generators);
-  return journal.has_skipped_generators() ? std::nullopt : std::optional(std::move(journal));
+  return journal;
 }
 
 }  // namespace
@@ -310,7 +310,8 @@ nb::object CompiledFunction::run_new_stage(Call& call, StageCache& cache, const 
     keep(false);
     throw;
   }
-  if (keep(before && !call.claim)) return finish(call);
+  if (before) before->end_draws();
+  if (keep(before && before->can_rewind() && !call.claim)) return finish(call);
   call.journal = std::move(*before);  // NOLINT(bugprone-unchecked-optional-access)
   call.start_again();
   call.journal = {};

@@ -295,6 +295,7 @@ void classify(Code& code, nb::handle globals) {
   const std::string package = module.substr(0, module.find('.'));
   code.is_library =
       package == "torch" || package == "fulmen" || PySet_Contains(standard.ptr(), nb::str(package.c_str()).ptr()) == 1;
+  code.is_optimizer = module.starts_with("torch.optim.");
   const bool is_installed = code.file->find("-packages/") != std::string::npos;
   const bool knows_torch = dict_find(globals, "torch"_id) || dict_find(globals, "nn"_id);
   code.is_plumbing = code.is_library ? !module.starts_with("torch.nn.modules") : is_installed && !knows_torch;

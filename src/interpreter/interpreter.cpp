@@ -71,6 +71,7 @@ void raise_with_value(PyObject* type, nb::handle value) {
 
 Interpreter::Interpreter(TensorTracer& tracer, nb::handle lookasides)
     : tracer(tracer), ledger(tracer, [this] { return user_line(); }) {
+  ledger.may_draw_tickets = [this] { return frame() == nullptr || !frame()->code->is_optimizer; };
   load_natives();
   if (!lookasides) return;
   for (const auto [callable, stand_in] : nb::borrow<nb::dict>(lookasides)) {

@@ -87,6 +87,7 @@ struct Bridge {
   Import assign{"assign"};
   Import assign_data{"assign_data"};
   Import attach_reruns{"attach_reruns"};
+  Import leave_autocast{"leave_autocast"};
   Import write_autocast_settings{"write_autocast_settings"};
   Import call_operator{"call_operator"};
   Import vjp{"vjp"};
@@ -134,6 +135,7 @@ struct Bridge {
   Import snapshot_operands{"snapshot_operands"};
   Import snapshot_parts{"snapshot_parts"};
   Callback<Object(Any arguments)> generator_restorers{"generator_restorers"};
+  Callback<bool(Any restorers, Any others)> same_states{"same_states"};
 
   // The thread's modes, and the back ends' settings.
   Callback<bool()> is_grad_enabled{"is_grad_enabled"};

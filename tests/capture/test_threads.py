@@ -2,16 +2,20 @@
 
 import collections
 import contextlib
+import random
+import socket
 import threading
 import time
 import types
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy
 import pytest
 import torch
 
 import fulmen
 from checks import assert_same, strict
+from threads import idle_thread
 
 PATIENCE = 60
 COUNT = 0
@@ -36,21 +40,9 @@ def elsewhere(action):
     assert not thread.is_alive()
 
 
-@contextlib.contextmanager
-def another_thread():
-    done = threading.Event()
-    thread = threading.Thread(target=done.wait)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
-
-
 @pytest.fixture(autouse=True)
 def not_alone():
-    with another_thread():
+    with idle_thread():
         yield
 
 
@@ -341,6 +333,34 @@ def test_another_thread_never_draws_the_same_numbers_twice(ending):
             compiled(torch.zeros(2), torch.tensor([5]))
         drawn.extend(torch.rand(8).tolist())
     assert len(set(drawn)) == len(drawn) == 36
+
+
+@pytest.mark.filterwarnings("ignore::fulmen.FallbackWarning")
+@pytest.mark.parametrize("draw", [lambda: torch.rand(2), random.random, numpy.random.random])
+def test_a_thread_that_waits_for_input_and_draws_nothing_changes_no_numbers(draw):
+    """As in a notebook, whose threads wait on sockets and wake now and then."""
+
+    def program(x):
+        y = x + draw()
+        y.sum().item()
+        return pause(y) + {}["missing"]
+
+    def numbers(function):
+        torch.manual_seed(0), random.seed(0), numpy.random.seed(0)
+        with pytest.raises(KeyError):
+            function(torch.zeros(2))
+        return torch.as_tensor(draw()).tolist()
+
+    ours, theirs = socket.socketpair()
+    echo = threading.Thread(target=lambda: [theirs.send(byte) for byte in iter(lambda: theirs.recv(1), b"")])
+    with ours, theirs:
+        echo.start()
+        want = numbers(program)
+        pause.actions = [lambda: (ours.send(b"?"), ours.recv(1))] * 2
+        got = numbers(fulmen.jit(program))
+        ours.shutdown(socket.SHUT_WR)
+        echo.join()
+    assert got == want
 
 
 @pytest.mark.filterwarnings("ignore::fulmen.FallbackWarning")

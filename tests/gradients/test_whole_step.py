@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import fulmen
+from threads import idle_thread
 from allocations import peak_bytes
 from checks import assert_same, before_fusion, duplicate, kernel_count, library_calls, names, segment_count, strict
 
@@ -124,7 +125,8 @@ def test_a_scheduler_steps_inside(schedule):
         optimizer.zero_grad(set_to_none=False)
         return scheduler.get_last_lr()
 
-    compiled = train_both(step, mlp(), OPTIMIZERS["AdamW"], lambda optimizer: (SCHEDULES[schedule](optimizer),))
+    with idle_thread():
+        compiled = train_both(step, mlp(), OPTIMIZERS["AdamW"], lambda optimizer: (SCHEDULES[schedule](optimizer),))
     assert_updates_in_place(compiled)
 
 

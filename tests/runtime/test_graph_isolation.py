@@ -16,6 +16,7 @@ from test_cuda_graphs import blocks, counts, graphed, randn
 from torch import nn
 
 from checks import NO_GPU, assert_same, strict
+from threads import idle_thread
 from fulmen._pytorch import cuda_graphs, private
 from fulmen._pytorch.other_threads import is_only_thread, turn_to_capture
 
@@ -40,10 +41,6 @@ def beside(work, daemon=True):
         done.set()
         thread.join()
     assert not errors
-
-
-def idle_thread():
-    return beside(lambda: time.sleep(0.01))
 
 
 with_and_without_threads = pytest.mark.parametrize("company", [contextlib.nullcontext, idle_thread])

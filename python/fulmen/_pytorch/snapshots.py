@@ -11,7 +11,7 @@ import torch
 
 from fulmen._pytorch import private
 from fulmen._pytorch.arrays import snapshot_numpy_generator
-from fulmen._pytorch.trees import map_leaves
+from fulmen._pytorch.trees import leaves, map_leaves
 
 _MOST_BYTES_ON_A_GPU = 1 << 28
 _SELECTIVE_METHODS = frozenset(
@@ -164,6 +164,16 @@ def generator_restorers(arguments: Sequence[Any]) -> list[Callable[[], object]]:
     generators = [torch.default_generator, *torch.cuda.default_generators]
     generators += [argument for argument in arguments if isinstance(argument, torch.Generator)]
     return [functools.partial(generator.set_state, generator.get_state()) for generator in generators]
+
+
+def same_states(restorers: Sequence[Any], others: Sequence[Any]) -> bool:
+    """Whether two results of `generator_restorers` would set the same states."""
+
+    def numbers(functions: Sequence[Any]) -> list[Any]:
+        states = leaves([function.args[-1] for function in functions])
+        return [state.tolist() if hasattr(state, "tolist") else state for state in states]
+
+    return numbers(restorers) == numbers(others)
 
 
 def snapshot_generators(arguments: Sequence[Any]) -> Callable[[], None]:

@@ -42,6 +42,7 @@ void Call::run_segment(const StageRef& stage, const torch::Modes& current) {
   try {
     protect(*stage);
     segment.run(slots, numbers, current);
+    journal.end_draws();
   } catch (nb::python_error& error) {
     if (torch::is_interruption(error)) throw;
     throw SegmentFailed{std::move(error), stage};

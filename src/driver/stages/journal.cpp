@@ -1,6 +1,7 @@
 #include "driver/stages/journal.h"
 
-#include "driver/stages/sleeping_threads.h"
+#include <utility>
+
 #include "torch/bridge.h"
 
 namespace fulmen::driver {
@@ -29,18 +30,36 @@ void Journal::save_parts(nb::handle parts) {
 
 void Journal::save_generators(const std::vector<nb::object>& arguments) {
   if (!can_undo_) return;
-  nb::object sleepers = sleeping_threads();
-  has_skipped_generators_ |= !sleepers.is_valid();
-  if (sleepers.is_valid())
-    generators_.push_back(nb::make_tuple(sleepers, torch::bridge().generator_restorers(torch::to_list(arguments))));
+  Draws draws{ThreadActivity::now(), torch::to_list(arguments)};
+  draws.before = torch::bridge().generator_restorers(draws.arguments);
+  generators_.push_back(std::move(draws));
+}
+
+void Journal::end_draws() {
+  if (generators_.empty() || std::exchange(generators_.back().have_ended, true)) return;
+  Draws& draws = generators_.back();
+  if (draws.activity.threads == 0) return;
+  nb::object after = torch::bridge().generator_restorers(draws.arguments);
+  if (ThreadActivity::now() == draws.activity) draws.after = std::move(after);
+}
+
+bool Journal::Draws::is_undisturbed() const {
+  constexpr int kAttempts = 4;  // A thread may wake while the states are compared.
+  for (int attempt = 0; attempt < kAttempts; ++attempt) {
+    ThreadActivity latest = ThreadActivity::now();
+    if (latest == activity) return true;
+    if (!after.is_valid() || !torch::bridge().same_states(after, torch::bridge().generator_restorers(arguments)))
+      return false;
+    if (ThreadActivity::now() == latest) return true;
+  }
+  return false;
 }
 
 // The generators' restorers are C code, so no thread can wake after the check.
 void Journal::undo() {
-  nb::object sleepers = generators_.empty() ? nb::object() : sleeping_threads();
   for (; !generators_.empty(); generators_.pop_back()) {
-    if (!sleepers.is_valid() || !sleepers.equal(generators_.back()[0])) continue;
-    for (nb::handle restore : nb::object(generators_.back()[1])) restore();
+    if (!generators_.back().is_undisturbed()) continue;
+    for (nb::handle restore : generators_.back().before) restore();
   }
   for (; !tensors_.empty(); tensors_.pop_back()) tensors_.back()();
 }

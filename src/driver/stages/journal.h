@@ -1,5 +1,6 @@
 #pragma once
 
+#include "driver/stages/thread_activity.h"
 #include "torch/api.h"
 
 namespace fulmen::driver {
@@ -21,7 +22,9 @@ class Journal {
 
   // A generator is not wound back if another thread may have drawn from it since, and would get those numbers again.
   void save_generators(const std::vector<nb::object>& arguments);
-  bool has_skipped_generators() const { return has_skipped_generators_; }
+  // Call this right after the draws. From then on, other threads may run as long as they leave those generators alone.
+  void end_draws();
+  bool can_rewind() const { return generators_.empty() || generators_.back().is_undisturbed(); }
 
   void keep_all_tensors() { budget_ = kAllTensors; }
   bool keeps_all_tensors() const { return budget_ == kAllTensors; }
@@ -30,14 +33,23 @@ class Journal {
   void undo();
 
  private:
+  struct Draws {
+    ThreadActivity activity;  // Before them.
+    nb::object arguments;
+    nb::object before,
+        after;  // From `generator_restorers`. `after` is null unless only our draws came between the two.
+    bool have_ended = false;
+
+    bool is_undisturbed() const;
+  };
+
   nb::object most_bytes() const;
   void add(nb::object restore);
 
-  std::vector<nb::object> tensors_;     // Functions that restore.
-  std::vector<nb::object> generators_;  // The sleeping threads, and a list of such functions.
+  std::vector<nb::object> tensors_;  // Functions that restore.
+  std::vector<Draws> generators_;
   Budget budget_ = kNoTensors;
   bool can_undo_ = true;
-  bool has_skipped_generators_ = false;
 };
 
 }  // namespace fulmen::driver

@@ -52,6 +52,7 @@ void RecordedCall::repeat(const Tensors& arguments) const {
     if (stage.segment.compiled->is_random()) journal.save_generators(stage.segment.generators);
     torch::Entered settings(stage.using_settings());
     stage.segment.run(slots, numbers_, modes_);
+    journal.end_draws();
     if (!stage.call) continue;
     EagerCall::Outcome outcome = stage.call->run(slots, numbers_, modes_, journal);
     if (outcome.key != outcomes_[i]) {

@@ -171,6 +171,7 @@ EagerCall::Outcome EagerCall::run(const Slots& slots, const Numbers& numbers, co
   try {
     torch::ModeScope scope(current, modes_);
     outcome.result = checked(PyObject_Call(function_.ptr(), arguments[0].ptr(), arguments[1].ptr()));
+    journal.end_draws();
   } catch (const nb::python_error& error) {
     if (torch::is_interruption(error)) throw;
     outcome.exception = nb::borrow(error.value());

@@ -5,7 +5,6 @@
 namespace fulmen::driver {
 
 nb::object OpenScopes::answer(nb::handle question, nb::handle args, interpreter::Capture& capture) {
-  static const torch::Import leave_autocast("leave_autocast");
   std::string name = torch::text_of(question.attr("__name__"));
   if (name == "close_scope")
     return nb::bool_(std::erase_if(scopes_, [&](const auto& open) { return open.first.is(args[0]); }) > 0);
@@ -14,7 +13,7 @@ nb::object OpenScopes::answer(nb::handle question, nb::handle args, interpreter:
   } else if (name == "autocast_increment_nesting") {
     autocasts_.push_back(nb::borrow(question));
   } else if (autocasts_.empty()) {
-    capture.defer(leave_autocast, nb::tuple());
+    capture.defer(torch::bridge().leave_autocast, nb::tuple());
   } else {
     autocasts_.pop_back();
   }

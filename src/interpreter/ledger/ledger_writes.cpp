@@ -274,6 +274,7 @@ bool Ledger::is_contested(const Effect& effect) {
 }
 
 void Ledger::note_ticket(const Effect& effect, size_t effects_to_come) {
+  if (!may_draw_tickets()) return;
   Effect outline{.kind = effect.kind, .owner = effect.owner, .place = effect.place};
   if (effect.place) outline.arguments = arguments_of(effect.arguments.positional[0]);
   tickets_.emplace_back(std::move(outline), Ticket{operations_, effects_.size() + effects_to_come});

@@ -1,15 +1,21 @@
-#include "driver/stages/sleeping_threads.h"
+#include "driver/stages/thread_activity.h"
 
-#include "interpreter/objects.h"
+#include <pthread.h>
+
+#include <ctime>
+
+#include "torch/python.h"
 
 namespace fulmen::driver {
 namespace {
 
-// Each sleep has a frame of its own there, which calls nothing of the program's.
-bool is_asleep(PyFrameObject* frame) {
-  nb::object code = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
-  static const nb::handle wait = interpreter::find_object("threading", "Condition.wait.__code__");
-  return code.is(wait);
+int64_t cpu_nanoseconds(const PyThreadState& thread) {
+  clockid_t clock{};
+  timespec time{};
+  if (pthread_getcpuclockid(thread.thread_id, &clock) == 0 && clock_gettime(clock, &time) == 0)
+    return time.tv_sec * 1'000'000'000 + time.tv_nsec;
+  static int64_t unknown = 0;
+  return ++unknown;
 }
 
 // Python numbers its thread states in order, so a new one tells how many there have been.
@@ -24,18 +30,18 @@ uint64_t threads_ever_started() {
 
 }  // namespace
 
-nb::object sleeping_threads() {
-  nb::list found;
-  found.append(threads_ever_started());
+ThreadActivity ThreadActivity::now() {
+  ThreadActivity activity{threads_ever_started()};
   PyThreadState* thread = PyInterpreterState_ThreadHead(PyInterpreterState_Get());
   for (; thread != nullptr; thread = PyThreadState_Next(thread)) {
     // One without a frame, such as autograd's, works only for a thread that has one.
     PyFrameObject* frame = thread == PyThreadState_Get() ? nullptr : PyThreadState_GetFrame(thread);
     if (frame == nullptr) continue;
-    found.append(nb::steal(reinterpret_cast<PyObject*>(frame)));
-    if (!is_asleep(frame)) return {};
+    Py_DECREF(frame);
+    ++activity.threads;
+    activity.nanoseconds += cpu_nanoseconds(*thread);
   }
-  return found;
+  return activity;
 }
 
 }  // namespace fulmen::driver
