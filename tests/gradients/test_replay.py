@@ -127,6 +127,19 @@ def test_an_argument_that_eager_does_not_save_may_be_overwritten(name, cache, de
     compare(program, SAVE_NO_ARGUMENT[name], device, torch.float64, cache=cache)
 
 
+def test_an_image_may_be_overwritten_after_convolutions_in_another_layout():
+    def program(f, x, w):
+        image = x.repeat(2, 4, 2, 1)
+        out = f(image, w)
+        image.zero_()
+        penalty_of(out.mean(), x).backward()
+
+    def convolve(image, w):
+        return F.conv2d(image, w.view(4, 1, 2, 2), groups=4)
+
+    compare(program, lambda image, w: convolve(F.dropout(convolve(image - 1, w).sin()), w).tanh())
+
+
 def test_a_bias_may_be_stepped_before_a_second_derivative():
     def program(f, x, w):
         out = f(x, w)

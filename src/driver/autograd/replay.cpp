@@ -226,8 +226,11 @@ nb::object Replay::recover(const Value& value) {
     for (size_t place = 0; place < derivative.saved_count(); ++place) {
       nb::object tensor = tape_.tensor(place, unpacked_);
       if (!tensor.is_valid()) continue;
-      known.insert(derivative.kept()[place].value);
-      recovered_[derivative.kept()[place].value] = std::move(tensor);
+      recovered_[derivative.kept()[place].value] = tensor;
+      for (Value same = derivative.kept()[place].value; same; same = recovery.original(same)) {
+        known.insert(same);
+        recovered_.emplace(same, tensor);
+      }
     }
     recoverable_ = recovery.reach(std::move(known));
   }

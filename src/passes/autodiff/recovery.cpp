@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/prims.h"
 #include "passes/simplify/cse.h"
 #include "passes/simplify/flatten.h"
 
@@ -15,6 +16,14 @@ Recovery::Recovery(const Trace& forward) {
   for (size_t i = 0; i < flat.outputs.size(); ++i) merged_.emplace(flat.outputs[i], simplified.outputs[i]);
   ops_ = std::move(simplified.ops);
   std::erase_if(ops_, [](const OpRef& op) { return op->is_effectful(); });
+  for (const OpRef& op : ops_) {
+    if (op->is(prims::kCopy)) originals_.emplace(op->result(), op->args[0].tensor());
+  }
+}
+
+Value Recovery::original(const Value& copy) const {
+  auto found = originals_.find(copy);
+  return found == originals_.end() ? Value() : found->second;
 }
 
 Value Recovery::merged(const Value& value) const {

@@ -12,6 +12,9 @@ class Recovery {
   // What CSE has made of a value, and so the name under which it could be saved. Empty if forward does not compute it.
   Value merged(const Value& value) const;
 
+  // What a merged value is a copy of, perhaps in another layout. Empty if it is none.
+  Value original(const Value& copy) const;
+
   // The values that follow from these merged ones.
   ValueSet reach(ValueSet known) const;
 
@@ -21,6 +24,7 @@ class Recovery {
  private:
   std::vector<OpRef> ops_;
   ValueMap<Value> merged_;
+  ValueMap<Value> originals_;
 };
 
 }  // namespace fulmen

@@ -73,6 +73,8 @@ class LayoutChooser {
   Trace run() {
     for (const OpRef& op : source_.ops) visit(op);
     for (const Value& output : source_.outputs) restore(output);
+    // These are dead code, unless a replay has to find the program's values again from the saved twins.
+    for (const Value& value : twinned_) restore(value);
     return std::move(result_);
   }
 
@@ -127,6 +129,7 @@ class LayoutChooser {
     for (size_t i = 0; i < twins.size(); ++i) {
       const Value& value = op.results[i];
       twins_[value] = {twins[i], &op};
+      twinned_.push_back(value);
       // Later gradients must pass through a watched value.
       if (is_view(op) || (!watched_.contains(value) && !same_layout(value.type(), twins[i].type()))) continue;
       restore(value);
@@ -239,6 +242,7 @@ class LayoutChooser {
   const std::function<bool(Device)>& enabled_;
   ValueSet watched_;
   ValueMap<Twin> twins_;
+  Values twinned_;
   bool moves_channels_;
 };
 
