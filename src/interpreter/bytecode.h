@@ -122,10 +122,10 @@ struct Code {
   std::vector<Handler> handlers;
   nb::object local_names;  // Variables, then cells, then free variables.
   std::shared_ptr<const std::string> file;
-  bool is_library = false;   // Part of torch, Fulmen or the standard library.
-  bool is_plumbing = false;  // Part of a library, and of no layer of a model: there is little in it to compile.
+  bool is_library = false;    // Part of torch, Fulmen or the standard library.
+  bool is_plumbing = false;   // Part of a library, and of no layer of a model: there is little in it to compile.
   bool is_optimizer = false;  // Part of `torch.optim`, whose objects are not made to be shared between threads.
-  bool is_complete = true;   // Every instruction has a translation.
+  bool is_complete = true;    // Every instruction has a translation.
 };
 
 // Translates a code object. The result is cached on it and lives as long as it does.

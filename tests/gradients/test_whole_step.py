@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 import fulmen
-from threads import idle_thread
 from allocations import peak_bytes
 from checks import assert_same, before_fusion, duplicate, kernel_count, library_calls, names, segment_count, strict
+from threads import idle_thread
 
 
 def mlp(device="cpu", dtype=torch.float32):

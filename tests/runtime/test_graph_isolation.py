@@ -16,9 +16,9 @@ from test_cuda_graphs import blocks, counts, graphed, randn
 from torch import nn
 
 from checks import NO_GPU, assert_same, strict
-from threads import idle_thread
 from fulmen._pytorch import cuda_graphs, private
 from fulmen._pytorch.other_threads import is_only_thread, turn_to_capture
+from threads import idle_thread
 
 
 @contextlib.contextmanager

@@ -88,7 +88,7 @@ class Ledger {
   void recall(const Prologue& prologue, const Slots& slots);
   std::function<bool(const std::string& path)> keeps_changing;  // May be null.
   std::function<bool()> may_draw_tickets;  // Whether the code that is running could be sharing what it writes.
-  std::string path_to(nb::handle object);                       // Empty if it has no source.
+  std::string path_to(nb::handle object);  // Empty if it has no source.
 
   // Drafts.
   nb::handle view(nb::handle object) const;            // Its draft if it has one, and otherwise itself.
