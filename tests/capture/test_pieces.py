@@ -189,7 +189,7 @@ def all_inside_a_generator_expression(x, log):
 def beside_generators(x, log):
     for scale in filter(None, (n % 3 for n in range(5))):
         x = x.sin() * scale * tick()
-    for scale in itertools.chain([1], itertools.islice(itertools.count(), 2)):
+    for scale, _ in zip(reversed([1, 2]), map(abs, range(3)), strict=False):
         x = x.cos() * scale * tick()
     return x
 
@@ -423,11 +423,21 @@ def test_a_value_that_keeps_changing_stops_recompiling():
 def test_an_iterator_from_before_the_call():
     def fn(x, numbers, batches):
         y = x.sin() * next(numbers)
-        for batch in itertools.islice(batches, 2):
+        for _, batch in zip(range(2), batches, strict=False):
             y = y + batch
         return y.cos()
 
     agrees(fn, lambda: (itertools.count(2), (torch.full((4,), n) for n in range(99))))
+
+
+def test_a_loop_over_itertools_is_compiled_where_python_can_copy_those():
+    def fn(x):
+        x = x.sin() * tick()
+        for scale in itertools.chain([1], itertools.islice(itertools.count(), 2)):
+            x = x.cos() * scale * tick()
+        return x
+
+    agrees(fn, ops=("sin", "cos") if sys.version_info < (3, 12) else ("sin",))
 
 
 def test_a_loop_goes_on_in_one_trace_after_the_real_call():

@@ -254,7 +254,9 @@ def test_a_fallback_after_the_update_takes_one_step_only():
 
 @pytest.mark.parametrize("rows", [16, 2048])
 @pytest.mark.parametrize("step", [plain_step, clipping_step])
-def test_a_step_takes_no_more_memory_than_its_parts(device, step, rows):
+@pytest.mark.parametrize("matmuls", ["fulmen", "torch"])
+def test_a_step_takes_no_more_memory_than_its_parts(device, step, rows, matmuls, monkeypatch):
+    monkeypatch.setenv("FULMEN_CPU_PRODUCTS", matmuls)
     model = nn.Sequential(*(nn.Sequential(nn.Linear(128, 128), nn.GELU(), nn.SiLU()) for _ in range(4))).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     x = torch.randn(rows, 128, device=device)

@@ -124,7 +124,7 @@ constexpr auto kRows = std::to_array<Row>({
     {"types", "MethodType", "__eq__ __ne__ __hash__", "h"},
     {"types", "BuiltinFunctionType", "__eq__ __ne__ __hash__", "h"},
     {"types", "GenericAlias", "__eq__ __ne__ __hash__ __or__ __ror__ __mro_entries__ __repr__", "d"},
-    {"types", "UnionType", "__eq__ __ne__ __hash__ __or__ __ror__ __repr__", "d"},
+    {"types", "UnionType", "__eq__ __ne__ __hash__ __or__ __ror__ __repr__ __class_getitem__", "d"},
     {"weakref", "ref", "__init__", "-"},
     {"weakref", "ref", "__eq__ __ne__ __hash__", "h"},
     {"contextvars", "ContextVar", "__hash__", "h"},
