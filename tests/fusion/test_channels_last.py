@@ -153,3 +153,21 @@ def test_the_kernel_after_a_convolution_adds_its_bias(device):
     compiled(torch.randn(2, 4, 8, 8, device=device, dtype=dtype_for(device)))
     biases = [call.args[2] for call in convolutions(fulmen.last_traces(compiled)[-1])]
     assert [bias is None for bias in biases] == [device == "cuda"] * 2  # The CPU's convolutions add it themselves.
+
+
+@torch.no_grad()
+def test_the_trace_of_every_pass_can_be_executed(device):
+    dtype = dtype_for(device)
+    tensors = {
+        name: torch.randn(sizes, device=device, dtype=dtype)
+        for name, sizes in dict(x=(2, 8, 6, 6), first=(8, 1, 3, 3), second=(8, 1, 3, 3)).items()
+    }
+
+    def fn(x, first, second):
+        return F.conv2d(F.group_norm(F.conv2d(x, first, groups=8), 2), second, groups=8)
+
+    compiled = strict(fn)
+    want = compiled(**tensors)
+    for trace in fulmen.last_traces(compiled):
+        (got,) = trace.python_callable()(*(tensors[arg.name] for arg in trace.args))
+        torch.testing.assert_close(got, want, rtol=2e-2, atol=2e-2)

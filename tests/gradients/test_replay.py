@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -170,6 +171,29 @@ def test_an_argument_may_be_overwritten_where_autograd_does_not_notice():
         penalty_of(out.sum(), x).backward()
 
     compare(program, lambda x, offsets: (x.cumsum(0) + offsets.sum(0)).tanh())
+
+
+@pytest.mark.parametrize("rows", [4, 5000])
+@pytest.mark.parametrize(
+    "between", [nn.Tanh(), nn.GELU(), nn.LayerNorm(16), nn.RMSNorm(16), nn.GroupNorm(1, 16)], ids=repr
+)
+def test_a_bias_may_be_overwritten_where_autograd_does_not_notice(between, rows):
+    first, second, x = nn.Linear(16, 16), nn.Linear(16, 16), torch.randn(rows, 16, requires_grad=True)
+
+    def model(x):
+        return between(first(x) + second(x) + x).sin()
+
+    def slopes(f):
+        out, bias = f(x), first.bias.data.clone()
+        first.bias.data.add_(torch.arange(16))
+        (slope,) = torch.autograd.grad(out.sum(), x, create_graph=True)
+        (curvature,) = torch.autograd.grad(slope.square().sum(), x)
+        first.bias.data.copy_(bias)
+        return slope, curvature
+
+    compiled = strict(model)
+    for _ in range(2):
+        torch.testing.assert_close(slopes(compiled), slopes(model), rtol=1e-3, atol=1e-3)
 
 
 def test_an_argument_that_eager_saves_may_not():

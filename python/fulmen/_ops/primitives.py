@@ -89,6 +89,9 @@ class _Overwrite(_torch.autograd.Function):
 overwrite = _Overwrite.apply
 
 
+relayout = copy
+
+
 def check_index(index: _Tensor, size: int, error: str) -> _Tensor:
     if ((index < 0) | (index >= size)).any():
         raise getattr(_builtins, error)(f"an index is out of range for size {size}")
@@ -196,6 +199,10 @@ def amin(x: _Tensor, dims: _Sequence[int]) -> _Tensor:
 def normalize_batch(x: _Tensor, weight: _Tensor | None, bias: _Tensor | None, eps: float) -> tuple[_Tensor, ...]:
     variance, mean = _torch.var_mean(_tensors(x.detach())[0], [0, *range(2, x.ndim)], correction=0, keepdim=True)
     return _torch.nn.functional.batch_norm(x, None, None, weight, bias, True, 0.0, eps), mean, variance
+
+
+def normalize_groups(x: _Tensor, weight: _Tensor | None, bias: _Tensor | None, eps: float, groups: int) -> _Tensor:
+    return _torch.empty_like(x).copy_(_torch.nn.functional.group_norm(x, groups, weight, bias, eps))
 
 
 def encode_float(x: _Tensor, exponent_bits: int, mantissa_bits: int) -> _Tensor:

@@ -67,6 +67,7 @@ class Derivative {
     std::vector<std::optional<size_t>> twins;  // For each of its parts, the one of `partition()` with the same results.
   };
   const Replayable& replayable();
+  bool has_replayed() const { return replayable_.has_value(); }
   const ReplaySources& replay_sources() const { return replay_sources_; }
   const std::vector<OutputMaker>& output_makers() const { return output_makers_; }
   const Recovery& recovery();

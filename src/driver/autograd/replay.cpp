@@ -91,8 +91,9 @@ Replay::Replay(Tape& tape, Tape::Unpacked& unpacked, const IndexSet& unwanted, b
   std::erase_if(tensors_, [&](const auto& entry) { return !port_of_.contains(entry.first); });
 }
 
-// A write through `data` or NumPy leaves no trace, so it first tries without the arguments that backward has not saved.
-void Replay::run_from_sources(bool trusts_arguments) {
+// A write through `data` or NumPy leaves no trace, so it first tries without the inputs that are neither saved nor
+// copied.
+void Replay::run_from_sources(bool trusts_inputs) {
   tensors_.clear();
   lost_.clear();
   std::ranges::fill(local_, ValueMap<nb::object>());
@@ -103,16 +104,10 @@ void Replay::run_from_sources(bool trusts_arguments) {
     nb::object tensor =
         derivative.replay_sources().values.contains(kept.value) ? tape_.tensor(place, unpacked_) : nb::object();
     if (!tensor.is_valid()) continue;
-    if (trusts_arguments || place < derivative.saved_count() || !is_argument(kept, tensor))
+    if (trusts_inputs || place < derivative.saved_count() || tape_.is_copy(place))
       tensors_[kept.value] = std::move(tensor);
   }
   run_steps();
-}
-
-// Rather than a weight, or what is computed from one.
-bool Replay::is_argument(const Derivative::Kept& kept, nb::handle tensor) const {
-  const nb::object& history = tape_.history_of(kept.input.value_or(0));
-  return !nb::isinstance(tensor, torch::bridge().parameter_class) && (!history.is_valid() || history.is(tensor));
 }
 
 void Replay::run_steps() {

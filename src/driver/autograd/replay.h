@@ -23,8 +23,7 @@ class Replay {
   void advance(const std::vector<bool>& arrived);
 
  private:
-  void run_from_sources(bool trusts_arguments);
-  bool is_argument(const Derivative::Kept& kept, nb::handle tensor) const;
+  void run_from_sources(bool trusts_inputs);
   void run_steps();
   void run(const OpRef& step, std::optional<size_t> part, ValueMap<nb::object>& results);
   Tensors apply(const OpRef& op, const Tensors& operands);

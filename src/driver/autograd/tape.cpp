@@ -6,6 +6,8 @@
 namespace fulmen::driver {
 namespace {
 
+constexpr int64_t kMostBytesCopiedForReplay = 256 << 10;
+
 [[noreturn]] void refuse_second_pass() {
   PyErr_SetObject(PyExc_RuntimeError, torch::bridge().second_backward_error().ptr());
   throw nb::python_error();
@@ -18,6 +20,8 @@ namespace {
 }
 
 bool has_history(nb::handle tensor) { return torch::requires_grad(tensor) && !torch::is_true(tensor.attr("is_leaf")); }
+
+bool is_small(nb::handle tensor) { return nb::cast<int64_t>(tensor.attr("nbytes")) <= kMostBytesCopiedForReplay; }
 
 nb::object detached(nb::handle tensor) { return tensor.attr("detach")(); }
 
@@ -65,6 +69,12 @@ void Tape::keep(const Derivative::Kept& plan, nb::object tensor, bool has_hooks)
   bool stays =
       is_for_replay && (torch::requires_grad(tensor) || nb::isinstance(tensor, torch::bridge().parameter_class));
   bool is_packed = has_hooks && !stays && version >= 0;
+  // A replay is slower without an input. Most programs never replay, so only those that have pay for the copy.
+  if (is_for_replay && !is_packed && derivative_->has_replayed() && is_small(tensor)) {
+    nb::object copy = detached(tensor).attr("clone")();
+    kept_.push_back({.tensor = copy, .version = torch::version_of(copy), .is_copy = true});
+    return;
+  }
   nb::object counter = is_packed && is_for_replay ? torch::bridge().version_alone(tensor) : nb::object();
   kept_.push_back({is_packed ? torch::bridge().pack_saved(tensor) : std::move(tensor), version, is_packed, counter});
 }

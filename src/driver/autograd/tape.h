@@ -32,6 +32,9 @@ class Tape {
   // Null if it has been freed or overwritten.
   nb::object tensor(size_t kept, Unpacked& unpacked) const;
 
+  // Whether it is a copy of an input, which nobody can have overwritten.
+  bool is_copy(size_t kept) const { return kept_[kept].is_copy; }
+
   // A tensor with the place in autograd's graph that an input had. Null if it has none, or no replay needs it.
   const nb::object& history_of(size_t input) const { return histories_[input]; }
 
@@ -51,6 +54,7 @@ class Tape {
     int64_t version = 0;
     bool is_packed = false;
     nb::object counter;  // Has the version of a packed input that eager's hooks would not have been given.
+    bool is_copy = false;
   };
 
   void keep(const Derivative::Kept& plan, nb::object tensor, bool has_hooks);

@@ -14,7 +14,7 @@ namespace fulmen {
 namespace {
 
 // In elements. Most calls are never replayed, and one that updates its weights should not copy them all.
-constexpr int64_t kLargestCopiedWeight = 1 << 16;
+constexpr int64_t kLargestCopied = 1 << 16;
 
 bool any_in(const Values& values, const ValueSet& set) {
   return std::ranges::any_of(values, [&](const Value& value) { return set.contains(value); });
@@ -75,7 +75,7 @@ Values snapshots_for_replay(const Trace& opened, const ValueSet& active, const V
   for (const OpRef& op : opened.ops) {
     if (!op->is(prims::kWrite)) continue;
     const Value& input = op->args[0].tensor();
-    bool is_large_weight = active.contains(input) && likely_elements(input) > kLargestCopiedWeight;
+    bool is_large_weight = active.contains(input) && likely_elements(input) > kLargestCopied;
     if (!is_large_weight && !kept.contains(input) && sources.values.contains(input)) add(input, MinCut::kSource, true);
   }
   ValueSet parts = views_of_updated_inputs(flatten(opened));
@@ -121,7 +121,7 @@ Values operands_for_replay(const Trace& opened, const ValueSet& read, const Valu
     for (const Value& result : largest > 0 ? op->results : Values()) {
       if (kept.contains(result)) continue;
       bool is_needed = read.contains(result) && hidden.contains(result) && !op->is(prims::kUpdateView);
-      if (!is_needed || likely_elements(result) > largest) {
+      if (!is_needed || likely_elements(result) > std::max(largest, kLargestCopied)) {
         at_risk[result] = largest;
         continue;
       }

@@ -54,6 +54,22 @@ ValueSet stored_values(const Trace& forward) {
   return stored;
 }
 
+// What a reduction reads, before any cast or squaring. A deviation from a mean does not count.
+ValueSet reduced_values(const Trace& forward) {
+  Aliases aliases(forward);
+  ValueSet reduced;
+  for (size_t step = forward.ops.size(); step-- > 0;) {
+    const OpRef& op = forward.ops[step];
+    Values operands = op->args.tensors();
+    bool passes_on =
+        op->is(prims::kConvert) || (op->is(prims::kMul) && operands.size() == 2 && operands[0] == operands[1]);
+    if (op->is(prims::kSub)) reduced.erase(op->result());
+    if (op->is(Family::kReduction) || (passes_on && reduced.contains(op->result())))
+      reduced.insert(aliases.root(operands[0]));
+  }
+  return reduced;
+}
+
 }  // namespace
 
 // A size that happens to be 0 or 1 in the traced call must not make a value look free.
@@ -116,6 +132,8 @@ ValueSet views_of_updated_inputs(const Trace& flat) {
 // The sink's side of the cut is what backward has or computes.
 Values cheapest_cut(const JointTrace& joint, const ValueSet& copied, const ValueSet& cheap, const Prices& prices) {
   ValueSet stored = stored_values(joint.forward);
+  // A replay needs a norm's operand, which eager saves, and cannot get it back from what the norm has made of it.
+  stored.merge(reduced_values(joint.forward));
   ValueSet parts = views_of_updated_inputs(joint.forward);
   MinCut network;
   Values candidates;
