@@ -160,7 +160,7 @@ def test_the_trace_of_every_pass_can_be_executed(device):
     dtype = dtype_for(device)
     tensors = {
         name: torch.randn(sizes, device=device, dtype=dtype)
-        for name, sizes in dict(x=(2, 8, 6, 6), first=(8, 1, 3, 3), second=(8, 1, 3, 3)).items()
+        for name, sizes in {"x": (2, 8, 6, 6), "first": (8, 1, 3, 3), "second": (8, 1, 3, 3)}.items()
     }
 
     def fn(x, first, second):
