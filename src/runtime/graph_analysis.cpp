@@ -23,7 +23,7 @@ constexpr double kShortestKernel = 2e-6;
 constexpr double kHostView = 2e-6;
 constexpr double kHostLaunch = 6e-6;
 constexpr double kHostCall = 18e-6;
-constexpr double kHostAttention = 60e-6;
+constexpr double kHostCudnn = 60e-6;
 constexpr double kGapSaved = 1.5e-6;
 constexpr double kReplay = 20e-6;
 
@@ -43,7 +43,7 @@ constexpr std::string_view kCapturable =
     "native_layer_norm_backward"
     " upsample_nearest2d upsample_nearest2d_backward upsample_bilinear2d upsample_bilinear2d_backward"
     " upsample_bicubic2d upsample_bicubic2d_backward unfold unfold_backward diagonal diagonal_backward"
-    " write write_view after reserve_philox sort_lookups ";
+    " write write_view after reserve_philox sort_lookups prefix_scan ";
 
 std::string_view name_of(const Op& op) {
   std::string_view name = op.info->target;
@@ -133,7 +133,8 @@ double flops(const Step& step, const Numbers& numbers) {
 
 double host_seconds(const Step& step) {
   if (step.kind != Step::kCall) return step.kind == Step::kView ? kHostView : kHostLaunch;
-  return is_library_attention(*step.op) ? kHostAttention : kHostCall;
+  if (name_of(*step.op) == "convolution_backward") return 2 * kHostCudnn;
+  return is_library_attention(*step.op) || name_of(*step.op) == "convolution" ? kHostCudnn : kHostCall;
 }
 
 }  // namespace
@@ -182,7 +183,19 @@ bool can_capture_draws(const Plan& plan) {
                              [](const Step& step) { return !is_draw(step) || is_capturable_call(*step.op); });
 }
 
-bool is_bound_by_launches(const Plan& plan, const Numbers& numbers, bool draws_between_graphs) {
+double output_bytes(const Plan& plan, const Numbers& numbers, size_t count) {
+  std::span<const int> last = std::span(plan.outputs).last(count);
+  std::unordered_set<int> outputs(last.begin(), last.end());
+  double total = 0;
+  for (const Step& step : plan.steps) {
+    for (int index : step.results) {
+      if (outputs.contains(index) && allocates(step, index)) total += bytes(plan.registers[index], numbers);
+    }
+  }
+  return total;
+}
+
+bool is_bound_by_launches(const Plan& plan, const Numbers& numbers, bool draws_between_graphs, size_t lent) {
   double cost = kReplay;
   double host = 0;
   double gpu = 0;
@@ -206,10 +219,7 @@ bool is_bound_by_launches(const Plan& plan, const Numbers& numbers, bool draws_b
     largest = std::max(largest, written);
     if (draws_between_graphs && is_draw(step)) cost += host_seconds(step) + 2 * kHostLaunch + 2 * written * kPerByte;
   }
-  for (int output : plan.outputs) {
-    auto makes_it = [&](const Step& step) { return allocates(step, output); };
-    if (std::ranges::any_of(plan.steps, makes_it)) cost += 2 * bytes(plan.registers[output], numbers) * kPerByte;
-  }
+  cost += 2 * (output_bytes(plan, numbers, plan.outputs.size()) - output_bytes(plan, numbers, lent)) * kPerByte;
   return std::max(host - gpu, 0.0) + (host > gpu || largest <= kMostBytesForGaps ? gaps : 0) > cost + gpu / 100;
 }
 

@@ -24,8 +24,12 @@ std::vector<bool> unread_inputs(const Plan& plan);
 // Whether an op of a fused trace only computes results, whatever its operands hold: it has no effect and no assertion.
 bool accepts_any_values(const Op& op);
 
-// Whether the launches that a graph saves are likely to cost more than copying its results out.
-bool is_bound_by_launches(const Plan& plan, const Numbers& numbers, bool draws_between_graphs);
+// Whether the launches that a graph saves are likely to cost more than copying its results out. The last `lent` of
+// those need no copy.
+bool is_bound_by_launches(const Plan& plan, const Numbers& numbers, bool draws_between_graphs, size_t lent);
+
+// The memory that the plan allocates for its last `count` outputs.
+double output_bytes(const Plan& plan, const Numbers& numbers, size_t count);
 
 // The steps in an order in which they can run, with independent matrix products gathered to run side by side.
 struct Batch {

@@ -79,6 +79,120 @@ def test_many_forward_passes_before_their_backward_passes(dtype):
     assert counts(plain) == (0, 0)
 
 
+def train_twice(program):
+    """Runs `program(forward, model, x)` with graphs and without, long enough for all of them to be captured."""
+    model = blocks()
+    compiled, plain = graphed(model), strict(model, cuda_graphs=False)
+    for _ in range(9):
+        x = randn(2, 20, 64, requires_grad=True)
+        assert_same(program(compiled, model, x), program(plain, model, x), strides=False)
+    return compiled
+
+
+def slopes(out, model, x, **options):
+    return torch.autograd.grad(out.sin().sum(), [x, *model.parameters()], **options)
+
+
+def retained(forward, model, x):
+    out = forward(x)
+    first = slopes(out, model, x, retain_graph=True)
+    other = slopes(forward(x * 2), model, x)
+    return first, other, slopes(out, model, x)
+
+
+def evaluated_in_between(forward, model, x):
+    out = forward(x)
+    with torch.inference_mode():
+        other = forward(x.detach() + 1).clone()
+    return other, slopes(out, model, x)
+
+
+def on_another_stream_in_between(forward, model, x):
+    out, stream = forward(x), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        other = forward(x + 1)
+    found = slopes(out, model, x)
+    torch.cuda.current_stream().wait_stream(stream)
+    return other.detach(), found
+
+
+def called_from_a_hook(forward, model, x):
+    out = forward(x)
+    out.register_hook(lambda cotangent: cotangent * forward(x * 3).detach())
+    return slopes(out, model, x)
+
+
+def offloaded(forward, model, x):
+    with torch.autograd.graph.save_on_cpu():
+        out = forward(x)
+    return slopes(out, model, x)
+
+
+def two_kinds_of_backward(forward, model, x):
+    return torch.autograd.grad(forward(x).sin().sum(), x), slopes(forward(x + 1), model, x)
+
+
+def never_differentiated(forward, model, x):
+    forward(x + 1)
+    return slopes(forward(x), model, x)
+
+
+@NO_GPU
+@pytest.mark.parametrize(
+    "program",
+    [
+        retained,
+        evaluated_in_between,
+        on_another_stream_in_between,
+        called_from_a_hook,
+        offloaded,
+        two_kinds_of_backward,
+        never_differentiated,
+    ],
+)
+def test_saved_values_outlast_whatever_comes_before_backward(program):
+    assert counts(train_twice(program))[1] >= 10
+
+
+@NO_GPU
+def test_second_derivatives_after_a_graph():
+    model = nn.Sequential(nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 16), nn.LayerNorm(16)).cuda()
+    compiled = graphed(model)
+
+    def curvature(forward, x):
+        (slope,) = torch.autograd.grad(forward(x).sin().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), model[0].weight)
+
+    for _ in range(5):
+        x = randn(8, 16, requires_grad=True)
+        torch.testing.assert_close(curvature(compiled, x), curvature(model, x), rtol=1e-3, atol=1e-3)
+    assert counts(compiled)[1] >= 3
+
+
+@NO_GPU
+@pytest.mark.parametrize("moves_weights", [False, True])
+def test_saved_values_stay_in_the_graphs_memory(moves_weights):
+    model = nn.Sequential(*(each for _ in range(12) for each in (nn.Linear(64, 64), nn.ReLU()))).cuda()
+    compiled, x = graphed(model), randn(1 << 14, 64)
+
+    def step():
+        model.zero_grad()
+        compiled(x).sum().backward()
+
+    for count in range(16):
+        if moves_weights and count == 6:
+            model[0].bias.data = model[0].bias.data.clone()  # Only forward reads it.
+        step()
+    want = torch.autograd.grad(model(x).sum(), list(model.parameters()))
+    torch.testing.assert_close([p.grad for p in model.parameters()], list(want), rtol=1e-3, atol=1e-2)
+    before, captures = torch.cuda.memory_allocated(), counts(compiled)[0]
+    torch.cuda.reset_peak_memory_stats()
+    step()
+    assert torch.cuda.max_memory_allocated() - before < 4 * x.nbytes  # Backward reads twelve of that size.
+    assert counts(compiled)[0] == captures
+
+
 @NO_GPU
 def test_a_backward_pass_that_reads_only_some_saved_tensors():
     model = blocks()

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import warnings
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from fulmen._pytorch.other_threads import are_others_waiting, turn_to_capture
 
 # PyTorch's own streams come from a small pool, so the program could be using any of them. Ours are never destroyed.
 _spare_lanes: collections.defaultdict[int, list[torch.cuda.Stream]] = collections.defaultdict(list)
+
+_LEAST_BYTES_TO_RELEASE = 32 << 20
 
 
 def allocator_suits_graphs(device: int) -> bool:
@@ -60,6 +63,7 @@ class _Memory:
         self.pools = [torch.cuda.graph_pool_handle() for _ in self.lanes]
         # Once all of PyTorch's graphs of a pool have gone, it refuses another.
         self.first_torch_graph: torch.cuda.CUDAGraph | None = None
+        self.most_saved_bytes = 0.0
         with contextlib.ExitStack() as stack:
             self.serve_lanes(stack, keeps_pools=True)
         weakref.finalize(self, _release, device, self.lanes, self.pools).atexit = False
@@ -80,9 +84,21 @@ class GraphPool:
         self._device = device
         self._memory: weakref.ref[_Memory] | None = None
 
-    def capture(self, with_generator: bool) -> "Capture":
+    def current_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.current_stream(self._device)
+
+    @contextlib.contextmanager
+    def using(self, stream: torch.cuda.Stream) -> Iterator[None]:
+        with torch.cuda.device(self._device), torch.cuda.stream(stream):
+            yield
+
+    def capture(self, with_generator: bool, saved_bytes: float) -> "Capture":
         memory = (self._memory and self._memory()) or _Memory(self._device)
         self._memory = weakref.ref(memory)
+        # Earlier calls have left memory for their saved values in PyTorch's cache, which the pool cannot use.
+        if saved_bytes > memory.most_saved_bytes * 1.25 + _LEAST_BYTES_TO_RELEASE:
+            memory.most_saved_bytes = saved_bytes
+            torch.cuda.empty_cache()
         return (CaptureWithGenerator if with_generator else Capture)(memory)
 
 

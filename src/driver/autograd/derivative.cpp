@@ -208,6 +208,12 @@ bool Derivative::has_right_sizes(const Numbers& numbers) const {
   return fitted_sizes_.hold(numbers);
 }
 
+bool Derivative::would_be_cuda_graph(Numbers numbers) const {
+  auto holds = [&](const Condition& condition) { return condition.check(numbers); };
+  return last_variant_ != nullptr && std::ranges::all_of(last_variant_->conditions, holds) &&
+         last_variant_->runner.would_capture(numbers);
+}
+
 Derivative::Variant& Derivative::variant_for(const BackwardScope& scope, const Tensors& cotangents, Numbers& numbers) {
   Values values = cotangent_values(cotangents);
   auto is_alike = [&](const Value& a, const Value& b) {

@@ -59,6 +59,7 @@ class Derivative {
 
   // Compiles it on first use, which may add to `numbers`.
   Variant& variant_for(const BackwardScope& scope, const Tensors& cotangents, Numbers& numbers);
+  bool would_be_cuda_graph(Numbers numbers) const;  // Judged by the last variant.
   void note_cuda_graph(bool is_replayed) { replays_cuda_graph_ = is_replayed; }
 
   // The trace as PyTorch would run it. Its inputs and results are the same ports as in `partition()`.

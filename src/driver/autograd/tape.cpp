@@ -48,6 +48,7 @@ Tape::Tape(std::shared_ptr<Derivative> derivative, const Source& tensor_at, Tens
 
 // A tensor with a history is kept without it, since a write could make that history lead back to this tape.
 void Tape::keep(const Derivative::Kept& plan, nb::object tensor, bool has_hooks) {
+  if (has_hooks) tensor = torch::redeem(std::move(tensor));
   if (!torch::is_tensor(tensor)) {
     kept_.push_back({std::move(tensor)});
     return;
@@ -99,7 +100,7 @@ IndexSet Tape::stale() const {
 
 nb::object Tape::tensor(size_t kept, Unpacked& unpacked) const {
   Kept found = kept_[kept];
-  if (!found.is_packed) return is_stale(found) ? nb::object() : found.tensor;
+  if (!found.is_packed) return is_stale(found) ? nb::object() : torch::redeem(found.tensor);
   if (found.counter.is_valid() && torch::version_of(found.counter) != found.version) return {};
   if (found.tensor.is_valid() && !unpacked.contains(kept))
     unpacked.emplace(kept, torch::bridge().unpack_saved(found.tensor));

@@ -41,7 +41,7 @@ class Tape {
   // Raises what eager would if it ran these steps.
   void check(const IndexSet& steps, const IndexSet& stale) const;
 
-  // The saved values that a variant takes, null where it does not read one.
+  // The saved values that a variant takes, null where it does not read one. Some may be a loan's tokens.
   Tensors arguments(const Derivative::Variant& variant, Unpacked& unpacked) const;
 
   void spend(const IndexSet& steps, Unpacked& unpacked);
@@ -50,7 +50,7 @@ class Tape {
 
  private:
   struct Kept {
-    nb::object tensor;  // Or what holds it, if it is packed.
+    nb::object tensor;  // Or what holds it, if it is packed or lent.
     int64_t version = 0;
     bool is_packed = false;
     nb::object counter;  // Has the version of a packed input that eager's hooks would not have been given.

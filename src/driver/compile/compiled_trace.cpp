@@ -45,13 +45,16 @@ CompiledTrace::CompiledTrace(const Trace& acquired, const Values& outputs, const
                              const ValueSet& inputs_requiring_grad, const Backends& backends, Assumptions assumptions,
                              std::vector<PassLog::Entry> earlier_traces)
     : pipeline_(settled_pipeline(acquired, outputs, views, inputs_requiring_grad, backends, assumptions)),
-      forward_(pipeline_->forward().last(), backends.cuda_graphs),
+      forward_(pipeline_->forward().last(), backends.cuda_graphs, {},
+               pipeline_->forward().last().outputs.size() - output_count()),
       earlier_traces_(std::move(earlier_traces)),
       conditions_(assumptions.take_conditions()),
       fitted_sizes_(pipeline_->forward().last().ops, assumptions.numbers()) {
   forward_.hand_over(backends.stand_in_for(forward_traces()));
-  if (pipeline_->is_differentiable())
+  if (pipeline_->is_differentiable()) {
     derivative_ = std::make_shared<Derivative>(pipeline_, backends, std::move(assumptions));
+    forward_.has_borrower = std::bind_front(&Derivative::would_be_cuda_graph, derivative_);
+  }
   is_harmless_ = !derivative_;  // Saving a tensor may call the user's hook.
   for (const OpRef& op : pipeline_->forward().last().ops) {
     may_raise_after_drawing_ |= is_random_ && !op->has(kRandom) && may_raise(*op);

@@ -6,41 +6,62 @@
 #include "torch/bridge.h"
 
 namespace fulmen::torch {
-namespace {
-
-uint64_t size_of(const ByteRange& range) { return range.end - range.begin; }
-
-}  // namespace
 
 GraphPool::OnDevice::OnDevice(int device) : memory(bridge().graph_pool(device)), turns(device) {}
 
 CapturedPlan::CapturedPlan(const PlanRunner& runner, const Tensors& inputs, const Numbers& numbers,
-                           const std::vector<Access>& access, const DrawnTypes& drawn, Device device, GraphPool& pool)
+                           const std::vector<Access>& access, const DrawnTypes& drawn, size_t saved_count,
+                           Device device, GraphPool& pool)
     : device_(device), written_(runner.plan().written_inputs) {
   bool is_random = std::ranges::any_of(runner.plan().steps, is_draw);
   has_generator_ = is_random && drawn.empty();
-  capture_ = pool.on(device).memory.attr("capture")(has_generator_);
+  GraphPool::OnDevice& shared = pool.on(device);
+  Tensors given = inputs;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const Loan::Token* token = token_of(inputs[i]);
+    if (token == nullptr) continue;
+    given[i] = token->loan->lender->owners.at(token->place);
+    borrowed_from_ = token->loan->lender;
+  }
+  if (std::shared_ptr<Lender> last = shared.last_lender.lock()) last->owners.clear();
+  capture_ = shared.memory.attr("capture")(has_generator_, output_bytes(runner.plan(), numbers, saved_count));
   auto cut_at_draws = [&](const Plan::Step& step, Tensors& registers, const std::function<void()>& execute) {
     if (has_generator_ || !is_draw(step)) return execute();
     draws_.emplace_back(runner, step, registers, drawn);
     capture_.attr("cut")();
   };
-  Tensors seen = inputs;
+  Tensors seen(inputs.size());  // Without the borrowed ones, whose memory is used again.
   Tensors outputs;
   {
     Entered capturing(capture_);
     for (size_t i = 0; i < inputs.size(); ++i) {
-      if (access[i] == Access::kNone) continue;
-      if (access[i] == Access::kCopied) seen[i] = TensorSpec(type_of(inputs[i])).allocate();
-      ByteRange memory = byte_range(seen[i]);
-      if (size_of(memory) > 0) (access[i] == Access::kCopied ? copied_ : fixed_).push_back({i, memory});
+      if (access[i] == Access::kCopied) given[i] = TensorSpec(type_of(inputs[i])).allocate();
+      if (access[i] != Access::kBorrowed) seen[i] = given[i];
+      if (access[i] == Access::kNone) {
+        unread_.push_back(i);
+      } else if (ByteRange memory = byte_range(given[i]); size_of(memory) > 0) {
+        auto& group = access[i] == Access::kInPlace ? fixed_ : access[i] == Access::kCopied ? copied_ : borrowed_;
+        group.push_back({i, memory});
+      }
     }
-    outputs = runner.run(seen, numbers, capture_, cut_at_draws);
+    outputs = runner.run(std::move(given), numbers, capture_, cut_at_draws);
   }
   launches_ = leaves(capture_.attr("finish")());
-  kernels::prepare_copies(std::max(outputs.size(), copied_.size()), device.index);
+  kernels::prepare_copies(std::max(outputs.size(), copied_.size() + borrowed_.size()), device.index);
   for (size_t i = 0; i < outputs.size(); ++i) outputs_.push_back(describe_output(outputs, i, seen, is_random));
+  lend(outputs, outputs.size() - saved_count, shared);
   ++pool.captures;
+}
+
+void CapturedPlan::lend(Tensors& outputs, size_t first, GraphPool::OnDevice& shared) {
+  for (size_t i = first; i < outputs.size(); ++i) {
+    Output& output = outputs_[i];
+    if (output.kind != Output::kCopy || !output.spec || size_of(output.memory) == 0) continue;
+    if (!lender_) shared.last_lender = lender_ = std::make_shared<Lender>(Lender{device_, capture_});
+    lender_->places.push_back({bridge().borrowed(outputs[i]), *output.spec, output.memory});
+    output = {Output::kLent, lender_->owners.size()};
+    lender_->owners.push_back(std::move(outputs[i]));
+  }
 }
 
 CapturedPlan::Output CapturedPlan::describe_output(const Tensors& outputs, size_t index, const Tensors& inputs,
@@ -74,15 +95,41 @@ bool CapturedPlan::accepts(const std::vector<void*>& addresses) const {
   return std::ranges::all_of(fixed_, [&](const Input& input) { return addresses[input.index] == input.memory.begin; });
 }
 
-Tensors CapturedPlan::replay(const PlanRunner& runner, const Tensors& inputs, const Numbers& numbers,
+std::vector<kernels::Transfer> CapturedPlan::prepare_inputs(Tensors& inputs,
+                                                            const std::vector<void*>& addresses) const {
+  for (size_t index : unread_) {
+    if (token_of(inputs[index]) != nullptr) inputs[index].reset();
+  }
+  std::vector<Input> moved = copied_;
+  for (const Input& input : borrowed_) {
+    const Loan::Token* token = token_of(inputs[input.index]);
+    if (token != nullptr && token->loan->is_resident() && token->home().memory.begin == input.memory.begin) {
+      inputs[input.index].reset();
+    } else {
+      moved.push_back(input);
+    }
+  }
+  std::vector<kernels::Transfer> copies;
+  for (const auto& [index, memory] : moved) {
+    const void* source =
+        token_of(inputs[index]) != nullptr ? byte_range(redeem(inputs[index])).begin : addresses[index];
+    copies.push_back({source, const_cast<char*>(memory.begin), size_of(memory)});
+  }
+  redeem_all(inputs);
+  return copies;
+}
+
+Tensors CapturedPlan::replay(const PlanRunner& runner, Tensors& inputs, const Numbers& numbers,
                              const std::vector<void*>& addresses, GraphPool& pool) const {
   void* stream = current_stream(device_);
-  kernels::Turns& turns = pool.on(device_).turns;
-  std::vector<kernels::Transfer> copies_in;
-  for (const auto& [index, memory] : copied_)
-    copies_in.push_back({addresses[index], const_cast<char*>(memory.begin), size_of(memory)});
+  GraphPool::OnDevice& shared = pool.on(device_);
+  kernels::Turns& turns = shared.turns;
 
   // All that may fail for want of memory comes first, since a graph may write to its inputs.
+  std::vector<kernels::Transfer> copies_in = prepare_inputs(inputs, addresses);
+  if (std::shared_ptr<Loan> earlier = shared.loan.lock()) earlier->evict();
+  std::shared_ptr<Loan> loan = lender_ ? std::make_shared<Loan>(lender_, shared.memory, turns) : nullptr;
+  shared.loan = loan;
   Tensors results;
   std::vector<kernels::Transfer> copies_out;
   for (const Output& output : outputs_) {
@@ -91,6 +138,8 @@ Tensors CapturedPlan::replay(const PlanRunner& runner, const Tensors& inputs, co
       output.spec->fit(results.emplace_back(output.spec->allocate()),
                        &target);  // NOLINT(bugprone-unchecked-optional-access)
       if (size_of(output.memory) > 0) copies_out.push_back({output.memory.begin, target, size_of(output.memory)});
+    } else if (output.kind == Output::kLent) {
+      results.push_back(loan->issue(output.index));
     } else if (output.kind == Output::kViewOfInput) {
       results.push_back(
           output.spec->view(inputs[output.index], output.object));  // NOLINT(bugprone-unchecked-optional-access)

@@ -4,11 +4,12 @@
 
 #include "runtime/kernels/cuda_streams.h"
 #include "torch/runner/draws.h"
+#include "torch/runner/loan.h"
 
 namespace fulmen::torch {
 
-// What the CUDA graphs of one callable share. None keeps anything in its memory between replays, so one pool serves
-// all.
+// What the CUDA graphs of one callable share. Between replays their memory holds only the last one's loan, so one pool
+// serves all.
 struct GraphPool {
   enum class Use : uint8_t { kNever, kWhereLaunchesDominate, kAlways };
   Use use = Use::kNever;
@@ -17,6 +18,8 @@ struct GraphPool {
     explicit OnDevice(int device);
     nb::object memory;  // `fulmen._pytorch.cuda_graphs.GraphPool`.
     kernels::Turns turns;
+    std::weak_ptr<Loan> loan;
+    std::weak_ptr<Lender> last_lender;
   };
   std::map<int, OnDevice> devices;
   bool is_busy = false;  // With another thread's capture or replay.
@@ -25,21 +28,28 @@ struct GraphPool {
   OnDevice& on(Device device) { return devices.try_emplace(device.index, device.index).first->second; }
 };
 
-// The CUDA graph of a plan, or the graphs between its draws. Inputs are read where they were at capture, or copied in;
-// results are always copied out.
+// The CUDA graph of a plan, or the graphs between its draws. Inputs are read where they were at capture, copied in, or
+// borrowed. Results are copied out or lent.
 class CapturedPlan {
  public:
-  enum class Access : uint8_t { kNone, kInPlace, kCopied };
+  enum class Access : uint8_t { kNone, kInPlace, kCopied, kBorrowed };
 
   // Runs nothing. Throws Declined for results that cannot be handed out again.
   // With `drawn`, the draws stay outside the graphs. Without, they need this thread to be the only one.
+  // The last `saved_count` results are lent. Borrowed inputs are tokens, whose lender still has its owners.
   CapturedPlan(const PlanRunner& runner, const Tensors& inputs, const Numbers& numbers,
-               const std::vector<Access>& access, const DrawnTypes& drawn, Device device, GraphPool& pool);
+               const std::vector<Access>& access, const DrawnTypes& drawn, size_t saved_count, Device device,
+               GraphPool& pool);
+
+  bool borrows_from(const std::shared_ptr<Lender>& lender) const { return borrowed_from_.lock() == lender; }
+  bool is_stale() const { return lender_ && lender_->is_stale; }
 
   // `addresses` are those of inputs that have the layouts of the captured ones.
   bool accepts(const std::vector<void*>& addresses) const;
-  Tensors replay(const PlanRunner& runner, const Tensors& inputs, const Numbers& numbers,
-                 const std::vector<void*>& addresses, GraphPool& pool) const;
+
+  // Lets go of the tokens among the inputs.
+  Tensors replay(const PlanRunner& runner, Tensors& inputs, const Numbers& numbers, const std::vector<void*>& addresses,
+                 GraphPool& pool) const;
 
  private:
   struct Input {
@@ -47,15 +57,17 @@ class CapturedPlan {
     ByteRange memory;
   };
   struct Output {
-    enum Kind : uint8_t { kCopy, kInput, kViewOfInput, kEarlierOutput, kConstant };
+    enum Kind : uint8_t { kCopy, kInput, kViewOfInput, kEarlierOutput, kConstant, kLent };
     Kind kind;
-    size_t index = 0;   // Of that input or output.
+    size_t index = 0;   // Of that input or output, or the lender's place.
     nb::object object;  // The constant, or the view's offset.
     std::optional<TensorSpec> spec;
     ByteRange memory;
   };
 
   Output describe_output(const Tensors& outputs, size_t index, const Tensors& inputs, bool is_random) const;
+  void lend(Tensors& outputs, size_t first, GraphPool::OnDevice& shared);
+  std::vector<kernels::Transfer> prepare_inputs(Tensors& inputs, const std::vector<void*>& addresses) const;
 
   Device device_;
   bool has_generator_ = false;
@@ -63,6 +75,10 @@ class CapturedPlan {
   std::vector<nb::object> launches_;  // One more than there are draws.
   std::vector<Draw> draws_;
   std::vector<Input> fixed_, copied_;
+  std::vector<Input> borrowed_;  // They are copied in unless they are still there.
+  std::vector<size_t> unread_;
+  std::shared_ptr<Lender> lender_;
+  std::weak_ptr<Lender> borrowed_from_;
   std::vector<int> written_;
   std::vector<Output> outputs_;
 };

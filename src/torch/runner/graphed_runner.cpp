@@ -9,6 +9,7 @@ namespace fulmen::torch {
 namespace {
 
 constexpr size_t kCallsBeforeCapture = 3;
+constexpr size_t kOverdue = SIZE_MAX / 2;  // As a number of misses.
 constexpr size_t kMostFailures = 3;
 constexpr size_t kMostGraphs = 64;
 constexpr size_t kMostGraphsForOneSize = 4;
@@ -32,8 +33,9 @@ class Claim {
 
 }  // namespace
 
-GraphedRunner::GraphedRunner(const Trace& trace, std::shared_ptr<GraphPool> pool, std::vector<bool> is_temporary)
-    : runner_(trace), pool_(std::move(pool)), is_temporary_(std::move(is_temporary)) {
+GraphedRunner::GraphedRunner(const Trace& trace, std::shared_ptr<GraphPool> pool, std::vector<bool> is_temporary,
+                             size_t saved_count)
+    : runner_(trace), pool_(std::move(pool)), is_temporary_(std::move(is_temporary)), saved_count_(saved_count) {
   if (pool_->use != GraphPool::Use::kNever) device_ = capturable_device(runner_.plan());
   if (device_ && !kernels::has_streams()) device_.reset();
   if (!device_) return;
@@ -46,7 +48,9 @@ GraphedRunner::GraphedRunner(const Trace& trace, std::shared_ptr<GraphPool> pool
 }
 
 bool GraphedRunner::is_worthwhile(const Numbers& numbers) const {
-  return pool_->use == GraphPool::Use::kAlways || is_bound_by_launches(runner_.plan(), numbers, draws_between_graphs());
+  if (pool_->use == GraphPool::Use::kAlways) return true;
+  size_t lent = !has_borrower || has_borrower(numbers) ? saved_count_ : 0;
+  return is_bound_by_launches(runner_.plan(), numbers, draws_between_graphs(), lent);
 }
 
 bool GraphedRunner::draws_between_graphs() const {
@@ -68,28 +72,48 @@ Tensors GraphedRunner::run(Tensors inputs, const Numbers& numbers) {
 }
 
 std::optional<Tensors> GraphedRunner::replay(Tensors& inputs, const Numbers& numbers) {
-  if (stand_in_.is_valid()) {
-    nb::list given = to_list(std::exchange(inputs, {}));
-    return leaves(stand_in_(given, nb::bytes(numbers.data(), numbers.size() * sizeof(int64_t))));
-  }
+  if (std::optional<Tensors> results = stand_in_.is_valid() ? std::nullopt : replay_graph(inputs, numbers))
+    return results;
+  if (pool_->captures > 0) redeem_all(inputs);
+  if (!stand_in_.is_valid()) return std::nullopt;
+  nb::list given = to_list(std::exchange(inputs, {}));
+  return leaves(stand_in_(given, nb::bytes(numbers.data(), numbers.size() * sizeof(int64_t))));
+}
+
+std::optional<Tensors> GraphedRunner::replay_graph(Tensors& inputs, const Numbers& numbers) {
   if (!device_ || pool_->is_busy || bridge().current_cuda_device() != device_->index ||
       kernels::is_capturing(device_->index, current_stream(*device_))) {
     return std::nullopt;
   }
   Claim claim(pool_->is_busy);
   Entry& entry = entry_for(numbers);
+  std::shared_ptr<Loan> loan = loan_among(inputs);
+  bool is_resident = loan && loan->is_resident();
+  bool has_owners = loan && !loan->lender->owners.empty();
+  auto borrows = [&](const CapturedPlan& graph) { return graph.borrows_from(loan->lender); };
+  if (loan && !has_owners && std::ranges::none_of(entry.graphs, borrows)) redeem_all(inputs);
   if (!may_have_graph(entry, inputs)) return std::nullopt;
-  for (const CapturedPlan& graph : entry.graphs) {
-    if (graph.accepts(addresses_)) return graph.replay(runner_, inputs, numbers, addresses_, *pool_);
+  auto accepts = [&](const CapturedPlan& graph) { return graph.accepts(addresses_); };
+  auto known =
+      std::ranges::find_if(entry.graphs, [&](const auto& graph) { return loan && borrows(graph) && accepts(graph); });
+  if (known == entry.graphs.end()) known = std::ranges::find_if(entry.graphs, accepts);
+  // Backward is captured again after each capture of forward, to find the saved values where they now are.
+  bool follows_forward = is_resident && has_owners;
+  if (known != entry.graphs.end()) {
+    if (!known->is_stale() && !follows_forward) return known->replay(runner_, inputs, numbers, addresses_, *pool_);
+    entry.graphs.erase(known);
+    entry.misses = kOverdue;
   }
+  if (follows_forward && entry.captures > 0) entry.misses = kOverdue;
   ++entry.misses;
   bool is_cut = draws_between_graphs();
   if (is_cut && entry.drawn.empty()) {
+    redeem_all(inputs);
     Tensors outputs = rehearse(runner_, std::move(inputs), numbers, entry.drawn);
     if (entry.drawn.empty()) device_.reset();
     return outputs;
   }
-  const CapturedPlan* graph = capture_if_due(entry, inputs, numbers, is_cut);
+  const CapturedPlan* graph = capture_if_due(entry, inputs, numbers, is_cut, is_resident ? loan.get() : nullptr);
   if (graph == nullptr) return std::nullopt;
   return graph->replay(runner_, inputs, numbers, addresses_, *pool_);
 }
@@ -100,12 +124,13 @@ bool GraphedRunner::find_addresses(Entry& entry, const Tensors& inputs) {
   bool is_usual = entry.settings.is_valid() && entry.settings.equal(settings);
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (is_unread_[i]) continue;
+    const nb::object& input = peek(inputs[i]);
     void* address = nullptr;
     if (is_usual) {
       const std::optional<TensorSpec>& spec = entry.specs[i];
-      is_usual = spec ? spec->fit(inputs[i], &address) <= TensorSpec::Fit::kSameLayout : !is_tensor(inputs[i]);
+      is_usual = spec ? spec->fit(input, &address) <= TensorSpec::Fit::kSameLayout : !is_tensor(input);
     }
-    if (!is_usual) address = const_cast<char*>(byte_range(inputs[i]).begin);
+    if (!is_usual) address = const_cast<char*>(byte_range(input).begin);
     void* previous = std::exchange(addresses_[i], address);
     if (previous != address && previous != nullptr) movements_[i] = {movements_[i].count + 1, calls_};
   }
@@ -114,7 +139,7 @@ bool GraphedRunner::find_addresses(Entry& entry, const Tensors& inputs) {
   entry = {.settings = settings, .misses = misses, .captures = entry.captures};
   for (size_t i = 0; i < inputs.size(); ++i) {
     entry.specs.emplace_back();
-    if (!is_unread_[i] && is_on_gpu(inputs[i])) entry.specs.back().emplace(type_of(inputs[i]));
+    if (!is_unread_[i] && is_on_gpu(peek(inputs[i]))) entry.specs.back().emplace(type_of(peek(inputs[i])));
   }
   return false;
 }
@@ -139,7 +164,8 @@ std::vector<CapturedPlan::Access> GraphedRunner::choose_access(const Tensors& in
     auto [count, last_call] = movements_[i];
     bool keeps_moving = last_call == calls_ || (count > 1 && count * kCallsForEachRareMove > calls_);
     if (is_unread_[i] || !is_tensor(inputs[i])) access[i] = kNone;
-    if (access[i] == kNone || std::ranges::count(runner_.plan().written_inputs, i) > 0) continue;
+    if (!is_unread_[i] && token_of(inputs[i]) != nullptr) access[i] = kBorrowed;
+    if (access[i] != kInPlace || std::ranges::count(runner_.plan().written_inputs, i) > 0) continue;
     ByteRange memory = byte_range(inputs[i]);
     if (!keeps_moving && !(is_temporary_[i] && memory.end - memory.begin <= kSmallBytes)) continue;
     total += restless.emplace_back(i, memory.end - memory.begin).second;
@@ -165,12 +191,19 @@ bool GraphedRunner::may_have_graph(Entry& entry, const Tensors& inputs) {
   return true;
 }
 
+// `resident` is the loan that the inputs came from, unless it had been evicted before this call.
 const CapturedPlan* GraphedRunner::capture_if_due(Entry& entry, const Tensors& inputs, const Numbers& numbers,
-                                                  bool is_cut) {
+                                                  bool is_cut, Loan* resident) {
   // Addresses that never settle get ever fewer captures.
   size_t patience = kCallsBeforeCapture << std::min<size_t>(
                         std::max(entry.captures, kMostGraphsForOneSize) - kMostGraphsForOneSize, 16);
   if (entry.misses < patience) return nullptr;
+  if (resident != nullptr && resident->lender->owners.empty() && is_worthwhile(numbers))
+    resident->lender->is_stale = true;
+  if (std::shared_ptr<Loan> loan = loan_among(inputs); loan && loan->lender->owners.empty()) {
+    std::erase_if(entry.graphs, [&](const CapturedPlan& graph) { return graph.borrows_from(loan->lender); });
+    return nullptr;
+  }
   entry.misses = 0;
   if (entry.graphs.size() == kMostGraphsForOneSize) entry.graphs.erase(entry.graphs.begin());
   entry.is_worthwhile = is_worthwhile(numbers);
@@ -179,7 +212,7 @@ const CapturedPlan* GraphedRunner::capture_if_due(Entry& entry, const Tensors& i
   try {
     require(bridge().allocator_suits_graphs(device_->index));
     entry.graphs.emplace_back(runner_, inputs, numbers, choose_access(inputs), is_cut ? entry.drawn : DrawnTypes(),
-                              *device_, *pool_);
+                              saved_count_, *device_, *pool_);
     failures_ = 0;
     return &entry.graphs.back();
   } catch (const nb::python_error& error) {
