@@ -117,6 +117,28 @@ def embedding_gradient(sizes: Sizes, variant: str, dtype: torch.dtype, device: s
     return Problem(gradient, (torch.randn(lookups, width, dtype=dtype, device=device), indices), (0,))
 
 
+def depthwise(sizes: Sizes, variant: str, dtype: torch.dtype, device: str) -> Problem:
+    images, channels, rows, columns, taps, stride = sizes
+    window = (taps if rows > 1 else 1, taps)
+    strides, padding = [stride if rows > 1 else 1, stride], [size // 2 for size in window]
+
+    def random(*sizes: int) -> Tensor:
+        return torch.randn(sizes, dtype=dtype, device=device).contiguous(memory_format=torch.channels_last)
+
+    def forward(x: Tensor, weight: Tensor, gradient: Tensor) -> tuple[Tensor, ...]:
+        result = F.conv2d(x, weight, None, strides, padding, 1, channels)
+        return (F.silu(result) if variant == "silu" else result,)
+
+    def backward(x: Tensor, weight: Tensor, gradient: Tensor) -> tuple[Tensor, ...]:
+        wanted = [variant == "input-gradient", variant == "weight-gradient", False]
+        options = strides, padding, [1, 1], False, [0, 0], channels, wanted
+        return (torch.ops.aten.convolution_backward(gradient, x, weight, None, *options)[wanted.index(True)],)
+
+    x, weight = random(images, channels, rows, columns), random(channels, 1, *window) / taps
+    gradient = random(*forward(x, weight, x)[0].shape)
+    return Problem(backward if variant.endswith("gradient") else forward, (x, weight, gradient), (0,))
+
+
 MATMULS = {
     "decode-1b-up": (1, 8192, 2048),
     "decode-8b-down": (16, 4096, 14336),
@@ -146,6 +168,17 @@ ATTENTIONS = {
     "vit": (128, 12, 12, 197, 197, 64),
     "llama": (2, 32, 8, 2048, 2048, 128),
 }
+DEPTHWISE = {
+    "convnext-1": (128, 96, 56, 56, 7, 1),
+    "convnext-3": (128, 384, 14, 14, 7, 1),
+    "convnext-4": (128, 768, 7, 7, 7, 1),
+    "efficientnet-2": (64, 96, 112, 112, 3, 2),
+    "efficientnet-3": (64, 144, 56, 56, 3, 1),
+    "efficientnet-4": (64, 144, 56, 56, 5, 2),
+    "efficientnet-9": (64, 672, 14, 14, 5, 1),
+    "efficientnet-16": (64, 1152, 7, 7, 3, 1),
+    "mamba": (4, 1792, 1, 2048, 4, 1),
+}
 MATRICES: dict[str, dict[str, Sizes]] = {
     "cuda": {"llama-1b": (8192, 2048), "llama-8b": (14336, 4096), "ragged": (1000, 1504)},
     "cpu": {"gpt2": (3072, 768)},
@@ -164,6 +197,12 @@ FAMILIES = {
         "batch, heads, key heads, queries, keys, features",
         {"cuda": {**ATTENTIONS}, "cpu": {"short": (4, 4, 4, 256, 256, 64), "long": (1, 8, 2, 1024, 1024, 64)}},
         ("open", "masked", "causal", "open-backward", "causal-backward"),
+    ),
+    "depthwise": Family(
+        depthwise,
+        "images, channels, rows, columns, taps, stride",
+        {"cuda": {**DEPTHWISE}, "cpu": {}},
+        ("plain", "weight-gradient", "input-gradient", "silu"),
     ),
     "unpack": Family(unpacking, "rows, depth", MATRICES, tuple(PACKINGS)),
     "transpose": Family(transposition, "rows, columns", MATRICES, ("tensorwise",)),

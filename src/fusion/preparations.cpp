@@ -1,6 +1,7 @@
 #include "fusion/preparations.h"
 
 #include "fusion/split.h"
+#include "kernels/convolution/open_convolutions.h"
 #include "kernels/flash_attention/stages.h"
 #include "kernels/matmul/library_epilogues.h"
 #include "kernels/matmul/outer_products.h"
@@ -31,6 +32,7 @@ Trace Pass::apply(const Trace& trace, const Options& options) const {
 std::span<const Pass> preparations() {
   static const std::vector<Pass> kPasses = {
       {"matmuls from sums of products", on_enabled_devices<recognize_contractions>},
+      {"opening of convolutions", open_convolutions},
       {"stages of flash attention", flash::open_into_stages},
       {"splitting of large ops", on_enabled_devices<split_large_ops>},
       {"placement of updates", on_enabled_devices<loops::place_updates>},

@@ -20,6 +20,8 @@ const std::vector<const Template*>& registered_templates() {
     FULMEN_TEMPLATE(unpack_template);
     FULMEN_TEMPLATE(sum_rows_template);
     FULMEN_TEMPLATE(transpose_template);
+    FULMEN_TEMPLATE(depthwise_template);
+    FULMEN_TEMPLATE(pytorch_depthwise_template);
     FULMEN_TEMPLATE(small_matmul_template);
     FULMEN_TEMPLATE(warpgroup_matmul_template);
     FULMEN_TEMPLATE(hopper_matmul_template);

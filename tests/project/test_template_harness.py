@@ -22,6 +22,7 @@ def run(command, tmp_path):
         ("unpack --device cpu -s 9x160 -v nvfp4 --dtypes bf16", 1),
         ("transpose --device cpu -s 32x48", 1),
         pytest.param("transpose -s 128x192", 3, marks=on_hopper),
+        pytest.param("depthwise -s 2x32x9x9x3x2 -c 2x4x4", 2, marks=NO_GPU),
         pytest.param("sum_rows -s small", 2, marks=NO_GPU),
         pytest.param("hopper_matmul -s ragged-small -v gelu -c pingpong-128x128-2x1", 1, marks=on_hopper),
     ],

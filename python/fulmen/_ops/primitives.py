@@ -269,6 +269,37 @@ def record_amax(history: _Tensor, amax: _Tensor, earlier: _Tensor) -> None:
     _library.record_amax(history, amax)
 
 
+def _planes(image: _Tensor) -> _Tensor:
+    return image.movedim(-1, 1).float()
+
+
+def _image(planes: _Tensor, dtype: _torch.dtype) -> _Tensor:
+    return planes.movedim(1, -1).to(dtype, memory_format=_torch.contiguous_format, copy=True)
+
+
+def depthwise(x: _Tensor, taps: _Tensor, stride: _Any, padding: _Any, dilation: _Any, sizes: _Sequence[int]) -> _Tensor:
+    weight = taps.movedim(-1, 0)[:, None]
+    return _image(_torch.conv2d(_planes(x), weight, None, stride, padding, dilation, sizes[-1]), x.dtype)
+
+
+def depthwise_input_gradient(
+    cotangent: _Tensor, taps: _Tensor, stride: _Any, padding: _Any, dilation: _Any, sizes: _Sequence[int]
+) -> _Tensor:
+    planes, weight = (sizes[0], sizes[3], sizes[1], sizes[2]), taps.movedim(-1, 0)[:, None]
+    gradient = _torch.nn.grad.conv2d_input(planes, weight, _planes(cotangent), stride, padding, dilation, sizes[3])
+    return _image(gradient, cotangent.dtype)
+
+
+def depthwise_tap_gradients(
+    x: _Tensor, cotangent: _Tensor, stride: _Any, padding: _Any, dilation: _Any, sizes: _Sequence[int]
+) -> _Tensor:
+    """The first part is the whole."""
+    weight, parts = (sizes[3], 1, sizes[1], sizes[2]), x.new_zeros(sizes, dtype=_torch.float32)
+    gradient = _torch.nn.grad.conv2d_weight(_planes(x), weight, _planes(cotangent), stride, padding, dilation, sizes[3])
+    parts[0] = gradient[:, 0].movedim(0, -1)
+    return parts
+
+
 def packed_linear(
     codes: _Tensor,
     scales: _Tensor,

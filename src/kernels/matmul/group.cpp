@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "kernels/epilogue.h"
+
 namespace fulmen::kernels {
 namespace {
 
@@ -21,33 +23,19 @@ std::string MatmulKernel::name(std::string_view kind) const {
              matmuls.size() > 1 ? "_matmuls" : "_matmul", epilogue ? "_epilogue" : "");
 }
 
-// Whether a later launch could run with the first matmul.
-bool MatmulGroup::is_ready(size_t position, bool may_read_results) const {
-  for (size_t between = start(); between < position; ++between) {
-    if (may_read_results && std::ranges::count(matmuls_, between, &Operands::position) != 0) continue;
-    if (site_.launches[position].needs(site_.launches[between])) return false;
-  }
-  return true;
-}
-
 void MatmulGroup::add_siblings(size_t most, const std::function<bool(const Operands&)>& accepts) {
   for (size_t later = start() + 1; later < reach() && matmuls_.size() < most; ++later) {
     const Launch& launch = site_.launches[later];
     if (launch.op == nullptr || !is_matmul(*launch.op) || !launch.reads(root(matmuls_[0].a))) continue;
     std::variant<Refusal, Operands> found = find_operands(site_.graph, *launch.op, later);
     const auto* other = std::get_if<Operands>(&found);
-    if (other != nullptr && are_siblings(matmuls_[0], *other) && accepts(*other) && is_ready(later, false))
+    if (other != nullptr && are_siblings(matmuls_[0], *other) && accepts(*other) && is_ready(site_, later))
       matmuls_.push_back(*other);
   }
 }
 
 void MatmulGroup::add_epilogue(const std::function<bool(const Launch&)>& accepts) {
-  for (size_t later = start() + 1; later < reach() && !epilogue_; ++later) {
-    const Launch& launch = site_.launches[later];
-    auto is_followed = [&](const Operands& matmul) { return launch.follows(root(matmul.result)); };
-    if (launch.can_be_hook() && std::ranges::all_of(matmuls_, is_followed) && is_ready(later, true) && accepts(launch))
-      epilogue_ = later;
-  }
+  epilogue_ = find_epilogue(site_, members(), accepts);
 }
 
 bool MatmulGroup::can_be_prologue(const Launch& launch) const {

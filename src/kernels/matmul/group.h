@@ -61,7 +61,6 @@ class MatmulGroup {
   size_t reach() const { return std::min(site_.launches.size(), start() + kReach); }
   const Value& root(const Matrix& matrix) const { return site_.graph[matrix.view->root].value; }
 
-  bool is_ready(size_t position, bool may_read_results) const;
   bool can_be_prologue(const Launch& launch) const;
   std::vector<size_t> members() const;
   ValueSet hidden() const;

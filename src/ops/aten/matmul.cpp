@@ -1,4 +1,5 @@
 #include "ops/aten/registry.h"
+#include "ops/convolution.h"
 #include "symbolic/assumptions.h"
 
 namespace fulmen::ops {
@@ -71,25 +72,18 @@ void linear_derivative(Backward& d) {
 
 // A convolution whose windows tile the image is a matrix product, which runs several times faster than cuDNN does on
 // so few channels. In float32 the two follow different TF32 settings, so only half types are rewritten.
-// (input, weight, bias, stride, padding, dilation, transposed, output_padding, groups)
 Value patch_convolution(Builder& b, const Args& args) {
-  const Value& x = args[0].tensor();
-  const Value& weight = args[1].tensor();
-  require(x.rank() == 4 && weight.rank() == 4 && is_half(x.dtype()) && is_contiguous(x.type()) &&
-          is_contiguous(weight.type()));
+  Convolution convolution(args);
+  const Value& x = convolution.x;
+  const Value& weight = convolution.weight;
+  require(convolution.tiles_image() && is_half(x.dtype()) && is_contiguous(x.type()) && is_contiguous(weight.type()));
   require_channels_first(x);
-  Shape window = {weight.size(2), weight.size(3)};
-  require(args[4].shape() == Shape{0, 0} && args[5].shape() == Shape{1, 1} && args[6] == Arg(false) &&
-          args[8] == Arg(1));
-  require(decide_equal(args[3].shape(), window) && product(window) > 1 && decide_equal(x.size(1), weight.size(1)));
-  Expr rows = floor_div(x.size(2), window[0]);
-  Expr columns = floor_div(x.size(3), window[1]);
-  Expr patch = x.size(1) * product(window);
-  require(decide_equal(rows * window[0], x.size(2)) && decide_equal(columns * window[1], x.size(3)));
-  require(rows > 0 && columns > 0 && x.numel() != 0 && weight.numel() != 0);
-  Value tiles = reshape(b, x, {x.size(0), x.size(1), rows, window[0], columns, window[1]});
-  Value patches = reshape(b, permute(b, tiles, {0, 2, 4, 1, 3, 5}), {x.size(0), rows, columns, patch});
-  Value mixed = b.emit_one(aten("linear"), {patches, reshape(b, weight, {weight.size(0), patch}), args[2]});
+  require(product(convolution.stride) > 1 && decide_equal(x.size(1), weight.size(1)));
+  for (int dim : {2, 3})
+    require(decide_equal(floor_div(x.size(dim), weight.size(dim)) * weight.size(dim), x.size(dim)) && x.size(dim) > 0);
+  require(x.numel() != 0 && weight.numel() != 0);
+  auto [patches, filters] = convolution.patches_and_filters(b);
+  Value mixed = b.emit_one(aten("linear"), {patches, filters, args[2]});
   Value result = permute(b, mixed, {0, 3, 1, 2});
   return with_strides(b, result, contiguous_strides(result.sizes()));
 }

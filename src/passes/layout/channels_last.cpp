@@ -1,25 +1,32 @@
 #include "passes/layout/channels_last.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "ops/aten/registry.h"
+#include "ops/convolution.h"
 #include "ops/matmul.h"
 #include "passes/aliases.h"
 
 namespace fulmen {
 namespace {
 
-// (input, weight, bias, stride, padding, dilation, transposed, output_padding, groups)
-bool is_convolution(const Op& op) { return op.is(Family::kLibrary) && op.info->target == "aten::convolution"; }
-constexpr size_t kBias = 2, kGroups = 8;
+using ops::is_convolution;
 
-bool is_depthwise(const Op& convolution) {
-  return convolution.args[kGroups] == Arg(convolution.args[0].tensor().size(1));
+constexpr size_t kBias = 2;
+
+bool is_depthwise(const Op& op) {
+  ops::Convolution convolution(op.args);
+  return convolution.groups == convolution.x.size(1);
 }
 
-// A trace that has been differentiated already would convert its tensors back for these.
-bool is_convolution_gradient(const Op& op) { return op.info->target == "aten::convolution_backward"; }
+// PyTorch refuses an image without pixels, but a kernel that later takes the call's place would not.
+void guard_pixels(const Op& convolution) {
+  for (const Value& image : {convolution.args[0].tensor(), convolution.result()}) {
+    for (int dim = 2; dim < image.rank(); ++dim) std::ignore = image.size(dim) > 0;
+  }
+}
 
 // PyTorch's kernels for these keep their operand's memory format. So do those for pooling, but on CUDA the gradient of
 // a padded average is then wrong.
@@ -66,8 +73,9 @@ class LayoutChooser {
     auto gains = [&](const Op& op) {
       return is_convolution(op) && can_move(op) && (op.result().device().is_cuda() || is_depthwise(op));
     };
+    // A trace that has been differentiated already would convert its tensors back for the gradients.
     moves_channels_ = count_ops(trace.ops, is_convolution) > 1 && count_ops(trace.ops, gains) > 0 &&
-                      count_ops(trace.ops, is_convolution_gradient) == 0;
+                      count_ops(trace.ops, ops::is_convolution_gradient) == 0;
   }
 
   Trace run() {
@@ -211,13 +219,14 @@ class LayoutChooser {
   Value relayout(const Value& x) { return b_.emit_one(kRelayout, {x, ops::channels_last_strides(x.sizes())}); }
 
   void convolve(const OpRef& op) {
+    if (op->result().device().is_cuda()) guard_pixels(*op);
     bool moves = moves_channels_ && can_move(*op);
     Value bias = op->args[kBias].tensor_or_none();
     // cuDNN leaves the bias to a kernel of its own. PyTorch's depthwise kernel, and those of the CPU, add it
     // themselves.
     bool takes_bias = bias && bias.device().is_cuda() && is_floating(bias.dtype()) &&
-                      (moves || op->args[kGroups] == Arg(1)) && bias.sizes() == Shape{op->result().size(1)} &&
-                      bias.dtype() == op->result().dtype();
+                      (moves || ops::Convolution(op->args).groups == 1) &&
+                      bias.sizes() == Shape{op->result().size(1)} && bias.dtype() == op->result().dtype();
     if (!moves && !takes_bias) return keep(op);
     for (size_t position = 0; !moves && position < kBias; ++position) restore(op->args[position].tensor());
     b_.at(*op);
