@@ -49,7 +49,7 @@ struct Depthwise final : CudaInstance {
     } else {
       write_convolution(out);
     }
-    out.finish();
+    out.finish(/*cluster_blocks=*/1, tile.resident_blocks);
   }
 
  private:

@@ -17,14 +17,17 @@ constexpr int64_t kMostTaps = 49;
 constexpr int64_t kMostStride = 4;
 constexpr int64_t kMostSpan = 64;
 constexpr int64_t kMostResults = 64;
-constexpr int64_t kMostTapSums = 100;
-constexpr int64_t kMostValuesOfTapGradient = 156;
+constexpr int64_t kMostRegisters = 224;
+constexpr int64_t kOtherRegisters = 28;
+constexpr int64_t kRegistersOfMultiprocessor = 1 << 16;
+constexpr int64_t kMostResidentBlocks = 6;
 
 constexpr int64_t kGradientBlocksOfMultiprocessor = 4;
 constexpr int64_t kLeastPixelsOfPart = 96;
 
+// The first of each makes a tile that is offered even if it does not fit.
 constexpr std::array<std::pair<int64_t, int64_t>, 6> kShapes = {{{2, 4}, {4, 7}, {2, 7}, {4, 4}, {1, 8}, {1, 14}}};
-constexpr std::array<int64_t, 3> kLanes = {4, 2, 8};
+constexpr std::array<int64_t, 3> kLanes = {2, 4, 8};
 
 constexpr double kInstructionsOfMultiprocessor = 128 * 1750 * 0.75;  // In a microsecond.
 constexpr double kPerInstructionOfThread = 1.5e-3;
@@ -34,6 +37,14 @@ constexpr double kLaunch = 2;
 double real(int64_t count) { return static_cast<double>(count); }
 
 int64_t round_up(int64_t count, int64_t unit) { return divide_up(count, unit) * unit; }
+
+// A thread holds its tile, a line of sources, and the taps or their sums for as long as the tile's rows use them.
+int64_t registers_of(const Stencil& stencil, const DepthwiseTile& tile, bool sums_pixels) {
+  const auto& [down, across] = stencil.axes;
+  int64_t taps = sums_pixels ? stencil.taps() : std::min(tile.rows, down.taps) * across.taps;
+  int64_t sources = std::min(across.sources(tile.columns), across.taps * tile.columns);
+  return (tile.rows * tile.columns + taps + sources) * tile.lanes + kOtherRegisters;
+}
 
 double time_of(const Stencil& stencil, const DepthwiseTile& tile, const Shape& sizes, const Gpu& gpu) {
   const auto& [down, across] = stencil.axes;
@@ -98,11 +109,11 @@ std::vector<DepthwiseTile> Stencil::tiles(const Shape& sizes, bool sums_pixels, 
     if (slab() % lanes != 0 || lanes * item_size(dtype) > codegen::kVectorBytes) continue;
     for (auto [rows, columns] : kShapes) {
       DepthwiseTile tile{round_up(sizes[1] == 1 ? 1 : rows, axes[0].spread), round_up(columns, axes[1].spread), lanes};
-      int64_t results = tile.rows * tile.columns * lanes;
-      bool fits =
-          results <= kMostResults &&
-          (!sums_pixels || (taps() * lanes <= kMostTapSums && taps() * lanes + results <= kMostValuesOfTapGradient));
-      if (!fits || std::ranges::count(all, tile.name(), &DepthwiseTile::name) != 0) continue;
+      int64_t registers = registers_of(*this, tile, sums_pixels);
+      bool fits = tile.rows * tile.columns * lanes <= kMostResults && registers <= kMostRegisters;
+      if (!(fits || all.empty()) || std::ranges::count(all, tile.name(), &DepthwiseTile::name) != 0) continue;
+      tile.resident_blocks =
+          std::clamp<int64_t>(kRegistersOfMultiprocessor / kDepthwiseThreads / registers, 2, kMostResidentBlocks);
       tile.time = time_of(*this, tile, sizes, gpu);
       all.push_back(tile);
     }

@@ -22,10 +22,11 @@ struct Axis {
 // The results that one thread makes at a time.
 struct DepthwiseTile {
   int64_t rows, columns, lanes;
+  int64_t resident_blocks = 2;
   double time = 0;
 
   std::string name() const { return cat(rows, "x", columns, "x", lanes); }
-  void fields(Fields& f) { f(rows, columns, lanes); }
+  void fields(Fields& f) { f(rows, columns, lanes, resident_blocks); }
 };
 
 struct Stencil {
