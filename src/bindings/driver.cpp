@@ -11,7 +11,7 @@
 #include "driver/autograd/backward_task.h"
 #include "driver/compiled_function.h"
 #include "driver/stages/recorded_call.h"
-#include "driver/tracer/pullback.h"
+#include "driver/tracer/closed_trace.h"
 #include "runtime/kernels/system_fault.h"
 #include "torch/arguments.h"
 #include "torch/bridge.h"
@@ -134,11 +134,11 @@ void bind_driver(nb::module_& module) {
     }
   });
   bind_compiled_trace(module);
-  nb::class_<driver::Pullback>(module, "Pullback")
-      .def("copy", [](const driver::Pullback& pullback) { return pullback; })
-      .def("run", [](const driver::Pullback& pullback, nb::handle operands,
-                     nb::handle numbers) { return torch::to_list(pullback.run(tensors_from(operands), numbers)); })
-      .def_rw("compiled", &driver::Pullback::compiled);
+  nb::class_<driver::ClosedTrace>(module, "ClosedTrace")
+      .def("copy", [](const driver::ClosedTrace& code) { return code; })
+      .def("run", [](const driver::ClosedTrace& code, nb::handle operands,
+                     nb::handle numbers) { return torch::to_list(code.run(tensors_from(operands), numbers)); })
+      .def_rw("compiled", &driver::ClosedTrace::compiled);
   using driver::RecordedCall;
   nb::class_<RecordedCall>(module, "RecordedCall")
       .def_static("leaves", [](nb::handle arguments) { return torch::to_list(torch::leaves(arguments)); })

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fulmen._autograd import checkpoint_frames
 from fulmen._autograd.result_hooks import BlindHook
-from fulmen._capture.function_transforms import call_pullback
+from fulmen._capture.function_transforms import call_closed_compiled
 from fulmen._ops.operators import overload_of
 from fulmen._pytorch import private
 
@@ -82,7 +82,7 @@ def attach_reruns(reruns: list[Rerun]) -> None:
 
 def _update(code: Any, operands: list[Tensor], numbers: tuple[Any, ...]) -> None:
     with torch.no_grad():
-        call_pullback(code, operands, numbers)
+        call_closed_compiled(code, operands, numbers)
 
 
 def _generator_states() -> list[Tensor]:

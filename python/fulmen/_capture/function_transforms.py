@@ -53,12 +53,12 @@ def leave_vmap(depth: int, results: Tensors, dims: list[int | None], randomness:
     raise NotImplementedError
 
 
-def pull_back(code: Any, operands: Tensors, numbers: tuple[Any, ...]) -> Tensors:
+def call_closed(code: Any, operands: Tensors, numbers: tuple[Any, ...]) -> Tensors:
     """The one request that also runs eagerly."""
     return list(code.run(operands, numbers))
 
 
-REQUESTS = is_transforming, enter_derivative, leave_grad, leave_vjp, leave_jvp, enter_vmap, leave_vmap, pull_back
+REQUESTS = is_transforming, enter_derivative, leave_grad, leave_vjp, leave_jvp, enter_vmap, leave_vmap, call_closed
 
 
 def _require(condition: bool, complaint: str, kind: type[Exception] = RuntimeError) -> None:
@@ -142,10 +142,10 @@ def _grad_and_value(func: Callable[..., Any], argnums: Any, has_aux: bool, args:
 jit: Any = None  # Given by `fulmen._func`, which is built on this module.
 
 
-def call_pullback(code: Any, operands: Tensors, numbers: tuple[Any, ...]) -> Tensors:
+def call_closed_compiled(code: Any, operands: Tensors, numbers: tuple[Any, ...]) -> Tensors:
     """From outside compiled code. The compiled function guards on a copy of the code, so that the two form no cycle."""
     if code.compiled is None:
-        code.compiled = code.copy(), jit(pull_back)
+        code.compiled = code.copy(), jit(call_closed)
     same_code, compiled = code.compiled
     return list(compiled(same_code, operands, numbers))
 
@@ -167,7 +167,9 @@ class Pullback:
                 _require(tuple(cotangent.shape) == shape, "each cotangent must have the shape of its output")
                 _require(cotangent.dtype.is_complex == dtype.is_complex, "only complex outputs take complex cotangents")
                 operands.append(cotangent.to(dtype))
-            return pytree.tree_unflatten(call_pullback(self._code, operands, self._numbers), self._primal_structure)
+            return pytree.tree_unflatten(
+                call_closed_compiled(self._code, operands, self._numbers), self._primal_structure
+            )
 
 
 def _vjp(func: Callable[..., Any], *primals: Any, argnums: Any = None, has_aux: bool = False) -> Any:
@@ -268,6 +270,6 @@ LOOKASIDES: dict[Any, Callable[..., Any]] = {
     private.transforms_module._jvp_with_argnums: _jvp,
     private.vmap_module._flat_vmap: _vmap,
     private.vmap_module.lazy_load_decompositions: _nothing,
-    call_pullback: pull_back,
+    call_closed_compiled: call_closed,
     is_interpreted: _true,
 }

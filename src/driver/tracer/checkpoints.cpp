@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "driver/tracer/pullback.h"
+#include "driver/tracer/closed_trace.h"
 #include "ops/tensor.h"
 #include "passes/autodiff/history.h"
 #include "passes/memory/recomputation.h"
@@ -236,7 +236,7 @@ std::optional<Trace> Checkpoints::updates_of_state(const Mark& from, const Mark&
 
 nb::object Checkpoints::prepare_updates(const Trace& updates) {
   Values operands;
-  Pullback code(segmenter_.trace(), updates, operands);
+  ClosedTrace code(segmenter_.trace(), updates, operands);
   size_t added = segmenter_.reveal(operands);
   seen_.op += added;
   last_save_.op += added;

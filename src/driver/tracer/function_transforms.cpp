@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "driver/tracer/pullback.h"
+#include "driver/tracer/closed_trace.h"
 #include "ops/tensor.h"
 #include "passes/autodiff/derivatives.h"
 #include "passes/batching/vmap.h"
@@ -167,7 +167,7 @@ nb::object leave_vjp(Segmenter& segmenter, nb::handle depth, nb::handle results,
     cotangents.push_back(r.b.new_value(contiguous_type(output.dtype(), output.device(), output.sizes())));
   Trace backward = in_plain_modes([&] { return vjp(function, cotangents, torch::trace_composable_formula); });
   Values saved;
-  Pullback pullback(function, backward, saved);
+  ClosedTrace pullback(function, backward, saved);
   r.append(reveal(function, saved).ops);
   // The program may write to any of them before it calls the pullback. Copies that turn out needless are dropped.
   for (Value& value : saved)
@@ -178,10 +178,10 @@ nb::object leave_vjp(Segmenter& segmenter, nb::handle depth, nb::handle results,
   return nb::make_tuple(outputs, std::move(pullback), proxies(segmenter, saved), nb::tuple(numbers));
 }
 
-nb::object pull_back(Segmenter& segmenter, nb::handle pullback, nb::handle operands, nb::handle numbers) {
+nb::object call_closed(Segmenter& segmenter, nb::handle code, nb::handle operands, nb::handle numbers) {
   Values values = segmenter.use(operands);
   segmenter.builder().no_grad = !torch::Modes::current().grad;
-  segmenter.append([&] { values = nb::cast<const Pullback&>(pullback).record(segmenter.builder(), values, numbers); });
+  segmenter.append([&] { values = nb::cast<const ClosedTrace&>(code).record(segmenter.builder(), values, numbers); });
   return proxies(segmenter, values);
 }
 
@@ -262,7 +262,7 @@ nb::object transform_function(Segmenter& segmenter, const std::string& request, 
   if (request == "leave_grad") return leave_grad(segmenter, args[0], args[1], args[2]);
   if (request == "leave_vjp") return leave_vjp(segmenter, args[0], args[1], count(), args[3]);
   if (request == "leave_jvp") return leave_jvp(segmenter, args[0], args[1], count(), args[3]);
-  if (request == "pull_back") return pull_back(segmenter, args[0], args[1], args[2]);
+  if (request == "call_closed") return call_closed(segmenter, args[0], args[1], args[2]);
   if (request == "enter_vmap") return enter_vmap(segmenter, args[0], args[1]);
   FULMEN_CHECK(request == "leave_vmap", "no such request: ", request);
   return leave_vmap(segmenter, args[0], args[1], args[2], torch::text_of(args[3]));

@@ -1,4 +1,4 @@
-#include "driver/tracer/pullback.h"
+#include "driver/tracer/closed_trace.h"
 
 #include <algorithm>
 #include <bit>
@@ -53,27 +53,27 @@ std::unordered_map<int, Expr> by_index(const std::vector<Arg>& symbols, nb::hand
 
 }  // namespace
 
-// Views are taken again, so that only values that own their memory are saved.
-Pullback::Pullback(const Trace& function, const Trace& backward, Values& saved) : trace(backward.without_ops()) {
-  Aliases aliases(function);
+// Views are taken again, so that only values that own their memory are captured.
+ClosedTrace::ClosedTrace(const Trace& outer, const Trace& open, Values& captured) : trace(open.without_ops()) {
+  Aliases aliases(outer);
   ValueSet known;
-  for (const Value& value : free_values(backward)) {
-    if (known.insert(aliases.root(value)).second) saved.push_back(aliases.root(value));
+  for (const Value& value : free_values(open)) {
+    if (known.insert(aliases.root(value)).second) captured.push_back(aliases.root(value));
     for (const OpRef& view : aliases.path(value)) {
       if (known.insert(view->result()).second) trace.ops.push_back(view);
     }
   }
-  trace.inputs.insert(trace.inputs.begin(), saved.begin(), saved.end());
-  trace.ops.insert(trace.ops.end(), backward.ops.begin(), backward.ops.end());
+  trace.inputs.insert(trace.inputs.begin(), captured.begin(), captured.end());
+  trace.ops.insert(trace.ops.end(), open.ops.begin(), open.ops.end());
   trace = SizeSubstitution().apply(trace);
   symbols = symbolic_numbers(trace);
 }
 
-Values Pullback::record(Builder& b, const Values& operands, nb::handle numbers) const {
+Values ClosedTrace::record(Builder& b, const Values& operands, nb::handle numbers) const {
   return instantiate(b, trace, operands, by_index(symbols, numbers));
 }
 
-torch::Tensors Pullback::run(const torch::Tensors& operands, nb::handle numbers) const {
+torch::Tensors ClosedTrace::run(const torch::Tensors& operands, nb::handle numbers) const {
   Numbers values;
   for (const auto& [index, value] : by_index(symbols, numbers)) {
     values.resize(std::max<size_t>(values.size(), index + 1));
@@ -87,9 +87,9 @@ torch::Tensors Pullback::run(const torch::Tensors& operands, nb::handle numbers)
     torch::Tensors results = torch::results_of(*op, torch::PreparedCall(op)(tensor, values));
     for (size_t i = 0; i < results.size(); ++i) tensors[op->results[i]] = results[i];
   }
-  torch::Tensors gradients;
-  for (const Value& output : trace.outputs) gradients.push_back(tensors.at(output));
-  return gradients;
+  torch::Tensors outputs;
+  for (const Value& output : trace.outputs) outputs.push_back(tensors.at(output));
+  return outputs;
 }
 
 }  // namespace fulmen::driver

@@ -5,14 +5,15 @@
 
 namespace fulmen::driver {
 
-// The code of the function that `vjp` returns. It may outlive the tracing that made it.
-struct Pullback {
-  Trace trace;                       // From the saved values, then the cotangents, to the gradients.
+// Ops that take all that they read as operands, and so may outlive the tracing that made them: those of the function
+// that `vjp` returns, for instance.
+struct ClosedTrace {
+  Trace trace;                       // Takes the captured values, and then its own inputs.
   std::vector<Arg> symbols;          // The numbers that a caller has to supply.
   nb::object compiled = nb::none();  // For calls from outside compiled code.
 
-  // Closes `backward`, which was made from `function`. The values that it has to be given are added to `saved`.
-  Pullback(const Trace& function, const Trace& backward, Values& saved);
+  // Closes `open`, which reads values of `outer`. Those that it has to be given are added to `captured`.
+  ClosedTrace(const Trace& outer, const Trace& open, Values& captured);
 
   // Both take a Python number, symbolic or plain, for each of `symbols`.
   Values record(Builder& b, const Values& operands, nb::handle numbers) const;
