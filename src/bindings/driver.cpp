@@ -138,6 +138,7 @@ void bind_driver(nb::module_& module) {
       .def("copy", [](const driver::ClosedTrace& code) { return code; })
       .def("run", [](const driver::ClosedTrace& code, nb::handle operands,
                      nb::handle numbers) { return torch::to_list(code.run(tensors_from(operands), numbers)); })
+      .def_prop_ro("op_count", [](const driver::ClosedTrace& code) { return code.trace.ops.size(); })
       .def_rw("compiled", &driver::ClosedTrace::compiled);
   using driver::RecordedCall;
   nb::class_<RecordedCall>(module, "RecordedCall")
@@ -167,6 +168,8 @@ void bind_driver(nb::module_& module) {
            [](CompiledFunction* self, nb::handle executors, nb::handle hooks, nb::dict lookasides, nb::handle options) {
              new (self) CompiledFunction(options_from(executors, hooks, std::move(lookasides), options));
            })
+      .def("__init__",
+           [](CompiledFunction* self, const driver::ClosedTrace& part) { new (self) CompiledFunction(*part.options); })
       .def_prop_ro("_captures", [](const CompiledFunction& self) { return self.cuda_graphs().captures; })
       .def_prop_ro("_replays", [](const CompiledFunction& self) { return self.cuda_graphs().replays; })
       .def_prop_ro("_timings", &CompiledFunction::timings)

@@ -281,7 +281,7 @@ def test_a_gradient_penalty():
         (slope,) = torch.autograd.grad((x @ w).tanh().sum(), x, create_graph=True)
         slope.square().sum().backward()
 
-    compare(fn, leaf(3, 3), leaf(2, 3), segments=3)
+    compare(fn, leaf(3, 3), leaf(2, 3))
 
 
 def test_the_gradient_of_a_tensor_that_an_earlier_segment_used():

@@ -28,6 +28,18 @@ def record_gradients(
     raise NotImplementedError
 
 
+def record_graph(
+    roots: Sequence[Tensor], cotangents: Sequence[Tensor], targets: Sequence[Tensor], allows_unused: bool
+) -> list[Tensor | None] | None:
+    """Has the tracer record gradients that can be differentiated again. None if only autograd can give eager's."""
+    raise NotImplementedError
+
+
+def make_leaf(tensor: Tensor) -> bool:
+    """Has the tracer record `tensor.requires_grad_()`, if it can."""
+    raise NotImplementedError
+
+
 def tensors_requiring_grad() -> list[Tensor]:
     """Asks the tracer for those that the program has seen and that a real backward pass could reach."""
     raise NotImplementedError
@@ -100,6 +112,19 @@ def _run_in_trace(call: engine.Call, sources: list[Tensor], reached: list[Tensor
     return tuple(found.get(id(tensor)) for tensor in call.inputs)
 
 
+def _create_graph_in_trace(call: engine.Call, handles: list[Any]) -> Any:
+    targets = list({id(tensor): tensor for tensor in call.inputs}.values())
+    hooks = [_hooks_of(target, handles) for target in targets]
+    gradients = record_graph(call.roots, call.cotangents, targets, call.allows_unused)
+    if gradients is None:
+        return _run_for_real(call, handles)
+    found = {
+        id(target): gradient if own is None or gradient is None else _pass_through(own.before, gradient)
+        for target, gradient, own in zip(targets, gradients, hooks, strict=True)
+    }
+    return tuple(found[id(tensor)] for tensor in call.inputs)
+
+
 def _run_inner_hooks(call: engine.Call, handles: list[Any]) -> list[tuple[Tensor, Tensor]]:
     """Gives the gradients that hooks put in place of those of non-leaf tensors. Each hook takes a pass of its own."""
     retained = {id(handle.tensor): handle for handle in handles if handle.hook is None and not handle.tensor.is_leaf}
@@ -141,7 +166,9 @@ def _run_for_real(call: engine.Call, handles: list[Any]) -> Any:
 
 def _fits_trace(call: engine.Call) -> bool:
     """PyTorch is also left all that it would refuse."""
-    if call.creates_graph or engine.has_settings_of_its_own() or not call.roots:
+    if call.creates_graph and (call.accumulates or not call.keeps_graph):
+        return False
+    if engine.has_settings_of_its_own() or not call.roots:
         return False
     if not all(tensor.requires_grad for tensor in (*call.roots, *call.inputs)):
         return False
@@ -180,6 +207,8 @@ def _run_backward(
         history = find_history(call.roots, call.cotangents, call.inputs) if is_eligible else None
         if history is not None and all(map(_is_plain_leaf, history[0])):
             sources, reached = history
+            if creates_graph:
+                return _create_graph_in_trace(call, handles)
             if allow_unreachable or len(reached) == len({id(tensor) for tensor in inputs}):
                 return _run_in_trace(call, sources, reached, handles)
         return _run_for_real(call, handles)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fulmen._capture import backward, foreach, function_transforms, optimizers, scopes
+from fulmen._capture import backward, control_flow, foreach, function_transforms, optimizers, scopes
 from fulmen._ops import vmap
 from fulmen._pytorch import arrays, private, settings, symbols
 from fulmen._pytorch.private import C, TensorBase
@@ -16,7 +16,9 @@ def change_requires_grad(tensor: torch.Tensor, requires_grad: bool) -> torch.Ten
 
 
 def _requires_grad_(tensor: torch.Tensor, requires_grad: bool = True) -> torch.Tensor:
-    return tensor if tensor.requires_grad == requires_grad else change_requires_grad(tensor, requires_grad)
+    if tensor.requires_grad == requires_grad or (requires_grad is True and backward.make_leaf(tensor)):
+        return tensor
+    return change_requires_grad(tensor, requires_grad)
 
 
 def _call_scripted(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -37,6 +39,7 @@ def _same(value: object) -> object:
 
 TABLE: dict[Any, Callable[..., Any]] = {
     **backward.LOOKASIDES,
+    **control_flow.LOOKASIDES,
     **foreach.LOOKASIDES,
     **optimizers.LOOKASIDES,
     **scopes.LOOKASIDES,

@@ -11,15 +11,17 @@ from typing import Any
 import torch
 
 from fulmen._autograd import engine
-from fulmen._C import Policy
+from fulmen._C import ClosedTrace, Policy
 from fulmen._capture import (
     backward,
     checkpoints,
+    control_flow,
     flex_attention,
     function_transforms,
     lookasides,
     optimizers,
     scopes,
+    subgraphs,
     triton_kernels,
     user_autograd,
 )
@@ -36,7 +38,7 @@ RECORDED_ATTRIBUTES = frozenset({"T", "H", "mT", "mH", "real", "imag", "nbytes"}
 
 _CONSTANT_TYPES = (
     numbers.Number | str | bytes | range | types.NoneType | types.EllipsisType | types.NotImplementedType,
-    torch.autograd.function.FunctionMeta,
+    torch.autograd.function.FunctionMeta | ClosedTrace,
     torch.dtype | torch.device | torch.layout | torch.memory_format | torch.Generator | random.Random,
 )
 
@@ -73,6 +75,7 @@ _NAMES = {
         torch: "is_inference initial_seed",
         torch.cuda: "synchronize",
         engine: "latest_first hook_site",
+        subgraphs: "run",
     },
     Policy.EAGER_SEEDING: {
         torch.random: "manual_seed get_rng_state set_rng_state",
@@ -81,11 +84,12 @@ _NAMES = {
         # Python's generator. `_randbelow` loops as often as chance has it.
         random.Random: "random getrandbits _randbelow",
         _random.Random: "seed",
+        subgraphs: "run_drawing",
     },
     Policy.ARRAY: {TensorBase: "numpy", torch: "from_numpy"},
     Policy.RECORD: {torch: "Tensor LongTensor FloatTensor BoolTensor IntTensor DoubleTensor"},
     Policy.ANSWER: {
-        backward: "find_history record_gradients tensors_requiring_grad existed_before",
+        backward: "find_history record_gradients record_graph make_leaf tensors_requiring_grad existed_before",
         optimizers: "number_in",
         user_autograd: "hook_handles",
         checkpoints: "open_region close_region region_operations save_operations pending_reruns update_once",
@@ -118,7 +122,9 @@ def _table() -> dict[int, tuple[Any, Policy]]:
     getters = (name for name in dir(C) if name.startswith("_get_") and name.endswith(("_enabled", "_tf32")))
     policies += [(getattr(C, name), Policy.QUERY) for name in getters]
     policies += [(getter, Policy.READ_SETTING) for getter in (*settings.GETTERS, settings.read_settings)]
-    policies += [(request, Policy.FUNCTION_TRANSFORM) for request in function_transforms.REQUESTS]
+    policies += [
+        (request, Policy.FUNCTION_TRANSFORM) for request in (*function_transforms.REQUESTS, *control_flow.REQUESTS)
+    ]
     policies += [(function, Policy.PURE_ON_SIZES) for function in vmap.NATIVE]
     policies += [(lookup, Policy.PURE) for lookup in private.operator_lookups]
     policies += [(vmap.enter_function_mode, Policy.REFUSE)]

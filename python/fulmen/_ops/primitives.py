@@ -109,6 +109,10 @@ def detach(x: _Tensor, with_own_version: bool = False) -> _Tensor:
     return x.data if with_own_version else x.detach()
 
 
+def leaf(x: _Tensor, anchor: _Tensor) -> _Tensor:
+    return x.detach().requires_grad_()
+
+
 def slice(x: _Tensor, dim: int, start: int, length: int, step: int) -> _Tensor:
     return x[(_builtins.slice(None),) * dim + (_builtins.slice(start, start + length * step, step),)]
 

@@ -6,6 +6,7 @@ import importlib
 import inspect
 import operator
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -314,6 +315,19 @@ def allocations(profile: Any) -> list[int]:
     """The bytes of each allocation that a profile saw, and the negative of each release, in order."""
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+
+
+_control_flow: Any = importlib.import_module("torch._higher_order_ops")
+while_loop = _control_flow.while_loop
+generic_associative_scan = importlib.import_module("torch._higher_order_ops.associative_scan").generic_associative_scan
+# `scan` and its kin hand their operators to this, where it exists.
+dynamo_entries_of_operators = list(filter(None, [getattr(_control_flow.utils, "_maybe_compile_and_run_fn", None)]))
+
+
+def higher_order_calls(names: Iterable[str]) -> dict[str, Any]:
+    """The `__call__` of each such operator that has one of its own."""
+    classes = {name: type(torch._ops._higher_order_ops.get(name)) for name in names}
+    return {name: vars(kind)["__call__"] for name, kind in classes.items() if "__call__" in vars(kind)}
 
 
 COMPILED_CALL = "_compiled_call_impl"  # If a module has one, calling the module calls that.

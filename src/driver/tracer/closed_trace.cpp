@@ -81,7 +81,13 @@ torch::Tensors ClosedTrace::run(const torch::Tensors& operands, nb::handle numbe
   }
   ValueMap<nb::object> tensors;
   for (size_t i = 0; i < operands.size(); ++i) tensors[trace.inputs[i]] = operands[i];
-  for (const OpRef& op : flatten(trace, [](const Op& op) { return static_cast<bool>(op.info->derivative); }).ops) {
+  // PyTorch differentiates an assignment only in place.
+  auto is_whole = [](const Op& op) {
+    return (op.info->derivative || op.info->decompose) && op.info->target != "aten::copy";
+  };
+  torch::Modes modes = torch::Modes::current();
+  for (const OpRef& op : flatten(trace, is_whole).ops) {
+    torch::ModeScope scope(modes, modes.without_autocast().with_grad(modes.grad && !op->no_grad));
     Values read = op->args.tensors();
     auto tensor = [&](size_t i) -> nb::handle { return tensors.at(read[i]); };
     torch::Tensors results = torch::results_of(*op, torch::PreparedCall(op)(tensor, values));

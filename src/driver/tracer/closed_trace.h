@@ -1,5 +1,6 @@
 #pragma once
 
+#include "driver/options.h"
 #include "ir/builder.h"
 #include "torch/runner/plan_runner.h"
 
@@ -8,9 +9,10 @@ namespace fulmen::driver {
 // Ops that take all that they read as operands, and so may outlive the tracing that made them: those of the function
 // that `vjp` returns, for instance.
 struct ClosedTrace {
-  Trace trace;                       // Takes the captured values, and then its own inputs.
-  std::vector<Arg> symbols;          // The numbers that a caller has to supply.
-  nb::object compiled = nb::none();  // For calls from outside compiled code.
+  Trace trace;                             // Takes the captured values, and then its own inputs.
+  std::vector<Arg> symbols;                // The numbers that a caller has to supply.
+  nb::object compiled = nb::none();        // For calls from outside compiled code.
+  std::shared_ptr<const Options> options;  // For those, if it is a part of a compiled function.
 
   // Closes `open`, which reads values of `outer`. Those that it has to be given are added to `captured`.
   ClosedTrace(const Trace& outer, const Trace& open, Values& captured);

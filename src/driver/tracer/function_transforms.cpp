@@ -8,6 +8,7 @@
 #include "passes/autodiff/derivatives.h"
 #include "passes/batching/vmap.h"
 #include "passes/mutation/functionalize.h"
+#include "passes/simplify/flatten.h"
 #include "torch/arguments.h"
 #include "torch/numbers/program_numbers.h"
 #include "torch/recorder/expansion.h"
@@ -30,6 +31,12 @@ nb::list proxies(Segmenter& segmenter, const Values& values) {
   nb::list list;
   for (const Value& value : values) list.append(value ? segmenter.make_proxy(value) : nb::none());
   return list;
+}
+
+nb::tuple numbers_for(const ClosedTrace& code) {
+  nb::list numbers;
+  for (const Arg& symbol : code.symbols) numbers.append(torch::to_program(symbol));
+  return nb::tuple(numbers);
 }
 
 // The function under the innermost transform, without mutation, and the ops that are to take its place.
@@ -173,9 +180,8 @@ nb::object leave_vjp(Segmenter& segmenter, nb::handle depth, nb::handle results,
   for (Value& value : saved)
     value = is_dense(value.type()) ? ops::copy(r.b, value, value.strides()) : alias(r.b, value);
   nb::list outputs = r.close();
-  nb::list numbers;
-  for (const Arg& symbol : pullback.symbols) numbers.append(torch::to_program(symbol));
-  return nb::make_tuple(outputs, std::move(pullback), proxies(segmenter, saved), nb::tuple(numbers));
+  nb::tuple numbers = numbers_for(pullback);
+  return nb::make_tuple(outputs, std::move(pullback), proxies(segmenter, saved), numbers);
 }
 
 nb::object call_closed(Segmenter& segmenter, nb::handle code, nb::handle operands, nb::handle numbers) {
@@ -253,6 +259,46 @@ nb::object leave_vmap(Segmenter& segmenter, nb::handle depth, nb::handle results
   return r.close();
 }
 
+nb::object enter_subgraph(Segmenter& segmenter, nb::handle tensors, nb::handle indexing_forms) {
+  Values values = segmenter.use(tensors);
+  segmenter.regions().indexing_forms = nb::borrow<nb::dict>(indexing_forms);
+  size_t depth = segmenter.regions().open(Region::kSubgraph, [&] {
+    for (Value& value : values) value = alias(segmenter.builder(), value);
+    return values;
+  });
+  return nb::make_tuple(depth, proxies(segmenter, values));
+}
+
+// A literal has no proxy, and a segment can give only a view of it.
+nb::object proxy_outside(Segmenter& segmenter, Value value) {
+  for (const ProxyTable::Entry& entry : segmenter.proxies()) {
+    if (segmenter.value_of(entry.proxy) == value) return nb::borrow(entry.proxy);
+  }
+  segmenter.append([&] { value = alias(segmenter.builder(), value); });
+  return segmenter.make_proxy(value);
+}
+
+nb::object leave_subgraph(Segmenter& segmenter, nb::handle depth, nb::handle results) {
+  Replacement r(segmenter, depth, results);
+  r.remove_mutation();
+  if (!r.writes.empty() || segmenter.regions().has_side_effects()) segmenter.regions().inline_subgraphs();
+  Builder b(r.function);
+  b.line = r.b.line;
+  for (Value& output : r.function.outputs) output = ops::copy(b, output, preserved_strides(output.type()));
+  Values captured;
+  ClosedTrace code({}, r.function, captured);
+  Options options = segmenter.options();
+  options.fullgraph = options.arguments_vary = options.only_rehearses = false;
+  code.options = std::make_shared<const Options>(std::move(options));
+  bool is_random = std::ranges::any_of(flatten(code.trace).ops, [](const OpRef& op) { return op->has(kRandom); });
+  segmenter.regions().close({});
+
+  nb::list operands;
+  for (const Value& value : captured) operands.append(proxy_outside(segmenter, value));
+  nb::tuple numbers = numbers_for(code);
+  return nb::make_tuple(std::move(code), operands, numbers, is_random);
+}
+
 }  // namespace
 
 nb::object transform_function(Segmenter& segmenter, const std::string& request, nb::handle args) {
@@ -263,6 +309,14 @@ nb::object transform_function(Segmenter& segmenter, const std::string& request, 
   if (request == "leave_vjp") return leave_vjp(segmenter, args[0], args[1], count(), args[3]);
   if (request == "leave_jvp") return leave_jvp(segmenter, args[0], args[1], count(), args[3]);
   if (request == "call_closed") return call_closed(segmenter, args[0], args[1], args[2]);
+  if (request == "can_open_subgraph") return nb::bool_(segmenter.regions().can_open_subgraph());
+  if (request == "is_mapped") return nb::bool_(segmenter.regions().follows_arguments(segmenter.use(args), true));
+  if (request == "enter_subgraph") return enter_subgraph(segmenter, args[0], args[1]);
+  if (request == "leave_subgraph") return leave_subgraph(segmenter, args[0], args[1]);
+  if (request == "inline_subgraphs") {
+    segmenter.regions().inline_subgraphs();
+    return nb::none();
+  }
   if (request == "enter_vmap") return enter_vmap(segmenter, args[0], args[1]);
   FULMEN_CHECK(request == "leave_vmap", "no such request: ", request);
   return leave_vmap(segmenter, args[0], args[1], args[2], torch::text_of(args[3]));

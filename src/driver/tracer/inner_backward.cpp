@@ -6,11 +6,14 @@
 #include "driver/tracer/segmenter.h"
 #include "ops/prims.h"
 #include "passes/autodiff/autodiff.h"
+#include "passes/autodiff/derivatives.h"
+#include "passes/autodiff/gradient_graph.h"
 #include "passes/autodiff/history.h"
 #include "passes/autodiff/inline_backward.h"
 #include "passes/mutation/functionalize.h"
 #include "passes/simplify/instantiate.h"
 #include "torch/bridge.h"
+#include "torch/recorder/expansion.h"
 
 namespace fulmen::driver {
 namespace {
@@ -59,7 +62,7 @@ TensorType gradient_type(const Value& target, const Value& earlier) {
 }  // namespace
 
 bool InnerBackward::is_leaf(nb::handle proxy) {
-  if (!torch::requires_grad(proxy)) return true;
+  if (!torch::requires_grad(proxy) || segmenter_.is_inner_leaf(proxy)) return true;
   return segmenter_.proxies().at(proxy).is_realized() &&
          segmenter_.stage().ask([&] { return torch::is_true(segmenter_.real_tensor(proxy).attr("is_leaf")); });
 }
@@ -82,12 +85,19 @@ nb::object InnerBackward::find_history(nb::handle roots, nb::handle cotangents, 
   Values target_values = before_overwrites(opened, {opened.outputs.begin() + first_target, opened.outputs.end()});
 
   ValueMap<nb::handle> proxies;
+  Values starts = segmenter_.trace().inputs;
   for (const ProxyTable::Entry& entry : segmenter_.proxies()) {
-    if (entry.is_realized()) proxies[segmenter_.value_of(entry.proxy)] = entry.proxy;
+    bool is_inner_leaf = segmenter_.is_inner_leaf(entry.proxy);
+    if (entry.is_realized() || is_inner_leaf) proxies[segmenter_.value_of(entry.proxy)] = entry.proxy;
+    if (is_inner_leaf) starts.push_back(segmenter_.value_of(entry.proxy));
   }
-  Values inputs = segmenter_.trace().inputs;
-  std::erase_if(inputs, [&](const Value& input) { return !segmenter_.requires_grad(input); });
-  History whole(opened, root_values, inputs);
+  // An anchor has no proxy.
+  std::erase_if(starts,
+                [&](const Value& start) { return !segmenter_.requires_grad(start) || !proxies.contains(start); });
+  // No history from before this segment can lead to a target that it has computed.
+  auto is_input = [&](const Value& value) { return segmenter_.stage().find_input(value) != nullptr; };
+  if (!target_values.empty() && std::ranges::none_of(target_values, is_input)) starts.clear();
+  History whole(opened, root_values, starts);
   History wanted = target_values.empty() ? whole : History(opened, root_values, target_values);
   refuse_second_pass(opened, wanted);
 
@@ -96,9 +106,7 @@ nb::object InnerBackward::find_history(nb::handle roots, nb::handle cotangents, 
   direct_sources_ = whole.reached;
   prefix_.reset();
   // A root from an earlier segment is left to autograd, which must free its history.
-  bool may_go_on = target_values.empty() && std::ranges::none_of(root_values, [&](const Value& root) {
-                     return segmenter_.stage().find_input(root) != nullptr;
-                   });
+  bool may_go_on = target_values.empty() && std::ranges::none_of(root_values, is_input);
   for (const Value& source : may_go_on ? follow_into_earlier_segments(whole.reached, proxies) : whole.reached)
     sources.append(proxies.at(source));
   if (segmenter_.stage().index() != history_stage_) return nb::none();
@@ -185,6 +193,36 @@ nb::object InnerBackward::record_gradients(nb::handle args) {
   segmenter_.note_backward(keeps_graph);
   nb::list gradients;
   for (const Value& target : targets) gradients.append(segmenter_.make_proxy(totals.at(target)));
+  return gradients;
+}
+
+nb::object InnerBackward::record_graph(nb::handle roots, nb::handle cotangents, nb::handle targets,
+                                       bool allows_unused) {
+  // Checkpoints know their ops by their places in the trace.
+  auto is_checkpointed = [](const OpRef& op) { return op->checkpoint != 0; };
+  if (std::ranges::any_of(segmenter_.trace().ops, is_checkpointed) || !segmenter_.functionalize_temporaries())
+    return nb::none();
+  auto values_in = [&](nb::handle proxies) { return segmenter_.values_of(torch::leaves(proxies)); };
+  std::optional<Trace> graph = [&] {
+    torch::Modes current = torch::Modes::current();
+    torch::ModeScope scope(current, current.without_autocast());
+    return gradient_graph(segmenter_.trace(), values_in(roots), values_in(cotangents), values_in(targets),
+                          torch::try_composable_formula);
+  }();
+  if (!graph || (!allows_unused && std::ranges::count(graph->outputs, Value()) > 0)) return nb::none();
+  segmenter_.reveal(free_values(*graph));
+  segmenter_.append([&] {
+    for (const OpRef& op : graph->ops) segmenter_.builder().append(op);
+  });
+
+  // As in eager, a gradient that is only passed on stays the same object.
+  ValueMap<nb::object> known = {{Value(), nb::none()}};
+  for (nb::handle cotangent : cotangents) known.emplace(segmenter_.value_of(cotangent), nb::borrow(cotangent));
+  nb::list gradients;
+  for (const Value& gradient : graph->outputs) {
+    if (!known.contains(gradient)) known.emplace(gradient, segmenter_.make_proxy(gradient));
+    gradients.append(known.at(gradient));
+  }
   return gradients;
 }
 

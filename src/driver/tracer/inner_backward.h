@@ -18,6 +18,7 @@ class InnerBackward {
   nb::object tensors_requiring_grad();
   nb::object find_history(nb::handle roots, nb::handle cotangents, nb::handle targets);
   nb::object record_gradients(nb::handle args);
+  nb::object record_graph(nb::handle roots, nb::handle cotangents, nb::handle targets, bool allows_unused);
 
  private:
   Values follow_into_earlier_segments(const Values& sources, const ValueMap<nb::handle>& proxies);

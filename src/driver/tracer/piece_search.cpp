@@ -7,8 +7,8 @@ namespace {
 
 using interpreter::Position;
 
-constexpr int kMostOutdated = 6;  // Each flag of `Observations` may take two.
-constexpr int kMostRefusals = 8;  // There is one, unless a tracing has changed what the next finds, as an import does.
+constexpr int kMostOutdated = 10;  // Each flag of `Observations` may take two.
+constexpr int kMostRefusals = 8;   // There is one, unless a tracing has changed what the next finds, as an import does.
 
 }  // namespace
 

@@ -7,6 +7,7 @@
 #include "interpreter/refusal.h"
 #include "ops/prims.h"
 #include "passes/autodiff/derivatives.h"
+#include "passes/mutation/functionalize.h"
 #include "torch/bridge.h"
 
 namespace fulmen::driver {
@@ -129,6 +130,8 @@ bool Segmenter::is_aligned(const Value& value) {
 }
 
 void Segmenter::before_write(const Value& root) {
+  if (leaf_roots_.contains(root)) require_real_leaves();
+  regions_.before_write(root);
   watched_.note_write(root);
   settle_layout_copies(root);
 }
@@ -194,6 +197,32 @@ size_t Segmenter::reveal(const Values& values) {
   return trace_.ops.size() - before;
 }
 
+bool Segmenter::functionalize_temporaries() {
+  ValueSet written = regions_.written_roots(trace_.ops);
+  std::erase_if(written, [&](const Value& root) { return !is_computed(root); });
+  if (written.empty()) return true;
+  if (std::ranges::any_of(written, [&](const Value& root) { return watched_.contains(root); })) return false;
+
+  Trace whole = trace_;
+  std::vector<nb::handle> changed;
+  ValueSet visible = visible_values();
+  for (const ProxyTable::Entry& entry : proxies_) {
+    if (!written.contains(root_of(entry.proxy)) || !visible.contains(value_of(entry.proxy))) continue;
+    changed.push_back(entry.proxy);
+    whole.outputs.push_back(value_of(entry.proxy));
+  }
+  if (!scalars_.assumptions.numbers().empty()) doubtful_layouts_.follow(trace_.ops);
+  doubtful_layouts_.end_segment();
+  Trace functional = fulmen::functionalize_temporaries(whole);
+  trace_.ops.clear();
+  for (const OpRef& op : functional.ops) {
+    // The writes that are left have been allowed already.
+    op->is(prims::kWrite) ? trace_.ops.push_back(op) : append([&] { builder().append(op); });
+  }
+  for (size_t i = 0; i < changed.size(); ++i) rebind(changed[i], functional.outputs[i]);
+  return true;
+}
+
 bool Segmenter::has_observed(bool Observations::*flag) {
   return stage_.ask([&] { return symbolizer_.observations().*flag; });
 }
@@ -213,6 +242,7 @@ nb::object Segmenter::change_setting(const std::function<nb::object()>& setter) 
 Slot Segmenter::request(nb::handle proxy) {
   ProxyTable::Entry& entry = proxies_.at(proxy);
   if (entry.is_realized()) return entry.slot;
+  note_escape(value_of(proxy));
   entry.is_requested = true;
   return entry.slot = capture_->new_slot();
 }
@@ -315,6 +345,8 @@ StageRef Segmenter::end_stage(std::optional<interpreter::Epilogue> epilogue) {
   }
   can_be_repeated ? earlier_.add(trace_) : earlier_.forget();
   host_numbers_ = {};
+  anchors_.clear();
+  leaf_roots_.clear();
   if (!scalars_.assumptions.numbers().empty()) doubtful_layouts_.follow(trace_.ops);
   doubtful_layouts_.end_segment();
   has_open_history_ = false;

@@ -34,6 +34,7 @@ class Segmenter : public torch::Recorder {
   Symbolizer& symbolizer() { return symbolizer_; }
   torch::Scalars& scalars() { return scalars_; }
   const BackendSettings& settings() const { return settings_; }
+  const Options& options() const { return options_; }
   const Aliases& aliases() const { return aliases_; }
   bool is_transforming() const { return regions_.depth() > 0; }
 
@@ -52,6 +53,9 @@ class Segmenter : public torch::Recorder {
   void drop_history(nb::handle proxy);
   void note_backward(bool keeps_graph);
 
+  bool make_leaf(nb::handle proxy);  // `proxy.requires_grad_()` without a cut, if that is possible.
+  bool is_inner_leaf(nb::handle tensor) const;
+
   // Records a call on proxies, or makes it for real between two stages if it cannot be recorded.
   nb::object call(nb::handle function, nb::handle args, nb::handle kwargs);
   nb::object call_eagerly(nb::handle function, nb::handle args, nb::handle kwargs, EagerCall::Effects effects,
@@ -64,6 +68,9 @@ class Segmenter : public torch::Recorder {
   Values use(nb::handle proxies);
   void append(const std::function<void()>& build);
   size_t reveal(const Values& values);  // Opens the composites that hide them, and gives how many ops that adds.
+
+  // Makes new values of what the segment has written to its own temporaries, so that the old ones can be read again.
+  bool functionalize_temporaries();
 
   size_t eager_write_count() const { return eager_write_count_; }  // To tensors from outside.
 
@@ -94,11 +101,14 @@ class Segmenter : public torch::Recorder {
  private:
   Value literal(nb::handle tensor) override;
   bool allow_input_write(const Value& input, bool through_data) override;
-  bool allow_rebinding(nb::handle proxy) override { return !proxies_.at(proxy).is_realized(); }
+  bool allow_rebinding(nb::handle proxy) override { return !proxies_.at(proxy).is_realized() && !is_inner_leaf(proxy); }
   bool allow_layout_copy(const Value& source, const Value& copy) override;
   void before_op(const torch::Operator& op, const Args& args) override;
   void before_write(const Value& root) override;
   void on_new_proxy(nb::handle proxy) override;
+
+  void require_real_leaves();
+  void note_escape(const Value& value);
 
   void settle_layout_copies(const Value& root);
   void settle_strides(const Value& value);
@@ -135,6 +145,8 @@ class Segmenter : public torch::Recorder {
   LayoutCopies layout_copies_;
   DoubtfulLayouts doubtful_layouts_;
   WatchedMemory watched_;
+  std::map<std::string, Value> anchors_;  // Of this segment's inner leaves, by device,
+  ValueSet leaf_roots_;                   // and the memory that those show.
   size_t eager_write_count_ = 0;
   bool has_written_ = false;              // To a tensor that exists outside the segment being traced.
   bool may_raise_after_writing_ = false;  // In that segment.

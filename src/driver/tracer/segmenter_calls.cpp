@@ -102,6 +102,7 @@ nb::object Segmenter::call(nb::handle function, nb::handle args, nb::handle kwar
   auto earlier_ops = std::ssize(trace_.ops);
   bool had_written = !stage_.written().empty();
   nb::object result = record_or_pin(symbolic_form(function, args, kwargs), args, kwargs);
+  if (!result.is_valid() && saw_value_read_) result = regions_.record_indexing(function, args);
   if (must_be_made_for_real(std::span(trace_.ops).subspan(earlier_ops), had_written)) {
     trace_.ops.resize(earlier_ops);
     result.reset();

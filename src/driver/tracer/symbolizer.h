@@ -33,6 +33,8 @@ class Observations {
   bool guards_layout_copies = false;  // Each at once, since one turned out to be a view when it was too late.
   bool rewinds_checkpoints = false;   // Each notes the generators' states, since the rerun of one needed them.
   bool cuts_before_raising = false;   // After a write, since one that came early was too large to save.
+  bool makes_real_leaves = false;     // Since one that was only an op was needed as a tensor.
+  bool inlines_subgraphs = false;     // The branches and loop bodies, since one could not be traced apart.
 
  private:
   struct Entry {

@@ -28,6 +28,16 @@ std::string describe(nb::handle tensor) {
   return obstacle ? *obstacle : description(torch::type_of(tensor), torch::requires_grad(tensor));
 }
 
+// Whether it is a call of a factory with `requires_grad=True`, which PyTorch sets behind the dispatcher's back.
+bool asks_for_leaf(nb::handle function, nb::handle kwargs) {
+  static const std::unordered_set<std::string_view> kFactories = {
+      "zeros", "ones", "empty", "full", "rand", "randn", "eye", "arange", "linspace", "logspace", "tensor"};
+  if (PyDict_GetItemString(kwargs.ptr(), "requires_grad") != Py_True || nb::borrow<nb::dict>(kwargs).contains("out"))
+    return false;
+  std::string name = text_of(nb::getattr(function, "__name__", nb::str("")));
+  return name.starts_with("new_") || name.ends_with("_like") || kFactories.contains(name);
+}
+
 }  // namespace
 
 interpreter::TensorGuard Tracer::adopt(nb::handle tensor, Slot slot, const std::string& name,
@@ -110,6 +120,7 @@ void Tracer::set_attribute(nb::handle tensor, nb::handle name, nb::handle value)
   if (text_of(name) == "grad") return assign_gradient(tensor, value);
   if (text_of(name) == "data") return assign_data(tensor, value);
   if (text_of(name) != "requires_grad") throw Unsupported(cat("it assigns to a tensor's `", text_of(name), "`"));
+  if (value.is(Py_True) && is_proxy(tensor) && !data_.find(tensor).is_valid() && segmenter_.make_leaf(tensor)) return;
   call_with_policy(Policy::kEager, bridge().setattr, nb::make_tuple(tensor, name, value), {});
 }
 
@@ -198,7 +209,8 @@ nb::object Tracer::snapshot(nb::handle tensor) {
   // A copy of a leaf would print differently, and only a write under no_grad could change it.
   proxy_for(tensor);
   settle_data_for(tensor);
-  if (!is_proxy(tensor) && torch::requires_grad(tensor)) return nb::borrow(tensor);
+  if ((!is_proxy(tensor) && torch::requires_grad(tensor)) || segmenter_.is_inner_leaf(tensor))
+    return nb::borrow(tensor);
   auto record = [&](const char* name, nb::handle operand) {
     return call_with_policy(Policy::kRecord, bridge().torch.attr(name), nb::make_tuple(operand), {});
   };
@@ -224,6 +236,12 @@ nb::object Tracer::call_on_proxies(Policy policy, nb::handle callable, nb::handl
   };
   nb::object positional = torch::map_leaves(args, to_proxy);
   nb::object keywords = kwargs.is_valid() ? torch::map_leaves(kwargs, to_proxy) : nb::dict();
+  if (policy == Policy::kRecord && asks_for_leaf(callable, keywords)) {
+    nb::del(keywords["requires_grad"]);
+    nb::object made = segmenter_.call(callable, positional, keywords);
+    set_attribute(made, nb::str("requires_grad"), Py_True);
+    return made;
+  }
   nb::object shows_grad_fn;
   if (policy == Policy::kEager &&
       PySequence_Contains(bridge().printing.attr("SHOWING_METHODS").ptr(), callable.ptr()) == 1 && is_proxy(args[0]) &&

@@ -68,6 +68,12 @@ void Tracer::defer_state() {
   for (auto [name, field] : {std::pair("data", &data_), std::pair("grad", &gradients_)}) {
     if (field->empty()) continue;
     auto [tensors, values] = field->take();
+    // Nobody will see an inner leaf's gradient. If the epilogue needs the leaf for another reason, it is made real.
+    for (size_t i = tensors.size(); field == &gradients_ && i-- > 0;) {
+      if (!segmenter_.is_inner_leaf(tensors[i])) continue;
+      nb::del(tensors[i]);
+      nb::del(values[i]);
+    }
     capture.defer(bridge().assign, nb::make_tuple(name, tensors, values));
   }
   if (!checkpoints_.reruns().empty()) capture.defer(bridge().attach_reruns, nb::make_tuple(checkpoints_.reruns()));
@@ -95,6 +101,8 @@ nb::object Tracer::answer(nb::handle question, nb::handle args) {
   if (name == "existed_before") return nb::bool_(segmenter_.proxies().real_behind(args[0]).is_valid());
   if (name == "number_in") return segmenter_.number_in(args[0]);
   if (name == "tensors_requiring_grad") return backward_.tensors_requiring_grad();
+  if (name == "make_leaf") return nb::bool_(segmenter_.make_leaf(args[0]));
+  if (name == "record_graph") return backward_.record_graph(args[0], args[1], args[2], torch::is_true(args[3]));
   if (name == "find_history") return backward_.find_history(args[0], args[1], args[2]);
   FULMEN_CHECK(name == "record_gradients", "the tracer was asked ", name);
   return backward_.record_gradients(args);

@@ -24,7 +24,12 @@ size_t TransformRegions::open(Kind kind, const std::function<Values()>& make_arg
   Region region{.kind = kind, .start = segmenter_.trace().ops.size()};
   segmenter_.append([&] { region.arguments = make_arguments(); });
   region.body = segmenter_.trace().ops.size();
-  if (kind == Kind::kReverse) segmenter_.requiring_grad().insert(region.arguments.begin(), region.arguments.end());
+  region.effect_count = segmenter_.capture().effect_count();
+  // What a loop carries may come to require a gradient in a later step.
+  bool is_active = kind == Kind::kReverse || (kind == Kind::kSubgraph && torch::Modes::current().grad);
+  for (const Value& argument : region.arguments) {
+    if (is_active && is_differentiable(argument.dtype())) segmenter_.requiring_grad().insert(argument);
+  }
   open_.push_back(std::move(region));
   return open_.size();
 }
@@ -92,6 +97,40 @@ bool TransformRegions::follows_arguments(const Values& values, bool only_mapped)
   return std::ranges::any_of(values, varies);
 }
 
+bool TransformRegions::is_in_subgraph() const { return std::ranges::count(open_, Kind::kSubgraph, &Region::kind) > 0; }
+
+// A transform must see every op of its function.
+bool TransformRegions::can_open_subgraph() {
+  return std::ranges::count(open_, Kind::kSubgraph, &Region::kind) == std::ssize(open_) &&
+         !segmenter_.has_observed(&Observations::inlines_subgraphs);
+}
+
+void TransformRegions::inline_subgraphs() {
+  segmenter_.require_observation(&Observations::inlines_subgraphs, "a branch or a loop's body cannot be traced apart");
+}
+
+bool TransformRegions::has_side_effects() const {
+  return segmenter_.capture().has_effects(open_.back().effect_count, segmenter_.capture().effect_count());
+}
+
+nb::object TransformRegions::record_indexing(nb::handle function, nb::handle args) {
+  if (!is_in_subgraph() || !indexing_forms.contains(function)) return {};
+  nb::object result = segmenter_.record_or_pin(indexing_forms[function], args, nb::dict());
+  if (result.is_valid() && segmenter_.is_proxy(result))
+    indexed_[segmenter_.root_of(result)] = segmenter_.root_of(args[0]);
+  return result;
+}
+
+void TransformRegions::before_write(const Value& root) {
+  if (indexed_.empty() || !is_in_subgraph()) return;
+  auto would_see_it = [&](const ProxyTable::Entry& entry) {
+    auto copy = indexed_.find(segmenter_.root_of(entry.proxy));
+    return copy != indexed_.end() && copy->second == root &&
+           segmenter_.stage().ask([&] { return Py_REFCNT(entry.proxy.ptr()) > 1; });
+  };
+  if (indexed_.contains(root) || std::ranges::any_of(segmenter_.proxies(), would_see_it)) inline_subgraphs();
+}
+
 void TransformRegions::reopen(std::vector<Region> regions, const std::vector<OpRef>& ops) {
   ValueSet differentiated;
   for (Region& region : regions) {
@@ -113,6 +152,7 @@ void TransformRegions::reopen(std::vector<Region> regions, const std::vector<OpR
 // open regions again from their operands.
 nb::object TransformRegions::call_outside(const std::vector<nb::object>& operands, bool only_reads, bool is_random,
                                           const std::function<nb::object()>& make_call) {
+  if (is_in_subgraph()) inline_subgraphs();
   Values read = segmenter_.values_of(operands);
   bool follows = follows_arguments(read, false);
   if (follows_arguments(read, true)) throw Unsupported("an operation inside torch.vmap needs real tensors");

@@ -54,6 +54,12 @@ bool saves_nothing(const Op& op) {
 
 const OpInfo kGradients = {.module = "prims", .name = "gradients"};
 
+const OpInfo kLeaf = {.module = "prims",
+                      .name = "leaf",
+                      .effects = kAliases,
+                      .shape = [](const Args& args) { return std::vector{args[0].tensor().type()}; },
+                      .derivative = [](Backward& /*d*/) {}};
+
 Trace open_for_autodiff(const Trace& trace) {
   return flatten(trace, [](const Op& op) { return static_cast<bool>(op.info->derivative); });
 }

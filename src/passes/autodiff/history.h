@@ -9,6 +9,10 @@ namespace fulmen {
 // the gradient of each target, plus its `earlier` one where that is not None. Nothing differentiates it.
 extern const OpInfo kGradients;
 
+// `leaf(x, anchor)`: x after `requires_grad_()`, with a gradient that only the trace can ask for. The anchor is an
+// input that requires a gradient and gets none. It gives a history to the results that depend on no other such input.
+extern const OpInfo kLeaf;
+
 // Backward can run through such an op any number of times.
 bool saves_nothing(const Op& op);
 

@@ -16,8 +16,8 @@ bool writes(const Op& op) {
 
 class Functionalizer {
  public:
-  Functionalizer(const Trace& trace, Views views, Parts parts)
-      : source_(trace), views_(views), aliases_(trace), rewriter_(trace) {
+  Functionalizer(const Trace& trace, Views views, Parts parts, ValueSet left_mutable = {})
+      : source_(trace), views_(views), aliases_(trace), left_mutable_(std::move(left_mutable)), rewriter_(trace) {
     if (parts == Parts::kSeparate) written_in_parts_.insert(trace.inputs.begin(), trace.inputs.end());
     note_writes(trace.ops);
   }
@@ -37,12 +37,16 @@ class Functionalizer {
     for (const OpRef& op : ops) {
       note_writes(op->body);
       if (op->info->in_place != nullptr || op->info->target == "aten::copy") sources_[op->result()] = op.get();
-      if (!op->is(prims::kWrite)) continue;
+      if (!is_removed(*op)) continue;
       Value root = aliases_.root(op->args[0].tensor());
       written_.insert(root);
       assignments_[op->args[1].tensor()] = op.get();
       if (!is_partial(*op)) written_in_parts_.erase(root);
     }
+  }
+
+  bool is_removed(const Op& op) const {
+    return op.is(prims::kWrite) && !left_mutable_.contains(aliases_.root(op.args[0].tensor()));
   }
 
   bool is_written_in_parts(const Value& root) const {
@@ -98,7 +102,7 @@ class Functionalizer {
     auto is_alias = [&](const Value& result) {
       return aliases_.view_op(result) && (views_ == Views::kOpened || written_.contains(aliases_.root(result)));
     };
-    if (op->is(prims::kWrite)) return write(*op);
+    if (is_removed(*op)) return write(*op);
     if (op->is(Family::kComposite) && (writes(*op) || std::ranges::any_of(op->results, is_alias))) {
       for (const OpRef& inner : op->body) visit(inner);
       return;
@@ -166,6 +170,7 @@ class Functionalizer {
   const Trace& source_;
   Views views_;
   Aliases aliases_;
+  ValueSet left_mutable_;
   ValueSet written_;
   ValueSet written_in_parts_;
   ValueMap<const Op*> assignments_;  // The write that each source goes to.
@@ -179,5 +184,9 @@ class Functionalizer {
 }  // namespace
 
 Trace functionalize(const Trace& trace, Views views, Parts parts) { return Functionalizer(trace, views, parts).run(); }
+
+Trace functionalize_temporaries(const Trace& trace) {
+  return Functionalizer(trace, Views::kWhole, Parts::kMerged, {trace.inputs.begin(), trace.inputs.end()}).run();
+}
 
 }  // namespace fulmen

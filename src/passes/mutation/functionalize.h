@@ -17,4 +17,7 @@ enum class Parts : uint8_t {
 // Written tensors must be dense, reached by primitive views other than `expand`, and aliased by no other input.
 Trace functionalize(const Trace& trace, Views views = Views::kOpened, Parts parts = Parts::kSeparate);
 
+// The same for the tensors that the trace computes. Writes to its inputs stay as they are, outside any composite.
+Trace functionalize_temporaries(const Trace& trace);
+
 }  // namespace fulmen

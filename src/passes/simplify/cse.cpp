@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ops/prims.h"
+#include "passes/autodiff/history.h"
 
 namespace fulmen {
 namespace {
@@ -19,7 +20,7 @@ struct SameComputation {
 // An earlier value with the same elements as the op's result, if there is an obvious one.
 Value unchanged_operand(const Op& op, const ValueMap<OpRef>& producers) {
   if (op.is(prims::kOverwrite)) return op.args[1].tensor();
-  if (op.is(prims::kCopy) || op.is(prims::kDetach)) return op.args[0].tensor();
+  if (op.is(prims::kCopy) || op.is(prims::kDetach) || op.is(kLeaf)) return op.args[0].tensor();
   // Autodiff uses an empty slice's gradient only when there is no other, so what it reads may not have been saved.
   if (op.is(prims::kUpdateSlice) && op.args[1].tensor().numel() == 0) return op.args[0].tensor();
   if (op.is(prims::kPermute) && op.args[1].dims() == all_dims(op.result().rank())) return op.args[0].tensor();

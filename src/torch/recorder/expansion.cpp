@@ -79,7 +79,7 @@ Values gradients_at_run_time(Backward& d, const Args& args, const Values& wanted
   return gradients;
 }
 
-void apply_formula(Backward& d, bool is_composable) {
+bool apply_formula(Backward& d, bool is_composable, bool must_be_traced = false) {
   Values operands = d.op.args.tensors();
   Values wanted;
   Dims indices;
@@ -90,10 +90,12 @@ void apply_formula(Backward& d, bool is_composable) {
   }
   Args args = vjp_args(d, indices);
   std::optional<Values> traced = traced_gradients(d, args, is_composable);
+  if (!traced && must_be_traced) return false;
   Values gradients = traced ? *traced : gradients_at_run_time(d, args, wanted, is_composable);
   for (size_t i = 0; i < wanted.size(); ++i) {
     if (gradients[i]) d.give(wanted[i], [&] { return gradients[i]; });
   }
+  return true;
 }
 
 // `vmap(function, mapped, positions, size, randomness, *args, **kwargs)`, where `mapped` are indices among the tensors.
@@ -153,6 +155,8 @@ Op draft_batched_composite(Builder& b, const MappedOp& m) {
 void trace_pytorch_formula(Backward& d) { apply_formula(d, false); }
 
 void trace_composable_formula(Backward& d) { apply_formula(d, true); }
+
+bool try_composable_formula(Backward& d) { return apply_formula(d, true, true); }
 
 // `jvp(function, positions, tangents, *args, **kwargs)` gives the tangents of the results at `positions`.
 Values apply_forward_rule(Builder& b, const Op& op, const Values& tangents) {

@@ -15,6 +15,9 @@ void trace_pytorch_formula(Backward& d);
 // The same, in a form that can be differentiated and batched in its turn.
 void trace_composable_formula(Backward& d);
 
+// That, as a `TracedFormula`: it does nothing where autograd would have to run the op.
+bool try_composable_formula(Backward& d);
+
 // A `ForwardRule`: the op runs under `torch.func.jvp` on every call.
 Values apply_forward_rule(Builder& b, const Op& op, const Values& tangents);
 

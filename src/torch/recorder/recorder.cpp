@@ -242,6 +242,7 @@ Args Recorder::with_constants_moved(const OpInfo& known, const Args& args) {
 std::optional<Values> Recorder::try_known(const OpInfo* known, const Args& args) {
   auto is_basic_tensor = [](const Value& value) { return is_basic(value.dtype()); };
   if (known == nullptr || !std::ranges::all_of(args.tensors(), is_basic_tensor)) return std::nullopt;
+  if (reused_ != nullptr && reused_->info == known) return std::exchange(reused_, nullptr)->results;
   Values results;
   std::vector<OpRef> ops;
   try {

@@ -33,7 +33,7 @@ class Recorder {
   const Value& value_of(nb::handle proxy) const;
   Builder& builder() { return builder_; }
 
-  // Makes the first opaque op with this op's record give this op's results instead of being recorded.
+  // Makes the first op with this op's record give this op's results instead of being recorded.
   void reuse(const Op& op) { reused_ = &op; }
 
  protected:
