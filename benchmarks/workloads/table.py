@@ -104,6 +104,12 @@ WORKLOADS = {
     "train-litgpt": on_gpu("LitGPT's Llama-3.2-1B, 4 x 2048", training_models.litgpt_llama, large=True),
     "train-gpt2": on_gpu("GPT-2 under autocast, 16 x 1024", training_models.gpt2_autocast),
     "train-resnet": on_gpu("ResNet-50 under autocast, batch 256", training_models.resnet_autocast, deep=True),
+    "train-pinn": on_gpu(
+        "a physics-informed loss on 65,536 points, width 128, float32",
+        partial(training_models.burgers, 128, 65536),
+        dtype=torch.float32,
+        compiled_peers=(),  # torch.compile has no second derivatives.
+    ),
     "tiny-add": on_cpu("`a + b` on 8 elements", models.tiny_add),
     "fusion": on_cpu("gate, RMS norm and softmax on 2048 x 1024", models.fusion),
     "llama-latency": on_cpu("8 layers of width 64, 8 tokens", models.llama_latency),
@@ -114,6 +120,11 @@ WORKLOADS = {
     "bert-base": on_cpu("pretrained, 128 tokens", pretrained.bert_base),
     "gpt2-generate": on_cpu("pretrained, 8 + 32 tokens", pretrained.gpt2_generation),
     "per-sample": on_cpu("clipped gradients of 128 examples, by `vmap`", models.per_sample_gradients),
+    "pinn": on_cpu(
+        "a physics-informed loss on 4,096 points, width 64",
+        partial(training_models.burgers, 64, 4096),
+        compiled_peers=(),
+    ),
     "generate-moe": wide_with_graphs("Qwen3-MoE, 4 layers", generation.mixture_of_experts, deep=True),
     "generate-sampled": wide_with_graphs("Llama-3.2-1B, top-p sampling", generation.sampled),
     "generate-batch64": wide_with_graphs("Llama-3.2-1B, 64 prompts of 128", generation.large_batch),

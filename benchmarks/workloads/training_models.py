@@ -79,3 +79,23 @@ def resnet_autocast(dtype: torch.dtype, small: bool) -> Case:
     images = torch.randn(batch, 3, side, side).contiguous(memory_format=torch.channels_last)
     model = WithLoss(network.to(memory_format=torch.channels_last), loss, dtype)
     return Training(model, {"x": images, "labels": torch.randint(1000, (batch,))})
+
+
+def burgers(width: int, points: int, dtype: torch.dtype, small: bool) -> Case:
+    """A physics-informed loss: the residual of Burgers' equation, plus the misfit of the initial condition."""
+
+    def loss(network: nn.Module, inside: torch.Tensor, initial: torch.Tensor) -> torch.Tensor:
+        inside = inside.detach().requires_grad_()
+        u = network(inside)[:, 0]
+        u_x, u_t = torch.autograd.grad(u.sum(), inside, create_graph=True)[0].unbind(1)
+        u_xx = torch.autograd.grad(u_x.sum(), inside, create_graph=True)[0][:, 0]
+        misfit = network(initial)[:, 0] + torch.sin(torch.pi * initial[:, 0])
+        return (u_t + u * u_x - 0.01 / torch.pi * u_xx).square().mean() + misfit.square().mean()
+
+    width, points = (8, 32) if small else (width, points)
+    hidden = [layer for inputs in (2, width, width, width) for layer in (nn.Linear(inputs, width), nn.Tanh())]
+    network = nn.Sequential(*hidden, nn.Linear(width, 1)).to(dtype)
+    inside, initial = (torch.rand(count, 2, dtype=dtype) * 2 - 1 for count in (points, points // 16))
+    inside[:, 1].abs_()
+    initial[:, 1] = 0
+    return Training(WithLoss(network, loss, None), {"x": inside, "labels": initial})

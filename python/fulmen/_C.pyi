@@ -1,7 +1,7 @@
 # Written by tools/write_stub.py.
 import enum
 from collections.abc import Sequence
-from typing import Any, overload
+from typing import Any
 
 _inspection: Any
 _interpreter: Any

@@ -36,7 +36,7 @@ def skip_unless_numba_compiles(cuda):
 
 
 @NO_GPU
-@pytest.mark.parametrize("library", ["triton", "cuda.bindings", "cupy", "numba.cuda"])
+@pytest.mark.parametrize("library", ["triton", "cuda.bindings", "cupy", "numba.cuda", "pycuda.driver"])
 def test_example_of_a_users_kernel_matches_eager(library, monkeypatch, capsys):
     module = pytest.importorskip(library)
     if library == "numba.cuda":
