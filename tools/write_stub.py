@@ -13,7 +13,7 @@ STUB = Path(__file__).resolve().parents[1] / "python" / "fulmen" / "_C.pyi"
 HEAD = """# Written by tools/write_stub.py.
 import enum
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, overload
 
 _inspection: Any
 _interpreter: Any

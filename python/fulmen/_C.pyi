@@ -1,7 +1,7 @@
 # Written by tools/write_stub.py.
 import enum
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, overload
 
 _inspection: Any
 _interpreter: Any
