@@ -91,6 +91,20 @@ const Atom* find_division(const Expr& expr) {
   return nullptr;
 }
 
+// If `zero` says that `(a * symbol + b) // d` is some constant: the values of the symbol for which it is.
+std::optional<Range> range_with_quotient(const Expr& zero, const Numbers& numbers) {
+  const Atom& atom = *zero.multiples()[0].atom;
+  if (zero.multiples().size() != 1 || atom.kind != Atom::kQuotient || !atom.right.is_constant()) return std::nullopt;
+  const auto& [factor, symbol] = atom.left.multiples()[0];
+  if (atom.left.multiples().size() != 1 || factor < 0 || symbol->symbol < 0) return std::nullopt;
+  int64_t value = numbers[symbol->symbol];
+  int64_t divisor = atom.right.constant_part();
+  if (std::abs(value) >= kHuge || divisor >= kHuge) return std::nullopt;
+  int64_t remainder = remainder_of(evaluate(atom.left, numbers), divisor);
+  return Range{std::max(symbol->range.low, value - remainder / factor),
+               std::min(symbol->range.high, value + (divisor - 1 - remainder) / factor)};
+}
+
 }  // namespace
 
 bool Condition::check(Numbers& numbers) const {
@@ -302,6 +316,16 @@ bool Assumptions::tie_equal_symbols(const Expr& zero) {
 bool Assumptions::take_out_division(const Expr& expr) {
   const Atom* division = find_division(expr);
   if (division == nullptr) return false;
+  // A symbol of a narrower range makes the quotient constant, and leaves the remainder free.
+  if (std::optional<Range> range = range_with_quotient(expr, numbers_); range && range->low < range->high) {
+    Expr symbol = symbols_in(expr)[0];
+    decide_less(symbol, range->low);
+    decide_less(range->high, symbol);
+    Expr narrower = new_symbol(evaluate(symbol, numbers_), *range);
+    add(Condition::kDefinition, symbol, symbol_index(narrower));
+    eliminate(symbol, narrower);
+    return true;
+  }
   if (!division->right.is_constant()) {
     Expr dividend = division->left;
     Expr divisor = division->right;

@@ -82,13 +82,38 @@ Expr join_any(const Expr& expr, const std::vector<const AtomRef*>& digits) {
   return expr;
 }
 
+// A size that is padded or cut to a multiple: `x - x % d` as `x // d * d`.
+Expr round_to_multiple(const Expr& expr) {
+  for (const auto& [factor, atom] : expr.multiples()) {
+    if (atom->kind != Atom::kRemainder || !atom->is_fixed || atom->left.is_constant()) continue;
+    const Expr& dividend = atom->left;
+    const Expr& divisor = atom->right;
+    auto cancels = [&, factor = factor](const Multiple& term) {
+      return contains(expr, {checked_multiply(checked_subtract(0, factor), term.factor), term.atom});
+    };
+    if (!std::ranges::all_of(dividend.multiples(), cancels)) continue;
+    std::vector<Multiple> multiples(expr.multiples().begin(), expr.multiples().end());
+    multiples.push_back({-factor, atom});
+    for (const Multiple& term : dividend.multiples()) multiples.push_back({factor * term.factor, term.atom});
+    Expr others = Expr::sum(expr.constant_part(), std::move(multiples)) + Expr(dividend.constant_part()) * factor;
+    // The factors of a size are best positive.
+    bool rounds_up = dividend.multiples()[0].factor < 0 && divisor.is_constant();
+    Expr count = rounds_up ? floor_div(divisor - 1 - dividend, divisor) : 0 - floor_div(dividend, divisor);
+    return join_digits(others + count * divisor * factor);
+  }
+  return expr;
+}
+
 }  // namespace
 
 Expr join_digits(const Expr& expr) {
   if (expr.multiples().size() < 2) return expr;
   std::vector<const AtomRef*> digits;
   collect_divisions(expr, digits);
-  return digits.size() < 2 ? expr : attempt([&] { return join_any(expr, digits); }).value_or(expr);
+  Expr joined = digits.size() < 2 ? expr : attempt([&] { return join_any(expr, digits); }).value_or(expr);
+  auto is_fixed_remainder = [](const AtomRef* atom) { return (*atom)->kind == Atom::kRemainder && (*atom)->is_fixed; };
+  if (std::ranges::none_of(digits, is_fixed_remainder)) return joined;
+  return attempt([&] { return round_to_multiple(joined); }).value_or(joined);
 }
 
 }  // namespace fulmen
