@@ -112,6 +112,8 @@ std::optional<Journal> prepare_to_repeat(Stage& stage, const Call& call) {
 }  // namespace
 
 nb::object CompiledFunction::call(nb::handle callable, nb::handle args, nb::handle kwargs) {
+  if (profit_.is_lasting_loss()) stop_if_at_a_loss();
+  if (runs_eagerly_) return checked(PyObject_Call(callable.ptr(), args.ptr(), kwargs.ptr()));
   std::optional<Call> call(std::in_place);
   call->slots = {nb::borrow(callable), nb::borrow(args), nb::borrow(kwargs)};
   if (TracingLock::is_held()) return run_eagerly(*call);  // From an operator that the tracer is running for real.
@@ -127,6 +129,14 @@ nb::object CompiledFunction::call(nb::handle callable, nb::handle args, nb::hand
   return result;
 }
 
+void CompiledFunction::stop_if_at_a_loss() {
+  profit_ = {};
+  if (options_.fullgraph || !settling_.may_split) return;
+  runs_eagerly_ = true;
+  bool has_warned = false;
+  fallbacks_.report("it falls into so many small pieces that compiling them does not pay", {}, has_warned);
+}
+
 // Nothing but the frames holds on to their values meanwhile, so objects are finalized by the next real call.
 nb::object CompiledFunction::run_later_pieces(Continuation rest, CallSummary& summary, interpreter::FrameStack& stack) {
   interpreter::DirectInterpreter direct;
@@ -137,18 +147,23 @@ nb::object CompiledFunction::run_later_pieces(Continuation rest, CallSummary& su
   while (true) {
     stack = {*rest.layout, interpreter::elements(rest.values)};
     rest.values.reset();
+    uint64_t steps = direct.step_count();
     nb::object result =
         with_piece_runner(&for_generators, [&] { return direct.run(stack, rest.resumption, std::move(rest.thrown)); });
+    profit_.add_instructions(direct.step_count() - steps);
     if (result.is_valid()) {
       if (rest.on_success) rest.on_success();
       return result;
     }
     if (rest.resumption == interpreter::Resumption::kOneInstruction) note_stamp(stack.frames.back(), summary.stamps);
+    std::erase_if(summary.ragged, [](const nb::object& each) { return Py_REFCNT(each.ptr()) == 1; });
+    if (rest.gives_ragged) note_ragged(stack.frames.back(), summary.ragged);
     std::string key = stack.key();
     auto piece = later_pieces_.find(key);
     if (piece == later_pieces_.end() && later_pieces_.size() < kMostLaterPieces) {
       auto start = std::make_shared<const interpreter::StackLayout>(stack.layout());
-      piece = later_pieces_.emplace(std::move(key), LaterPiece{std::move(start), StageCache(options_)}).first;
+      piece = later_pieces_.emplace(std::move(key), LaterPiece{std::move(start), StageCache(options_, settling_, true)})
+                  .first;
     }
     LaterPiece* next = piece == later_pieces_.end() ? nullptr : &piece->second;
     Call call{.summary = std::move(summary)};
@@ -209,6 +224,7 @@ nb::object CompiledFunction::run_cached(Call& call, StageCache& cache) {
         stage && !stage->runs_eagerly && !stage->is_contested() && stage->segment.compiled->is_harmless();
     if (!is_harmless && !speculation.confirm()) continue;
     if (!stage) return {};
+    stage->was_used = true;
     if (stage->runs_eagerly) return run_eagerly(call);
     if (stage->calls_to_yield > 0 && interpreter::has_other_threads()) {
       --stage->calls_to_yield;
@@ -236,6 +252,7 @@ nb::object CompiledFunction::finish(Call& call) {
   Stage& stage = *call.path.back().stage;
   if (stage.is_contested()) call.check_for_race(stage);
   note_stages(call);
+  if (call.path.size() > 1 || call.is_resumed() || stage.suspended_layout) profit_.add_piece(call);
   if (stage.final_modes != call.modes) torch::restore(stage.final_modes);
   nb::object result =
       stage.epilogue->run(call.slots, call.claim.has_value());  // NOLINT(bugprone-unchecked-optional-access)
@@ -244,10 +261,12 @@ nb::object CompiledFunction::finish(Call& call) {
     return result;
   }
   call.rest = {stage.suspended_layout, std::move(result), stage.resumption};
+  call.rest.gives_ragged = stage.gives_ragged;
   return nb::none();
 }
 
 nb::object CompiledFunction::compile(Call& call, StageCache& cache) {
+  if (call.path.empty() && !call.is_recovering && cache.rests()) return run_eagerly(call);
   size_t compilations_seen = cache.compilation_count();
   std::optional<TracingLock> lock(std::in_place);
   if (cache.compilation_count() != compilations_seen && !call.is_recovering) {
@@ -255,24 +274,23 @@ nb::object CompiledFunction::compile(Call& call, StageCache& cache) {
     return run(call, cache);
   }
   misses_ += std::exchange(call.summary.has_missed, true) ? 0 : 1;
-  if (cache.is_full() && !call.is_recovering) {
-    if (!call.path.empty() && !options_.fullgraph) call.path.front().stage->runs_eagerly = true;
+  if (std::optional<GuardFailure> stop = call.is_recovering ? std::nullopt : note_miss(call, cache)) {
+    if (!options_.fullgraph)
+      call.path.empty() ? cache.begin_resting() : void(call.path.front().stage->runs_eagerly = true);
     if (!call.has_effects) {
       lock.reset();
-      return fall_back(call, cat("it has reached the limit of ", options_.compilation_limit,
-                                 " compilations, which `recompile_limit` raises"));
+      return fall_back(call, stop->reason, stop->line);
     }
+    if (!options_.fullgraph) fallbacks_.report(stop->reason, stop->line, call.summary.has_warned);
   }
-  std::optional<GuardFailure> miss = call.is_recovering ? std::nullopt : cache.explain_miss(call);
-  if (miss && recompilations_.size() < kMostRecompilationsShown) recompilations_.push_back(std::move(*miss));
 
-  leave_stamps_unguarded(call, cache.observations);
+  leave_stamps_unguarded(call, cache.misses);
   call.is_tracing = true;
   call.journal.keep_all_tensors();
   size_t corrections_seen = torch::layout_corrections();
   interpreter::InterpreterLog log(options_.keeps_log, options_.shows_progress);
   if (options_.keeps_log) last_log_ = log.entries();
-  PieceSearch search(call, options_, cache.observations,
+  PieceSearch search(call, options_, cache.observations, cache.misses,
                      options_.keeps_log || options_.shows_progress ? &log : nullptr);
   std::optional<Tracing::Success> traced = [&] {
     Progress progress;
@@ -287,6 +305,7 @@ nb::object CompiledFunction::compile(Call& call, StageCache& cache) {
   cache.has_effects_around_last_save |= traced->last->effect_order == EffectOrder::kAroundLastSave;
   if (cache.has_effects_around_last_save && call.before_eager.is_valid() && call.journal.can_undo())
     return fall_back(call, kStoppedMidway);
+  traced->last->gives_ragged = failure != nullptr && failure->split && failure->split->gives_ragged;
   std::function<void()> report_later = failure != nullptr ? report(call, cache, *failure, call.is_recovering) : nullptr;
   nb::object result = run_new_stage(call, cache, traced->last, [&](bool may_repeat) {
     bool has_wrong_strides = torch::layout_corrections() != corrections_seen;
@@ -297,6 +316,21 @@ nb::object CompiledFunction::compile(Call& call, StageCache& cache) {
   if (traced->raised) throw std::move(*traced->raised);
   if (report_later && call.is_resumed()) call.rest.on_success = std::move(report_later);
   return result;
+}
+
+// Gives the reason not to compile, if there is one.
+std::optional<GuardFailure> CompiledFunction::note_miss(Call& call, StageCache& cache) {
+  std::optional<Miss> miss = cache.explain_miss(call);
+  if (cache.is_full()) {
+    return GuardFailure{cat("it has reached the limit of ", options_.compilation_limit,
+                            " compilations, which `recompile_limit` raises", miss ? ", and " : "",
+                            miss ? miss->failure.reason : "")};
+  }
+  if (!miss) return std::nullopt;
+  bool is_trial = call.path.empty() && cache.is_resting();
+  if (!is_trial && cache.misses.note(*miss, hits_ + misses_)) return GuardFailure{miss->as_cause(), miss->failure.line};
+  if (recompilations_.size() < kMostRecompilationsShown) recompilations_.push_back(std::move(miss->failure));
+  return std::nullopt;
 }
 
 // `keep` is told whether the piece could be traced again, and says whether it is to go on as it is.
@@ -340,7 +374,11 @@ nb::object CompiledFunction::give_up(Call& call, StageCache& cache, TracingFailu
 std::function<void()> CompiledFunction::report(Call& call, StageCache& cache, const TracingFailure& failure,
                                                bool stays_eager) {
   if (failure.kind == TracingFailure::kRaced) return nullptr;
-  if (failure.is_of_changing_value) fallbacks_.note(failure.cause, failure.line);
+  // One split tends to bring others, and one warning is enough for them all.
+  if (failure.split && failure.split->is_noted && failure.is_quiet && !options_.fullgraph) {
+    if (fallbacks_.entries().empty()) fallbacks_.report(failure.cause, failure.line, call.summary.has_warned);
+    fallbacks_.note(failure.cause, failure.line);
+  }
   auto tell = [this, &cache, cause = failure.error ? not_raised_by_eager(*failure.error) : failure.cause,
                line = failure.line, is_quiet = failure.is_quiet,
                first = stays_eager ? failure.first_stage : nullptr](bool& has_warned) {
@@ -382,9 +420,9 @@ nb::object CompiledFunction::end_rehearsal(Call& call, const StageRef& last, Tra
   return nb::make_tuple(std::move(failure->unfinished), cause, line.file ? line.file->c_str() : "", line.line);
 }
 
-nb::object CompiledFunction::fall_back(Call& call, const std::string& cause) {
+nb::object CompiledFunction::fall_back(Call& call, const std::string& cause, const SourceLine& line) {
   call.journal.undo();
-  fallbacks_.report(cause, {}, call.summary.has_warned);
+  fallbacks_.report(cause, line, call.summary.has_warned);
   return run_eagerly(call);
 }
 

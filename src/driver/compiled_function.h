@@ -1,6 +1,7 @@
 #pragma once
 
 #include "driver/fallback_log.h"
+#include "driver/settling/profit.h"
 #include "driver/stage_cache.h"
 
 namespace fulmen::driver {
@@ -48,15 +49,20 @@ class CompiledFunction {
   void note_stages(Call& call);
 
   nb::object compile(Call& call, StageCache& cache);
+  std::optional<GuardFailure> note_miss(Call& call, StageCache& cache);
+  void stop_if_at_a_loss();
   nb::object run_new_stage(Call& call, StageCache& cache, const StageRef& last, const std::function<bool(bool)>& keep);
   nb::object give_up(Call& call, StageCache& cache, TracingFailure& failure);
   nb::object recover(Call& call, StageCache& cache, const SegmentFailed& failure);
   nb::object end_rehearsal(Call& call, const StageRef& last, TracingFailure* failure);
-  nb::object fall_back(Call& call, const std::string& cause);
+  nb::object fall_back(Call& call, const std::string& cause, const SourceLine& line = {});
   std::function<void()> report(Call& call, StageCache& cache, const TracingFailure& failure, bool stays_eager);
 
   Options options_;
-  StageCache first_piece_{options_};
+  Settling settling_{options_};
+  Profit profit_;
+  bool runs_eagerly_ = false;  // For good, since there is no profit.
+  StageCache first_piece_{options_, settling_, false};
   std::unordered_map<std::string, LaterPiece> later_pieces_;  // By the key of the frames that they begin with.
   FallbackLog fallbacks_{options_.fullgraph};
   std::vector<GuardFailure> recompilations_;

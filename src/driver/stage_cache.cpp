@@ -12,6 +12,24 @@ bool may_trust_sizes(const Call& call, const Stage& stage) {
   return !has_effects || stage.segment.compiled->fitted_sizes().hold(call.numbers);
 }
 
+void classify(Miss& miss, const Stage& stage, Call& call) {
+  using Change = interpreter::Prologue::Change;
+  using enum torch::NumberGuards::Failure;
+  if (std::optional<Change> change = stage.prologue.first_change(call.slots)) {
+    miss.path = std::move(change->path);
+    miss.kind = change->kind == Change::kValue    ? Miss::kValue
+                : change->kind == Change::kFlag   ? Miss::kFlag
+                : change->kind == Change::kTensor ? Miss::kTensor
+                                                  : Miss::kOther;
+    return;
+  }
+  auto failure = stage.number_guards.first_failure(call.slots, call.numbers);
+  miss.kind = failure == kEquation     ? Miss::kEquation
+              : failure == kComparison ? Miss::kComparison
+              : failure == kInput      ? Miss::kTensor
+                                       : Miss::kOther;
+}
+
 }  // namespace
 
 // The stages that may come next, or null after an outcome that was never seen.
@@ -29,8 +47,9 @@ std::vector<StageRef>* StageCache::candidates(Call& call) {
 
 StageRef StageCache::match(Call& call) {
   const std::vector<StageRef>* stages = candidates(call);
-  // By index, since a guard may let another thread add a stage.
+  // By index, since a guard may let another thread add or drop a stage.
   for (size_t i = stages == nullptr ? 0 : stages->size(); i-- > 0;) {
+    if (i >= stages->size()) continue;
     StageRef stage = (*stages)[i];
     if (stage->modes != call.modes) continue;
     call.reserve(stage->slot_count);
@@ -40,23 +59,44 @@ StageRef StageCache::match(Call& call) {
 }
 
 // Of the stages that the call could not use, the newest tells most.
-std::optional<GuardFailure> StageCache::explain_miss(Call& call) {
+std::optional<Miss> StageCache::explain_miss(Call& call) {
   const std::vector<StageRef>* stages = candidates(call);
+  Miss miss{.root = call.path.empty() ? nullptr : call.path.front().stage.get()};
   if (stages == nullptr) {
     const auto& [stage, outcome] = call.path.back();
-    // NOLINTNEXTLINE(bugprone-unchecked-optional-access)
-    return GuardFailure{cat(stage->call->name(), " has a new outcome: ", outcome.key), stage->call_line};
+    const EagerCall& made = *stage->call;  // NOLINT(bugprone-unchecked-optional-access)
+    miss.failure = {cat(made.name(), " has a new outcome: ", outcome.key), stage->call_line};
+    miss.kind = made.is_truth_test() ? Miss::kComparison : Miss::kOutcome;
+    return miss;
   }
   if (stages->empty()) return std::nullopt;
   auto found = std::ranges::find(stages->rbegin(), stages->rend(), call.modes, &Stage::modes);
-  if (found == stages->rend())
-    return GuardFailure{"the gradient, inference or autocast mode, or a default dtype or device, has changed"};
+  if (found == stages->rend()) {
+    miss.failure.reason = "the gradient, inference or autocast mode, or a default dtype or device, has changed";
+    return miss;
+  }
   StageRef newest = *found;  // NOLINT(performance-unnecessary-copy-initialization): a guard may let a thread add one.
-  GuardFailure failure;
-  if (newest->accepts(call.slots, call.numbers, &failure)) failure.reason = "a size was mispredicted";
-  if (std::optional<std::string> path = call.is_resumed() ? newest->prologue.changed_path(call.slots) : std::nullopt)
-    observations.note_change(*path);
-  return failure;
+  if (newest->accepts(call.slots, call.numbers, &miss.failure)) miss.failure.reason = "a size was mispredicted";
+  classify(miss, *newest, call);
+  return miss;
+}
+
+// Now and then it looks back. If most compilations have come back into use, there is an end to the variants, and the
+// rest are worth compiling. Otherwise the idle ones go, since their guards cost time, and one new one is tried.
+bool StageCache::rests() {
+  constexpr size_t kGrowthOfInterval = 8;
+  if (!is_resting_ || ++calls_rested_ < next_review_) return is_resting_;
+  next_review_ *= kGrowthOfInterval;
+  auto used = static_cast<size_t>(std::ranges::count_if(entries_, &Stage::was_used));
+  if (used > 1 && 4 * used >= 3 * entries_.size() && !is_full()) {
+    misses.extend_patience();
+    is_resting_ = false;
+  } else {
+    std::vector<StageRef> all = entries_;  // Their destructors may run Python.
+    std::erase_if(entries_, [](const StageRef& entry) { return !entry->was_used; });
+  }
+  for (const StageRef& entry : entries_) entry->was_used = false;
+  return is_full();
 }
 
 bool StageCache::count_compilation() {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "driver/options.h"
+#include "driver/settling/misses.h"
 #include "driver/stages/call.h"
 #include "driver/tracer/symbolizer.h"
 
@@ -9,13 +9,19 @@ namespace fulmen::driver {
 // The compilations of the pieces that begin at one place: trees of stages, which branch on outcomes and guards.
 class StageCache {
  public:
-  explicit StageCache(const Options& options) : options_(options) {}
+  StageCache(const Options& options, Settling& settling, bool is_of_later_piece)
+      : misses(options, settling, is_of_later_piece), options_(options) {}
 
   // The stage that the call can go on with, or null.
   StageRef match(Call& call);
 
-  // Why there is none, unless nothing has been compiled yet. It notes values that keep changing.
-  std::optional<GuardFailure> explain_miss(Call& call);
+  // Why there is none, unless nothing has been compiled yet.
+  std::optional<Miss> explain_miss(Call& call);
+
+  // From now on, a call that no first stage accepts runs eagerly. `rests` is asked at each such call.
+  void begin_resting() { is_resting_ = true; }
+  bool is_resting() const { return is_resting_; }
+  bool rests();
 
   size_t compilation_count() const { return compilation_count_; }
   bool is_full() const { return compilation_count_ >= options_.compilation_limit; }
@@ -28,6 +34,7 @@ class StageCache {
   void add_eager(const StageRef& first);
 
   Observations observations;
+  Misses misses;
   bool has_effects_around_last_save = false;  // On some path.
 
  private:
@@ -37,6 +44,9 @@ class StageCache {
   const Options& options_;
   std::vector<StageRef> entries_;  // The most recently made come last.
   size_t compilation_count_ = 0;
+  bool is_resting_ = false;
+  size_t calls_rested_ = 0;
+  size_t next_review_ = 256;  // After so many of those.
 };
 
 }  // namespace fulmen::driver

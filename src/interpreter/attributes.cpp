@@ -202,6 +202,12 @@ nb::object Interpreter::find_attribute(nb::handle object, nb::handle name) {
     rethrow_if_stopped();
     if (!error.matches(PyExc_AttributeError) || !ledger.type_attribute(type, "__getattr__"_id)) throw;
   }
+  // What a pure `__getattr__` keeps in the object is read from there, so that a retracing takes the same steps.
+  const nb::handle lookup = _PyType_Lookup(type, "__getattr__"_id.ptr());
+  if (lookup && ledger.has_source(object) && tracer.classify(lookup) == CallKind::kPure) {
+    nb::object value = nb::getattr(object, name, nb::handle());
+    if (value && ledger.note_cached_attribute(object, name, value)) return value;
+  }
   const nb::object fallback = ledger.type_attribute(type, "__getattr__"_id);
   if (!fallback) return {};
   nb::object value = call_method(fallback, object, arguments_of(name));

@@ -20,11 +20,17 @@ nb::object Capture::run(nb::handle callable, nb::handle args, nb::handle kwargs)
   return state_->run(callable, args, kwargs);
 }
 
-nb::object Capture::resume(const StackLayout& layout, nb::handle values,
-                           std::function<bool(const std::string&)> keeps_changing) {
-  state_->ledger.keeps_changing = std::move(keeps_changing);
+nb::object Capture::resume(const StackLayout& layout, nb::handle values) {
   return state_->resume_stack(layout, values);
 }
+
+void Capture::set_overseer(Overseer& overseer) { state_->ledger.overseer = &overseer; }
+
+std::vector<Site> Capture::sites() const { return state_->sites(); }
+
+const Frame* Capture::frame() const { return state_->frame(); }
+
+uint64_t Capture::instruction_count() const { return state_->step_count(); }
 
 void Capture::set_stop(Stop stop) { state_->stop = std::move(stop); }
 

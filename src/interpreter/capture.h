@@ -7,6 +7,7 @@
 #include "interpreter/interpreter_log.h"
 #include "interpreter/ledger/epilogue.h"
 #include "interpreter/ledger/prologue.h"
+#include "interpreter/overseer.h"
 #include "interpreter/tensor_tracer.h"
 #include "interpreter/threads.h"
 
@@ -29,10 +30,13 @@ class Capture {
   // Throws nb::python_error if the program raises, and Unsupported or Raced, which the program cannot catch.
   nb::object run(nb::handle callable, nb::handle args, nb::handle kwargs);
 
-  // The same for frames that an earlier piece has suspended. `values` is in `kArgsSlot`. A guard on the value
-  // at a path that `keeps_changing` is refused.
-  nb::object resume(const StackLayout& layout, nb::handle values,
-                    std::function<bool(const std::string&)> keeps_changing);
+  // The same for frames that an earlier piece has suspended. `values` is in `kArgsSlot`.
+  nb::object resume(const StackLayout& layout, nb::handle values);
+
+  void set_overseer(Overseer& overseer);
+  std::vector<Site> sites() const;  // Of each frame that is running, innermost first.
+  const Frame* frame() const;       // The innermost, or null.
+  uint64_t instruction_count() const;
 
   // If the frames get suspended, those two give the values in them, and `suspended_layout` is not null.
   void set_stop(Stop stop);

@@ -12,6 +12,8 @@ class Interpreter::Evaluator {
   Evaluator(Interpreter& in, Frame& frame) : in_(in), frame_(frame), stack_(frame.stack) {
     frame.caller = std::exchange(in.frame_, &frame);
     ++in.depth_;
+    frame.digest = reinterpret_cast<uintptr_t>(frame.code_object.ptr()) +
+                   (frame.caller == nullptr ? 0 : frame.caller->site(frame.caller->next - 1));
     frame.is_resumable =
         frame.link != Link::kNone && frame.code->is_complete && (frame.caller == nullptr || frame.caller->is_resumable);
   }
@@ -62,7 +64,10 @@ class Interpreter::Evaluator {
     in_.unwinding_ = false;
     in_.count_step();
     if (in_.log != nullptr) in_.log->execute(frame_.code_object, instruction.offset);
+    Overseer* const overseer = in_.ledger.overseer;
+    if (overseer != nullptr) overseer->before_instruction(frame_.site(frame_.next - 1));
     execute(instruction);
+    if (overseer != nullptr) overseer->after_instruction();
   }
 
   void finish_call(std::span<Frame> callees) {

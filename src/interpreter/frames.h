@@ -38,7 +38,10 @@ struct Frame {
   size_t stage = 0;           // and in which stage it began the last.
   uint64_t loops = 0;         // A bit for each place on the stack that holds a loop's iterator.
 
+  uint64_t digest = 0;  // Of its code and of the calls that lead to it.
+
   int line() const;
+  uint64_t site(size_t instruction) const { return (digest ^ digest >> 29 ^ instruction) * 0x9E3779B97F4A7C15ULL; }
 };
 
 // A moment before an instruction, which another tracing of the same piece finds again.

@@ -50,6 +50,7 @@ class Interpreter {
   SourceLine user_line(const Frame* innermost) const;
   Frame* frame() const { return frame_; }
   void count_step();
+  uint64_t step_count() const { return steps_; }
   void set_handled_exception(nb::object exception);
   nb::object handled_exception() const;
   virtual nb::object traceback_of(nb::handle exception) const;  // One that the program may pass along but not look at.
@@ -74,6 +75,7 @@ class Interpreter {
   std::vector<Position> positions;  // Before the instruction that was refused, in each frame that can be suspended.
   nb::object resume_stack(const StackLayout& layout, nb::handle values);
   bool is_in_unresumable_program() const;
+  std::vector<Site> sites() const;
 
   // calls.cpp
   virtual nb::object call(nb::handle callable, Arguments arguments);

@@ -191,6 +191,7 @@ nb::object Interpreter::get_iterator(nb::handle iterable) {
 
 nb::object Interpreter::next(nb::handle iterator) {
   count_step();
+  ledger.before_measuring(iterator);
   PyTypeObject* type = Py_TYPE(iterator.ptr());
   if (type == generator_type()) return resume(iterator, nb::none(), {}, nullptr);
   if (!is_python_class(type) && PyIter_Check(iterator.ptr()) != 0 && !ledger.has_source(iterator)) {

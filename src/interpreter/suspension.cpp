@@ -1,4 +1,6 @@
 // Ending a piece of a call before an instruction, and beginning one there.
+#include <utility>
+
 #include "interpreter/direct.h"
 #include "interpreter/ledger/iterators.h"
 
@@ -20,7 +22,37 @@ bool is_at(const Frame* frame, const Position& position) {
   return frame == nullptr;
 }
 
+Site site_of(const Frame& frame) {
+  using enum Opcode;
+  const std::vector<Instruction>& instructions = frame.code->instructions;
+  const size_t running = std::max<size_t>(frame.next, 1) - 1;
+  const Opcode opcode = instructions[running].opcode;
+  const std::string name = text_of(reinterpret_cast<PyCodeObject*>(frame.code_object.ptr())->co_name);
+  const bool is_call = opcode == kCall || opcode == kCallKeywords || opcode == kCallUnpacked;
+  Site site{.instruction = frame.site(running),
+            .frame = frame.digest,
+            .stage = frame.stage,
+            .is_resumable = frame.is_resumable,
+            .can_stop = frame.is_resumable && frame.steps > 0,
+            .is_call = is_call,
+            .makes_value = is_call || opcode == kGetIterator || opcode == kBinary || opcode == kLoadItem ||
+                           opcode == kLoadAttribute || opcode == kListToTuple,
+            .is_program = !frame.code->is_plumbing && (!frame.code->is_library || name == "forward"),
+            .is_function = !frame.code->is_plumbing && !name.ends_with("comp>") && name != "<genexpr>"};
+  for (size_t i = 0; i < running; ++i) {
+    if (instructions[i].opcode == kForIterator && std::cmp_less(running, instructions[i].argument))
+      site.loops.push_back(frame.site(i));
+  }
+  return site;
+}
+
 }  // namespace
+
+std::vector<Site> Interpreter::sites() const {
+  std::vector<Site> found;
+  for (const Frame* frame = frame_; frame != nullptr; frame = frame->caller) found.push_back(site_of(*frame));
+  return found;
+}
 
 void Interpreter::suspend_if_due() {
   if (!frame_->is_resumable || (stop->position && !is_at(frame_, *stop->position)) || !stop->is_due()) return;

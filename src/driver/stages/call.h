@@ -22,6 +22,7 @@ struct Continuation {
   nb::object values;
   interpreter::Resumption resumption = interpreter::Resumption::kAllTheRest;
   nb::object thrown;
+  bool gives_ragged = false;         // The real instruction does.
   std::function<void()> on_success;  // Of what they do. May be null.
 };
 
@@ -31,6 +32,7 @@ struct CallSummary {
   bool has_run_compiled_code = false;
   bool has_warned = false;
   std::vector<nb::object> stamps;  // The latest texts, dates and the like that real instructions gave.
+  std::vector<nb::object> ragged;  // And their sequences and iterators whose length is likely to differ each time.
 };
 
 // A call of a compiled function, on its way through one piece. Most calls are one piece.

@@ -31,7 +31,7 @@ struct Stage {
   torch::NumberGuards number_guards;
   bool runs_eagerly = false;       // Calls that pass the guards cannot be compiled.
   size_t calls_to_yield = 0;       // So many more calls run eagerly, since other threads change what they read.
-  bool is_retired = false;         // It mispredicted a size.
+  bool is_retired = false;         // It mispredicted a size, or its piece is to end elsewhere.
   bool needs_lone_thread = false;  // With others, its piece must end around a ticket.
 
   Segment segment;
@@ -50,6 +50,7 @@ struct Stage {
   EffectOrder effect_order = EffectOrder::kNoneAfterLastSave;
   std::shared_ptr<const interpreter::StackLayout> suspended_layout;        // If the epilogue gives frames,
   interpreter::Resumption resumption = interpreter::Resumption::kNothing;  // what they do next.
+  bool gives_ragged = false;
 
   // What the tracer found out about the call, so that it can retrace this stage just so in another.
   std::vector<int64_t> answers;
@@ -58,6 +59,11 @@ struct Stage {
   size_t eliminated_count = 0;  // Of symbols.
 
   Premises premises;
+
+  // For estimating eager's time.
+  Expr largest_result;             // How many elements it has.
+  uint64_t instruction_count = 0;  // Of the whole piece so far.
+  bool was_used = false;           // Since its cache last looked.
 
   bool is_contested() const { return epilogue && epilogue->is_contested() && interpreter::has_other_threads(); }
   bool accepts(Slots& slots, Numbers& numbers, GuardFailure* failure = nullptr) const;

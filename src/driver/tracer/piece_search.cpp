@@ -15,7 +15,7 @@ constexpr int kMostRefusals = 8;   // There is one, unless a tracing has changed
 std::optional<Tracing::Success> PieceSearch::run() try {
   if (call_.is_recovering) end_ = AtOnce();
   while (true) {
-    auto result = Tracing(call_, options_, observations_, log_).run(end_, may_end_at_tickets_);
+    auto result = Tracing(call_, options_, observations_, misses_, log_).run(end_, may_end_at_tickets_);
     if (auto* success = std::get_if<Tracing::Success>(&result)) {
       if (!call_.is_recovering && !success->last->suspended_layout) failure.reset();
       return std::move(*success);
@@ -52,6 +52,15 @@ bool PieceSearch::plan_after(TracingFailure latest) {
   if (latest.was_suspending && options_.fullgraph && std::holds_alternative<interpreter::Ticket>(end_)) {
     end_ = {};
     return true;
+  }
+  if (latest.was_suspending && failure && failure->split && !call_.is_recovering) {
+    if (options_.fullgraph) {
+      misses_.settling().may_split = false;
+      end_ = {};
+      failure.reset();
+      return true;
+    }
+    failure->split->is_noted = true;  // More has to run for real than was meant to.
   }
 
   bool is_final = latest.kind == kSegment || (latest.error && torch::is_interruption(*latest.error));

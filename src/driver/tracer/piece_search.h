@@ -8,8 +8,14 @@ namespace fulmen::driver {
 // are only retraced, so it can be repeated.
 class PieceSearch {
  public:
-  PieceSearch(Call& call, const Options& options, Observations& observations, interpreter::InterpreterLog* log)
-      : call_(call), options_(options), observations_(observations), log_(log), known_stages_(call.path.size()) {}
+  PieceSearch(Call& call, const Options& options, Observations& observations, Misses& misses,
+              interpreter::InterpreterLog* log)
+      : call_(call),
+        options_(options),
+        observations_(observations),
+        misses_(misses),
+        log_(log),
+        known_stages_(call.path.size()) {}
 
   // Nothing if the piece cannot be compiled. Then, or if it ends early, `failure` says why.
   std::optional<Tracing::Success> run();
@@ -25,6 +31,7 @@ class PieceSearch {
   Call& call_;
   const Options& options_;
   Observations& observations_;
+  Misses& misses_;
   interpreter::InterpreterLog* log_;
   size_t known_stages_;
   PieceEnd end_;

@@ -37,6 +37,12 @@ nb::handle symbolic_form(nb::handle function, nb::handle args, nb::handle kwargs
                                                                                                           : function;
 }
 
+bool reshapes_by_pinned_number(nb::handle function, const std::vector<int>& pinned, const torch::Scalars& scalars) {
+  if (std::ranges::none_of(pinned, [&](int symbol) { return scalars.is_programs_number(symbol); })) return false;
+  std::string name = torch::bridge().name_of(function);
+  return name.ends_with(".reshape") || name.ends_with(".view");
+}
+
 }  // namespace
 
 // A tensor that overlaps one written in this segment must be read after the write has really happened.
@@ -94,9 +100,10 @@ nb::object Segmenter::call(nb::handle function, nb::handle args, nb::handle kwar
     for (const Value& operand : values_of(tensors_in(args, kwargs))) settle_strides(operand);
   }
   using enum Symbolizer::Sizing;
-  std::optional<EagerCall::Effects> known_effects = symbolizer_.would_pin_anew([&] { return site_of(function); });
-  if (known_effects && !is_transforming() && !torch::Modes::current().obstacle())
-    return call_eagerly(function, args, kwargs, *known_effects, kMaybeFromValues);
+  const Observations::Pins* pins = symbolizer_.would_pin_anew([&] { return site_of(function); });
+  if (pins != nullptr && !is_transforming() && !torch::Modes::current().obstacle())
+    return call_eagerly(function, args, kwargs, pins->effects,
+                        pins->are_bound_to_change ? kFromNumbers : kMaybeFromValues);
 
   std::vector<int> pinned_before = scalars_.assumptions.pinned_symbols();
   auto earlier_ops = std::ssize(trace_.ops);
@@ -113,6 +120,13 @@ nb::object Segmenter::call(nb::handle function, nb::handle args, nb::handle kwar
   bool may_reshape_operand = effects.mutates && nb::len(args) > 0 && result.is(args[0]);
   if (!pinned.empty() && !may_reshape_operand)
     symbolizer_.note_pins(site_of(function), pinned, values_of(tensors_in(args, kwargs)), effects);
+  // The user has said that the numbers vary, and a view costs little to take for real.
+  if (options_.arguments_vary && !stage_.is_retracing() && reshapes_by_pinned_number(function, pinned, scalars_)) {
+    auto noted = symbolizer_.observations().pins.find(site_of(function));
+    is_outdated =
+        noted != symbolizer_.observations().pins.end() && !std::exchange(noted->second.are_bound_to_change, true);
+    if (is_outdated) throw Unsupported("a reshape needs the value of a number");
+  }
   if (result.is_valid()) return result;
   Symbolizer::Sizing sizing = saw_value_read_ ? kMaybeFromValues : kFromSizes;
   return call_eagerly(function, args, kwargs, effects, saw_unknown_sizes_ ? kFromValues : sizing);

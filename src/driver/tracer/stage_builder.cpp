@@ -9,6 +9,7 @@
 #include "ops/prims.h"
 #include "passes/aliases.h"
 #include "passes/simplify/flatten.h"
+#include "symbolic/limits.h"
 #include "torch/arguments.h"
 
 namespace fulmen::driver {
@@ -34,6 +35,19 @@ ValueSet views_before_writes(const Trace& trace, const Aliases& aliases) {
       found.insert((*op)->result());
   }
   return found;
+}
+
+Expr largest_result(const Trace& trace) {
+  Expr largest = 0;
+  for (const OpRef& op : trace.ops) {
+    for (const Value& result : op->results) {
+      double count = 1;
+      for (const Expr& size : result.sizes()) count *= static_cast<double>(size.estimate());
+      if (count > static_cast<double>(largest.estimate()))
+        largest = attempt([&] { return result.numel(); }).value_or(largest);
+    }
+  }
+  return largest;
 }
 
 // Sends each output of the trace to its slot, and gives the roots, which are what the graph computes.
@@ -160,7 +174,9 @@ StageRef StageBuilder::build(Ending ending, interpreter::Prologue prologue, torc
                                        .first_numbers = first_numbers_,
                                        .op_count = trace_.ops.size(),
                                        .eliminated_count = scalars_.assumptions.eliminated_count(),
-                                       .premises = std::move(premises)});
+                                       .premises = std::move(premises),
+                                       .largest_result = largest_result(trace_),
+                                       .instruction_count = ending.capture.instruction_count()});
 }
 
 Segment StageBuilder::compile_segment(const Ending& ending, const std::function<UsersPasses::Context()>& describe) {

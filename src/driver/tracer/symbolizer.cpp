@@ -15,13 +15,18 @@ namespace {
 constexpr Range kUsualSizes{2, kUnbounded};
 constexpr Range kAnySize{0, kUnbounded};
 
-// A number turns symbolic after its first.
-constexpr int kChangesToGiveUp = 2;
-
 // Calls that raise count towards no limit, and each may read under a new key.
 constexpr size_t kMostObserved = 1 << 16;
 
 std::string size_key(const std::string& subject, int dim) { return cat(subject, ".size(", dim, ")"); }
+
+std::string without_indices(const std::string& path) {
+  std::string rest;
+  for (char letter : path) {
+    if (letter < '0' || letter > '9' || !rest.ends_with('[')) rest += letter;
+  }
+  return rest;
+}
 
 bool is_symbolic(const Shape& exprs) { return !std::ranges::all_of(exprs, &Expr::is_constant); }
 
@@ -35,13 +40,6 @@ int64_t Observations::observe(const std::string& key, int64_t value) {
   return entry.has_changed ? static_cast<int64_t>(entry.digest | 1) : 0;
 }
 
-void Observations::expect_changes(const std::string& path) { changes_[path] = kChangesToGiveUp; }
-
-bool Observations::keeps_changing(const std::string& path) const {
-  auto found = changes_.find(path);
-  return found != changes_.end() && found->second >= kChangesToGiveUp;
-}
-
 TensorType Symbolizer::actual_type(nb::handle tensor) {
   TensorType type = torch::type_of(tensor);
   for (Shape* exprs : {&type.sizes, &type.strides}) {
@@ -50,13 +48,32 @@ TensorType Symbolizer::actual_type(nb::handle tensor) {
   return type;
 }
 
+// Where the tensors of a list differ in a size, it varies in all of them if it does in one. Were 0 and 1 set apart
+// there, each pattern of them would be compiled.
+std::optional<Range> Symbolizer::ragged_range(const std::string& key, int64_t value, bool has_changed) {
+  std::string name = without_indices(key);
+  if (name == key) return std::nullopt;
+  int64_t least = ask_([&]() -> int64_t {
+    if (observations_.families.size() >= kMostObserved) return -1;
+    Observations::Family& family = observations_.families[name];
+    family.is_uneven |= first_of_family_.try_emplace(name, value).first->second != value;
+    family.varies |= has_changed;
+    family.has_been_small |= has_changed && value < kUsualSizes.low;
+    if (!family.is_uneven || !family.varies) return -1;
+    return family.has_been_small ? kAnySize.low : kUsualSizes.low;
+  });
+  return least < 0 ? std::nullopt : std::optional(Range{least, kUnbounded});
+}
+
 Expr Symbolizer::input_size(int64_t value, int dim, const interpreter::Origin& origin, bool may_vary) {
   std::string key = size_key(origin.path, dim);
   auto mark = observations_.marks.find(key);
   int64_t digest = ask_([&] { return may_vary && options_.sizes_vary ? observations_.observe(key, value) : 0; });
   bool is_marked = ask_([&] { return mark != observations_.marks.end(); }) != 0;
-  if (!is_marked && digest == 0 && !(may_vary && options_.arguments_vary && origin.is_argument)) return value;
-  Range range = kUsualSizes;
+  std::optional<Range> ragged = may_vary ? ragged_range(key, value, digest != 0) : std::nullopt;
+  if (!is_marked && digest == 0 && !ragged && !(may_vary && options_.arguments_vary && origin.is_argument))
+    return value;
+  Range range = ragged.value_or(kUsualSizes);
   if (is_marked) range = {ask_([&] { return mark->second.low; }), ask_([&] { return mark->second.high; })};
   if (value < range.low || value > range.high || range.low == range.high) return value;
   // Sizes that have always changed together are taken to be one.
@@ -135,18 +152,19 @@ void Symbolizer::note_pins(const std::string& site, const std::vector<int>& symb
   }
 }
 
-std::optional<EagerCall::Effects> Symbolizer::would_pin_anew(const std::function<std::string()>& site) {
-  if (next_symbol() == 0) return std::nullopt;
+const Observations::Pins* Symbolizer::would_pin_anew(const std::function<std::string()>& site) {
+  if (next_symbol() == 0) return nullptr;
   auto pins = observations_.pins.empty() ? observations_.pins.end() : observations_.pins.find(site());
   auto has_changed = [&](const auto& origin) {
     auto pin = pins->second.values.find(origin.second.text);
     return pin != pins->second.values.end() && pin->second != scalars_.assumptions.numbers()[origin.first] &&
            !scalars_.assumptions.is_pinned(origin.first);
   };
-  if (ask_([&] { return pins != observations_.pins.end() && std::ranges::any_of(scalars_.origins(), has_changed); }) ==
-      0)
-    return std::nullopt;
-  return pins->second.effects;
+  auto is_due = [&] {
+    return pins != observations_.pins.end() &&
+           (pins->second.are_bound_to_change || std::ranges::any_of(scalars_.origins(), has_changed));
+  };
+  return ask_(is_due) != 0 ? &pins->second : nullptr;
 }
 
 // Each size is taken for one of an operand, or for a constant, until that turns out wrong.
@@ -169,7 +187,7 @@ TensorType Symbolizer::outcome_type(nb::handle tensor, Slot slot, const std::str
     bool is_copied = same != candidates.end();
     bool counts_dims = sizing == Sizing::kFromValues && dim == 1 && type.rank() == 2 && !operands.empty() &&
                        value == operands[0].rank();
-    bool is_free = sizing == Sizing::kFromValues && dim == 0;
+    bool is_free = (sizing == Sizing::kFromValues && dim == 0) || sizing == Sizing::kFromNumbers;
     is_free |= !is_copied && !counts_dims && value != 1 && (sizing != Sizing::kFromSizes || is_symbolic(candidates));
     if (counts_dims) is_copied = false;
     std::string key = size_key(subject, dim);

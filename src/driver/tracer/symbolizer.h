@@ -15,20 +15,23 @@ class Observations {
   // Notes a value. Gives 0 if it never changed, and otherwise a digest of all that it has been.
   int64_t observe(const std::string& key, int64_t value);
 
-  // A value that a guard fixes was another. After a few such changes, the instruction that reads it runs for real.
-  void note_change(const std::string& path) { ++changes_[path]; }
-  void expect_changes(const std::string& path);
-  bool has_changes() const { return !changes_.empty(); }
-  bool keeps_changing(const std::string& path) const;
-
   // What the user last said of a dimension. An empty range pins it.
   std::unordered_map<std::string, Range> marks;
 
   struct Pins {
     std::map<std::string, int64_t> values;  // By what each symbol stood for.
     EagerCall::Effects effects;
+    bool are_bound_to_change = false;
   };
   std::unordered_map<std::string, Pins> pins;  // By call site.
+
+  // One dimension of the tensors in a list, such as the labels of each image in a batch.
+  struct Family {
+    bool is_uneven = false;  // Within a call.
+    bool varies = false;
+    bool has_been_small = false;
+  };
+  std::unordered_map<std::string, Family> families;
 
   bool guards_layout_copies = false;  // Each at once, since one turned out to be a view when it was too late.
   bool rewinds_checkpoints = false;   // Each notes the generators' states, since the rerun of one needed them.
@@ -43,7 +46,6 @@ class Observations {
     bool has_changed = false;
   };
   std::unordered_map<std::string, Entry> entries_;
-  std::unordered_map<std::string, int> changes_;
 };
 
 // Chooses which sizes and numbers are symbols, where they enter a tracing.
@@ -60,20 +62,21 @@ class Symbolizer {
   nb::object number(nb::handle number, Slot slot, const std::string& subject);
 
   // How a result of a call that PyTorch makes for real gets its sizes.
-  enum class Sizing : uint8_t { kFromSizes, kMaybeFromValues, kFromValues };
+  enum class Sizing : uint8_t { kFromSizes, kMaybeFromValues, kFromValues, kFromNumbers };
   TensorType outcome_type(nb::handle tensor, Slot slot, const std::string& subject, const Values& operands,
                           Sizing sizing);
 
   // A call that PyTorch cannot make on symbols pins them once. If they change after all, it is better made for real.
   void note_pins(const std::string& site, const std::vector<int>& symbols, const Values& operands,
                  EagerCall::Effects effects);
-  std::optional<EagerCall::Effects> would_pin_anew(const std::function<std::string()>& site);
+  const Observations::Pins* would_pin_anew(const std::function<std::string()>& site);  // Null if not.
 
   Observations& observations() { return observations_; }
 
  private:
   TensorType actual_type(nb::handle tensor);
   Expr input_size(int64_t value, int dim, const interpreter::Origin& origin, bool may_vary);
+  std::optional<Range> ragged_range(const std::string& key, int64_t value, bool has_changed);
   Shape strides(const Shape& sizes, const TensorType& actual, const std::string& subject, bool always_vary);
   int next_symbol() const { return static_cast<int>(scalars_.assumptions.numbers().size()); }
 
@@ -82,6 +85,7 @@ class Symbolizer {
   const Options& options_;
   Ask ask_;
   std::unordered_map<int64_t, Expr> by_digest_;
+  std::unordered_map<std::string, int64_t> first_of_family_;
 };
 
 }  // namespace fulmen::driver

@@ -8,15 +8,17 @@ namespace fulmen::driver {
 using interpreter::kArgsSlot;
 using interpreter::Resumption;
 
-Tracing::Tracing(Call& call, const Options& options, Observations& observations, interpreter::InterpreterLog* log)
+Tracing::Tracing(Call& call, const Options& options, Observations& observations, Misses& misses,
+                 interpreter::InterpreterLog* log)
     : call_(call),
       options_(options),
-      observations_(observations),
       modes_kept_(torch::bridge().modes_kept_while_tracing()),
       segmenter_(acquired_, call, options, observations),
       tracer_(segmenter_, options.fullgraph),
+      splitter_(call, options, misses, segmenter_),
       capture_(tracer_, options.lookasides, log) {
   segmenter_.attach(capture_);
+  capture_.set_overseer(splitter_);
 }
 
 // Modes, settings and context variables really change while tracing.
@@ -43,18 +45,29 @@ std::variant<Tracing::Success, TracingFailure> Tracing::run(const PieceEnd& end,
     return describe({.kind = kTicket, .ticket = ticket});
   } catch (const Unsupported& error) {
     if (tracer_.failure) return describe({kSegment, "", {}, std::move(tracer_.failure->error), tracer_.failure->stage});
-    bool is_whole = dynamic_cast<const interpreter::WhollyUnsupported*>(&error) != nullptr;
-    return describe(
-        {.kind = segmenter_.is_outdated ? kOutdated : kRefused,
-         .cause = changing_path_.empty() ? error.what() : cat("it reads `", changing_path_, "`, which keeps changing"),
-         .positions = is_whole ? std::vector<interpreter::Position>() : capture_.positions(),
-         .is_quiet = dynamic_cast<const interpreter::QuietlyUnsupported*>(&error) != nullptr,
-         .is_of_changing_value = !changing_path_.empty(),
-         .was_suspending = is_suspending_,
-         .may_be_misuse = segmenter_.is_transforming()});
+    return describe(describe_refusal(error));
   } catch (nb::python_error& error) {
     return describe({.kind = kRaised, .error = std::move(error)});
   }
+}
+
+TracingFailure Tracing::describe_refusal(const Unsupported& error) {
+  bool is_whole = dynamic_cast<const interpreter::WhollyUnsupported*>(&error) != nullptr;
+  // The first tracing of a stage may have changed what the next finds, as an import does.
+  bool has_diverged = is_whole && segmenter_.stage().is_retracing() && splitter_.can_start_again();
+  TracingFailure failure{
+      .kind = segmenter_.is_outdated || has_diverged ? TracingFailure::kOutdated : TracingFailure::kRefused,
+      .cause = error.what(),
+      .positions = is_whole ? std::vector<interpreter::Position>() : capture_.positions(),
+      .is_quiet = dynamic_cast<const interpreter::QuietlyUnsupported*>(&error) != nullptr,
+      .split = splitter_.split,
+      .was_suspending = is_suspending_,
+      .may_be_misuse = segmenter_.is_transforming()};
+  if (!failure.split) return failure;
+  failure.cause = failure.split->cause.empty() ? "it keeps recompiling" : failure.split->cause;
+  std::erase_if(failure.positions, [&](const auto& each) { return each.steps.size() > failure.split->depth; });
+  if (!failure.positions.empty()) failure.positions.front().is_inside_library = false;
+  return failure;
 }
 
 TracingFailure Tracing::describe(TracingFailure failure) {
@@ -107,32 +120,7 @@ nb::object Tracing::interpret() {
   Slots inputs(call_.slots.begin(), call_.slots.begin() + interpreter::kKwargsSlot + 1);
   if (!call_.is_resumed())
     return capture_.run(inputs[interpreter::kCallableSlot], inputs[kArgsSlot], inputs[interpreter::kKwargsSlot]);
-  auto keeps_changing = [this](const std::string& path) {
-    if (!segmenter_.stage().is_retracing() && !call_.is_recovering && observations_.keeps_changing(path))
-      changing_path_ = path;
-    return !changing_path_.empty();
-  };
-  return capture_.resume(*call_.rest.layout, inputs[kArgsSlot],
-                         observations_.has_changes() ? std::function(keeps_changing) : nullptr);
-}
-
-// Refuses the last instruction if it needed the exact value of a number, as `str` does, and has seen another before.
-void Tracing::refuse_changing_pins() {
-  const torch::Scalars& scalars = segmenter_.scalars();
-  size_t count = scalars.assumptions.eliminated_count();
-  if (std::exchange(eliminated_count_, count) == count) return;
-  for (int symbol : scalars.assumptions.pinned_symbols()) {
-    auto origin = scalars.origins().find(symbol);
-    if (!pinned_.insert(symbol).second || origin == scalars.origins().end() || segmenter_.stage().is_retracing())
-      continue;
-    const std::string& path = origin->second.text;
-    bool is_size = path.find(".size(") != std::string::npos || path.find(".stride(") != std::string::npos;
-    if (is_size ||
-        observations_.observe(cat(path, " at ", capture_.user_line()), scalars.assumptions.numbers()[symbol]) == 0)
-      continue;
-    changing_path_ = path;
-    throw interpreter::QuietlyUnsupported();
-  }
+  return capture_.resume(*call_.rest.layout, inputs[kArgsSlot]);
 }
 
 void Tracing::set_stop(const PieceEnd& end) {
@@ -144,14 +132,7 @@ void Tracing::set_stop(const PieceEnd& end) {
     };
     return capture_.set_stop({*position, is_due});
   }
-  if (std::holds_alternative<std::monostate>(end)) {
-    auto is_never_due = [this] {
-      refuse_changing_pins();
-      return false;
-    };
-    if (call_.is_resumed()) capture_.set_stop({std::nullopt, is_never_due});
-    return;
-  }
+  if (std::holds_alternative<std::monostate>(end)) return;
   // A ticket goes into the piece after the computation that precedes it, and otherwise into a piece of its own.
   auto ticket = std::holds_alternative<AtOnce>(end) ? interpreter::Ticket{} : std::get<interpreter::Ticket>(end);
   auto is_due = [this, ticket] {

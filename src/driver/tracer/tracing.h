@@ -2,6 +2,8 @@
 
 #include <variant>
 
+#include "base/error.h"
+#include "driver/settling/splitter.h"
 #include "driver/tracer/tracer.h"
 
 namespace fulmen::driver {
@@ -30,9 +32,9 @@ struct TracingFailure {
 
   std::vector<interpreter::Position> positions;  // Where it could stop short of a refusal.
   bool is_quiet = false;
-  bool is_of_changing_value = false;
-  bool was_suspending = false;  // The refusal was of the frames, or of something in them.
-  bool may_be_misuse = false;   // Of a function transform. If eager raises, that is all there is to say.
+  std::optional<Splitter::Split> split;  // If the refusal was of a guard that keeps failing.
+  bool was_suspending = false;           // The refusal was of the frames, or of something in them.
+  bool may_be_misuse = false;            // Of a function transform. If eager raises, that is all there is to say.
 
   StageRef first_stage;  // With the guards that lead here, at least as far as its first cut.
   Trace unfinished;
@@ -41,7 +43,8 @@ struct TracingFailure {
 // One run of the interpreter over a piece. It runs the stages before the last, as they end.
 class Tracing {
  public:
-  Tracing(Call& call, const Options& options, Observations& observations, interpreter::InterpreterLog* log);
+  Tracing(Call& call, const Options& options, Observations& observations, Misses& misses,
+          interpreter::InterpreterLog* log);
   Tracing(const Tracing&) = delete;
   Tracing& operator=(const Tracing&) = delete;
   ~Tracing();
@@ -57,21 +60,18 @@ class Tracing {
   Success trace(const PieceEnd& end);
   nb::object interpret();
   void set_stop(const PieceEnd& end);
-  void refuse_changing_pins();
+  TracingFailure describe_refusal(const Unsupported& error);
   TracingFailure describe(TracingFailure failure);
 
   Call& call_;
   const Options& options_;
-  Observations& observations_;
   torch::Entered modes_kept_;
   Trace acquired_;
   Segmenter segmenter_;
   Tracer tracer_;
+  Splitter splitter_;
   interpreter::Capture capture_;
   bool is_suspending_ = false;
-  size_t eliminated_count_ = 0;  // Of symbols, when the last instruction began.
-  std::unordered_set<int> pinned_;
-  std::string changing_path_;  // Whose guard was refused.
 };
 
 }  // namespace fulmen::driver

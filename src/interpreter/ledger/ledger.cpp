@@ -104,9 +104,9 @@ std::string Ledger::path_to(nb::handle object) {
 }
 
 void Ledger::emit(Step step) {
-  if (keeps_changing && (Prologue::fixes_value(step) || step.check == Check::kType) &&
-      keeps_changing(prologue_.load_text(step, true)))
-    throw QuietlyUnsupported();
+  if (overseer != nullptr &&
+      (step.check == Check::kValue || step.check == Check::kIdentity || step.check == Check::kType))
+    overseer->before_guard([&] { return prologue_.load_text(step, true); });
   if (step.to != kNoSlot) (*paths_)[step.to] = path_of(step);
   prologue_.steps_.push_back(std::move(step));
   prologue_.lines_.push_back(current_line_());
@@ -135,6 +135,7 @@ void Ledger::track(Step step, nb::handle object, const Source* parent) {
     step.check = Check::kAbsent;
     return emit(std::move(step));
   }
+  if (PyTuple_Check(object.ptr()) || PyRange_Check(object.ptr())) before_measuring(object);
   if (is_value(object)) {
     step.check = Check::kValue;
     step.expected = nb::borrow(object);
@@ -295,19 +296,20 @@ void Ledger::forget_imported_absences() {
 }
 
 // A `__getattr__` that runs natively may keep its answer in the object for good, as `torch.ops` does.
-void Ledger::note_cached_attribute(nb::handle object, nb::handle name, nb::handle value) {
-  if (!has_instance_dict(Py_TYPE(object.ptr()))) return;
+bool Ledger::note_cached_attribute(nb::handle object, nb::handle name, nb::handle value) {
+  if (!has_instance_dict(Py_TYPE(object.ptr()))) return false;
   const nb::object dict = checked(PyObject_GenericGetDict(object.ptr(), nullptr));
   Source* source = find(dict);
-  if (source == nullptr || source->written || !dict_find(dict, name).is(value)) return;
+  if (source == nullptr || source->written || !dict_find(dict, name).is(value)) return false;
   place(*source, name).is_seen = false;
   for (size_t i = prologue_.steps_.size(); i-- > 0;) {
     const Step& step = prologue_.steps_[i];
     if (step.from != source->slot || step.check != Check::kAbsent || !step.key || !step.key.equal(name)) continue;
     forget_absence(i, *source);
     dict_item(dict, name);
-    return;
+    return true;
   }
+  return false;
 }
 
 void Ledger::forget_absence(size_t position, Source& dict) {
@@ -317,6 +319,7 @@ void Ledger::forget_absence(size_t position, Source& dict) {
 }
 
 Prologue Ledger::take_prologue(bool more_follow) {
+  if (more_follow && overseer != nullptr) overseer->before_cut();
   // A later capture continues from this piece with the same slots only if it finds as many objects.
   for (Source* source : source_order_) {
     if (more_follow && !is_transparent(source->object)) keep_distinct(source->object);

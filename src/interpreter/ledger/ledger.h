@@ -10,6 +10,7 @@
 #include "interpreter/frames.h"
 #include "interpreter/ledger/prologue.h"
 #include "interpreter/objects.h"
+#include "interpreter/overseer.h"
 #include "interpreter/threads.h"
 
 namespace fulmen::interpreter {
@@ -75,7 +76,7 @@ class Ledger {
   Prologue take_prologue(bool more_follow);
   size_t stage() const { return stage_; }  // How many have been taken.
   void forget_imported_absences();
-  void note_cached_attribute(nb::handle object, nb::handle name, nb::handle value);  // Of its `__getattr__`.
+  bool note_cached_attribute(nb::handle object, nb::handle name, nb::handle value);  // If its `__getattr__` kept it.
 
   // Pieces. Suspended frames get a placeholder for each of their values, which is guarded only once it is read.
   nb::object add_unread(nb::handle values, std::vector<std::string> names);
@@ -86,7 +87,10 @@ class Ledger {
   Slot pass_on(nb::handle placeholder);
   void add_outcome(nb::handle object, Slot slot);
   void recall(const Prologue& prologue, const Slots& slots);
-  std::function<bool(const std::string& path)> keeps_changing;  // May be null.
+  Overseer* overseer = nullptr;
+  void before_measuring(nb::handle sequence) const {
+    if (overseer != nullptr) overseer->before_measuring(sequence);
+  }
   std::function<bool()> may_draw_tickets;  // Whether the code that is running could be sharing what it writes.
   std::string path_to(nb::handle object);  // Empty if it has no source.
 

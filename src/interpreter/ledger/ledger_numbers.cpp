@@ -18,6 +18,7 @@ nb::object Ledger::track_varying(const Step& step, nb::handle object, const Sour
                         Py_SIZE(raw) <= kMaxVaryingTupleSize;
   const std::span<PyObject* const> items = is_tuple ? elements(object) : std::span(&raw, 1);
   if (!std::ranges::all_of(items, is_number)) return {};
+  if (is_tuple) before_measuring(object);
   const bool is_argument = parent->slot == kArgsSlot || parent->slot == kKwargsSlot;
   const bool is_likely_to_vary = is_resumed_ && is_argument && PyFloat_CheckExact(raw);
   const std::string path = path_of(step);

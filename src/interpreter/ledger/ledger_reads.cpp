@@ -194,6 +194,7 @@ void Ledger::read_length(nb::handle container) {
 }
 
 void Ledger::guard_length(const Source& source, Py_ssize_t size) {
+  before_measuring(source.object);
   // A model has thousands of empty tables of hooks, each tested as soon as it is loaded.
   Step* last = prologue_.steps_.empty() ? nullptr : &prologue_.steps_.back();
   if (size == 0 && PyDict_Check(source.object.ptr()) && last != nullptr && last->check == Check::kType &&

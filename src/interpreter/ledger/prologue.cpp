@@ -235,18 +235,12 @@ bool Prologue::containers_still_hold(const Slots& slots) const {
   });
 }
 
-// None and truth values have few alternatives, and each is worth a compilation.
-bool Prologue::fixes_value(const Step& step) {
-  return step.check == Check::kIdentity ||
-         (step.check == Check::kValue && !step.expected.is_none() && !PyBool_Check(step.expected.ptr()));
-}
-
 nb::handle Prologue::found_by(const Step& step, const Slots& slots) {
   if (step.to != kNoSlot || step.check == Check::kSame) return slots[step.to != kNoSlot ? step.to : step.other];
   return step.weak ? referent(step.expected) : step.expected.ptr();
 }
 
-std::optional<std::string> Prologue::changed_path(Slots slots) const {
+std::optional<Prologue::Change> Prologue::first_change(Slots slots) const {
   const auto failed =
       std::ranges::find_if_not(steps_, [&](const Step& step) { return run_step(step, slots, nullptr); });
   if (failed == steps_.end()) return std::nullopt;
@@ -255,7 +249,11 @@ std::optional<std::string> Prologue::changed_path(Slots slots) const {
   PyObject* expected = found ? referent(failed->expected) : nullptr;
   const bool is_redefined = found && !found.type().is(expected) &&
                             (expected == Py_None || qualified_name(expected) == qualified_name(found.type()));
-  return fixes_value(*failed) || is_redefined ? std::optional(load_text(*failed, true)) : std::nullopt;
+  Change change{failed->check == Check::kTensor ? Change::kTensor : Change::kOther, load_text(*failed, true)};
+  if (failed->check == Check::kIdentity || is_redefined) change.kind = Change::kValue;
+  if (failed->check == Check::kValue)
+    change.kind = failed->expected.is_none() || PyBool_Check(failed->expected.ptr()) ? Change::kFlag : Change::kValue;
+  return change;
 }
 
 bool Prologue::run(Slots& slots, GuardFailure* failure) const {

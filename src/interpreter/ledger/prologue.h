@@ -92,8 +92,13 @@ class Prologue {
   // The same, leaving out what `Ledger::recall` covers, and tensors.
   bool containers_still_hold(const Slots& slots) const;
 
-  // The path of the first step that fails, if that is because it has found another value or object.
-  std::optional<std::string> changed_path(Slots slots) const;
+  // What the first step that fails has found changed.
+  struct Change {
+    enum Kind : uint8_t { kValue, kFlag, kTensor, kOther };  // A flag is None or a truth value.
+    Kind kind;
+    std::string path;
+  };
+  std::optional<Change> first_change(Slots slots) const;
 
   std::string print(const std::string& further_checks = {}) const;
   size_t size() const { return steps_.size(); }
@@ -101,7 +106,6 @@ class Prologue {
  private:
   friend class Ledger;
 
-  static bool fixes_value(const Step& step);
   static bool finds_by_name(const Step& step) { return step.load == Load::kDictItem || step.load == Load::kField; }
   static nb::handle found_by(const Step& step, const Slots& slots);  // In a run that passed. Null for nothing.
   bool still_holds(const Step& step, const Slots& slots) const;

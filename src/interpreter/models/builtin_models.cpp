@@ -209,9 +209,6 @@ void declare_builtin_models() {
   function("iter", 1, 2, [](In& in, H, A& a) {
     return a.size() == 1 ? in.get_iterator(a[0]) : in.call_helper("iterate_until", std::move(a));
   });
-  function("min max", 0, kAnyCount, [](In& in, H f, A& a) {
-    return a.has_keywords() ? call_general(in, f, a) : call_with_signature(in, f, a, "d");
-  });
   function("next", 1, 2, next);
   declare("operator", "", "index", {{}, [](In& in, H f, A& a) {
     const nb::object method = is_atom(a[0]) || PyLong_Check(a[0].ptr()) ? nb::object() : in.special(a[0], "__index__"_id);

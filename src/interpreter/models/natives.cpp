@@ -219,6 +219,7 @@ void load_natives() {
   declare_builtin_models();
   declare_container_models();
   declare_library_models();
+  declare_number_models();
   loaded = true;
 }
 

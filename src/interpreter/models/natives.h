@@ -36,6 +36,7 @@ void declare_signatures();
 void declare_builtin_models();
 void declare_container_models();
 void declare_library_models();
+void declare_number_models();
 void declare_numpy_models();  // Once the program has imported NumPy.
 
 // The result of a call of NumPy that involves only plain numbers. Null for any other.

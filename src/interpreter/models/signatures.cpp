@@ -18,7 +18,7 @@ constexpr const char* kComparisons = "__eq__ __ne__ __lt__ __le__ __gt__ __ge__"
 // clang-format off
 constexpr auto kRows = std::to_array<Row>({
     {"builtins", "", "ascii ord", "d"},
-    {"builtins", "", "bin chr hex oct range", "n"},
+    {"builtins", "", "bin chr hex oct", "n"},
     {"builtins", "", "slice staticmethod classmethod", "-"},
     {"builtins", "", "enumerate", "in"},
     {"builtins", "", "zip", "i"},

@@ -124,6 +124,15 @@ bool NumberGuards::run(const Slots& slots, Numbers& numbers, GuardFailure* failu
   return true;
 }
 
+NumberGuards::Failure NumberGuards::first_failure(const Slots& slots, Numbers& numbers) const {
+  auto passes = [&](const Step& step) { return std::visit(Runner{slots, numbers}, step.action); };
+  auto failed = std::ranges::find_if_not(steps_, passes);
+  if (failed == steps_.end()) return Failure::kNone;
+  if (const auto* condition = std::get_if<Condition>(&failed->action))
+    return condition->kind == Condition::kZero ? Failure::kEquation : Failure::kComparison;
+  return std::holds_alternative<Compute>(failed->action) ? Failure::kComparison : Failure::kInput;
+}
+
 std::string NumberGuards::claim_text(const Condition& condition) const {
   int64_t offset = condition.expr.constant_part();
   bool is_flipped = offset == INT64_MIN;

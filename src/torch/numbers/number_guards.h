@@ -46,6 +46,10 @@ class NumberGuards {
   bool run(const Slots& slots, Numbers& numbers, GuardFailure* failure = nullptr) const;
   std::string print() const;
 
+  // What the first step that fails is about.
+  enum class Failure : uint8_t { kNone, kInput, kEquation, kComparison };
+  Failure first_failure(const Slots& slots, Numbers& numbers) const;
+
  private:
   struct Step {
     Action action;

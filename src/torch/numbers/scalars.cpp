@@ -57,8 +57,12 @@ std::optional<Arg> plain_number(nb::handle object) {
 
 }  // namespace
 
-Scalars::Scalars(std::function<SourceLine()> current_line) : outer_(std::exchange(current_scalars, this)) {
-  assumptions.current_line = std::move(current_line);
+Scalars::Scalars(std::function<SourceLine()> current_line)
+    : current_line_(std::move(current_line)), outer_(std::exchange(current_scalars, this)) {
+  assumptions.current_line = [this] {
+    if (on_decision) on_decision();
+    return current_line_();
+  };
 }
 
 Scalars::~Scalars() { current_scalars = outer_; }
@@ -70,12 +74,18 @@ Scalars* Scalars::current() {
 
 void Scalars::add(NumberGuards::Action action, std::string subject) {
   guards_.add(assumptions.take_conditions());
-  guards_.add(std::move(action), assumptions.current_line(), std::move(subject));
+  guards_.add(std::move(action), current_line_(), std::move(subject));
 }
 
 NumberGuards Scalars::take_guards() {
   guards_.add(assumptions.take_conditions());
   return std::exchange(guards_, NumberGuards(origins_));
+}
+
+bool Scalars::is_programs_number(int symbol) const {
+  auto origin = origins_->find(symbol);
+  return origin != origins_->end() && origin->second.text.find(".size(") == std::string::npos &&
+         origin->second.text.find(".stride(") == std::string::npos;
 }
 
 Expr Scalars::new_size(int64_t value, Range range, std::string origin) {
@@ -103,6 +113,17 @@ Arg Scalars::read_number(Slot slot, int64_t value, bool is_float, std::string su
 }
 
 std::optional<Arg> Scalars::compute(nb::handle function, const std::vector<Arg>& operands) {
+  bool is_max = function.is(bridge().max);
+  auto is_integer = [](const Arg& operand) { return operand.is<Expr>(); };
+  std::optional<Range> range;
+  if ((is_max || function.is(bridge().min)) && operands.size() == 2 && std::ranges::all_of(operands, is_integer)) {
+    const Expr& a = operands[0].as<Expr>();
+    const Expr& b = operands[1].as<Expr>();
+    if (assumptions.known_less(b, a) == false) return is_max ? b : a;
+    if (assumptions.known_less(a, b) == false) return is_max ? a : b;
+    auto extreme = [&](int64_t x, int64_t y) { return is_max ? std::max(x, y) : std::min(x, y); };
+    range = {extreme(a.range().low, b.range().low), extreme(a.range().high, b.range().high)};
+  }
   size_t key = Arg(operands).hash();
   for (auto [entry, end] = computed_.equal_range(key); entry != end; ++entry) {
     if (entry->second.function.is(function) && entry->second.operands == operands) return entry->second.result;
@@ -114,8 +135,10 @@ std::optional<Arg> Scalars::compute(nb::handle function, const std::vector<Arg>&
   if (!result.is_valid() || !(PyBool_Check(result.ptr()) || can_be_symbolic(result))) return std::nullopt;
   NumberGuards::Compute step{nb::borrow(function), operands, result.is(Py_True)};
   if (std::optional<int64_t> value = symbol_value(result)) {
-    step.result = new_number(*value, PyFloat_Check(result.ptr()), cat(bridge().name_of(function), "(...)"));
+    std::string origin = cat(bridge().name_of(function), "(...)");
+    step.result = range ? new_size(*value, *range, origin) : new_number(*value, PyFloat_Check(result.ptr()), origin);
   }
+  if (step.result.is<bool>() && on_decision) on_decision();
   add(computed_.emplace(key, step)->second);
   return step.result;
 }

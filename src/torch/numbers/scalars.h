@@ -17,6 +17,7 @@ class Scalars {
   static Scalars* current();
 
   Assumptions assumptions;
+  std::function<void()> on_decision;  // Called as a condition is added. It must not throw.
 
   Expr new_size(int64_t value, Range range, std::string origin);
   void read_tensor(Slot slot, const TensorType& type, int first_new, bool is_exact, std::string subject);
@@ -28,11 +29,13 @@ class Scalars {
   NumberGuards take_guards();
 
   const NumberGuards::Origins& origins() const { return *origins_; }
+  bool is_programs_number(int symbol) const;  // It was read or computed, and is no size or stride of a tensor.
 
  private:
   Arg new_number(int64_t value, bool is_float, std::string origin);
   void add(NumberGuards::Action action, std::string subject = {});
 
+  std::function<SourceLine()> current_line_;
   Assumptions::Scope scope_{&assumptions};
   Scalars* outer_;
   std::shared_ptr<NumberGuards::Origins> origins_ = std::make_shared<NumberGuards::Origins>();
