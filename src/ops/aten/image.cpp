@@ -1,6 +1,6 @@
 // Padding, pooling and upsampling over the last one, two or three dimensions.
 #include "ops/aten/registry.h"
-#include "ops/aten/sliding_max.h"
+#include "ops/aten/sliding_windows.h"
 #include "symbolic/assumptions.h"
 
 namespace fulmen::ops {

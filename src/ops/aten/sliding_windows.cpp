@@ -1,4 +1,4 @@
-#include "ops/aten/sliding_max.h"
+#include "ops/aten/sliding_windows.h"
 
 #include <limits>
 #include <utility>
