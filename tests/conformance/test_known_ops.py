@@ -1,5 +1,7 @@
 """Ops that must fuse, forward and backward, in the layouts that OpInfo's samples leave out."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -135,6 +137,26 @@ def test_max_pool_with_sliding_windows(window, stride, padding, layout, device):
     x[1, 1, :3, :3] = -torch.inf if device == "cpu" else 0  # On CUDA, eager's choice among these depends on the layout.
     x = x.contiguous(memory_format=layout).requires_grad_()
     compiled = check(lambda x: F.max_pool2d(x, window, stride, padding, return_indices=True), x)
+    assert library_calls(fulmen.last_traces(compiled)[-1]) == []
+    assert library_calls(fulmen.last_backward_traces(compiled)[-1]) == []
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_pooling_with_any_small_window(seed, device):
+    choose = random.Random(seed).choice
+    rank = choose([2, 2, 2, 3])
+    window, stride = ([choose([1, 2, 3] if rank == 2 else [1, 2]) for _ in range(rank)] for _ in range(2))
+    options = window, stride, [choose([0, size // 2]) for size in window]
+    rounds_up, counts_padding = choose([False, True]), choose([False, True])
+    maximum, average = (F.max_pool2d, F.avg_pool2d) if rank == 2 else (F.max_pool3d, F.avg_pool3d)
+
+    def fn(x):
+        return maximum(x, *options, 1, rounds_up, True), average(x, *options, rounds_up, counts_padding)
+
+    x = torch.randn(2, 3, *[choose([3, 4, 7, 10]) for _ in range(rank)], device=device)
+    if rank == 2 and device == "cpu":  # On CUDA, eager's gradient of a padded average is wrong in this layout.
+        x = x.contiguous(memory_format=choose([torch.contiguous_format, torch.channels_last]))
+    compiled = check(fn, x.requires_grad_())
     assert library_calls(fulmen.last_traces(compiled)[-1]) == []
     assert library_calls(fulmen.last_backward_traces(compiled)[-1]) == []
 

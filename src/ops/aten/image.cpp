@@ -160,6 +160,30 @@ Window tiling_window(const Args& args, int spatial) {
   return window_between(x.sizes(), counts, spatial);
 }
 
+// Of the same arguments. Empty if the windows lie side by side and cover the image, or may do so.
+PoolingAxes sliding_axes(const Args& args, int spatial, const Arg& ceil_mode) {
+  const Value& x = pooled_image(args[0], spatial);
+  Shape kernel = for_each_dim(args[1], spatial, {});
+  Shape stride = for_each_dim(args[2], spatial, kernel);
+  Shape padding = for_each_dim(args[3], spatial, Shape(spatial, 0));
+  require(!kernel.empty() && product(kernel).value() <= kMaxWindowElements);
+  bool tiles = stride == kernel && padding == Shape(spatial, 0);
+  for (int i = 0; i < spatial; ++i) {
+    require(kernel[i] > 0);
+    tiles &= !x.size(i - spatial).is_constant() || floor_mod(x.size(i - spatial), kernel[i]) == 0;
+  }
+  PoolingAxes axes;
+  for (int i = 0; i < spatial && !tiles; ++i)
+    axes.emplace_back(x.size(i - spatial), kernel[i].value(), stride[i].value(), padding[i].value(),
+                      ceil_mode == Arg(true));
+  return axes;
+}
+
+// A gradient reads each window from several neighbouring elements. Along memory, a CPU does that one element at a time.
+bool has_slow_gradient(const Value& x, const PoolingAxes& axes) {
+  return !x.device().is_cuda() && !axes.empty() && axes.back().stride > 1 && x.strides().back() == 1;
+}
+
 Value window_means(Builder& b, const Value& x, const Window& window) {
   return in_layout_of(x, window_sums(b, x, window) / elements_in(window), x.dtype());
 }
@@ -169,7 +193,10 @@ Rule average_pool(int spatial) {
   return [spatial](Builder& b, const Args& args) {
     const Value& x = args[0].tensor();
     require(args[6].is_none() && (spatial == 2 || x.device().is_cuda() || !is_half(x.dtype())));
-    return window_means(b, x, tiling_window(args, spatial));
+    PoolingAxes axes = sliding_axes(args, spatial, args[4]);
+    if (axes.empty()) return window_means(b, x, tiling_window(args, spatial));
+    for (const PoolingAxis& axis : axes) require(spatial == 2 || axis.window <= axis.length);
+    return in_layout_of(x, sliding_means(b, x, axes, args[5] != Arg(false)), x.dtype());
   };
 }
 
@@ -181,11 +208,23 @@ Rule adaptive_average_pool(int spatial) {
   };
 }
 
-Derivative average_pool_derivative(int spatial) {
+Derivative window_means_derivative(int spatial) {
   return [spatial](Backward& d) {
     Window window = window_between(d[0].tensor().sizes(), d.result().sizes(), spatial);
     Term share = Term{d.builder, d.grad()}.wide() / elements_in(window);
     d.give(d[0], [&] { return in_layout_of(d[0].tensor(), enlarged(d.builder, share, window), d.grad().dtype()); });
+  };
+}
+
+Derivative average_pool_derivative(int spatial) {
+  return [spatial](Backward& d) {
+    PoolingAxes axes = sliding_axes(d.op.args, spatial, d[4]);
+    if (axes.empty()) return window_means_derivative(spatial)(d);
+    if (has_slow_gradient(d[0].tensor(), axes)) return by_pytorch_formula(d);
+    d.give(d[0], [&] {
+      Term gradient = sliding_means_gradient(d.builder, d.grad(), axes, d[5] != Arg(false));
+      return in_layout_of(d[0].tensor(), gradient, d.grad().dtype());
+    });
   };
 }
 
@@ -195,18 +234,9 @@ Value places_in_channel(Builder& b, const Value& x, int spatial) {
   return broadcast(b, reshape(b, b.emit_one(kIota, {product(sizes), x.device()}), sizes), x.sizes());
 }
 
-// Nothing if the windows lie side by side from the first element on.
 std::optional<SlidingMax> sliding_max(Builder& b, const Args& args, int spatial) {
-  const Value& x = pooled_image(args[0], spatial);
-  Shape kernel = for_each_dim(args[1], spatial, {});
-  Shape stride = for_each_dim(args[2], spatial, kernel);
-  Shape padding = for_each_dim(args[3], spatial, Shape(spatial, 0));
-  if (stride == kernel && padding == Shape(spatial, 0)) return std::nullopt;
-  require(!kernel.empty() && product(kernel).value() <= kMaxWindowElements && args[5] != Arg(true));
-  std::vector<SlidingMax::Axis> axes;
-  axes.reserve(spatial);
-  for (int i = 0; i < spatial; ++i) axes.push_back({kernel[i].value(), stride[i].value(), padding[i].value()});
-  return SlidingMax(b, x, axes);
+  PoolingAxes axes = sliding_axes(args, spatial, args[5]);
+  return axes.empty() ? std::nullopt : std::optional(SlidingMax(b, args[0].tensor(), axes));
 }
 
 // (x, kernel, stride, padding, dilation, ceil_mode). The first maximum wins, or the last NaN.
@@ -267,7 +297,7 @@ void define_image_ops(Registry& r) {
   }
   for (int n : {2, 3}) {
     r.computed(cat("avg_pool", n, "d"), average_pool(n), average_pool_derivative(n));
-    r.computed(cat("_adaptive_avg_pool", n, "d"), adaptive_average_pool(n), average_pool_derivative(n));
+    r.computed(cat("_adaptive_avg_pool", n, "d"), adaptive_average_pool(n), window_means_derivative(n));
     r.computed_many(cat("max_pool", n, "d_with_indices"), max_pool(n), max_pool_derivative(n));
   }
   r.computed("channel_shuffle", channel_shuffle);
