@@ -4,7 +4,7 @@
 #include "kernels/convolution/open_convolutions.h"
 #include "kernels/flash_attention/stages.h"
 #include "kernels/matmul/library_epilogues.h"
-#include "kernels/matmul/outer_products.h"
+#include "kernels/matmul/narrow_matmuls.h"
 #include "kernels/matmul/packed_weights.h"
 #include "kernels/matmul/siblings.h"
 #include "kernels/movement/embedding_gradients.h"

@@ -1,4 +1,4 @@
-#include "kernels/matmul/outer_products.h"
+#include "kernels/matmul/narrow_matmuls.h"
 
 #include "ops/matmul.h"
 #include "ops/tensor.h"
