@@ -34,11 +34,11 @@ std::span<const Pass> preparations() {
       {"matmuls from sums of products", on_enabled_devices<recognize_contractions>},
       {"opening of convolutions", open_convolutions},
       {"stages of flash attention", flash::open_into_stages},
+      {"opening of narrow matmuls", open_narrow_matmuls},
       {"splitting of large ops", on_enabled_devices<split_large_ops>},
       {"placement of updates", on_enabled_devices<loops::place_updates>},
       {"sorting of embedding gradients", sort_embedding_gradients},
       {"matmuls with packed weights", multiply_packed_weights},
-      {"opening of outer products", open_outer_products},
       {"merging of sibling matmuls",
        [](const Trace& trace, const Options& options) {
          return options.target.gpu.has_cublaslt ? merge_sibling_matmuls(trace) : trace;

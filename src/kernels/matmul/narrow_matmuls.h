@@ -4,7 +4,8 @@
 
 namespace fulmen::kernels {
 
-// In inference on a GPU, rewrites the matmuls with a K of 1, which add nothing up, as multiplications.
-Trace open_outer_products(const Trace& trace, const Options& options);
+// Rewrites matmuls that have a K or an N of a few as primitives, which fuse with what reads or computes their one large
+// tensor. Such are the first and the last layer of a network on coordinates.
+Trace open_narrow_matmuls(const Trace& trace, const Options& options);
 
 }  // namespace fulmen::kernels
