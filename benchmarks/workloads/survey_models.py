@@ -19,7 +19,7 @@ class FirstResult(nn.Module):
 
     def forward(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Tensor:
         first: Tensor = tree_leaves(self.model(*arguments, **keywords))[0]
-        return first
+        return first.relu()  # The loss is a mean square, which a final norm would make constant.
 
 
 Built = tuple[nn.Module, dict[str, Any]]

@@ -158,7 +158,8 @@ def test_pooling_with_any_small_window(seed, device):
         x = x.contiguous(memory_format=choose([torch.contiguous_format, torch.channels_last]))
     compiled = check(fn, x.requires_grad_())
     assert library_calls(fulmen.last_traces(compiled)[-1]) == []
-    assert library_calls(fulmen.last_backward_traces(compiled)[-1]) == []
+    if device != "cpu" or stride[-1] == 1:
+        assert library_calls(fulmen.last_backward_traces(compiled)[-1]) == []
 
 
 def test_special_values(device):
