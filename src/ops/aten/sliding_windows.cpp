@@ -140,7 +140,8 @@ SlidingMax::SlidingMax(Builder& b, const Value& x, PoolingAxes axes) : b_(b), x_
   }
   const Shape& sizes = elements[0].sizes();
   Term best{b, elements[0]};
-  Term winner = first.to(DType::kU8);
+  // With bytes among its floats, a CPU's vector would be longer than most lines of pixels.
+  Term winner = first.to(x.device().is_cuda() ? DType::kU8 : DType::kI32);
   for (size_t i = 1; i < elements.size(); ++i) {
     Term wins = (best < elements[i]) | best.of(elements[i]).is_nan();
     best.value = where(wins, elements[i], best);
@@ -180,7 +181,7 @@ Value SlidingMax::gradient(const Value& cotangent) const {
   }
   Value total;
   for (const Share& share : shares) {
-    Term has_won = Term{b_, share.own_code}.to(DType::kU8).eq(share.winner);
+    Term has_won = Term{b_, share.own_code}.to(winners_.dtype()).eq(share.winner);
     Term part = where(has_won, share.cotangent, 0).wide();
     total = total ? (part + total).value : part.value;
   }

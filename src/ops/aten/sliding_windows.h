@@ -34,7 +34,7 @@ class SlidingMax {
   Value x_;
   PoolingAxes axes_;
   Value maxima_;
-  Value winners_;  // Each maximum's place in its window, in one byte, which is all that backward needs.
+  Value winners_;  // Each maximum's place in its window, which is all that backward needs.
 };
 
 }  // namespace fulmen::ops
