@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fulmen
-from benchmarks import attention, chart, prompts
+from benchmarks import attention, chart, prompts, survey
 from benchmarks.__main__ import main
 from benchmarks.runner import backends, report
 from benchmarks.runner.isolation import measure_in_fresh_processes
@@ -195,6 +195,12 @@ def test_attention_is_timed_only_where_fulmen_has_kernels(kind, capsys, monkeypa
     assert re.search(r"\| 4 \| 4 \| 2 \| 100 \| 64 (\| [\d.]+ \w+, [\d.]+x ){2}\|", capsys.readouterr().out)
     with pytest.raises(SystemExit, match="leaves attention of this shape to PyTorch"):
         attention.main(["--shape", "1", "1", "1", "8", "64"])
+
+
+def test_the_survey_checks_a_model_and_lists_what_pytorch_runs(capsys):
+    assert survey.main(["-m", "image-decoder", "--modes", "inference", "--device", "cpu", "--duration", "0"]) == 0
+    printed = capsys.readouterr().out
+    assert "| image-decoder | inference | f32 |" in printed and "| PyTorch's `convolution` |" in printed
 
 
 def test_command_line_prints_tables_and_writes_json(tmp_path, capsys):
