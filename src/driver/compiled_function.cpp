@@ -394,7 +394,7 @@ std::function<void()> CompiledFunction::report(Call& call, StageCache& cache, co
 // The error is then raised by eager, inside the program, which gets to handle it and keeps its side effects.
 nb::object CompiledFunction::recover(Call& call, StageCache& cache, const SegmentFailed& failure) {
   bool was_mispredicted = failure.error.matches(torch::bridge().misprediction_error);
-  failure.stage->is_retired |= was_mispredicted;
+  if (was_mispredicted) failure.stage->retirement = "a size was mispredicted";
   bool can_run_again = call.step_back() && !is_from_hook(failure.error);
   if (can_run_again && was_mispredicted) return run(call, cache);
   if (can_run_again && !call.has_effects) {

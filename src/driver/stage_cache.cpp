@@ -1,6 +1,9 @@
 #include "driver/stage_cache.h"
 
 #include <algorithm>
+#include <tuple>
+
+#include "torch/arguments.h"
 
 namespace fulmen::driver {
 namespace {
@@ -12,7 +15,8 @@ bool may_trust_sizes(const Call& call, const Stage& stage) {
   return !has_effects || stage.segment.compiled->fitted_sizes().hold(call.numbers);
 }
 
-void classify(Miss& miss, const Stage& stage, Call& call) {
+// Finds the kind of the guard that fails, and gives how many come before it.
+size_t classify(Miss& miss, const Stage& stage, Call& call) {
   using Change = interpreter::Prologue::Change;
   using enum torch::NumberGuards::Failure;
   if (std::optional<Change> change = stage.prologue.first_change(call.slots)) {
@@ -21,13 +25,20 @@ void classify(Miss& miss, const Stage& stage, Call& call) {
                 : change->kind == Change::kFlag   ? Miss::kFlag
                 : change->kind == Change::kTensor ? Miss::kTensor
                                                   : Miss::kOther;
-    return;
+    return change->position;
   }
   auto failure = stage.number_guards.first_failure(call.slots, call.numbers);
   miss.kind = failure == kEquation     ? Miss::kEquation
               : failure == kComparison ? Miss::kComparison
               : failure == kInput      ? Miss::kTensor
                                        : Miss::kOther;
+  return SIZE_MAX;
+}
+
+std::string outcome_text(const EagerCall::Outcome& outcome) {
+  constexpr size_t kMostLetters = 80;
+  if (outcome.exception.is_valid() || outcome.key.size() <= kMostLetters) return outcome.key;
+  return cat(torch::leaves(outcome.result).size(), " values");
 }
 
 }  // namespace
@@ -58,26 +69,31 @@ StageRef StageCache::match(Call& call) {
   return nullptr;
 }
 
-// Of the stages that the call could not use, the newest tells most.
+// Of the stages that the call could not use, the one that gets furthest tells most, and of those the newest.
 std::optional<Miss> StageCache::explain_miss(Call& call) {
   const std::vector<StageRef>* stages = candidates(call);
   Miss miss{.root = call.path.empty() ? nullptr : call.path.front().stage.get()};
   if (stages == nullptr) {
     const auto& [stage, outcome] = call.path.back();
     const EagerCall& made = *stage->call;  // NOLINT(bugprone-unchecked-optional-access)
-    miss.failure = {cat(made.name(), " has a new outcome: ", outcome.key), stage->call_line};
+    miss.failure = {cat(made.name(), " has a new outcome: ", outcome_text(outcome)), stage->call_line};
     miss.kind = made.is_truth_test() ? Miss::kComparison : Miss::kOutcome;
     return miss;
   }
   if (stages->empty()) return std::nullopt;
-  auto found = std::ranges::find(stages->rbegin(), stages->rend(), call.modes, &Stage::modes);
-  if (found == stages->rend()) {
-    miss.failure.reason = "the gradient, inference or autocast mode, or a default dtype or device, has changed";
-    return miss;
+  miss.failure.reason = "the gradient, inference or autocast mode, or a default dtype or device, has changed";
+  StageRef closest;
+  size_t furthest = 0;
+  for (const StageRef& stage : std::vector(*stages)) {  // A guard may let another thread change them.
+    if (stage->modes != call.modes) continue;
+    Miss each{.root = miss.root};
+    call.reserve(stage->slot_count);
+    size_t passed = classify(each, *stage, call);
+    if (passed < furthest) continue;
+    std::tie(closest, furthest, miss) = std::tuple(stage, passed, std::move(each));
   }
-  StageRef newest = *found;  // NOLINT(performance-unnecessary-copy-initialization): a guard may let a thread add one.
-  if (newest->accepts(call.slots, call.numbers, &miss.failure)) miss.failure.reason = "a size was mispredicted";
-  classify(miss, *newest, call);
+  if (closest && closest->accepts(call.slots, call.numbers, &miss.failure))
+    miss.failure.reason = "a size was mispredicted";
   return miss;
 }
 

@@ -22,6 +22,42 @@ bool is_at(const Frame* frame, const Position& position) {
   return frame == nullptr;
 }
 
+// Whether the frame may come to read a variable before it assigns to it.
+bool may_read(const Frame& frame, int variable) {
+  using enum Opcode;
+  const std::vector<Instruction>& instructions = frame.code->instructions;
+  std::vector<bool> is_seen(instructions.size());
+  // A frame that is making a call may go on in the handler around that.
+  std::vector<size_t> open{frame.next, std::max<size_t>(frame.next, 1) - 1};
+  while (!open.empty()) {
+    const size_t index = open.back();
+    open.pop_back();
+    if (index >= instructions.size() || is_seen[index]) continue;
+    is_seen[index] = true;
+    const auto& [opcode, argument, name, offset, handler, line, relay] = instructions[index];
+    if (handler >= 0) open.push_back(frame.code->handlers[handler].target);
+    if (opcode >= kLoadFast && opcode <= kMakeCell && argument == variable) {
+      if (opcode != kStoreFast) return true;
+      continue;
+    }
+    if (opcode >= kJump && opcode <= kSend && opcode != kGetIterator) open.push_back(argument);
+    if (opcode != kJump && opcode != kReturn && opcode != kRaise && opcode != kReraise) open.push_back(index + 1);
+  }
+  return false;
+}
+
+// Pieces are cached by which variables are bound. So that a loop's first turn shares those of the others, each variable
+// that nothing can find unbound gets a value.
+void bind_dead_variables(Frame& frame) {
+  const nb::handle names = reinterpret_cast<PyCodeObject*>(frame.code_object.ptr())->co_names;
+  for (const nb::handle name : {"locals"_id, "vars"_id, "dir"_id, "eval"_id, "exec"_id}) {
+    if (PySequence_Contains(names.ptr(), name.ptr()) == 1) return;
+  }
+  for (int variable = 0; variable < std::ssize(frame.locals); ++variable) {
+    if (!frame.locals[variable] && !may_read(frame, variable)) frame.locals[variable] = nb::none();
+  }
+}
+
 Site site_of(const Frame& frame) {
   using enum Opcode;
   const std::vector<Instruction>& instructions = frame.code->instructions;
@@ -61,6 +97,7 @@ void Interpreter::suspend_if_due() {
   for (Frame* frame : frames_up_to(frame_)) {
     Frame& kept = stack.frames.emplace_back(*frame);
     frame->stack.clear();
+    bind_dead_variables(kept);
     for (size_t place = 0; place < std::min<size_t>(kept.stack.size(), Frame::kMostLoopPlaces); ++place) {
       if ((kept.loops >> place & 1) != 0) kept.stack[place] = as_recipe(ledger, std::move(kept.stack[place]));
     }

@@ -226,7 +226,13 @@ TensorSpec::Fit TensorSpec::fit(nb::handle tensor, void** data) const {
 }
 
 bool TensorSpec::describes(nb::handle tensor) const {
-  if (fit(tensor) != Fit::kExact) return false;
+  // An empty tensor's strides mean nothing, and NumPy's differ from PyTorch's.
+  auto is_empty_by_chance = [&] {
+    return std::ranges::any_of(sizes_, [](int64_t size) { return size < 0; }) &&
+           nb::cast<int64_t>(tensor.attr("numel")()) == 0;
+  };
+  Fit found = fit(tensor);
+  if (found != Fit::kExact && (found != Fit::kSameLayout || !is_empty_by_chance())) return false;
   if (dtype_ != DType::kBF16 && is_differentiable(dtype_) && bridge().is_neg(tensor)) return false;
   return !is_complex(dtype_) || !bridge().is_conj(tensor);
 }

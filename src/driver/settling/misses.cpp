@@ -9,7 +9,9 @@ namespace {
 // programs have a few variants of get more.
 constexpr size_t kMissesOnState = 5;
 constexpr size_t kMissesOnSizes = 5;
-constexpr size_t kMissesOnData = 3;
+constexpr size_t kMissesOnPins = 3;
+constexpr size_t kMissesOnBranches = 3;
+constexpr size_t kMissesOnCounts = 2;       // Of things in data.
 constexpr size_t kMissesAfterRealCall = 2;  // A number turns symbolic after its first.
 constexpr size_t kMissesOfCrowdedTree = 6;
 
@@ -73,7 +75,11 @@ void Misses::note_decision(const Miss& miss, size_t calls) {
   bool is_branch = is_on_data && miss.kind == Miss::kComparison;
   size_t count = add_to(cat("decision ", tree_key(miss), line), calls).count;
   if (is_branch) settling_.is_crowded |= add_to(cat("tree ", tree_key(miss)), calls).count >= kMissesOfCrowdedTree;
-  if (count < (is_on_data ? kMissesOnData : kMissesOnSizes) && !(is_branch && settling_.is_crowded)) return;
+  size_t needed = is_branch                      ? kMissesOnBranches
+                  : is_on_data                   ? kMissesOnCounts
+                  : miss.kind == Miss::kEquation ? kMissesOnPins
+                                                 : kMissesOnSizes;
+  if (count < needed && !(is_branch && settling_.is_crowded)) return;
   settling_.suspects[line] = {miss.as_cause(), is_branch, !is_on_data && miss.kind == Miss::kEquation};
   suspects_.insert(line);
 }

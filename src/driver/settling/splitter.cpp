@@ -159,7 +159,7 @@ void Splitter::refuse(const Sites& sites, size_t index, const std::string& cause
 
 bool Splitter::can_start_again() {
   if (call_.journal.can_undo()) return true;
-  if (!call_.path.empty()) call_.path.front().stage->is_retired = true;
+  if (!call_.path.empty()) call_.path.front().stage->retirement = "it is to be split at a guard that kept failing";
   return false;
 }
 

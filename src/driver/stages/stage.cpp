@@ -7,7 +7,7 @@ namespace fulmen::driver {
 bool Stage::accepts(Slots& slots, Numbers& numbers, GuardFailure* failure) const {
   if (!prologue.run(slots, failure) || !number_guards.run(slots, numbers, failure)) return false;
   if (!premises.hold(slots, failure)) return false;
-  const char* reason = is_retired ? "a size was mispredicted, or the piece is to end elsewhere"
+  const char* reason = retirement != nullptr                                   ? retirement
                        : needs_lone_thread && interpreter::has_other_threads() ? "there are now other threads"
                        : !segment.accepts(slots) ? "an input that is written to now overlaps another"
                                                  : nullptr;

@@ -29,10 +29,10 @@ struct Stage {
   Slot slot_count = 0;
   interpreter::Prologue prologue;
   torch::NumberGuards number_guards;
-  bool runs_eagerly = false;       // Calls that pass the guards cannot be compiled.
-  size_t calls_to_yield = 0;       // So many more calls run eagerly, since other threads change what they read.
-  bool is_retired = false;         // It mispredicted a size, or its piece is to end elsewhere.
-  bool needs_lone_thread = false;  // With others, its piece must end around a ticket.
+  bool runs_eagerly = false;         // Calls that pass the guards cannot be compiled.
+  size_t calls_to_yield = 0;         // So many more calls run eagerly, since other threads change what they read.
+  const char* retirement = nullptr;  // Why it accepts no more calls.
+  bool needs_lone_thread = false;    // With others, its piece must end around a ticket.
 
   Segment segment;
   std::optional<WrittenParts> written_parts;  // Found when the segment first runs.

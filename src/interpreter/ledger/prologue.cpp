@@ -240,7 +240,7 @@ nb::handle Prologue::found_by(const Step& step, const Slots& slots) {
   return step.weak ? referent(step.expected) : step.expected.ptr();
 }
 
-std::optional<Prologue::Change> Prologue::first_change(Slots slots) const {
+std::optional<Prologue::Change> Prologue::first_change(Slots& slots) const {
   const auto failed =
       std::ranges::find_if_not(steps_, [&](const Step& step) { return run_step(step, slots, nullptr); });
   if (failed == steps_.end()) return std::nullopt;
@@ -249,7 +249,8 @@ std::optional<Prologue::Change> Prologue::first_change(Slots slots) const {
   PyObject* expected = found ? referent(failed->expected) : nullptr;
   const bool is_redefined = found && !found.type().is(expected) &&
                             (expected == Py_None || qualified_name(expected) == qualified_name(found.type()));
-  Change change{failed->check == Check::kTensor ? Change::kTensor : Change::kOther, load_text(*failed, true)};
+  Change change{failed->check == Check::kTensor ? Change::kTensor : Change::kOther, load_text(*failed, true),
+                static_cast<size_t>(failed - steps_.begin())};
   if (failed->check == Check::kIdentity || is_redefined) change.kind = Change::kValue;
   if (failed->check == Check::kValue)
     change.kind = failed->expected.is_none() || PyBool_Check(failed->expected.ptr()) ? Change::kFlag : Change::kValue;

@@ -97,8 +97,9 @@ class Prologue {
     enum Kind : uint8_t { kValue, kFlag, kTensor, kOther };  // A flag is None or a truth value.
     Kind kind;
     std::string path;
+    size_t position;  // Of the step.
   };
-  std::optional<Change> first_change(Slots slots) const;
+  std::optional<Change> first_change(Slots& slots) const;
 
   std::string print(const std::string& further_checks = {}) const;
   size_t size() const { return steps_.size(); }
