@@ -61,7 +61,8 @@ from fulmen._ops.operators import describe_operator, overload_of, primitive, res
 from fulmen._ops.philox import drawing_order
 from fulmen._ops.users_code import TraceableCallable, call_operator, keep_alive, reject_call
 from fulmen._ops.vmap import vmap_by_rule
-from fulmen._pytorch.arrays import ArrayStandIn, is_array_result
+from fulmen._pytorch import arrays, subclasses, wrappers
+from fulmen._pytorch.arrays import ArrayStandIn, is_array_result, snapshot_arrays
 from fulmen._pytorch.backend_registry import register_backend
 from fulmen._pytorch.cuda_graphs import GraphPool, allocator_suits_graphs, borrowed, warn_of_failed_capture
 from fulmen._pytorch.modes import (
@@ -100,7 +101,14 @@ from fulmen._pytorch.private import (
     version_descriptor,
     versions_kept,
 )
-from fulmen._pytorch.proxies import RecordingMode, make_proxy, restride_proxy, set_proxy_requires_grad
+from fulmen._pytorch.proxies import (
+    RecordingMode,
+    make_proxy,
+    restride_proxy,
+    retype_proxy,
+    set_lazy_bits,
+    set_proxy_requires_grad,
+)
 from fulmen._pytorch.settings import (
     is_deterministic,
     read_layout_settings,
@@ -125,6 +133,7 @@ from fulmen._pytorch.tensors import (
     is_aligned,
     is_plain_tensor,
     name_untraceable_tensor,
+    replace_data,
     restride,
     spell,
     tensor_obstacle,

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from fulmen import _C, _executors, _lookasides
 from fulmen._capture import checkpoints, lookasides, user_autograd
 from fulmen._capture.flex_attention import flex_lookasides
+from fulmen._capture.pydantic_models import pydantic_lookasides
 from fulmen._capture.triton_kernels import triton_lookasides
 from fulmen._lookasides.intrinsics import untraceable
 from fulmen._trace.hooks import Hooks, changes_results
@@ -43,7 +44,7 @@ class CompiledFunction(_C.CompiledFunction):
 
     def __init__(self, fn: Callable[..., Any], options: Options) -> None:
         executors = _executors.in_use(options.executors)
-        added = triton_lookasides() | flex_lookasides()
+        added = triton_lookasides() | flex_lookasides() | pydantic_lookasides()
         added |= {fn: stand_in for each in reversed(executors) for fn, stand_in in each._lookasides.items()}
         added |= {each.fn: each.replace_with for each in reversed(options.lookasides)}
         self._hooks = Hooks(options.transforms, options.executors)

@@ -29,6 +29,16 @@ bool is_resumable(nb::handle stand_in) {
          nb::hasattr(stand_in, "is_resumable");
 }
 
+// For C code that takes tensors and arrays as sizes or indices.
+nb::object with_indices_read(Interpreter& in, nb::handle value) {
+  if (!in.inspect(value, Depth::kArgument).tensor) return nb::borrow(value);
+  if (PySlice_Check(value.ptr()) || in.tracer.is_tensor(value)) return in.to_number(value);
+  if (in.tracer.array_type(value) != nullptr && !in.special(value, "__len__"_id)) return in.to_number(value);
+  std::vector<nb::object> items = in.collect(value);
+  for (nb::object& item : items) item = with_indices_read(in, item);
+  return tuple_of(items);
+}
+
 int parameter_index(const PyCodeObject* code, nb::handle name) {
   const auto names = elements(code->co_localsplusnames);
   const int end = code->co_argcount + code->co_kwonlyargcount;
@@ -117,8 +127,11 @@ nb::object Interpreter::call_for_tracer(CallKind kind, nb::handle callable, Argu
     kind = CallKind::kTraced;
   }
   if (!arguments.has_keywords()) arguments.keywords.reset();
-  inspect(tuple_of(arguments.positional), Depth::kArgument);
+  const bool has_tensor = inspect(tuple_of(arguments.positional), Depth::kArgument).tensor;
   if (arguments.keywords) inspect(arguments.keywords, Depth::kArgument);
+  if (has_tensor && kind == CallKind::kPureOnSizes) {
+    for (nb::object& value : arguments.positional) value = with_indices_read(*this, value);
+  }
   if (kind == CallKind::kQuery || kind == CallKind::kPure) pin_numbers(arguments);
   if (kind == CallKind::kQuery) return ledger.query(callable, arguments);
   for (nb::object& value : arguments.positional) value = ledger.as_seen(value);

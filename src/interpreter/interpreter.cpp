@@ -73,6 +73,7 @@ Interpreter::Interpreter(TensorTracer& tracer, nb::handle lookasides)
     : tracer(tracer), ledger(tracer, [this] { return user_line(); }) {
   ledger.may_draw_tickets = [this] { return frame() == nullptr || !frame()->code->is_optimizer; };
   load_natives();
+  tracer.attach(Reentry(*this));
   if (!lookasides) return;
   for (const auto [callable, stand_in] : nb::borrow<nb::dict>(lookasides)) {
     lookasides_.emplace(callable.ptr(), std::pair(nb::borrow(callable), nb::borrow(stand_in)));

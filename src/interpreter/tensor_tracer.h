@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "torch/python.h"
+#include "interpreter/reentry.h"
 
 namespace fulmen::interpreter {
 
@@ -39,6 +39,8 @@ class TensorTracer {
  public:
   virtual ~TensorTracer() = default;
 
+  virtual void attach(Reentry /*reentry*/) {}  // Before anything else.
+
   virtual bool is_tensor(nb::handle object) const = 0;  // True for proxies too.
   virtual bool is_proxy(nb::handle object) const = 0;
 
@@ -48,6 +50,10 @@ class TensorTracer {
 
   // The slot in which the epilogue finds the real tensor behind a proxy, or the value of a symbolic number.
   virtual Slot result_slot(nb::handle proxy) = 0;
+
+  // For a tensor of a subclass that the trace has made: a tuple of a function and the arguments from which that makes
+  // it, less its attributes. Null for any other tensor.
+  virtual nb::object recipe(nb::handle /*tensor*/) { return {}; }
 
   // A tensor that keeps this one's present value, for a call such as `print` that waits for the epilogue.
   virtual nb::object snapshot(nb::handle tensor) { return nb::borrow(tensor); }
@@ -80,8 +86,8 @@ class TensorTracer {
   // Calls a pure C function of numbers.
   virtual nb::object compute(nb::handle function, nb::handle arguments) { return function(*arguments); }
 
-  // The class of the NumPy object that a stand-in represents, or null for any other object. Its attributes go to
-  // `get_attribute`, and its methods to `call`.
+  // The class of an array from outside, or of the NumPy object that a stand-in represents. Null for any other object.
+  // Its attributes go to `get_attribute`, and its methods to `call`.
   virtual PyTypeObject* array_type(nb::handle /*object*/) const { return nullptr; }
 
   // Asked first about every callable, Python functions and classes included. Methods come unbound.

@@ -52,6 +52,9 @@ struct Bridge {
   Import torch{"torch"};
   Import operators{"operator"};
   Import printing{"printing"};
+  Import arrays{"arrays"};
+  Import subclasses{"subclasses"};
+  Import wrappers{"wrappers"};
   Import tensor_base{"TensorBase"};
   Import tensor_class{"Tensor"};
   Import parameter_class{"Parameter"};
@@ -86,6 +89,7 @@ struct Bridge {
   Import truth_of_tensor{"truth_of_tensor"};
   Import assign{"assign"};
   Import assign_data{"assign_data"};
+  Import replace_data{"replace_data"};
   Import attach_reruns{"attach_reruns"};
   Import leave_autocast{"leave_autocast"};
   Import write_autocast_settings{"write_autocast_settings"};
@@ -133,6 +137,7 @@ struct Bridge {
   // Copies that can be put back.
   Import snapshot_tensors{"snapshot_tensors"};
   Import snapshot_operands{"snapshot_operands"};
+  Import snapshot_arrays{"snapshot_arrays"};
   Import snapshot_parts{"snapshot_parts"};
   Callback<Object(Any arguments)> generator_restorers{"generator_restorers"};
   Callback<bool(Any restorers, Any others)> same_states{"same_states"};
@@ -167,6 +172,8 @@ struct Bridge {
   Callback<void(int kept)> leave_dispatch_modes{"leave_dispatch_modes"};
   Callback<Object(Sizes, Sizes strides, Any dtype, Any device, bool requires_grad)> make_proxy{"make_proxy"};
   Callback<void(Tensor, Sizes, Sizes strides)> restride_proxy{"restride_proxy"};
+  Callback<void(Tensor, Tensor other)> retype_proxy{"retype_proxy"};
+  Callback<void(Tensor, bool is_conj, bool is_neg)> set_lazy_bits{"set_lazy_bits"};
   Callback<void(Tensor, bool)> set_proxy_requires_grad{"set_proxy_requires_grad"};
   Callback<std::string(Any result, Any kinds, Tensors operands)> describe_outcome{"describe_outcome"};
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fulmen
-from checks import assert_same, kernel_count, strict
+from checks import assert_same, kernel_count, segment_count, strict
 
 
 def check_calls(fn, x, calls=6):
@@ -97,10 +97,54 @@ def test_a_fallback_draws_the_same_numbers_again():
         assert_same(run(fulmen.jit(draw_then_fall_back)), run(draw_then_fall_back))
 
 
-def test_an_array_from_outside_falls_back():
-    table = np.ones(3, dtype=np.float32)
-    compiled = fulmen.jit(lambda x: x + torch.from_numpy(table * 2))
-    with pytest.warns(fulmen.FallbackWarning, match="ndarray"):
-        compiled(torch.ones(3))
-    table += 1
-    assert compiled(torch.ones(3)).tolist() == [5, 5, 5]
+TABLE_READERS = {
+    "an element": lambda x, table: x * float(table[3]) + table[1],
+    "a scalar on the left": lambda x, table: np.sqrt(table[2]) * x,
+    "arithmetic": lambda x, table: x + torch.from_numpy(table * 2 + table.sum()),
+    "a loop": lambda x, table: sum(x * weight for weight in table),
+    "an index": lambda x, table: x[table.astype(int) % 4],
+    "a branch": lambda x, table: x.sin() if table.max() > 0 else x,
+    "writes": lambda x, table: (
+        np.add(table, 1, out=table).tolist(),
+        torch.from_numpy(table).mul_(x).sum(),
+        table[0].item(),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TABLE_READERS)
+def test_an_array_from_outside_may_change_between_calls(name):
+    fn, x = TABLE_READERS[name], torch.rand(4)
+    compiled, mine, theirs = strict(fn), np.ones(4, dtype=np.float32), np.ones(4, dtype=np.float32)
+    for step in range(4):
+        mine[:], theirs[:] = mine + np.arange(4) * step, theirs + np.arange(4) * step
+        torch.testing.assert_close((compiled(x, mine), mine), (fn(x, theirs), theirs))
+    assert fulmen.cache_misses(compiled) == 1
+
+
+def test_a_table_becomes_a_tensor_within_one_kernel(device):
+    table = np.ones((2, 3))
+
+    def fn(x):
+        return (x.sin() + torch.tensor(table, dtype=x.dtype, device=x.device)) / len(table) * table.shape[1]
+
+    compiled, x = strict(fn), torch.ones(3, device=device)
+    for _ in range(2):
+        table += 1
+        assert_same(compiled(x), fn(x))
+    assert (fulmen.cache_misses(compiled), segment_count(compiled)) == (1, 1)
+    table = np.ones((4, 3))
+    assert_same(compiled(x), fn(x))
+
+
+def test_a_refused_call_leaves_an_array_as_it_was():
+    def fn(x):
+        table[1:] += 1
+        return x * eval("1") * table[1]
+
+    table = np.zeros(3)
+    with pytest.raises(fulmen.CaptureError):
+        strict(fn)(torch.ones(1))
+    assert table.tolist() == [0, 0, 0]
+    with pytest.warns(fulmen.FallbackWarning):
+        assert fulmen.jit(fn)(torch.ones(1)).item() == 1

@@ -79,19 +79,13 @@ def test_function_transforms_fall_back():
         assert torch.func.grad(fulmen.jit(lambda x: x * x))(torch.tensor(3.0)) == 6
 
 
-class Tagged(torch.Tensor):
-    pass
-
-
 @pytest.mark.filterwarnings("ignore:.*prototype stage")
 @pytest.mark.parametrize(
     "make",
     [
         lambda: torch.eye(2).to_sparse(),
-        lambda: torch.eye(2).as_subclass(Tagged),
         lambda: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]),
         lambda: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], layout=torch.jagged),
-        lambda: torch.ones(2, dtype=torch.cfloat).conj().imag,
         lambda: torch.ones(2, device="meta"),
     ],
 )

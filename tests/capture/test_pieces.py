@@ -276,8 +276,8 @@ def with_random_numbers(x, log):
     return y.cos() + torch.rand(4) * tick() + random.Random(3).random()
 
 
-def with_outside_arrays(x, log, table=np.arange(4, dtype="float32")):  # noqa: B008
-    return (x.sin() + torch.from_numpy(table * 2) * float(table[3])).cos()
+def with_arrays_of_objects(x, log, table=np.arange(4).astype(object)):  # noqa: B008
+    return (x.sin() + torch.from_numpy((table * 2).astype("float32")) * float(table[3])).cos()
 
 
 def with_sparse_tensors(x, log, adjacency=torch.eye(3).flip(0).to_sparse()):  # noqa: B008
@@ -372,7 +372,7 @@ def with_a_resized_result(x, log):
         with_files,
         with_eval,
         with_random_numbers,
-        with_outside_arrays,
+        with_arrays_of_objects,
         with_sparse_tensors,
         with_a_progress_bar,
         with_a_finalizer,
@@ -496,14 +496,14 @@ class Doubling(torch.Tensor):
     @classmethod
     def __torch_function__(cls, function, types, args=(), kwargs=None):
         result = super().__torch_function__(function, types, args, kwargs)
-        return result.as_subclass(torch.Tensor) * 2 if function is nn.functional.softmax else result
+        return result.as_subclass(torch.Tensor) * eval("2") if function is nn.functional.softmax else result
 
 
 @pytest.mark.parametrize(
     ("make", "use", "cause"),
     [
         (lambda: torch.eye(4).to_sparse(), lambda table: table.to_dense(), "`table` is a sparse tensor"),
-        (lambda: torch.eye(4).as_subclass(Doubling), lambda t: nn.functional.softmax(t, 0), "the subclass Doubling"),
+        (lambda: torch.eye(4).as_subclass(Doubling), lambda t: nn.functional.softmax(t, 0), "eval"),
         (
             lambda: torch.nested.nested_tensor([torch.ones(1, 4), torch.ones(3, 4)], layout=torch.jagged),
             lambda table: table.values(),

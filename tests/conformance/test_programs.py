@@ -22,12 +22,8 @@ CASES = {
 # PyTorch runs these, or some of their calls.
 FALL_BACK = {
     "checkpoint_selective_around_compiled",
-    "complex_conjugate_through_layers",
-    "python_frozen_dataclass",
     "python_progress_bar_in_loop",
-    "python_pydantic_built_inside",
     "python_timer_in_forward",
-    *(name for name in CASES if name.startswith(("flow_", "idiom_", "subclass_"))),
 }
 
 

@@ -5,7 +5,18 @@ from typing import Any
 
 import torch
 
-from fulmen._capture import backward, control_flow, foreach, function_transforms, optimizers, scopes
+from fulmen._capture import (
+    backward,
+    control_flow,
+    copies,
+    foreach,
+    function_transforms,
+    legacy,
+    optimizers,
+    padded_encoder,
+    scopes,
+    subclasses,
+)
 from fulmen._ops import vmap
 from fulmen._pytorch import arrays, private, settings, symbols
 from fulmen._pytorch.private import C, TensorBase
@@ -40,7 +51,11 @@ def _same(value: object) -> object:
 TABLE: dict[Any, Callable[..., Any]] = {
     **backward.LOOKASIDES,
     **control_flow.LOOKASIDES,
+    **copies.LOOKASIDES,
     **foreach.LOOKASIDES,
+    **legacy.LOOKASIDES,
+    **padded_encoder.LOOKASIDES,
+    **subclasses.LOOKASIDES,
     **optimizers.LOOKASIDES,
     **scopes.LOOKASIDES,
     **vmap.LOOKASIDES,

@@ -10,6 +10,10 @@ from fulmen._pytorch.trees import map_leaves
 TENSOR_PLACEHOLDER = object()
 
 
+def _kind_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.device, tensor.dtype, tensor.ndim, tensor.requires_grad, tensor.is_conj(), tensor.is_neg()
+
+
 def describe_outcome(result: Any, kinds: list[Any], operands: list[torch.Tensor]) -> str:
     """All that the rest of a trace may assume about a result, apart from sizes and strides.
 
@@ -24,7 +28,6 @@ def describe_outcome(result: Any, kinds: list[Any], operands: list[torch.Tensor]
         leaf = next(remaining)
         if not isinstance(leaf, torch.Tensor):
             return leaf
-        kind = tensor_obstacle(leaf) or (leaf.device, leaf.dtype, leaf.ndim, leaf.requires_grad)
-        return seen.setdefault(id(leaf), len(seen) + len(operands)), kind
+        return seen.setdefault(id(leaf), len(seen) + len(operands)), tensor_obstacle(leaf) or _kind_of(leaf)
 
     return repr(map_leaves(describe, result))

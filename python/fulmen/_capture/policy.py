@@ -16,11 +16,15 @@ from fulmen._capture import (
     backward,
     checkpoints,
     control_flow,
+    copies,
     flex_attention,
     function_transforms,
+    legacy,
     lookasides,
     optimizers,
+    pydantic_models,
     scopes,
+    subclasses,
     subgraphs,
     triton_kernels,
     user_autograd,
@@ -38,7 +42,7 @@ RECORDED_ATTRIBUTES = frozenset({"T", "H", "mT", "mH", "real", "imag", "nbytes"}
 
 _CONSTANT_TYPES = (
     numbers.Number | str | bytes | range | types.NoneType | types.EllipsisType | types.NotImplementedType,
-    torch.autograd.function.FunctionMeta | ClosedTrace,
+    torch.autograd.function.FunctionMeta | legacy.TensorType | ClosedTrace,
     torch.dtype | torch.device | torch.layout | torch.memory_format | torch.Generator | random.Random,
 )
 
@@ -48,11 +52,13 @@ _NAMES = {
         torch: "device finfo iinfo promote_types can_cast get_default_dtype is_grad_enabled is_autocast_enabled "
         "set_autocast_enabled set_autocast_dtype set_autocast_cache_enabled is_autocast_cpu_enabled "
         "get_autocast_dtype get_autocast_cpu_dtype get_autocast_gpu_dtype is_autocast_cache_enabled",
+        private.FunctionBase: "__new__",
+        subclasses: "written_arguments",
         torch.cuda.amp.common: "amp_definitely_not_available",
         C: "_infer_size _set_grad_enabled _set_default_dtype "
         "_is_any_autocast_enabled _is_autocast_available _get_tracing_state "
         "_is_tracing _are_functorch_transforms_active _len_torch_dispatch_stack _is_torch_function_mode_enabled "
-        "_is_torch_function_enabled _get_privateuse1_backend_name _log_api_usage_once _autocast_supported_devices "
+        "_get_privateuse1_backend_name _log_api_usage_once _autocast_supported_devices "
         "_dispatch_tls_is_dispatch_key_included _dispatch_tls_is_dispatch_key_excluded _get_dispatch_mode",
     },
     Policy.PURE_ON_SIZES: {torch: "Size", torch.Size: "__getitem__ __add__ __radd__ __mul__ __rmul__ __repr__"},
@@ -67,6 +73,7 @@ _NAMES = {
         torch.xpu: "is_available",
         getattr(torch, "accelerator", None): "current_accelerator is_available device_count current_device_index",
         collectives: "refresh",
+        pydantic_models: "is_declarative",
         engine: "has_real_hooks has_settings_of_its_own is_watched_by_autograd",
     },
     Policy.EAGER: {
@@ -75,6 +82,8 @@ _NAMES = {
         torch: "is_inference initial_seed",
         torch.cuda: "synchronize",
         engine: "latest_first hook_site",
+        copies: "copy_storage",
+        pydantic_models: "validate",
         subgraphs: "run",
     },
     Policy.EAGER_SEEDING: {
@@ -87,7 +96,7 @@ _NAMES = {
         subgraphs: "run_drawing",
     },
     Policy.ARRAY: {TensorBase: "numpy", torch: "from_numpy"},
-    Policy.RECORD: {torch: "Tensor LongTensor FloatTensor BoolTensor IntTensor DoubleTensor"},
+    Policy.RECORD: {torch: "Tensor"},
     Policy.ANSWER: {
         backward: "find_history record_gradients record_graph make_leaf tensors_requiring_grad existed_before",
         optimizers: "number_in",
@@ -97,11 +106,15 @@ _NAMES = {
     },
     Policy.DEFER: {scopes: "leave_range"},
     Policy.SCOPE: {scopes: "open_scope close_scope", torch: "autocast_increment_nesting autocast_decrement_nesting"},
-    Policy.OVERRIDE_CHECK: {C: "_has_torch_function _has_torch_function_unary _has_torch_function_variadic"},
+    Policy.OVERRIDE_CHECK: {
+        C: "_has_torch_function _has_torch_function_unary _has_torch_function_variadic _is_torch_function_enabled",
+        TensorBase: "_make_wrapper_subclass",
+        subclasses: "give_class swap_overrides_off",
+    },
     Policy.EAGER_BACKWARD: {engine: "run"},
     Policy.REFUSE: {
         torch.Tensor: "register_post_accumulate_grad_hook storage share_memory_",
-        TensorBase: "untyped_storage as_subclass apply_ map_ map2_ _make_subclass _make_wrapper_subclass",
+        TensorBase: "untyped_storage apply_ map_ map2_",
         torch: "frombuffer from_file",
     },
 }
@@ -119,6 +132,8 @@ def _table() -> dict[int, tuple[Any, Policy]]:
     builtins = (getattr(torch, name, None) for name in names if not name.startswith("__"))
     policies += [(member, Policy.RECORD) for member in builtins if isinstance(member, types.BuiltinFunctionType)]
     policies += [(member, Policy.RECORD) for member in vars(TensorBase).values() if callable(member)]
+    policies += [(kind, Policy.RECORD) for kind in private.tensor_types]
+    policies += [(getter, Policy.PURE) for getter in private.schema_getters]
     getters = (name for name in dir(C) if name.startswith("_get_") and name.endswith(("_enabled", "_tf32")))
     policies += [(getattr(C, name), Policy.QUERY) for name in getters]
     policies += [(getter, Policy.READ_SETTING) for getter in (*settings.GETTERS, settings.read_settings)]
@@ -164,7 +179,7 @@ def is_constant(leaf: object) -> bool:
     is_number_type = any(leaf is kind for kind in (bool, int, float, complex))
     if is_number_type or isinstance(leaf, _CONSTANT_TYPES):
         return True
-    return arrays.is_numpy_constant(leaf) or triton_kernels.is_triton_constant(leaf)
+    return arrays.is_numpy_constant(leaf) or triton_kernels.is_triton_constant(leaf) or pydantic_models.is_model(leaf)
 
 
 def name_of(function: Any) -> str:

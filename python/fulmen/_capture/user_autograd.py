@@ -6,11 +6,13 @@ The interpreter runs these stand-ins. A user's backward or hook is not traced: P
 import inspect
 import threading
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.autograd.function import FunctionCtx, FunctionMeta
+from torch.utils.hooks import RemovableHandle
 
 from fulmen._autograd import engine
 from fulmen._capture.function_transforms import is_transforming
@@ -97,31 +99,31 @@ def _apply(function: Any, /, *args: Any) -> Any:
     return attach_backward(function, tensors, dict(vars(ctx)), result)
 
 
-class HookHandle:
-    """Registers a hook from the epilogue, where the hook and the tensor are real. No hook stands for `retain_grad`."""
+class HookHandle(RemovableHandle):
+    """Registers a hook from the epilogue, where the hook and the tensor are real, and then turns into PyTorch's handle.
 
-    __slots__ = ("handle", "hook", "site", "tensor")
+    No hook stands for `retain_grad`.
+    """
+
+    __slots__ = ()  # So that the epilogue is given this very object, and no copy.
 
     def __init__(self, tensor: torch.Tensor, hook: Callable[..., Any] | None) -> None:
         self.tensor: torch.Tensor | None = tensor
         # A hook stays with the tensor's present node, even if the program goes on to write to the tensor.
         self.site = None if hook is None or tensor.is_leaf else engine.hook_site(tensor)
         self.hook = hook
-        self.handle: Any = None
 
     def attach(self) -> None:
-        tensor, site, self.tensor, self.site = self.tensor, self.site, None, None
-        if tensor is None:
-            return
-        if self.hook is None:
-            tensor.retain_grad()
+        if self.tensor is None:
+            real = RemovableHandle(OrderedDict())
+        elif self.hook is None:
+            return self.tensor.retain_grad()
         else:
-            self.handle = engine.register_hook(tensor if site is None else site, self.hook)
+            real = engine.register_hook(self.tensor if self.site is None else self.site, self.hook)
+        self.__dict__, self.__class__ = vars(real), RemovableHandle  # type: ignore[assignment]
 
     def remove(self) -> None:
         self.tensor = self.site = None
-        if self.handle is not None:
-            self.handle.remove()
 
 
 def _register_hook(tensor: torch.Tensor, hook: Callable[..., Any] | None) -> HookHandle:

@@ -1,5 +1,6 @@
 """Attention, in terms of the kernels that PyTorch ships."""
 
+import functools
 from typing import Any
 
 import torch
@@ -86,3 +87,29 @@ def multi_head_attention(
     q, k, v = F.linear(query, qkv_weight, qkv_bias).view(batch, length, 3, heads, -1).permute(2, 0, 3, 1, 4)
     mixed = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).reshape(batch, length, embed_dim)
     return F.linear(mixed, out_weight, out_bias), None
+
+
+def masked_encoder_layer(x: Tensor, width: int, heads: int, *arguments: Any) -> Any:
+    """The inference fast path of `nn.TransformerEncoderLayer`, whose meta kernel takes no mask."""
+    qkv_weight, qkv_bias, out_weight, out_bias, uses_gelu, norms_first, eps, *rest = arguments
+    norm1, norm2, up, down, (mask, mask_type) = rest[:2], rest[2:4], rest[4:6], rest[6:8], (*rest[8:], None, None)[:2]
+    if mask is None or mask_type not in (1, 2) or x.numel() == 0:
+        return NotImplemented
+    batch, length, _ = x.shape
+    if mask.shape != ((batch, length) if mask_type == 1 else (batch, heads, length, length)):
+        return NotImplemented
+    hidden = mask.bool()[:, None, None] if mask_type == 1 else mask.bool()
+
+    def attend(x: Tensor) -> Tensor:
+        q, k, v = F.linear(x, qkv_weight, qkv_bias).view(batch, length, 3, heads, -1).permute(2, 0, 3, 1, 4)
+        weights = (q @ k.mT * (width // heads) ** -0.5).masked_fill(hidden, -torch.inf).softmax(-1)
+        return F.linear((weights @ v).transpose(1, 2).reshape(batch, length, width), out_weight, out_bias)
+
+    def feed_forward(x: Tensor) -> Tensor:
+        x = F.linear(x, *up)
+        return F.linear(F.gelu(x, approximate="tanh" if x.is_cuda else "none") if uses_gelu else x.relu(), *down)
+
+    for block, (gain, bias) in ((attend, norm1), (feed_forward, norm2)):
+        normalize = functools.partial(F.layer_norm, normalized_shape=(width,), weight=gain, bias=bias, eps=eps)
+        x = block(normalize(x)) + x if norms_first else normalize(block(x) + x)
+    return x

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from fulmen._ops.attention import multi_head_attention
+from fulmen._ops.attention import masked_encoder_layer, multi_head_attention
 from fulmen._pytorch import private
 
 
@@ -31,6 +31,7 @@ def _one_hot(labels: torch.Tensor, num_classes: int = -1) -> Any:
 
 DECOMPOSITIONS: dict[str, Any] = {
     "aten::_native_multi_head_attention": multi_head_attention,
+    "aten::_transformer_encoder_layer_fwd": masked_encoder_layer,
     "aten::max_pool1d": _max_pool1d,
     "aten::maximum.out": _running_maximum,
     "aten::one_hot": _one_hot,

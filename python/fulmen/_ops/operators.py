@@ -23,13 +23,11 @@ _HIDDEN_MUTATION = {
     "batch_norm_gather_stats_with_counts",
 }
 
-# These depend on what a trace does not keep: storage, lazy bits, streams and pinning.
+# These depend on what a trace does not keep: storage, streams and pinning.
 _NEEDS_REAL_TENSORS = {
     "as_strided",
     "as_strided_copy",
     "as_strided_scatter",
-    "_conj",
-    "_neg_view",
     "_efficientzerotensor",
     "is_set_to",
     "is_pinned",
@@ -78,15 +76,15 @@ class Facts:
         self.target = schema.name + (f".{schema.overload_name}" if schema.overload_name else "")
         self.module = "ltorch" if is_aten else f"torch.ops.{namespace}"
         self._overload = overload
-        self._mutated = [(i, arg.name) for i, arg in enumerate(schema.arguments) if _writes(arg)]
+        self.written = [(i, arg.name) for i, arg in enumerate(schema.arguments) if _writes(arg)]
         self._dropout = next((i for i, arg in enumerate(schema.arguments) if arg.name == "dropout_p"), None)
         self._sparse = [(i, arg.name) for i, arg in enumerate(schema.arguments) if arg.name in _SPARSE_FLAGS]
         returns = [str(result.type) for result in schema.returns]
 
         self.returns_tuple = len(returns) > 1
         self.returns_list = returns == ["List[Tensor]"]
-        self.mutates = bool(self._mutated) or (is_aten and self.name in _HIDDEN_MUTATION)
-        self.updates_first_argument = [i for i, _ in self._mutated] == [0] and returns == ["Tensor"]
+        self.mutates = bool(self.written) or (is_aten and self.name in _HIDDEN_MUTATION)
+        self.updates_first_argument = [i for i, _ in self.written] == [0] and returns == ["Tensor"]
         self.changes_metadata = torch.Tag.inplace_view in overload.tags
         self.aliases = not self.mutates and any(result.alias_info is not None for result in schema.returns)
         has_own_layout = self.mutates or self.name in ("clone", "masked_fill", "mvlgamma")
@@ -109,7 +107,7 @@ class Facts:
 
         pure_name = self.target.replace(self.name, self.name.removesuffix("_"), 1)
         self.out_of_place_target = _OUT_OF_PLACE.get(self.target, pure_name) if self.name.endswith("_") else ""
-        self.function = self._run_on_copies if self._mutated else resolve(self.target)
+        self.function = self._run_on_copies if self.written else resolve(self.target)
         self.decomposition = DECOMPOSITIONS.get(self.target) or self._composite_kernel()
         self.symbolic_decomposition = symbolic_decomposition(self.target)
 
@@ -135,12 +133,12 @@ class Facts:
         return any((args[i] if i < len(args) else kwargs.get(name)) is True for i, name in self._sparse)
 
     def mutated(self, args: Any, kwargs: Any) -> list[Any]:
-        return [args[i] if i < len(args) else kwargs.get(name) for i, name in self._mutated]
+        return [args[i] if i < len(args) else kwargs.get(name) for i, name in self.written]
 
     def _run_on_copies(self, /, *given: Any, **kwargs: Any) -> tuple[list[Any], Any]:
         args = list(given)
         copies = map_leaves(lambda tensor: None if tensor is None else tensor.clone(), self.mutated(args, kwargs))
-        for (i, name), copy in zip(self._mutated, copies, strict=True):
+        for (i, name), copy in zip(self.written, copies, strict=True):
             if i < len(args):
                 args[i] = copy
             elif name in kwargs:

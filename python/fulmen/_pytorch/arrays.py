@@ -6,13 +6,25 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
+from fulmen._pytorch.trees import leaves
+
 # These reach outside the process, or call back into the program.
 _REFUSED_MODULES = ("numpy.lib._npyio_impl", "numpy.lib.npyio", "numpy.ctypeslib", "numpy.testing")
 _REFUSED_NAMES = ("tofile", "dump", "fromfile", "frombuffer", "set_printoptions", "seterr", "seterrcall")
 
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor")
+_READERS = frozenset(
+    {"__getitem__", "__len__", "__bool__", "__int__", "__index__", "__float__", "__neg__", "__abs__", "__invert__"}
+    | {"__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"}
+    | {f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r")}
+    | {"astype", "copy", "flatten", "item", "ravel", "reshape", "squeeze", "tolist", "transpose"}
+)
+
 
 class ArrayStandIn:
-    """Stands for an array, a scalar or a generator that NumPy made during the call."""
+    """Stands for the object in a slot: most often an array, a scalar or a generator that NumPy made during the call."""
 
     __slots__ = ("kind", "slot")
 
@@ -63,6 +75,54 @@ def is_numpy_function(function: Any) -> bool:
     module = str(getattr(owner, "__module__", ""))
     is_refused = module in _REFUSED_MODULES or getattr(function, "__name__", "") in _REFUSED_NAMES
     return module.partition(".")[0] == "numpy" and not is_refused
+
+
+def metadata_of(array: Any) -> dict[str, Any]:
+    """Of an array from before the call. A dict, so that sizes which change become symbolic."""
+    known = {name: getattr(array, name) for name in ("shape", "ndim", "size", "dtype")}
+    return known | {"has objects": array.dtype.hasobject, "is writable": array.flags.writeable}
+
+
+def _shared(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor
+
+
+def _copied(tensor: torch.Tensor, **options: Any) -> torch.Tensor:
+    converted = torch.as_tensor(tensor, **options)
+    return tensor.clone() if converted is tensor else converted
+
+
+def tensor_form(function: Any, options: dict[str, Any]) -> Callable[..., torch.Tensor] | None:
+    """What does to a tensor that shares an array's memory as `function` does to the array."""
+    if function is torch.from_numpy:
+        return None if options else _shared
+    if not options.keys() <= {"dtype", "device"}:
+        return None
+    return _copied if function is torch.tensor else function if function is torch.as_tensor else None
+
+
+def is_taken_as_number(kind: type, function: Any) -> bool:
+    """The functions that make a tensor of data go by a scalar's dtype."""
+    is_number = issubclass(kind, _numpy().integer | _numpy().float16 | _numpy().float32 | _numpy().float64)
+    return is_number and not any(function is maker for maker in (torch.tensor, torch.as_tensor, torch.asarray))
+
+
+def only_reads(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether a call of NumPy is sure to change no array and to draw no number."""
+    if isinstance(function, _numpy().ufunc):
+        return len(args) == function.nin and "out" not in kwargs
+    return getattr(function, "__name__", "") in _READERS
+
+
+def snapshot_arrays(arguments: Any) -> Callable[[], None]:
+    numpy = _numpy()
+    copies = [(x, x.copy()) for x in leaves(arguments) if type(x) is numpy.ndarray and x.flags.writeable]
+
+    def restore() -> None:
+        for array, copy in copies:
+            array[...] = copy
+
+    return restore
 
 
 def snapshot_numpy_generator(value: Any) -> Callable[[], None] | None:

@@ -28,6 +28,9 @@ empty_strided_cpu = _guards._empty_strided_cpu
 empty_strided_cuda = _guards._empty_strided_cuda
 reinterpret_tensor = _guards._reinterpret_tensor
 make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
+make_subclass = torch.Tensor._make_subclass
+return_and_correct_aliasing = importlib.import_module("torch.utils._python_dispatch").return_and_correct_aliasing
+set_conj, set_neg = C._set_conj, C._set_neg
 disabled_torch_function = C._disabled_torch_function_impl
 is_functorch_wrapper = C._functorch.is_functorch_wrapped_tensor
 is_legacy_batched = C._functorch.is_legacy_batchedtensor
@@ -75,6 +78,7 @@ push_dispatch_mode = C._push_on_torch_dispatch_stack
 pop_dispatch_mode = functools.partial(C._pop_torch_dispatch_stack, None)
 are_functorch_transforms_active = C._are_functorch_transforms_active
 jit_tracing_state = C._get_tracing_state
+are_overrides_enabled = C._is_torch_function_enabled
 DisableTorchDispatch = C._DisableTorchDispatch
 DisableTorchFunction = C.DisableTorchFunction
 DisableTorchFunctionSubclass = C.DisableTorchFunctionSubclass
@@ -129,6 +133,9 @@ pytree: Any = importlib.import_module("torch.utils._pytree")
 vmap_module: Any = importlib.import_module("torch._functorch.vmap")
 INDEXING_MODE = ("torch._dynamo._trace_wrapped_higher_order_op", "TransformGetItemToIndex")
 
+initialize_lazy_module = torch.nn.modules.lazy.LazyModuleMixin._infer_parameters
+tensor_types = tuple(torch._tensor_classes)  # Such as `torch.cuda.FloatTensor`.
+
 # What a module's backward hooks do in its forward pass.
 backward_hook_setups = (
     torch.utils.hooks.BackwardHook.setup_input_hook,
@@ -154,6 +161,15 @@ def key_set(*keys: Any) -> Any:
 
 def schema_of(overload: Any) -> Any:
     return overload._schema
+
+
+# What reads a part of a schema, which never changes.
+schema_getters = [
+    member.fget
+    for kind in (C.FunctionSchema, C.Argument, C._AliasInfo)
+    for member in vars(kind).values()
+    if isinstance(member, property)
+]
 
 
 def unwrapped(overload: Any) -> Any:
@@ -242,6 +258,10 @@ def has_gradient_hooks(tensor: torch.Tensor) -> bool:
 def sequence_number(node: Any) -> int:
     """A node that was made later has a greater one."""
     return int(node._sequence_nr())
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def unsaved_buffers(module: torch.nn.Module) -> list[Any]:

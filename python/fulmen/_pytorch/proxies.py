@@ -8,15 +8,17 @@ import torch
 from fulmen._pytorch import private
 from fulmen._pytorch.private import DispatchKey
 
-# Without these, composite operators reach the mode whole.
-_AUTOGRAD_KEYS = private.key_set(
+# Without these, composite operators reach the mode whole, and lazy views as they are.
+ABOVE_DISPATCH_KEYS = private.key_set(
     DispatchKey.AutogradFunctionality,
     DispatchKey.AutogradOther,
     DispatchKey.AutogradNestedTensor,
     DispatchKey.ADInplaceOrView,
+    DispatchKey.Conjugate,
+    DispatchKey.Negative,
 )
 
-_NO_DATA = "this tensor is a placeholder that Fulmen used while tracing, and has no data"
+NO_DATA = "this tensor is a placeholder that Fulmen used while tracing, and has no data"
 
 
 class Proxy(torch.Tensor):
@@ -24,7 +26,7 @@ class Proxy(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        raise RuntimeError(_NO_DATA)
+        raise RuntimeError(NO_DATA)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Proxy({self.device} {self.dtype}{list(self.shape)})"
@@ -35,7 +37,7 @@ def make_proxy(sizes: Any, strides: Any, dtype: torch.dtype, device: torch.devic
     options: dict[str, Any] = {"dtype": dtype, "device": device, "requires_grad": requires_grad}
     proxy = private.make_wrapper_subclass(Proxy, sizes, strides, **options)
     if private.forbid_data_access is not None:
-        private.forbid_data_access(private.storage_handle(proxy), _NO_DATA)
+        private.forbid_data_access(private.storage_handle(proxy), NO_DATA)
         return proxy
     if any(isinstance(size, torch.SymInt) for size in (*sizes, *strides)):
         # PyTorch's own check for missing data goes by a count of elements, which stays as it was for symbolic sizes.
@@ -50,6 +52,18 @@ def make_proxy(sizes: Any, strides: Any, dtype: torch.dtype, device: torch.devic
 def restride_proxy(proxy: Proxy, sizes: Any, strides: Any) -> None:
     with private.DisableTorchDispatch():
         proxy.as_strided_(sizes, strides)
+
+
+def retype_proxy(proxy: Proxy, other: Proxy) -> None:
+    """Gives it the dtype, device, sizes and strides of the other."""
+    with private.DisableTorchDispatch():
+        proxy.requires_grad = False
+        proxy.data = other
+
+
+def set_lazy_bits(proxy: Proxy, is_conj: bool, is_neg: bool) -> None:
+    private.set_conj(proxy, is_conj)
+    private.set_neg(proxy, is_neg)
 
 
 def set_proxy_requires_grad(proxy: Proxy, requires_grad: bool) -> None:
@@ -70,14 +84,14 @@ class RecordingMode:
         if with_autograd:
             return self._call(function, args, kwargs)
         if not private.is_any_autocast_enabled():
-            with private.ExcludeKeys(_AUTOGRAD_KEYS):
+            with private.ExcludeKeys(ABOVE_DISPATCH_KEYS):
                 return self._call(function, args, kwargs)
         self._autocast_devices = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
         # Its cache would hand out a stale cast after a write, and proxies to later eager code.
         caches = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)
         try:
-            with private.ExcludeKeys(_AUTOGRAD_KEYS):
+            with private.ExcludeKeys(ABOVE_DISPATCH_KEYS):
                 return self._call(function, args, kwargs)
         finally:
             torch.set_autocast_cache_enabled(caches)

@@ -44,6 +44,10 @@ def _snapshot_history(tensor: torch.Tensor) -> Callable[[], None]:
     return restore
 
 
+def _place_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
 def snapshot_tensors(tensors: list[torch.Tensor], most_bytes: int | None = None) -> Callable[[], None] | None:
     """None if they are larger than that."""
     may_be_recorded = any(tensor.requires_grad for tensor in tensors)
@@ -55,7 +59,7 @@ def snapshot_tensors(tensors: list[torch.Tensor], most_bytes: int | None = None)
 
     def restore() -> None:
         for tensor, memory, copy in copies:
-            if tensor.shape != memory.shape or tensor.data_ptr() != memory.data_ptr():
+            if _place_of(tensor) != _place_of(memory):
                 tensor.data = memory
             if not torch.equal(memory, copy.to(memory.device)):
                 with torch.inference_mode(tensor.is_inference()):

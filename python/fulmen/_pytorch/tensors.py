@@ -20,19 +20,30 @@ def _has_custom_dispatch(kind: Any) -> bool:
     return keeps_subclass or function not in plain or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
+def _is_lazy(tensor: torch.Tensor) -> bool:
+    return tensor.is_conj() or tensor.is_neg()
+
+
 def tensor_obstacle(tensor: torch.Tensor) -> str | None:
     """What makes a tensor more than sizes, strides and memory, if anything does."""
     kind = type(tensor)
     if kind not in (torch.Tensor, torch.nn.Parameter, Watched) and _has_custom_dispatch(kind):
         return "a jagged tensor" if kind.__name__ == "NestedTensor" else f"a tensor of the subclass {kind.__name__}"
+    return layout_obstacle(tensor)
+
+
+def layout_obstacle(tensor: torch.Tensor) -> str | None:
+    """The same, whatever its class."""
     if tensor.is_nested or tensor.is_quantized:
         return "a nested tensor" if tensor.is_nested else "a quantized tensor"
     if tensor.layout != torch.strided:
         return "an MKL-DNN tensor" if tensor.is_mkldnn else "a sparse tensor"
     if not tensor.is_cpu and not tensor.is_cuda:
         return f"a tensor on the device {tensor.device}"
-    if tensor.is_conj() or tensor.is_neg() or private.is_zero_tensor(tensor):
-        return "a lazily conjugated, negated or zeroed tensor"
+    if private.is_zero_tensor(tensor):
+        return "a tensor of zeros that has no memory"
+    if _is_lazy(tensor) and _has_custom_dispatch(type(tensor)):
+        return "a lazily conjugated or negated tensor of a subclass"
     if private.is_functorch_wrapper(tensor) or private.is_legacy_batched(tensor):
         return "a tensor inside a function transform"
     if _HAS_NAMED_TENSORS and tensor.has_names():
@@ -45,7 +56,12 @@ def name_untraceable_tensor(path: str, obstacle: str) -> str:
 
 
 def is_plain_tensor(tensor: torch.Tensor) -> bool:
-    return tensor_obstacle(tensor) is None
+    return tensor_obstacle(tensor) is None and not _is_lazy(tensor)
+
+
+def replace_data(tensor: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+    tensor.data = data
+    return tensor
 
 
 def address_of(tensor: torch.Tensor) -> int | None:
@@ -76,6 +92,8 @@ def describe_tensor(tensor: object) -> str:
         return type(tensor).__name__
     if obstacle := tensor_obstacle(tensor):
         return obstacle
+    if _is_lazy(tensor):
+        return "a lazily conjugated or negated tensor"
     return f"{tensor.device} {tensor.dtype}{list(tensor.shape)} strides {tensor.stride()} grad {tensor.requires_grad}"
 
 

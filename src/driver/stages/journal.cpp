@@ -24,6 +24,10 @@ void Journal::save_operands(nb::handle function, nb::handle args, const std::vec
   add(keeps_all_tensors() ? torch::bridge().snapshot_operands(function, args, torch::to_list(tensors)) : nb::none());
 }
 
+void Journal::save_arrays(nb::handle arguments) {
+  if (can_undo_) add(keeps_all_tensors() ? torch::bridge().snapshot_arrays(arguments) : nb::none());
+}
+
 void Journal::save_parts(nb::handle parts) {
   if (can_undo_) add(torch::bridge().snapshot_parts(parts, most_bytes()));
 }

@@ -18,6 +18,7 @@ class Journal {
   // Call these before the change.
   void save_tensors(const std::vector<nb::object>& tensors);
   void save_operands(nb::handle function, nb::handle args, const std::vector<nb::object>& tensors);  // Of that call.
+  void save_arrays(nb::handle arguments);
   void save_parts(nb::handle parts);  // As `snapshot_parts` takes them.
 
   // A generator is not wound back if another thread may have drawn from it since, and would get those numbers again.

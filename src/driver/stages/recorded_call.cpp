@@ -6,11 +6,13 @@ namespace fulmen::driver {
 
 RecordedCall::RecordedCall(const Call& call, const Tensors& arguments)
     : slots_(call.slots), numbers_(call.numbers), modes_(call.modes) {
+  std::vector<Slot> referred;
   for (const auto& [stage, outcome] : call.path) {
     stages_.push_back(stage);
     outcomes_.push_back(outcome.key);
     for (const Segment::Result& result : stage->segment.results) slots_[result.slot].reset();
     if (!stage->call) continue;
+    std::ranges::copy(stage->call->referred_slots(), std::back_inserter(referred));
     for (Slot slot : stage->branches.at(outcome.key).results) slots_[slot].reset();
   }
   for (Slot slot = 0; slot < slots_.size(); ++slot) {
@@ -19,7 +21,7 @@ RecordedCall::RecordedCall(const Call& call, const Tensors& arguments)
     auto argument = std::ranges::find_if(arguments, [&](const nb::object& leaf) { return leaf.is(object); });
     bool is_tensor = torch::is_tensor(object);
     if (is_tensor && argument != arguments.end()) argument_slots_.emplace_back(slot, argument - arguments.begin());
-    if (!is_tensor || argument != arguments.end()) object.reset();
+    if (is_tensor ? argument != arguments.end() : std::ranges::count(referred, slot) == 0) object.reset();
   }
 }
 
@@ -29,8 +31,8 @@ bool RecordedCall::took_same_way(const RecordedCall& other) const {
   for (Slot slot = 0; slot < std::min(slots_.size(), other.slots_.size()); ++slot) {
     const nb::object& mine = slots_[slot];
     const nb::object& theirs = other.slots_[slot];
-    if (mine.is_valid() && theirs.is_valid() && !mine.is(theirs) && torch::type_of(mine) != torch::type_of(theirs))
-      return false;
+    bool are_tensors = mine.is_valid() && theirs.is_valid() && torch::is_tensor(mine) && torch::is_tensor(theirs);
+    if (are_tensors && !mine.is(theirs) && torch::type_of(mine) != torch::type_of(theirs)) return false;
   }
   return true;
 }

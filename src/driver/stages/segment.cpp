@@ -158,6 +158,7 @@ EagerCall::Outcome EagerCall::run(const Slots& slots, const Numbers& numbers, co
                                                        : nb::borrow(leaf);
   });
   if (effects_.mutates) journal.save_operands(function_, arguments[0], operands);
+  if (effects_.writes_arrays) journal.save_arrays(arguments);
   if (effects_.is_random) journal.save_generators(torch::leaves(arguments));
   if (effects_.runs_backward) {
     auto has_history = [&](Slot slot) { return !torch::is_true(slots[slot].attr("is_leaf")); };
@@ -195,6 +196,14 @@ EagerCall::Outcome EagerCall::outcome_of(nb::object result, const Tensors& opera
   }
   outcome.key = torch::bridge().describe_outcome(outcome.result, kinds, torch::to_list(operands));
   return outcome;
+}
+
+std::vector<Slot> EagerCall::referred_slots() const {
+  std::vector<Slot> slots;
+  for (const nb::object& leaf : torch::leaves(arguments_)) {
+    if (torch::is_array_stand_in(leaf)) slots.push_back(torch::array_slot(leaf));
+  }
+  return slots;
 }
 
 bool EagerCall::is_truth_test() const { return function_.is(torch::bridge().truth_of_tensor); }

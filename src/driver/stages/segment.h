@@ -51,6 +51,8 @@ class EagerCall {
     bool mutates = false;
     bool is_random = false;
     bool runs_backward = false;  // It adds to the gradients that are its first argument, and frees history.
+    bool reshapes = false;       // The operand that it returns may have changed its shape or its dtype.
+    bool writes_arrays = false;  // NumPy's, which may be from before the call.
   };
 
   // `slot_of` gives the slot of each tensor in the arguments.
@@ -73,6 +75,8 @@ class EagerCall {
   std::string name() const;
   bool is_truth_test() const;
   nb::handle tested_tensor(const Slots& slots) const { return slots[operands_[0]]; }
+
+  std::vector<Slot> referred_slots() const;  // Of the stand-ins among its arguments.
 
   std::vector<Slot> outside_tensors;  // Those that existed before the compiled call.
 

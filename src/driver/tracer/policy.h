@@ -25,7 +25,7 @@ enum class Policy : uint8_t {
   kEagerWriting,       // As kEager, and it changes its arguments.
   kEagerBackward,      // As kEager, and it runs autograd's engine.
   kDisabled,           // Runs for real with no warning. Under `fullgraph`, as kWrapper.
-  kOverrideCheck,      // Asks whether an argument has a `__torch_function__`, which no traced one does.
+  kOverrideCheck,      // Asks about the overrides of tensor subclasses, or makes such a tensor: see `Subclasses`.
   kScope,              // Enters or leaves a scope that is only simulated: see `OpenScopes`.
 };
 

@@ -34,11 +34,23 @@ const TensorType& Segmenter::adopt(nb::handle tensor, Slot slot, const std::stri
   Value value(proxies_.unique_name(name), symbolizer_.input_type(tensor, slot, origin));
   if (stage_.ask([&] { return torch::requires_grad(tensor); })) active_.insert(value);
   nb::handle proxy = make_proxy(value);
+  copy_lazy_bits(proxy, tensor);
   proxies_.make_stand_in(proxy, value, tensor, slot);
   call_.reserve(slot + 1);
   call_.slots[slot] = nb::borrow(tensor);
   if (tensor.type().is(torch::bridge().watched_class)) watched_.watch(value, true);
   return value_of(proxy).type();
+}
+
+void Segmenter::copy_lazy_bits(nb::handle proxy, nb::handle tensor) {
+  set_lazy_bits(proxy, torch::bridge().is_conj(tensor), torch::bridge().is_neg(tensor));
+}
+
+nb::object Segmenter::refer_to(nb::handle object) {
+  Slot slot = reentry.slot_of(object);
+  call_.reserve(slot + 1);
+  call_.slots[slot] = nb::borrow(object);
+  return torch::bridge().array_stand_in(object.type(), slot);
 }
 
 nb::handle Segmenter::proxy_for(nb::handle tensor) const {
@@ -308,7 +320,7 @@ bool Segmenter::needs_lone_thread(const std::optional<interpreter::Epilogue>& ep
 }
 
 bool Segmenter::can_suspend() {
-  if (is_transforming() || !torch::Modes::current().unusual.is(call_.modes.unusual)) return false;
+  if (is_transforming() || are_overrides_off || !torch::Modes::current().unusual.is(call_.modes.unusual)) return false;
   return std::ranges::none_of(proxies_, [&](const ProxyTable::Entry& entry) {
     return !entry.real.is_valid() && Py_REFCNT(entry.proxy.ptr()) > 1 && watched_.contains(root_of(entry.proxy));
   });

@@ -41,6 +41,7 @@ class Segmenter : public torch::Recorder {
   // Makes a stand-in for a tensor from outside.
   const TensorType& adopt(nb::handle tensor, Slot slot, const std::string& name, const interpreter::Origin& origin);
   nb::handle proxy_for(nb::handle tensor) const;
+  nb::object refer_to(nb::handle object);  // What a real call takes in place of any other object from outside.
   Values values_of(const std::vector<nb::object>& proxies) const;
   Value root_of(nb::handle proxy) const { return aliases_.root(value_of(proxy)); }
   nb::handle real_tensor(nb::handle proxy);    // Null until a segment has computed it.
@@ -86,8 +87,11 @@ class Segmenter : public torch::Recorder {
   Slot request_number(const Arg& number);
   StageRef finish(interpreter::Epilogue epilogue, const torch::Modes& final_modes);
 
-  // Inference mode is only simulated while tracing.
+  interpreter::Reentry reentry;
+
+  // Inference mode is only simulated while tracing, as is turning off the overrides of tensor subclasses.
   bool in_inference_mode;
+  bool are_overrides_off = false;
 
   // The tracing was given up, and another knows better.
   bool is_outdated = false;
@@ -103,6 +107,7 @@ class Segmenter : public torch::Recorder {
   bool allow_input_write(const Value& input, bool through_data) override;
   bool allow_rebinding(nb::handle proxy) override { return !proxies_.at(proxy).is_realized() && !is_inner_leaf(proxy); }
   bool allow_layout_copy(const Value& source, const Value& copy) override;
+  bool allow_lazy_views() override { return !is_transforming(); }
   void before_op(const torch::Operator& op, const Args& args) override;
   void before_write(const Value& root) override;
   void on_new_proxy(nb::handle proxy) override;
@@ -125,9 +130,10 @@ class Segmenter : public torch::Recorder {
   bool must_be_made_for_real(std::span<const OpRef> ops, bool follows_write);
   StageRef end_stage(std::optional<interpreter::Epilogue> epilogue = std::nullopt);
 
+  void copy_lazy_bits(nb::handle proxy, nb::handle tensor);
   std::string site_of(nb::handle function) const;
   nb::object proxies_for(const EagerCall::Outcome& outcome, const std::vector<nb::object>& operands,
-                         const std::string& subject, Symbolizer::Sizing sizing);
+                         const std::string& subject, Symbolizer::Sizing sizing, bool reshapes);
 
   Trace& trace_;
   Call& call_;

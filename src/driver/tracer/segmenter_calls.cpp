@@ -25,6 +25,10 @@ std::vector<nb::object> tensors_in(nb::handle args, nb::handle kwargs) {
   return found;
 }
 
+bool is_among(const std::vector<nb::object>& objects, nb::handle object) {
+  return std::ranges::any_of(objects, [&](nb::handle other) { return other.is(object); });
+}
+
 bool has_stand_in(nb::handle result) {
   if (torch::is_tensor(result)) return !obstacle_of(result);
   return torch::can_be_symbolic(result) || torch::is_array_result(result);
@@ -95,7 +99,7 @@ nb::object Segmenter::call(nb::handle function, nb::handle args, nb::handle kwar
   if (trace_.ops.size() % kOpsForEachReport == 0) Progress::report(cat("tracing, at operation ", trace_.ops.size()));
   take_inputs(args, kwargs);
   builder().line = capture_->user_line();
-  if (function.is(torch::bridge().read_data) && is_proxy(args[0])) return record_data(args[0]);
+  if (function.is(torch::bridge().read_data) && is_proxy(args[0]) && !is_lazy(args[0])) return record_data(args[0]);
   if (function.is(torch::bridge().read_strides) || function.is(torch::bridge().is_contiguous)) {
     for (const Value& operand : values_of(tensors_in(args, kwargs))) settle_strides(operand);
   }
@@ -115,6 +119,7 @@ nb::object Segmenter::call(nb::handle function, nb::handle args, nb::handle kwar
     result.reset();
   }
   EagerCall::Effects effects{.mutates = saw_mutation_, .is_random = saw_randomness_};
+  effects.reshapes = saw_metadata_change_ || (saw_mutation_ && nb::borrow<nb::dict>(kwargs).contains("out"));
   std::vector<int> pinned = scalars_.assumptions.pinned_symbols();
   std::erase_if(pinned, [&](int symbol) { return std::ranges::count(pinned_before, symbol) > 0; });
   bool may_reshape_operand = effects.mutates && nb::len(args) > 0 && result.is(args[0]);
@@ -183,18 +188,19 @@ nb::object Segmenter::call_eagerly(nb::handle function, nb::handle args, nb::han
   }
   std::vector<nb::object> operands = tensors_in(args, kwargs);
   for (const nb::object& proxy : operands) {
+    if (effects.reshapes && is_among(outcome.parts, real_tensor(proxy))) continue;
     auto was_resized = [&] {
       return torch::type_of(real_tensor(proxy)).sizes != torch::evaluate(value_of(proxy).type(), call_.numbers).sizes;
     };
     // A piece that is recovering ends with this instruction, and the next one sees the new size.
     if (effects.mutates && stage_.ask(was_resized) && !call_.is_recovering)
-      throw Unsupported("an `out=` argument is resized");
+      throw Unsupported(cat(torch::bridge().name_of(function), " resizes a tensor that it is given"));
   }
-  return proxies_for(outcome, operands, site_of(function), sizing);
+  return proxies_for(outcome, operands, site_of(function), sizing, effects.reshapes);
 }
 
 nb::object Segmenter::proxies_for(const EagerCall::Outcome& outcome, const std::vector<nb::object>& operands,
-                                  const std::string& subject, Symbolizer::Sizing sizing) {
+                                  const std::string& subject, Symbolizer::Sizing sizing, bool reshapes) {
   std::unordered_map<PyObject*, nb::object> proxies;
   std::vector<Slot> slots;
   std::deque<std::pair<nb::handle, nb::object>> stand_ins;  // For the other parts, in order.
@@ -216,13 +222,21 @@ nb::object Segmenter::proxies_for(const EagerCall::Outcome& outcome, const std::
       stand_ins.emplace_back(tensor, std::move(stand_in));
       continue;
     }
-    if (outcome.operands[i] >= 0) {
+    if (outcome.operands[i] >= 0 && !reshapes) {
       proxies[tensor.ptr()] = operands[outcome.operands[i]];
       continue;
     }
     Value value = builder().new_value(symbolizer_.outcome_type(tensor, slots.back(), name, operand_values, sizing));
     if (stage_.ask([&] { return torch::requires_grad(tensor); })) active_.insert(value);
-    proxies_.at(proxies[tensor.ptr()] = make_proxy(value)).slot = slots.back();
+    nb::object& proxy = proxies[tensor.ptr()];
+    if (outcome.operands[i] < 0) {
+      proxies_.at(proxy = make_proxy(value)).slot = slots.back();
+    } else {
+      retype(proxy = operands[outcome.operands[i]], value);
+      if (const ProxyTable::Entry& entry = proxies_.at(proxy); entry.real.is_valid())
+        proxies_.make_stand_in(proxy, value, entry.real, entry.slot);
+    }
+    copy_lazy_bits(proxy, tensor);
   }
   outcome_slots.back() = slots;
   return torch::map_leaves(outcome.result, [&](nb::handle leaf) {

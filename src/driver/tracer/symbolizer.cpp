@@ -42,7 +42,11 @@ int64_t Observations::observe(const std::string& key, int64_t value) {
 
 TensorType Symbolizer::actual_type(nb::handle tensor) {
   TensorType type = torch::type_of(tensor);
+  // By the time that a stage is retraced, a later one may have changed any of this in place.
+  type.dtype = static_cast<DType>(ask_([&] { return static_cast<int64_t>(type.dtype); }));
+  int64_t rank = ask_([&] { return type.rank(); });
   for (Shape* exprs : {&type.sizes, &type.strides}) {
+    exprs->resize(rank);
     for (Expr& expr : *exprs) expr = ask_([&] { return expr.value(); });
   }
   return type;

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "driver/tracer/function_transforms.h"
 #include "driver/tracer/grad_fn_name.h"
+#include "driver/tracer/subclasses/handlers.h"
 #include "interpreter/refusal.h"
 #include "torch/arrays.h"
 #include "torch/bridge.h"
@@ -23,9 +24,14 @@ std::string description(const TensorType& type, bool requires_grad) {
              requires_grad ? ", requires grad" : "");
 }
 
+std::string laziness(nb::handle tensor) {
+  return cat(bridge().is_conj(tensor) ? ", conjugated" : "", bridge().is_neg(tensor) ? ", negated" : "");
+}
+
 std::string describe(nb::handle tensor) {
   std::optional<std::string> obstacle = obstacle_of(tensor);
-  return obstacle ? *obstacle : description(torch::type_of(tensor), torch::requires_grad(tensor));
+  if (obstacle) return *obstacle;
+  return cat(description(torch::type_of(tensor), torch::requires_grad(tensor)), laziness(tensor));
 }
 
 // Whether it is a call of a factory with `requires_grad=True`, which PyTorch sets behind the dispatcher's back.
@@ -45,35 +51,47 @@ interpreter::TensorGuard Tracer::adopt(nb::handle tensor, Slot slot, const std::
   // The program may still pass it along. What it does with it runs for real.
   if (std::optional<std::string> obstacle = obstacle_of(tensor)) {
     untraceable_[tensor.ptr()] = origin.path;
+    // Its class is guarded already, and the rest of it once it is used.
+    if (subclasses_.adopt(tensor)) return {[](nb::handle /*other*/) { return true; }, *obstacle, describe};
     return {[](nb::handle other) { return obstacle_of(other).has_value(); }, *obstacle, describe};
   }
   const TensorType& type = segmenter_.adopt(tensor, slot, name, origin);
   bool requires_grad = torch::requires_grad(tensor);
+  if (std::string bits = laziness(tensor); !bits.empty()) {
+    auto matches = [spec = torch::TensorSpec(type), bits, requires_grad](nb::handle other) {
+      return spec.fit(other) == torch::TensorSpec::Fit::kExact && laziness(other) == bits &&
+             torch::requires_grad(other) == requires_grad;
+    };
+    return {matches, cat(description(type, requires_grad), bits), describe};
+  }
   auto matches = [spec = torch::TensorSpec(type), kind = nb::borrow(tensor.type()), requires_grad](nb::handle other) {
     return other.type().is(kind) && spec.describes(other) && torch::requires_grad(other) == requires_grad;
   };
   return {matches, description(type, requires_grad), describe};
 }
 
-nb::handle Tracer::proxy_for(nb::handle tensor) const {
+nb::handle Tracer::proxy_for(nb::handle tensor) {
+  tensor = subclasses_.plain_view(tensor);
   auto found = untraceable_.find(tensor.ptr());
-  if (found == untraceable_.end()) return segmenter_.proxy_for(tensor);
-  throw Unsupported(torch::bridge().name_untraceable_tensor(found->second.c_str(), describe(tensor).c_str()));
+  if (found != untraceable_.end())
+    throw Unsupported(torch::bridge().name_untraceable_tensor(found->second.c_str(), describe(tensor).c_str()));
+  if (subclasses_.wrappers.contains(tensor)) refuse_use("it uses", tensor);
+  return segmenter_.proxy_for(tensor);
 }
 
-bool Tracer::overrides_torch(nb::handle args) const {
-  for (const nb::object& leaf : torch::leaves(args)) {
-    if (is_tensor(leaf)) {
-      proxy_for(leaf);
-    } else if (nb::hasattr(leaf.type(), "__torch_function__")) {
-      throw Unsupported(cat("it passes a `", Py_TYPE(leaf.ptr())->tp_name, "`, which overrides PyTorch's functions"));
-    }
-  }
-  return false;
+// For what works on the trace's values, and would lose a tensor's class or its lazy negation.
+nb::handle Tracer::plain_proxy_for(nb::handle tensor, const char* use) {
+  if (subclasses_.contains(tensor)) refuse_use(use, tensor);
+  nb::handle proxy = proxy_for(tensor);
+  if (bridge().is_neg(proxy)) throw Unsupported(cat(use, " a lazily negated tensor"));
+  return proxy;
 }
 
-PyTypeObject* Tracer::array_type(nb::handle object) const {
-  return torch::is_array_stand_in(object) ? reinterpret_cast<PyTypeObject*>(object.attr("kind").ptr()) : nullptr;
+void Tracer::check_constant(nb::handle argument, nb::handle callable) {
+  if (argument.is_none() || PyLong_CheckExact(argument.ptr()) || torch::program_number_type(argument) != nullptr ||
+      bridge().is_constant(argument))
+    return;
+  throw Unsupported(cat("it passes a `", Py_TYPE(argument.ptr())->tp_name, "` to ", bridge().name_of(callable)));
 }
 
 Slot Tracer::result_slot(nb::handle proxy) {
@@ -85,12 +103,17 @@ Slot Tracer::result_slot(nb::handle proxy) {
 bool Tracer::is_proxy(nb::handle object) const { return segmenter_.is_proxy(object); }
 
 nb::handle Tracer::visible_type(nb::handle tensor) const {
-  return is_proxy(tensor) ? nb::handle(bridge().tensor_class) : tensor.type();
+  return is_proxy(tensor) && !has_given_class(tensor) ? nb::handle(bridge().tensor_class) : class_of_tensor(tensor);
 }
 
 std::optional<nb::object> Tracer::get_attribute(nb::handle tensor, nb::handle name) {
-  if (torch::is_array_stand_in(tensor))
-    return call_with_policy(Policy::kEager, bridge().getattr, nb::make_tuple(tensor, name), {});
+  if (!is_tensor(tensor)) return array_attribute(tensor, name);
+  if (std::optional<nb::object> overridden = subclasses_.access_override(tensor, name)) return overridden;
+  if (subclasses_.wrappers.contains(tensor)) {
+    if (nb::handle assigned = gradients_.find(tensor); assigned && text_of(name) == "grad") return nb::borrow(assigned);
+    nb::object known = subclasses_.wrappers.attribute(tensor, name);
+    return known.is_valid() ? known : subclasses_.outside_attribute(tensor, name);
+  }
   nb::handle proxy = proxy_for(tensor);
   if (PySet_Contains(bridge().metadata_attributes.ptr(), name.ptr()) == 1)
     return torch::with_program_numbers(nb::getattr(proxy, name));
@@ -102,14 +125,16 @@ std::optional<nb::object> Tracer::get_attribute(nb::handle tensor, nb::handle na
     nb::handle assigned = data_.find(tensor);
     return call_with_policy(Policy::kRecord, bridge().read_data, nb::make_tuple(assigned ? assigned : tensor), {});
   }
-  if (attribute == "grad") return gradient_of(tensor);
-  if (!is_proxy(tensor)) return std::nullopt;
+  if (std::optional<nb::object> gradient = attribute == "grad" ? gradient_of(tensor) : std::nullopt) return gradient;
+  if (!is_proxy(tensor))
+    return subclasses_.contains(tensor) ? std::optional(subclasses_.outside_attribute(tensor, name)) : std::nullopt;
   if (attribute.starts_with('_')) throw Unsupported(cat("it reads `", attribute, "` of a tensor that it computed"));
   if (attribute == "is_leaf" && !segmenter_.is_transforming()) return nb::bool_(backward_.is_leaf(proxy));
   // Until it requires a gradient, a tensor has no history.
   if (!torch::requires_grad(proxy) && (attribute == "grad_fn" || attribute == "is_leaf"))
     return nb::getattr(proxy, name);
   // A compiled node stands for many of eager's, and has other inputs.
+  if (attribute == "grad_fn" && !segmenter_.is_transforming() && backward_.is_leaf(proxy)) return nb::none();
   if (attribute == "grad_fn")
     throw interpreter::WhollyUnsupported(
         "it reads the `grad_fn` of a tensor that it computed, as `register_backward_hook` does");
@@ -117,6 +142,7 @@ std::optional<nb::object> Tracer::get_attribute(nb::handle tensor, nb::handle na
 }
 
 void Tracer::set_attribute(nb::handle tensor, nb::handle name, nb::handle value) {
+  if (subclasses_.access_override(tensor, name, value)) return;
   if (text_of(name) == "grad") return assign_gradient(tensor, value);
   if (text_of(name) == "data") return assign_data(tensor, value);
   if (text_of(name) != "requires_grad") throw Unsupported(cat("it assigns to a tensor's `", text_of(name), "`"));
@@ -167,7 +193,13 @@ CallKind Tracer::classify(nb::handle callable) {
 }
 
 nb::object Tracer::call(nb::handle callable, nb::handle args, nb::handle kwargs) {
-  return call_with_policy(policy_of(callable), callable, args, kwargs);
+  Policy policy = policy_of(callable);
+  if (policy != Policy::kRecord && policy != Policy::kEager && policy != Policy::kArray)
+    return call_with_policy(policy, callable, args, kwargs);
+  if (nb::object result = call_on_outside_array(callable, args, kwargs); result.is_valid()) return result;
+  nb::object plain = policy == Policy::kRecord ? with_python_numbers(callable, args) : nb::borrow(args);
+  std::optional<nb::object> overridden = subclasses_.call_override(callable, plain, kwargs);
+  return overridden ? *overridden : call_with_policy(policy, callable, plain, kwargs);
 }
 
 nb::object Tracer::call_with_policy(Policy policy, nb::handle callable, nb::handle args, nb::handle kwargs) {
@@ -178,7 +210,7 @@ nb::object Tracer::call_with_policy(Policy policy, nb::handle callable, nb::hand
       case Policy::kScope:
         return open_scopes_.answer(callable, args, segmenter_.capture());
       case Policy::kOverrideCheck:
-        return nb::bool_(overrides_torch(args));
+        return subclasses_.answer(callable, args, kwargs);
       case Policy::kWriteSetting:
         return segmenter_.change_setting(
             [&] { return checked(PyObject_Call(callable.ptr(), args.ptr(), kwargs.ptr())); });
@@ -190,12 +222,13 @@ nb::object Tracer::call_with_policy(Policy policy, nb::handle callable, nb::hand
         settle_data_for(args);
         return transform_function(segmenter_, text_of(callable.attr("__name__")),
                                   torch::map_leaves(args, [&](nb::handle leaf) {
-                                    return nb::borrow(is_tensor(leaf) ? proxy_for(leaf) : leaf);
+                                    return nb::borrow(is_tensor(leaf) ? plain_proxy_for(leaf, "it transforms") : leaf);
                                   }));
       default:
         settle_data_for(args);
         if (kwargs.is_valid()) settle_data_for(kwargs);
-        return call_on_proxies(policy, callable, args, kwargs);
+        std::optional<nb::object> result = subclasses_.call(policy, callable, args, kwargs);
+        return result ? *result : call_on_proxies(policy, callable, args, kwargs);
     }
   } catch (SegmentFailed& error) {
     failure.emplace(std::move(error));
@@ -204,9 +237,9 @@ nb::object Tracer::call_with_policy(Policy policy, nb::handle callable, nb::hand
 }
 
 nb::object Tracer::snapshot(nb::handle tensor) {
-  if (torch::is_array_stand_in(tensor))
-    return call_with_policy(Policy::kEager, bridge().copy, nb::make_tuple(tensor), {});
+  if (!is_tensor(tensor)) return call_with_policy(Policy::kEager, bridge().copy, nb::make_tuple(tensor), {});
   // A copy of a leaf would print differently, and only a write under no_grad could change it.
+  if (subclasses_.contains(tensor)) refuse_use("it prints", tensor);
   proxy_for(tensor);
   settle_data_for(tensor);
   if ((!is_proxy(tensor) && torch::requires_grad(tensor)) || segmenter_.is_inner_leaf(tensor))
@@ -224,15 +257,17 @@ nb::object Tracer::snapshot(nb::handle tensor) {
 
 // PyTorch sees no real tensor while tracing, so nothing can read a value unnoticed.
 nb::object Tracer::call_on_proxies(Policy policy, nb::handle callable, nb::handle args, nb::handle kwargs) {
+  bool has_arrays = policy == Policy::kArray;
   auto to_proxy = [&](nb::handle leaf) {
     if (is_tensor(leaf)) return nb::borrow(proxy_for(leaf));
     if (std::optional<Arg> number = torch::symbolic_from(leaf)) return torch::to_program(*number);
-    if (torch::is_array_stand_in(leaf)) {
-      if (policy == Policy::kRecord) policy = Policy::kEager;
+    if (array_type(leaf) == nullptr) {
+      check_constant(leaf, callable);
       return nb::borrow(leaf);
     }
-    if (leaf.is_none() || PyLong_CheckExact(leaf.ptr()) || bridge().is_constant(leaf)) return nb::borrow(leaf);
-    throw Unsupported(cat("it passes a `", Py_TYPE(leaf.ptr())->tp_name, "` to ", bridge().name_of(callable)));
+    has_arrays |= policy == Policy::kRecord;
+    if (policy == Policy::kRecord) policy = Policy::kEager;
+    return OutsideArrays::is_array(leaf) ? arrays_.refer_to(leaf) : nb::borrow(leaf);
   };
   nb::object positional = torch::map_leaves(args, to_proxy);
   nb::object keywords = kwargs.is_valid() ? torch::map_leaves(kwargs, to_proxy) : nb::dict();
@@ -249,9 +284,11 @@ nb::object Tracer::call_on_proxies(Policy policy, nb::handle callable, nb::handl
     nb::object name = grad_fn_name(segmenter_, args[0]);
     if (!name.is_none()) callable = shows_grad_fn = bridge().printing.attr("showing")(callable, name);
   }
-  EagerCall::Effects effects{.mutates = policy == Policy::kArray || policy == Policy::kEagerWriting,
-                             .is_random = policy == Policy::kEagerSeeding || policy == Policy::kArray,
-                             .runs_backward = policy == Policy::kEagerBackward};
+  EagerCall::Effects effects{.mutates = policy == Policy::kEagerWriting,
+                             .is_random = policy == Policy::kEagerSeeding,
+                             .runs_backward = policy == Policy::kEagerBackward,
+                             .reshapes = policy == Policy::kEagerWriting};
+  if (has_arrays) effects = effects_on_arrays(policy, callable, positional, keywords);
   nb::object result = policy == Policy::kRecord   ? segmenter_.call(callable, positional, keywords)
                       : policy == Policy::kAnswer ? answer(callable, positional)
                                                   : segmenter_.call_eagerly(callable, positional, keywords, effects);
@@ -260,7 +297,7 @@ nb::object Tracer::call_on_proxies(Policy policy, nb::handle callable, nb::handl
   return torch::map_leaves(result, [&](nb::handle leaf) {
     if (std::optional<Arg> number = torch::symbolic_from(leaf)) return torch::to_program(*number);
     nb::handle real = segmenter_.is_proxy(leaf) ? segmenter_.proxies().real_behind(leaf) : nb::handle();
-    return nb::borrow(real.is_valid() ? real : leaf);
+    return nb::borrow(real.is_valid() ? subclasses_.owner_of(real) : leaf);
   });
 }
 

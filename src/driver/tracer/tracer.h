@@ -4,8 +4,10 @@
 #include "driver/tracer/checkpoints.h"
 #include "driver/tracer/inner_backward.h"
 #include "driver/tracer/open_scopes.h"
+#include "driver/tracer/outside_arrays.h"
 #include "driver/tracer/policy.h"
 #include "driver/tracer/segmenter.h"
+#include "driver/tracer/subclasses/subclasses.h"
 #include "torch/numbers/program_numbers.h"
 
 namespace fulmen::driver {
@@ -15,11 +17,13 @@ class Tracer : public interpreter::TensorTracer {
  public:
   Tracer(Segmenter& segmenter, bool fullgraph);
 
+  void attach(interpreter::Reentry reentry) override { segmenter_.reentry = reentry; }
   bool is_tensor(nb::handle object) const override { return torch::is_tensor(object); }
   bool is_proxy(nb::handle object) const override;
   interpreter::TensorGuard adopt(nb::handle tensor, Slot slot, const std::string& name,
                                  const interpreter::Origin& origin) override;
   Slot result_slot(nb::handle proxy) override;
+  nb::object recipe(nb::handle tensor) override { return subclasses_.recipe(tensor); }
   nb::object snapshot(nb::handle tensor) override;
   nb::handle visible_type(nb::handle tensor) const override;
   std::optional<nb::object> get_attribute(nb::handle tensor, nb::handle name) override;
@@ -40,6 +44,13 @@ class Tracer : public interpreter::TensorTracer {
   interpreter::CallKind classify(nb::handle callable) override;
   nb::object call(nb::handle callable, nb::handle args, nb::handle kwargs) override;
 
+  // These are beneath the overrides of tensor subclasses, and the second is beneath wrappers too.
+  nb::object call_with_policy(Policy policy, nb::handle callable, nb::handle args, nb::handle kwargs);
+  nb::object call_on_proxies(Policy policy, nb::handle callable, nb::handle args, nb::handle kwargs);
+
+  nb::handle proxy_for(nb::handle tensor);
+  static void check_constant(nb::handle argument, nb::handle callable);  // Refuses one that a trace cannot keep.
+
   // Leaves to the epilogue what has only been simulated, or will be put back: assignments to tensors' `grad` and
   // `data`, checkpoints' reruns, settings, and the scopes that the program is still inside.
   void defer_state();
@@ -50,20 +61,24 @@ class Tracer : public interpreter::TensorTracer {
   std::optional<SegmentFailed> failure;
 
  private:
-  nb::handle proxy_for(nb::handle tensor) const;
-  bool overrides_torch(nb::handle args) const;
   Policy policy_of(nb::handle callable);
-  nb::object call_with_policy(Policy policy, nb::handle callable, nb::handle args, nb::handle kwargs);
-  nb::object call_on_proxies(Policy policy, nb::handle callable, nb::handle args, nb::handle kwargs);
+  nb::handle plain_proxy_for(nb::handle tensor, const char* use);
+
+  nb::object array_attribute(nb::handle array, nb::handle name);
+  nb::object call_on_outside_array(nb::handle callable, nb::handle args, nb::handle kwargs);
+  nb::object with_python_numbers(nb::handle callable, nb::handle args);
+  EagerCall::Effects effects_on_arrays(Policy policy, nb::handle callable, nb::handle args, nb::handle kwargs) const;
 
   std::optional<nb::object> gradient_of(nb::handle tensor);
   void assign_gradient(nb::handle tensor, nb::handle gradient);
   void assign_data(nb::handle tensor, nb::handle data);
   void settle_data_for(nb::handle arguments);
-  const TensorType& type_of(nb::handle tensor) const;
+  const TensorType& type_of(nb::handle tensor);
   nb::object answer(nb::handle question, nb::handle args);
 
   Segmenter& segmenter_;
+  Subclasses subclasses_{*this, segmenter_};
+  OutsideArrays arrays_{segmenter_};
   Checkpoints checkpoints_;
   InnerBackward backward_;
   AssignedField gradients_;

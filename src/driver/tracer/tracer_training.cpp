@@ -26,7 +26,8 @@ std::optional<nb::object> Tracer::gradient_of(nb::handle tensor) {
 
 void Tracer::assign_gradient(nb::handle tensor, nb::handle gradient) {
   // The real assignment checks one that cannot be traced, such as a sparse one.
-  if (!gradient.is_none() && !untraceable_.contains(gradient.ptr())) {
+  if (!gradient.is_none() && !untraceable_.contains(gradient.ptr()) && !subclasses_.wrappers.contains(gradient) &&
+      !subclasses_.wrappers.contains(tensor)) {
     if (!is_tensor(gradient)) throw nb::type_error("assigned grad expected to be a Tensor or None");
     const TensorType& type = type_of(tensor);
     const TensorType& given = type_of(gradient);
@@ -40,16 +41,19 @@ void Tracer::assign_gradient(nb::handle tensor, nb::handle gradient) {
 }
 
 void Tracer::assign_data(nb::handle tensor, nb::handle data) {
-  bool is_alike = is_tensor(data) && type_of(data).dtype == type_of(tensor).dtype &&
-                  type_of(data).device == type_of(tensor).device &&
+  if (!is_tensor(data)) throw nb::type_error("Variable data has to be a tensor");
+  bool is_alike = type_of(data).dtype == type_of(tensor).dtype && type_of(data).device == type_of(tensor).device &&
                   decide_equal(type_of(data).sizes, type_of(tensor).sizes) &&
                   decide_equal(type_of(data).strides, type_of(tensor).strides);
-  if (!is_alike) throw Unsupported("it assigns to `data` a tensor of another dtype, device, shape or layout");
+  if (!is_alike || segmenter_.is_lazy(proxy_for(data)) || segmenter_.is_lazy(proxy_for(tensor))) {
+    call_with_policy(Policy::kEagerWriting, bridge().replace_data, nb::make_tuple(tensor, data), {});
+    return;
+  }
   segmenter_.watched().note_write(segmenter_.root_of(proxy_for(tensor)), Write::kAssignment);
   data_.assign(tensor, call_with_policy(Policy::kRecord, bridge().read_data, nb::make_tuple(data), {}));
 }
 
-const TensorType& Tracer::type_of(nb::handle tensor) const {
+const TensorType& Tracer::type_of(nb::handle tensor) {
   if (segmenter_.is_transforming()) throw Unsupported("it assigns to `grad` or `data` inside a function transform");
   return segmenter_.value_of(proxy_for(tensor)).type();
 }
@@ -65,6 +69,7 @@ void Tracer::settle_data_for(nb::handle arguments) {
 
 void Tracer::defer_state() {
   interpreter::Capture& capture = segmenter_.capture();
+  subclasses_.wrappers.defer_waiting_calls();
   for (auto [name, field] : {std::pair("data", &data_), std::pair("grad", &gradients_)}) {
     if (field->empty()) continue;
     auto [tensors, values] = field->take();
@@ -101,7 +106,9 @@ nb::object Tracer::answer(nb::handle question, nb::handle args) {
   if (name == "existed_before") return nb::bool_(segmenter_.proxies().real_behind(args[0]).is_valid());
   if (name == "number_in") return segmenter_.number_in(args[0]);
   if (name == "tensors_requiring_grad") return backward_.tensors_requiring_grad();
-  if (name == "make_leaf") return nb::bool_(segmenter_.make_leaf(args[0]));
+  auto is_lazy = [&](nb::handle leaf) { return segmenter_.is_lazy(leaf); };
+  if (name == "find_history" && std::ranges::any_of(torch::leaves(args), is_lazy)) return nb::none();
+  if (name == "make_leaf") return nb::bool_(!is_lazy(args[0]) && segmenter_.make_leaf(args[0]));
   if (name == "record_graph") return backward_.record_graph(args[0], args[1], args[2], torch::is_true(args[3]));
   if (name == "find_history") return backward_.find_history(args[0], args[1], args[2]);
   FULMEN_CHECK(name == "record_gradients", "the tracer was asked ", name);

@@ -124,15 +124,24 @@ class Rebuilder {
     }
     if (tracer_.number_type(object) != nullptr || tracer_.array_type(object) != nullptr)
       return remember(object, {Place::kSlot, tracer_.result_slot(object)});
-    if (tracer_.is_tensor(object)) {
-      const Input tensor = remember(object, {Place::kSlot, tracer_.result_slot(object)});
-      fill_attributes(tensor, ledger_.proxy_attributes(object));
-      return tensor;
-    }
+    if (tracer_.is_tensor(object)) return build_tensor(object);
     if (has_type(object, PyBaseObject_Type)) return construct(object, {object.type()});
     if (is_singleton(object)) return remember(object, constant(object));
     check_stack();
     return build_new(object);
+  }
+
+  Input build_tensor(nb::handle object) {
+    const nb::object recipe = tracer_.recipe(object);
+    const Input tensor = recipe ? add_once(object, Verb::kCall, build_all(elements(recipe)))
+                                : remember(object, {Place::kSlot, tracer_.result_slot(object)});
+    if (tracer_.is_proxy(object)) {
+      fill_attributes(tensor, ledger_.proxy_attributes(object));
+    } else {
+      fill_attributes(tensor, ledger_.instance_dict(object));
+      fill_slots(tensor, object);
+    }
+    return tensor;
   }
 
   Input build_new(nb::handle object) {
@@ -239,7 +248,8 @@ class Rebuilder {
       for (const nb::handle argument : field("args")) allocation.push_back(nb::borrow(argument));
     } else if (base.is(partial)) {
       allocation.push_back(field("func"));
-    } else if (!is_container(object) && as_type(base) != &PyBaseObject_Type && !base.is(simple_namespace)) {
+    } else if (!is_container(object) && as_type(base) != &PyBaseObject_Type && !base.is(simple_namespace) &&
+               tracer_.classify(allocation[0]) != CallKind::kPure) {
       cannot_build(object);
     }
     Inputs inputs = build_all(allocation);

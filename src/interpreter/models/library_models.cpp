@@ -205,6 +205,7 @@ void declare_library_models() {
   model("posix", "", "getpid cpu_count", 0, 0, query);
   model("sys", "", "getrecursionlimit", 0, 0, query);
   model("abc", "", "get_cache_token", 0, 0, query);
+  model("builtins", "type", "__subclasses__", 1, 1, query);
   model("re", "", "_compile", 2, 2, [](In& in, H f, A& a) {
     in.inspect(tuple_of(a.positional), Depth::kCompare);
     return call_natively(f, a);

@@ -88,6 +88,7 @@ nb::object Recorder::record(nb::handle function, nb::handle args, nb::handle kwa
   gives_views_ = true;
   just_made_ = {};
   is_declined_ = has_raised_ = saw_mutation_ = saw_randomness_ = saw_value_read_ = saw_unknown_sizes_ = false;
+  saw_metadata_change_ = false;
   nb::object result;
   std::vector<OpRef> ops;
   int outer_modes = bridge().dispatch_mode_count();
@@ -123,7 +124,10 @@ nb::object Recorder::record_or_pin(nb::handle function, nb::handle args, nb::han
     if (number) return pin(*number);
     pin_sizes(value_of(leaf).type());
     nb::object& twin = twins[leaf.ptr()];
-    return twin.is_valid() ? twin : twin = make_proxy(value_of(leaf));
+    if (twin.is_valid()) return twin;
+    twin = make_proxy(value_of(leaf));
+    if (is_lazy(leaf)) set_lazy_bits(twin, bridge().is_conj(leaf), bridge().is_neg(leaf));
+    return twin;
   });
   reused_ = reused;
   if (!has_changed || !(result = record(function, plain[0], plain[1], with_autograd)).is_valid()) return {};
@@ -158,6 +162,7 @@ nb::object Recorder::record_op(nb::handle overload, nb::handle python_args, nb::
   saw_mutation_ |= op.mutates;
   saw_randomness_ |= op.may_be_random;
   saw_value_read_ |= op.reads_values;
+  saw_metadata_change_ |= op.changes_metadata && depth_ == 0;
   require(!op.must_run_eagerly);
   builder_.no_grad = tracks_gradients_ && !bridge().is_grad_enabled();
   if (op.target == "aten::lift_fresh") return record_literal(python_args[0]);
@@ -168,6 +173,7 @@ nb::object Recorder::record_op(nb::handle overload, nb::handle python_args, nb::
     return make_proxy(just_made_);
   }
   before_op(op, args);
+  if (concerns_lazy_views(op, python_args, kwargs)) return record_with_lazy_views(overload, args, python_args, kwargs);
   if (op.changes_metadata) return record_metadata_change(op, args, python_args[0]);
   // On CUDA this op has no autocast rule, but those beneath it do.
   bool casts_inside = is_autocast_live_ && op.target == "aten::cross_entropy_loss" && is_half(args[0].tensor().dtype());
@@ -332,8 +338,7 @@ nb::object Recorder::record_metadata_change(const Operator& op, const Args& args
   if (op.target == "aten::detach_" && !requires_grad(proxy)) return nb::borrow(proxy);
   const OpInfo* known = op.target == "aten::as_strided_" ? &kSameElements : op.known_out_of_place;
   std::optional<Values> view = allow_rebinding(proxy) ? try_known(known, args) : std::nullopt;
-  require(view || depth_ == 0);  // A composite may do as it likes with its temporaries, when run for real.
-  if (!view) throw Unsupported(cat(op.composite->name, " changes a tensor's shape, memory or history in place"));
+  require(view.has_value());
   ++escapes_;
   const Value& value = view->front();
   bridge().restride_proxy(proxy, to_python(value.sizes()), to_python(value.strides()));
@@ -344,6 +349,11 @@ nb::object Recorder::record_metadata_change(const Operator& op, const Args& args
 void Recorder::rebind(nb::handle proxy, const Value& value) {
   proxies_.at(proxy.ptr()).value = value;
   if (tracks_gradients_) set_requires_grad(proxy, active_.contains(value));
+}
+
+void Recorder::retype(nb::handle proxy, const Value& value) {
+  bridge().retype_proxy(proxy, new_proxy(value.type(), false));
+  rebind(proxy, value);
 }
 
 void Recorder::commit(const std::function<void()>& build) {

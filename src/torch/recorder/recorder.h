@@ -30,6 +30,7 @@ class Recorder {
 
   nb::object make_proxy(const Value& value);
   bool is_proxy(nb::handle object) const { return proxies_.contains(object.ptr()); }
+  bool is_lazy(nb::handle object) const;  // Whether it is a proxy that is lazily conjugated or negated.
   const Value& value_of(nb::handle proxy) const;
   Builder& builder() { return builder_; }
 
@@ -52,12 +53,17 @@ class Recorder {
   // Whether a call that gives a view where the layout allows it may copy at these symbolic sizes. If not, it raises.
   virtual bool allow_layout_copy(const Value& /*source*/, const Value& /*copy*/) { return true; }
 
+  // Whether a lazily conjugated or negated view may be taken or read.
+  virtual bool allow_lazy_views() { return false; }
+
   // It may decline the op.
   virtual void before_op(const Operator& /*op*/, const Args& /*args*/) {}
   virtual void before_write(const Value& /*root*/) {}
   virtual void on_new_proxy(nb::handle /*proxy*/) {}
 
   void rebind(nb::handle proxy, const Value& value);  // Of the same type.
+  void retype(nb::handle proxy, const Value& value);  // Of any type.
+  void set_lazy_bits(nb::handle proxy, bool is_conj, bool is_neg);
   void set_requires_grad(nb::handle proxy, bool requires_grad);
   bool is_computed(const Value& value) const { return computed_.contains(value); }
   void forget(nb::handle proxy) { proxies_.erase(proxy.ptr()); }
@@ -75,6 +81,7 @@ class Recorder {
   bool saw_mutation_ = false;
   bool saw_randomness_ = false;
   bool saw_value_read_ = false;
+  bool saw_metadata_change_ = false;
   bool saw_unknown_sizes_ = false;
 
  private:
@@ -94,6 +101,9 @@ class Recorder {
   nb::object record_metadata_change(const Operator& op, const Args& args, nb::handle proxy);
   Extrapolation infer_results(const Operator& op, const Args& args, nb::handle python_args, nb::handle kwargs);
   nb::object record_opaque(const Operator& op, const Args& args, nb::handle python_args, nb::handle kwargs);
+  bool concerns_lazy_views(const Operator& op, nb::handle python_args, nb::handle kwargs) const;
+  nb::object record_with_lazy_views(nb::handle overload, const Args& args, nb::handle python_args, nb::handle kwargs);
+  nb::object record_lazy_view(const Operator& op, const Args& args, nb::handle python_args, nb::handle kwargs);
 
   void follow_layout_copy(const Operator& op, const Value& source, const Value& result);
   void follow(const OpRef& op);
@@ -109,9 +119,10 @@ class Recorder {
   const Op* reused_ = nullptr;
   bool tracks_gradients_ = true;
   bool is_autocast_live_ = false;
+  bool has_lazy_views_ = false;
   bool gives_views_ = true;  // Every open decomposition may, so a view made here may reach the program.
   int depth_ = 0;            // Of decompositions.
-  int escapes_ = 0;          // Counts what a composite's body may not do: use a literal, or rebind a proxy.
+  int escapes_ = 0;  // Counts what a composite's body may not do: use a literal or a lazy view, or rebind a proxy.
 
   bool has_raised_ = false;  // PyTorch did, and not because the recorder declined.
 

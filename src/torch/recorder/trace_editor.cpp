@@ -88,8 +88,8 @@ Value TraceEditor::new_value(nb::handle sizes, nb::handle strides, nb::handle dt
 Value TraceEditor::operand(Builder& b, nb::handle leaf) {
   if (nb::isinstance<Value>(leaf)) return nb::cast<Value>(leaf);
   if (!is_tensor(leaf)) return {};
-  if (nb::object obstacle = bridge().tensor_obstacle(leaf); !obstacle.is_none())
-    reject(cat("a trace cannot hold a tensor that is ", text_of(obstacle)));
+  if (!bridge().is_plain_tensor(leaf))
+    reject(cat("a trace cannot hold a tensor that is ", bridge().describe_tensor(leaf)));
   Value constant = emit_constant(b, leaf);
   if (torch::requires_grad(leaf)) active_.insert(constant);
   return constant;
