@@ -4,7 +4,7 @@ import torch
 
 from fulmen.distributed._layout import Layout
 from fulmen.distributed._weight import Weight, local
-from fulmen.transforms._materialization import is_marked, marked_like, reset_modules
+from fulmen.transforms.materialization import is_marked, marked_like, reset_modules
 
 
 def check_initializable(model: torch.nn.Module) -> None:
