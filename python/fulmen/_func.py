@@ -38,7 +38,11 @@ def compile_transformed(transform: Callable[[Function], Function], func: Functio
     if not callable(func):
         raise TypeError(f"Fulmen transforms a function or a torch.nn.Module, not {type(func).__name__}")
     transformed = transform(_original(func))
-    return transformed if is_interpreted() else _compile_like(func, transformed)
+    if is_interpreted():
+        return transformed
+    compiled = _compile_like(func, transformed)
+    compiled._is_transformed = True
+    return compiled
 
 
 def grad(func: Function, argnums: Argnums = 0, has_aux: bool = False) -> Any:

@@ -32,6 +32,9 @@ class Device(str):
     def devicetype(self) -> DeviceType:
         return DeviceType(self.type)
 
+    def device_str(self) -> str:
+        return str(self)
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, str | torch.device) and str(self) == str(other)
 

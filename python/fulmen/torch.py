@@ -13,6 +13,7 @@ from fulmen.core.proxies import TensorProxy as TensorLike  # noqa: F401
 from fulmen.core.symbol import Symbol as _Symbol
 from fulmen.core.symbol import namespaces as _namespaces
 from fulmen.devices import to_torch_device  # noqa: F401
+from fulmen.dtypes import to_torch_dtype  # noqa: F401
 
 _namespaces["ltorch"] = _sys.modules[__name__]
 
@@ -59,9 +60,17 @@ cross_entropy = _CrossEntropy(
 true_divide = _Symbol("true_divide", _torch.true_divide, module="ltorch", id="torch.div", traced_as="div")
 
 
-def to_torch_dtype(dtype: _torch.dtype | None) -> _torch.dtype | None:
-    """Fulmen's dtypes are PyTorch's already."""
-    return dtype
+def torchsymbol(
+    *functions: _Callable[..., _Any], id: object = None, is_prim: bool = False, tags: _Any = None
+) -> _Callable[[_Callable[..., _Any]], _Symbol]:
+    """A decorator that makes a symbol of a function on proxies. Compiled code calls it in place of the `functions`."""
+
+    def declare(meta: _Callable[..., _Any]) -> _Symbol:
+        symbol = _Symbol._declared(meta.__name__, meta, id=id, is_prim=is_prim, tags=tags)
+        symbol._stand_for(functions)
+        return symbol  # type: ignore[no-any-return]
+
+    return declare
 
 
 @_functools.cache

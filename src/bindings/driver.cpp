@@ -41,10 +41,12 @@ nb::list reasons(const std::vector<GuardFailure>& failures) {
 Executor executor_from(nb::handle executor) {
   auto name = nb::cast<std::string>(executor.attr("name"));
   if (nb::hasattr(executor, "follows_fusion")) {
-    auto run = [pass = torch::UsersPass::from(executor)](const Trace& trace, std::optional<size_t> saved_count) {
-      return pass(trace, {}, nb::make_tuple(saved_count), true);
+    bool follows_fusion = torch::is_true(executor.attr("follows_fusion"));
+    auto run = [pass = torch::UsersPass::from(executor), follows_fusion](const Trace& trace,
+                                                                         std::optional<size_t> saved_count) {
+      return pass(trace, {}, nb::make_tuple(saved_count), true, follows_fusion ? saved_count.value_or(0) : 0);
     };
-    return {.name = name, .pass = run, .follows_fusion = torch::is_true(executor.attr("follows_fusion"))};
+    return {.name = name, .pass = run, .follows_fusion = follows_fusion};
   }
   if (nb::hasattr(executor, "_implementations"))
     return torch::python_executor(name, nb::cast<nb::dict>(executor.attr("_implementations")));

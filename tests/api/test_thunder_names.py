@@ -20,6 +20,13 @@ assert "fulmen.distributed" not in sys.modules and not hasattr(thunder, "nothing
 assert thunder.core.module.ThunderModule is thunder.ThunderModule
 assert thunder.core.dtypes.float32 is thunder.float32 and thunder.core.devices.Device is thunder.devices.Device
 assert thunder.executors.apexex.apex_ex is thunder.executors.triton_crossentropy.triton_ex is thunder.nvfuser_executor
+assert thunder.executors.cudnnex.cudnn_ex is thunder.cudnn_executor
+assert thunder.executors.sdpaex.sdpa_ex is thunder.sdpa_executor
+assert thunder.executors.get_torch_executor() is thunder.pytorch_executor
+assert thunder.executors.get_nvfuser_executor() is thunder.nvfuser_executor
+assert thunder.transforms.constant_folding.ConstantFolding is thunder.transforms.ConstantFolding
+assert thunder.core.dtypes.to_torch_dtype(thunder.float32) is thunder.float32
+thunder.core.proxies.AnyProxy, thunder.DebugOptions(check_traces=2)
 thunder.core.pytree.tree_map, thunder.executors.passes.del_last_used, thunder.distributed.FSDPType.ZERO3
 """
     subprocess.run([sys.executable, "-c", program], check=True)

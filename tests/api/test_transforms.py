@@ -244,7 +244,8 @@ def test_late_hooks_get_forward_and_backward_even_once_the_callable_is_gone():
     seen = []
 
     def double_results(trace):
-        seen.append((trace.tags, len(get_saved_for_backward_tensors(trace)), trace.bound_symbols[0].sym.is_fusion))
+        first = next(line for line in trace.bound_symbols if line.sym is not prims.unpack_sequence)
+        seen.append((trace.tags, len(get_saved_for_backward_tensors(trace)), first.sym.is_fusion))
         if TraceTag.BACKWARD in trace.tags:
             trace.bound_symbols.pop()
             with tracectx(trace):

@@ -12,8 +12,9 @@ from fulmen._trace.traces import Listing
 from fulmen.core import prims
 from fulmen.core._context import recording_into
 from fulmen.core.proxies import Editor
-from fulmen.core.trace import TraceCtx
+from fulmen.core.trace import TraceCtx, TraceTag
 from fulmen.core.transform_common import Transform
+from fulmen.core.utils import consumers
 
 _EARLY = "transform_traces_pre_prologue"
 _LATE = "transform_trace_post_optimization"
@@ -48,9 +49,26 @@ def blamed_on(name: str) -> Iterator[None]:
         raise
 
 
-def _edit(name: str, hook: Callable[[TraceCtx], Any], editor: Any, native: Any, saved_count: int | None = None) -> Any:
+def _name_saved_tensors(backward: TraceCtx, saved: Sequence[Any]) -> None:
+    """A transform that changes what forward saves finds each in the first line, and in some line that reads it."""
+    read = consumers(backward)
+    backward.bound_symbols.insert(0, prims.unpack_sequence.bind(output=tuple(saved)))
+    if unread := [x for x in saved if x not in read]:
+        backward.add_bound_symbol(prims.comment.bind("not read by this pass", unread, output=None))
+
+
+def _edit(
+    name: str,
+    hook: Callable[[TraceCtx], Any],
+    editor: Any,
+    native: Any,
+    saved_count: int | None = None,
+    shows_saved: bool = False,
+) -> Any:
     trace = TraceCtx._of(Editor(editor), native, saved_count)
-    trace.add_bound_symbol(prims.python_return.bind(trace.output, output=None))
+    if shows_saved and saved_count and TraceTag.BACKWARD in trace.tags:
+        _name_saved_tensors(trace, trace.args[:saved_count])
+    trace._add_return_line()
     with blamed_on(name):
         edited = hook(trace)
         if not isinstance(edited, TraceCtx):
@@ -90,7 +108,8 @@ class Hooks:
         return [(name, functools.partial(_early, name, find)) for name, find in self._each(_EARLY)]
 
     def late(self) -> list[Pass]:
-        return [Pass.of(name, functools.partial(_late, find), True) for name, find in self._each(_LATE)]
+        hooks = ((name, functools.partial(_late, find)) for name, find in self._each(_LATE))
+        return [Pass(name, functools.partial(_edit, name, hook, shows_saved=True), True) for name, hook in hooks]
 
 
 def _early(

@@ -26,16 +26,16 @@ class DebugOptions:
     """For `jit(debug_options=...)`, which reads them once.
 
     Args:
-        check_traces: changes nothing, since every trace is verified.
+        check_traces: a flag or a level, which changes nothing, since every trace is verified.
         record_interpreter_history: keep what `last_interpreter_log` gives.
         show_interpreter_progress: print the name of each function that a compilation enters, to standard error.
     """
 
-    check_traces: bool = False
+    check_traces: bool | int = False
     record_interpreter_history: bool = False
     show_interpreter_progress: bool = False
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if not isinstance(value, bool):
+            if not isinstance(value, int if name == "check_traces" else bool):
                 raise TypeError(f"{name} must be True or False, not {value!r}")

@@ -17,18 +17,26 @@ _namespaces["prims"] = _sys.modules[__name__]
 _NAMES = [name for name in vars(_primitives) if not name.startswith("_")]
 _LIBRARY = ("linear", "embedding")  # Primitives in Thunder, and ATen's here.
 
-# No trace has a line of the last three kinds, which Thunder's transforms often skip.
+# Lines of the last five kinds compute nothing, and Thunder's transforms often skip them.
 PrimIDs: _Any = _enum.Enum(  # type: ignore[misc]
-    "PrimIDs", [*map(str.upper, _NAMES), "RETURN", "DEL", "COMMENT", "UNPACK_TRIVIAL"]
+    "PrimIDs", [*map(str.upper, _NAMES), "RETURN", "DEL", "COMMENT", "UNPACK_TRIVIAL", "UNPACK_SEQUENCE"]
 )
 
 
-class _Return(_Symbol):
-    def __call__(self, /, *results: _Any, **named: _Any) -> None:
-        _current_trace("python_return").add_bound_symbol(_BoundSymbol(self, results, named, None))
+class _Statement(_Symbol):
+    """Its lines are there for transforms to read, and become no ops."""
+
+    def __init__(self, name: str, kind: str) -> None:
+        super().__init__(name, lambda *args: None, module="prims", id=PrimIDs[kind])
+
+    def __call__(self, /, *args: _Any, **kwargs: _Any) -> None:
+        _current_trace(self.name).add_bound_symbol(_BoundSymbol(self, args, kwargs, None))
 
 
-python_return = _Return("python_return", lambda *results: None, module="prims", id=PrimIDs["RETURN"])
+python_return = _Statement("python_return", "RETURN")
+python_del = _Statement("python_del", "DEL")  # The runtime frees every tensor after its last use anyway.
+comment = _Statement("comment", "COMMENT")
+unpack_sequence = _Statement("unpack_sequence", "UNPACK_SEQUENCE")  # Gives the saved tensors of a backward trace.
 
 if _TYPE_CHECKING:
 

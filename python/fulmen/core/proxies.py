@@ -12,7 +12,7 @@ from fulmen._pytorch.trees import map_leaves
 from fulmen.core._context import current_trace, recording, recording_into
 from fulmen.devices import Device, to_torch_device
 
-__all__ = ["Proxy", "TensorProxy", "Variable", "unvariableify", "variableify"]
+__all__ = ["AnyProxy", "Proxy", "TensorProxy", "Variable", "unvariableify", "variableify"]
 
 
 class Editor:
@@ -156,6 +156,10 @@ for _name in (*_BINARY, *(f"r{name}" for name in _BINARY), "neg", "abs", "invert
     setattr(TensorProxy, f"__{_name}__", _recorded(getattr(torch.Tensor, f"__{_name}__")))
 
 Proxy = TensorProxy
+
+
+class AnyProxy:
+    """For `isinstance`. A trace holds other objects than tensors as they are, so there are no instances."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping
 from types import ModuleType
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -19,9 +19,17 @@ namespaces: dict[str, ModuleType] = {}  # The modules of symbols enter themselve
 
 
 class Symbol(TraceableCallable):
-    """An operation. Calling it records a line inside `tracectx`, and otherwise runs it."""
+    """An operation. Calling it records a line inside `tracectx`, and otherwise runs it.
+
+    `Symbol(name, meta, id=None, is_prim=False)` declares a new one, for executors to implement.
+    """
 
     executor: Any = None
+    _declared: ClassVar[Any]  # The class of those, given by `fulmen.extend`.
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        is_declared = cls is Symbol and (args or kwargs) and "module" not in kwargs
+        return super().__new__(cls._declared if is_declared else cls)
 
     def __init__(
         self,
@@ -102,6 +110,7 @@ class BoundSymbol:
         self._op: Any = None  # The op that it was made from, which knows its line and its body.
         self._editor: Any = None
         self._as_made: Any = None
+        self.header = ""  # Thunder prints it above the line.
 
     @staticmethod
     def _of(editor: Editor, op: Any) -> "BoundSymbol":
@@ -149,6 +158,14 @@ class BoundSymbol:
     @property
     def flat_proxy_outs(self) -> tuple[TensorProxy, ...]:
         return tuple(leaf for leaf in self.flat_outs if isinstance(leaf, TensorProxy))
+
+    @property
+    def flat_variableified_proxy_args(self) -> tuple[Any, ...]:
+        return tuple(map(variableify, self.flat_proxy_args))
+
+    @property
+    def flat_variableified_proxy_outs(self) -> tuple[Any, ...]:
+        return tuple(map(variableify, self.flat_proxy_outs))
 
     def from_bsym(self, **changes: Any) -> "BoundSymbol":
         """A copy with another `sym`, `args`, `kwargs` or `output`. Its subsymbols follow from those."""

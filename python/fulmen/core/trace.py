@@ -3,6 +3,10 @@
 import contextlib
 import dataclasses
 import enum
+import inspect
+import keyword
+import math
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,8 +19,9 @@ from fulmen._ops.users_code import reject_call
 from fulmen._pytorch.trees import leaves, map_leaves
 from fulmen.core import prims
 from fulmen.core._context import RecordTorchCalls, recording, recording_into
+from fulmen.core.codeutils import SigInfo
 from fulmen.core.proxies import Editor, TensorProxy
-from fulmen.core.symbol import BoundSymbol
+from fulmen.core.symbol import BoundSymbol, _is_tensor, _Name
 
 __all__ = ["TraceCtx", "TraceProvenance", "TraceTag", "from_trace", "get_tracectx", "trace", "tracectx"]
 
@@ -28,17 +33,34 @@ class TraceTag(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class TraceProvenance:
-    pss: str
+    pss: object
 
     def __str__(self) -> str:
         return f"# Constructed by {self.pss}"
+
+
+class _Returned(tuple[Any, ...]):
+    """The results in the return line of a trace that a hook gets. Thunder has a dict there, and this has its keys."""
+
+    _entries: dict[str, Any]
+
+    def __new__(cls, results: Sequence[Any], args: Sequence[Any]) -> "_Returned":
+        made = super().__new__(cls, results)
+        made._entries = {"output": tuple(results), "flat_args": list(args), "flat_output": tuple(results)}
+        return made
+
+    def keys(self) -> Any:
+        return self._entries.keys()
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._entries[key] if isinstance(key, str) else super().__getitem__(key)
 
 
 class TraceCtx:
     """A straight-line program: `args`, the editable list `bound_symbols`, and `output`."""
 
     def __init__(self, fn: object = None) -> None:
-        self._start(Editor(_C.TraceEditor(_C.Trace())), "computation")
+        self._start(Editor(_C.TraceEditor(_C.Trace())), getattr(fn, "__name__", "computation"))
 
     def _start(self, editor: Editor, name: str) -> "TraceCtx":
         self._editor, self._name = editor, name
@@ -49,7 +71,9 @@ class TraceCtx:
         self._origin: Any = None  # New lines take this op's source line and gradient mode.
         self._output: Any = ()
         self._saved_count = 0
+        self._siginfo: SigInfo | None = None
         self.args: tuple[TensorProxy, ...] = ()
+        self.kwargs: dict[str, Any] = {}
         self.tags: set[object] = set()
         return self
 
@@ -84,9 +108,36 @@ class TraceCtx:
     def output(self) -> Any:
         """What its `python_return` line returns. Without one, that of the trace that it was made from."""
         for line in reversed(self._lines or ()):
-            if getattr(line, "sym", None) is prims.python_return:
-                return line.args[0] if len(line.args) == 1 else line.args
+            if getattr(line, "sym", None) is not prims.python_return:
+                continue
+            parts = [x["output"] if isinstance(x, dict) and "flat_args" in x else x for x in line.args]
+            if TraceTag.AUGMENTED_FORWARD in self.tags:
+                return tuple(leaves(parts))
+            returned = parts[0] if len(parts) == 1 else tuple(parts)
+            return tuple(returned) if isinstance(returned, _Returned) else returned
         return self._output
+
+    def _add_return_line(self) -> None:
+        """An augmented forward trace returns its results, and then `(saved tensors, other saved values)`."""
+        count = len(self.output) - self._saved_count
+        saved = [(self.output[count:], ())] if TraceTag.AUGMENTED_FORWARD in self.tags else []
+        self.add_bound_symbol(prims.python_return.bind(_Returned(self.output[:count], self.args), *saved, output=None))
+
+    @property
+    def fn(self) -> Any:
+        """Thunder's transforms tell a forward trace by this one's name."""
+        is_augmented = TraceTag.AUGMENTED_FORWARD in self.tags
+        return types.SimpleNamespace(__name__="augmented_forward_fn" if is_augmented else self._name)
+
+    def siginfo(self) -> SigInfo:
+        return self._siginfo or SigInfo(self._name, [(x.name, None) for x in self.args])
+
+    def _inputs(self) -> list[Any]:
+        if self._siginfo is not None and not self.args:
+            by_name = {proxy.name: proxy for proxy in self._editor.proxies.values()}
+            return [by_name[name] for name, _ in self._siginfo.args if name in by_name]
+        saved = [x for line in self.bound_symbols if line.sym is prims.unpack_sequence for x in line.flat_outs]
+        return [*saved, *self.args[len(saved) :]]
 
     @property
     def names(self) -> set[str]:
@@ -150,18 +201,33 @@ class TraceCtx:
         for line in self.bound_symbols:
             if not isinstance(line, BoundSymbol):
                 raise TransformError(f"bound_symbols holds a {type(line).__name__}, which is not a BoundSymbol")
-        if not all(isinstance(x, TensorProxy) for x in self.args):
+        if not all(isinstance(x, TensorProxy) for x in self._inputs()):
             raise TransformError("the args of a trace must all be proxies")
-        lines = [line._line() for line in self.bound_symbols if line.sym is not prims.python_return]
-        inputs, outputs = Editor.to_values(([*self.args], leaves(self.output) if outputs is None else outputs))
-        return self._editor.run(self._editor.native.assemble, self._name, inputs, lines, outputs)
+        lines = [line._line() for line in self.bound_symbols if not isinstance(line.sym, prims._Statement)]
+        name = self.siginfo().name
+        name = name if name.isidentifier() and not keyword.iskeyword(name) else "computation"
+        inputs, outputs = Editor.to_values((self._inputs(), leaves(self.output) if outputs is None else outputs))
+        return self._editor.run(self._editor.native.assemble, name, inputs, lines, outputs)
 
     def _current(self) -> Any:
-        native = self._native if self._is_untouched() else self._assemble()
-        return native.with_provenance(self._provenance.pss if self._provenance else "")
+        native = self._native if self._is_untouched() else self._assemble([*filter(_is_tensor, leaves(self.output))])
+        return native.with_provenance(str(self._provenance.pss) if self._provenance else "")
+
+    def _source(self, native: Any) -> str:
+        """The extension's traces return a flat tuple of tensors, and this one any nesting, with constants."""
+        outputs = iter(native.outputs)
+
+        def spell(leaf: Any) -> Any:
+            if _is_tensor(leaf):
+                return _Name(next(outputs).name)
+            if type(leaf) not in (types.NoneType, bool, int, float, str, torch.dtype):
+                raise TransformError(f"a trace returns tensors and constants, not a {type(leaf).__name__}")
+            return _Name(f'float("{leaf}")') if isinstance(leaf, float) and not math.isfinite(leaf) else leaf
+
+        return f"{str(native).rpartition('  return (')[0]}  return {map_leaves(spell, self.output)!r}\n"
 
     def python(self) -> str:
-        return str(self._current())
+        return self._source(self._current())
 
     def python_ctx(self) -> dict[str, Any]:
         """The kernels and the users' operators that its source calls, by name."""
@@ -171,7 +237,7 @@ class TraceCtx:
         """Execute the printed source, and return the function that it defines."""
         native = self._current()
         namespace = _callees(native)
-        exec(compile(str(native), "<fulmen trace>", "exec"), namespace)
+        exec(compile(self._source(native), "<fulmen trace>", "exec"), namespace)
         function: Callable[..., Any] = namespace[native.name]
         return function
 
@@ -205,6 +271,7 @@ def from_trace(trace: TraceCtx) -> TraceCtx:
     if not isinstance(trace, TraceCtx) or len(trace.segments) > 1:
         raise TypeError("from_trace takes a trace of one segment")
     made = TraceCtx._empty(trace._editor, trace._name)
+    made._siginfo = trace._siginfo
     made.args, made._output, made.tags, made._saved_count = trace.args, trace.output, {*trace.tags}, trace._saved_count
     return made
 
@@ -223,6 +290,20 @@ def tracectx(trace: TraceCtx | None) -> Iterator[None]:
         yield
 
 
+def _with_autograd(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Recording turns autograd off, and leaving inference mode turns it on again."""
+
+    def detached(leaf: Any) -> Any:
+        return leaf.detach() if isinstance(leaf, torch.Tensor) and leaf.requires_grad else leaf
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = map_leaves(detached, (args, kwargs))
+        with torch.inference_mode(False):
+            return fn(*args, **kwargs)
+
+    return call
+
+
 def trace() -> Callable[..., TraceCtx]:
     """`trace()(fn, *args)` gives the trace of a function without running it. Python runs it natively, on proxies."""
 
@@ -238,7 +319,12 @@ def trace() -> Callable[..., TraceCtx]:
         with recording_into(made):
             args, kwargs = map_leaves(to_proxy, (args, kwargs))
         with tracectx(made):
-            prims.python_return(fn(*args, **kwargs))
+            original = inspect.unwrap(fn, stop=lambda each: not isinstance(each, _C.CompiledFunction))
+            # The transforms of torch.func take no proxies, so such a function is recorded as one call of PyTorch.
+            if getattr(fn, "_is_transformed", False):
+                prims.python_return(made._record(_with_autograd(original), args, kwargs))
+            else:
+                prims.python_return(original(*args, **kwargs))
         return made
 
     return record

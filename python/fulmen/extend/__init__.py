@@ -4,6 +4,7 @@ from collections.abc import Sequence as _Sequence
 from typing import TypeVar as _TypeVar
 
 from fulmen import _executors
+from fulmen.extend import _symbols as _symbols  # `Symbol(...)` makes its class.
 from fulmen.extend._executor import Executor
 from fulmen.extend._executor import registered as _registered
 from fulmen.extend._fusion import FusionExecutor, Region

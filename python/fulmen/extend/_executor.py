@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import fulmen.torch
+from fulmen._pytorch.trees import leaves
 from fulmen._registry import Registry
 from fulmen._trace import gradient_rules as rules
 from fulmen._trace.hooks import blamed_on
@@ -100,6 +101,9 @@ class Executor:
                 trace, returned, gradients = rules.run_rule(
                     editor, args, bsym.kwargs, lambda: rule(args, bsym.kwargs), op
                 )
+                # A rule may return only the results that have gradients. Its own operator then stays, and uses it.
+                if getattr(bsym.sym, "_gradient", None) is found and len(leaves(returned)) < len(op.results):
+                    return None
                 rules.forward_part(trace, gradients)
             elif found.execution_transform and not (is_tracked and op.is_effectful):
                 execute = functools.partial(found.call, found.execution_transform, defaults, args, bsym.kwargs)

@@ -1,7 +1,8 @@
 """Executors that bring operators of their own."""
 
 import enum
-from collections.abc import Callable, Collection
+import numbers
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from fulmen._trace.hooks import blamed_on
 from fulmen.core.proxies import Editor, TensorProxy
 from fulmen.core.symbol import Symbol
 from fulmen.extend._executor import Callback, Executor, Implementation, as_symbol
+
+_CONSTANTS = numbers.Number | torch.SymInt | torch.SymFloat | str | torch.dtype | None
 
 
 class OpTags(enum.Enum):
@@ -76,8 +79,8 @@ class Operator(Symbol):
         args, kwargs = editor.to_proxies((args, kwargs))
         with blamed_on(f"the meta function of {self.name!r}"):
             described = rules.record_call(editor, args, kwargs, lambda: self._meta(*args, **kwargs), None)[1]
-            if not all(isinstance(leaf, TensorProxy | None) for leaf in leaves(described)):
-                raise TransformError(f"it must return proxies or None, not {described!r}")
+            if not all(isinstance(leaf, TensorProxy | _CONSTANTS) for leaf in leaves(described)):
+                raise TransformError(f"it must return proxies, numbers, strings or None, not {described!r}")
         return editor.to_values(described)
 
     def _differentiate(self, *call: Any) -> Any:
@@ -102,7 +105,7 @@ class OperatorExecutor(Executor):
         tags: Collection[Any] | None = None,
         module: object = None,
         fn: Callback | None = None,
-        replaces: Callable[..., Any] | None = None,
+        replaces: Callback | Collection[Callback] | None = None,
     ) -> Symbol:
         """Define an operator, and return its symbol.
 
@@ -110,7 +113,7 @@ class OperatorExecutor(Executor):
             like: a function that computes the same by other ops. It gives the results' types, and the gradient.
             meta: or else a function from proxies to proxies that gives the types.
             fn: what runs, on real tensors. It must not write to them. By default it is `module`'s attribute `name`.
-            replaces: a Python function whose calls, in compiled code, become calls of this operator.
+            replaces: one Python function or several, whose calls, in compiled code, become calls of this operator.
         """
         if not isinstance(name, str) or not name:
             raise TypeError(f"the name of an operator must be a string, not {name!r}")
@@ -118,11 +121,11 @@ class OperatorExecutor(Executor):
         describe = meta or like
         if not callable(fn) or not callable(describe) or (meta is not None and like is not None):
             raise TypeError(f"the operator {name!r} needs a function `fn`, and one of `like` and `meta`")
-        if replaces is not None and not callable(replaces):
+        replaced = replaces if isinstance(replaces, list | tuple | set) else [] if replaces is None else [replaces]
+        if not all(map(callable, replaced)):
             raise TypeError(f"replaces must be callable, not {replaces!r}")
         symbol = self.opmap[name] = Operator(self, name, fn, describe, like is not None, tags or ())
-        if replaces is not None:
-            self._lookasides[replaces] = symbol
+        self._lookasides.update(dict.fromkeys(replaced, symbol))
         return symbol
 
     def register_implementation(

@@ -129,6 +129,10 @@ const std::vector<SavedUse>& Derivative::saved_uses() {
 
 const Derivative::Replayable& Derivative::replayable() {
   if (replayable_) return *replayable_;
+  if (pipeline_->has_retyped_saved_values())
+    throw std::runtime_error(
+        "a transform has changed the types of the saved tensors, so only the backward pass that it also changed can "
+        "run, which rules out create_graph=True and batched gradients");
   Values views = pipeline_->functional_views();
   for (size_t i = 0; i < views.size(); ++i) {
     if (!partition().ports[partition().first_view + i]) views[i] = {};

@@ -43,6 +43,8 @@
 #include "torch/dropout_executor.h"
 #include "torch/operators.h"
 #include "torch/recorder/expansion.h"
+#include "torch/recorder/trace_editor.h"
+#include "torch/users_fault.h"
 
 namespace fulmen::driver {
 namespace {
@@ -185,6 +187,9 @@ Pipeline::Pipeline(const Trace& acquired, const Values& outputs, const Values& v
   forward_.apply("in-place updates of inputs", restore_mutation);
   forward_.apply("gathering of updates", gather_updates);
   fuse(forward_);
+  fused_saved_ = saved_outputs();
+  run_users_passes(forward_, true);
+  has_retyped_saved_values_ = !std::ranges::equal(fused_saved_, saved_outputs(), torch::is_alike);
 }
 
 // A gradient must pass through a view that the caller gets, so no pass may look through it.
@@ -326,6 +331,7 @@ Pipeline::Backward Pipeline::backward(const BackwardScope& scope, const Values& 
     });
   }
   fuse(result.log);
+  finish_backward(result.log);
   return result;
 }
 
@@ -350,19 +356,53 @@ ValueSet Pipeline::sums_to_keep(const Trace& flat) const {
   return memory_budget_ ? ValueSet() : kernels::foldable_sums(flat, kernel_options(flat).target.gpu);
 }
 
-void Pipeline::fuse(PassLog& log) const {
-  auto run_users_passes = [&](bool follows_fusion) {
-    for (const Executor& executor : executors_) {
-      if (!executor.pass || executor.follows_fusion != follows_fusion) continue;
-      log.apply(executor.name, [&](const Trace& trace) {
-        Trace result =
-            executor.pass(open_matmuls(trace), is_differentiable_ ? std::optional(saved_.values.size()) : std::nullopt);
-        return follows_fusion ? result : canonicalize_matmuls(std::move(result));
-      });
+void Pipeline::run_users_passes(PassLog& log, bool follows_fusion) const {
+  for (const Executor& executor : executors_) {
+    if (!executor.pass || executor.follows_fusion != follows_fusion) continue;
+    log.apply(executor.name, [&](const Trace& trace) {
+      Trace result =
+          executor.pass(open_matmuls(trace), is_differentiable_ ? std::optional(saved_.values.size()) : std::nullopt);
+      return follows_fusion ? result : canonicalize_matmuls(std::move(result));
+    });
+  }
+}
+
+Values Pipeline::saved_outputs() const {
+  const Values& outputs = forward_.last().outputs;
+  return {outputs.end() - std::ssize(saved_.values), outputs.end()};
+}
+
+// The users' last passes may keep saved values in another form, as on the CPU. They must know them in both traces.
+void Pipeline::finish_backward(PassLog& log) const {
+  if (std::ranges::none_of(executors_, &Executor::follows_fusion)) return;
+  log.apply("naming of saved values as in forward", [&](const Trace& trace) {
+    Rewriter rewriter(trace);
+    Values inputs = trace.inputs;
+    for (size_t i = 0; i < fused_saved_.size(); ++i) {
+      if (inputs[i].type() != fused_saved_[i].type() || std::ranges::count(inputs, fused_saved_[i]) > 0) continue;
+      rewriter.replace(inputs[i], fused_saved_[i]);
+      inputs[i] = fused_saved_[i];
     }
-  };
+    for (const OpRef& op : trace.ops) rewriter.keep(op);
+    Trace renamed = rewriter.finish();
+    renamed.inputs = std::move(inputs);
+    return renamed;
+  });
+  Values before = log.last().inputs;
+  run_users_passes(log, true);
+  Values saved = saved_outputs();
+  for (size_t i = 0; i < saved.size(); ++i) {
+    const Value& taken = log.last().inputs[i];
+    if ((saved[i] == fused_saved_[i] && taken == before[i]) || torch::is_alike(saved[i], taken)) continue;
+    torch::as_users_code([&] {
+      torch::reject(cat("a transform has forward save ", saved[i].type(), " where backward takes ", taken.type()));
+    });
+  }
+}
+
+void Pipeline::fuse(PassLog& log) const {
   if (collectives::has_collectives(log.last())) log.apply("scheduling of collectives", schedule_collectives);
-  run_users_passes(false);
+  run_users_passes(log, false);
   log.apply("padding of matmuls", [&](const Trace& trace) { return tunes_cublas() ? pad_matmuls(trace) : trace; });
   log.apply("substitution of known sizes", [](const Trace& trace) { return SizeSubstitution().apply(trace); });
   kernels::Options options = kernel_options(log.last());
@@ -371,7 +411,6 @@ void Pipeline::fuse(PassLog& log) const {
   log.apply("fusion", [&](const Trace& trace) {
     return fusion::with_selections(options, std::bind_front(fusion::fuse, std::cref(trace)));
   });
-  run_users_passes(true);
 }
 
 }  // namespace fulmen::driver

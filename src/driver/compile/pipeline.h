@@ -23,6 +23,7 @@ class Pipeline {
   const AutogradPartition& partition() const { return *partition_; }
   const SavedValues& saved() const { return saved_; }
   std::vector<SavedUse> find_saved_uses() const;
+  bool has_retyped_saved_values() const { return has_retyped_saved_values_; }       // By a user's pass.
   const std::vector<OpRef>& planned_backward() const { return planned_backward_; }  // The saved values serve these ops.
 
   // A backward pass for the given cotangents: one for each port, empty where there is none.
@@ -53,6 +54,9 @@ class Pipeline {
   kernels::Options kernel_options(const Trace& flat) const;
   ValueSet sums_to_keep(const Trace& flat) const;
   void fuse(PassLog& log) const;
+  void run_users_passes(PassLog& log, bool follows_fusion) const;
+  void finish_backward(PassLog& log) const;
+  Values saved_outputs() const;
 
   Executors executors_;
   std::optional<double> memory_budget_;
@@ -66,7 +70,9 @@ class Pipeline {
   std::shared_ptr<const AutogradPartition> partition_;
   bool is_differentiable_ = false;
   bool calls_backward_ = false;
+  bool has_retyped_saved_values_ = false;
   SavedValues saved_;
+  Values fused_saved_;  // As forward returned them before the users' last passes.
   std::vector<OpRef> planned_backward_;
   ValueSet saved_as_copies_;
 };

@@ -220,19 +220,25 @@ Executor users_executor(nb::handle executor) {
 
 UsersPass UsersPass::from(nb::handle named_hook) { return {text_of(named_hook[0]), foreign(named_hook[1])}; }
 
-Trace UsersPass::operator()(const Trace& trace, const ValueSet& active, nb::handle extras, bool keeps_types) const {
+Trace UsersPass::operator()(const Trace& trace, const ValueSet& active, nb::handle extras, bool keeps_types,
+                            size_t saved_count) const {
   TraceEditor::Loan editor(trace, active);
   return as_users_code([&] {
     Trace result = nb::cast<Trace>(to_python(hook, {})(editor.python(), trace, *extras));
     auto refuse = [&](const std::string& reason) { reject(cat(name, " made an invalid trace: ", reason)); };
-    if (result.inputs != trace.inputs) refuse("its inputs have changed");
+    bool is_backward = trace.name == "backward";
+    auto fixed = static_cast<ptrdiff_t>(trace.inputs.size() - (is_backward ? saved_count : 0));
+    size_t typed_outputs = keeps_types ? trace.outputs.size() - (is_backward ? 0 : saved_count) : 0;
+    if (result.inputs.size() != trace.inputs.size() ||
+        !std::equal(trace.inputs.end() - fixed, trace.inputs.end(), result.inputs.end() - fixed))
+      refuse("its inputs have changed");
     if (result.outputs.size() != trace.outputs.size())
       refuse(cat("it returns ", result.outputs.size(), " tensors, and not ", trace.outputs.size()));
     Builder b(result);
     for (size_t i = 0; i < trace.outputs.size(); ++i) {
       Value& output = result.outputs[i];
       if (!output) refuse(cat("it returns None for ", trace.outputs[i].name()));
-      if (keeps_types && !is_alike(output, trace.outputs[i]))
+      if (i < typed_outputs && !is_alike(output, trace.outputs[i]))
         refuse(cat("it returns ", output.type(), " where the code that follows takes ", trace.outputs[i].type()));
       output = editor->fit(b, output, trace.outputs[i]);
     }

@@ -20,7 +20,9 @@ Executor users_executor(nb::handle executor);
 struct UsersPass {
   static UsersPass from(nb::handle named_hook);  // (name, hook)
 
-  Trace operator()(const Trace& trace, const ValueSet& active, nb::handle extras, bool keeps_types) const;
+  // `saved_count` saved values may change their types: the last outputs of forward, or the first inputs of backward.
+  Trace operator()(const Trace& trace, const ValueSet& active, nb::handle extras, bool keeps_types,
+                   size_t saved_count = 0) const;
 
   std::string name;
   Foreign hook;

@@ -175,9 +175,16 @@ class PlanRunner::Frame {
     }
   }
 
+  // As with a library's, the type of an auxiliary result does not matter while only the user's operators read it.
   void check_users_results(const Step& step) {
     for (int index : step.results) {
-      if (is_tensor(tensors_[index]) && spec(index).fit(tensors_[index]) != TensorSpec::Fit::kOtherType) continue;
+      auto relies_on_it = [&](const Step& other) {
+        return !other.op->info->calls_first_argument && std::ranges::count(other.args, index) > 0;
+      };
+      if (is_tensor(tensors_[index]) &&
+          (spec(index).fit(tensors_[index]) != TensorSpec::Fit::kOtherType ||
+           (index != step.results[0] && std::ranges::none_of(runner_.plan_.steps, relies_on_it))))
+        continue;
       as_users_code([&] {
         reject(cat(step.op->label, " returned ", bridge().describe_tensor(tensors_[index]),
                    " where its meta function gave ", runner_.plan_.registers[index].type()));

@@ -1,0 +1,5 @@
+"""PyTorch's own choice of attention kernel."""
+
+from fulmen._executors import sdpa as sdpa_ex
+
+__all__ = ["sdpa_ex"]
