@@ -9,7 +9,7 @@
 
 #include "base/error.h"
 #include "loops/program_builder.h"
-#include "ops/prims.h"
+#include "ops/accumulation.h"
 
 namespace fulmen::codegen {
 namespace {
@@ -101,8 +101,15 @@ std::string compute_text(const loops::Program& program, const Instruction& instr
   return text;
 }
 
+std::string scattered_text(const Instruction& store, const std::string& old, const std::string& element) {
+  auto read = [&](const std::string& stored) { return cat("(", from_memory(store.dtype, stored), ")"); };
+  std::string text = combine_text(store, read(old), read(element));
+  return to_memory(store.dtype,
+                   is_half(store.dtype) ? cat("fm_round_", short_name(store.dtype), "(", text, ")") : text);
+}
+
 std::string identity_text(const Instruction& reduction) {
-  Instruction identity = loops::make_constant(loops::identity_of(*reduction.op, reduction.dtype), reduction.dtype);
+  Instruction identity = loops::make_constant(prims::identity_of(*reduction.op, reduction.dtype), reduction.dtype);
   return cat("(", value_type(reduction.dtype), ")(", constant_text(identity), ")");
 }
 

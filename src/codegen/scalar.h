@@ -20,7 +20,10 @@ std::string compute_text(const loops::Program& program, const loops::Instruction
 // The same, before a result of a half type is rounded.
 std::string unrounded_text(const loops::Instruction& instruction);
 
-// For a kReduce or a kFold: the starting value, one step, and a function object that takes a step.
+// What a scatter stores, from the element that is there and the one that it brings, all as they are in memory.
+std::string scattered_text(const loops::Instruction& store, const std::string& old, const std::string& element);
+
+// For a kReduce, a kScan or a kFold: the starting value, one step, and a function object that takes a step.
 std::string identity_text(const loops::Instruction& reduction);
 std::string combine_text(const loops::Instruction& reduction, const std::string& total, const std::string& element);
 std::string combiner_text(const loops::Instruction& reduction);

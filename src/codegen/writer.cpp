@@ -12,6 +12,13 @@ using loops::kNone;
 using loops::Section;
 using loops::value_name;
 
+namespace {
+
+// Compilers vectorise arrays of bytes more readily than arrays of bools.
+std::string_view array_type(DType dtype) { return value_type(dtype == DType::kBool ? DType::kU8 : dtype); }
+
+}  // namespace
+
 std::vector<Expr> indices_of(const loops::Program& program, const loops::Schedule& schedule) {
   std::vector<Expr> indices = {program.kept, program.reduced};
   for (size_t id = 0; id < program.instructions.size(); ++id) {
@@ -35,27 +42,69 @@ void Writer::finish(const std::string& head, const std::function<std::string(int
 
 void Writer::write_section(const Section& section) {
   section_ = &section;
+  phases_.clear();
+  waiting_.clear();
   std::vector<int> by_lane;
   for (int id : section.instructions) runs_by_lane(id) ? by_lane.push_back(id) : write_instruction(id);
-  if (by_lane.empty()) return;
-  for (int id : by_lane) before_lanes(id);
-  open_lanes();
-  for (int id : section.restored) {
-    std::string_view type =
-        instruction(id).kind == Instruction::kBind ? index_type() : value_type(instruction(id).dtype);
-    line("const ", type, " ", value_name(id), " = ", saved_slot(id), ";");
+  int phases = 0;
+  for (int id : by_lane) {
+    std::vector<int> inputs = instruction(id).inputs();
+    std::erase_if(inputs, [&](int input) { return !phases_.contains(input); });
+    int phase = 0;
+    for (int input : inputs) phase = std::max(phase, phases_[input]);
+    for (int input : inputs) {
+      if (phases_[input] < phase) waiting_.insert(input);
+    }
+    phases_[id] = phase + (scans_lanes(id) ? 1 : 0);
+    phases = std::max(phases, phases_[id] + 1);
   }
-  for (int id : by_lane) write_instruction(id);
+  for (int id : by_lane) {
+    if (waiting_.contains(id) || scans_lanes(id))
+      line("alignas(16) ", array_type(instruction(id).dtype), " w", id, "[", schedule_.lanes, "];");
+  }
+  for (phase_ = 0; phase_ < phases; ++phase_) write_phase(by_lane);
+}
+
+void Writer::write_phase(const std::vector<int>& by_lane) {
+  std::vector<int> current = by_lane;
+  std::erase_if(current, [&](int id) { return phases_[id] != phase_; });
+  std::vector<int> scans = by_lane;
+  std::erase_if(scans, [&](int id) { return phases_[id] != phase_ + 1 || !scans_lanes(id); });
+  for (int id : current) before_lanes(id);
+  open_lanes();
+  for (int id : section_->restored) line("const ", variable_type(id), " ", value_name(id), " = ", saved_slot(id), ";");
+  for (int id : waiting_) {
+    if (phases_[id] < phase_) line("const ", variable_type(id), " ", value_name(id), " = w", id, "[l];");
+  }
+  for (int id : current) {
+    write_instruction(id);
+    if (waiting_.contains(id) && !scans_lanes(id)) line("w", id, "[l] = ", value_name(id), ";");
+  }
+  for (int id : scans) line("w", id, "[l] = ", value_name(instruction(id).operands[0]), ";");
   close();
-  for (int id : by_lane) after_lanes(id);
+  for (int id : current) after_lanes(id);
+  for (int id : scans) scan_lanes(id);
+}
+
+void Writer::declare_scans() {
+  for (int id = 0; id < std::ssize(program_.instructions); ++id) {
+    if (instruction(id).kind != Instruction::kScan) continue;
+    line(total_type(id), " r", id, scans_lanes(id) ? "" : cat("[", schedule_.lanes, "]"), ";");
+  }
+}
+
+void Writer::start_scans(const Section& loop) {
+  for (int id : of_kind(loop, Instruction::kScan)) {
+    if (!scans_lanes(id)) open_lanes();
+    line("r", id, scans_lanes(id) ? "" : "[l]", " = ", identity_text(instruction(id)), ";");
+    if (!scans_lanes(id)) close();
+  }
 }
 
 void Writer::declare_saved(const Section& section, int64_t steps) {
   for (int id : section.instructions) {
     if (!placement(id).is_saved || instruction(id).kind == Instruction::kReduce) continue;
-    // Compilers vectorise arrays of bytes more readily than arrays of bools.
-    DType dtype = instruction(id).dtype == DType::kBool ? DType::kU8 : instruction(id).dtype;
-    line("alignas(16) ", value_type(dtype), " a", id, "[", steps * schedule_.lanes, "];");
+    line("alignas(16) ", array_type(instruction(id).dtype), " a", id, "[", steps * schedule_.lanes, "];");
   }
 }
 
@@ -79,7 +128,17 @@ std::string Writer::element(int id) const {
   return cat("b", instruction(id).buffer, "[", index_text(placement(id).index), "]");
 }
 
-bool Writer::is_computed_here(int id) const { return std::ranges::binary_search(section_->instructions, id); }
+bool Writer::is_computed_here(int id) const {
+  return phases_.contains(id) ? phases_.at(id) == phase_ : std::ranges::binary_search(section_->instructions, id);
+}
+
+bool Writer::scans_lanes(int id) const { return instruction(id).kind == Instruction::kScan && schedule_.along_rows; }
+
+std::string_view Writer::variable_type(int id) const {
+  return instruction(id).kind == Instruction::kBind ? index_type() : value_type(instruction(id).dtype);
+}
+
+std::string_view Writer::total_type(int id) const { return value_type(instruction(id).dtype); }
 
 // A reduction takes in every lane, even if they are all alike.
 bool Writer::runs_by_lane(int id) const {
@@ -111,6 +170,14 @@ std::string Writer::expression(int id) {
       return from_memory(current.dtype, load(id));
     case Instruction::kCompute:
       return compute(id);
+    case Instruction::kRange:
+      return "j";
+    case Instruction::kScan: {
+      if (scans_lanes(id)) return cat("w", id, "[l]");
+      std::string total = cat("r", id, "[l]");
+      line(total, " = ", combine_text(current, total, operand), ";");
+      return total;
+    }
     case Instruction::kCheck: {
       std::string is_outside = cat("(u64)", operand, " >= (u64)(", index_text(placement(id).index), ")");
       write_fault(id, current.mask == kNone ? is_outside : cat(value_name(current.mask), " & (", is_outside, ")"));
@@ -130,8 +197,7 @@ void Writer::write_instruction(int id) {
     return write_accumulation(id, value_name(current.operands[0]));
   }
   std::string value = expression(id);
-  std::string_view type = current.kind == Instruction::kBind ? index_type() : value_type(current.dtype);
-  line("const ", type, " ", value_name(id), " = ", value, ";");
+  line("const ", variable_type(id), " ", value_name(id), " = ", value, ";");
   if (placement(id).is_saved) line(saved_slot(id), " = ", value_name(id), ";");
 }
 

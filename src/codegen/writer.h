@@ -1,5 +1,8 @@
 #pragma once
 
+#include <set>
+#include <unordered_map>
+
 #include "codegen/indented_text.h"
 #include "codegen/indices.h"
 #include "loops/schedule.h"
@@ -12,7 +15,10 @@ std::vector<Expr> indices_of(const loops::Program& program, const loops::Schedul
 // Writes the straight-line parts of a kernel. A back end supplies the loops around them and the memory accesses.
 //
 // A section becomes the instructions that all lanes share, followed by one loop over the lanes for the rest.
-// Instruction 7 has its value in `v7`, and an array or accumulator, if it needs one, in `a7`. Buffer 2 is `b2`.
+// A scan along the lanes ends that loop, and starts another *phase*.
+//
+// Instruction 7 has its value in `v7`, and an array or accumulator, if it needs one, in `a7`. It waits for a later
+// phase in `w7`, and the running total of a scan is `r7`. Buffer 2 is `b2`.
 class Writer : protected IndentedText {
  public:
   Writer(const loops::Program& program, const loops::Schedule& schedule)
@@ -30,13 +36,17 @@ class Writer : protected IndentedText {
   std::vector<int> of_kind(const loops::Section& section, loops::Instruction::Kind kind) const;
   std::vector<int> folds() const;
 
+  // Declares the running totals of a row's scans, and starts those of one loop afresh.
+  void declare_scans();
+  void start_scans(const loops::Section& loop);
+
   // The current lane's place in an array that covers a row, in which `k` counts vectors.
   std::string row_slot(int id) const;
 
   // An access to one element, with no regard for neighbours or masks.
   std::string element(int id) const;
 
-  // Whether the section being written computes this instruction itself.
+  // Whether the phase being written computes this instruction itself.
   bool is_computed_here(int id) const;
 
   std::string_view index_type() const { return indices_.type(); }
@@ -57,6 +67,10 @@ class Writer : protected IndentedText {
   virtual void before_lanes(int id) = 0;
   virtual void after_lanes(int id) = 0;
 
+  // Replaces the elements in `w<id>` with their scan, and advances the running total.
+  virtual void scan_lanes(int id) = 0;
+
+  virtual std::string_view total_type(int id) const;
   virtual std::string compute(int id) const;
   virtual std::string load(int id) const = 0;
   virtual void write_store(int id, const std::string& value) = 0;
@@ -69,11 +83,17 @@ class Writer : protected IndentedText {
 
  private:
   bool runs_by_lane(int id) const;
+  bool scans_lanes(int id) const;
+  std::string_view variable_type(int id) const;
+  void write_phase(const std::vector<int>& by_lane);
   std::string saved_slot(int id) const;
   std::string expression(int id);
   void write_instruction(int id);
 
   const loops::Section* section_ = nullptr;
+  std::unordered_map<int, int> phases_;  // Of the section's instructions that run by lane.
+  std::set<int> waiting_;                // Those of them that a later phase needs.
+  int phase_ = 0;
 };
 
 }  // namespace fulmen::codegen

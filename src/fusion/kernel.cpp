@@ -1,11 +1,13 @@
 #include "fusion/kernel.h"
 
+#include <algorithm>
 #include <typeinfo>
 
 #include "base/error.h"
 #include "kernels/cpu_writer.h"
 #include "kernels/cuda_writer.h"
 #include "loops/parameters.h"
+#include "loops/scatters.h"
 
 namespace fulmen::fusion {
 namespace {
@@ -38,7 +40,10 @@ const Fusion& fusion_of(const Op& op) {
 }
 
 OpRef make_fusion(kernels::Launch launch, int number, const kernels::Gpu& gpu) {
-  Op op{.info = launch.destinations.empty() ? &kFusion : &kWritingFusion,
+  // Nothing else can see the memory that a scatter updates.
+  bool scatters = std::ranges::any_of(launch.body, [](const OpRef& op) { return op->is(loops::kScatterInto); });
+  launch.program.has_vector_atomics = scatters && launch.program.device.is_cuda() && gpu.has_vector_atomics;
+  Op op{.info = launch.destinations.empty() || scatters ? &kFusion : &kWritingFusion,
         .results = launch.results,
         .body = std::move(launch.body),
         .line = launch.line};

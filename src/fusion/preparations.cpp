@@ -1,5 +1,6 @@
 #include "fusion/preparations.h"
 
+#include "fusion/plan_scatters.h"
 #include "fusion/split.h"
 #include "kernels/convolution/open_convolutions.h"
 #include "kernels/flash_attention/stages.h"
@@ -35,6 +36,7 @@ std::span<const Pass> preparations() {
       {"opening of convolutions", open_convolutions},
       {"stages of flash attention", flash::open_into_stages},
       {"opening of narrow matmuls", open_narrow_matmuls},
+      {"planning of scatters", plan_scatters},
       {"splitting of large ops", on_enabled_devices<split_large_ops>},
       {"placement of updates", on_enabled_devices<loops::place_updates>},
       {"sorting of embedding gradients", sort_embedding_gradients},

@@ -7,7 +7,8 @@
 #include "loops/graph.h"
 #include "loops/guess.h"
 #include "loops/pieces.h"
-#include "loops/program_builder.h"
+#include "loops/program.h"
+#include "ops/accumulation.h"
 #include "ops/tensor.h"
 #include "symbolic/polynomial.h"
 
@@ -71,7 +72,7 @@ int64_t divisor_near(int64_t size, int64_t wanted) {
 Value padded(Builder& b, const OpInfo& reduction, const Value& x, int dim, int64_t size) {
   Shape sizes = x.sizes();
   sizes[dim] = size - x.size(dim);
-  Value padding = ops::full(b, sizes, identity_of(reduction, x.dtype()), x.dtype(), x.device());
+  Value padding = ops::full(b, sizes, prims::identity_of(reduction, x.dtype()), x.dtype(), x.device());
   return b.emit_one(prims::kCat, {Values{x, padding}, dim});
 }
 
@@ -127,7 +128,7 @@ Value reduce_in_varying_pieces(Builder& b, const Op& op, const Value& x, const D
   bool interleaves = columns != 1 && columns.is_constant() && columns.value() < kNarrowColumns;
   Expr count = divide_up(extent, length);
   Value arranged = b.emit_one(kPieces, {x, dims, interleaves ? Expr(length) : count, interleaves ? count : Expr(length),
-                                        identity_of(*op.info, x.dtype())});
+                                        prims::identity_of(*op.info, x.dtype())});
   int first = dims.back() + 1 - static_cast<int>(dims.size());
   Value partial = b.emit_one(*op.info, {arranged, Dims{interleaves ? first : first + 1}});
   return b.emit_one(*op.info, {partial, Dims{first}});

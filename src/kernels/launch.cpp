@@ -5,6 +5,7 @@
 
 #include "loops/in_place.h"
 #include "loops/runs.h"
+#include "loops/scatters.h"
 #include "loops/tile.h"
 
 namespace fulmen::kernels {
@@ -64,6 +65,7 @@ int Launch::buffer_of(const Value& value) const { return position_of(buffers_of(
 
 bool Launch::can_be_hook() const {
   if (!is_loops() || results.empty() || !program.device.is_cuda()) return false;
+  if (program.scatters() || program.has(Instruction::kScan)) return false;
   auto reads_result = [&](const Instruction& load) {
     return load.kind == Instruction::kLoad && program.buffers[load.buffer].is_result;
   };
@@ -96,6 +98,8 @@ Launch loops_launch(const Graph& graph, const std::vector<int>& anchors, loops::
       .body = body_of(graph, anchors), .line = graph[anchors.back()].op->line, .program = std::move(lowered.program)};
   for (int argument : lowered.arguments) launch.arguments.push_back(graph[argument].value);
   for (int result : lowered.results) launch.results.push_back(graph[result].value);
+  if (const Op& op = *graph[anchors[0]].op; op.is(loops::kScatterInto))
+    launch.destinations[op.result()] = op.args[0].tensor();
   // Tiles may overlap.
   if (!loops::needs_own_kernel(*graph[anchors[0]].op)) tile_transposed_loads(launch.program);
   if (!launch.program.device.is_cuda()) cut_into_runs(launch.program);

@@ -24,7 +24,7 @@ Gpu typical_gpu(int architecture) {
   gpu.architecture = architecture;
   gpu.has_mma = architecture >= 80;
   gpu.has_wgmma = architecture == 90;
-  gpu.has_tma = gpu.has_clusters = gpu.has_dependent_launch = architecture >= 90;
+  gpu.has_tma = gpu.has_clusters = gpu.has_dependent_launch = gpu.has_vector_atomics = architecture >= 90;
   return gpu;
 }
 

@@ -18,7 +18,8 @@ struct Gpu {
   bool has_tma = false;
   bool has_clusters = false;
   bool has_dependent_launch = false;  // A kernel can start while the one before it runs.
-  bool has_cublaslt = false;          // The runtime calls it without PyTorch.
+  bool has_vector_atomics = false;
+  bool has_cublaslt = false;  // The runtime calls it without PyTorch.
 };
 
 struct Cpu {

@@ -32,6 +32,7 @@ double cost_of(const Program& program) {
   double cost = 0;
   for (size_t position = 0; position < in_loop.size(); ++position) {
     const Instruction& instruction = program.instructions[position];
+    if (instruction.kind == Instruction::kRange) elements = rows * static_cast<double>(instruction.number);
     double count = in_loop[position] || instruction.kind == Instruction::kReduce ? elements : rows;
     if (instruction.op != nullptr) cost += count * work_of(*instruction.op) * prices.operation;
     if (instruction.buffer == kNone || instruction.kind == Instruction::kCheck) continue;

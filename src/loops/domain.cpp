@@ -4,6 +4,7 @@
 
 #include "loops/guess.h"
 #include "loops/program.h"
+#include "loops/scatters.h"
 
 namespace fulmen::loops {
 namespace {
@@ -60,24 +61,39 @@ Index reshape_index(const Index& index, const Shape& sizes, const Shape& source_
 }
 
 Domain::Domain(const Graph& graph, int leader)
-    : graph_(graph),
-      row_node_(leader),
-      element_node_(graph.reduces(leader) ? graph[leader].operands[0] : leader),
-      kept_(graph[leader].numel),
-      reduced_(1) {
-  const Node& element = graph[element_node_];
-  Dims order = guess_order(element.value.type());
-  Dims reduced_dims = graph.reduces(leader) ? graph[leader].op->args[1].dims() : Dims();
-  for (int dim : reduced_dims) reduced_ = reduced_ * element.sizes[dim];
+    : graph_(graph), leader_(leader), row_type_(graph[leader].value.type()), element_type_(row_type_), reduced_(1) {
+  const Op& op = *graph[leader].op;
+  Dims reduced_dims;
+  if (graph.reduces(leader)) {
+    element_type_ = op.args[0].tensor().type();
+    reduced_dims = op.args[1].dims();
+    rows_are_contiguous_ = reduces_innermost(op);
+  } else if (graph.scans(leader) || op.is(kScatterInto)) {
+    auto dim = static_cast<int>(op.args[1].integer());
+    if (op.is(kScatterInto)) element_type_.sizes = op.args[3].tensor().sizes();
+    // Only the elements of one row of a scatter can collide, so a CPU's threads share out rows and need no atomics.
+    if (graph.scans(leader) || (!row_type_.device.is_cuda() && element_type_.sizes[dim] != 1)) {
+      reduced_dims = {dim};
+      rows_are_contiguous_ = innermost_dim(Value("", element_type_)) == dim;
+    }
+    Shape sizes = element_type_.sizes;
+    if (!reduced_dims.empty()) sizes.erase(sizes.begin() + dim);
+    row_type_ = contiguous_type(row_type_.dtype, row_type_.device, sizes);
+  }
+  const Shape& sizes = element_type_.sizes;
+  kept_ = row_type_.numel();
+  for (int dim : reduced_dims) reduced_ = reduced_ * sizes[dim];
+  Dims order = guess_order(element_type_);
   Dims kept_order = without(order, reduced_dims);
-  element_.resize(element.sizes.size());
-  unflatten(axis(kKeptAxis, kept_), element.sizes, kept_order, element_);
-  unflatten(axis(kReducedAxis, reduced_), element.sizes, without(order, kept_order), element_);
-  for (int dim : without(all_dims(element.value.rank()), reduced_dims)) row_.push_back(element_[dim]);
+  element_.resize(sizes.size());
+  if (kept_ == 0 || reduced_ == 0) return;
+  unflatten(axis(kKeptAxis, kept_), sizes, kept_order, element_);
+  unflatten(axis(kReducedAxis, reduced_), sizes, without(order, kept_order), element_);
+  for (int dim : without(all_dims(element_type_.rank()), reduced_dims)) row_.push_back(element_[dim]);
 }
 
 Index Domain::operand_index(int reduction) const {
-  if (reduction == row_node_) return element_;
+  if (reduction == leader_) return element_;
   const Node& operand = graph_[graph_[reduction].operands[0]];
   Dims kept_dims = without(all_dims(operand.value.rank()), graph_[reduction].op->args[1].dims());
   Index row = row_index(reduction);
@@ -87,13 +103,11 @@ Index Domain::operand_index(int reduction) const {
   return index;
 }
 
-Index Domain::follow(int model, const Index& model_index, int node) const {
-  const Node& from = graph_[model];
+Index Domain::follow(const TensorType& model, const Index& model_index, int node) const {
   const Node& to = graph_[node];
-  if (from.sizes == to.sizes) return model_index;
+  if (model.sizes == to.sizes) return model_index;
   Index index(to.sizes.size());
-  unflatten(flatten(model_index, from.sizes, guess_order(from.value.type())), to.sizes, guess_order(to.value.type()),
-            index);
+  unflatten(flatten(model_index, model.sizes, guess_order(model)), to.sizes, guess_order(to.value.type()), index);
   return index;
 }
 

@@ -20,27 +20,30 @@ Index reshape_index(const Index& index, const Shape& sizes, const Shape& source_
 // Any one-to-one placement is correct. These follow memory, which also lines a value up with its neighbours.
 class Domain {
  public:
-  // `leader` is a reduction, or else the value whose elements are the kept axis.
+  // `leader` is a reduction, a scan or a scatter, or else the value whose elements are the kept axis.
   Domain(const Graph& graph, int leader);
 
   const Expr& kept() const { return kept_; }
   const Expr& reduced() const { return reduced_; }
+  bool rows_are_contiguous() const { return rows_are_contiguous_; }
 
   // For a value with `kept` elements.
-  Index row_index(int node) const { return follow(row_node_, row_, node); }
+  Index row_index(int node) const { return follow(row_type_, row_, node); }
 
   // For a value with `kept * reduced` elements.
-  Index element_index(int node) const { return follow(element_node_, element_, node); }
+  Index element_index(int node) const { return follow(element_type_, element_, node); }
 
   // For the operand of a reduction whose result is at its row index.
   Index operand_index(int reduction) const;
 
   // For a value with as many elements as `model`, whose index is given.
-  Index follow(int model, const Index& model_index, int node) const;
+  Index follow(const TensorType& model, const Index& model_index, int node) const;
 
  private:
   const Graph& graph_;
-  int row_node_, element_node_;
+  int leader_;
+  TensorType row_type_, element_type_;
+  bool rows_are_contiguous_ = false;
   Expr kept_, reduced_;
   Index row_, element_;
 };

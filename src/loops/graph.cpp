@@ -1,11 +1,13 @@
 #include "loops/graph.h"
 
 #include <algorithm>
+#include <set>
 
 #include "base/interruption.h"
 #include "loops/guess.h"
 #include "loops/lower.h"
-#include "ops/prims.h"
+#include "loops/scatters.h"
+#include "ops/accumulation.h"
 
 namespace fulmen::loops {
 namespace {
@@ -23,6 +25,9 @@ constexpr int64_t kLeastLargeElements = 1 << 20;
 constexpr int64_t kDwarfingRatio = 16;
 
 constexpr int64_t kLeastElementsForPyTorch = 1 << 12;
+
+// One block takes about as long over this many as PyTorch's scan, which spreads a single row over the whole GPU.
+constexpr int64_t kLongestLoneScan = 1 << 15;
 
 struct Usage {
   int users = 0;
@@ -53,24 +58,18 @@ bool reads_whole_operand(const Op& op, size_t position) {
   return position != 0 || !(op.is(prims::kGather) || op.is(prims::kUpdateSlice) || op.is(prims::kOverwrite));
 }
 
-// The dimension along which the elements are closest in memory, or -1.
-int innermost_dim(const Value& x) {
-  int innermost = -1;
-  for (int dim = 0; dim < x.rank(); ++dim) {
-    if (x.size(dim) == 1 || x.strides()[dim] == 0) continue;
-    if (innermost < 0 || guess(x.strides()[dim]) <= guess(x.strides()[innermost])) innermost = dim;
-  }
-  return innermost;
-}
-
 bool reads_transposed(const Node& node, const Node& operand, const Node& root) {
   return !node.is_view() && operand.sizes.size() == node.sizes.size() && 2 * root.likely_numel > node.likely_numel &&
          innermost_dim(operand.value) != innermost_dim(node.value);
 }
 
-// A CPU kernel calls the C library for each of these doubles, where PyTorch has vector code.
 bool is_faster_in_pytorch(const Op& op) {
   const Value& result = op.result();
+  if (op.is(prims::kPrefixScan) && result.device().is_cuda()) {
+    const Expr& length = result.size(static_cast<int>(op.args[1].integer()));
+    return result.numel() == length && guess(length) > kLongestLoneScan;
+  }
+  // A CPU kernel calls the C library for each of these doubles, where PyTorch has vector code.
   if (result.dtype() != DType::kF64 || result.device().kind != Device::kCpu) return false;
   bool is_scalar =
       op.is(prims::kSin) || op.is(prims::kCos) || op.is(prims::kTan) || op.is(prims::kPow) || op.is(prims::kFmod);
@@ -80,6 +79,7 @@ bool is_faster_in_pytorch(const Op& op) {
 // The uses of a view count for its root.
 std::vector<Usage> count_usage(const std::vector<Node>& nodes) {
   std::vector<Usage> usage(nodes.size());
+  std::set<std::pair<int, int>> segmented;
   for (const Node& node : nodes) {
     if (node.op == nullptr) continue;
     if (node.op->is(prims::kExpand) || node.op->is(prims::kGather)) {
@@ -87,6 +87,8 @@ std::vector<Usage> count_usage(const std::vector<Node>& nodes) {
       usage[source.root].is_broadcast |= node.likely_numel > source.likely_numel;
     }
     if (node.is_view()) continue;
+    // The reductions of one source in one order share its elements out among them.
+    if (node.op->is(kReduceSegments) && !segmented.emplace(node.operands[0], node.operands.back()).second) continue;
     for (int operand : evaluated_operands(node)) ++usage[nodes[operand].root].users;
   }
   return usage;
@@ -100,7 +102,7 @@ bool Node::dwarfs(int64_t elements) const {
 
 bool is_fusible(const Op& op) {
   if (!op.is(Family::kElementwise) && !op.is(Family::kView) && !op.is(Family::kMovement) &&
-      !op.is(Family::kReduction)) {
+      !op.is(Family::kReduction) && !op.is(prims::kPrefixScan)) {
     return false;
   }
   auto is_supported = [&](const Value& value) {
@@ -110,6 +112,15 @@ bool is_fusible(const Op& op) {
 }
 
 int work_of(const OpInfo& op) { return op.is_costly ? kCostlyWork : 1; }
+
+int innermost_dim(const Value& x) {
+  int innermost = -1;
+  for (int dim = 0; dim < x.rank(); ++dim) {
+    if (x.size(dim) == 1 || x.strides()[dim] == 0) continue;
+    if (innermost < 0 || guess(x.strides()[dim]) <= guess(x.strides()[innermost])) innermost = dim;
+  }
+  return innermost;
+}
 
 bool reduces_innermost(const Op& reduction) {
   int innermost = innermost_dim(reduction.args[0].tensor());
@@ -123,6 +134,7 @@ Graph::Graph(const Trace& trace, const std::function<bool(Device)>& enabled) {
   for (Node& node : nodes_) node.is_input = true;
   for (const OpRef& op : trace.ops) {
     if (is_fusible(*op) && enabled(op->result().device()) && !is_faster_in_pytorch(*op)) {
+      if (op->is(kScatterInto)) pin(op->args[0].tensor());
       add(op->result(), op);
       continue;
     }
@@ -141,6 +153,12 @@ bool Graph::reduces(int node) const {
   if (found.op == nullptr || !found.op->is(Family::kReduction)) return false;
   const Expr& elements = nodes_[found.operands[0]].numel;
   return elements != 0 && elements != found.numel;
+}
+
+bool Graph::scans(int node) const {
+  const Node& found = nodes_[node];
+  return found.op != nullptr && found.op->is(prims::kPrefixScan) && found.numel != 0 &&
+         found.sizes[found.op->args[1].integer()] != 1;
 }
 
 void Graph::add(const Value& value, const OpRef& op) {
@@ -197,7 +215,8 @@ void Graph::choose_anchors() {
     bool is_dear_to_repeat = bytes_read >= 2 * node.bytes() || effort.work > kMaxRepeatedWork || effort.transposes;
     bool picks_few = node.op->is(prims::kGather) &&
                      std::ranges::any_of(node.reads, [&](int read) { return nodes_[read].dwarfs(node.likely_numel); });
-    bool is_worth_storing = reduces(id) || picks_few || (usage[id].users > 1 && is_dear_to_repeat) ||
+    bool has_own_loops = reduces(id) || scans(id) || node.op->is(kScatterInto) || node.op->is(kReduceSegments);
+    bool is_worth_storing = has_own_loops || picks_few || (usage[id].users > 1 && is_dear_to_repeat) ||
                             (usage[id].is_broadcast && (effort.is_costly || effort.work > kCostlyWork)) ||
                             effort.work > kMaxInlinedWork || node.reads.size() > kMaxInlinedReads;
     node.is_anchor = node.is_pinned || is_worth_storing;

@@ -48,6 +48,9 @@ class Graph {
   // Whether the node may combine two or more elements into each of its own.
   bool reduces(int node) const;
 
+  // Whether it is a scan that may have two or more elements in a row.
+  bool scans(int node) const;
+
  private:
   void add(const Value& value, const OpRef& op);
   void pin_unread_checks();
@@ -62,6 +65,9 @@ class Graph {
 
 // The time that an elementwise op takes, in additions.
 int work_of(const OpInfo& op);
+
+// The dimension along which the elements are closest in memory, or -1.
+int innermost_dim(const Value& x);
 
 // Whether the dimension along which a reduction's operand is densest is a reduced one.
 bool reduces_innermost(const Op& reduction);

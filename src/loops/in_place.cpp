@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "loops/guess.h"
+#include "loops/scatters.h"
 #include "ops/tensor.h"
 #include "passes/uses.h"
 
@@ -88,7 +89,9 @@ void place_update(Builder& b, const OpRef& op, const SoleUses& uses) {
 const OpInfo kPlaced = {.module = "prims", .name = "placed", .family = Family::kMovement, .shape = placed_type};
 const OpInfo kCommit = {.module = "prims", .name = "commit", .effects = kWrites, .shape = committed_type};
 
-bool needs_own_kernel(const Op& op) { return op.is(kPlaced) && op.args.keyword("into").is_tensor(); }
+bool needs_own_kernel(const Op& op) {
+  return op.is(kScatterInto) || (op.is(kPlaced) && op.args.keyword("into").is_tensor());
+}
 
 Trace place_updates(const Trace& trace, const std::function<bool(Device)>& enabled) {
   Trace result = trace.without_ops();

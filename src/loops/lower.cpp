@@ -10,6 +10,8 @@
 #include "loops/in_place.h"
 #include "loops/pieces.h"
 #include "loops/program_builder.h"
+#include "loops/scatters.h"
+#include "ops/accumulation.h"
 #include "ops/tensor.h"
 #include "symbolic/bounds.h"
 #include "symbolic/limits.h"
@@ -31,6 +33,10 @@ constexpr int64_t kMaxFoldedColumns = 8192;
 constexpr int kMaxFolds = 4;
 
 int dim_of(const Arg& arg) { return static_cast<int>(arg.integer()); }
+
+const OpInfo* combining(const OpInfo& reduction, DType dtype) {
+  return dtype == DType::kBool && &reduction == &prims::kSum ? &prims::kAmax : &reduction;
+}
 
 Expr offset_of(const Value& value, const Index& index) {
   Expr offset = 0;
@@ -76,10 +82,11 @@ class Lowering {
     domain_.emplace(graph_, leader);
     program_.kept = domain_->kept();
     program_.reduced = domain_->reduced();
-    program_.rows_are_contiguous = graph_.reduces(leader) && reduces_innermost(*graph_[leader].op);
+    program_.rows_are_contiguous = domain_->rows_are_contiguous();
     for (Buffer& buffer : program_.buffers) {
       buffer.is_small = guess(buffer.span) * 8 < guess(program_.kept) * guess(program_.reduced);
     }
+    if (graph_[leader].op->is(kScatterInto)) return scatter(graph_[leader]);
     for (int result : lowered_.results) {
       if (!fits(result) && !graph_.reduces(result) && !fits_pieces(result)) refuse("their shapes differ");
     }
@@ -87,6 +94,8 @@ class Lowering {
     for (int result : lowered_.results) {
       if (lowered_.refusal == nullptr) store(result, buffer++);
     }
+    if (program_.folded_rows > 1 && program_.has(Instruction::kScan)) refuse("they reduce in different ways");
+    if (program_.has(Instruction::kRange)) program_.reduced = std::max<int64_t>(longest_range_, 2);
   }
 
  private:
@@ -136,6 +145,9 @@ class Lowering {
       if (leader == kNone) leader = member;
     }
     if (leader != kNone) return leader;
+    for (int member : members_) {
+      if (graph_.scans(member) || graph_[member].op->is(kReduceSegments)) return member;
+    }
     return *std::ranges::max_element(lowered_.results, {}, [&](int result) { return graph_[result].likely_numel; });
   }
 
@@ -170,7 +182,7 @@ class Lowering {
     } else if (fits_pieces(id)) {
       const Node& pieces = *pieces_of(leader_);
       mask = behind_pieces(pieces, domain_->operand_index(leader_), index);
-      index = domain_->follow(pieces.operands[0], index, id);
+      index = domain_->follow(graph_[pieces.operands[0]].value.type(), index, id);
     } else {
       return fold(id, buffer);
     }
@@ -181,6 +193,24 @@ class Lowering {
                   .index = node.op->is(kPlaced) ? placed_offset(node, index, mask) : offset_of(node.value, index),
                   .mask = mask,
                   .buffer = buffer});
+  }
+
+  void scatter(const Node& node) {
+    if (lowered_.refusal != nullptr || program_.kept == 0 || program_.reduced == 0) {
+      program_.kept = 0;
+      return;
+    }
+    program_.buffers.back().is_small = false;
+    int dim = dim_of(node.op->args[1]);
+    Index index = domain_->element_index(node.operands[2]);
+    Place& at = place(index);
+    index[dim] = builder_.bind(evaluate(node.operands[1], at, kNone), node.sizes[dim], kNone);
+    builder_.add({.kind = Instruction::kStore,
+                  .dtype = node.value.dtype(),
+                  .op = combining(prims::reduction_named(node.op->args[4]), node.value.dtype()),
+                  .operands = {evaluate(node.operands[2], at, kNone)},
+                  .index = offset_of(node.value, index),
+                  .buffer = static_cast<int>(lowered_.arguments.size())});
   }
 
   // Where an element of a kPlaced goes in its destination.
@@ -252,6 +282,8 @@ class Lowering {
     if (op.is(Family::kView)) return view(node, at.index, mask);
     if (op.is(Family::kElementwise)) return elementwise(node, at, mask);
     if (op.is(Family::kReduction)) return reduction(id, at.index, mask);
+    if (op.is(prims::kPrefixScan)) return scan(id, at, mask);
+    if (op.is(kReduceSegments)) return segment(id, at.index);
     if (op.is(prims::kFull)) return number(op.args[1], node.value.dtype());
     if (op.is(prims::kIota))
       return builder_.add({.kind = Instruction::kIndex, .dtype = DType::kI64, .index = at.index[0]});
@@ -352,23 +384,84 @@ class Lowering {
   int reduction(int id, const Index& index, int mask) {
     const Node& node = graph_[id];
     DType dtype = node.value.dtype();
-    const OpInfo* op = node.op->info;
+    const OpInfo& op = *node.op->info;
     const Node& operand = graph_[node.operands[0]];
-    if (operand.numel == 0) return number(identity_of(*op, dtype), dtype);
+    if (operand.numel == 0) return number(prims::identity_of(op, dtype), dtype);
     if (!graph_.reduces(id))
       return evaluate(node.operands[0], place(reshape_index(index, node.sizes, operand.sizes)), mask);
     if (!fits(id)) return refuse("they reduce in different ways");
     if (offset_of(node.value, index) != offset_of(node.value, domain_->row_index(id))) {
       return refuse("a reduction is read outside its own row");
     }
-    if (dtype == DType::kBool && op == &prims::kSum) op = &prims::kAmax;
-    DType wide = item_size(dtype) < 4 ? DType::kI32 : dtype;
-    int64_t of_nothing = make_constant(identity_of(*node.op->info, dtype), wide).number;
-    int element = builder_.convert(evaluate(node.operands[0], place(domain_->operand_index(id)), kNone), wide);
-    return builder_.convert(
-        builder_.add(
-            {.kind = Instruction::kReduce, .dtype = wide, .op = op, .operands = {element}, .number = of_nothing}),
-        dtype);
+    return reduce(op, dtype, {evaluate(node.operands[0], place(domain_->operand_index(id)), kNone)});
+  }
+
+  int reduce(const OpInfo& op, DType dtype, std::vector<int> operands) {
+    // Threads exchange whole words. A range is one thread's, and may be empty.
+    DType wide = item_size(dtype) < 4 && operands.size() == 1 ? DType::kI32 : dtype;
+    operands[0] = builder_.convert(operands[0], wide);
+    int total = builder_.add({.kind = Instruction::kReduce,
+                              .dtype = wide,
+                              .op = combining(op, dtype),
+                              .operands = std::move(operands),
+                              .number = make_constant(prims::identity_of(op, dtype), wide).number});
+    return builder_.convert(total, dtype);
+  }
+
+  // Whether the position is the same all along the reduced axis.
+  bool stays_in_row(const Expr& position) const {
+    for (int id = 0; id < std::ssize(program_.instructions); ++id) {
+      if (program_.instructions[id].kind == Instruction::kBind && uses(position, value_name(id))) return false;
+    }
+    return !uses(position, kReducedAxis);
+  }
+
+  int scan(int id, Place& at, int mask) {
+    const Node& node = graph_[id];
+    if (!graph_.scans(id)) return evaluate(node.operands[0], at, mask);
+    int dim = dim_of(node.op->args[1]);
+    bool is_in_order =
+        mask == kNone && node.sizes[dim] == program_.reduced && at.index[dim] == axis(kReducedAxis, program_.reduced);
+    for (int other = 0; other < node.value.rank(); ++other)
+      is_in_order &= other == dim || stays_in_row(at.index[other]);
+    if (!is_in_order) return refuse("a scan is read in another order than its own");
+    int element = evaluate(node.operands[0], at, kNone);
+    bool is_reversed = node.op->args[3].as<bool>();
+    if (program_.has(Instruction::kScan) && is_reversed != program_.scans_backward)
+      return refuse("they scan in opposite directions");
+    program_.scans_backward = is_reversed;
+    return builder_.add({.kind = Instruction::kScan,
+                         .dtype = node.value.dtype(),
+                         .op = &prims::reduction_named(node.op->args[2]),
+                         .operands = {element}});
+  }
+
+  int segment(int id, const Index& wanted) {
+    const Node& node = graph_[id];
+    const Node& leader = graph_[leader_];
+    const Args& args = node.op->args;
+    if (!leader.op->is(kReduceSegments) || leader.sizes != node.sizes || leader.op->args[1] != args[1])
+      return refuse("they reduce in different ways");
+    Index index = domain_->row_index(id);
+    bool reads_member = std::ranges::any_of(node.reads, [&](int read) { return is_member(read); });
+    if (reads_member || offset_of(node.value, wanted) != offset_of(node.value, index))
+      return refuse("a reduction is read outside its own row");
+    int dim = dim_of(args[1]);
+    const OpInfo& op = prims::reduction_named(args[4]);
+    const Expr& size = graph_[node.operands[0]].sizes[dim];
+    int has_elements = builder_.test(size - 1);
+    if (has_elements == kNever) return number(prims::identity_of(op, node.value.dtype()), node.value.dtype());
+    Place& row = place({index[dim]});
+    int range =
+        builder_.add({.kind = Instruction::kRange,
+                      .dtype = DType::kI64,
+                      .operands = {evaluate(node.operands[1], row, kNone), evaluate(node.operands[2], row, kNone)},
+                      .number = args[5].integer()});
+    longest_range_ = std::max(longest_range_, args[5].integer());
+    index[dim] = builder_.bind(range, size, kNone);
+    if (args[6].is_tensor())
+      index[dim] = builder_.bind(evaluate(node.operands[3], place({index[dim]}), has_elements), size, has_elements);
+    return reduce(op, node.value.dtype(), {evaluate(node.operands[0], place(index), has_elements), range});
   }
 
   // The mask for `0 <= position < length`.
@@ -417,6 +510,7 @@ class Lowering {
   ProgramBuilder builder_;
   int leader_ = kNone;
   int nested_views_ = 0;
+  int64_t longest_range_ = 0;
   std::optional<Domain> domain_;
   std::deque<Place> places_;
 };

@@ -15,6 +15,12 @@ std::vector<int> Instruction::inputs() const {
   return all;
 }
 
+bool Program::has(Instruction::Kind kind) const {
+  return std::ranges::find(instructions, kind, &Instruction::kind) != instructions.end();
+}
+
+bool Program::scatters() const { return std::ranges::any_of(instructions, &Instruction::is_scatter); }
+
 Expr axis(std::string name, const Expr& size) { return index_variable(std::move(name), size); }
 
 std::string value_name(int instruction) { return cat("v", instruction); }
@@ -28,17 +34,21 @@ std::vector<bool> runs_in_loop(const Program& program) {
     bool depends = uses(instruction.index, kReducedAxis) || uses(instruction.index, kReducedRun) ||
                    any_in_loop(instruction.operands) || any_in_loop(instruction.variables) ||
                    (instruction.mask != kNone && in_loop[instruction.mask]);
-    in_loop.push_back(depends && instruction.kind != Instruction::kReduce);
+    bool repeats = instruction.kind == Instruction::kScan || instruction.kind == Instruction::kRange ||
+                   (instruction.is_scatter() && program.reduced != 1);
+    in_loop.push_back(repeats || (depends && instruction.kind != Instruction::kReduce));
   }
   return in_loop;
 }
 
 std::string print(const Program& program) {
-  static constexpr std::array kKinds = {"constant", "scalar", "index",  "test",  "bind", "load",
-                                        "compute",  "check",  "reduce", "store", "fold"};
-  std::string text = cat(program.device, " i < ", program.kept, ", j < ", program.reduced,
-                         program.rows_are_contiguous ? ", contiguous rows" : "", ", fold ", program.folded_rows,
-                         ", run ", program.run, '\n');
+  static constexpr std::array kKinds = {"constant", "scalar", "index", "test", "bind", "load", "compute",
+                                        "check",    "reduce", "store", "fold", "scan", "range"};
+  std::string text =
+      cat(program.device, " i < ", program.kept, ", j < ", program.reduced,
+          program.rows_are_contiguous ? ", contiguous rows" : "", program.scans_backward ? ", backward" : "",
+          program.has_vector_atomics ? ", vector atomics" : "", ", fold ", program.folded_rows, ", run ", program.run,
+          '\n');
   for (const Buffer& buffer : program.buffers) {
     text += cat(buffer.is_result ? "result " : "argument ", short_name(buffer.dtype), "[", buffer.span, "]",
                 buffer.is_small ? " small" : "", buffer.is_in_place ? " in place\n" : "\n");

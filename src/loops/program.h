@@ -26,8 +26,11 @@ struct Instruction {
     kCompute,   // `op` of its operands.
     kCheck,     // Its operand if that is in [0, index). Otherwise 0, and inside `mask` the fault `buffer`.
     kReduce,    // Its operand combined with `op` over the reduced axis, or the constant `number` if that is empty.
-    kStore,     // `buffer[index] = operand`, inside `mask`.
+    kStore,     // `buffer[index] = operand`, inside `mask`. With an `op`, it combines the two once for each element.
     kFold,      // Its operand combined with `op` over `Program::folded_rows` rows, stored as one row of `buffer`.
+    kScan,      // Its operand combined with `op` over the reduced axis, as far as the current element.
+    kRange,     // Runs from its first operand up to its second, which is about `number` steps. A kReduce that has it as
+                // a second operand is over that range, and `Program::reduced` is then only an estimate.
   };
 
   Kind kind = kConstant;
@@ -43,6 +46,7 @@ struct Instruction {
   bool operator==(const Instruction&) const = default;
 
   bool is_access() const { return kind == kLoad || kind == kStore; }
+  bool is_scatter() const { return kind == kStore && op != nullptr; }
 
   // Every instruction that this one needs.
   std::vector<int> inputs() const;
@@ -70,6 +74,8 @@ struct Program {
   Expr kept = 0;
   Expr reduced = 1;
   bool rows_are_contiguous = false;  // Whether `j` rather than `i` steps through memory.
+  bool scans_backward = false;       // Whether `j` runs from the end of a row to its start.
+  bool has_vector_atomics = false;   // Whether the GPU can add several neighbouring floats to memory at once.
   int64_t folded_rows = 1;           // The last fold has fewer if this does not divide `kept`.
   Expr run =
       0;  // If not 0, the variable of the fast axis counts runs of this length, and `ir` or `jr` is the place in one.
@@ -77,6 +83,9 @@ struct Program {
   std::vector<Buffer> buffers;
   std::vector<Instruction> instructions;
   std::vector<Fault> faults;
+
+  bool has(Instruction::Kind kind) const;
+  bool scatters() const;
 };
 
 // A variable that runs over [0, size).

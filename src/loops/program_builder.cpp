@@ -43,16 +43,6 @@ Instruction make_constant(const Arg& number, DType dtype) {
   return constant;
 }
 
-Arg identity_of(const OpInfo& reduction, DType dtype) {
-  if (&reduction == &prims::kSum) return 0;
-  if (&reduction == &prims::kProd) return 1;
-  bool is_maximum = &reduction == &prims::kAmax;
-  if (is_floating(dtype)) return (is_maximum ? -1 : 1) * std::numeric_limits<double>::infinity();
-  if (dtype == DType::kBool || dtype == DType::kU8) return is_maximum ? 0 : 255;
-  int64_t largest = std::numeric_limits<int64_t>::max() >> (64 - 8 * item_size(dtype));
-  return is_maximum ? -largest - 1 : largest;
-}
-
 Program with_empty_rows(Program program) {
   std::vector<bool> in_loop = runs_in_loop(program);
   std::vector<bool> is_needed(in_loop.size());
@@ -67,7 +57,7 @@ Program with_empty_rows(Program program) {
   }
   if (program.rows_are_contiguous) program.run = 0;
   program.reduced = 1;
-  program.rows_are_contiguous = false;
+  program.rows_are_contiguous = program.scans_backward = false;
   return program;
 }
 

@@ -38,9 +38,6 @@ class ProgramBuilder {
 // What a program comes to in a call where its rows have no elements.
 Program with_empty_rows(Program program);
 
-// The value that a reduction leaves unchanged.
-Arg identity_of(const OpInfo& reduction, DType dtype);
-
 // A kConstant instruction for `number` converted to `dtype`.
 Instruction make_constant(const Arg& number, DType dtype);
 

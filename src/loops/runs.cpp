@@ -50,6 +50,9 @@ bool has_cpu_vectors_along_rows(const Program& program) {
   if (!program.rows_are_contiguous || !program.reduced.is_constant()) return program.rows_are_contiguous;
   int64_t length = program.reduced.value();
   bool has_more_rows = !program.kept.is_constant() || program.kept.value() > length;
+  // The steps of a scan follow one another, so a costly one gains more from vectors than from contiguous accesses.
+  auto is_costly_scan = [](const Instruction& scan) { return scan.kind == Instruction::kScan && scan.op->is_costly; };
+  if (program.kept.range().high >= kShortRow && std::ranges::any_of(program.instructions, is_costly_scan)) return false;
   return length >= kShortRow || !has_more_rows || program.folded_rows > 1;
 }
 

@@ -138,6 +138,7 @@ Schedule vectorize(const Program& program, Vectorization vectorization) {
   };
 
   std::vector<bool> in_loop = runs_in_loop(program);
+  int ranges = 0;
   for (const Instruction& instruction : program.instructions) {
     Placement placement{.index = substitute(instruction.index, replace),
                         .in_loop = in_loop[schedule.placements.size()]};
@@ -158,9 +159,19 @@ Schedule vectorize(const Program& program, Vectorization vectorization) {
       ++placement.stage;
       placement.by_lane = !schedule.along_rows;
     }
+    placement.by_lane |= instruction.kind == Instruction::kScan || instruction.is_scatter();
+    // Each range gets a loop of its own. Nothing in one waits for a reduction.
+    if (instruction.kind == Instruction::kRange) placement.stage = ranges++;
     schedule.placements.push_back(std::move(placement));
   }
   return schedule;
+}
+
+bool keeps_lanes_together(const Program& program, const Schedule& schedule) {
+  for (size_t id = 0; id < program.instructions.size(); ++id) {
+    if (program.instructions[id].kind == Instruction::kRange && schedule.placements[id].by_lane) return false;
+  }
+  return true;
 }
 
 void plan_stages(const Program& program, Schedule& schedule, int min_saved_work) {

@@ -59,6 +59,9 @@ std::vector<bool> live_instructions(const Program& program);
 // Fills in all but the stages, which is enough to compare vectorisations.
 Schedule vectorize(const Program& program, Vectorization vectorization);
 
+// Whether the lanes of a vector take the same turns in every loop, without which it cannot be used.
+bool keeps_lanes_together(const Program& program, const Schedule& schedule);
+
 // A value that an earlier loop over the row computed is saved if computing it again would take `min_saved_work`
 // operations or more, loads included.
 void plan_stages(const Program& program, Schedule& schedule, int min_saved_work);

@@ -32,7 +32,8 @@ std::optional<bool> chooses_fulmen(const char* variable) {
 Gpu common(Gpu gpu, const Gpu& other) {
   gpu.architecture = std::min(gpu.architecture, other.architecture);
   gpu.shared_bytes = std::min(gpu.shared_bytes, other.shared_bytes);
-  for (bool Gpu::*has : {&Gpu::has_mma, &Gpu::has_wgmma, &Gpu::has_tma, &Gpu::has_clusters, &Gpu::has_dependent_launch})
+  for (bool Gpu::*has : {&Gpu::has_mma, &Gpu::has_wgmma, &Gpu::has_tma, &Gpu::has_clusters, &Gpu::has_dependent_launch,
+                         &Gpu::has_vector_atomics})
     gpu.*has &= other.*has;
   return gpu;
 }

@@ -39,7 +39,7 @@ class Stateful(nn.Module):
         self.seen.append(random.random())
         y = nn.functional.dropout(self.norm(self.linear(x.mul_(2))))
         self.total += y.sum(0)
-        y = y.cumsum(0)
+        y = y.cummax(0)[0]
         return y if y.sum() > 0 else -y
 
 
@@ -54,7 +54,7 @@ def test_examine_sorts_the_ops_and_changes_nothing(device, capsys):
     assert verdict.startswith("Fulmen compiles this call")
     assert "batch_norm (1)" in fused
     assert "linear (1)" in library
-    assert f"cumsum (1)\n    at {__file__}:{line_of(Stateful, 'cumsum')}: y = y.cumsum(0)" in opaque
+    assert f"cummax (1)\n    at {__file__}:{line_of(Stateful, 'cummax')}: y = y.cummax(0)[0]" in opaque
     assert "Tensor.__bool__" in between
 
 
@@ -172,9 +172,9 @@ def test_data_and_stats(capsys):
 
 
 def test_the_names_of_opaque_ops():
-    compiled = strict(lambda x: x.cumsum(0).exp() @ x)
+    compiled = strict(lambda x: x.cummax(0).values.exp() @ x)
     compiled(torch.ones(2, 2))
-    assert fulmen.get_auto_registered_torch_op_names(compiled) == {"torch.ops.aten.cumsum"}
+    assert fulmen.get_auto_registered_torch_op_names(compiled) == {"torch.ops.aten.cummax"}
 
 
 def test_a_trace_as_a_graph(tmp_path):

@@ -211,7 +211,7 @@ def execution_file(tmp_path):
 
 def test_edits_to_the_generated_python_are_what_runs(execution_file, device):
     def fn(x, scale):
-        return x.cumsum(0) * scale
+        return x.cummax(0).values * scale
 
     def run(compiled, length):
         x = torch.arange(1.0, length + 1, device=device, requires_grad=True)
@@ -222,9 +222,9 @@ def test_edits_to_the_generated_python_are_what_runs(execution_file, device):
     assert run(compiled, 3) == run(fn, 3)
     original = execution_file.read_text()
     assert re.findall(r"^def ([a-z]+)_", original, re.MULTILINE) == ["computation", "backward"]
-    execution_file.write_text(original.replace("ltorch.cumsum(", "ltorch.cumprod(", 1))
-    assert run(compiled, 4)[0] == [2.5, 5, 15, 60]
-    assert run(strict(fn, cache="symbolic values"), 2)[0] == [2.5, 5]
+    execution_file.write_text(original.replace("ltorch.cummax(", "ltorch.cummin(", 1))
+    assert run(compiled, 4)[0] == [2.5] * 4
+    assert run(strict(fn, cache="symbolic values"), 2)[0] == [2.5] * 2
 
     execution_file.write_text(original.replace("  return (", "  return (1, ", 1))
     with pytest.raises(TypeError, match="must return a tuple of"):

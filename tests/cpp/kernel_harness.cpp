@@ -11,6 +11,8 @@
 
 #include "base/error.h"
 #include "fusion/fuse.h"
+#include "fusion/kernel.h"
+#include "ops/accumulation.h"
 #include "runtime/kernel.h"
 #include "runtime/kernels/cuda_driver.h"
 #include "runtime/kernels/files.h"
@@ -161,7 +163,11 @@ void launch(const Kernel& kernel, const Op& op, const Numbers& numbers, ValueMap
     tensors.emplace_back(std::make_unique<Memory>(type_at(argument, numbers), misalignment))->write(known.at(argument));
   }
   size_t first_result = tensors.size();
-  for (const Value& result : op.results) tensors.push_back(std::make_unique<Memory>(type_at(result, numbers), 0));
+  for (size_t position = 0; position < op.results.size(); ++position) {
+    tensors.push_back(std::make_unique<Memory>(type_at(op.results[position], numbers), 0));
+    int destination = fusion::fusion_of(op).destinations[position];
+    if (destination != loops::kNone) tensors.back()->write(known.at(op.args[destination].tensor()));
+  }
   std::vector<void*> buffers;
   buffers.reserve(tensors.size());
   for (const auto& tensor : tensors) buffers.push_back(tensor->data());
@@ -268,7 +274,8 @@ std::vector<Elements> Sketch::run(int misalignment) {
   auto kernel = kernels.begin();
   ValueMap<Elements> known = draw_inputs();
   for (const OpRef& op : plan.ops) {
-    FULMEN_CHECK(op->is(Family::kView) || !loops::is_fusible(*op), print(*op), " is in no kernel");
+    bool is_long_scan = device.is_cuda() && op->is(prims::kPrefixScan);
+    FULMEN_CHECK(op->is(Family::kView) || is_long_scan || !loops::is_fusible(*op), print(*op), " is in no kernel");
     op->is(Family::kFusion) ? launch(**kernel++, *op, numbers, known, misalignment) : run_plainly(*op, numbers, known);
   }
   return outputs_of(plan, known);

@@ -3,6 +3,8 @@
 #include <bit>
 
 #include "kernel_harness.h"
+#include "loops/scatters.h"
+#include "ops/accumulation.h"
 #include "runtime/kernel.h"
 #include "runtime/kernels/files.h"
 #include "runtime/kernels/nvrtc.h"
@@ -220,17 +222,60 @@ class Generator {
     Shape sizes = x.value.sizes();
     Expr size = std::exchange(sizes[dim], pick({1, 1, 4, 7}));
     if (size.range().low <= 0) return x;
+    return b_.emit_one(prims::kGather, {x, dim, indices(sizes, size)});
+  }
+
+  // Below `size`, and repeated along some dimensions.
+  Value indices(const Shape& sizes, const Expr& size) {
     Shape index_sizes = sizes;
     for (Expr& extent : index_sizes) extent = below(2) == 0 ? Expr(1) : extent;
     Term index = input(index_sizes, DType::kI64)(prims::kAbs);
     if (size.range().low < 101) index.value = size == 1 ? index * 0 : index(prims::kFmod, size);
-    Value checked = b_.emit_one(prims::kCheckIndex, {index, size, "IndexError"});
-    return b_.emit_one(prims::kGather, {x, dim, ops::broadcast(b_, checked, sizes)});
+    return ops::broadcast(b_, b_.emit_one(prims::kCheckIndex, {index, size, "IndexError"}), sizes);
+  }
+
+  static Term exact_terms(const Term& x) { return is_floating(x.value.dtype()) ? tamed(x, 8)(prims::kRound) : x; }
+
+  Value scanned(const Term& x) {
+    bool multiplies = below(4) == 0 && x.value.dtype() != DType::kBool;
+    Term operand = multiplies ? x(prims::kSign) : exact_terms(x);
+    Term result = x.of(prims::scan(b_, multiplies ? prims::kProd : prims::kSum, operand, any_dim(x), below(2) == 0));
+    return below(2) == 0 ? result : result(prims::kMaximum, converted(x, result.value.dtype()));
+  }
+
+  Value scattered(const Term& x) {
+    int dim = any_dim(x);
+    Shape sizes = x.value.sizes();
+    sizes[dim] = symbols_.empty() || below(2) == 0 ? pick({1, 4, 7, 150}) : symbols_[0];
+    if (below(6) == 0) sizes.back() = sizes.back() + 3;
+    if (product(sizes).estimate() > 4 * max_elements_) return x;
+    // A sum of halves may be rounded at each step.
+    Term source = exact_terms(x).wide();
+    Value base = exact_terms(input(sizes, source.value.dtype()));
+    Value index = indices(x.value.sizes(), sizes[dim]);
+    return b_.emit_one(prims::kScatterReduce, {base, dim, index, source, pick({"sum", "sum", "amax", "amin"})});
+  }
+
+  // Two reductions, as a sorted scatter has.
+  Value reduced_in_segments(const Term& x) {
+    int dim = any_dim(x);
+    const Expr& size = x.value.size(dim);
+    if (size.range().low <= 0) return x;
+    Shape rows = {symbols_.empty() || below(2) == 0 ? pick({1, 2, 9}) : symbols_[0]};
+    Term source = exact_terms(x).wide();
+    auto reduce = [&](const Value& order) {
+      Value begins = indices(rows, size + 1);
+      Value ends = indices(rows, size + 1);
+      return x.of(
+          b_.emit_one(loops::kReduceSegments, {source, dim, begins, ends, pick({"sum", "amax"}), pick({1, 8}), order}));
+    };
+    Term first = reduce(indices({size}, size));
+    return first(prims::kMaximum, reduce({}));
   }
 
   Value step(const Term& x) {
     const Value& value = x.value;
-    switch (below(value.rank() == 0 ? 8 : 20)) {
+    switch (below(value.rank() == 0 ? 8 : 25)) {
       case 0:
         return converted(x, dtype());
       case 1:
@@ -269,6 +314,14 @@ class Generator {
         return reduced(x);
       case 19:
         return reduced_both_ways(x);
+      case 20:
+      case 21:
+        return scanned(x);
+      case 22:
+      case 23:
+        return scattered(x);
+      case 24:
+        return reduced_in_segments(x);
       default:
         return elementwise(x);
     }

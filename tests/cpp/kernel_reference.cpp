@@ -5,7 +5,8 @@
 #include <map>
 
 #include "base/error.h"
-#include "ops/prims.h"
+#include "loops/scatters.h"
+#include "ops/accumulation.h"
 
 namespace fulmen::testing {
 namespace {
@@ -128,11 +129,54 @@ Elements reduction(const Op& op, const Elements& source) {
   return result;
 }
 
+Number combined(const Arg& reduction, Number a, Number b, DType dtype) {
+  return rounded(binary(&prims::reduction_named(reduction), a, b, math_type(dtype)), math_type(dtype));
+}
+
+Elements scanned(const Op& op, Elements elements) {
+  const Value& x = op.result();
+  int64_t dim = op.args[1].integer();
+  int64_t step = op.args[3].as<bool>() ? -1 : 1;
+  for (int64_t count = 0; count < std::ssize(elements); ++count) {
+    int64_t flat = step > 0 ? count : std::ssize(elements) - 1 - count;
+    Position before = position_of(flat, x);
+    before[dim] -= step;
+    if (before[dim] < 0 || before[dim] == x.sizes()[dim]) continue;
+    elements[flat] = combined(op.args[2], elements[flat_of(before, x)], elements[flat], x.dtype());
+  }
+  return elements;
+}
+
+Elements scattered(const Op& op, const ValueMap<Elements>& known) {
+  Elements result = known.at(op.args[0].tensor());
+  const Value& source = op.args[3].tensor();
+  for (int64_t flat = 0; flat < source.numel(); ++flat) {
+    Position position = position_of(flat, source);
+    position[op.args[1].integer()] = static_cast<int64_t>(known.at(op.args[2].tensor())[flat]);
+    Number& element = result[flat_of(position, op.result())];
+    element = combined(op.args[4], element, known.at(source)[flat], source.dtype());
+  }
+  return result;
+}
+
+Number reduced_segment(const Op& op, Position position, const ValueMap<Elements>& known) {
+  const Value& source = op.args[0].tensor();
+  int64_t& place = position[op.args[1].integer()];
+  auto entry = [&](int list, int64_t at) { return static_cast<int64_t>(known.at(op.args[list].tensor())[at]); };
+  Number total = number_of(prims::identity_of(prims::reduction_named(op.args[4]), source.dtype()), source.dtype());
+  for (int64_t next = entry(2, place), end = entry(3, place); next < end; ++next) {
+    place = op.args[6].is_tensor() ? entry(6, next) : next;
+    total = combined(op.args[4], total, known.at(source)[flat_of(position, source)], source.dtype());
+  }
+  return total;
+}
+
 Number moved_element(const Op& op, int64_t flat, const ValueMap<Elements>& known) {
   Position position = position_of(flat, op.result());
   auto from = [&](const Value& value) { return known.at(value)[flat_of(position, value)]; };
   if (op.is(prims::kFull)) return number_of(op.args[1], op.result().dtype());
   if (op.is(prims::kIota)) return static_cast<Number>(flat);
+  if (op.is(loops::kReduceSegments)) return reduced_segment(op, position, known);
   if (op.is(prims::kUpdateSlice)) {
     int64_t dim = op.args[2].integer();
     int64_t distance = position[dim] - op.args[3].integer();
@@ -213,6 +257,10 @@ Elements evaluate(const Op& primitive, const ValueMap<Elements>& known) {
     result = elementwise(primitive, known);
   } else if (primitive.is(Family::kReduction)) {
     result = reduction(primitive, known.at(primitive.args[0].tensor()));
+  } else if (primitive.is(prims::kPrefixScan)) {
+    result = scanned(primitive, known.at(primitive.args[0].tensor()));
+  } else if (primitive.is(prims::kScatterReduce)) {
+    result = scattered(primitive, known);
   } else {
     result.resize(primitive.result().numel().value());
     for (size_t flat = 0; flat < result.size(); ++flat)

@@ -12,9 +12,10 @@ namespace {
 
 using namespace kernels;
 
-const OpInfo kCumsum = {.module = "ltorch", .name = "cumsum", .target = "aten::cumsum", .shape = [](const Args& args) {
+const OpInfo kCummax = {.module = "ltorch", .name = "cummax", .target = "aten::cummax", .shape = [](const Args& args) {
                           const Value& x = args[0].tensor();
-                          return std::vector{contiguous_type(x.dtype(), x.device(), x.sizes())};
+                          return std::vector{contiguous_type(x.dtype(), x.device(), x.sizes()),
+                                             contiguous_type(DType::kI64, x.device(), x.sizes())};
                         }};
 
 struct FixedLibrary final : Template {
@@ -31,7 +32,9 @@ class Templates : public ::testing::Test {
     s.options.record = &record;
   }
 
-  void scan(const Value& x, int dim = 1) { s.output(s.b.emit_one(kCumsum, {x, dim})); }
+  void scan(const Value& x, int dim = 1) {
+    for (const Value& result : s.b.emit(kCummax, {x, dim})) s.output(result);
+  }
 
   // Of the first op, each as "name:configuration" or "name, as reason".
   std::vector<std::string> verdicts() {
@@ -52,13 +55,15 @@ using Texts = std::vector<std::string>;
 
 TEST_F(Templates, TheExampleRunsInEachConfigurationAtAnySize) {
   if (!cpu_compiler_available()) GTEST_SKIP() << "no C++ compiler";
-  Value x = s.input(DType::kF32, {3, s.symbol(5)}, {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15});
+  Value x = s.input(DType::kF32, {3, s.symbol(5)}, {1, 9, 3, 4, 5, 6, 7, 8, 2, 5, 11, 8, 4, 14, 0});
   scan(ops::transpose(s.b, x, 0, 1));
   for (const char* configuration : {"rows1", "rows4"}) {
     s.options.forced["row_scan"] = configuration;
     EXPECT_EQ(verdicts()[0], cat("row_scan:", configuration));
     EXPECT_EQ(s.count_kernels(), 1);
-    EXPECT_EQ(s.run()[0], (Elements{1, 7, 18, 2, 9, 21, 3, 11, 24, 4, 13, 27, 5, 15, 30}));
+    std::vector<Elements> results = s.run();
+    EXPECT_EQ(results[0], (Elements{1, 6, 11, 9, 9, 9, 3, 8, 8, 4, 4, 14, 5, 5, 5}));
+    EXPECT_EQ(results[1], (Elements{0, 1, 2, 0, 0, 0, 0, 1, 1, 0, 0, 2, 0, 1, 1}));
   }
 }
 

@@ -28,7 +28,7 @@ EXPECTED = {
     "embedding": (1, 0, ["embedding_dense_backward"]),
     "cross-entropy": (2, 2, []),  # One of each pair has a number for each row.
     "gather-labels": (1, 1, []),
-    "gather-many": (1, 1, ["scatter_add"]),
+    "gather-many": (1, 3, []),
 }
 
 

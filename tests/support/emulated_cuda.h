@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <utility>
 #include <vector>
 
 #define __CUDA_ARCH__ 900
@@ -97,6 +98,23 @@ T __shfl_sync(Word, T value, Word source, int width) {
   return fibers::exchange(value, [&](T* warp, int lane) { return warp[lane / width * width + source % width]; });
 }
 
+template <class T>
+T __shfl_up_sync(Word, T value, int distance, int width) {
+  return fibers::exchange(value,
+                          [&](T* warp, int lane) { return warp[lane % width < distance ? lane : lane - distance]; });
+}
+
+template <class T>
+void atomicAdd(T* address, T x) {
+  *address += x;
+}
+// Other threads get a turn first, so that some attempts fail.
+template <class T>
+T atomicCAS(T* address, T expected, T wanted) {
+  fibers::yield();
+  return *address == expected ? std::exchange(*address, wanted) : *address;
+}
+
 inline Word __float_as_uint(float x) { return std::bit_cast<Word>(x); }
 inline float __uint_as_float(Word x) { return std::bit_cast<float>(x); }
 inline double __longlong_as_double(int64_t x) { return std::bit_cast<double>(x); }
@@ -147,6 +165,21 @@ inline void min_NaN_f32(float& a, float b) { a = a < b || a != a ? a : b; }
 inline void fma_rn_bf16x2(Word& a, Word b, Word c) {
   auto half = [&](int shift) { return fmaf(from_bf16(a >> shift), from_bf16(b >> shift), from_bf16(c >> shift)); };
   cvt_rn_bf16x2_f32(a, half(16), half(0));
+}
+
+inline void red_global_add_noftz_bf16(uint16_t* address, uint16_t x) {
+  *address = to_bf16(from_bf16(*address) + from_bf16(x));
+}
+inline void red_global_add_noftz_f16(uint16_t* address, uint16_t x) {
+  cvt_rn_f16_f32(*address, from_f16(*address) + from_f16(x));
+}
+inline void red_global_add_v2_f32(float* address, float a, float b) {
+  if (reinterpret_cast<uintptr_t>(address) % 8 != 0) abort();
+  address[0] += a, address[1] += b;
+}
+inline void red_global_add_v4_f32(float* address, float a, float b, float c, float d) {
+  if (reinterpret_cast<uintptr_t>(address) % 16 != 0) abort();
+  address[0] += a, address[1] += b, address[2] += c, address[3] += d;
 }
 
 inline void ld_global_L1(Word& a, Word& b, Word& c, Word& d, const void* address) {

@@ -15,6 +15,8 @@ DEVICE_CODE = [
     "cuda",
     "common",
     "formats",
+    "cuda_scan",
+    "cuda_atomics",
     "cuda_base",
     "cuda_mma",
     "cuda_decoder",
@@ -25,6 +27,7 @@ DEVICE_CODE = [
     "cuda_transpose",
 ]
 DTYPES = {"u8": torch.uint8, "f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
+DTYPES |= {"i16": torch.int16, "i32": torch.int32, "i64": torch.int64, "f64": torch.float64}
 
 
 def _as_call(statement):
@@ -71,12 +74,14 @@ def run_on_cpu(trace, inputs, folder):
     launches = []
     for number, source in enumerate(sources):
         call = source.splitlines()[0]
-        arguments = re.search(r"\((.*)\)", call)[1].split(", ")
+        arguments = re.findall(r"\w+", re.search(r"\((.*)\)", call)[1])
         if not all(name in values for name in arguments):
             continue
         results = []
         for name, dtype, sizes in re.findall(r'(\w+): "\S+ (\w+)\[(.*?)\]', call):
             values[name] = _fenced(torch.full([*map(int, re.findall(r"\d+", sizes))], 77, dtype=DTYPES[dtype]))
+            if "fulmen_scatter" in source:  # It updates its first argument.
+                values[name] = values[arguments[0]]
             results.append(values[name])
         addresses = [x.data_ptr() for x in [*map(values.get, arguments), *results]]
         getattr(library, f"run{number}")((ctypes.c_void_p * len(addresses))(*addresses))

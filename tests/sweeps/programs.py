@@ -40,6 +40,10 @@ torch.cat([{a}, {b}], {d}); torch.stack([{a}, {a} * 2], {d}); torch.nn.functiona
 {a}.sum({d}); {a}.sum({d}, keepdim=True); {a}.sum(); {a}.amax({d}, keepdim=True); {a}.min({d})[0]; {a}.argmax({d})
 {a}.any({d}); {a}.cumsum({d}); {a}.gather({d}, {a}.argmin({d}, keepdim=True)); torch.zeros_like({a})
 {a}[torch.arange(2, device={a}.device) - 1]; {a} @ {b}.mT; {a} if {b}.sum() > 0 else {a} + 1
+{a}.scatter_add({d}, {b}.long().expand_as({a}) % {a}.size({d}), {a}); {a}.sign().cumprod({d}); {a}.flip({d}).cumsum({d})
+{a}.index_add({d}, torch.arange({a}.size({d}), device={a}.device) // 2, {a}); {a}.cumsum({d}).sum({e})
+{a}.scatter_reduce({d}, {a}.argmax({d}, keepdim=True).expand_as({a}), {a}.flip({e}), "amin", include_self=False)
+{a}.index_put_((torch.arange(3, device={a}.device) % {a}.size(0),), {b}.flatten()[0].clone(), accumulate=True)
 {a}.add_({b}); {a}.mul_(2); {a}.copy_({b}); {a}.zero_(); {a}.clamp_(min=0); {a}.masked_fill_({b} > 0, 2)
 {a}.select({d}, {i}).fill_(3); {a}[{i}:].sub_(1); {a}.narrow({d}, 0, 1).copy_({a}.amax({d}, keepdim=True))
 """
@@ -47,6 +51,7 @@ torch.cat([{a}, {b}], {d}); torch.stack([{a}, {a} * 2], {d}); torch.nn.functiona
 # These come last, on float64.
 INEXACT = """
 {a}.softmax({d}); {a}.log_softmax({d}); {a}.mean({d}); {a}.tanh() * {a}.sin(); {a}.logsumexp({d}); {a}.sigmoid()
+{a}.logcumsumexp({d}); {a}.cos().cumprod({d})
 torch.nn.functional.layer_norm({a}, {a}.shape[-1:]); torch.nn.functional.gelu({a}); {a} / ({a}.abs().sum({d}) + 1).sum()
 """
 

@@ -7,6 +7,14 @@ import torch
 from torch import Tensor
 
 
+def extreme_value(dtype: torch.dtype, is_lowest: bool) -> float:
+    if dtype.is_floating_point:
+        return -torch.inf if is_lowest else torch.inf
+    if dtype == torch.bool:
+        return not is_lowest
+    return torch.iinfo(dtype).min if is_lowest else torch.iinfo(dtype).max
+
+
 def pieces(x: Tensor, dims: Sequence[int], outer: int, inner: int, padding: float) -> Tensor:
     first = dims[-1] + 1 - len(dims)
     rows = x.movedim(list(dims), list(range(-len(dims), 0))).flatten(-len(dims))
@@ -39,6 +47,18 @@ def sort_lookups(indices: Tensor, rows: int, padding: int) -> tuple[Tensor, ...]
     keys = indices.int() if padding < 0 else indices.int().masked_fill(indices == padding, rows)
     keys, order = keys.sort(stable=True)
     return keys, order, torch.searchsorted(keys, torch.arange(rows + 1, dtype=keys.dtype, device=keys.device))
+
+
+def reduce_segments(
+    source: Tensor, dim: int, begins: Tensor, ends: Tensor, reduction: str, likely_length: int, order: Tensor | None
+) -> Tensor:
+    lengths = (ends - begins).clamp(min=0)
+    rows = torch.repeat_interleave(lengths)
+    positions = torch.arange(len(rows), device=rows.device) + (begins - lengths.cumsum(0) + lengths)[rows]
+    slices = source.movedim(dim, -1)[..., positions if order is None else order[positions]]
+    identity = 0 if reduction == "sum" else extreme_value(source.dtype, is_lowest=reduction == "amax")
+    result = source.new_full((*slices.shape[:-1], len(begins)), identity)
+    return result.scatter_reduce(-1, rows.expand_as(slices), slices, reduction).movedim(-1, dim).contiguous()
 
 
 def sum_chunks(summands: Tensor, order: Tensor, keys: Tensor, *, length: int) -> Tensor:

@@ -22,7 +22,16 @@ from fulmen._ops.flash_stages import (  # noqa: F401
     flash_query_gradients,
 )
 from fulmen._ops.philox import philox, reserve_philox  # noqa: F401
-from fulmen._ops.prepared import commit, pieces, placed, sort_lookups, sum_chunks, sum_rows  # noqa: F401
+from fulmen._ops.prepared import (  # noqa: F401
+    commit,
+    pieces,
+    placed,
+    reduce_segments,
+    sort_lookups,
+    sum_chunks,
+    sum_rows,
+)
+from fulmen._ops.prepared import extreme_value as _extreme_value
 from fulmen._ops.scored_attention import attention, attention_backward, element  # noqa: F401
 from fulmen._ops.vmap import dense_vmap as vmap  # noqa: F401
 from fulmen._precision import formats as _formats
@@ -184,12 +193,9 @@ def _padded_if_empty(x: _Tensor, dims: _Sequence[int], with_lowest: bool) -> _Te
     """PyTorch refuses the extreme of no elements, so each empty dimension gets one that any other would beat."""
     if all(x.shape[dim] for dim in dims):
         return x
-    limits: tuple[_Any, _Any] = (False, True)
-    if x.is_floating_point():
-        limits = (-_torch.inf, _torch.inf)
-    elif x.dtype != _torch.bool:
-        limits = (_torch.iinfo(x.dtype).min, _torch.iinfo(x.dtype).max)
-    return x.new_full([1 if dim in dims else size for dim, size in enumerate(x.shape)], limits[not with_lowest])
+    return x.new_full(
+        [1 if dim in dims else size for dim, size in enumerate(x.shape)], _extreme_value(x.dtype, with_lowest)
+    )
 
 
 def amax(x: _Tensor, dims: _Sequence[int]) -> _Tensor:
@@ -198,6 +204,23 @@ def amax(x: _Tensor, dims: _Sequence[int]) -> _Tensor:
 
 def amin(x: _Tensor, dims: _Sequence[int]) -> _Tensor:
     return _padded_if_empty(x, dims, with_lowest=False).amin(list(dims))
+
+
+def prefix_scan(x: _Tensor, dim: int, reduction: str, is_reversed: bool) -> _Tensor:
+    if is_reversed:
+        return prefix_scan(x.flip(dim), dim, reduction, False).flip(dim)
+    if reduction == "logsumexp":
+        return x.logcumsumexp(dim)
+    return (x.cumsum if reduction == "sum" else x.cumprod)(dim, dtype=x.dtype)
+
+
+def scatter_reduce(base: _Tensor, dim: int, index: _Tensor, source: _Tensor, reduction: str) -> _Tensor:
+    if reduction == "sum":
+        return base.scatter_add(dim, index, source)
+    return base.scatter_reduce(dim, index, source, reduction)
+
+
+scatter_into = scatter_reduce  # Only a kernel works in place.
 
 
 def normalize_batch(x: _Tensor, weight: _Tensor | None, bias: _Tensor | None, eps: float) -> tuple[_Tensor, ...]:

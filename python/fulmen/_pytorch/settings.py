@@ -63,7 +63,8 @@ _LIBRARY_SWITCHES = C._get_cudnn_enabled, C._get_mkldnn_enabled
 _READ_WHILE_RECORDING = {
     "attention": (*(get for get, _ in _FOR_ATTENTION), is_deterministic),
     r"conv(\d|_|olution)|rnn|lstm|gru|(batch|instance)_norm|ctc_loss|grid_sampler": _LIBRARY_SWITCHES,
-    "empty": (is_deterministic,),
+    # The gradient of what reads at indices is a scatter.
+    "empty|scatter|index|gather|cummax|cummin": (is_deterministic,),
 }
 
 

@@ -76,6 +76,7 @@ class CpuWriter final : public Writer {
 
   void write_row() {
     if (!schedule_.along_rows) open_vector("i", program_.kept);
+    declare_scans();
     for (const loops::Stage& stage : schedule_.stages) {
       declare_saved(stage.once, 1);
       write_section(stage.once);
@@ -94,7 +95,8 @@ class CpuWriter final : public Writer {
         declare_totals(id, schedule_.lanes);
       }
     }
-    open("for (", index_type(), " j = 0, k = 0; j < ", index_text(schedule_.reduced), "; ++j, ++k)");
+    start_scans(loop);
+    open_steps(loop);
     if (schedule_.along_rows) open_vector("j", program_.reduced);
     write_section(loop);
     if (schedule_.along_rows) close_vector();
@@ -102,6 +104,17 @@ class CpuWriter final : public Writer {
     if (!schedule_.along_rows) return;
     for (int id : reductions)
       line("const ", value_type(instruction(id).dtype), " ", value_name(id), " = total", id, ";");
+  }
+
+  void open_steps(const loops::Section& loop) {
+    if (std::vector<int> ranges = of_kind(loop, Instruction::kRange); !ranges.empty()) {
+      const std::vector<int>& bounds = instruction(ranges[0]).operands;
+      open("for (i64 j = ", value_name(bounds[0]), "; j < ", value_name(bounds[1]), "; ++j)");
+    } else if (program_.scans_backward) {
+      open("for (", index_type(), " j = ", index_text(schedule_.reduced - 1), ", k = j; j >= 0; --j, --k)");
+    } else {
+      open("for (", index_type(), " j = 0, k = 0; j < ", index_text(schedule_.reduced), "; ++j, ++k)");
+    }
   }
 
   void open_vector(const char* axis, const Expr& extent) {
@@ -128,9 +141,12 @@ class CpuWriter final : public Writer {
   }
 
   // A long sum of floats is kept as a double, so that its error does not grow with its length.
-  std::string_view total_type(int id) const {
+  // So is a running product, as in eager.
+  std::string_view total_type(int id) const override {
     const Instruction& reduction = instruction(id);
-    return reduction.op == &prims::kSum && reduction.dtype == DType::kF32 ? "double" : value_type(reduction.dtype);
+    bool is_wide =
+        reduction.op == &prims::kSum || (reduction.op == &prims::kProd && reduction.kind == Instruction::kScan);
+    return is_wide && reduction.dtype == DType::kF32 ? "double" : value_type(reduction.dtype);
   }
 
   void declare_totals(int id, int64_t count) {
@@ -181,11 +197,20 @@ class CpuWriter final : public Writer {
     return cat("b", instruction(id).buffer, "[", masked(id, placement(id).index), "]");
   }
 
+  // The lanes of a scatter along its row may have the same address, so they are stored one after another.
+  bool may_collide(int id) const { return instruction(id).is_scatter() && schedule_.along_rows; }
+
   // A scattered store would keep the whole loop scalar, so costly values wait in an array for a loop of their own.
   bool is_deferred(int id) const {
     const Instruction& store = instruction(id);
+    if (may_collide(id)) return true;
     return store.kind == Instruction::kStore && placement(id).access == Access::kScattered &&
            store.inputs() == store.operands && std::ranges::any_of(program_.instructions, needs_math);
+  }
+
+  std::string assignment(int id, const std::string& target, const std::string& value) const {
+    return cat(target, " = ", instruction(id).is_scatter() ? scattered_text(instruction(id), target, value) : value,
+               ";");
   }
 
   std::string lane_loop() const {
@@ -203,18 +228,28 @@ class CpuWriter final : public Writer {
       declare_pointer(id);
     } else if (is_deferred(id)) {
       line("alignas(64) ", memory_type(instruction(id).dtype), " a", id, "[", schedule_.lanes, "];");
+      if (may_collide(id)) line("alignas(64) ", index_type(), " places", id, "[", schedule_.lanes, "];");
     } else if (instruction(id).kind == Instruction::kReduce && schedule_.along_rows) {
       line("alignas(64) ", value_type(instruction(id).dtype), " a", id, "[", schedule_.lanes, "];");
     }
   }
 
   void after_lanes(int id) override {
-    if (is_deferred(id)) return line(lane_loop(), " ", access(id), " = a", id, "[l];");
+    if (is_deferred(id)) {
+      std::string target = may_collide(id) ? cat("b", instruction(id).buffer, "[places", id, "[l]]") : access(id);
+      return line(lane_loop(), " ", assignment(id, target, cat("a", id, "[l]")));
+    }
     const Instruction& reduction = instruction(id);
     if (reduction.kind != Instruction::kReduce || !schedule_.along_rows) return;
     std::string part = cat("fm_across_lanes(a", id, schedule_.cuts.empty() ? ", lanes, " : " + first, last - first, ",
                            identity_text(reduction), ", ", combiner_text(reduction), ")");
     line("total", id, " = ", combine_text(reduction, cat("total", id), part), ";");
+  }
+
+  void scan_lanes(int id) override {
+    std::string total = cat("r", id);
+    line(program_.scans_backward ? "for (i32 l = lanes - 1; l >= 0; --l)" : lane_loop(), " w", id, "[l] = ", total,
+         " = ", combine_text(instruction(id), total, cat("w", id, "[l]")), ";");
   }
 
   std::string compute(int id) const override {
@@ -225,9 +260,10 @@ class CpuWriter final : public Writer {
 
   std::string load(int id) const override { return access(id); }
   void write_store(int id, const std::string& value) override {
+    if (may_collide(id)) line("places", id, "[l] = ", index_text(placement(id).index), ";");
     if (is_deferred(id)) return line("a", id, "[l] = ", value, ";");
     int mask = instruction(id).mask;
-    if (mask == kNone || has_pointer(id)) return line(access(id), " = ", value, ";");
+    if (mask == kNone || has_pointer(id)) return line(assignment(id, access(id), value));
     line("if (", value_name(mask), ") ", element(id), " = ", value, ";");
   }
 

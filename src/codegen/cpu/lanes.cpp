@@ -67,6 +67,7 @@ std::set<int64_t> candidate_lanes(const Program& program, const char* axis, cons
     candidates.insert(largest_divisor(std::gcd(period, extent), limit));
   }
   candidates.insert(largest_divisor(common, limit));
+  if (program.has(Instruction::kRange)) candidates.insert(1);
   return candidates;
 }
 
@@ -108,10 +109,12 @@ CpuLayout lay_out_for_cpu(const Program& program, SizeClass& sizes) {
   int64_t limit = along_rows || program.reduced == 1 ? kMaxCpuLanes : kMaxColumnLanes;
   bool is_transposing = has_runs && program.reduced == 1 && reads_across_runs(program);
   if (is_transposing) limit = kStripLanes;
+  bool cuts_vectors = !(along_rows && program.scans_backward);  // The parts of a vector are taken in ascending order.
   Schedule best;
   double least = 0;
   for (int64_t lanes : candidate_lanes(program, axis, extent, limit)) {
-    Schedule schedule = loops::vectorize(program, {along_rows, lanes, true, is_transposing});
+    Schedule schedule = loops::vectorize(program, {along_rows, lanes, cuts_vectors, is_transposing});
+    if (!loops::keeps_lanes_together(program, schedule)) continue;
     double cost = cost_of(program, schedule, extent);
     if (!best.placements.empty() && cost >= least) continue;
     best = std::move(schedule);

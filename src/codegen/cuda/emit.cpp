@@ -1,6 +1,7 @@
 #include "codegen/cuda/emit.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "codegen/cuda/embedded_loops.h"
 #include "codegen/cuda/exp_sum.h"
@@ -21,8 +22,14 @@ using loops::value_name;
 
 constexpr int64_t kMaxAlignment = 16;
 
+// The elements of a segment whose loads are in flight together.
+constexpr int64_t kSegmentBatch = 4;
+
 // `x` is a thread's place among those that share a row, and `y` says which of the block's rows that is.
 // Threads beyond the last row repeat it: they store the same values again, and reach every barrier.
+//
+// Some loops have *spare turns*, which repeat the last element and have no effect. In a scan they let every thread of a
+// row take part in each step, and in a segment they fill a batch of loads.
 class CudaWriter final : public Writer {
  public:
   CudaWriter(const loops::Program& program, const CudaLayout& layout, bool has_aligned_arguments)
@@ -35,7 +42,9 @@ class CudaWriter final : public Writer {
     declare_thread();
     program_.folded_rows == 1 ? write_rows() : write_folded_rows();
     finish(head(), passed);
-    source.prelude = cat(prelude("cuda"), prelude("common"), formats_prelude(program_));
+    source.prelude = cat(prelude("cuda"), prelude("common"), formats_prelude(program_),
+                         program_.has(Instruction::kScan) ? prelude("cuda_scan") : "",
+                         program_.scatters() ? prelude("cuda_atomics") : "");
     source.kernel = text_;
     source.indices = indices_;
     source.tasks = layout_.blocks;
@@ -68,8 +77,9 @@ class CudaWriter final : public Writer {
     }
     for (int position = 0; position < indices_.count_passed(); ++position)
       parameters.push_back("i64 " + passed(position));
-    return cat("extern \"C\" __global__ void __launch_bounds__(", layout_.threads(), ")\n", kernel_name(program_), "(",
-               join(parameters), ")");
+    std::string resident = layout_.resident_blocks > 0 ? cat(", ", layout_.resident_blocks) : "";
+    return cat("extern \"C\" __global__ void __launch_bounds__(", layout_.threads(), resident, ")\n",
+               kernel_name(program_), "(", join(parameters), ")");
   }
 
   void declare_thread() {
@@ -95,9 +105,9 @@ class CudaWriter final : public Writer {
 
   // Such a kernel is pointwise, and would be wrong if spare threads repeated the last task.
   bool updates_in_place() const {
-    return std::ranges::any_of(program_.instructions, [&](const Instruction& load) {
-      return load.kind == Instruction::kLoad && program_.buffers[load.buffer].is_result;
-    });
+    return program_.scatters() || std::ranges::any_of(program_.instructions, [&](const Instruction& load) {
+             return load.kind == Instruction::kLoad && program_.buffers[load.buffer].is_result;
+           });
   }
 
   void write_rows() {
@@ -133,6 +143,7 @@ class CudaWriter final : public Writer {
   }
 
   void write_row() {
+    declare_scans();
     for (const loops::Stage& stage : schedule_.stages) {
       declare_saved(stage.once, 1);
       write_section(stage.once);
@@ -144,10 +155,35 @@ class CudaWriter final : public Writer {
     std::vector<int> reductions = of_kind(loop, Instruction::kReduce);
     declare_saved(loop, layout_.steps);
     for (int id : reductions) declare_totals(id, schedule_.along_rows ? 1 : schedule_.lanes);
-    open_steps();
+    start_scans(loop);
+    if (std::vector<int> ranges = of_kind(loop, Instruction::kRange); !ranges.empty()) {
+      write_segment(loop, instruction(ranges[0]));
+    } else {
+      bool is_shared_scan = layout_.row_threads > 1 && !of_kind(loop, Instruction::kScan).empty();
+      is_shared_scan ? open_steps_of_scan() : open_steps();
+      write_section(loop);
+      close();
+    }
+    has_spare_turns_ = false;
+    for (int id : reductions) write_total(id);
+  }
+
+  // A bad index is reported after the loop, since a call within it would make each load wait for the one before.
+  void write_segment(const loops::Section& loop, const Instruction& range) {
+    int64_t batch = range.number == 1 ? 1 : kSegmentBatch;
+    bool has_checks = !of_kind(loop, Instruction::kCheck).empty();
+    if (has_checks) line("bool ", fault_flag_ = cat("has_failed", passes_++), " = false;");
+    line("#pragma unroll 1");
+    open("for (", index_type(), " start = ", value_name(range.operands[0]), ", end = ", value_name(range.operands[1]),
+         "; start < end; start += ", batch, ")");
+    open_unrolled("k", batch);
+    line("const bool is_spare = k > 0 && start + k >= end;");
+    line("const ", index_type(), " j = is_spare ? end - 1 : start + k;");
+    has_spare_turns_ = true;
     write_section(loop);
     close();
-    for (int id : reductions) write_total(id);
+    close();
+    if (has_checks) line("if (", std::exchange(fault_flag_, ""), ") fm_fail_index();");
   }
 
   void write_total(int id) {
@@ -180,18 +216,43 @@ class CudaWriter final : public Writer {
   void open_steps() {
     if (layout_.is_unrolled || program_.folded_rows > 1) {
       open_unrolled("k", layout_.steps);
-      line("const ", index_type(), " j = k * ", layout_.row_threads, " + x;");
+      declare_position(cat("k * ", layout_.row_threads, " + x"), program_.scans_backward);
       if (schedule_.reduced != layout_.steps * layout_.row_threads) {
         line("if (", layout_.whole_steps > 0 ? cat("k >= ", layout_.whole_steps, " && ") : "",
-             "j >= ", index_text(schedule_.reduced), ") break;");
+             program_.scans_backward ? "j < 0" : "j >= " + index_text(schedule_.reduced), ") break;");
       }
       return;
     }
-    line("#pragma unroll ", schedule_.lanes >= 4 ? 4 : 8);
+    bool scans = program_.has(Instruction::kScan);
+    line("#pragma unroll ", schedule_.lanes >= 4 && !scans ? 4 : 8);
     open("for (", index_type(), " k = x; k < ", index_text(schedule_.reduced), "; k += ", layout_.row_threads, ")");
     // Each pass starts where the last one ended, since that part of the row is still in the cache.
-    line("const ", index_type(), " j = ", passes_++ % 2 == 0 ? "k" : cat(index_text(schedule_.reduced - 1), " - k"),
-         ";");
+    declare_position("k", scans ? program_.scans_backward : passes_++ % 2 != 0);
+  }
+
+  // All the threads of a row take the same number of turns.
+  void open_steps_of_scan() {
+    std::string end = index_text(schedule_.reduced);
+    std::string first = layout_.is_unrolled ? cat("k * ", layout_.row_threads) : "k";
+    if (layout_.is_unrolled) {
+      open_unrolled("k", layout_.steps);
+      if (!schedule_.reduced.is_constant()) line("if (", first, " >= ", end, ") break;");
+    } else {
+      line("#pragma unroll 2");
+      open("for (", index_type(), " k = 0; k < ", end, "; k += ", layout_.row_threads, ")");
+    }
+    has_spare_turns_ = floor_mod(schedule_.reduced, layout_.row_threads) != 0;
+    std::string turn = first + " + x";
+    if (has_spare_turns_) {
+      line("const bool is_spare = ", turn, " >= ", end, ";");
+      turn = cat("is_spare ? ", index_text(schedule_.reduced - 1), " : ", turn);
+    }
+    declare_position(turn, program_.scans_backward);
+  }
+
+  void declare_position(const std::string& turn, bool is_from_end) {
+    line("const ", index_type(),
+         " j = ", is_from_end ? cat(index_text(schedule_.reduced - 1), " - (", turn, ")") : turn, ";");
   }
 
   bool is_vector(int id) const {
@@ -218,6 +279,7 @@ class CudaWriter final : public Writer {
   // The threads of a row agree on a value that is outside the loop, so one of them stores it.
   std::string store_guard(int id) const {
     std::string guard = placement(id).in_loop || layout_.row_threads == 1 ? "" : "if (x == 0) ";
+    if (has_spare_turns_) guard += "if (!is_spare) ";
     if (surroundings_.stored_once.contains(instruction(id).buffer)) guard += "if (blockIdx.x == 0) ";
     return instruction(id).mask == kNone ? guard : cat(guard, "if (", value_name(instruction(id).mask), ") ");
   }
@@ -233,7 +295,9 @@ class CudaWriter final : public Writer {
   }
 
   void finish_store(int id) {
-    if (is_vector(id)) line(store_guard(id), "*(decltype(m", id, ")*)", address(id), " = m", id, ";");
+    if (!is_vector(id)) return;
+    if (instruction(id).is_scatter()) return line("fm_atomic_add(", address(id), ", m", id, ");");
+    line(store_guard(id), "*(decltype(m", id, ")*)", address(id), " = m", id, ";");
   }
 
   void open_lanes() override { open_unrolled("l", schedule_.lanes); }
@@ -244,6 +308,22 @@ class CudaWriter final : public Writer {
 
   void after_lanes(int id) override {
     if (instruction(id).kind == Instruction::kStore) finish_store(id);
+  }
+
+  void scan_lanes(int id) override {
+    line("fm_scan_row<", layout_.row_threads, ", ", program_.scans_backward ? "true" : "false", ">(w", id, ", r", id,
+         ", ", layout_.row_threads > 1 ? "scratch" : "nullptr", ", ", combiner_text(instruction(id)), ");");
+  }
+
+  void write_atomic(int id, const std::string& value) {
+    const Instruction& store = instruction(id);
+    std::string_view type = memory_type(store.dtype);
+    if (store.op == &prims::kSum && (item_size(store.dtype) >= 4 || is_half(store.dtype))) {
+      return line("fm_atomic_add", is_half(store.dtype) ? cat("_", short_name(store.dtype)) : "", "(&", element(id),
+                  ", ", value, ");");
+    }
+    line("fm_atomic_update(&", element(id), ", [&](", type, " old) -> ", type, " { return ",
+         scattered_text(store, "old", value), "; });");
   }
 
   std::string compute(int id) const override {
@@ -262,6 +342,7 @@ class CudaWriter final : public Writer {
   }
 
   void write_store(int id, const std::string& value) override {
+    if (!is_vector(id) && instruction(id).is_scatter()) return write_atomic(id, value);
     if (!is_vector(id)) return line(store_guard(id), element(id), " = ", value, ";");
     if (instruction(id).dtype != DType::kBF16) return line("m", id, ".set(l, ", value, ");");
     // Packing rounds anyway, so the value is taken from before its own rounding where that is at hand.
@@ -271,19 +352,26 @@ class CudaWriter final : public Writer {
   }
 
   void write_accumulation(int id, const std::string& value) override {
-    if (instruction(id).op == &kExpSum) return line("a", id, ".add(l, ", value, ");");
+    if (instruction(id).op == &kExpSum)
+      return line(has_spare_turns_ ? "if (!is_spare) " : "", "a", id, ".add(l, ", value, ");");
     bool is_fold = instruction(id).kind == Instruction::kFold;
     std::string slot = is_fold ? row_slot(id) : cat("a", id, schedule_.along_rows ? "[0]" : "[l]");
-    line(slot, " = ", combine_text(instruction(id), slot, value), ";");
+    line(slot, " = ", has_spare_turns_ ? cat("is_spare ? ", slot, " : ") : "",
+         combine_text(instruction(id), slot, value), ";");
   }
 
-  void write_fault(int /*id*/, const std::string& condition) override { line("if (", condition, ") fm_fail_index();"); }
+  void write_fault(int /*id*/, const std::string& condition) override {
+    if (!fault_flag_.empty()) return line(fault_flag_, " |= ", condition, ";");
+    line("if (", has_spare_turns_ ? cat("!is_spare && (", condition, ")") : condition, ") fm_fail_index();");
+  }
 
   const CudaLayout& layout_;
   bool has_aligned_arguments_;
   std::vector<int> alignments_;
   Surroundings surroundings_;
   int passes_ = 0;
+  bool has_spare_turns_ = false;  // Of the loop being written.
+  std::string fault_flag_;        // The variable that collects its faults, if one does.
 };
 
 }  // namespace
@@ -296,6 +384,7 @@ EmbeddedText write_embedded(const loops::Program& program, const CudaLayout& lay
 CudaSource emit_cuda(const loops::Program& general, std::span<const int64_t> parameters, bool has_aligned_arguments) {
   CudaSource source{{.sizes = SizeClass(parameters)}};
   loops::Program program = source.sizes.at_most(general.reduced, 0) ? loops::with_empty_rows(general) : general;
+  spread_scan(program, source.sizes);
   CudaLayout layout = lay_out(program, source.sizes);
   if (!layout.is_unrolled && program.rows_are_contiguous) {
     use_exp_sums(program);

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "loops/parameters.h"
+#include "ops/prims.h"
 #include "symbolic/polynomial.h"
 
 namespace fulmen::codegen {
@@ -15,12 +16,28 @@ using loops::Schedule;
 
 constexpr int64_t kMaxLanes = 8;
 
-int64_t widest_lanes(const Program& program) { return std::min(kMaxLanes, kVectorBytes / narrowest_item(program)); }
+// Each thread scans its columns by itself, so vectors must leave this many threads.
+constexpr int64_t kLeastScanningThreads = 1 << 16;
+
+int64_t widest_lanes(const Program& program) {
+  // Separate atomics are cheapest where neighbouring threads have neighbouring elements.
+  auto is_separate = [&](const loops::Instruction& store) {
+    return store.is_scatter() &&
+           !(program.has_vector_atomics && store.op == &prims::kSum && store.dtype == DType::kF32);
+  };
+  if (std::ranges::any_of(program.instructions, is_separate)) return 1;
+  int64_t lanes = std::min(kMaxLanes, kVectorBytes / narrowest_item(program));
+  if (program.rows_are_contiguous || !program.has(loops::Instruction::kScan)) return lanes;
+  while (lanes > 1 && program.kept.range().high < lanes * kLeastScanningThreads) lanes /= 2;
+  return lanes;
+}
 
 std::optional<Schedule> with_lanes(const Program& program, int64_t lanes) {
   bool along_rows = program.rows_are_contiguous;
   if (content(along_rows ? program.reduced : program.kept) % lanes != 0) return std::nullopt;
-  return loops::vectorize(program, {along_rows, lanes});
+  Schedule schedule = loops::vectorize(program, {along_rows, lanes});
+  if (!loops::keeps_lanes_together(program, schedule)) return std::nullopt;
+  return schedule;
 }
 
 struct Traffic {

@@ -34,6 +34,16 @@ constexpr int64_t kMaxRepeatedWork = 64;  // Beyond this, repeating only lengthe
 constexpr int64_t kShortRow = 128;
 constexpr int64_t kMediumRow = 512;
 
+// With fewer columns, or longer ones, a thread for each would leave the memory waiting.
+constexpr int64_t kFewScannedColumns = 8191;
+constexpr int64_t kShortScannedColumn = 31;
+
+// Small blocks spread few threads over more multiprocessors, and wait less for the longest of their segments.
+constexpr int64_t kSerialBlock = 128;
+
+// Aiming for more, ptxas saves registers by making the loads of successive steps wait for each other.
+constexpr int64_t kResidentSerialBlocks = 4;
+
 // Stands for a symbolic extent in the class that has no upper bound.
 constexpr int64_t kVeryMany = int64_t{1} << 24;
 
@@ -136,11 +146,33 @@ void lay_out_columns(const Program& program, SizeClass& sizes, CudaLayout& layou
   layout.steps = divide_up(length, layout.row_threads);
 }
 
+// Each thread goes through its columns by itself.
+void lay_out_serial_columns(const Program& program, CudaLayout& layout) {
+  const Schedule& schedule = layout.schedule;
+  layout.block_rows = kSerialBlock;
+  layout.resident_blocks = kResidentSerialBlocks;
+  layout.blocks = divide_up(schedule.kept, layout.block_rows);
+  layout.steps =
+      schedule.reduced.is_constant() && !program.has(Instruction::kRange) ? schedule.reduced.value() : kVeryMany;
+}
+
 }  // namespace
+
+void spread_scan(Program& program, SizeClass& sizes) {
+  if (program.rows_are_contiguous || !program.has(Instruction::kScan)) return;
+  program.rows_are_contiguous =
+      sizes.at_most(program.kept, kFewScannedColumns) && !sizes.at_most(program.reduced, kShortScannedColumn);
+}
 
 CudaLayout lay_out(const Program& program, SizeClass& sizes) {
   CudaLayout layout{.schedule = vectorize_for_cuda(program, sizes), .threads_along_rows = program.rows_are_contiguous};
-  layout.threads_along_rows ? lay_out_rows(program, sizes, layout) : lay_out_columns(program, sizes, layout);
+  if (layout.threads_along_rows) {
+    lay_out_rows(program, sizes, layout);
+  } else if (program.has(Instruction::kScan) || program.has(Instruction::kRange)) {
+    lay_out_serial_columns(program, layout);
+  } else {
+    lay_out_columns(program, sizes, layout);
+  }
   layout.is_unrolled = layout.steps * layout.schedule.lanes <= kMaxHeldElements;
   loops::plan_stages(program, layout.schedule, layout.is_unrolled ? 0 : loops::kSaveNothing);
   return layout;

@@ -16,9 +16,13 @@ struct CudaLayout {
   int64_t whole_steps = 0;          // Of a symbolic row, the first turns, in which every thread has elements.
   bool is_unrolled = false;         // Whether those are few enough to keep values in registers between stages.
   Expr blocks = 1;
+  int64_t resident_blocks = 0;  // For ptxas to aim at on each multiprocessor. With 0 that is left to it.
 
   int64_t threads() const { return row_threads * block_rows; }
 };
+
+// Has a scan with few columns treat them as rows, each of which many threads can share.
+void spread_scan(loops::Program& program, SizeClass& sizes);
 
 CudaLayout lay_out(const loops::Program& program, SizeClass& sizes);
 

@@ -9,6 +9,7 @@
 #include "passes/aliases.h"
 #include "passes/autodiff/history.h"
 #include "passes/simplify/dce.h"
+#include "torch/bridge.h"
 #include "torch/recorder/expansion.h"
 #include "torch/recorder/extrapolate.h"
 
@@ -225,9 +226,10 @@ Derivative::Variant& Derivative::variant_for(const BackwardScope& scope, const T
     return same_layout(torch::evaluate(a.type(), numbers), torch::evaluate(b.type(), numbers));
   };
   auto holds = [&](const Condition& condition) { return condition.check(numbers); };
+  bool is_deterministic = torch::bridge().is_deterministic();
   auto known = std::ranges::find_if(variants_, [&](const auto& variant) {
-    return variant->scope == scope && std::ranges::equal(variant->cotangents, values, is_alike) &&
-           std::ranges::all_of(variant->conditions, holds);
+    return variant->scope == scope && variant->is_deterministic == is_deterministic &&
+           std::ranges::equal(variant->cotangents, values, is_alike) && std::ranges::all_of(variant->conditions, holds);
   });
   Variant& variant = known != variants_.end() ? **known : compile(scope, std::move(values), numbers);
   last_variant_ = &variant;
@@ -247,6 +249,7 @@ Derivative::Variant& Derivative::compile(const BackwardScope& scope, Values cota
   runner.hand_over(stand_in_for_(compiled.log.traces()));
   auto variant = std::make_unique<Variant>(
       Variant{scope, std::move(cotangents), assumptions.take_conditions(), std::move(compiled), std::move(runner)});
+  variant->is_deterministic = torch::bridge().is_deterministic();
   variant->has_saving_steps =
       std::ranges::any_of(variant->compiled.steps, [&](size_t step) { return contains(saving_steps_, step); });
   variant->reads = inputs_read(backward, saved_count());

@@ -48,6 +48,7 @@ class Derivative {
     std::vector<Condition> conditions;
     Pipeline::Backward compiled;
     torch::GraphedRunner runner;
+    bool is_deterministic = false;  // PyTorch's setting, which decides whether it may use atomics.
     bool has_saving_steps = false;
     IndexSet reads;                        // Among the saved values.
     std::optional<Milestones> milestones;  // If it can pause.

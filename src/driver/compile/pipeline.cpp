@@ -224,7 +224,6 @@ void Pipeline::settle_attention(ValueSet sources, bool pads_caches) {
     ValueSet active = active_in(trace);
     kernels::Options options = kernel_options(trace);
     options.is_inference = active.empty() && !calls_backward_;
-    options.is_deterministic = torch::bridge().is_deterministic();
     return fusion::with_selections(options, [&](const kernels::Options& recording) {
       return fusion::select_attention(trace, active, recording, cudnn == executors_.end() ? nullptr : cudnn->implement);
     });
@@ -348,6 +347,7 @@ kernels::Options Pipeline::kernel_options(const Trace& flat) const {
   kernels::Options options = read_options(std::ranges::any_of(flat.ops, is_on_gpu) ? query_gpu() : kernels::Gpu());
   options.enabled = is_enabled;
   options.is_inference = !is_differentiable_ && !calls_backward(flat);
+  options.is_deterministic = torch::bridge().is_deterministic();
   return options;
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "loops/scatters.h"
 #include "ops/known.h"
 #include "ops/tensor.h"
 #include "passes/simplify/dce.h"
@@ -13,15 +14,6 @@ namespace {
 // With fewer, PyTorch does without sorting.
 constexpr int64_t kLeastLookups = 3072;
 constexpr int64_t kFeatureUnit = 8;
-
-// (indices, rows, padding): the indices sorted, where each came from, and where each row's start. Padding comes last.
-const OpInfo kSortLookups = {.module = "prims", .name = "sort_lookups", .shape = [](const Args& args) {
-                               const Value& indices = args[0].tensor();
-                               return std::vector{
-                                   contiguous_type(DType::kI32, indices.device(), indices.sizes()),
-                                   contiguous_type(DType::kI64, indices.device(), indices.sizes()),
-                                   contiguous_type(DType::kI64, indices.device(), {args[1].as<Expr>() + 1})};
-                             }};
 
 bool is_suitable(const Op* op) {
   if (op == nullptr || !op->is(Family::kLibrary) || !op->is(ops::aten("embedding_dense_backward"))) return false;
@@ -40,7 +32,8 @@ Value flattened(Builder& b, const Value& x, const Shape& sizes) {
 void sum_lookups(Builder& b, const Op& gradient, const Value& addend, const Value& result) {
   const Value& indices = gradient.args[1].tensor();
   Value summands = flattened(b, gradient.args[0].tensor(), {indices.numel(), result.size(1)});
-  Values sorted = b.emit(kSortLookups, {flattened(b, indices, {indices.numel()}), result.size(0), gradient.args[3]});
+  Values sorted =
+      b.emit(loops::kSortLookups, {flattened(b, indices, {indices.numel()}), result.size(0), gradient.args[3]});
   auto sum = [&](const OpInfo& info, Args args, const Value& sums) {
     Op op = b.draft(info, std::move(args));
     op.results = {sums};

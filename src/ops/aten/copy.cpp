@@ -106,7 +106,8 @@ Value pad(Builder& b, const Args& args) {
   require(widths.size() % 2 == 0 && widths.size() <= 2 * x.sizes().size() && fits(number, x.dtype()));
   // Where it only cuts, eager keeps the layout.
   auto is_positive = [](const Expr& width) { return width > 0; };
-  require((x.numel() != 0 && x.strides() == contiguous_strides(x.sizes())) || std::ranges::any_of(widths, is_positive));
+  bool is_plain = x.strides() == contiguous_strides(x.sizes()) || widths == Shape(widths.size(), 0);
+  require((x.numel() != 0 && is_plain) || std::ranges::any_of(widths, is_positive));
   auto cut = [](const Expr& width) { return width < 0 ? 0 - width : 0; };
   for (size_t pair = 0; pair < widths.size(); pair += 2) {
     int dim = x.rank() - 1 - static_cast<int>(pair / 2);

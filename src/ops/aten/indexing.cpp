@@ -1,3 +1,5 @@
+#include "ops/aten/indexing.h"
+
 #include <algorithm>
 
 #include "ops/aten/registry.h"
@@ -5,21 +7,11 @@
 namespace fulmen::ops {
 namespace {
 
-Term checked_index(Builder& b, const Value& index, const Expr& size, const char* error, bool wraps = false) {
-  require((index.dtype() == DType::kI64 || index.dtype() == DType::kI32) && size != 0);
-  // A bad index reads element 0, which must be there unless the indices run out together with the elements.
-  require(std::ranges::count(index.sizes(), size) > 0 || size > 0);
-  Term wide = Term{b, index}.to(DType::kI64);
-  return wide.of(b.emit_one(prims::kCheckIndex, {wraps ? where(wide < 0, wide + size, wide) : wide, size, error}));
-}
-
 // Replaces dimension `dim` of `x` by the dimensions of `index`.
 Value take_along(Builder& b, const Value& x, int dim, const Value& index) {
   Shape flat = x.sizes();
   flat[dim] = index.numel();
-  Shape line(x.rank(), 1);
-  line[dim] = index.numel();
-  Value taken = b.emit_one(prims::kGather, {x, dim, broadcast(b, reshape(b, index, line), flat)});
+  Value taken = b.emit_one(prims::kGather, {x, dim, index_along(b, index, dim, flat)});
   Shape sizes = x.sizes();
   sizes.insert(sizes.erase(sizes.begin() + dim), index.sizes().begin(), index.sizes().end());
   return reshape(b, taken, sizes);
@@ -90,31 +82,50 @@ Shape indexed_strides(const Value& x, const Values& indices, const Dims& indexed
   return elementwise_strides(sizes, operands);
 }
 
-// The indexed dimensions are merged into one, and their indices into one index.
 Value index(Builder& b, const Args& args) {
   Value x = args[0].tensor();
   Values indices = args[1].tensors();
-  require(indices.size() <= x.sizes().size() && is_contiguous(x.type()));  // Otherwise eager's result is not either.
-  Dims indexed;
-  Dims others;
-  Value merged;
+  // Otherwise eager's result is not contiguous either.
+  require(is_contiguous(x.type()));
+  for (const Value& each : indices) require(!each || is_contiguous(each.type()));
+  MergedIndex merged(b, x, indices);
+  require(merged.is_adjacent());
+  int dim = merged.indexed.front();
+  Shape sizes;
+  for (int other : merged.others) sizes.push_back(x.size(other));
+  sizes.insert(sizes.begin() + dim, extent(x, merged.indexed));
+  Value result = take_along(b, reshape(b, x, sizes), dim, merged.position);
+  return with_strides(b, result, indexed_strides(x, indices, merged.indexed, result.sizes()));
+}
+
+}  // namespace
+
+Term checked_index(Builder& b, const Value& index, const Expr& size, const char* error, bool wraps) {
+  require((index.dtype() == DType::kI64 || index.dtype() == DType::kI32) && size != 0);
+  // A bad index reads element 0, which must be there unless the indices run out together with the elements.
+  require(std::ranges::count(index.sizes(), size) > 0 || size > 0);
+  Term wide = Term{b, index}.to(DType::kI64);
+  return wide.of(b.emit_one(prims::kCheckIndex, {wraps ? where(wide < 0, wide + size, wide) : wide, size, error}));
+}
+
+MergedIndex::MergedIndex(Builder& b, const Value& x, const Values& indices) {
+  require(indices.size() <= x.sizes().size());
   for (int dim = 0; dim < x.rank(); ++dim) {
     bool is_indexed = dim < static_cast<int>(indices.size()) && indices[dim];
     (is_indexed ? indexed : others).push_back(dim);
     if (!is_indexed) continue;
-    require(indices[dim].device() == x.device() && is_contiguous(indices[dim].type()));
-    Term position = checked_index(b, indices[dim], x.size(dim), "IndexError", true);
-    merged = merged ? position.of(merged) * x.size(dim) + position : position;
+    require(indices[dim].device() == x.device());
+    Term checked = checked_index(b, indices[dim], x.size(dim), "IndexError", true);
+    position = position ? checked.of(position) * x.size(dim) + checked : checked;
   }
-  require(!indexed.empty() && indexed.back() - indexed.front() + 1 == static_cast<int>(indexed.size()));
-  Shape sizes;
-  for (int dim : others) sizes.push_back(x.size(dim));
-  sizes.insert(sizes.begin() + indexed.front(), extent(x, indexed));
-  Value result = take_along(b, reshape(b, x, sizes), indexed.front(), merged);
-  return with_strides(b, result, indexed_strides(x, indices, indexed, result.sizes()));
+  require(!indexed.empty());
 }
 
-}  // namespace
+Value index_along(Builder& b, const Value& index, int dim, const Shape& sizes) {
+  Shape line(sizes.size(), 1);
+  line[dim] = index.numel();
+  return broadcast(b, reshape(b, index, line), sizes);
+}
 
 void define_indexing(Registry& r) {
   r.computed("embedding", embedding, embedding_derivative);

@@ -10,9 +10,6 @@ namespace {
 
 using namespace prims;
 
-// Beyond this many indices in a row, comparing every element with each costs more than PyTorch's scatter.
-constexpr int64_t kMaxScatteredPerRow = 8;
-
 // The dimensions of (x, offset, dim1, dim2), with those of the matrix last.
 Dims matrix_last(const Args& args) {
   int rank = args[0].tensor().rank();
@@ -106,41 +103,6 @@ Value diag_embed(Builder& b, const Args& args) {
   return with_view_replaced(b, "diagonal", {full(b, sizes, 0, x.dtype(), x.device()), offset, first, second}, x);
 }
 
-// Which elements of (x, dim, index) are selected, if each row along `dim` has at most `most` indices.
-Term selected_elements(Builder& b, const Args& args, int64_t most) {
-  const Value& x = args[0].tensor();
-  const Value& index = args[2].tensor();
-  int dim = dimension(args[1], x.rank());
-  require(index.dtype() == DType::kI64 && index.rank() == x.rank() && index.device() == x.device());
-  Shape sizes = x.sizes();
-  const Expr& count = sizes[dim] = index.size(dim);
-  require(count.is_constant() && count > 0 && count <= most && decide_equal(index.sizes(), sizes) && x.size(dim) > 0);
-  Term position{b, positions(b, x.sizes(), dim, x.device())};
-  Value selected;
-  for (int64_t i = 0; i < count; ++i) {
-    Term matches = position.eq(b.emit_one(kCheckIndex, {slice(b, index, dim, i, 1), x.size(dim), "RuntimeError"}));
-    selected = selected ? matches | selected : matches;
-  }
-  return position.of(selected);
-}
-
-Value scatter_number(Builder& b, const Args& args) {
-  const Value& x = args[0].tensor();
-  require(fits(args[3], x.dtype()));
-  Term result = where(selected_elements(b, args, kMaxScatteredPerRow), args[3], x);
-  return with_strides(b, result, contiguous_strides(x.sizes()));
-}
-
-// One index for each row, as in the gradient of a gather of labels.
-Value scatter_add(Builder& b, const Args& args) {
-  Term x{b, args[0].tensor()};
-  const Value& source = args[3].tensor();
-  require(source.dtype() == x.value.dtype() && source.device() == x.value.device());
-  Term selected = selected_elements(b, args, 1);
-  require(decide_equal(source.sizes(), args[2].tensor().sizes()));
-  return with_strides(b, where(selected, x + source, x), contiguous_strides(x.value.sizes()));
-}
-
 }  // namespace
 
 void define_partial_updates(Registry& r) {
@@ -154,8 +116,6 @@ void define_partial_updates(Registry& r) {
   r.computed("diagonal_backward", gradient_of("diagonal"));
   r.computed("slice_backward", gradient_of("slice.Tensor"));
   r.computed("select_backward", gradient_of("select.int"));
-  r.computed("scatter.value", scatter_number);
-  r.computed("scatter_add", scatter_add, by_pytorch_formula);
 }
 
 }  // namespace fulmen::ops

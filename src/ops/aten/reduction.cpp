@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ops/accumulation.h"
 #include "ops/aten/numbers.h"
 #include "ops/aten/registry.h"
 #include "symbolic/assumptions.h"
@@ -189,11 +190,51 @@ void euclidean_norm_derivative(Backward& d) {
   d.give(d[0], [&] { return r.restore_dims(d.grad()).wide() * where(norm.eq(0), 0, r.x.wide() / norm); });
 }
 
+// (x, dim)
+Rule cumulative(const OpInfo& reduction) {
+  return [&reduction](Builder& b, const Args& args) {
+    const Value& x = args[0].tensor();
+    DType dtype = requested_dtype(args, is_floating(x.dtype()) ? x.dtype() : DType::kI64);
+    require(dtype != DType::kBool && (is_floating(dtype) || &reduction != &kLogSumExp));
+    return convert(b, scan(b, reduction, convert(b, x, dtype), dimension(args[1], x.rank())), dtype);
+  };
+}
+
+void logcumsumexp_derivative(Backward& d) { give_log_sum_exp_gradient(d, dimension(d[1], d.result().rank()), false); }
+
+// The gradient is an op of its own, because the derivative of its body would be wrong at zeros.
+void cumprod_derivative(Backward& d) {
+  const Value& x = d[0].tensor();
+  if (x.dtype() != d.result().dtype()) return by_pytorch_formula(d);
+  d.give(x, [&] { return d.builder.emit_one(aten("cumprod_backward"), {d.grad(), x, d[1], d.result()}); });
+}
+
+// (grad, x, dim, result). Before the first zero an element divides the products from there on. That zero has those
+// products without itself, and the elements after it have no gradient.
+Value cumprod_gradient(Builder& b, const Args& args) {
+  const Value& operand = args[1].tensor();
+  for (const Value& each : args.tensors())
+    require(each.dtype() == operand.dtype() && is_floating(each.dtype()) &&
+            decide_equal(each.sizes(), operand.sizes()));
+  int dim = dimension(args[2], operand.rank());
+  Term x = Term{b, operand}.wide();
+  Term zeros = x.of(scan(b, kSum, x.eq(0), dim));
+  Term is_first_zero = zeros.eq(1) & x.eq(0);
+  Term terms = x.of(args[0].tensor()).wide() * scan(b, kProd, where(is_first_zero, 1, x), dim);
+  Term before = x.of(scan(b, kSum, where(zeros.eq(0), terms, 0), dim, true));
+  Term at_zero = x.of(scan(b, kSum, where(zeros.eq(1), terms, 0), dim, true));
+  return where(zeros.eq(0), before / x, where(is_first_zero, at_zero, 0)).to(operand.dtype());
+}
+
 }  // namespace
 
 void define_reductions(Registry& r) {
   r.computed("sum sum.dim_IntList", accumulation(kSum));
   r.computed("prod prod.dim_int", accumulation(kProd), by_pytorch_formula);
+  r.computed("cumsum", cumulative(kSum));
+  r.computed("cumprod", cumulative(kProd), cumprod_derivative);
+  r.computed("cumprod_backward", cumprod_gradient, by_pytorch_formula);
+  r.computed("logcumsumexp", cumulative(kLogSumExp), logcumsumexp_derivative);
   r.computed("mean mean.dim", mean);
   r.computed("amax", extremum(kAmax));
   r.computed("amin", extremum(kAmin));

@@ -19,8 +19,8 @@ const Registry& registry() {
   static const Registry* const kRegistry = [] {
     auto* all = new Registry;
     for (auto define : {define_unary, define_binary, define_special, define_activations, define_views, define_factories,
-                        define_copies, define_indexing, define_reductions, define_normalizations, define_losses,
-                        define_matmuls, define_activation_gradients, define_classification_losses,
+                        define_copies, define_indexing, define_scatters, define_reductions, define_normalizations,
+                        define_losses, define_matmuls, define_activation_gradients, define_classification_losses,
                         define_partial_updates, define_image_ops, define_compounds}) {
       define(*all);
     }

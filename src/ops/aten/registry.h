@@ -54,6 +54,7 @@ void define_views(Registry& registry);
 void define_factories(Registry& registry);
 void define_copies(Registry& registry);
 void define_indexing(Registry& registry);
+void define_scatters(Registry& registry);
 void define_reductions(Registry& registry);
 void define_normalizations(Registry& registry);
 void define_losses(Registry& registry);

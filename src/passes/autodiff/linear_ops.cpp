@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/accumulation.h"
 #include "ops/backward.h"
 #include "ops/tensor.h"
 #include "passes/simplify/flatten.h"
@@ -34,6 +35,7 @@ bool needs_pytorch_rule(const Op& op) {
                                                          "ltorch._linalg_eigh",
                                                          "ltorch.cholesky_inverse",
                                                          "prims.jvp"};
+  if (op.is(prims::kPrefixScan)) return op.args[2] == Arg(prims::kLogSumExp.name);
   bool is_mapped = op.info->name == "vmap";
   std::string name = is_mapped ? op.args[0].as<Foreign>().text : cat(op.info->module, ".", op.info->name);
   return kNames.contains(name) || (is_mapped && name == "ltorch.embedding");

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/accumulation.h"
 #include "ops/cross_entropy.h"
 #include "ops/known.h"
 #include "ops/tensor.h"
@@ -121,7 +122,8 @@ Values linear(const Operands& x) {
   return {plus_bias(x, ops::reshape(x.b, product, x.result_sizes()), 2)};
 }
 
-Values softmax(const Operands& x) {
+// For (x, dim, ...).
+Values along_dimension(const Operands& x) {
   Args args = x.m.args;
   if (int64_t dim = args[1].integer(); dim >= 0) args.positional[1] = dim + 1;
   return x.b.emit(*x.m.op.info, args);
@@ -163,9 +165,12 @@ Rule known_rule(const Op& op) {
       {&aten("addmm"), addmm},
       {&aten("bmm"), bmm},
       {&aten("linear"), linear},
-      {&aten("_softmax"), softmax},
-      {&aten("_safe_softmax"), softmax},
-      {&aten("_log_softmax"), softmax},
+      {&aten("_softmax"), along_dimension},
+      {&aten("_safe_softmax"), along_dimension},
+      {&aten("_log_softmax"), along_dimension},
+      {&aten("cumprod"), along_dimension},
+      {&aten("logcumsumexp"), along_dimension},
+      {&prims::kPrefixScan, along_dimension},
       {&ops::kCrossEntropy, cross_entropy},
       {&aten("native_layer_norm"), unchanged<0>},
       {&aten("_fused_rms_norm"), unchanged<0>},
