@@ -166,6 +166,7 @@ def test_control_flow_operators(device):
     check(branch, (x,), ((-x).detach().requires_grad_(),))
     check(loop, *((x.detach(), torch.tensor(i, device=device)) for i in (0, 5)))
     check(mapped, (x,))
+    check(lambda x: torch._higher_order_ops.scan(lambda total, row: (total + row, total * row), x[0].clone(), x), (x,))
     check(lambda x: region(region(x)), (x,))
 
 
@@ -207,12 +208,12 @@ def test_traces_name_the_users_lines(device):
 
 def test_what_fulmen_cannot_compile_runs_eagerly():
     def fn(x):
-        return torch._higher_order_ops.scan(lambda total, row: (total + row, total * row), x[0].clone(), x)
+        return torch.ops.higher_order.out_dtype(torch.ops.aten.mm.default, torch.int32, x, x)
 
-    x = torch.randn(3, 2)
+    x = torch.ones(3, 3, dtype=torch.int8)
     with pytest.warns(fulmen.FallbackWarning, match="test_dynamo.py"):
         got = torch.compile(fn, backend="fulmen")(x)
-    assert_same(got[0], x.sum(0) + x[0])
+    assert_same(got, fn(x))
 
 
 def test_wrong_options_are_refused():

@@ -14,22 +14,6 @@ def tag_activation_checkpoint(body: Graph, /, *args: Any, **options: Any) -> Any
     return checkpoint(body, *args, use_reentrant=False, **kept)
 
 
-def cond(predicate: Any, if_true: Graph, if_false: Graph, operands: Sequence[Any]) -> Any:
-    return if_true(*operands) if predicate else if_false(*operands)
-
-
-def while_loop(goes_on: Graph, body: Graph, carried: Sequence[Any], constants: Sequence[Any]) -> Any:
-    carried = [value.clone() if isinstance(value, torch.Tensor) else value for value in carried]
-    while goes_on(*carried, *constants):
-        carried = body(*carried, *constants)
-    return tuple(carried)
-
-
-def map_impl(body: Graph, mapped: Sequence[torch.Tensor], constants: Sequence[Any]) -> Any:
-    rows = [body(*items, *constants) for items in zip(*(tensor.unbind() for tensor in mapped), strict=True)]
-    return [torch.stack(column) for column in zip(*rows, strict=True)]
-
-
 def wrap(body: Graph, /, *args: Any, **kwargs: Any) -> Any:
     return body(*args, **kwargs)
 
@@ -43,8 +27,7 @@ def hints_wrapper(body: Graph, args: Sequence[Any], kwargs: dict[str, Any], hint
 
 
 STAND_INS = {
-    function.__name__: function
-    for function in (tag_activation_checkpoint, cond, while_loop, map_impl, wrap, invoke_subgraph, hints_wrapper)
+    function.__name__: function for function in (tag_activation_checkpoint, wrap, invoke_subgraph, hints_wrapper)
 }
 
 
