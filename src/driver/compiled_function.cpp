@@ -191,7 +191,17 @@ nb::object CompiledFunction::run_piece(Call& call, StageCache& cache) {
   return checkpoint.is_none() ? run(call, cache) : run_under_checkpoint(call, cache, checkpoint);
 }
 
+// A checkpoint's rerun is matched with its first run piece by piece, so the pieces must not change in between.
+void CompiledFunction::stop_splitting() {
+  TracingLock lock;
+  settling_.may_split = false;
+  if (!std::exchange(settling_.has_split, false) && !first_piece_.is_resting()) return;
+  first_piece_.clear();
+  for (auto& [key, piece] : later_pieces_) piece.cache.clear();
+}
+
 nb::object CompiledFunction::run_under_checkpoint(Call& call, StageCache& cache, nb::handle checkpoint) {
+  if (!std::exchange(has_met_checkpoint_, true)) stop_splitting();
   nb::object given = nb::make_tuple(call.slots[kArgsSlot], call.slots[kKwargsSlot]);
   Tensors arguments = torch::leaves(given);
   nb::object attempt = nb::cpp_function([&](nb::handle before_eager) {
@@ -262,6 +272,7 @@ nb::object CompiledFunction::finish(Call& call) {
   }
   call.rest = {stage.suspended_layout, std::move(result), stage.resumption};
   call.rest.gives_ragged = stage.gives_ragged;
+  call.hand_on_varying(stage);
   return nb::none();
 }
 
@@ -285,6 +296,7 @@ nb::object CompiledFunction::compile(Call& call, StageCache& cache) {
   }
 
   leave_stamps_unguarded(call, cache.misses);
+  cache.observations.likely_to_vary = call.summary.varying;
   call.is_tracing = true;
   call.journal.keep_all_tensors();
   size_t corrections_seen = torch::layout_corrections();
@@ -328,7 +340,9 @@ std::optional<GuardFailure> CompiledFunction::note_miss(Call& call, StageCache& 
   }
   if (!miss) return std::nullopt;
   bool is_trial = call.path.empty() && cache.is_resting();
-  if (!is_trial && cache.misses.note(*miss, hits_ + misses_)) return GuardFailure{miss->as_cause(), miss->failure.line};
+  bool must_keep_pieces = has_met_checkpoint_ && !later_pieces_.empty();
+  if (!is_trial && cache.misses.note(*miss, hits_ + misses_) && !must_keep_pieces)
+    return GuardFailure{miss->as_cause(), miss->failure.line};
   if (recompilations_.size() < kMostRecompilationsShown) recompilations_.push_back(std::move(miss->failure));
   return std::nullopt;
 }

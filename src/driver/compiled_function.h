@@ -51,6 +51,7 @@ class CompiledFunction {
   nb::object compile(Call& call, StageCache& cache);
   std::optional<GuardFailure> note_miss(Call& call, StageCache& cache);
   void stop_if_at_a_loss();
+  void stop_splitting();
   nb::object run_new_stage(Call& call, StageCache& cache, const StageRef& last, const std::function<bool(bool)>& keep);
   nb::object give_up(Call& call, StageCache& cache, TracingFailure& failure);
   nb::object recover(Call& call, StageCache& cache, const SegmentFailed& failure);
@@ -62,6 +63,7 @@ class CompiledFunction {
   Settling settling_{options_};
   Profit profit_;
   bool runs_eagerly_ = false;  // For good, since there is no profit.
+  bool has_met_checkpoint_ = false;
   StageCache first_piece_{options_, settling_, false};
   std::unordered_map<std::string, LaterPiece> later_pieces_;  // By the key of the frames that they begin with.
   FallbackLog fallbacks_{options_.fullgraph};

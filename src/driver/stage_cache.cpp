@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <tuple>
+#include <utility>
 
 #include "torch/arguments.h"
 
@@ -113,6 +114,12 @@ bool StageCache::rests() {
   }
   for (const StageRef& entry : entries_) entry->was_used = false;
   return is_full();
+}
+
+void StageCache::clear() {
+  misses.forget();
+  is_resting_ = false;
+  std::exchange(entries_, {});
 }
 
 bool StageCache::count_compilation() {

@@ -23,6 +23,7 @@ class StageCache {
   bool is_resting() const { return is_resting_; }
   bool rests();
 
+  void clear();
   size_t compilation_count() const { return compilation_count_; }
   bool is_full() const { return compilation_count_ >= options_.compilation_limit; }
 

@@ -38,6 +38,13 @@ bool asks_about_frame(nb::handle callable) {
   return std::ranges::any_of(kBuiltins, [&](nb::handle builtin) { return builtin.is(callable); });
 }
 
+// A loop has just given a tuple, which it takes apart. A guard would fix the numbers in it, such as `enumerate`'s.
+bool is_unpacking_item(const Frame& frame) {
+  const std::vector<Instruction>& instructions = frame.code->instructions;
+  return frame.next > 0 && instructions[frame.next - 1].opcode == Opcode::kForIterator &&
+         instructions[frame.next].opcode == Opcode::kUnpack && PyTuple_CheckExact(frame.stack.back().ptr());
+}
+
 // An exception has just entered a handler, or is about to leave one.
 bool is_unwinding(const Frame& frame) {
   const Opcode next = frame.code->instructions[frame.next].opcode;
@@ -70,7 +77,8 @@ nb::object DirectInterpreter::run(FrameStack& stack, Resumption resumption, nb::
     set_handled_exception(std::move(stack.handled));
     if (thrown) ++frames.back().next;
     bool must_step = resumption != Resumption::kNothing;
-    while (must_step || thrown || !root_handling_.exception.is_none() || is_unwinding(frames.back())) {
+    while (must_step || thrown || !root_handling_.exception.is_none() || is_unwinding(frames.back()) ||
+           is_unpacking_item(frames.back())) {
       must_step = resumption == Resumption::kAllTheRest;
       frame_ = frames.back().caller;
       nb::object result;

@@ -20,6 +20,7 @@ struct Site {
   bool is_call = false;
   bool makes_value = false;  // It leaves a result of its own on the stack.
   bool is_program = false;   // The user's code or a layer's `forward`, as opposed to what a library puts between those.
+  bool has_loop = false;     // Anywhere in its frame's code.
   bool is_function = false;  // Neither a library's plumbing nor a comprehension.
 };
 
@@ -35,7 +36,7 @@ class Overseer {
   virtual void before_measuring(nb::handle sequence) = 0;  // The trace is to depend on its length. Or an iterator's.
 
   // Whether `min` or `max` of two symbolic numbers gives a new one. Otherwise there is a guard on which of them wins.
-  virtual bool computes_extreme(bool first_wins) = 0;
+  virtual bool computes_extreme(nb::handle pair, bool first_wins) = 0;
 };
 
 }  // namespace fulmen::interpreter

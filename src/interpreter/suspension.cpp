@@ -74,6 +74,7 @@ Site site_of(const Frame& frame) {
             .makes_value = is_call || opcode == kGetIterator || opcode == kBinary || opcode == kLoadItem ||
                            opcode == kLoadAttribute || opcode == kListToTuple,
             .is_program = !frame.code->is_plumbing && (!frame.code->is_library || name == "forward"),
+            .has_loop = std::ranges::count(instructions, kGetIterator, &Instruction::opcode) > 0,
             .is_function = !frame.code->is_plumbing && !name.ends_with("comp>") && name != "<genexpr>"};
   for (size_t i = 0; i < running; ++i) {
     if (instructions[i].opcode == kForIterator && std::cmp_less(running, instructions[i].argument))

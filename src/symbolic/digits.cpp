@@ -82,24 +82,25 @@ Expr join_any(const Expr& expr, const std::vector<const AtomRef*>& digits) {
   return expr;
 }
 
-// A size that is padded or cut to a multiple: `x - x % d` as `x // d * d`.
+// For a size that is padded or cut to a multiple, and back. Writes `x % d` as `x - x // d * d` if terms then cancel.
 Expr round_to_multiple(const Expr& expr) {
   for (const auto& [factor, atom] : expr.multiples()) {
     if (atom->kind != Atom::kRemainder || !atom->is_fixed || atom->left.is_constant()) continue;
     const Expr& dividend = atom->left;
     const Expr& divisor = atom->right;
-    auto cancels = [&, factor = factor](const Multiple& term) {
-      return contains(expr, {checked_multiply(checked_subtract(0, factor), term.factor), term.atom});
-    };
-    if (!std::ranges::all_of(dividend.multiples(), cancels)) continue;
-    std::vector<Multiple> multiples(expr.multiples().begin(), expr.multiples().end());
-    multiples.push_back({-factor, atom});
-    for (const Multiple& term : dividend.multiples()) multiples.push_back({factor * term.factor, term.atom});
-    Expr others = Expr::sum(expr.constant_part(), std::move(multiples)) + Expr(dividend.constant_part()) * factor;
     // The factors of a size are best positive.
     bool rounds_up = dividend.multiples()[0].factor < 0 && divisor.is_constant();
     Expr count = rounds_up ? floor_div(divisor - 1 - dividend, divisor) : 0 - floor_div(dividend, divisor);
-    return join_digits(others + count * divisor * factor);
+    std::vector<Multiple> multiples(expr.multiples().begin(), expr.multiples().end());
+    multiples.push_back({checked_subtract(0, factor), atom});
+    int64_t constant = expr.constant_part();
+    for (const Expr& part : {dividend, count * divisor}) {
+      for (const Multiple& term : part.multiples())
+        multiples.push_back({checked_multiply(factor, term.factor), term.atom});
+      constant = checked_add(constant, checked_multiply(factor, part.constant_part()));
+    }
+    Expr other = Expr::sum(constant, std::move(multiples));
+    if (other.multiples().size() < expr.multiples().size()) return join_digits(other);
   }
   return expr;
 }

@@ -13,7 +13,8 @@ constexpr size_t kMissesOnPins = 3;
 constexpr size_t kMissesOnBranches = 3;
 constexpr size_t kMissesOnCounts = 2;       // Of things in data.
 constexpr size_t kMissesAfterRealCall = 2;  // A number turns symbolic after its first.
-constexpr size_t kMissesOfCrowdedTree = 6;
+constexpr size_t kMissesOfCrowdedTree = 6;  // At any of its lines.
+constexpr size_t kMissesOfCrowdedCache = 8;
 
 // And to stop compiling, in `recompile_limit`. Tensors come in many types, but seldom in ever new ones.
 constexpr size_t kLeastPatience = 8;
@@ -41,14 +42,23 @@ Misses::Tally& Misses::add_to(const std::string& key, size_t calls) {
   return tally;
 }
 
+void Misses::forget() {
+  tallies_.clear();
+  changing_.clear();
+  suspects_.clear();
+}
+
 bool Misses::note(const Miss& miss, size_t calls) {
   using enum Miss::Kind;
-  if (miss.kind == kValue || miss.kind == kFlag) note_state(miss, calls);
+  if (settling_.may_split && (miss.kind == kValue || miss.kind == kFlag)) note_state(miss, calls);
   if (miss.kind == kEquation || miss.kind == kComparison || miss.kind == kOutcome) note_decision(miss, calls);
 
   size_t count =
       add_to(cat("guard ", tree_key(miss), miss.path.empty() ? cat(miss.failure.line) : miss.path), calls).count;
   if (options_.fullgraph || (miss.kind == kTensor && !options_.sizes_vary)) return false;
+  // Arguments have no instruction to run for real, and several may change by turns.
+  bool is_of_argument = !miss.failure.line.file && (miss.kind == kValue || miss.kind == kFlag);
+  if (is_of_argument && add_to("arguments", calls).count >= 2 * patience_) return true;
   // A tree that is given up stays so.
   return count >= patience_ * (miss.kind == kTensor ? kMorePatienceForTensors : miss.root != nullptr ? 2 : 1);
 }
@@ -74,14 +84,16 @@ void Misses::note_decision(const Miss& miss, size_t calls) {
   bool is_on_data = miss.root != nullptr;
   bool is_branch = is_on_data && miss.kind == Miss::kComparison;
   size_t count = add_to(cat("decision ", tree_key(miss), line), calls).count;
-  if (is_branch) settling_.is_crowded |= add_to(cat("tree ", tree_key(miss)), calls).count >= kMissesOfCrowdedTree;
+  size_t in_all = add_to(cat("decisions ", tree_key(miss)), calls).count;
   size_t needed = is_branch                      ? kMissesOnBranches
                   : is_on_data                   ? kMissesOnCounts
                   : miss.kind == Miss::kEquation ? kMissesOnPins
                                                  : kMissesOnSizes;
-  if (count < needed && !(is_branch && settling_.is_crowded)) return;
+  if (count >= needed) suspects_.insert(line);
+  settling_.is_crowded |= count >= needed && is_branch;
+  settling_.is_crowded |= in_all >= (is_on_data ? kMissesOfCrowdedTree : kMissesOfCrowdedCache);
+  if (count < needed && !(settling_.is_crowded && miss.kind == Miss::kComparison && (is_on_data || in_all > 1))) return;
   settling_.suspects[line] = {miss.as_cause(), is_branch, !is_on_data && miss.kind == Miss::kEquation};
-  suspects_.insert(line);
 }
 
 const std::string* Misses::cause_of_changes(const std::string& path) const {

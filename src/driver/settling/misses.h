@@ -12,8 +12,8 @@ struct Miss {
     kValue,       // A Python object has another value, length or identity.
     kFlag,        // It was None or a truth value.
     kTensor,      // A tensor has another type or layout.
-    kEquation,    // Between symbols, or one that pins a symbol.
-    kComparison,  // Of symbols, or a tensor's truth value.
+    kEquation,    // It pins a symbol.
+    kComparison,  // Any other condition on symbols, or a tensor's truth value.
     kOutcome,     // Any other of a real call.
     kOther,
   };
@@ -32,6 +32,7 @@ class Misses {
 
   // `calls` is how many the callable has had. Gives true if the guard has failed too often to go on compiling.
   bool note(const Miss& miss, size_t calls);
+  void forget();
   void extend_patience() { patience_ = options_.compilation_limit; }
 
   // An instruction that reads such a value runs for real.

@@ -20,7 +20,8 @@ struct Settling {
   };
 
   bool may_split;
-  bool is_crowded = false;                            // Some tree of stages has too many paths.
+  bool has_split = false;
+  bool is_crowded = false;  // Branches have multiplied somewhere, so others are suspected sooner.
   std::unordered_map<std::string, Suspect> suspects;  // By line.
 
   // By the digests of `interpreter::Site`.

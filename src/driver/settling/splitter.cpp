@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "interpreter/refusal.h"
+#include "torch/numbers/symbolic_node.h"
 
 namespace fulmen::driver {
 namespace {
@@ -52,13 +53,13 @@ void Splitter::before_cut() {
 }
 
 void Splitter::before_guard(const std::function<std::string()>& path) {
-  if (!misses_.has_changes() || !is_active() || is_retracing()) return;
+  if (!misses_.has_changes() || call_.is_recovering || is_retracing()) return;
   const std::string* cause = misses_.cause_of_changes(path());
   if (cause == nullptr) return;
   Sites sites = segmenter_.capture().sites();
   size_t index = place_to_stop(sites);
-  if (settling_.suspects.contains(cat(segmenter_.capture().user_line()))) share_loops(sites, index);
-  refuse(sites, index, *cause, !cause->empty());
+  if (is_active() && settling_.suspects.contains(cat(segmenter_.capture().user_line()))) share_loops(sites, index);
+  refuse(sites, index, *cause, !call_.is_resumed());
 }
 
 void Splitter::before_measuring(nb::handle sequence) {
@@ -68,13 +69,21 @@ void Splitter::before_measuring(nb::handle sequence) {
   refuse(sites, std::max(place_to_stop(sites), bookkeeping_depth(sites)), "", false);
 }
 
-// A symbol says less than the winner would, so the first compilations guard.
-bool Splitter::computes_extreme(bool first_wins) {
+// A symbol says less about a size than the winner would, so sizes are guarded until some winner has changed.
+bool Splitter::computes_extreme(nb::handle pair, bool first_wins) {
+  auto has_no_sizes = [&](nb::handle operand) {
+    std::optional<Arg> number = torch::symbolic_from(operand);
+    return !number || !number->is<Expr>() ||
+           std::ranges::all_of(symbols_in(number->as<Expr>()), [&](const Expr& symbol) {
+             return segmenter_.scalars().is_programs_number(symbol_index(symbol));
+           });
+  };
+  if (options_.arguments_vary && has_no_sizes(pair[0]) && has_no_sizes(pair[1])) return true;
   return segmenter_.stage().ask([&] {
     Observations& observations = segmenter_.symbolizer().observations();
     const interpreter::Frame& frame = *segmenter_.capture().frame();
     bool has_changed = observations.observe(cat("extreme ", frame.site(frame.next)), first_wins ? 1 : 0) != 0;
-    return observations.observe("extremes", has_changed ? 1 : 0) != 0 || options_.arguments_vary;
+    return observations.observe("extremes", has_changed ? 1 : 0) != 0;
   });
 }
 
@@ -121,14 +130,14 @@ void Splitter::respond(const Decision& decision) {
   refuse(sites, index, suspect.cause, suspect.is_noted);
 }
 
-// How many of the innermost frames only keep books, such as positions and masks. CPython runs those faster than
-// pieces would, and there is nothing in them to fuse.
+// How many of the innermost frames only keep books, such as positions and masks. CPython runs their loops faster
+// than pieces would, and there is nothing in them to fuse.
 size_t Splitter::bookkeeping_depth(const Sites& sites) const {
   auto computes = [&](const Site& site) { return settling_.computing_frames.contains(site.frame); };
   size_t depth = std::ranges::find_if(sites, computes) - sites.begin();
   if (depth == sites.size() || options_.fullgraph) return 0;
   while (depth > 0 && !(sites[depth].can_stop && sites[depth].is_call)) --depth;
-  return depth;
+  return std::ranges::any_of(std::span(sites).first(depth), &Site::has_loop) ? depth : 0;
 }
 
 // Each loop around the site advances for real, so that its turns share their pieces.
@@ -148,12 +157,13 @@ void Splitter::refuse(const Sites& sites, size_t index, const std::string& cause
   bool runs_function = site.is_call && std::ranges::any_of(std::span(sites).first(index), &Site::is_function);
   if (runs_function && options_.fullgraph) return;
   is_noted = (is_noted || runs_function) && !cause.empty();
-  if (site.stage < segmenter_.stage().index()) {
+  if (site.stage < segmenter_.stage().index() && is_active()) {
     settling_.real_instructions[site.instruction] = is_noted ? cause : "";
     return start_again();
   }
   if (is_retracing() && !can_start_again()) return;
   split = {sites.size() - index, cause, is_noted, site.makes_value && !runs_function};
+  settling_.has_split = true;
   throw interpreter::QuietlyUnsupported();
 }
 

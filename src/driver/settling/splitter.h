@@ -28,7 +28,7 @@ class Splitter final : public interpreter::Overseer {
   void before_cut() override;
   void before_guard(const std::function<std::string()>& path) override;
   void before_measuring(nb::handle sequence) override;
-  bool computes_extreme(bool first_wins) override;
+  bool computes_extreme(nb::handle pair, bool first_wins) override;
 
  private:
   using Sites = std::vector<interpreter::Site>;

@@ -1,5 +1,7 @@
 #include "driver/stages/call.h"
 
+#include <algorithm>
+
 #include "interpreter/capture.h"
 #include "symbolic/limits.h"
 
@@ -91,6 +93,17 @@ void Call::start_again() {
   path.clear();
   slots.resize(interpreter::kKwargsSlot + 1);
   has_effects = is_recovering = false;
+}
+
+void Call::hand_on_varying(const Stage& stage) {
+  constexpr size_t kMostKept = 32;
+  std::vector<std::pair<int, int64_t>>& kept = summary.varying;
+  for (const auto& [dim, expr] : stage.varying) {
+    std::pair found(dim, try_evaluate(expr, numbers).value_or(0));
+    if (found.second < 2 || std::ranges::count(kept, found) > 0) continue;
+    if (kept.size() == kMostKept) kept.erase(kept.begin());
+    kept.push_back(found);
+  }
 }
 
 void Call::release(const Stage& stage) {

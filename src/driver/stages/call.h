@@ -31,7 +31,8 @@ struct CallSummary {
   bool has_missed = false;  // The cache.
   bool has_run_compiled_code = false;
   bool has_warned = false;
-  std::vector<nb::object> stamps;  // The latest texts, dates and the like that real instructions gave.
+  std::vector<std::pair<int, int64_t>> varying;  // The latest values of `Stage::varying`.
+  std::vector<nb::object> stamps;                // The latest texts, dates and the like that real instructions gave.
   std::vector<nb::object> ragged;  // And their sequences and iterators whose length is likely to differ each time.
 };
 
@@ -67,6 +68,7 @@ struct Call {
   void run_segment(const StageRef& stage, const torch::Modes& current);
   void conclude(const StageRef& stage, const torch::Modes& current);
   void release(const Stage& stage);
+  void hand_on_varying(const Stage& stage);
 
   // For the last stage. Throws Raced if another thread has written where its epilogue will, and the piece can start
   // again.

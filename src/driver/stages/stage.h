@@ -51,6 +51,7 @@ struct Stage {
   std::shared_ptr<const interpreter::StackLayout> suspended_layout;        // If the epilogue gives frames,
   interpreter::Resumption resumption = interpreter::Resumption::kNothing;  // what they do next.
   bool gives_ragged = false;
+  std::vector<std::pair<int, Expr>> varying;  // The symbolic sizes that it hands on, by dimension, and numbers at -1.
 
   // What the tracer found out about the call, so that it can retrace this stage just so in another.
   std::vector<int64_t> answers;

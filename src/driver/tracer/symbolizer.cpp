@@ -14,6 +14,7 @@ namespace {
 // Sizes 0 and 1 broadcast and are laid out in their own ways, so they get their own compilations.
 constexpr Range kUsualSizes{2, kUnbounded};
 constexpr Range kAnySize{0, kUnbounded};
+constexpr int64_t kSmallCount = 6;  // One that varies is soon 0 or 1.
 
 // Calls that raise count towards no limit, and each may read under a new key.
 constexpr size_t kMostObserved = 1 << 16;
@@ -52,6 +53,14 @@ TensorType Symbolizer::actual_type(nb::handle tensor) {
   return type;
 }
 
+// What was a symbol in an earlier piece need not be seen to change in this one. It may be a coincidence, so the made-up
+// change ties it to no other.
+int64_t Symbolizer::observe_input(const std::string& key, int dim, int64_t value) {
+  if (std::ranges::count(observations_.likely_to_vary, std::pair(dim, value)) > 0)
+    observations_.observe(key, static_cast<int64_t>(std::hash<std::string>()(key)));
+  return observations_.observe(key, value);
+}
+
 // Where the tensors of a list differ in a size, it varies in all of them if it does in one. Were 0 and 1 set apart
 // there, each pattern of them would be compiled.
 std::optional<Range> Symbolizer::ragged_range(const std::string& key, int64_t value, bool has_changed) {
@@ -62,17 +71,22 @@ std::optional<Range> Symbolizer::ragged_range(const std::string& key, int64_t va
     Observations::Family& family = observations_.families[name];
     family.is_uneven |= first_of_family_.try_emplace(name, value).first->second != value;
     family.varies |= has_changed;
-    family.has_been_small |= has_changed && value < kUsualSizes.low;
+    family.has_been_small |= value <= kSmallCount;
     if (!family.is_uneven || !family.varies) return -1;
     return family.has_been_small ? kAnySize.low : kUsualSizes.low;
   });
   return least < 0 ? std::nullopt : std::optional(Range{least, kUnbounded});
 }
 
-Expr Symbolizer::input_size(int64_t value, int dim, const interpreter::Origin& origin, bool may_vary) {
+Expr Symbolizer::input_size(const TensorType& actual, int dim, const interpreter::Origin& origin, bool may_vary) {
+  int64_t value = actual.sizes[dim].value();
+  bool has_features = is_differentiable(actual.dtype) && dim == actual.rank() - 1 && (dim == 1 || dim == 2);
   std::string key = size_key(origin.path, dim);
   auto mark = observations_.marks.find(key);
-  int64_t digest = ask_([&] { return may_vary && options_.sizes_vary ? observations_.observe(key, value) : 0; });
+  int64_t digest = ask_([&]() -> int64_t {
+    if (!may_vary || !options_.sizes_vary) return 0;
+    return has_features ? observations_.observe(key, value) : observe_input(key, dim, value);
+  });
   bool is_marked = ask_([&] { return mark != observations_.marks.end(); }) != 0;
   std::optional<Range> ragged = may_vary ? ragged_range(key, value, digest != 0) : std::nullopt;
   if (!is_marked && digest == 0 && !ragged && !(may_vary && options_.arguments_vary && origin.is_argument))
@@ -107,8 +121,7 @@ TensorType Symbolizer::input_type(nb::handle tensor, Slot slot, const interprete
   int first_new = next_symbol();
   TensorType actual = actual_type(tensor);
   TensorType type = actual;
-  for (int dim = 0; dim < type.rank(); ++dim)
-    type.sizes[dim] = input_size(actual.sizes[dim].value(), dim, origin, may_vary);
+  for (int dim = 0; dim < type.rank(); ++dim) type.sizes[dim] = input_size(actual, dim, origin, may_vary);
   if (!may_vary && !is_symbolic(type.sizes)) return type;
   // Token ids and masks have no feature dimension, so if one size changes the others are likely to follow.
   if (!is_differentiable(type.dtype) && is_symbolic(type.sizes)) {
@@ -130,7 +143,10 @@ TensorType Symbolizer::input_type(nb::handle tensor, Slot slot, const interprete
 bool Symbolizer::varies(nb::handle number, const interpreter::Origin& origin) {
   return ask_([&] {
            if (!torch::can_be_symbolic(number)) return false;
-           bool has_changed = observations_.observe(origin.path, torch::symbol_value(number).value_or(0)) != 0;
+           int64_t value = torch::symbol_value(number).value_or(0);
+           bool is_variable = origin.path.find('.') == std::string::npos;  // An attribute is likelier to be a setting.
+           bool has_changed =
+               (is_variable ? observe_input(origin.path, -1, value) : observations_.observe(origin.path, value)) != 0;
            return has_changed || origin.is_likely_to_vary || (options_.arguments_vary && origin.is_argument);
          }) != 0;
 }
@@ -149,7 +165,8 @@ void Symbolizer::note_pins(const std::string& site, const std::vector<int>& symb
                                  [&](const Expr& size) { return size.is_constant() && size == value; });
     };
     auto origin = scalars_.origins().find(symbol);
-    if (origin == scalars_.origins().end() || std::ranges::any_of(operands, demands_it)) continue;
+    bool is_own_case = value < kUsualSizes.low && !scalars_.is_programs_number(symbol);
+    if (origin == scalars_.origins().end() || is_own_case || std::ranges::any_of(operands, demands_it)) continue;
     Observations::Pins& pins = observations_.pins[site];
     pins.values[origin->second.text] = value;
     pins.effects = {pins.effects.mutates || effects.mutates, pins.effects.is_random || effects.is_random};

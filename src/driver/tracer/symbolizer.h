@@ -25,6 +25,9 @@ class Observations {
   };
   std::unordered_map<std::string, Pins> pins;  // By call site.
 
+  // Dimensions with their sizes, and numbers at -1, that were symbolic in the earlier pieces of the call being traced.
+  std::vector<std::pair<int, int64_t>> likely_to_vary;
+
   // One dimension of the tensors in a list, such as the labels of each image in a batch.
   struct Family {
     bool is_uneven = false;  // Within a call.
@@ -75,7 +78,8 @@ class Symbolizer {
 
  private:
   TensorType actual_type(nb::handle tensor);
-  Expr input_size(int64_t value, int dim, const interpreter::Origin& origin, bool may_vary);
+  Expr input_size(const TensorType& actual, int dim, const interpreter::Origin& origin, bool may_vary);
+  int64_t observe_input(const std::string& key, int dim, int64_t value);
   std::optional<Range> ragged_range(const std::string& key, int64_t value, bool has_changed);
   Shape strides(const Shape& sizes, const TensorType& actual, const std::string& subject, bool always_vary);
   int next_symbol() const { return static_cast<int>(scalars_.assumptions.numbers().size()); }

@@ -8,6 +8,26 @@ namespace fulmen::driver {
 using interpreter::kArgsSlot;
 using interpreter::Resumption;
 
+namespace {
+
+std::vector<std::pair<int, Expr>> varying_in(const Stage& stage, Segmenter& segmenter) {
+  std::vector<std::pair<int, Expr>> found;
+  auto add = [&](int dim, const Expr& expr) {
+    if (!simplified(expr).is_constant() && std::ranges::count(found, std::pair(dim, expr)) == 0)
+      found.emplace_back(dim, expr);
+  };
+  for (const ProxyTable::Entry& entry : segmenter.proxies()) {
+    const Shape& sizes = segmenter.value_of(entry.proxy).sizes();
+    for (int dim = 0; entry.is_realized() && dim < std::ssize(sizes); ++dim) add(dim, sizes[dim]);
+  }
+  for (const auto& [slot, number] : stage.exported_numbers) {
+    if (number.is<Expr>()) add(-1, number.as<Expr>());
+  }
+  return found;
+}
+
+}  // namespace
+
 Tracing::Tracing(Call& call, const Options& options, Observations& observations, Misses& misses,
                  interpreter::InterpreterLog* log)
     : call_(call),
@@ -108,6 +128,7 @@ Tracing::Success Tracing::trace(const PieceEnd& end) {
   success.last = segmenter_.finish(capture_.make_epilogue(result), torch::Modes::current());
   success.last->effect_order = effect_order;
   success.last->suspended_layout = capture_.suspended_layout();
+  if (success.last->suspended_layout) success.last->varying = varying_in(*success.last, segmenter_);
   success.last->resumption = std::holds_alternative<interpreter::Position>(end) ? Resumption::kOneInstruction
                              : std::holds_alternative<AtOnce>(end)              ? Resumption::kAllTheRest
                                                                                 : Resumption::kNothing;

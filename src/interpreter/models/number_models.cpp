@@ -30,7 +30,7 @@ nb::object extreme(Interpreter& in, nb::handle callable, Arguments& a) {
     const nb::object pair = nb::make_tuple(best, number);
     const nb::object now = in.tracer.example(pair);
     const bool first_wins = callable(now).is(elements(now)[0]);
-    best = in.ledger.overseer->computes_extreme(first_wins) ? in.tracer.compute(callable, pair) : callable(pair);
+    best = in.ledger.overseer->computes_extreme(pair, first_wins) ? in.tracer.compute(callable, pair) : callable(pair);
   }
   return best;
 }

@@ -128,8 +128,12 @@ NumberGuards::Failure NumberGuards::first_failure(const Slots& slots, Numbers& n
   auto passes = [&](const Step& step) { return std::visit(Runner{slots, numbers}, step.action); };
   auto failed = std::ranges::find_if_not(steps_, passes);
   if (failed == steps_.end()) return Failure::kNone;
-  if (const auto* condition = std::get_if<Condition>(&failed->action))
-    return condition->kind == Condition::kZero ? Failure::kEquation : Failure::kComparison;
+  if (const auto* condition = std::get_if<Condition>(&failed->action)) {
+    const Expr& expr = condition->expr;
+    bool is_small = expr.constant_part() == 0 || expr.constant_part() == -1;  // Sizes 0 and 1 are cases of their own.
+    bool pins = condition->kind == Condition::kZero && expr.multiples().size() == 1 && !is_small;
+    return pins ? Failure::kEquation : Failure::kComparison;
+  }
   return std::holds_alternative<Compute>(failed->action) ? Failure::kComparison : Failure::kInput;
 }
 
