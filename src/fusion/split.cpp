@@ -19,8 +19,9 @@ using namespace loops;
 
 constexpr size_t kMaxCatParts = 16;
 
-// Columns narrower than this are widened by interleaving the pieces.
-constexpr int64_t kNarrowColumns = 32;
+// Columns narrower than this are widened by interleaving the pieces. If an operand is broadcast along the rows, a CPU
+// then reads one row at a time from far apart, so there it is done only for rows that fit a cache line.
+int64_t narrow_columns(const Value& x) { return x.device().is_cuda() ? 32 : 17; }
 
 // Reducing rows shorter than this leaves too much for the second step.
 constexpr int64_t kShortPiece = 64;
@@ -97,7 +98,7 @@ Value reduce_in_pieces(Builder& b, const OpInfo& reduction, Value x, Dims dims, 
     }
     Shape sizes = x.sizes();
     bool interleaves = dims.back() != x.rank() - 1 && dims.size() == 1 &&
-                       product(Shape(sizes.begin() + dim + 1, sizes.end())) < kNarrowColumns;
+                       product(Shape(sizes.begin() + dim + 1, sizes.end())) < narrow_columns(x);
     sizes[dim] = size / pieces;
     sizes.insert(sizes.begin() + dim + (interleaves ? 1 : 0), pieces);
     x = ops::reshape(b, x, sizes);
@@ -125,7 +126,7 @@ Value reduce_in_varying_pieces(Builder& b, const Op& op, const Value& x, const D
   int64_t unit = std::lcm(content(x.size(dims.back())), int64_t{8});
   if (unit <= length) length = length / unit * unit;
   Expr columns = product(Shape(x.sizes().begin() + dims.back() + 1, x.sizes().end()));
-  bool interleaves = columns != 1 && columns.is_constant() && columns.value() < kNarrowColumns;
+  bool interleaves = columns != 1 && columns.is_constant() && columns.value() < narrow_columns(x);
   Expr count = divide_up(extent, length);
   Value arranged = b.emit_one(kPieces, {x, dims, interleaves ? Expr(length) : count, interleaves ? count : Expr(length),
                                         prims::identity_of(*op.info, x.dtype())});
