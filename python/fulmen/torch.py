@@ -68,7 +68,7 @@ def torchsymbol(
     def declare(meta: _Callable[..., _Any]) -> _Symbol:
         symbol = _Symbol._declared(meta.__name__, meta, id=id, is_prim=is_prim, tags=tags)
         symbol._stand_for(functions)
-        return symbol  # type: ignore[no-any-return]
+        return symbol
 
     return declare
 

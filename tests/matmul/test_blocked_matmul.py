@@ -41,7 +41,16 @@ def leaves_to_library(compiled):
 
 @pytest.mark.parametrize(
     ("rows", "columns", "depth"),
-    [(1, 777, 701), (4, 515, 259), (5, 130, 1030), (63, 16, 521), (193, 97, 33), (391, 1400, 1), (64, 96, 256)],
+    [
+        (1, 777, 701),
+        (4, 515, 259),
+        (5, 130, 1030),
+        (63, 16, 521),
+        (193, 97, 33),
+        (391, 1400, 1),
+        (64, 96, 256),
+        (21, 24, 300),
+    ],
 )
 @pytest.mark.parametrize(("left", "right"), list(itertools.product(LAYOUTS, repeat=2)))
 def test_every_layout_and_remainder_is_exact(rows, columns, depth, left, right):

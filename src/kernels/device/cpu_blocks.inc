@@ -45,25 +45,26 @@ FM_INLINE void fm_transpose_eight(float* to, i64 to_stride, const float* from, i
   });
 }
 
-// Copies into contiguous rows.
+// Copies into contiguous rows. The last eight rows or columns may overlap those before them.
 static __attribute__((noinline)) void fm_copy_block(float* to, i64 stride, const fm_matrix from, i64 rows, i64 columns) {
-  i64 whole_rows = 0;
-  const i64 whole_columns = columns / 8 * 8;
-  if (from.column_stride == 1) {
-    for (; whole_rows < rows; ++whole_rows) {
-      for (i64 column = 0; column < whole_columns; column += 8)
-        fm_put(to + whole_rows * stride + column, fm_load<fm_eight, 32>(from.at(whole_rows, column)));
+  const i64 last_row = rows - 8, last_column = columns - 8;
+  if (from.column_stride == 1 && last_column >= 0) {
+    for (i64 row = 0; row < rows; ++row) {
+      for (i64 column = 0; column < last_column; column += 8)
+        fm_put(to + row * stride + column, fm_load<fm_eight, 32>(from.values + row * from.row_stride + column));
+      fm_put(to + row * stride + last_column, fm_load<fm_eight, 32>(from.at(row, last_column)));
     }
-  } else if (from.row_stride == 1) {
-    whole_rows = rows / 8 * 8;
-    for (i64 column = 0; column < whole_columns; column += 8) {
-      for (i64 row = 0; row < whole_rows; row += 8)
+  } else if (from.row_stride == 1 && last_row >= 0 && last_column >= 0) {
+    for (i64 j = 0; j < columns; j += 8) {
+      for (i64 i = 0; i < rows; i += 8) {
+        const i64 row = fm_minimum(i, last_row), column = fm_minimum(j, last_column);
         fm_transpose_eight(to + row * stride + column, stride, from.at(row, column), from.column_stride);
+      }
     }
-  }
-  for (i64 row = whole_columns == columns ? whole_rows : 0; row < rows; ++row) {
-    for (i64 column = row < whole_rows ? whole_columns : 0; column < columns; ++column)
-      to[row * stride + column] = *from.at(row, column);
+  } else {
+    for (i64 row = 0; row < rows; ++row) {
+      for (i64 column = 0; column < columns; ++column) to[row * stride + column] = *from.at(row, column);
+    }
   }
 }
 

@@ -5,8 +5,8 @@
 constexpr int kBlockDepth = 256, kUnrolled = kWidth == 16 ? 4 : 8;
 constexpr int kLine = 16;  // Floats in a cache line.
 constexpr int kBlockStride = kBlockDepth + kLine;
-constexpr int kMostStreamedRows = 4;
-static_assert(kBlockRows % kTileRows == 0 && kTaskColumns % kPanelWidth == 0);
+constexpr int kMostStreamedRows = 4, kNarrowTileRows = 8;
+static_assert(kBlockRows % kTileRows == 0 && kBlockRows % kNarrowTileRows == 0 && kTaskColumns % kPanelWidth == 0);
 
 // Walks over the cache lines of a panel, to fetch them while the panel before it is multiplied.
 struct fm_fetcher {
@@ -43,7 +43,8 @@ FM_INLINE void fm_multiply_tile(const float* block, const float* panel, i64 dept
   };
   fm_each<kRows>(FM_EACH(n) { __builtin_prefetch(result + n.value * stride, 1); });
   i64 k = 0;
-  for (; k + kUnrolled <= depth; k += kUnrolled) {
+  // A single row waits for each of its sums anyway.
+  for (; kRows > 1 && k + kUnrolled <= depth; k += kUnrolled) {
     fetcher.step();
     fm_each<kUnrolled>(FM_EACH(n) { step(k + n.value); });
   }
@@ -70,6 +71,22 @@ struct fm_scratch {
 };
 static_assert(sizeof(fm_scratch) <= kScratchBytes);
 
+// For a last panel that one vector covers. It computes whole tiles, into the edge.
+static __attribute__((noinline)) void fm_multiply_narrow_panel(fm_scratch& scratch, i64 rows, i64 depth, fm_matrix start) {
+  for (i64 row = rows; row % kNarrowTileRows != 0; ++row) fm_clear(scratch.block + row * kBlockStride, depth);
+  for (i64 row = 0; row < rows; row += kNarrowTileRows) {
+    const float* block = scratch.block + row * kBlockStride;
+    fm_floats sums[kNarrowTileRows] = {};
+    for (i64 k = 0; k < depth; ++k) {
+      const fm_floats right = *(const fm_floats*)(scratch.panel + k * kPanelWidth);
+      fm_each<kNarrowTileRows>(FM_EACH(n) { sums[n.value] = fm_multiply_add(block[n.value * kBlockStride + k] - fm_floats{}, right, sums[n.value]); });
+    }
+    fm_each<kNarrowTileRows>(FM_EACH(n) {
+      fm_put(scratch.edge + (row + n.value) * kPanelWidth, sums[n.value] + fm_load<fm_floats, 64>(start.at(row + n.value, 0)));
+    });
+  }
+}
+
 // Some rows and columns of a matmul. The rows of `result` are contiguous.
 struct fm_matmul {
   fm_matrix left, right, bias;
@@ -95,9 +112,13 @@ FM_INLINE void fm_multiply_block(const fm_matmul& p, fm_scratch& scratch) {
         fm_copy_block(scratch.edge, kPanelWidth, start, p.rows, width);
         start = {scratch.edge, kPanelWidth, 1};
       }
-      fm_multiply_panel(scratch.block, scratch.panel, p.rows, count, start.values, start.row_stride,
-                        is_whole ? p.result + column : scratch.edge, is_whole ? p.stride : kPanelWidth,
-                        fm_fetcher(is_last ? p.right.from(k + count, 0) : p.right.from(k, column + kPanelWidth), count));
+      if (width <= kWidth) {
+        fm_multiply_narrow_panel(scratch, p.rows, count, start);
+      } else {
+        fm_multiply_panel(scratch.block, scratch.panel, p.rows, count, start.values, start.row_stride,
+                          is_whole ? p.result + column : scratch.edge, is_whole ? p.stride : kPanelWidth,
+                          fm_fetcher(is_last ? p.right.from(k + count, 0) : p.right.from(k, column + kPanelWidth), count));
+      }
       if (!is_whole) fm_copy_block(p.result + column, p.stride, {scratch.edge, kPanelWidth, 1}, p.rows, width);
     }
   }
