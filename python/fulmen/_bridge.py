@@ -74,6 +74,7 @@ from fulmen._pytorch.modes import (
     unusual_modes,
     using_device,
     using_modes,
+    without_selective_checkpoint,
     write_autocast_settings,
 )
 from fulmen._pytorch.other_threads import is_only_thread

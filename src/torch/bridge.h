@@ -152,6 +152,7 @@ struct Bridge {
   Callback<Object()> get_default_dtype{"get_default_dtype"};
   Callback<Object(Text device)> autocast_dtype{"autocast_dtype"};
   Callback<Object()> unusual_modes{"unusual_modes"};
+  Callback<Object()> without_selective_checkpoint{"without_selective_checkpoint"};
   Callback<void(Any default_dtype, Any cpu_autocast, Any cuda_autocast)> set_modes{"set_modes"};
   Callback<Context(bool inference, Any default_dtype, Any cpu_autocast, Any cuda_autocast)> using_modes{"using_modes"};
   Callback<Context()> modes_kept_while_tracing{"modes_kept_while_tracing"};

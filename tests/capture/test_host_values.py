@@ -31,6 +31,8 @@ def check_calls(fn, x, calls=6):
         lambda: np.random.rand(),
         lambda: np.random.uniform(0, 1, 3).sum().item(),
         lambda: float(np.random.randn(4)[2] * 2),
+        lambda: np.random.RandomState(0).rand() + np.random.default_rng(1).random(),
+        lambda: float(np.isnan(random.random())),
         lambda: int(np.random.randint(5, 500)),
     ],
 )

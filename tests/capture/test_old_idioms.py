@@ -1,8 +1,10 @@
 """What older programs and other libraries do, all compiled with `fullgraph=True`."""
 
 import copy
+import types
 import warnings
 
+import einops
 import pytest
 import torch
 from torch import nn
@@ -15,6 +17,20 @@ from checks import assert_same, check, segment_count, strict
 class Triple(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x * 3)
     backward = staticmethod(lambda ctx, grad: grad * 4)
+
+
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, settings, change):
+        ctx.settings, ctx.change = settings, change
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return ctx.change(grad) * ctx.settings.gain, None, None
+
+
+SETTINGS = types.SimpleNamespace(gain=0.3)
 
 
 def with_other_data(x):
@@ -35,6 +51,9 @@ PROGRAMS = {
         torch.Size([torch.tensor(2), 1]),
         x.shape[:1],
     ),
+    "objects on a ctx": lambda x: Reversal.apply(x * 2, SETTINGS, lambda grad: -grad),
+    "a generator": lambda x: x + torch.randn(3, generator=torch.Generator().manual_seed(3)) + torch.randn(3),
+    "offsets": lambda x: (x[1, 1:].storage_offset(), x.sin()[:, 2].storage_offset()),
     "resize_": lambda x: x.detach().min().resize_(1) + x,
     "out": lambda x: torch.exp(x.detach(), out=torch.empty(0)) * x,
     "several outs": lambda x: torch.max(x.detach(), 0, out=(x.new(), torch.LongTensor()))[0] * x,
@@ -82,6 +101,27 @@ def test_a_refused_call_leaves_an_input_its_shape():
     with pytest.raises(fulmen.CaptureError):
         strict(lambda x: x.t_() * eval("1"))(x)
     assert x.is_contiguous()
+
+
+def test_einops_on_its_first_use():
+    einops._backends._type2backend.clear()
+    einops._backends._loaded_backends.clear()
+    compiled, x = strict(lambda x: einops.reduce(x.sin(), "b (h d) -> d b", "max", h=2)), torch.randn(3, 4)
+    for _ in range(2):
+        assert_same(compiled(x), x.sin().view(3, 2, 2).amax(1).T, strides=False)
+
+
+def test_a_message_names_no_private_function():
+    for fn, cause in [
+        (lambda x: torch._C._has_storage(x), "this line runs C code of torch"),
+        (torch.from_dlpack, r"torch\.from_dlpack runs C code"),
+        (
+            lambda x: Reversal.apply(x, SETTINGS, lambda grad: grad * x),
+            "to the `ctx` of an autograd.Function",
+        ),
+    ]:
+        with pytest.raises(fulmen.CaptureError, match=rf"(?s){cause}.*\.py:\d+"):
+            strict(fn)(torch.ones(2, requires_grad=fn is not torch.from_dlpack))
 
 
 def test_a_hooks_handle_is_pytorchs():

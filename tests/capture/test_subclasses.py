@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils.checkpoint import checkpoint
 
 import fulmen
 from checks import assert_same, kernel_count, segment_count, strict
@@ -41,6 +42,7 @@ class Pair(torch.Tensor):
 
     def __new__(cls, left, right):
         options = {"dtype": left.dtype, "device": left.device, "strides": left.stride()}
+        options["storage_offset"] = left.storage_offset()
         return torch.Tensor._make_wrapper_subclass(cls, left.shape, **options)
 
     def __init__(self, left, right):
@@ -173,6 +175,9 @@ PROGRAMS = {
     "values": lambda x, w: x * x.sum().item() if x.abs().sum() > 0 else w,
     "metadata": lambda x, w: (len(x), x.size(1), x.dtype, (x * 1).is_leaf, x.t().is_contiguous(), x.data * 2),
     "a hook": lambda x, w: (y := x * 2, y.requires_grad and bool(y.register_hook(lambda grad: grad * 3))),
+    "a checkpoint": lambda x, w: checkpoint(lambda x: (x * w).sin(), x, use_reentrant=False),
+    "statistics": lambda x, w: nn.functional.batch_norm(x, torch.zeros(4), torch.ones(4), w[0]),
+    "a parameter": lambda x, w: (p := nn.Parameter(x), isinstance(p, nn.Parameter), p * 2),
     "a leaf": lambda x, w: x.detach().requires_grad_() * 2,
 }
 
@@ -248,6 +253,40 @@ def test_errors_are_eagers():
         strict(torch.sin)(weight)
     with pytest.raises(RuntimeError, match="must match the size"):
         strict(lambda x: x + torch.ones(5))(pair(3))
+
+
+def test_an_override_sees_the_calls_that_it_does_in_eager():
+    calls = []
+
+    class Logged(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            calls.append(func.__name__)
+            with torch._C.DisableTorchFunction():
+                result = func(*args, **kwargs or {})
+            return result.as_subclass(cls) if isinstance(result, torch.Tensor) else result
+
+    def fn(x):
+        calls.clear()
+        nn.functional.relu(1 + x * x.shape[0]).T[0].sum().gt(0)
+        return list(calls)
+
+    x, compiled = torch.randn(2, 2).as_subclass(Logged), strict(fn)
+    assert compiled(x) == compiled(x) == fn(x)
+
+
+@pytest.mark.filterwarnings("ignore::fulmen.FallbackWarning")
+def test_overrides_stay_off_around_a_real_call():
+    def fn(x):
+        off = torch._C.DisableTorchFunctionSubclass()
+        y = x.sin() * eval("1")
+        with off:
+            z = y.cos() * eval("2")
+        return y, z, z * y
+
+    x, compiled = torch.randn(3).as_subclass(Tagged), fulmen.jit(fn)
+    for _ in range(2):
+        assert_same(contents(compiled(x)), contents(fn(x)))
 
 
 def test_a_refusal_names_the_subclass():

@@ -31,7 +31,7 @@ from fulmen._capture import (
 )
 from fulmen._ops import collectives, vmap
 from fulmen._ops.users_code import TraceableCallable
-from fulmen._pytorch import arrays, private, settings, watched
+from fulmen._pytorch import arrays, private, settings, watched, wrappers
 from fulmen._pytorch.private import C, TensorBase
 
 METADATA_ATTRIBUTES = frozenset(
@@ -59,7 +59,8 @@ _NAMES = {
         "_is_any_autocast_enabled _is_autocast_available _get_tracing_state "
         "_is_tracing _are_functorch_transforms_active _len_torch_dispatch_stack _is_torch_function_mode_enabled "
         "_get_privateuse1_backend_name _log_api_usage_once _autocast_supported_devices "
-        "_dispatch_tls_is_dispatch_key_included _dispatch_tls_is_dispatch_key_excluded _get_dispatch_mode",
+        "_dispatch_tls_is_dispatch_key_included _dispatch_tls_is_dispatch_key_excluded _get_dispatch_mode "
+        "_len_torch_function_stack",
     },
     Policy.PURE_ON_SIZES: {torch: "Size", torch.Size: "__getitem__ __add__ __radd__ __mul__ __rmul__ __repr__"},
     Policy.QUERY: {
@@ -70,6 +71,12 @@ _NAMES = {
         torch.amp.autocast_mode: "is_autocast_available",
         torch.distributed: "is_available is_initialized get_rank get_world_size",
         torch.backends.cudnn: "version is_available",
+        torch.backends.cpu: "get_cpu_capability",
+        torch.backends.cuda: "is_built",
+        torch.backends.mkl: "is_available",
+        torch.backends.mkldnn: "is_available",
+        torch.backends.mps: "is_available is_built",
+        torch.mtia: "is_available",
         torch.xpu: "is_available",
         getattr(torch, "accelerator", None): "current_accelerator is_available device_count current_device_index",
         collectives: "refresh",
@@ -79,7 +86,7 @@ _NAMES = {
     Policy.EAGER: {
         TensorBase: "storage_offset data_ptr is_inference is_pinned tolist",
         torch.Tensor: "__repr__ __format__",
-        torch: "is_inference initial_seed",
+        torch: "is_inference initial_seed Generator",
         torch.cuda: "synchronize",
         engine: "latest_first hook_site",
         copies: "copy_storage",
@@ -113,7 +120,7 @@ _NAMES = {
     },
     Policy.EAGER_BACKWARD: {engine: "run"},
     Policy.REFUSE: {
-        torch.Tensor: "register_post_accumulate_grad_hook storage share_memory_",
+        torch.Tensor: "register_post_accumulate_grad_hook storage share_memory_ is_shared",
         TensorBase: "untyped_storage apply_ map_ map2_",
         torch: "frombuffer from_file",
     },
@@ -179,11 +186,20 @@ def is_constant(leaf: object) -> bool:
     is_number_type = any(leaf is kind for kind in (bool, int, float, complex))
     if is_number_type or isinstance(leaf, _CONSTANT_TYPES):
         return True
-    return arrays.is_numpy_constant(leaf) or triton_kernels.is_triton_constant(leaf) or pydantic_models.is_model(leaf)
+    return arrays.is_numpy_constant(leaf) or triton_kernels.is_triton_constant(leaf)
+
+
+# What the program has asked for, where the call is Fulmen's own.
+_CONSTRUCTS = {
+    id(user_autograd.attach_backward): "the `ctx` of an autograd.Function",
+    id(pydantic_models.validate): "a model of pydantic",
+    id(triton_kernels.launch): "a Triton kernel",
+    id(wrappers.run_steps): "a tensor subclass",
+}
 
 
 def name_of(function: Any) -> str:
-    return (
+    return _CONSTRUCTS.get(id(getattr(function, "__wrapped__", function))) or (
         str(getattr(function, "__qualname__", function))
         .replace("TensorBase", "Tensor")
         .replace("_VariableFunctionsClass", "torch")

@@ -1,5 +1,6 @@
 """Making a model of pydantic. Its validator is compiled code, which runs for real between two segments."""
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -10,18 +11,15 @@ from fulmen._pytorch.trees import leaves
 _FIELDS = ("__dict__", "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__")
 
 
+@functools.lru_cache
 def is_declarative(model: Any) -> bool:
     """Whether validation calls none of the program's code, which would not see the call's side effects."""
-    is_harmless = lambda leaf: not callable(leaf) or isinstance(leaf, type) or _is_own(leaf)  # noqa: E731
-    return model.__pydantic_post_init__ is None and all(map(is_harmless, leaves(model.__pydantic_core_schema__)))
-
-
-def _is_own(function: Any) -> bool:
-    return str(getattr(function, "__module__", "")).startswith("pydantic")
-
-
-def is_model(kind: object) -> bool:
-    return isinstance(kind, type) and hasattr(kind, "__pydantic_validator__")
+    if not model.__pydantic_complete__ or model.__pydantic_post_init__ is not None:
+        return False
+    functions = [
+        leaf for leaf in leaves(model.__pydantic_core_schema__) if callable(leaf) and not isinstance(leaf, type)
+    ]
+    return all(str(getattr(function, "__module__", "")).startswith("pydantic") for function in functions)
 
 
 def validate(model: Any, data: dict[str, Any]) -> tuple[Any, ...]:

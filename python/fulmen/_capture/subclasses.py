@@ -31,11 +31,27 @@ def written_arguments(operator: Any) -> tuple[tuple[int, str], ...] | None:
 
 
 class _OverridesOff:
+    """Its methods are the real ones, for when it has outlived the piece that made it."""
+
+    guard: Any = None
+    were_off = False
+
     def __enter__(self) -> None:
-        self.were_off = swap_overrides_off(True)
+        self.guard = C.DisableTorchFunctionSubclass()
+        self.guard.__enter__()
 
     def __exit__(self, *exception: object) -> None:
-        swap_overrides_off(self.were_off)
+        vars(self).pop("guard").__exit__(*exception)
+
+
+def _turn_off(self: _OverridesOff) -> None:
+    self.were_off = swap_overrides_off(True)
+
+
+def _turn_on(self: _OverridesOff, *exception: object) -> None:
+    if self.guard is not None:
+        untraceable()
+    swap_overrides_off(self.were_off)
 
 
 def _all_overrides_off() -> _OverridesOff:
@@ -91,11 +107,14 @@ def _initialize_lazy_module(*args: Any) -> None:
 
 LOOKASIDES: dict[Any, Callable[..., Any]] = {
     C.DisableTorchFunctionSubclass: lambda: _OverridesOff(),
+    _OverridesOff.__enter__: _turn_off,
+    _OverridesOff.__exit__: _turn_on,
     C.DisableTorchFunction: _all_overrides_off,
     private.disabled_torch_function: _without_overrides,
     private.return_and_correct_aliasing: _return_written,
     private.initialize_lazy_module: _initialize_lazy_module,
     TensorBase.as_subclass: _as_subclass,
+    private.fake_tensors.is_fake: lambda tensor: isinstance(tensor, private.fake_tensors.FakeTensor),
     private.make_subclass: _make_subclass,
     TensorBase.__new__: _new,
 }

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import sys
 import types
 import warnings
 from collections.abc import Iterator
@@ -74,11 +75,28 @@ def name_at(path: str, kind: type | None = None) -> str:
     return f"`{name}`" if is_plain else f"a {kind.__name__}" if kind else ""
 
 
-def public_name(qualified_name: str) -> str:
-    """Without the private modules on the way to it, which packages do not show."""
-    package, *rest = qualified_name.split(".")
-    shown = [part for part in rest[:-1] if not part.startswith("_")] + rest[-1:]
-    return ".".join(["os" if package == "posix" else package.removeprefix("_") if rest else package, *shown])
+def _public_name(qualified_name: str) -> str:
+    """By the shortest way that a package shows it. A constructor or a call goes by its class."""
+    parts = re.sub(r"\.__(new|init|call)__$", "", qualified_name).split(".")
+    count = max((n for n in range(len(parts)) if ".".join(parts[:n]) in sys.modules), default=0)
+    modules, name = [".".join(parts[: n + 1]) for n in range(count)], parts[count]
+    found = [getattr(sys.modules.get(module), "__dict__", {}).get(name) for module in modules]
+    shown = next((module for module, value in zip(modules, found, strict=True) if value is found[-1]), "")
+    shown = {"posix": "os", "__main__": ""}.get(shown, shown.removeprefix("_").partition("._")[0])
+    return ".".join([shown, *parts[count:]]).removeprefix(".")
+
+
+def describe_c_call(callee: str, entry: str) -> str:
+    """`entry` is the function by which the program entered a library, if it is in one."""
+    name = _public_name(callee)
+    owner, _, last = name.rpartition(".")
+    if entry:
+        return f"{_public_name(entry)} runs C code whose effects are unknown"
+    if last.startswith("__") and "._" not in f".{owner}":
+        return f"an operation on a `{owner}` runs C code whose effects are unknown"
+    if "._" in f".{name}":
+        return f"this line runs C code of {name.partition('.')[0].strip('_')} whose effects are unknown"
+    return f"{name} is C code whose effects are unknown"
 
 
 class IteratorRecipe(NamedTuple):

@@ -43,7 +43,9 @@ def _is_generator(value: object) -> bool:
 
 
 def is_array_result(value: Any) -> bool:
-    """Whether a result is left open, to be read by later calls of NumPy."""
+    """Whether a result is left open, to be read by later real calls."""
+    if type(value) is torch.Generator:
+        return True
     if (numpy := _numpy()) is None:
         return False
     if type(value) is numpy.ndarray:
@@ -62,7 +64,7 @@ def is_numpy_function(function: Any) -> bool:
     if (numpy := _numpy()) is None:
         return False
     if isinstance(function, type):
-        return issubclass(function, numpy.generic)
+        return issubclass(function, numpy.generic) or function.__module__.startswith("numpy.random")
     kind = type(function)
     if kind is types.FunctionType and "." in function.__qualname__:
         return False  # A method of a Python class such as `finfo`, which the interpreter can follow.
@@ -103,7 +105,8 @@ def tensor_form(function: Any, options: dict[str, Any]) -> Callable[..., torch.T
 
 def is_taken_as_number(kind: type, function: Any) -> bool:
     """The functions that make a tensor of data go by a scalar's dtype."""
-    is_number = issubclass(kind, _numpy().integer | _numpy().float16 | _numpy().float32 | _numpy().float64)
+    numpy = _numpy()
+    is_number = bool(numpy) and issubclass(kind, numpy.integer | numpy.float16 | numpy.float32 | numpy.float64)
     return is_number and not any(function is maker for maker in (torch.tensor, torch.as_tensor, torch.asarray))
 
 

@@ -36,6 +36,21 @@ def unusual_modes() -> object:
     return _descriptions.setdefault(key, key)
 
 
+@contextlib.contextmanager
+def _without_dispatch_mode() -> Iterator[None]:
+    mode = private.pop_dispatch_mode()
+    try:
+        yield
+    finally:
+        private.push_dispatch_mode(mode)
+
+
+def without_selective_checkpoint() -> Any:
+    """A context in which a checkpoint's policy sees no op, so that all is recomputed. None if none is the only mode."""
+    is_selective = private.dispatch_mode_count() == 1 and private.is_selective_checkpoint(private.dispatch_mode_at(0))
+    return _without_dispatch_mode() if is_selective else None
+
+
 def leave_dispatch_modes(kept: int) -> None:
     """A signal's exception can come between any two lines, so no `finally` is sure to pop a mode."""
     while private.dispatch_mode_count() > kept:

@@ -28,6 +28,7 @@ empty_strided_cpu = _guards._empty_strided_cpu
 empty_strided_cuda = _guards._empty_strided_cuda
 reinterpret_tensor = _guards._reinterpret_tensor
 make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
+fake_tensors = importlib.import_module("torch._subclasses.fake_tensor")
 make_subclass = torch.Tensor._make_subclass
 return_and_correct_aliasing = importlib.import_module("torch.utils._python_dispatch").return_and_correct_aliasing
 set_conj, set_neg = C._set_conj, C._set_neg
@@ -306,6 +307,12 @@ def new_fake_mode() -> Any:
     mode = Mode(allow_fallback_kernels=False)
     mode.cache_enabled = False  # That cache belongs to the process, and never forgets a size.
     return mode
+
+
+def is_selective_checkpoint(mode: object) -> bool:
+    """Whether it is the dispatch mode by which a checkpoint saves the results of some ops, or hands them back."""
+    kind = type(mode)
+    return kind.__module__ == "torch.utils.checkpoint" and kind.__name__.startswith("_Cach")
 
 
 def is_dynamo_wrapper(function: Any) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fulmen._pytorch import private
 from fulmen._pytorch.proxies import Proxy
-from fulmen._pytorch.tensors import layout_obstacle
+from fulmen._pytorch.tensors import has_overrides, layout_obstacle
 
 # Their handlers communicate, keep state in C++, or belong to another tracer.
 _LEFT_TO_PYTORCH = ("fulmen.", "torch.distributed.", "torch._subclasses.", "torch.nested.")
@@ -24,6 +24,7 @@ _WRITING_OPERATORS = frozenset(
 )
 
 NO_OVERRIDE = private.disabled_torch_function
+read_storage_offset = private.TensorBase.storage_offset
 are_enabled = private.are_overrides_enabled
 
 
@@ -35,12 +36,14 @@ def is_wrapper(kind: type[Tensor]) -> bool:
     return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
-def can_trace(tensor: Tensor) -> bool:
+def is_plain_beneath(tensor: Tensor) -> bool:
     """Whether nothing but its class keeps it from being a plain tensor."""
-    if not is_traceable(type(tensor)) or type(tensor) in (Tensor, torch.nn.Parameter):
-        return False
     with private.DisableTorchFunctionSubclass():
-        return layout_obstacle(tensor) is None
+        return layout_obstacle(tensor) is None and not tensor.is_conj() and not tensor.is_neg()
+
+
+def can_trace(tensor: Tensor) -> bool:
+    return has_overrides(type(tensor)) and is_traceable(type(tensor)) and is_plain_beneath(tensor)
 
 
 class ClassedProxy(Proxy):
@@ -78,6 +81,11 @@ def plain_view(tensor: Tensor) -> Tensor:
 def plain_attribute(tensor: Tensor, name: str) -> Any:
     with private.DisableTorchFunctionSubclass():
         return vars(private.TensorBase)[name].__get__(tensor)
+
+
+def place_in_storage(tensor: Tensor) -> dict[str, int]:
+    """A dict, so that an offset which changes becomes symbolic."""
+    return {"offset": int(tensor.storage_offset())}
 
 
 def without_overrides(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -12,7 +12,7 @@ from fulmen._pytorch.watched import Watched
 _HAS_NAMED_TENSORS = hasattr(torch.Tensor, "has_names")  # Later versions have dropped them.
 
 
-def _has_custom_dispatch(kind: Any) -> bool:
+def has_overrides(kind: Any) -> bool:
     plain = (torch.Tensor.__torch_function__.__func__, private.disabled_torch_function)  # type: ignore[attr-defined]
     function = getattr(kind.__torch_function__, "__func__", kind.__torch_function__)
     # The default __torch_function__ makes results instances of the subclass.
@@ -20,14 +20,10 @@ def _has_custom_dispatch(kind: Any) -> bool:
     return keeps_subclass or function not in plain or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
-def _is_lazy(tensor: torch.Tensor) -> bool:
-    return tensor.is_conj() or tensor.is_neg()
-
-
 def tensor_obstacle(tensor: torch.Tensor) -> str | None:
     """What makes a tensor more than sizes, strides and memory, if anything does."""
     kind = type(tensor)
-    if kind not in (torch.Tensor, torch.nn.Parameter, Watched) and _has_custom_dispatch(kind):
+    if kind not in (torch.Tensor, torch.nn.Parameter, Watched) and has_overrides(kind):
         return "a jagged tensor" if kind.__name__ == "NestedTensor" else f"a tensor of the subclass {kind.__name__}"
     return layout_obstacle(tensor)
 
@@ -42,8 +38,6 @@ def layout_obstacle(tensor: torch.Tensor) -> str | None:
         return f"a tensor on the device {tensor.device}"
     if private.is_zero_tensor(tensor):
         return "a tensor of zeros that has no memory"
-    if _is_lazy(tensor) and _has_custom_dispatch(type(tensor)):
-        return "a lazily conjugated or negated tensor of a subclass"
     if private.is_functorch_wrapper(tensor) or private.is_legacy_batched(tensor):
         return "a tensor inside a function transform"
     if _HAS_NAMED_TENSORS and tensor.has_names():
@@ -56,7 +50,7 @@ def name_untraceable_tensor(path: str, obstacle: str) -> str:
 
 
 def is_plain_tensor(tensor: torch.Tensor) -> bool:
-    return tensor_obstacle(tensor) is None and not _is_lazy(tensor)
+    return tensor_obstacle(tensor) is None and not tensor.is_conj() and not tensor.is_neg()
 
 
 def replace_data(tensor: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
@@ -92,7 +86,7 @@ def describe_tensor(tensor: object) -> str:
         return type(tensor).__name__
     if obstacle := tensor_obstacle(tensor):
         return obstacle
-    if _is_lazy(tensor):
+    if tensor.is_conj() or tensor.is_neg():
         return "a lazily conjugated or negated tensor"
     return f"{tensor.device} {tensor.dtype}{list(tensor.shape)} strides {tensor.stride()} grad {tensor.requires_grad}"
 

@@ -15,7 +15,7 @@ from fulmen._pytorch import private
 from fulmen._pytorch.modes import autocast_settings_kept, private_autograd
 from fulmen._pytorch.private import DispatchKey, TensorBase
 from fulmen._pytorch.proxies import ABOVE_DISPATCH_KEYS, NO_DATA, Proxy
-from fulmen._pytorch.tensors import layout_obstacle
+from fulmen._pytorch.subclasses import is_plain_beneath
 from fulmen._pytorch.trees import leaves, map_leaves
 
 aten = torch.ops.aten
@@ -35,26 +35,27 @@ NUMBER_READERS: dict[Any, Callable[[Any], Any] | None] = {
 def metadata_of(wrapper: Tensor) -> dict[str, Any]:
     """A dict, so that sizes which change become symbolic."""
     with private.DisableTorchFunctionSubclass():
-        if obstacle := layout_obstacle(wrapper):
-            raise TypeError(obstacle)
-        offset = wrapper.storage_offset() or None
+        if not is_plain_beneath(wrapper):
+            raise TypeError("it cannot be traced")
+        offset = wrapper.storage_offset()
         return {
             "sizes": tuple(wrapper.shape),
             "strides": None if wrapper.is_contiguous() and not offset else wrapper.stride(),
-            "rest": (offset, wrapper.dtype, wrapper.device, wrapper.requires_grad),
+            "offset": offset,
+            "rest": (wrapper.dtype, wrapper.device, wrapper.requires_grad),
         }
 
 
-def make(kind: type, sizes: Any, strides: Any, rest: Sequence[Any]) -> Any:
-    offset, dtype, device, requires_grad = rest
+def make(kind: type, sizes: Any, strides: Any, offset: Any, rest: Sequence[Any]) -> Any:
+    dtype, device, requires_grad = rest
     options = {"storage_offset": offset, "dtype": dtype, "device": device, "requires_grad": requires_grad}
     return private.make_wrapper_subclass(kind, sizes, strides, **options)
 
 
 def arguments_of(outline: Tensor) -> tuple[Any, ...]:
     """Those that `make` takes after the class."""
-    rest = outline.storage_offset(), outline.dtype, outline.device, outline.requires_grad
-    return tuple(outline.shape), outline.stride(), rest
+    rest = outline.dtype, outline.device, outline.requires_grad
+    return tuple(outline.shape), outline.stride(), outline.storage_offset(), rest
 
 
 def new_outline(args: Any, kwargs: dict[str, Any]) -> Tensor | None:
@@ -62,7 +63,7 @@ def new_outline(args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     if any(value for name, value in kwargs.items() if "dispatch" in name):
         return None
     outline: Tensor = private.make_wrapper_subclass(Proxy, *args, **kwargs)
-    return None if layout_obstacle(outline) else outline
+    return outline if is_plain_beneath(outline) else None
 
 
 class _Twins:
@@ -210,8 +211,7 @@ def rehearse(operator: Any, args: Any, kwargs: Any, result: Any, non_leaves: Seq
 
 
 def _without_grad(outline: Tensor) -> Any:
-    sizes, strides, rest = arguments_of(outline)
-    return make(Proxy, sizes, strides, (*rest[:-1], False))
+    return make(Proxy, *arguments_of(outline)[:3], (outline.dtype, outline.device, False))
 
 
 def rebuild(kind: type, arguments: Sequence[Any], view: Any) -> Tensor:
@@ -229,7 +229,7 @@ def count_write(wrapper: Tensor) -> None:
 
 
 def is_plain_instance(value: object) -> bool:
-    return type(value).__new__ is object.__new__
+    return type(value).__new__ is object.__new__ and hasattr(value, "__dict__")
 
 
 state_of = object.__getstate__

@@ -6,6 +6,7 @@
 #include "driver/tracer/function_transforms.h"
 #include "driver/tracer/grad_fn_name.h"
 #include "driver/tracer/subclasses/handlers.h"
+#include "interpreter/objects.h"
 #include "interpreter/refusal.h"
 #include "torch/arrays.h"
 #include "torch/bridge.h"
@@ -32,6 +33,14 @@ std::string describe(nb::handle tensor) {
   std::optional<std::string> obstacle = obstacle_of(tensor);
   if (obstacle) return *obstacle;
   return cat(description(torch::type_of(tensor), torch::requires_grad(tensor)), laziness(tensor));
+}
+
+// Whether a later call finds the object in a slot, or may use this very one.
+bool is_lasting(const interpreter::Reentry& reentry, nb::handle object) {
+  PyObject* raw = object.ptr();
+  if (reentry.existed_before(object) || (interpreter::is_singleton(object) && !PyType_Check(raw))) return true;
+  return PyFunction_Check(raw) && PyFunction_GET_CLOSURE(raw) == nullptr && PyFunction_GET_DEFAULTS(raw) == nullptr &&
+         PyFunction_GET_KW_DEFAULTS(raw) == nullptr;
 }
 
 // Whether it is a call of a factory with `requires_grad=True`, which PyTorch sets behind the dispatcher's back.
@@ -258,10 +267,14 @@ nb::object Tracer::snapshot(nb::handle tensor) {
 // PyTorch sees no real tensor while tracing, so nothing can read a value unnoticed.
 nb::object Tracer::call_on_proxies(Policy policy, nb::handle callable, nb::handle args, nb::handle kwargs) {
   bool has_arrays = policy == Policy::kArray;
+  // Fulmen's own real calls only hand such objects on, as to the `ctx` of an autograd function.
+  bool takes_objects = policy == Policy::kEager && PyFunction_Check(callable.ptr());
   auto to_proxy = [&](nb::handle leaf) {
     if (is_tensor(leaf)) return nb::borrow(proxy_for(leaf));
     if (std::optional<Arg> number = torch::symbolic_from(leaf)) return torch::to_program(*number);
     if (array_type(leaf) == nullptr) {
+      if (takes_objects && !bridge().is_constant(leaf) && is_lasting(segmenter_.reentry, leaf))
+        return segmenter_.refer_to(leaf);
       check_constant(leaf, callable);
       return nb::borrow(leaf);
     }

@@ -49,7 +49,8 @@ nb::object Tracer::with_python_numbers(nb::handle callable, nb::handle args) {
 EagerCall::Effects Tracer::effects_on_arrays(Policy policy, nb::handle callable, nb::handle args,
                                              nb::handle kwargs) const {
   if (policy != Policy::kArray)
-    return {.mutates = torch::is_true(bridge().subclasses.attr("may_write")(callable, kwargs))};
+    return {.mutates = torch::is_true(bridge().subclasses.attr("may_write")(callable, kwargs)),
+            .is_random = nb::borrow<nb::dict>(kwargs).contains("generator")};
   if (torch::is_true(bridge().arrays.attr("only_reads")(callable, args, kwargs))) return {};
   return {.mutates = true, .is_random = true, .writes_arrays = arrays_.are_in_use()};
 }

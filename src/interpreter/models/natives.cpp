@@ -86,8 +86,6 @@ bool bypasses_order(nb::handle method, Arguments& arguments) {
   return std::ranges::find(kWrites, text_of(PyDescr_NAME(method.ptr()))) != kWrites.end();
 }
 
-std::string public_name(const std::string& name) { return text_of(helpers().attr("public_name")(name.c_str())); }
-
 // The function by which the program entered the library that is running, or null.
 nb::handle library_entry(const Frame* frame) {
   nb::handle entry;
@@ -101,11 +99,16 @@ nb::handle library_entry(const Frame* frame) {
   const auto [owner, name] = owner_and_name(callable);
   if (name == "__next__" || owner == &PyGen_Type)
     throw Unsupported("the program advances an iterator that existed before the call");
-  std::string what = qualified_name(name == "__new__" || name == "__init__" ? as_handle(owner) : callable);
-  if (what.ends_with(".__call__") && arguments.size() > 0) what = qualified_name(arguments[0]);
-  if (const nb::handle entry = library_entry(in.frame()))
-    throw Unsupported(cat(public_name(qualified_name(entry)), " runs C code whose effects are unknown"));
-  throw Unsupported(cat(public_name(what), " is C code whose effects are unknown"));
+  std::string what = qualified_name(callable);
+  if (owner != nullptr && arguments.size() > 0) {
+    // A method goes by the class that the program sees, which may have it from a private base.
+    const nb::handle self = arguments[0];
+    const bool is_self_named = name == "__new__" || name == "__call__" || PyType_Check(self.ptr());
+    what = cat(qualified_name(is_self_named ? self : in.visible_type(self)), ".", name);
+  }
+  const nb::handle entry = library_entry(in.frame());
+  const std::string library = entry ? qualified_name(entry) : "";
+  throw Unsupported(text_of(helpers().attr("describe_c_call")(what.c_str(), library.c_str())));
 }
 
 bool has_symbolic(const Interpreter& in, const Arguments& arguments) {

@@ -9,6 +9,7 @@ namespace {
 // Null unless both the arguments and the result are plain.
 nb::object try_scalar(Interpreter& in, nb::handle callable, Arguments& a) {
   const auto is_plain = [&](nb::handle data) {
+    if (in.tracer.number_type(data) == &PyFloat_Type) return false;  // Such as a loss, which is never the same twice.
     const Findings findings = in.inspect(data, Depth::kCompare);
     return !findings.tensor && !findings.python;
   };

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "driver/tracer/subclasses/handlers.h"
+#include "driver/tracer/subclasses/storage_offset.h"
 #include "driver/tracer/tracer.h"
 #include "interpreter/objects.h"
 #include "torch/bridge.h"
@@ -97,6 +98,10 @@ nb::object Subclasses::outside_attribute(nb::handle tensor, nb::handle name) {
 }
 
 std::optional<nb::object> Subclasses::call(Policy policy, nb::handle function, nb::handle args, nb::handle kwargs) {
+  if (policy == Policy::kEager && function.is(helper("read_storage_offset")) && nb::len(args) == 1) {
+    if (wrappers.contains(args[0])) return wrappers.call(function, args, nb::dict());
+    if (nb::object offset = storage_offset(segmenter_, tracer_.proxy_for(args[0])); offset.is_valid()) return offset;
+  }
   if (!has_any_) return std::nullopt;
   nb::dict keywords = or_empty(kwargs);
   if (policy == Policy::kAnswer) return wrappers.answer(function, args);

@@ -111,8 +111,7 @@ void Wrappers::check_tracked_write(nb::handle overload, nb::handle args, nb::han
              *std::ranges::find_if(leaves, [&](nb::handle leaf) { return contains(leaf); }));
 }
 
-nb::object Wrappers::track(nb::handle overload, nb::handle args, nb::handle kwargs, nb::object result) {
-  bool mutates = torch::Operator::of(overload).mutates;
+nb::object Wrappers::track(nb::handle overload, nb::handle args, nb::handle kwargs, nb::object result, bool mutates) {
   bool is_needed_now = mutates;
   if (!mutates) {
     nb::object outlines = outlines_of(nb::make_tuple(args, kwargs, result));
@@ -170,6 +169,11 @@ std::optional<nb::object> Wrappers::answer(nb::handle question, nb::handle args)
   }
   if (std::ranges::none_of(torch::leaves(args), [&](nb::handle leaf) { return contains(leaf); })) return std::nullopt;
   if (name == "existed_before") return nb::bool_(!at(args[0]).arguments.is_valid());
+  if (name == "close_region") {  // A checkpoint's. The histories of its results are no part of the trace.
+    attach_histories();
+    auto unless_wrapper = [&](nb::handle leaf) { return contains(leaf) ? nb::none() : nb::borrow(leaf); };
+    return tracer_.call_on_proxies(Policy::kAnswer, question, torch::map_leaves(args, unless_wrapper), {});
+  }
   if (name == "make_leaf") return nb::bool_(false);
   return name == "find_history" ? std::optional(nb::none()) : std::nullopt;
 }

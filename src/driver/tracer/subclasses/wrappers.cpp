@@ -63,7 +63,8 @@ nb::handle Wrappers::outline_of(nb::handle tensor) {
   nb::object metadata = reentry.query(helper("metadata_of"), nb::make_tuple(tensor));
   nb::object sizes = reentry.item(metadata, nb::str("sizes"));
   nb::object strides = reentry.item(metadata, nb::str("strides"));
-  nb::object outline = helper("make")(helper("Proxy"), sizes, strides, reentry.item(metadata, nb::str("rest")));
+  nb::object offset = strides.is_none() ? nb::none() : reentry.item(metadata, nb::str("offset"));
+  nb::object outline = helper("make")(helper("Proxy"), sizes, strides, offset, reentry.item(metadata, nb::str("rest")));
   // When a stage is retraced, a real call may have changed it since.
   bridge().set_proxy_requires_grad(outline, requires_grad_for_real(segmenter_, tensor));
   return at(tensor).outline = outline;
@@ -151,8 +152,8 @@ nb::object Wrappers::dispatch(nb::handle overload, nb::handle args, nb::handle k
   std::erase_if(operands, [&](nb::handle leaf) { return !contains(leaf); });
   if (op.changes_metadata) refuse_use("it replaces the memory or the shape of", operands[0]);
   Tensors targets = torch::leaves(op.facts.attr("mutated")(args, kwargs));
-  if (op.mutates && has_waiting_histories()) attach_histories();
-  if (op.mutates && is_tracked) check_tracked_write(overload, args, kwargs, targets);
+  if (!targets.empty() && has_waiting_histories()) attach_histories();
+  if (!targets.empty() && is_tracked) check_tracked_write(overload, args, kwargs, targets);
 
   nb::object result;
   {
@@ -164,7 +165,7 @@ nb::object Wrappers::dispatch(nb::handle overload, nb::handle args, nb::handle k
   if (is_true(op.facts.attr("updates_first_argument"))) result = args[0];
   if (depth_ > 0) return result;
   if (op.may_alias) note_views(overload, args, kwargs, result, is_tracked);
-  if (is_tracked) return track(overload, args, kwargs, std::move(result));
+  if (is_tracked) return track(overload, args, kwargs, std::move(result), !targets.empty());
   for (const nb::object& target : targets) note_write(target);
   return result;
 }

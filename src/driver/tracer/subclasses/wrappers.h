@@ -56,7 +56,7 @@ class Wrappers {
   void forget_unreachable();
   nb::object dispatch(nb::handle overload, nb::handle args, nb::handle kwargs);
   void check_tracked_write(nb::handle overload, nb::handle args, nb::handle kwargs, const Tensors& targets);
-  nb::object track(nb::handle overload, nb::handle args, nb::handle kwargs, nb::object result);
+  nb::object track(nb::handle overload, nb::handle args, nb::handle kwargs, nb::object result, bool mutates);
   void note_views(nb::handle overload, nb::handle args, nb::handle kwargs, nb::handle result, bool is_tracked);
   void note_write(nb::handle target);
 
