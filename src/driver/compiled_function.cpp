@@ -184,8 +184,13 @@ nb::object CompiledFunction::run_later_pieces(Continuation rest, CallSummary& su
 nb::object CompiledFunction::run_piece(Call& call, StageCache& cache) {
   call.modes = torch::Modes::current();
   call.writes_to_scratch = options_.writes_to_scratch;
-  if (std::optional<std::string> obstacle = call.modes.obstacle())
-    return obstacle->empty() ? run_eagerly(call) : fall_back(call, *obstacle);
+  if (std::optional<std::string> obstacle = call.modes.obstacle()) {
+    // For all pieces at once, so that the checkpoint's policy sees the same ops when it runs the call again.
+    nb::object unwatched = call.is_resumed() ? nb::none() : torch::bridge().without_selective_checkpoint();
+    if (unwatched.is_none()) return obstacle->empty() ? run_eagerly(call) : fall_back(call, *obstacle);
+    torch::Entered entered(std::move(unwatched));
+    return this->call(call.slots[kCallableSlot], call.slots[kArgsSlot], call.slots[kKwargsSlot]);
+  }
   if (!call.modes.grad || torch::bridge().saved_tensor_hooks().is_none()) return run(call, cache);
   nb::object checkpoint = torch::bridge().innermost_checkpoint();
   return checkpoint.is_none() ? run(call, cache) : run_under_checkpoint(call, cache, checkpoint);

@@ -21,7 +21,6 @@ CASES = {
 
 # PyTorch runs these, or some of their calls.
 FALL_BACK = {
-    "checkpoint_selective_around_compiled",
     "python_progress_bar_in_loop",
     "python_timer_in_forward",
 }

@@ -16,7 +16,7 @@ PINNED = [
     "nn.functional.max_unpool2d",
     "nn.functional.pad.circular",
 ]
-NEVER_COMPILED = ("sparse", "resize", "fft.ifft", "fft.ihfft", "jiterator", "_efficient_attention_forward")
+NEVER_COMPILED = ("sparse", "jiterator", "_efficient_attention_forward")
 CANDIDATES = [name for name in ops.ENTRIES if not any(word in name for word in NEVER_COMPILED)]
 
 
