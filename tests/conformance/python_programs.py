@@ -275,7 +275,9 @@ def flow_scan_captured_weight(jit):
         state = state * decay + x
         return state, state.tanh()
 
-    f = jit(lambda xs: scan(body, torch.zeros(2), xs)[1])
+    # torch 2.11's own gradient is wrong unless the first carry requires one.
+    start = torch.zeros(2, requires_grad=True)
+    f = jit(lambda xs: scan(body, start, xs)[1])
     return [with_grads(f(rand(4, 2, seed=s)), decay) for s in range(2)]
 
 
