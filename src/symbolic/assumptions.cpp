@@ -105,6 +105,13 @@ std::optional<Range> range_with_quotient(const Expr& zero, const Numbers& number
                std::min(symbol->range.high, value + (divisor - 1 - remainder) / factor)};
 }
 
+// Whether it has taken the place of a symbol with a wider range, so that equalities may rest on its own.
+bool is_narrowed(const Expr& symbol, const std::unordered_map<int, Expr>& replacements) {
+  return symbol.range().high < kUnbounded && std::ranges::any_of(replacements, [&](const auto& entry) {
+           return entry.first < symbol_index(symbol) && uses(entry.second, as_atom(symbol)->name);
+         });
+}
+
 }  // namespace
 
 bool Condition::check(Numbers& numbers) const {
@@ -285,6 +292,7 @@ void Assumptions::assume_zero(const Expr& expr) {
 
 bool Assumptions::solve(const Expr& zero) {
   std::vector<Expr> symbols = symbols_in(zero);
+  std::ranges::stable_partition(symbols, [&](const Expr& symbol) { return is_narrowed(symbol, replacements_); });
   for (auto symbol = symbols.rbegin(); symbol != symbols.rend(); ++symbol) {
     for (const auto& [factor, atom] : zero.multiples()) {
       if (std::abs(factor) != 1 || !same_atom(*atom, *as_atom(*symbol))) continue;
@@ -366,6 +374,9 @@ bool Assumptions::take_out_division(const Expr& expr) {
 }
 
 void Assumptions::eliminate(const Expr& symbol, const Expr& replacement) {
+  bool leaves_range = replacement.range().low < symbol.range().low || replacement.range().high > symbol.range().high;
+  if (leaves_range && !replacement.is_constant() && is_narrowed(symbol, replacements_))
+    return eliminate(symbol, evaluate(symbol, numbers_));
   // The least int64, which is the bits of -0.0, cannot be negated.
   add(Condition::kZero, replacement.constant_part() == INT64_MIN ? replacement - symbol : symbol - replacement);
   known(symbol);

@@ -88,13 +88,10 @@ Expr round_to_multiple(const Expr& expr) {
     if (atom->kind != Atom::kRemainder || !atom->is_fixed || atom->left.is_constant()) continue;
     const Expr& dividend = atom->left;
     const Expr& divisor = atom->right;
-    // The factors of a size are best positive.
-    bool rounds_up = dividend.multiples()[0].factor < 0 && divisor.is_constant();
-    Expr count = rounds_up ? floor_div(divisor - 1 - dividend, divisor) : 0 - floor_div(dividend, divisor);
     std::vector<Multiple> multiples(expr.multiples().begin(), expr.multiples().end());
     multiples.push_back({checked_subtract(0, factor), atom});
     int64_t constant = expr.constant_part();
-    for (const Expr& part : {dividend, count * divisor}) {
+    for (const Expr& part : {dividend, 0 - floor_div(dividend, divisor) * divisor}) {
       for (const Multiple& term : part.multiples())
         multiples.push_back({checked_multiply(factor, term.factor), term.atom});
       constant = checked_add(constant, checked_multiply(factor, part.constant_part()));

@@ -103,6 +103,8 @@ Expr divide_by_constant(const Expr& expr, int64_t divisor) {
     return parts.whole + floor_div(low->whole, floor_div(divisor, low->unit));
   }
   if (std::optional<Expr> quotient = divide_again(rest, divisor)) return parts.whole + *quotient;
+  // A size that is rounded up has one form, whose factors are positive.
+  if (is_fixed(rest) && rest.multiples()[0].factor < 0) return parts.whole - floor_div(divisor - 1 - rest, divisor);
   return parts.whole + make_quotient(rest, divisor);
 }
 

@@ -54,6 +54,30 @@ TEST_F(Symbols, DivisibilityBySymbolsPinsNothing) {
   EXPECT_FALSE(admits({36, 5}));
 }
 
+TEST_F(Symbols, APaddedSizeIsAMultipleAndLosesItsPaddingAgain) {
+  Expr length = size(37);
+  Expr padding = floor_mod(16 - floor_mod(length, 16), 16);
+  Expr padded = length + padding;
+  EXPECT_TRUE(floor_div(padded, 16) * 16 == padded);
+  EXPECT_TRUE(padded - padding == length);
+  EXPECT_TRUE(length - floor_mod(length, 16) == floor_div(length, 16) * 16);
+  EXPECT_TRUE(assumptions.take_conditions().empty());
+}
+
+TEST_F(Symbols, AKnownQuotientLeavesTheRemainderFree) {
+  EXPECT_TRUE(decide_equal(floor_div(size(37) + 15, 16), 3));
+  for (int64_t length = 2; length < 70; ++length) EXPECT_EQ(admits({length}), length > 32 && length <= 48) << length;
+}
+
+TEST_F(Symbols, AKnownQuotientOutlastsATie) {
+  Expr other = size(37);
+  Expr length = size(37);
+  EXPECT_TRUE(decide_equal(floor_div(length, 16), 2));
+  EXPECT_TRUE(decide_equal(length, other));
+  EXPECT_TRUE(floor_div(length, 16) == 2);
+  EXPECT_TRUE(admits({40, 40}));
+}
+
 TEST_F(Symbols, ComparesWithTheEndsOfInt64) {
   Expr length = size(7);
   EXPECT_TRUE(length - 1 < INT64_MAX);
