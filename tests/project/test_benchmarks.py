@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fulmen
-from benchmarks import attention, chart, prompts, survey
+from benchmarks import attention, chart, hostile, prompts, survey
 from benchmarks.__main__ import main
 from benchmarks.runner import backends, report
 from benchmarks.runner.isolation import measure_in_fresh_processes
@@ -195,6 +195,13 @@ def test_attention_is_timed_only_where_fulmen_has_kernels(kind, capsys, monkeypa
     assert re.search(r"\| 4 \| 4 \| 2 \| 100 \| 64 (\| [\d.]+ \w+, [\d.]+x ){2}\|", capsys.readouterr().out)
     with pytest.raises(SystemExit, match="leaves attention of this shape to PyTorch"):
         attention.main(["--shape", "1", "1", "1", "8", "64"])
+
+
+@pytest.mark.filterwarnings("ignore::fulmen.FallbackWarning")
+def test_a_hostile_program_is_timed_beside_eager():
+    measured = hostile.measure(hostile.new_text_as_an_argument, seconds=0)
+    assert measured.steps == hostile.TURNS > measured.misses > 0
+    assert measured.whole_run > 0 and measured.last_quarter > 0
 
 
 def test_the_survey_checks_a_model_and_lists_what_pytorch_runs(capsys):

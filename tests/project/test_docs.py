@@ -15,6 +15,7 @@ PAGES = [
     "function-transforms.md",
     "plugins.md",
     "precision.md",
+    "recompilation.md",
     "torch-compile.md",
     "training.md",
     "transforms.md",
