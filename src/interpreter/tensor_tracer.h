@@ -51,9 +51,9 @@ class TensorTracer {
   // The slot in which the epilogue finds the real tensor behind a proxy, or the value of a symbolic number.
   virtual Slot result_slot(nb::handle proxy) = 0;
 
-  // For a tensor of a subclass that the trace has made: a tuple of a function and the arguments from which that makes
-  // it, less its attributes. Null for any other tensor.
-  virtual nb::object recipe(nb::handle /*tensor*/) { return {}; }
+  // For a tensor of a subclass, or a stand-in, that is in no slot: a tuple of a function and the arguments from which
+  // that makes it, less its attributes. Null for any other.
+  virtual nb::object recipe(nb::handle /*object*/) { return {}; }
 
   // A tensor that keeps this one's present value, for a call such as `print` that waits for the epilogue.
   virtual nb::object snapshot(nb::handle tensor) { return nb::borrow(tensor); }

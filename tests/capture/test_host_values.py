@@ -139,6 +139,34 @@ def test_a_table_becomes_a_tensor_within_one_kernel(device):
     assert_same(compiled(x), fn(x))
 
 
+def test_elements_of_a_table_need_no_segment(device):
+    table = np.ones((2, 3), dtype=np.float32)
+
+    def fn(x):
+        return (x.sin() * float(table[0, 2]) + table[1, -1]).cos(), table[0, 0]
+
+    compiled, x = strict(fn), torch.ones(3, device=device)
+    for _ in range(3):
+        table += 0.5
+        (got, element), (want, wanted) = compiled(x), fn(x)
+        assert_same((got, element, type(element)), (want, wanted, np.float32))
+    assert (fulmen.cache_misses(compiled), segment_count(compiled), kernel_count(compiled)) == (1, 1, 1)
+    table = np.ones((1, 3))
+    with pytest.raises(IndexError, match="out of bounds"):
+        compiled(x)
+
+
+def test_an_element_keeps_its_value_when_a_later_branch_is_new():
+    def fn(x, table):
+        first = table[0]
+        table[0] += 1
+        return (x * first if x.sum() > 0 else x + np.sqrt(first)) * table[0]
+
+    compiled, mine, theirs = strict(fn), np.ones(2), np.ones(2)
+    for x in torch.tensor([[1.0], [1], [-1], [-1]]):
+        assert_same(compiled(x, mine), fn(x, theirs))
+
+
 def test_a_refused_call_leaves_an_array_as_it_was():
     def fn(x):
         table[1:] += 1

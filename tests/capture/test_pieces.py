@@ -385,7 +385,7 @@ def with_a_resized_result(x, log):
 )
 def test_the_rest_is_compiled_and_cached(fn):
     agrees(fn, lambda: ([],), warm_calls=0 if fn is with_random_numbers else 2)
-    if fn not in (with_closures, changed_by_the_real_call):
+    if fn not in (with_closures, changed_by_the_real_call, with_a_generator_of_its_own):
         with pytest.raises(fulmen.CaptureError):
             strict(fn, executors=["torch"])(torch.ones(3, 4), [])
 

@@ -85,7 +85,9 @@ class Coded(torch.Tensor):
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
         if func in (aten.detach.default, aten.t.default):
             return Coded(func(args[0].codes), args[0].step)
-        if func not in (aten.mm.default, aten.addmm.default, aten.linear.default):
+        if func is aten.linear.default:  # In inference mode, it comes whole.
+            return func.decompose(*args)
+        if func not in (aten.mm.default, aten.addmm.default):
             raise NotImplementedError(f"Coded has no {func._schema.name}")
         return func(*(x.codes * x.step if isinstance(x, Coded) else (x * 4).round() / 4 for x in args))
 
@@ -171,6 +173,7 @@ PROGRAMS = {
     "writes": lambda x, w: (x * 2).add_(w).relu_(),
     "a write to what was read": lambda x, w: (x + (y := w * 2), y.mul_(3)),
     "made inside": lambda x, w: Pair(x.left.cos(), w.detach()) * x,
+    "a view of a tensor with a history": lambda x, w: Pair(w, w * 2).t(),
     "nested": lambda x, w: Pair(x.detach(), x.detach() * 2).exp(),
     "values": lambda x, w: x * x.sum().item() if x.abs().sum() > 0 else w,
     "metadata": lambda x, w: (len(x), x.size(1), x.dtype, (x * 1).is_leaf, x.t().is_contiguous(), x.data * 2),

@@ -42,7 +42,7 @@ RECORDED_ATTRIBUTES = frozenset({"T", "H", "mT", "mH", "real", "imag", "nbytes"}
 
 _CONSTANT_TYPES = (
     numbers.Number | str | bytes | range | types.NoneType | types.EllipsisType | types.NotImplementedType,
-    torch.autograd.function.FunctionMeta | legacy.TensorType | ClosedTrace,
+    torch.autograd.function.FunctionMeta | legacy.TensorType | private.OpOverload | ClosedTrace,
     torch.dtype | torch.device | torch.layout | torch.memory_format | torch.Generator | random.Random,
 )
 
@@ -139,7 +139,7 @@ def _table() -> dict[int, tuple[Any, Policy]]:
     builtins = (getattr(torch, name, None) for name in names if not name.startswith("__"))
     policies += [(member, Policy.RECORD) for member in builtins if isinstance(member, types.BuiltinFunctionType)]
     policies += [(member, Policy.RECORD) for member in vars(TensorBase).values() if callable(member)]
-    policies += [(kind, Policy.RECORD) for kind in private.tensor_types]
+    policies += [(member, Policy.RECORD) for member in (*private.tensor_types, private.OpOverload.decompose)]
     policies += [(getter, Policy.PURE) for getter in private.schema_getters]
     getters = (name for name in dir(C) if name.startswith("_get_") and name.endswith(("_enabled", "_tf32")))
     policies += [(getattr(C, name), Policy.QUERY) for name in getters]

@@ -26,11 +26,12 @@ _READERS = frozenset(
 class ArrayStandIn:
     """Stands for the object in a slot: most often an array, a scalar or a generator that NumPy made during the call."""
 
-    __slots__ = ("kind", "slot")
+    __slots__ = ("kind", "number", "slot")
 
-    def __init__(self, kind: type, slot: int) -> None:
+    def __init__(self, kind: type, slot: int | None, number: Any = None) -> None:
         self.kind = kind
         self.slot = slot
+        self.number = number  # A scalar whose value is symbolic needs no slot until NumPy is given it.
 
 
 def _numpy() -> Any:
@@ -83,6 +84,23 @@ def metadata_of(array: Any) -> dict[str, Any]:
     """Of an array from before the call. A dict, so that sizes which change become symbolic."""
     known = {name: getattr(array, name) for name in ("shape", "ndim", "size", "dtype")}
     return known | {"has objects": array.dtype.hasobject, "is writable": array.flags.writeable}
+
+
+def selects_number(dtype: Any, rank: int, index: Any) -> bool:
+    items = index if type(index) is tuple else (index,)
+    return dtype.kind in "fiu" and dtype.itemsize <= 8 and len(items) == rank and all(type(i) is int for i in items)
+
+
+def copy_element(array: Any, index: Any) -> Any:
+    """As an array, whose value the prologue does not guard."""
+    return _numpy().array(array[index])
+
+
+def conversion_of(method: Any, kind: type) -> type | None:
+    """The built-in class that does to a scalar's value what its method does to it."""
+    own = int if issubclass(kind, _numpy().integer) else float
+    name = getattr(method, "__name__", "")
+    return {"__float__": float, "__int__": int, "__index__": int, "item": own}.get(name)
 
 
 def _shared(tensor: torch.Tensor) -> torch.Tensor:

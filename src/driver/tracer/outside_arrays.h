@@ -6,8 +6,8 @@
 
 namespace fulmen::driver {
 
-// NumPy's arrays from before the call. Nothing can guard their values, so each use of those is a real call. Their
-// metadata is guarded, and the prologue makes the tensors that share their memory.
+// NumPy's arrays from before the call. Nothing can guard their values, so most uses of those are real calls. Their
+// metadata is guarded. The prologue reads single elements, and makes the tensors that share their memory.
 class OutsideArrays {
  public:
   explicit OutsideArrays(Segmenter& segmenter) : segmenter_(segmenter) {}
@@ -20,6 +20,7 @@ class OutsideArrays {
   // These give null for whatever needs a real call.
   nb::object attribute(nb::handle array, nb::handle name);
   nb::object length(nb::handle array);
+  nb::object element(nb::handle array, nb::handle index);  // A stand-in that has a number in place of a slot.
   nb::object as_tensor(nb::handle array);
 
  private:

@@ -237,7 +237,9 @@ nb::object Tracer::call_with_policy(Policy policy, nb::handle callable, nb::hand
         settle_data_for(args);
         if (kwargs.is_valid()) settle_data_for(kwargs);
         std::optional<nb::object> result = subclasses_.call(policy, callable, args, kwargs);
-        return result ? *result : call_on_proxies(policy, callable, args, kwargs);
+        if (result) return *result;
+        nb::object plain = call_on_proxies(policy, callable, args, kwargs);
+        return policy == Policy::kRecord ? subclasses_.wrappers.untracked(std::move(plain), args) : plain;
     }
   } catch (SegmentFailed& error) {
     failure.emplace(std::move(error));
@@ -246,6 +248,7 @@ nb::object Tracer::call_with_policy(Policy policy, nb::handle callable, nb::hand
 }
 
 nb::object Tracer::snapshot(nb::handle tensor) {
+  if (!is_tensor(tensor) && recipe(tensor).is_valid()) return nb::borrow(tensor);
   if (!is_tensor(tensor)) return call_with_policy(Policy::kEager, bridge().copy, nb::make_tuple(tensor), {});
   // A copy of a leaf would print differently, and only a write under no_grad could change it.
   if (subclasses_.contains(tensor)) refuse_use("it prints", tensor);
@@ -280,7 +283,7 @@ nb::object Tracer::call_on_proxies(Policy policy, nb::handle callable, nb::handl
     }
     has_arrays |= policy == Policy::kRecord;
     if (policy == Policy::kRecord) policy = Policy::kEager;
-    return OutsideArrays::is_array(leaf) ? arrays_.refer_to(leaf) : nb::borrow(leaf);
+    return real_array(leaf);
   };
   nb::object positional = torch::map_leaves(args, to_proxy);
   nb::object keywords = kwargs.is_valid() ? torch::map_leaves(kwargs, to_proxy) : nb::dict();

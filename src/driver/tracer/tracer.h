@@ -23,7 +23,7 @@ class Tracer : public interpreter::TensorTracer {
   interpreter::TensorGuard adopt(nb::handle tensor, Slot slot, const std::string& name,
                                  const interpreter::Origin& origin) override;
   Slot result_slot(nb::handle proxy) override;
-  nb::object recipe(nb::handle tensor) override { return subclasses_.recipe(tensor); }
+  nb::object recipe(nb::handle object) override;
   nb::object snapshot(nb::handle tensor) override;
   nb::handle visible_type(nb::handle tensor) const override;
   std::optional<nb::object> get_attribute(nb::handle tensor, nb::handle name) override;
@@ -66,6 +66,7 @@ class Tracer : public interpreter::TensorTracer {
 
   nb::object array_attribute(nb::handle array, nb::handle name);
   nb::object call_on_outside_array(nb::handle callable, nb::handle args, nb::handle kwargs);
+  nb::object real_array(nb::handle array);
   nb::object with_python_numbers(nb::handle callable, nb::handle args);
   EagerCall::Effects effects_on_arrays(Policy policy, nb::handle callable, nb::handle args, nb::handle kwargs) const;
 

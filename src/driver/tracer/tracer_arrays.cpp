@@ -10,6 +10,31 @@ namespace fulmen::driver {
 
 using torch::bridge;
 
+namespace {
+
+// Of a scalar that the prologue has read. Null for any other object.
+nb::object number_in(nb::handle object) {
+  nb::object number = torch::is_array_stand_in(object) ? object.attr("number") : nb::none();
+  return number.is_none() ? nb::object() : number;
+}
+
+}  // namespace
+
+nb::object Tracer::recipe(nb::handle object) {
+  if (is_tensor(object)) return subclasses_.recipe(object);
+  nb::object number = number_in(object);
+  return number.is_valid() ? nb::make_tuple(object.attr("kind"), number) : nb::object();
+}
+
+// What a real call takes for an array or a stand-in.
+nb::object Tracer::real_array(nb::handle array) {
+  if (OutsideArrays::is_array(array)) return arrays_.refer_to(array);
+  if (array.attr("slot").is_none())
+    array.attr("slot") =
+        call_on_proxies(Policy::kEager, array.attr("kind"), nb::make_tuple(number_in(array)), {}).attr("slot");
+  return nb::borrow(array);
+}
+
 PyTypeObject* Tracer::array_type(nb::handle object) const {
   if (OutsideArrays::is_array(object)) return Py_TYPE(object.ptr());
   return torch::is_array_stand_in(object) ? reinterpret_cast<PyTypeObject*>(object.attr("kind").ptr()) : nullptr;
@@ -22,7 +47,13 @@ nb::object Tracer::array_attribute(nb::handle array, nb::handle name) {
 
 // Null unless the call needs none of NumPy's code.
 nb::object Tracer::call_on_outside_array(nb::handle callable, nb::handle args, nb::handle kwargs) {
-  if (nb::len(args) != 1 || !OutsideArrays::is_array(args[0])) return {};
+  if (nb::object number = nb::len(args) == 1 ? number_in(args[0]) : nb::object(); number.is_valid()) {
+    nb::object convert = bridge().arrays.attr("conversion_of")(callable, args[0].attr("kind"));
+    return convert.is_none() ? nb::object() : segmenter_.reentry.call(convert, nb::make_tuple(number));
+  }
+  if (nb::len(args) == 0 || !OutsideArrays::is_array(args[0])) return {};
+  if (nb::len(args) == 2 && callable.is(args[0].type().attr("__getitem__"))) return arrays_.element(args[0], args[1]);
+  if (nb::len(args) != 1) return {};
   if (callable.is(args[0].type().attr("__len__"))) return arrays_.length(args[0]);
   nb::object form = bridge().arrays.attr("tensor_form")(callable, kwargs.is_valid() ? nb::borrow(kwargs) : nb::dict());
   nb::object tensor = form.is_none() ? nb::object() : arrays_.as_tensor(args[0]);
@@ -37,11 +68,8 @@ nb::object Tracer::with_python_numbers(nb::handle callable, nb::handle args) {
   };
   if (std::ranges::none_of(interpreter::elements(args), is_number)) return nb::borrow(args);
   nb::list plain;
-  for (nb::handle arg : args) {
-    plain.append(is_number(arg)
-                     ? call_with_policy(Policy::kEager, arg.attr("kind").attr("item"), nb::make_tuple(arg), {})
-                     : nb::borrow(arg));
-  }
+  for (nb::handle arg : args)
+    plain.append(is_number(arg) ? call(arg.attr("kind").attr("item"), nb::make_tuple(arg), {}) : nb::borrow(arg));
   return nb::tuple(plain);
 }
 

@@ -122,6 +122,8 @@ class Rebuilder {
     if (ledger_.has_source(object) || (PyType_Check(object.ptr()) && is_python_class(as_type(object)))) {
       return {Place::kSlot, ledger_.anchor(object)};
     }
+    if (const nb::object recipe = tracer_.array_type(object) != nullptr ? tracer_.recipe(object) : nb::object())
+      return add_once(object, Verb::kCall, build_all(elements(recipe)));
     if (tracer_.number_type(object) != nullptr || tracer_.array_type(object) != nullptr)
       return remember(object, {Place::kSlot, tracer_.result_slot(object)});
     if (tracer_.is_tensor(object)) return build_tensor(object);

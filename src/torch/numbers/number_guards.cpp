@@ -47,7 +47,7 @@ struct Runner {
   bool operator()(const NumberGuards::ReadNumber& read) const {
     const nb::object& found = slots[read.slot];
     bool is_number = PyFloat_CheckExact(found.ptr()) || PyLong_CheckExact(found.ptr());
-    return store(read.symbol, !is_number && is_tensor(found) ? found.attr("item")() : found, numbers);
+    return store(read.symbol, !is_number && nb::hasattr(found, "item") ? found.attr("item")() : found, numbers);
   }
 
   bool operator()(const Condition& condition) const { return condition.check(numbers); }

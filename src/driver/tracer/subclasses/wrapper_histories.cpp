@@ -93,6 +93,19 @@ nb::object Wrappers::after_real_call(const std::vector<nb::object>& operands, nb
   });
 }
 
+// Beneath autograd, a view knows nothing of its base. Under `no_grad`, which stands for that here, it does.
+nb::object Wrappers::untracked(nb::object result, nb::handle args) {
+  if (depth_ == 0) return result;
+  Tensors operands = torch::leaves(args);
+  return torch::map_leaves(result, [&](nb::handle leaf) {
+    bool is_tracked = segmenter_.is_proxy(leaf) && segmenter_.requires_grad(segmenter_.root_of(leaf)) &&
+                      std::ranges::none_of(operands, [&](nb::handle operand) { return operand.is(leaf); });
+    return is_tracked
+               ? tracer_.call_on_proxies(Policy::kRecord, bridge().torch.attr("detach"), nb::make_tuple(leaf), {})
+               : nb::borrow(leaf);
+  });
+}
+
 // The write itself comes before the real call, which could then no longer refuse it, nor save what it overwrites.
 void Wrappers::check_tracked_write(nb::handle overload, nb::handle args, nb::handle kwargs, const Tensors& targets) {
   nb::list non_leaves;

@@ -25,6 +25,7 @@ class Wrappers {
   nb::handle real_of(nb::handle wrapper) const { return wrappers_.at(wrapper.ptr()).real; }  // Or null.
 
   // wrapper_histories.cpp
+  nb::object untracked(nb::object result, nb::handle args);  // Of any call on plain tensors.
   bool has_waiting_histories() const { return has_waiting_histories_ && depth_ == 0; }
   void attach_histories() { realize({}); }
   // Makes the real wrappers for those among `objects`, and the calls that are waiting. Gives the last one's result.
