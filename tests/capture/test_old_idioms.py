@@ -176,3 +176,6 @@ def test_an_encoder_gives_eagers_values_at_padded_positions(mask_check, device):
             assert_same(compiled(x, src_key_padding_mask=padding), encoder(x, src_key_padding_mask=padding))
     assert (fulmen.cache_misses(compiled), segment_count(compiled)) == (1, 1)
     assert_same(compiled(x, src_key_padding_mask=padding), encoder(x, src_key_padding_mask=padding))
+    if device == "cpu":
+        with torch.no_grad(), pytest.raises(RuntimeError, match="non-zero numel"):
+            compiled(x, src_key_padding_mask=torch.ones_like(padding))

@@ -42,6 +42,8 @@ def _forward(
         dropped = dropped & (dropped == padding).all()
     else:
         padding = dropped
+    if src.is_cpu:  # A GPU would have to wait for the answer.
+        private.assert_async(~dropped.all(), "every position of every sequence is padding")
     output = src.masked_fill(dropped[..., None], 0)
     for layer in self.layers:
         output = layer(output, src_mask=None, is_causal=is_causal is True, src_key_padding_mask=padding)

@@ -28,9 +28,10 @@ def validate(model: Any, data: dict[str, Any]) -> tuple[Any, ...]:
 
 
 def _initialize(self: Any, /, **data: Any) -> None:
-    if not is_declarative(type(self)):
-        untraceable(f"pydantic calls validators of the program's to make a {type(self).__name__}")
-    values, given, extra = validate(type(self), data)
+    model: Any = type(self)
+    if not is_declarative(model):
+        untraceable(f"pydantic calls validators of the program's to make a {model.__name__}")
+    values, given, extra = validate(model, data)
     for name, value in zip(_FIELDS, (values, set(given), extra, None), strict=True):
         object.__setattr__(self, name, value)
 

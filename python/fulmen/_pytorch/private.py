@@ -38,6 +38,7 @@ is_legacy_batched = C._functorch.is_legacy_batchedtensor
 forbid_mutable_data_access = C._set_throw_on_mutable_data_ptr
 is_view = TensorBase._is_view
 is_zero_tensor = torch._is_zerotensor
+assert_async = torch._assert_async
 scaled_mm = torch._scaled_mm
 addmm_activation = torch._addmm_activation
 reshape_in_own_right = torch.ops.aten._unsafe_view.default._op

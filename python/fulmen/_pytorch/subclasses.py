@@ -109,7 +109,9 @@ class _OverriddenError(Exception):
 
 def placeholder(overrides: bool) -> Tensor:
     """It passes for a tensor, a number or an index."""
-    return private.make_wrapper_subclass(_Spy if overrides else Proxy, (), dtype=torch.int64, device="cpu")
+    return private.make_wrapper_subclass(
+        _Spy if overrides else Proxy, (), dtype=torch.int64, device=torch.device("cpu")
+    )
 
 
 def overridden_as(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, bool] | None:

@@ -204,20 +204,24 @@ def rehearse(operator: Any, args: Any, kwargs: Any, result: Any, non_leaves: Seq
     with private_autograd():
         for twin in twins.of(list(non_leaves)):
             attach(aten.clone.default, (_Twins().of(twin),), {}, twin.requires_grad_(False))
-        results = leaves(attach(operator, *twins.of((args, kwargs, result)), other=other))
+        results = leaves(attach(operator, twins.of(args), twins.of(kwargs), twins.of(result), other=other))
     if aten.clone.default in called:
         return None
     return [isinstance(leaf, Tensor) and leaf.requires_grad for leaf in results]
 
 
 def _without_grad(outline: Tensor) -> Any:
-    return make(Proxy, *arguments_of(outline)[:3], (outline.dtype, outline.device, False))
+    sizes, strides, offset, _ = arguments_of(outline)
+    return make(Proxy, sizes, strides, offset, (outline.dtype, outline.device, False))
 
 
 def rebuild(kind: type, arguments: Sequence[Any], view: Any) -> Tensor:
     """A wrapper without its attributes. `view` is None, or the call that makes it a view of another."""
     wrapper: Tensor = make(kind, *arguments)
-    return wrapper if view is None else attach(*view[:3], wrapper, view[3])
+    if view is None:
+        return wrapper
+    operator, args, kwargs, with_grad = view
+    return attach(operator, args, kwargs, wrapper, with_grad)
 
 
 def same(wrapper: Tensor) -> Tensor:
