@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import random
+import resource
 import time
 import warnings
 from collections.abc import Callable
@@ -166,6 +167,11 @@ class Measurement(NamedTuple):
     last_quarter: float
 
 
+def _cpu_time() -> float:
+    """With that of the C++ compiler."""
+    return time.process_time() + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+
 def measure(program: Callable[[], Program], seconds: float) -> Measurement:
     """Eager and compiled code take turns on the same inputs, until eager has run for `seconds`."""
     function, step = program()
@@ -174,19 +180,19 @@ def measure(program: Callable[[], Program], seconds: float) -> Measurement:
     for turn in range(TURNS):
         random.seed(turn)
         torch.manual_seed(turn)
-        count, start = 0, time.thread_time()
-        while count == 0 or time.thread_time() - start < seconds / TURNS:
+        count, start, end = 0, _cpu_time(), time.thread_time() + seconds / TURNS
+        while count == 0 or time.thread_time() < end:
             step(function)
             count += 1
-        eager_times.append(time.thread_time() - start)
+        eager_times.append(_cpu_time() - start)
 
         random.seed(turn)
         torch.manual_seed(turn)
-        start = time.thread_time()
+        start = _cpu_time()
         for _ in range(count):
             step(compiled)
             time.thread_time()  # As in eager's loop.
-        compiled_times.append(time.thread_time() - start)
+        compiled_times.append(_cpu_time() - start)
         steps += count
     late = slice(-TURNS // 4, None)
     whole_run, last_quarter = (sum(compiled_times[part]) / sum(eager_times[part]) for part in (slice(None), late))

@@ -112,7 +112,7 @@ std::optional<Journal> prepare_to_repeat(Stage& stage, const Call& call) {
 }  // namespace
 
 nb::object CompiledFunction::call(nb::handle callable, nb::handle args, nb::handle kwargs) {
-  if (profit_.is_lasting_loss()) stop_if_at_a_loss();
+  if (profit_.is_lasting_loss(hits_)) stop_if_at_a_loss();
   if (runs_eagerly_) return checked(PyObject_Call(callable.ptr(), args.ptr(), kwargs.ptr()));
   std::optional<Call> call(std::in_place);
   call->slots = {nb::borrow(callable), nb::borrow(args), nb::borrow(kwargs)};
@@ -133,8 +133,7 @@ void CompiledFunction::stop_if_at_a_loss() {
   profit_ = {};
   if (options_.fullgraph || !settling_.may_split) return;
   runs_eagerly_ = true;
-  bool has_warned = false;
-  fallbacks_.report("it falls into so many small pieces that compiling them does not pay", {}, has_warned);
+  fallbacks_.report_if_first("it falls into so many small pieces that compiling them does not pay", {});
 }
 
 // Nothing but the frames holds on to their values meanwhile, so objects are finalized by the next real call.
@@ -291,8 +290,7 @@ nb::object CompiledFunction::compile(Call& call, StageCache& cache) {
   }
   misses_ += std::exchange(call.summary.has_missed, true) ? 0 : 1;
   if (std::optional<GuardFailure> stop = call.is_recovering ? std::nullopt : note_miss(call, cache)) {
-    if (!options_.fullgraph)
-      call.path.empty() ? cache.begin_resting() : void(call.path.front().stage->runs_eagerly = true);
+    if (!options_.fullgraph) cache.stop_compiling(call);
     if (!call.has_effects) {
       lock.reset();
       return fall_back(call, stop->reason, stop->line);
@@ -393,11 +391,8 @@ nb::object CompiledFunction::give_up(Call& call, StageCache& cache, TracingFailu
 std::function<void()> CompiledFunction::report(Call& call, StageCache& cache, const TracingFailure& failure,
                                                bool stays_eager) {
   if (failure.kind == TracingFailure::kRaced) return nullptr;
-  // One split tends to bring others, and one warning is enough for them all.
-  if (failure.split && failure.split->is_noted && failure.is_quiet && !options_.fullgraph) {
-    if (fallbacks_.entries().empty()) fallbacks_.report(failure.cause, failure.line, call.summary.has_warned);
-    fallbacks_.note(failure.cause, failure.line);
-  }
+  if (failure.split && failure.split->is_noted && failure.is_quiet && !options_.fullgraph)
+    fallbacks_.report_if_first(failure.cause, failure.line);
   auto tell = [this, &cache, cause = failure.error ? not_raised_by_eager(*failure.error) : failure.cause,
                line = failure.line, is_quiet = failure.is_quiet,
                first = stays_eager ? failure.first_stage : nullptr](bool& has_warned) {

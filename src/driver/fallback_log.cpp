@@ -32,6 +32,11 @@ void FallbackLog::report(const std::string& cause, const SourceLine& line, bool&
     torch::bridge().warn_of_fallback(cause.c_str(), file_of(line), line.line);
 }
 
+void FallbackLog::report_if_first(const std::string& cause, const SourceLine& line) {
+  bool has_warned = !entries_.empty();
+  report(cause, line, has_warned);
+}
+
 void FallbackLog::raise(const std::string& cause, const SourceLine& line) {
   torch::bridge().raise_capture_error(cause.c_str(), file_of(line), line.line);
   FULMEN_FAIL("raise_capture_error has returned");

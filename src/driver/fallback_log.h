@@ -15,6 +15,9 @@ class FallbackLog {
   // Notes it, and raises CaptureError or warns. A call warns once at most, and of no line twice.
   void report(const std::string& cause, const SourceLine& line, bool& has_warned);
 
+  // The same, but it only notes what follows an earlier fallback, which has probably brought it about.
+  void report_if_first(const std::string& cause, const SourceLine& line);
+
   [[noreturn]] static void raise(const std::string& cause, const SourceLine& line);
 
  private:

@@ -98,6 +98,10 @@ std::optional<Miss> StageCache::explain_miss(Call& call) {
   return miss;
 }
 
+void StageCache::stop_compiling(const Call& call) {
+  (call.path.empty() ? is_resting_ : call.path.front().stage->runs_eagerly) = true;
+}
+
 // Now and then it looks back. If most compilations have come back into use, there is an end to the variants, and the
 // rest are worth compiling. Otherwise the idle ones go, since their guards cost time, and one new one is tried.
 bool StageCache::rests() {

@@ -18,8 +18,9 @@ class StageCache {
   // Why there is none, unless nothing has been compiled yet.
   std::optional<Miss> explain_miss(Call& call);
 
-  // From now on, a call that no first stage accepts runs eagerly. `rests` is asked at each such call.
-  void begin_resting() { is_resting_ = true; }
+  // Calls that miss as this one has run eagerly from now on. If no first stage has accepted it, the cache *rests*, and
+  // `rests` is asked at each such call.
+  void stop_compiling(const Call& call);
   bool is_resting() const { return is_resting_; }
   bool rests();
 

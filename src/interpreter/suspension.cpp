@@ -71,8 +71,7 @@ Site site_of(const Frame& frame) {
             .is_resumable = frame.is_resumable,
             .can_stop = frame.is_resumable && frame.steps > 0,
             .is_call = is_call,
-            .makes_value = is_call || opcode == kGetIterator || opcode == kBinary || opcode == kLoadItem ||
-                           opcode == kLoadAttribute || opcode == kListToTuple,
+            .makes_value = is_call || opcode == kGetIterator || opcode == kBinary || opcode == kListToTuple,
             .is_program = !frame.code->is_plumbing && (!frame.code->is_library || name == "forward"),
             .has_loop = std::ranges::count(instructions, kGetIterator, &Instruction::opcode) > 0,
             .is_function = !frame.code->is_plumbing && !name.ends_with("comp>") && name != "<genexpr>"};

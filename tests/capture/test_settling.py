@@ -359,17 +359,24 @@ def test_a_guard_that_fails_seldom_is_left_alone():
 
 def test_pieces_too_small_to_pay_turn_eager():
     def fn(x):
-        for _ in range(500):
-            x = x + 1
-            time.perf_counter()
-        return x
+        return sum(x[i].item() for i in range(20))
+
+    compiled, x = jit(fn), torch.arange(20.0)
+    with pytest.warns(fulmen.FallbackWarning, match="small pieces") as warned:
+        assert [compiled(x) for _ in range(1000)] == [190.0] * 1000
+    assert (len(warned), fulmen.cache_hits(compiled) < 900) == (1, True)
+
+
+def test_pieces_with_enough_work_stay_compiled():
+    def fn(x):
+        for _ in range(20):
+            x = x.sin() + 1
+        return x.cos() if x.sum() > 0 else x
 
     compiled = jit(fn)
-    with warnings.catch_warnings(record=True, action="always") as warned:
-        for _ in range(100):
-            assert_same(compiled(torch.zeros(1)), torch.tensor([500.0]))
-    assert ["small pieces" in str(each.message) for each in warned] == [False, True]
-    assert fulmen.cache_hits(compiled) < 99
+    for _ in range(1000):
+        compiled(torch.ones(4))
+    assert fulmen.cache_hits(compiled) == 999
 
 
 def test_an_operator_that_is_looked_up_for_the_first_time():

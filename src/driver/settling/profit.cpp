@@ -5,41 +5,44 @@
 namespace fulmen::driver {
 namespace {
 
-// In microseconds.
-constexpr double kEagerOp = 2;
-constexpr double kEagerOpWithGradient = 8;
-constexpr double kEagerElement = 0.0002;
-constexpr double kEagerInstruction = 0.015;
-constexpr double kPiece = 3;
-constexpr double kStage = 4;
-constexpr double kStageWithGradient = 40;
+// In microseconds, and in doubt against compiled code. What fusing saves:
+constexpr double kOp = 2;
+constexpr double kOpWithGradient = 5;
+constexpr double kElement = 0.0001;
+constexpr double kInstruction = 0.005;
+
+// What dividing costs:
+constexpr double kPiece = 6;
+constexpr double kSegment = 6;
+constexpr double kSegmentWithGradient = 130;
+constexpr double kRealCall = 14;
 constexpr double kDirectInstruction = 0.1;
 
-constexpr double kLastingLoss = 200'000;
+// A short run is over before a small loss matters.
+constexpr double kSmallLoss = 50'000;
+constexpr double kLargeLoss = 1'500'000;
+constexpr size_t kCallsOfLongRun = 512;
 
 }  // namespace
 
 void Profit::add_piece(const Call& call) {
-  double eager = kEagerInstruction * static_cast<double>(call.path.back().stage->instruction_count);
-  double compiled = kPiece;
+  double loss = kPiece - kInstruction * static_cast<double>(call.path.back().stage->instruction_count);
   for (const Visit& visit : call.path) {
     const Stage& stage = *visit.stage;
     bool has_gradient = stage.segment.compiled->derivative() != nullptr;
     auto elements = static_cast<double>(try_evaluate(stage.largest_result, call.numbers).value_or(0));
-    eager += static_cast<double>(stage.op_count) * (has_gradient ? kEagerOpWithGradient : kEagerOp);
-    eager += static_cast<double>(stage.op_count) * elements * kEagerElement;
-    compiled += has_gradient ? kStageWithGradient : stage.op_count > 0 || stage.call ? kStage : 0;
+    loss -= static_cast<double>(stage.op_count) * ((has_gradient ? kOpWithGradient : kOp) + elements * kElement);
+    if (stage.op_count > 0) loss += has_gradient ? kSegmentWithGradient : kSegment;
+    if (stage.call) loss += kRealCall;
   }
-  add(eager, compiled);
+  add(loss);
 }
 
-void Profit::add_instructions(uint64_t count) {
-  add(kEagerInstruction * static_cast<double>(count), kDirectInstruction * static_cast<double>(count));
-}
+void Profit::add_instructions(uint64_t count) { add(kDirectInstruction * static_cast<double>(count)); }
 
 // A past gain makes up for only so much.
-void Profit::add(double eager, double compiled) { loss_ = std::max(loss_ + compiled - eager, -kLastingLoss); }
+void Profit::add(double loss) { loss_ = std::max(loss_ + loss, -kLargeLoss); }
 
-bool Profit::is_lasting_loss() const { return loss_ > kLastingLoss; }
+bool Profit::is_lasting_loss(size_t calls) const { return loss_ > (calls < kCallsOfLongRun ? kLargeLoss : kSmallLoss); }
 
 }  // namespace fulmen::driver

@@ -10,12 +10,12 @@ class Profit {
  public:
   void add_piece(const Call& call);       // As it ends.
   void add_instructions(uint64_t count);  // That `DirectInterpreter` has run.
-  bool is_lasting_loss() const;
+  bool is_lasting_loss(size_t calls) const;
 
  private:
-  void add(double eager, double compiled);
+  void add(double loss);
 
-  double loss_ = 0;  // In microseconds.
+  double loss_ = 0;  // Estimated, in microseconds.
 };
 
 }  // namespace fulmen::driver
