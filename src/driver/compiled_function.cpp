@@ -113,7 +113,8 @@ std::optional<Journal> prepare_to_repeat(Stage& stage, const Call& call) {
 
 nb::object CompiledFunction::call(nb::handle callable, nb::handle args, nb::handle kwargs) {
   if (profit_.is_lasting_loss(hits_)) stop_if_at_a_loss();
-  if (runs_eagerly_) return checked(PyObject_Call(callable.ptr(), args.ptr(), kwargs.ptr()));
+  bool skips_cache = first_piece_.skips_lookup() && torch::bridge().saved_tensor_hooks().is_none();
+  if (runs_eagerly_ || skips_cache) return checked(PyObject_Call(callable.ptr(), args.ptr(), kwargs.ptr()));
   std::optional<Call> call(std::in_place);
   call->slots = {nb::borrow(callable), nb::borrow(args), nb::borrow(kwargs)};
   if (TracingLock::is_held()) return run_eagerly(*call);  // From an operator that the tracer is running for real.

@@ -65,7 +65,9 @@ StageRef StageCache::match(Call& call) {
     StageRef stage = (*stages)[i];
     if (stage->modes != call.modes) continue;
     call.reserve(stage->slot_count);
-    if (stage->accepts(call.slots, call.numbers) && may_trust_sizes(call, *stage)) return stage;
+    if (!stage->accepts(call.slots, call.numbers) || !may_trust_sizes(call, *stage)) continue;
+    rested_in_a_row_ = 0;
+    return stage;
   }
   return nullptr;
 }
@@ -106,7 +108,10 @@ void StageCache::stop_compiling(const Call& call) {
 // rest are worth compiling. Otherwise the idle ones go, since their guards cost time, and one new one is tried.
 bool StageCache::rests() {
   constexpr size_t kGrowthOfInterval = 8;
-  if (!is_resting_ || ++calls_rested_ < next_review_) return is_resting_;
+  if (!is_resting_) return false;
+  ++rested_in_a_row_;
+  if (++calls_rested_ < next_review_) return true;
+  rested_in_a_row_ = 0;
   next_review_ *= kGrowthOfInterval;
   auto used = static_cast<size_t>(std::ranges::count_if(entries_, &Stage::was_used));
   if (used > 1 && 4 * used >= 3 * entries_.size() && !is_full()) {
@@ -120,9 +125,16 @@ bool StageCache::rests() {
   return is_full();
 }
 
+bool StageCache::skips_lookup() {
+  constexpr size_t kLongRest = 128;
+  constexpr size_t kCallsForEachLookup = 17;  // A prime, so that calls which come in cycles all get their turn.
+  return rested_in_a_row_ >= kLongRest && ++calls_rested_ % kCallsForEachLookup != 0;
+}
+
 void StageCache::clear() {
   misses.forget();
   is_resting_ = false;
+  rested_in_a_row_ = 0;
   std::exchange(entries_, {});
 }
 

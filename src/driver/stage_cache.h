@@ -23,6 +23,7 @@ class StageCache {
   void stop_compiling(const Call& call);
   bool is_resting() const { return is_resting_; }
   bool rests();
+  bool skips_lookup();  // For most calls, once it has long rested with no hit. Failing guards take time too.
 
   void clear();
   size_t compilation_count() const { return compilation_count_; }
@@ -48,6 +49,7 @@ class StageCache {
   size_t compilation_count_ = 0;
   bool is_resting_ = false;
   size_t calls_rested_ = 0;
+  size_t rested_in_a_row_ = 0;
   size_t next_review_ = 256;  // After so many of those.
 };
 

@@ -8,6 +8,7 @@ namespace {
 // In microseconds, and in doubt against compiled code. What fusing saves:
 constexpr double kOp = 2;
 constexpr double kOpWithGradient = 5;
+constexpr double kLaunch = 4;  // Of an op's kernel on a GPU.
 constexpr double kElement = 0.0001;
 constexpr double kInstruction = 0.005;
 
@@ -31,7 +32,10 @@ void Profit::add_piece(const Call& call) {
     const Stage& stage = *visit.stage;
     bool has_gradient = stage.segment.compiled->derivative() != nullptr;
     auto elements = static_cast<double>(try_evaluate(stage.largest_result, call.numbers).value_or(0));
-    loss -= static_cast<double>(stage.op_count) * ((has_gradient ? kOpWithGradient : kOp) + elements * kElement);
+    const Values& inputs = stage.segment.compiled->pipeline().functional().inputs;
+    bool is_on_gpu = !inputs.empty() && inputs.back().device().is_cuda();
+    double each_op = (has_gradient ? kOpWithGradient : kOp) + (is_on_gpu ? kLaunch : 0) + elements * kElement;
+    loss -= static_cast<double>(stage.op_count) * each_op;
     if (stage.op_count > 0) loss += has_gradient ? kSegmentWithGradient : kSegment;
     if (stage.call) loss += kRealCall;
   }
