@@ -122,7 +122,9 @@ nb::object Interpreter::find_generic(nb::handle object, nb::handle name) {
     throw Unsupported(cat("the program reads .", text_of(name), " of a generator"));
   }
   if (attribute && intercepts_reads(attribute)) return bind(attribute, object, as_handle(type));
-  if (const nb::object dict = ledger.instance_dict(object)) {
+  // Giving a proxy a dict would keep it alive, and every later segment would then count its tensor as needed.
+  const bool is_bare = tracer.is_proxy(object) && !ledger.has_source(object) && !ledger.proxy_attributes(object);
+  if (const nb::object dict = is_bare ? nb::object() : ledger.instance_dict(object)) {
     if (nb::object value = ledger.dict_item(dict, name)) return value;
   }
   return attribute ? bind(attribute, object, as_handle(type)) : nb::object();

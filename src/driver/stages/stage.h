@@ -55,7 +55,7 @@ struct Stage {
 
   // What the tracer found out about the call, so that it can retrace this stage just so in another.
   std::vector<int64_t> answers;
-  Numbers first_numbers;
+  std::vector<std::pair<size_t, int64_t>> first_numbers;  // By symbol, where they differ from the previous stage's.
   size_t op_count = 0;
   size_t eliminated_count = 0;  // Of symbols.
 

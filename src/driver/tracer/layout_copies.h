@@ -18,6 +18,8 @@ class LayoutCopies {
   // At the end of a segment. The values that live on are the roots of the next.
   void keep_reachable(const Values& live, const Aliases& aliases);
 
+  bool are_settled() const { return unsettled_.empty(); }
+
  private:
   struct Copy {
     TensorType from, to;

@@ -42,15 +42,17 @@ void ProxyTable::add(nb::handle proxy, size_t depth) {
 
 std::vector<ProxyTable::Entry> ProxyTable::remove_if(const std::function<bool(const Entry&)>& condition) {
   std::vector<Entry> removed;
-  positions_.clear();
-  for (const Entry& entry : std::exchange(entries_, {})) {
+  size_t kept = 0;
+  for (const Entry& entry : entries_) {
     if (condition(entry)) {
+      positions_.erase(entry.proxy.ptr());
       removed.push_back(entry);
-    } else {
-      positions_[entry.proxy.ptr()] = entries_.size();
-      entries_.push_back(entry);
+      continue;
     }
+    if (!removed.empty()) positions_[entry.proxy.ptr()] = kept;
+    entries_[kept++] = entry;
   }
+  entries_.resize(kept);
   return removed;
 }
 

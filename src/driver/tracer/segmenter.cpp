@@ -269,22 +269,52 @@ Slot Segmenter::request_number(const Arg& number) {
 std::vector<Slot> Segmenter::request_live_proxies() {
   std::vector<Slot> dropped;
   ValueSet visible = visible_values();
-  for (const auto& entry : proxies_.remove_if([&](const auto& each) { return !is_live(each, visible); })) {
+  auto is_hidden = [&](const ProxyTable::Entry& entry) {
+    return !entry.is_realized() && !visible.contains(value_of(entry.proxy));
+  };
+  // A stage notes only the places of those that have died, since thousands may live on.
+  std::vector<int64_t> dead;
+  int64_t place = 0;
+  for (const ProxyTable::Entry& entry : proxies_) {
+    if (entry.real.is_valid() || is_hidden(entry)) continue;
+    if (Py_REFCNT(entry.proxy.ptr()) == 1) dead.push_back(place);
+    ++place;
+  }
+  dead.resize(stage_.ask_number([&] { return std::ssize(dead); }));
+  for (int64_t& each : dead) each = stage_.ask_number([&] { return each; });
+  auto next = dead.begin();
+  place = 0;
+  auto has_died = [&](const ProxyTable::Entry& entry) {
+    if (entry.real.is_valid()) return false;
+    if (is_hidden(entry)) return true;
+    bool is_next = next != dead.end() && *next == place++;
+    next += is_next ? 1 : 0;
+    return is_next;
+  };
+  for (const auto& entry : proxies_.remove_if(has_died)) {
     if (entry.is_realized()) dropped.push_back(entry.slot);
     forget(entry.proxy);
   }
-  for (const ProxyTable::Entry& entry : proxies_) request(entry.proxy);
+  for (const ProxyTable::Entry& entry : proxies_) {
+    if (!entry.is_realized()) request(entry.proxy);
+  }
   return dropped;
 }
 
-const EagerCall::Outcome& Segmenter::cut(const std::function<void(Stage&)>& add_call) {
+const EagerCall::Outcome& Segmenter::cut(const std::function<void(Stage&)>& add_call, bool only_reads_values) {
   if (stage_.index() > kMostStages)
     throw interpreter::WhollyUnsupported(cat("the call passed the limit of ", kMostStages, " value reads"));
   if (is_transforming() || torch::Modes::current().obstacle()) throw Unsupported(TransformRegions::kNeedsRealTensors);
   std::vector<Slot> dropped = request_live_proxies();
-  layout_copies_.keep_reachable(realized_values(), aliases_);
+  if (!layout_copies_.are_settled()) layout_copies_.keep_reachable(realized_values(), aliases_);
   if (has_written_) prepare_for_lasting_writes();
-  watched_.keep_reachable(realized_values(), aliases_);
+  if (!watched_.is_empty()) watched_.keep_reachable(realized_values(), aliases_);
+  // A write may give any alias a history.
+  bool may_change_any = !only_reads_values || !stage_.written().empty();
+  std::vector<std::pair<nb::handle, Slot>> changing;
+  for (const ProxyTable::Entry& entry : proxies_) {
+    if (may_change_any || entry.is_requested) changing.emplace_back(entry.proxy, entry.slot);
+  }
   StageRef stage = end_stage();
   if (stage) {
     stage->released = std::move(dropped);
@@ -294,10 +324,8 @@ const EagerCall::Outcome& Segmenter::cut(const std::function<void(Stage&)>& add_
   outcome_slots.emplace_back();
   const EagerCall::Outcome& outcome = call_.path[stage_.index()].outcome;
   stage_.begin_next();
-  // A write may have given any alias a history.
-  for (const ProxyTable::Entry& entry : proxies_) {
-    set_requires_grad(entry.proxy, stage_.ask([&] { return torch::requires_grad(call_.slots[entry.slot]); }));
-  }
+  for (const auto& each : changing)
+    set_requires_grad(each.first, stage_.ask([&] { return torch::requires_grad(call_.slots[each.second]); }));
   return outcome;
 }
 

@@ -124,7 +124,7 @@ class Segmenter : public torch::Recorder {
   ValueSet visible_values() const;
   bool is_live(const ProxyTable::Entry& entry, const ValueSet& visible);
   std::vector<Slot> request_live_proxies();
-  const EagerCall::Outcome& cut(const std::function<void(Stage&)>& add_call = nullptr);
+  const EagerCall::Outcome& cut(const std::function<void(Stage&)>& add_call = nullptr, bool only_reads_values = false);
   void prepare_for_lasting_writes();
   bool needs_lone_thread(const std::optional<interpreter::Epilogue>& epilogue);
   bool must_be_made_for_real(std::span<const OpRef> ops, bool follows_write);

@@ -170,16 +170,18 @@ nb::object Segmenter::call_eagerly(nb::handle function, nb::handle args, nb::han
   torch::Modes modes = torch::Modes::current();
   modes.inference = in_inference_mode;
   has_written_ |= effects.mutates && !touched.empty();
-  const EagerCall::Outcome& outcome = cut([&](Stage& stage) {
+  // Any call but a read of values may change a tensor or its history.
+  bool only_reads_values = !effects.mutates && sizing != Symbolizer::Sizing::kFromSizes;
+  auto add_call = [&](Stage& stage) {
     stage.call.emplace(
         function, args, kwargs, [&](nb::handle proxy) { return proxies_.at(proxy).slot; }, modes, effects);
     stage.call_line = capture_->user_line();
     for (const ProxyTable::Entry& entry : proxies_) {
       if (entry.real.is_valid()) stage.call->outside_tensors.push_back(entry.slot);
     }
-  });
-  // Any call but a read of values may have changed a tensor or its history.
-  if (effects.mutates || sizing == Symbolizer::Sizing::kFromSizes) earlier_.forget();
+  };
+  const EagerCall::Outcome& outcome = cut(add_call, only_reads_values);
+  if (!only_reads_values) earlier_.forget();
   has_run_backward_ |= effects.runs_backward;
 
   if (outcome.exception.is_valid()) {

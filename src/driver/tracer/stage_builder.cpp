@@ -145,8 +145,20 @@ void StageBuilder::begin_next() {
   written_.clear();
   versioned_.clear();
   answers_.clear();
-  first_numbers_ = is_retracing() ? call_.path[index_].stage->first_numbers : call_.numbers;
   first_numbers_.resize(scalars_.assumptions.numbers().size());
+  changed_numbers_.clear();
+  if (is_retracing()) {
+    changed_numbers_ = call_.path[index_].stage->first_numbers;
+  } else {
+    Numbers present = call_.numbers;
+    present.resize(first_numbers_.size());
+    for (size_t symbol = 0; symbol < present.size(); ++symbol) {
+      if (present[symbol] != first_numbers_[symbol]) changed_numbers_.emplace_back(symbol, present[symbol]);
+    }
+  }
+  for (const auto& [symbol, value] : changed_numbers_) {
+    if (symbol < first_numbers_.size()) first_numbers_[symbol] = value;
+  }
   scalars_.assumptions.set_numbers(first_numbers_);
 }
 
@@ -171,7 +183,7 @@ StageRef StageBuilder::build(Ending ending, interpreter::Prologue prologue, torc
                                        .epilogue = std::move(ending.epilogue),
                                        .exported_numbers = std::move(exported_numbers_),
                                        .answers = answers_,
-                                       .first_numbers = first_numbers_,
+                                       .first_numbers = changed_numbers_,
                                        .op_count = trace_.ops.size(),
                                        .eliminated_count = scalars_.assumptions.eliminated_count(),
                                        .premises = std::move(premises),

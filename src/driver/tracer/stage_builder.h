@@ -65,6 +65,7 @@ class StageBuilder {
   std::vector<std::pair<Slot, Arg>> exported_numbers_;
   std::vector<int64_t> answers_;
   Numbers first_numbers_;
+  std::vector<std::pair<size_t, int64_t>> changed_numbers_;  // Those that the previous stage did not begin with.
 };
 
 }  // namespace fulmen::driver

@@ -17,6 +17,7 @@ class WatchedMemory {
   Write strongest_write(const Value& root) const;
 
   // At the end of a segment. The values that live on are the roots of the next.
+  bool is_empty() const { return states_.empty(); }
   void keep_reachable(const Values& live, const Aliases& aliases);
 
  private:

@@ -52,6 +52,7 @@ FittedSizes::FittedSizes(const std::vector<OpRef>& ops, Numbers traced) : traced
   collect(ops);
   std::ranges::sort(symbols_);
   symbols_.erase(std::unique(symbols_.begin(), symbols_.end()), symbols_.end());
+  if (symbols_.empty()) traced_ = Numbers();  // Each of thousands of stages may have thousands.
 }
 
 void FittedSizes::collect(const std::vector<OpRef>& ops) {
