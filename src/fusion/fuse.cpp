@@ -58,7 +58,7 @@ Launches arrange(const Trace& trace, const Graph& graph, const Options& options)
 
 }  // namespace
 
-Trace fuse(const Trace& trace, const Options& options) {
+Trace fuse(const Trace& trace, const Options& options, EarlierTraces earlier) {
   Assumptions::Scope none(nullptr);
   Graph graph(trace, options.enabled);
   Trace fused = trace.without_ops();
@@ -81,10 +81,14 @@ Trace fuse(const Trace& trace, const Options& options) {
 
   int fusions = 0;
   std::vector<OpRef> writes;
-  for (Launch& launch : arrange(trace, graph, options)) {
+  Launches launches = arrange(trace, graph, options);
+  std::vector<LiftedNumbers> lifted = generalize_look_alikes(launches, earlier);
+  for (size_t position = 0; position < launches.size(); ++position) {
+    Launch& launch = launches[position];
     if (launch.op != nullptr) show_views(launch.op->args.tensors());
     bool is_final = launch.is_final;
-    OpRef op = launch.op != nullptr ? launch.op : make_fusion(std::move(launch), fusions++, options.target.gpu);
+    OpRef op = launch.op != nullptr ? launch.op
+                                    : make_fusion(std::move(launch), lifted[position], fusions++, options.target.gpu);
     if (op->has(kWrites) && !writes_early(*op) && !is_final) {
       writes.push_back(op);
       continue;

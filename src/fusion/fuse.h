@@ -1,5 +1,6 @@
 #pragma once
 
+#include "fusion/look_alikes.h"
 #include "kernels/template.h"
 
 namespace fulmen::fusion {
@@ -14,7 +15,9 @@ namespace fulmen::fusion {
 // Sizes that are equal must be the same expression. Nothing is assumed of their values.
 //
 // A fusion may also do an update of an input in place: see `Fusion::destinations`.
-Trace fuse(const Trace& trace, const kernels::Options& options);
+//
+// `earlier` is as for `generalize_look_alikes`.
+Trace fuse(const Trace& trace, const kernels::Options& options, EarlierTraces earlier = EarlierTraces::kIgnored);
 
 // The `preparations` and then `fuse`, for a caller that keeps no log.
 Trace prepare_and_fuse(Trace trace, const kernels::Options& options = {});

@@ -39,7 +39,7 @@ const Fusion& fusion_of(const Op& op) {
   return *fusion;
 }
 
-OpRef make_fusion(kernels::Launch launch, int number, const kernels::Gpu& gpu) {
+OpRef make_fusion(kernels::Launch launch, const LiftedNumbers& lifted, int number, const kernels::Gpu& gpu) {
   // Nothing else can see the memory that a scatter updates.
   bool scatters = std::ranges::any_of(launch.body, [](const OpRef& op) { return op->is(loops::kScatterInto); });
   launch.program.has_vector_atomics = scatters && launch.program.device.is_cuda() && gpu.has_vector_atomics;
@@ -56,6 +56,7 @@ OpRef make_fusion(kernels::Launch launch, int number, const kernels::Gpu& gpu) {
   SymbolicFields fields;
   if (fusion->instance != nullptr) fusion->instance->fields(fields);
   fusion->parameter_values = loops::extract_parameters(fusion->program, fields.sizes, fields.programs);
+  for (Expr& value : fusion->parameter_values) value = lifted.restore(value);
   fusion->is_final = launch.is_final;
   fusion->refusals = std::move(launch.refusals);
   for (const Value& result : launch.results) {

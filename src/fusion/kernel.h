@@ -4,6 +4,7 @@
 
 #include "codegen/cpu/emit.h"
 #include "codegen/cuda/emit.h"
+#include "fusion/look_alikes.h"
 #include "kernels/launch.h"
 #include "kernels/target.h"
 
@@ -23,7 +24,7 @@ struct Fusion : Attachment {
 const Fusion& fusion_of(const Op& op);
 
 // The op for a kernel.
-OpRef make_fusion(kernels::Launch launch, int number, const kernels::Gpu& gpu);
+OpRef make_fusion(kernels::Launch launch, const LiftedNumbers& lifted, int number, const kernels::Gpu& gpu);
 
 // Fusions that print alike have the same code.
 std::string print(const Fusion& fusion);

@@ -55,14 +55,19 @@ class Fields {
   virtual void on_size(Expr& /*size*/) {}
   virtual void on_program(loops::Program& /*program*/) {}
   virtual void on_hook(Hook& /*hook*/) {}
+  virtual void on_window(Window& /*window*/) {}
 
  private:
   void visit(Expr& size) { on_size(size); }
   void visit(loops::Program& program) { on_program(program); }
   void visit(std::string& text) { on_constant(python_string(text)); }
   void visit(double& number) { on_constant(python_float(number)); }
-  void visit(Window& window) { (*this)(window.buffer, window.dtype, window.offset, window.sizes, window.strides); }
   void visit(Packing& packing) { on_constant(packing ? cat(packing.format->name, "/", packing.block) : "dense"); }
+
+  void visit(Window& window) {
+    on_window(window);
+    (*this)(window.buffer, window.dtype, window.offset, window.sizes, window.strides);
+  }
 
   void visit(Hook& hook) {
     on_hook(hook);

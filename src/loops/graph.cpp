@@ -21,6 +21,9 @@ constexpr int kMaxRepeatedWork = 48;
 constexpr int kMaxInlinedWork = 256;
 constexpr size_t kMaxInlinedReads = 12;
 
+// A `cat` may gather more than that at once. Past this, its parts are stored.
+constexpr int kMaxGatheredWork = 4 * kMaxInlinedWork;
+
 constexpr int64_t kLeastLargeElements = 1 << 20;
 constexpr int64_t kDwarfingRatio = 16;
 
@@ -192,6 +195,7 @@ void Graph::pin_unread_checks() {
 void Graph::choose_anchors() {
   std::vector<Usage> usage = count_usage(nodes_);
   std::vector<Effort> efforts(nodes_.size());
+  bool has_stored_parts = false;
   for (int id = 0; id < size(); ++id) {
     Node& node = nodes_[id];
     if (node.op == nullptr) continue;
@@ -220,7 +224,15 @@ void Graph::choose_anchors() {
                             (usage[id].is_broadcast && (effort.is_costly || effort.work > kCostlyWork)) ||
                             effort.work > kMaxInlinedWork || node.reads.size() > kMaxInlinedReads;
     node.is_anchor = node.is_pinned || is_worth_storing;
+    if (effort.work <= kMaxGatheredWork) continue;
+    has_stored_parts = true;
+    for (int operand : node.operands) {
+      int part = nodes_[operand].root;
+      nodes_[part].is_anchor |= efforts[part].work > kCostlyWork;
+    }
   }
+  if (!has_stored_parts) return;
+  for (Node& node : nodes_) collect_reads(node);
 }
 
 void Graph::collect_reads(Node& node) const {

@@ -23,6 +23,7 @@ namespace {
 // Merging stops here, to bound compile time and register use.
 constexpr size_t kMaxMergedInstructions = 400;
 constexpr size_t kMaxMergedBuffers = 48;
+constexpr int64_t kMaxMergedCostlyOps = 24;  // Each takes as long to compile as dozens of others.
 
 // Each reshape of a permuted tensor repeats the index so far in every dimension, so a chain of them needs a limit.
 constexpr size_t kMaxIndexLength = 96;
@@ -95,6 +96,9 @@ class Lowering {
       if (lowered_.refusal == nullptr) store(result, buffer++);
     }
     if (program_.folded_rows > 1 && program_.has(Instruction::kScan)) refuse("they reduce in different ways");
+    auto is_costly = [](const Instruction& each) { return each.op != nullptr && each.op->is_costly; };
+    if (members_.size() > 1 && std::ranges::count_if(program_.instructions, is_costly) > kMaxMergedCostlyOps)
+      refuse("it would be too long");
     if (program_.has(Instruction::kRange)) program_.reduced = std::max<int64_t>(longest_range_, 2);
   }
 

@@ -79,7 +79,7 @@ double cost_of(const Program& program, const Schedule& schedule, const Expr& ext
   for (size_t id = 0; id < program.instructions.size(); ++id) {
     const loops::Placement& placement = schedule.placements[id];
     const Instruction& instruction = program.instructions[id];
-    if (instruction.kind == Instruction::kConstant) continue;
+    if (instruction.kind == Instruction::kConstant || instruction.kind == Instruction::kScalar) continue;
     (placement.by_lane ? per_lane : per_vector) += loops::work_of(instruction);
     if (placement.access == Access::kStrided) per_element += 1;
     if (placement.access == Access::kScattered) per_element += 3;

@@ -409,7 +409,9 @@ void Pipeline::fuse(PassLog& log) const {
   for (const fusion::Pass& pass : fusion::preparations())
     log.apply(pass.name, [&](const Trace& trace) { return pass.apply(trace, options); });
   log.apply("fusion", [&](const Trace& trace) {
-    return fusion::with_selections(options, std::bind_front(fusion::fuse, std::cref(trace)));
+    return fusion::with_selections(options, [&](const kernels::Options& recording) {
+      return fusion::fuse(trace, recording, fusion::EarlierTraces::kCounted);
+    });
   });
 }
 
