@@ -292,7 +292,8 @@ void Assumptions::assume_zero(const Expr& expr) {
 
 bool Assumptions::solve(const Expr& zero) {
   std::vector<Expr> symbols = symbols_in(zero);
-  std::ranges::stable_partition(symbols, [&](const Expr& symbol) { return is_narrowed(symbol, replacements_); });
+  std::stable_partition(symbols.begin(), symbols.end(),
+                        [&](const Expr& symbol) { return is_narrowed(symbol, replacements_); });
   for (auto symbol = symbols.rbegin(); symbol != symbols.rend(); ++symbol) {
     for (const auto& [factor, atom] : zero.multiples()) {
       if (std::abs(factor) != 1 || !same_atom(*atom, *as_atom(*symbol))) continue;

@@ -93,7 +93,12 @@ void Misses::note_decision(const Miss& miss, size_t calls) {
   settling_.is_crowded |= count >= needed && is_branch;
   settling_.is_crowded |= in_all >= (is_on_data ? kMissesOfCrowdedTree : kMissesOfCrowdedCache);
   if (count < needed && !(settling_.is_crowded && miss.kind == Miss::kComparison && (is_on_data || in_all > 1))) return;
-  settling_.suspects[line] = {miss.as_cause(), is_branch, !is_on_data && miss.kind == Miss::kEquation};
+  bool is_lone = count < needed && in_all == 1;
+  if (is_lone && settling_.suspects.contains(line)) return;
+  settling_.suspects[line] = {.cause = miss.as_cause(),
+                              .is_branch = is_branch,
+                              .is_lone = is_lone,
+                              .is_noted = !is_on_data && miss.kind == Miss::kEquation};
 }
 
 const std::string* Misses::cause_of_changes(const std::string& path) const {

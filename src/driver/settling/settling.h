@@ -16,7 +16,8 @@ struct Settling {
   struct Suspect {
     std::string cause;
     bool is_branch = false;  // It goes one of two ways, depending on data.
-    bool is_noted = false;   // Users are told, however little runs for real.
+    bool is_lone = false;  // It is the only one in its tree so far, and worth no more than sharing the loops around it.
+    bool is_noted = false;  // Users are told, however little runs for real.
   };
 
   bool may_split;

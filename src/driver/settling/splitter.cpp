@@ -121,6 +121,7 @@ void Splitter::respond(const Decision& decision) {
   const Sites& sites = decision.sites;
   const Settling::Suspect& suspect = settling_.suspects.at(decision.line);
   size_t index = place_to_stop(sites);
+  if (suspect.is_lone) return share_loops(sites, index);
   size_t bookkeeping = bookkeeping_depth(sites);
   bool is_whole_call = bookkeeping > index && (!suspect.is_branch || has_loops(std::span(sites).first(bookkeeping)));
   if (is_whole_call) index = bookkeeping;
