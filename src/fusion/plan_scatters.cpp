@@ -21,8 +21,9 @@ constexpr int64_t kLeastSortedWidth = 16;
 constexpr int64_t kLeastSortedOnCuda = 1 << 25;
 constexpr int64_t kLeastSortedOnCpu = 1 << 22;
 
-// A CPU's threads share out the columns of a direct scatter. With more than this, they have enough.
+// On one core, sorted sums take twice as long as updates in place, but those have only columns to share out.
 constexpr int64_t kMostSortedWidthOnCpu = 1024;
+constexpr int kLeastSortingCores = 4;
 
 // Sorted indices are int32. This leaves room for the calls in which a symbolic size is larger.
 constexpr int64_t kMostSortedRows = 1 << 28;
@@ -130,14 +131,15 @@ class Planner {
            rows <= kMostSortedRows;
   }
 
-  static bool gains_by_sorting(const Scatter& scatter) {
+  bool gains_by_sorting(const Scatter& scatter) const {
     Expr width = scatter.width();
     if (guess(width) < kLeastSortedWidth) return false;
     bool widens = scatter.rounds() && is_half(scatter.base.dtype());
     int64_t saved = guess(scatter.source.numel()) + (widens ? 2 * guess(scatter.base.numel()) : 0);
     if (scatter.base.device().is_cuda()) return saved >= kLeastSortedOnCuda;
+    bool leaves_cores_idle = options_.target.cpu.cores >= kLeastSortingCores && guess(width) <= kMostSortedWidthOnCpu;
     // Vectors must divide the width.
-    return saved >= kLeastSortedOnCpu && content(width) % 8 == 0 && (widens || guess(width) <= kMostSortedWidthOnCpu);
+    return saved >= kLeastSortedOnCpu && content(width) % 8 == 0 && (widens || leaves_cores_idle);
   }
 
   void finish(const OpInfo& info, Args args, const Value& result) {

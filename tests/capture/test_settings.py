@@ -10,16 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fulmen
 import processes
-from checks import NO_GPU, assert_same, profiled, strict
-
-
-@contextlib.contextmanager
-def deterministic():
-    torch.use_deterministic_algorithms(True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
+from checks import NO_GPU, assert_same, deterministic, profiled, strict
 
 
 def attend(q):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fulmen
-from checks import NO_GPU, assert_same, before_fusion, check, gradients, library_calls, names, strict
+from checks import NO_GPU, assert_same, before_fusion, check, deterministic, gradients, library_calls, names, strict
 from emulated_cuda import run_on_cpu
 from fulmen.examine import get_fusions
 from gpu_kernels import cuda_kernels, widened
@@ -28,15 +28,6 @@ def assert_fused(trace):
 
 def largest_stored(trace):
     return max(math.prod(each.shape) for line in trace.bound_symbols if line.sym.is_fusion for each in line.flat_outs)
-
-
-@contextlib.contextmanager
-def deterministic():
-    torch.use_deterministic_algorithms(True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
 
 
 def pass_messages(x, source, target, weight):
@@ -69,7 +60,7 @@ def test_messages_are_never_stored(width, device):
 
 
 @pytest.mark.parametrize(("nodes", "skew"), [(20_000, 1), (20_000, 30), (7, 2)], ids=["even", "hubs", "few-rows"])
-def test_many_messages_are_added_up_in_sorted_order(nodes, skew, device):
+def test_the_layers_of_a_large_graph_share_one_sort(nodes, skew, device):
     edges = 270_001 if device == "cuda" else 33_001
     args = graph(nodes, edges, 128, device, skew)
     compiled = strict(pass_messages)
@@ -79,8 +70,21 @@ def test_many_messages_are_added_up_in_sorted_order(nodes, skew, device):
     assert (got - want).abs().max() <= 1e-5 * want.abs().max()
     for trace in final_traces(compiled):
         assert_fused(trace)
-        assert names(trace).count("sort_lookups") == 1
+        assert names(trace).count("sort_lookups") in ((1,) if device == "cuda" else (0, 1))
         assert largest_stored(trace) < edges * 128 // 1.5
+
+
+@pytest.mark.parametrize(("rows", "skew"), [(9000, 1), (9000, 30), (7, 2)], ids=["even", "hubs", "few-rows"])
+def test_sorted_sums_of_halves_are_rounded_once(rows, skew, device):
+    def fn(x, source, target):
+        return x.index_add(0, target, x[source] * 2).relu()
+
+    compiled = strict(fn, cache="symbolic values")
+    for edges in (270_001 if device == "cuda" else 33_001, 65, 2):
+        x, source, target, _ = graph(rows, edges, 128, device, skew)
+        x = torch.nn.Parameter(x.bfloat16(), requires_grad=False)
+        assert torch.equal(compiled(x, source, target), fn(x.float(), source, target).bfloat16())
+        assert "sort_lookups" in names(fulmen.last_traces(compiled)[-1])
 
 
 @pytest.mark.parametrize("sizes", [[(9, 40, 8), (5, 3, 3), (30, 2, 16)], [(300, 9001, 512), (7, 65, 16), (2, 3, 2)]])

@@ -1,5 +1,7 @@
 """Comparisons of compiled code with eager."""
 
+import contextlib
+
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -21,6 +23,15 @@ TOLERANCES = {
 
 def strict(fn, **options):
     return fulmen.jit(fn, fullgraph=True, **options)
+
+
+@contextlib.contextmanager
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def names(trace):

@@ -141,12 +141,13 @@ class CpuWriter final : public Writer {
   }
 
   // A long sum of floats is kept as a double, so that its error does not grow with its length.
-  // So is a running product, as in eager.
+  // So is a running product, as in eager. The sum of a segment is short.
   std::string_view total_type(int id) const override {
     const Instruction& reduction = instruction(id);
     bool is_wide =
         reduction.op == &prims::kSum || (reduction.op == &prims::kProd && reduction.kind == Instruction::kScan);
-    return is_wide && reduction.dtype == DType::kF32 ? "double" : value_type(reduction.dtype);
+    return is_wide && reduction.dtype == DType::kF32 && reduction.operands.size() == 1 ? "double"
+                                                                                       : value_type(reduction.dtype);
   }
 
   void declare_totals(int id, int64_t count) {

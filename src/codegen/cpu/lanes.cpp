@@ -24,6 +24,7 @@ constexpr int64_t kMaxSavedBytes = 128 << 10;
 constexpr int kMinSavedWork = 10;
 
 constexpr int64_t kMachineLanes = 8;
+constexpr int kMostHiddenWork = 8;
 
 // The cache lines that a strip of this width reads from stay in the cache until they are used up.
 constexpr int64_t kStripLanes = 32;
@@ -51,6 +52,15 @@ int64_t boundary_of(const Expr& test) {
   for (const auto& [coefficient, atoms] : collect_indices(test)) offset = atoms == 1 ? coefficient : offset;
   bool is_lower_bound = offset.is_constant() ? offset.value() < 0 : content(offset) > content(offset + 1);
   return content(is_lower_bound ? offset : offset + 1);
+}
+
+// A scan or a scatter takes a row's elements one after another, and a little other work is done while it waits.
+bool is_light_and_serial(const Program& program) {
+  int work = 0;
+  for (const Instruction& instruction : program.instructions) {
+    if (instruction.kind != Instruction::kConstant) work += loops::work_of(instruction);
+  }
+  return (program.has(Instruction::kScan) || program.scatters()) && work <= kMostHiddenWork;
 }
 
 std::set<int64_t> candidate_lanes(const Program& program, const char* axis, const Expr& length, int64_t limit) {
@@ -109,6 +119,7 @@ CpuLayout lay_out_for_cpu(const Program& program, SizeClass& sizes) {
   int64_t limit = along_rows || program.reduced == 1 ? kMaxCpuLanes : kMaxColumnLanes;
   bool is_transposing = has_runs && program.reduced == 1 && reads_across_runs(program);
   if (is_transposing) limit = kStripLanes;
+  if (along_rows && is_light_and_serial(program)) limit = 1;
   bool cuts_vectors = !(along_rows && program.scans_backward);  // The parts of a vector are taken in ascending order.
   Schedule best;
   double least = 0;
