@@ -233,7 +233,9 @@ bool TensorSpec::describes(nb::handle tensor) const {
   };
   Fit found = fit(tensor);
   if (found != Fit::kExact && (found != Fit::kSameLayout || !is_empty_by_chance())) return false;
-  if (dtype_ != DType::kBF16 && is_differentiable(dtype_) && bridge().is_neg(tensor)) return false;
+  // Asking costs a call. Only the imaginary part of a conjugate can reach a parameter negated.
+  bool may_be_imaginary = dtype_ != DType::kBF16 && is_differentiable(dtype_);
+  if ((may_be_imaginary || !tensor.type().is(bridge().parameter_class)) && bridge().is_neg(tensor)) return false;
   return !is_complex(dtype_) || !bridge().is_conj(tensor);
 }
 

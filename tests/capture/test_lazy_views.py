@@ -52,6 +52,13 @@ def test_a_negated_input_is_read_and_written(device):
         assert_same((got, mine), (want, theirs))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int32, torch.float32])
+def test_a_negated_view_after_a_plain_input(dtype, device):
+    compiled, x = strict(lambda x: x + 1), torch.arange(6, device=device).to(dtype)
+    for given in (x, torch._neg_view(x), x):
+        assert_same(compiled(given), given + 1)
+
+
 def test_a_conjugate_cannot_be_viewed_as_real():
     with pytest.raises(RuntimeError, match="unresolved conjugated"):
         strict(lambda z: torch.view_as_real(z.conj()))(torch.ones(2, dtype=torch.cfloat))

@@ -3,11 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from emulated_cuda import run_on_cpu
 from low_precision import BF16, F16, F32, PRODUCTS
 
 import fulmen
 from checks import assert_same, before_fusion
+from emulated_cuda import run_on_cpu
 from fulmen._precision import formats, minifloats, operators
 
 pytestmark = pytest.mark.skipif(not fulmen._C.cuda_compiler_available(), reason="needs NVRTC")

@@ -7,6 +7,7 @@ from typing import Any as _Any
 
 import torch as _torch
 from torch import Tensor as _Tensor
+from torch.nn import grad as _grad
 
 from fulmen._autograd.formulas import composable_vjp, jvp  # noqa: F401
 from fulmen._autograd.formulas import dense_vjp as vjp  # noqa: F401
@@ -313,7 +314,7 @@ def depthwise_input_gradient(
     cotangent: _Tensor, taps: _Tensor, stride: _Any, padding: _Any, dilation: _Any, sizes: _Sequence[int]
 ) -> _Tensor:
     planes, weight = (sizes[0], sizes[3], sizes[1], sizes[2]), taps.movedim(-1, 0)[:, None]
-    gradient = _torch.nn.grad.conv2d_input(planes, weight, _planes(cotangent), stride, padding, dilation, sizes[3])
+    gradient = _grad.conv2d_input(planes, weight, _planes(cotangent), stride, padding, dilation, sizes[3])
     return _image(gradient, cotangent.dtype)
 
 
@@ -322,7 +323,7 @@ def depthwise_tap_gradients(
 ) -> _Tensor:
     """The first part is the whole."""
     weight, parts = (sizes[3], 1, sizes[1], sizes[2]), x.new_zeros(sizes, dtype=_torch.float32)
-    gradient = _torch.nn.grad.conv2d_weight(_planes(x), weight, _planes(cotangent), stride, padding, dilation, sizes[3])
+    gradient = _grad.conv2d_weight(_planes(x), weight, _planes(cotangent), stride, padding, dilation, sizes[3])
     parts[0] = gradient[:, 0].movedim(0, -1)
     return parts
 
