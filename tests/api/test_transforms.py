@@ -105,7 +105,7 @@ def test_each_way_to_replace_an_op_gives_its_gradient(edit, cache, device):
 
     x, w = (torch.randn(shape, device=device, requires_grad=True) for shape in ((2, 3, 4), (4, 5)))
     compiled = agrees(fn, lambda x, w: fn(x, w, torch.tanh), Edit(edit), x, w, cache=cache)
-    assert kernel_count(compiled) == 2
+    assert kernel_count(compiled) == 1
     assert "Edit" in fulmen.last_traces(compiled)[2].python()
     if cache:
         x = torch.randn(7, 2, 4, device=device, requires_grad=True)

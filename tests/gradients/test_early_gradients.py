@@ -19,6 +19,7 @@ from allocations import MIB, peak_bytes
 from checks import assert_same, strict
 
 WIDTH, DEPTH = 1024, 4
+ROWS = 8  # With up to four, a weight's gradient is a generated kernel.
 WEIGHT_BYTES = 4 * MIB
 
 
@@ -53,7 +54,7 @@ def model(device):
 
 @pytest.fixture
 def x(device):
-    return torch.randn(2, WIDTH, device=device)
+    return torch.randn(ROWS, WIDTH, device=device)
 
 
 def unreplayed(fn, **options):
@@ -91,7 +92,7 @@ def test_small_gradients_take_one_node(device):
 
 @pytest.mark.usefixtures("library_products")
 def test_distributed_data_parallel_reduces_during_backward():
-    model, x, done = Stack(), torch.randn(2, WIDTH), []
+    model, x, done = Stack(), torch.randn(ROWS, WIDTH), []
     want = torch.autograd.grad(model(x).sum(), list(model.parameters()))
 
     def reduce(state, bucket):
@@ -129,7 +130,7 @@ def test_accumulation_holds_no_second_set_of_gradients(model, x, device, hooked,
 
 @pytest.mark.usefixtures("library_products")
 def test_threads_accumulate_through_autograd():
-    model, x = Stack(), torch.randn(2, WIDTH)
+    model, x = Stack(), torch.randn(ROWS, WIDTH)
     compiled = strict(model)
     compiled(x).sum().backward()
 
