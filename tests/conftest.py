@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from checks import NO_GPU
+from fulmen._generation import progress, workspace
 
 
 def pytest_addoption(parser):
@@ -25,3 +26,16 @@ def seeded():
     torch.manual_seed(0)
     # PyTorch's test modules forbid this assignment once they are imported.
     torch._C._set_cudnn_allow_tf32(False)
+
+
+@pytest.fixture
+def runs_ahead(monkeypatch):
+    """Makes `generate` on the CPU learn of the end late, as it does on a GPU."""
+    monkeypatch.setitem(progress.STEPS_AHEAD, "cpu", 1)
+
+
+@pytest.fixture
+def small_buffers(monkeypatch):
+    """Makes `generate` outgrow its buffers every few tokens."""
+    monkeypatch.setattr(workspace, "_ROOM", {"cpu": 2, "cuda": 2})
+    monkeypatch.setattr(workspace, "_LEAST_CAPACITY", 8)

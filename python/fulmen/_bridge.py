@@ -133,6 +133,7 @@ from fulmen._pytorch.tensors import (
     describe_tensor,
     is_aligned,
     is_plain_tensor,
+    is_scratch,
     name_untraceable_tensor,
     replace_data,
     restride,

@@ -35,6 +35,7 @@ class Options(NamedTuple):
     writes_to_scratch: bool = False
     pads_caches: bool = False
     sizes_vary: bool = True
+    speculate: bool | int = False
 
 
 class CompiledFunction(_C.CompiledFunction):

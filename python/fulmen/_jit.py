@@ -11,6 +11,7 @@ import torch
 from fulmen import _executors
 from fulmen._budget import checked_budget
 from fulmen._function import CompiledFunction, CompiledMethod, Options
+from fulmen._generation import checked_speculation
 from fulmen._module import ThunderModule, compiled_functions
 from fulmen._trace.hooks import changes_results, has_trace_hooks, overrides
 from fulmen._wrapping.torch_compile_arguments import TRANSLATED, settings_of
@@ -81,6 +82,7 @@ def jit(
     recompile_limit: int = 128,
     cuda_graphs: bool | None = None,
     memory_budget: float | None = None,
+    speculate: bool | int = False,
     sharp_edges: str | None = None,
     debug_options: DebugOptions | None = None,
     dynamic: bool | None = None,
@@ -106,6 +108,7 @@ def jit(
         cuda_graphs: True uses them wherever they can be used, False never, and None where launches dominate.
         memory_budget: how much to keep for backward, which recomputes the rest. From 0 to 1 it is a fraction of
             what is kept by default, and above that a number of bytes.
+        speculate: True has `generate` check several drafted tokens in each step, and a number says how many.
         sharp_edges: "error" means `fullgraph=True`. "allow" and "warn" change nothing.
         debug_options: what the interpreter is to record or show.
         dynamic: True means `cache="symbolic values"`, and False that a size which changes compiles again.
@@ -154,5 +157,6 @@ def jit(
         sharp_edges=SHARP_EDGES_OPTIONS(sharp_edges or "allow"),
         debug=dataclasses.replace(debug_options or DebugOptions()),
         sizes_vary=dynamic is not False,
+        speculate=speculate if isinstance(speculate, bool) else checked_speculation("speculate", speculate),
     )
     return fn if disable else _compile_with(fn, checked, transforms)

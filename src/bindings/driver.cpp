@@ -153,11 +153,6 @@ void bind_driver(nb::module_& module) {
       .def_prop_ro("compiled_trace", [](const Stage& stage) { return stage.segment.compiled; })
       .def_prop_ro("prologue", [](const Stage& stage) { return stage.prologue.print(stage.number_guards.print()); })
       .def_prop_ro("epilogue", [](const Stage& stage) { return stage.epilogue ? stage.epilogue->print() : ""; })
-      .def_prop_ro("has_side_effects",
-                   [](const Stage& stage) {
-                     return !stage.segment.written.empty() || stage.suspended_layout ||
-                            (stage.epilogue && !stage.epilogue->only_sets_flags());
-                   })
       .def_prop_ro("eager_call_line",
                    [](const Stage& stage) {
                      return nb::make_tuple(stage.call_line.file ? *stage.call_line.file : "", stage.call_line.line);

@@ -32,6 +32,7 @@ constexpr const char* kStoppedMidway =
 // All that is left of the call, from where the piece begins. `on_success` follows if that does not raise.
 nb::object run_eagerly(Call& call, std::function<void()> on_success = nullptr) {
   call.journal.undo();
+  if (call.writes_to_scratch) FallbackLog::raise("it would run eagerly", {});
   if (nb::handle notify = std::exchange(call.before_eager, {})) notify();
   if (call.is_resumed()) {
     call.rest.on_success = std::move(on_success);
@@ -374,6 +375,10 @@ nb::object CompiledFunction::give_up(Call& call, StageCache& cache, TracingFailu
   if (failure.kind == TracingFailure::kSegment) throw SegmentFailed{std::move(*failure.error), failure.failed_stage};
   bool can_start_again = call.journal.can_undo();
   if (can_start_again) call.journal.undo();
+  if (options_.writes_to_scratch && !(failure.error && torch::is_interruption(*failure.error))) {
+    std::string cause = failure.error ? torch::text_of(failure.error->value()) : failure.cause;
+    fallbacks_.report(cat("it cannot step on fixed buffers: ", cause), failure.line, call.summary.has_warned);
+  }
   if (failure.error && (!can_start_again || torch::is_interruption(*failure.error) || is_from_hook(*failure.error)))
     throw std::move(*failure.error);
   if (!can_start_again) {
@@ -412,6 +417,7 @@ nb::object CompiledFunction::recover(Call& call, StageCache& cache, const Segmen
   if (was_mispredicted) failure.stage->retirement = "a size was mispredicted";
   bool can_run_again = call.step_back() && !is_from_hook(failure.error);
   if (can_run_again && was_mispredicted) return run(call, cache);
+  if (options_.writes_to_scratch) throw failure.error;
   if (can_run_again && !call.has_effects) {
     return run_eagerly(call, [this, cause = not_raised_by_eager(failure.error), has_warned = false]() mutable {
       fallbacks_.report(cause, {}, has_warned);

@@ -14,8 +14,10 @@ struct Options {
   bool sizes_vary = true;       // A size that has changed becomes symbolic.
   bool keeps_log = false;       // Of the interpreter.
   bool shows_progress = false;
-  bool only_rehearses = false;     // A call compiles and undoes what it did. It gives None, or why it failed.
-  bool writes_to_scratch = false;  // No other thread sees what a call writes, and if it fails that is discarded.
+  bool only_rehearses = false;  // A call compiles and undoes what it did. It gives None, or why it failed.
+  // A call may change only tensors that are marked as scratch, which no other thread sees. Where it would do more, or
+  // run eagerly, it raises a `CaptureError` instead.
+  bool writes_to_scratch = false;
 };
 
 }  // namespace fulmen::driver

@@ -2,6 +2,7 @@
 
 #include "fusion/plan_scatters.h"
 #include "fusion/split.h"
+#include "kernels/attention/gathered_rows.h"
 #include "kernels/convolution/open_convolutions.h"
 #include "kernels/flash_attention/stages.h"
 #include "kernels/matmul/library_epilogues.h"
@@ -35,6 +36,7 @@ std::span<const Pass> preparations() {
       {"matmuls from sums of products", on_enabled_devices<recognize_contractions>},
       {"opening of convolutions", open_convolutions},
       {"stages of flash attention", flash::open_into_stages},
+      {"attention on gathered rows", read_gathered_rows_in_place},
       {"opening of narrow matmuls", open_narrow_matmuls},
       {"planning of scatters", plan_scatters},
       {"splitting of large ops", on_enabled_devices<split_large_ops>},

@@ -99,6 +99,7 @@ Attention Attention::of(const Op& op) {
           .fill = fill.is_none() ? Attention().fill : fill.number(),
           .has_padding = !args.keyword("has_padding").is_none(),
           .gives_lse = !args.keyword("gives_lse").is_none(),
+          .rows = args.keyword("rows").tensor_or_none(),
           .output = args[6].tensor_or_none(),
           .lse = args[7].tensor_or_none(),
           .output_gradient = args[8].tensor_or_none(),
@@ -113,6 +114,7 @@ Args Attention::args() const {
   if (std::isfinite(fill)) args.keywords.emplace_back("fill", fill);
   if (has_padding) args.keywords.emplace_back("has_padding", true);
   if (gives_lse && !is_backward()) args.keywords.emplace_back("gives_lse", true);
+  if (rows) args.keywords.emplace_back("rows", rows);
   return args;
 }
 

@@ -36,6 +36,9 @@ struct Attention {
   // it is -inf on a GPU, and 0 on the CPU.
   bool gives_lse = false;
 
+  // [batch, keys]: the place in the batch of the keys and values at which each one is, if that is not the query's own.
+  Value rows;
+
   Value output, lse, output_gradient, lse_gradient;  // Of kAttentionBackward. The last is empty if it is zero.
 
   static Attention of(const Op& op);

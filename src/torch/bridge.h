@@ -123,6 +123,7 @@ struct Bridge {
   Callback<Object(Tensor)> size_marks{"size_marks"};
   Callback<bool(Tensor)> is_plain_tensor{"is_plain_tensor"};
   Callback<bool(Tensor)> is_aligned{"is_aligned"};
+  Callback<bool(Tensor)> is_scratch{"is_scratch"};
   Callback<bool(Tensor)> is_neg{"is_neg"};
   Callback<bool(Tensor)> is_conj{"is_conj"};
   Callback<Object(Sizes, Sizes strides, Any dtype)> empty_strided_cpu{"empty_strided_cpu"};

@@ -7,7 +7,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import fulmen
 from attentions import assert_same_nans, causal, kernels_for, left_to_library, masked, repeating
 from checks import NO_GPU, assert_same, check, strict
-from gpu_kernels import BF16, F16, F32, check_against_doubles, random, shifted
+from gpu_kernels import BF16, F16, F32, check_against_doubles, cuda_kernels, random, shifted
 
 
 @pytest.fixture
@@ -61,6 +61,21 @@ def check_kernel(kernel, fn, q, k, *more):
 def test_decoding(case, device, force):
     force("decode_attention")
     check_kernel("attention", repeating, *inputs(*case, device))
+
+
+@pytest.mark.parametrize("case", [(4, 8, 2, 1, 108, 64, "bool", BF16), (3, 4, 4, 1, 1500, 128, None, F32)], ids=str)
+def test_decoding_reads_gathered_rows_in_place(case, device, force):
+    def of_beams(q, k, v, mask, rows):
+        index = rows[:, None, :, None].expand(k.shape)
+        return repeating(q, k.gather(0, index), v.gather(0, index), mask)
+
+    force("decode_attention")
+    q, k, v, mask = inputs(*case, device)
+    rows = torch.randint(len(k), (len(k), k.shape[2]), device=device)
+    compiled = strict(of_beams)
+    check_against_doubles(compiled, of_beams, q, k, v, mask, rows)
+    assert cuda_kernels(compiled, device)[-1] == "attention"
+    assert len(cuda_kernels(compiled, device)) == 2  # The other checks the rows.
 
 
 @pytest.mark.parametrize(

@@ -13,93 +13,24 @@ import transformers
 
 import fulmen
 from checks import assert_same, kernel_count
-from fulmen._generation import progress, stand_in, token_loop, workspace
-
-VOCABULARY = 64
-TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
-SHAPE = {
-    "hidden_size": 32,
-    "intermediate_size": 64,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 8,
-}
-FAMILIES = {
-    "llama": SHAPE,
-    "mistral": SHAPE | {"sliding_window": 6},
-    "qwen2": SHAPE,
-    "gemma2": SHAPE | {"sliding_window": 6, "tie_word_embeddings": False},
-    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 512},
-}
-SAMPLING = {"do_sample": True, "temperature": 1.3, "top_k": 20, "top_p": 0.9, "min_p": 0.02, "repetition_penalty": 1.2}
-
-
-def tiny(device, family="llama", **changes):
-    # Large weights make the tokens depend on the whole context.
-    settings = TOKENS | FAMILIES[family] | {"initializer_range": 0.4} | changes
-    config = transformers.AutoConfig.for_model(family, **settings)
-    return transformers.AutoModelForCausalLM.from_config(config).to(device).eval()
-
-
-def prompts(device, *lengths):
-    """Padded on the left."""
-    mask = torch.arange(max(lengths), 0, -1) <= torch.tensor(lengths)[:, None]
-    tokens = torch.randint(2, VOCABULARY, mask.shape) * mask
-    return {"input_ids": tokens.to(device), "attention_mask": mask.long().to(device)}
-
-
-def strict(model):
-    return fulmen.compile(model, fullgraph=True)
-
-
-def generate_both(compiled, model, **arguments):
-    """Checks the tokens and the state that the generator is left in."""
-    results, draws = [], []
-    for generator, own in ((compiled, {}), (model, {"disable_compile": True})):
-        torch.manual_seed(3)
-        results.append(generator.generate(**arguments, **own))
-        draws.append(torch.rand(4, device=model.device))
-    got, want = (getattr(result, "sequences", result) for result in results)
-    assert got.tolist() == want.tolist()
-    assert (got.dtype, got.device, got.stride()) == (want.dtype, want.device, want.stride())
-    assert torch.equal(*draws)
-    return results
-
-
-def ran_token_loop(compiled):
-    return "workspace" in str(fulmen.last_prologue_traces(compiled)[0])
-
-
-def state_of(model):
-    return [(type(module), dict(vars(module)), dict(module._modules)) for module in model.modules()]
-
-
-class Collector(transformers.generation.BaseStreamer):
-    def __init__(self):
-        self.events = []
-
-    def put(self, value):
-        self.events.append(value)
-
-    def end(self):
-        self.events.append("end")
-
-
-class AvoidsLastToken(transformers.LogitsProcessor):
-    def __call__(self, input_ids, scores):
-        return scores.scatter(1, input_ids[:, -1:], -100.0)
-
-
-class StopsAtSum(transformers.StoppingCriteria):
-    def __call__(self, input_ids, scores, **kwargs):
-        return input_ids.sum(1) > 500
-
-
-@pytest.fixture
-def runs_ahead(monkeypatch):
-    """Makes the CPU learn of the end late, as a GPU does."""
-    monkeypatch.setitem(progress.STEPS_AHEAD, "cpu", 1)
+from fulmen._generation import fixed_inputs, rehearsal, workspace
+from generating import (
+    FAMILIES,
+    SAMPLING,
+    TOKENS,
+    VOCABULARY,
+    WHOLE_OUTPUT,
+    AvoidsLastToken,
+    Collector,
+    StopsAtSum,
+    assert_close_outputs,
+    generate_both,
+    prompts,
+    ran_token_loop,
+    state_of,
+    strict,
+    tiny,
+)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -136,15 +67,41 @@ def test_sampling_of_a_padded_batch_returns_what_eager_does(device, family, runs
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_other_options_use_transformers_loop_with_few_compilations(device, family):
+def test_transformers_loop_compiles_little_and_captures_no_graph_for_each_length(device, family):
     model = tiny(device, family)
     compiled = strict(model)
-    generate_both(compiled, model, **prompts(device, 9, 7), max_new_tokens=8, num_beams=2)
-    custom = {"logits_processor": [AvoidsLastToken()], "stopping_criteria": [StopsAtSum()], "max_new_tokens": 30}
-    got, _ = generate_both(compiled, model, **prompts(device, 11, 8, 9, 10), **custom)
-    assert got.shape[1] < 11 + 30
+    with model.get_input_embeddings().register_forward_hook(lambda *_: None):
+        generate_both(compiled, model, **prompts(device, 9, 7), max_new_tokens=8, num_beams=2)
+        inputs = prompts(device, 11, 8, 9, 10)
+        for _ in range(4):
+            generate_both(compiled, model, **inputs, max_new_tokens=8)
     assert not ran_token_loop(compiled)
-    assert 0 < fulmen.cache_misses(compiled) <= 4 < fulmen.cache_hits(compiled)
+    assert 0 < fulmen.cache_misses(compiled) <= 5 < fulmen.cache_hits(compiled)
+    assert fulmen.explain(compiled).cuda_graph_captures <= 1  # The prompt's.
+
+
+@pytest.mark.parametrize("stops", [False, True])
+@pytest.mark.parametrize("ends", [None, list(range(2, 12))])
+def test_users_processors_and_criteria_see_what_they_do_in_eager(device, stops, ends, runs_ahead):
+    model, inputs, seen = tiny(device), prompts(device, 11, 8, 9), []
+
+    class Notes(AvoidsLastToken):
+        def __call__(self, input_ids, scores):
+            seen.append(input_ids)
+            return super().__call__(input_ids, scores)
+
+    class Stops(StopsAtSum):
+        def __call__(self, input_ids, scores, **kwargs):
+            seen.append((input_ids, len(scores)))
+            return super().__call__(input_ids, scores)
+
+    custom = {"logits_processor": [Notes()], "stopping_criteria": [Stops()] * stops, "eos_token_id": ends}
+    compiled = strict(model)
+    got, want = generate_both(compiled, model, **inputs, **custom, **WHOLE_OUTPUT, do_sample=True, max_new_tokens=40)
+    assert ran_token_loop(compiled)
+    assert (got.sequences.shape[1] < 11 + 40) == bool(stops or ends)
+    assert_close_outputs(got, want)
+    assert_same(seen[: len(seen) // 2], seen[len(seen) // 2 :])
 
 
 @pytest.mark.parametrize(
@@ -153,8 +110,9 @@ def test_other_options_use_transformers_loop_with_few_compilations(device, famil
         ({"do_sample": True, "num_return_sequences": 3, "typical_p": 0.8, "epsilon_cutoff": 0.01}, True),
         ({"renormalize_logits": True, "remove_invalid_values": True, "min_length": 12, "eos_token_id": 5}, True),
         ({"use_cache": False}, False),
-        ({"no_repeat_ngram_size": 1}, False),
-        ({"prompt_lookup_num_tokens": 3, "eos_token_id": 1}, False),
+        ({"no_repeat_ngram_size": 1}, True),
+        ({"prefill_chunk_size": 3}, True),
+        ({"prompt_lookup_num_tokens": 3, "eos_token_id": 1}, True),
         ({"output_hidden_states": True, "return_dict_in_generate": True}, False),
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
@@ -196,8 +154,9 @@ def test_transformers_loop_with_a_static_cache_never_calls_torch_compile(device,
     model.generation_config.compile_config = transformers.CompileConfig()
     model.generation_config.compile_config._compile_all_devices = True
     compiled = strict(model)
-    arguments = {"max_new_tokens": 8, "cache_implementation": "static", "logits_processor": [AvoidsLastToken()]}
-    generate_both(compiled, model, **prompts(device, 6), **arguments)
+    arguments = {"max_new_tokens": 8, "cache_implementation": "static"}
+    with model.lm_head.register_forward_hook(lambda *_: None):
+        generate_both(compiled, model, **prompts(device, 6), **arguments)
     assert 0 < fulmen.cache_misses(compiled) <= 2
 
 
@@ -215,6 +174,8 @@ def test_a_returned_cache_continues_a_conversation(device, cache):
     expected = model.generate(**reply, past_key_values=want.past_key_values, disable_compile=True)
     assert torch.equal(compiled.generate(**reply, past_key_values=got.past_key_values), expected)
     assert got.past_key_values.get_seq_length() == expected.shape[1] - 1
+    assert_close_outputs(*({"cache": out.past_key_values} for out in (got, want)))
+    assert ran_token_loop(compiled) == (cache is None)
 
 
 def test_a_streamer_gets_each_token_once(device, runs_ahead):
@@ -238,31 +199,30 @@ def test_a_step_after_the_end_stays_within_the_embeddings(device, runs_ahead):
     generate_both(strict(model), model, **inputs, max_new_tokens=5, eos_token_id=end, pad_token_id=VOCABULARY + 5)
 
 
-def test_buffers_grow_with_the_sequences(device, monkeypatch):
-    monkeypatch.setitem(token_loop._ROOM, device, 2)
-    monkeypatch.setattr(workspace, "_LEAST_CAPACITY", 8)
+def test_buffers_grow_with_the_sequences(device, small_buffers):
     model = tiny(device)
     compiled = strict(model)
     arguments = {"max_new_tokens": 40, "min_new_tokens": 30, "eos_token_id": list(range(2, 8))}
     generate_both(compiled, model, **prompts(device, 5, 3), **arguments, repetition_penalty=1.5)
     assert fulmen.cache_misses(compiled) == 2
-    assert len(compiled._generation.workspaces._idle) == workspace._MOST_IDLE_WORKSPACES
+    assert 2 < len(compiled._generation.workspaces._idle) <= workspace._MOST_IDLE_WORKSPACES
 
 
 def test_buffers_are_reused_and_freed_with_the_compiled_module(device):
     model = tiny(device)
     compiled = strict(model)
     compiled.generate(**prompts(device, 8), max_new_tokens=4)
-    (kept,) = compiled._generation.workspaces._idle
+    idle = list(compiled._generation.workspaces._idle)
+    (kept,) = [each for each in idle if isinstance(each, fixed_inputs.FixedInputs)]
     for state in kept.states:
         state.fill_(torch.nan)
     generate_both(compiled, model, **prompts(device, 5), max_new_tokens=9)
-    assert list(compiled._generation.workspaces._idle) == [kept]
+    assert list(compiled._generation.workspaces._idle) == idle
     with torch.inference_mode():
         generate_both(compiled, model, **prompts(device, 5), max_new_tokens=9)
     generate_both(compiled, model, **prompts(device, 5), max_new_tokens=9)
     reference = weakref.ref(kept.states[0])
-    del compiled, kept, state
+    del compiled, idle, kept, state
     gc.collect()
     assert reference() is None
 
@@ -324,19 +284,6 @@ def test_changed_weights_are_used(device):
     assert not torch.equal(first, second)
 
 
-@pytest.mark.parametrize("options", [{}, {"num_beams": 2}], ids=["greedy", "beams"])
-def test_encoder_and_decoder_are_both_compiled(device, options):
-    shape = {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 1, "num_heads": 4, "initializer_factor": 3.0}
-    config = transformers.T5Config(**TOKENS, **shape, decoder_start_token_id=0)
-    model = transformers.T5ForConditionalGeneration(config).to(device).eval()
-    compiled = strict(model)
-    generate_both(compiled, model, **prompts(device, 9, 5), max_new_tokens=8, **options)
-    misses = fulmen.cache_misses(compiled)
-    generate_both(compiled, model, **prompts(device, 12, 5), max_new_tokens=10, **options)
-    assert fulmen.cache_misses(compiled) == misses <= 4
-    assert {function.__name__ for function in compiled._generation.compiled_functions()} == {"encode", "forward"}
-
-
 @pytest.mark.parametrize("method", ["lora", "prompt tuning"])
 def test_peft_models(device, method):
     peft = pytest.importorskip("peft", exc_type=ImportError)
@@ -352,22 +299,26 @@ def test_peft_models(device, method):
     got = compiled.generate(**inputs)
     assert state_of(model) == before
     assert torch.equal(got, want)
-    assert ran_token_loop(compiled) == (method == "lora")
+    assert ran_token_loop(compiled)
     if method == "lora":
         with model.disable_adapter():
             assert not torch.equal(got, generate_both(compiled, model, **inputs)[0])
 
 
-def test_a_model_that_skips_a_layer_of_its_cache_keeps_transformers_loop(device):
+def test_a_model_that_skips_a_layer_of_its_cache(device):
     model = tiny(device, num_hidden_layers=3)
     del model.model.layers[1]
-    compiled = strict(model)
-    generate_both(compiled, model, **prompts(device, 8), max_new_tokens=4)
-    assert not ran_token_loop(compiled)
+    generate_both(strict(model), model, **prompts(device, 8), max_new_tokens=4)
 
 
-def test_an_unknown_version_keeps_transformers_loop(device, monkeypatch):
-    monkeypatch.setattr(stand_in, "KNOWN_VERSIONS", ())
+def test_a_version_of_transformers_that_chooses_otherwise_keeps_its_loop(device, monkeypatch):
+    original = transformers.GenerationMixin._sample
+
+    def other(self, input_ids, logits_processor, **kwargs):
+        return original(self, input_ids, type(logits_processor)([*logits_processor, AvoidsLastToken()]), **kwargs)
+
+    monkeypatch.setattr(transformers.GenerationMixin, "_sample", other)
+    monkeypatch.setattr(rehearsal, "_rehearse", rehearsal._rehearse.__wrapped__)
     model = tiny(device)
     compiled = strict(model)
     generate_both(compiled, model, **prompts(device, 8), max_new_tokens=6)

@@ -5,9 +5,9 @@ import copy
 import pytest
 import torch
 import transformers
-from test_generation import SHAPE, TOKENS, generate_both, prompts, ran_token_loop, runs_ahead, strict, tiny  # noqa: F401
 
 from checks import assert_same
+from generating import SHAPE, TOKENS, generate_both, prompts, ran_token_loop, strict, tiny
 
 pytestmark = pytest.mark.usefixtures("runs_ahead")
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import fulmen
-from checks import assert_same, check, gradients, products, strict
+from checks import assert_same, check, gradients, library_calls, products, strict
 
 
 def network(x, first, bias, last):
@@ -39,3 +39,20 @@ def test_infinities_and_nans_spread_as_in_a_matmul(device):
     x, *weights = (each.detach() for each in operands((1024,), 2, device))
     x[0, 0], x[1, 1], weights[0][3, 1] = torch.nan, torch.inf, 0
     check(network, x, *weights)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_chosen_matrices_are_read_in_place(is_transposed, dtype, device):
+    def experts(weights, chosen, x):
+        return torch.bmm(x[:, None], weights[chosen]) if is_transposed else torch.bmm(weights[chosen], x[..., None])
+
+    weights, compiled = torch.randn(6, 40, 40, device=device, dtype=dtype) / 6, strict(experts)
+    for count in (4, 9, 1):
+        args = (
+            weights,
+            torch.randint(-6, 6, (count,), device=device),
+            torch.randn(count, 40, device=device, dtype=dtype),
+        )
+        assert_same(compiled(*args), experts(*args))
+        assert "bmm" not in library_calls(fulmen.last_traces(compiled)[-1])

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fulmen
-from benchmarks import attention, chart, hostile, prompts, survey
+from benchmarks import attention, chart, hostile, prompts, speculation, survey
 from benchmarks.__main__ import main
 from benchmarks.runner import backends, report
 from benchmarks.runner.isolation import measure_in_fresh_processes
@@ -186,6 +186,11 @@ def test_rows_that_take_turns_survive_a_failed_one_and_come_as_they_end():
 def test_prompts_are_timed_for_each_format_and_length(capsys):
     assert prompts.main(["--formats", "int8", "--lengths", "3", "9", "--device", "cpu", "--duration", "0"]) == 0
     assert re.search(r"\| int8 \| [\d.]+x \| [\d.]+x \|", capsys.readouterr().out)
+
+
+def test_a_step_with_a_tree_is_timed_beside_a_plain_one(capsys):
+    assert speculation.main(["cost", "--nodes", "3", "--tokens", "20", "--device", "cpu"]) == 0
+    assert re.search(r"\| 3 (\| [\d.]+ ms ){2}\| [\d.]+ \|", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("kind", ["causal", "masked"])

@@ -10,6 +10,14 @@ from fulmen._errors import raise_capture_error, warn_of_fallback
 from fulmen._generation.stand_in import forward, stand_in_for
 from fulmen._generation.state import GenerationState
 
+_MOST_NODES = 128
+
+
+def checked_speculation(name: str, nodes: object) -> int:
+    if type(nodes) is not int or not 2 <= nodes <= _MOST_NODES:
+        raise ValueError(f"{name} must be a number of tokens from 2 to {_MOST_NODES}, not {nodes!r}")
+    return nodes
+
 
 def _comes_from(package: str, model: object) -> bool:
     return any(kind.__module__.partition(".")[0] == package for kind in model.__class__.__mro__)

@@ -2,89 +2,67 @@
 
 import collections
 import threading
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from fulmen._marks import mark_dynamic, mark_static
+from fulmen._pytorch.tensors import mark_scratch
 
 _LEAST_CAPACITY = 128
-_LARGEST_CONSTANT_BATCH = 16  # Up to here, kernels are written for the exact number of rows.
-_MOST_IDLE_WORKSPACES = 4
+LARGEST_CONSTANT_BATCH = 16  # Up to here, kernels are written for the exact number of rows.
+_MOST_IDLE_WORKSPACES = 12  # A call has one for the search and one for the model, and two more if it speculates.
 _MOST_IDLE_BYTES = 2 << 30
 
+# `max_new_tokens` is often far more than is used, so the buffers grow, by at least this many tokens at a time.
+# On a GPU each size costs a CUDA graph, and on the CPU attention reads the empty part too.
+_ROOM = {"cpu": 32, "cuda": 1024}
 
-def capacity_for(length: int) -> int:
+
+def rounded_length(length: int) -> int:
     """Rounds up, to one of four sizes for each doubling."""
     granule = max(_LEAST_CAPACITY, 1 << max(length.bit_length() - 3, 0))
     return -(-length // granule) * granule
 
 
-class Layout(NamedTuple):
-    """Calls with the same layout can use the same workspace."""
+def capacity_for(length: int, tokens_left: int, device: torch.device) -> int:
+    return rounded_length(length + min(tokens_left, _ROOM[device.type]))
 
-    batch: int
-    capacity: int
-    vocabulary: int
-    states: tuple[tuple[int, int, torch.dtype], ...]  # Heads, width and dtype of each layer's keys, then its values.
+
+class Place(NamedTuple):
     device: torch.device
     stream: int
     is_inference: bool
 
+    @staticmethod
+    def current(device: torch.device) -> "Place":
+        stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
+        return Place(device, stream, torch.is_inference_mode_enabled())
+
+
+def marked(tensor: torch.Tensor, varying: Iterable[int], writable: bool = True) -> torch.Tensor:
+    """One compilation serves all sizes of the `varying` dimensions."""
+    mark_dynamic(mark_static(tensor) if writable else tensor, varying)
+    return mark_scratch(tensor) if writable else tensor
+
 
 class Workspace:
-    def __init__(self, layout: Layout) -> None:
+    """Made from a layout, which has a `place`. Calls with equal layouts can use the same workspace."""
+
+    def __init__(self, layout: Any) -> None:
         self.layout = layout
-        batch, capacity = layout.batch, layout.capacity
-        self.states = [self._rows(heads, capacity, width, dtype=dtype) for heads, width, dtype in layout.states]
-        self.sequences = self._rows(capacity)
-        self.mask = self._rows(capacity)
-        for state in self.states:
-            mark_dynamic(state, 2)
-        mark_dynamic(self.sequences, 1)
-        mark_dynamic(self.mask, 1)
+        self.nbytes = 0
 
-        self.tokens = self._rows(1)  # The next step's input.
-        self.position_ids = self._rows(1)
-        self.unfinished = self._rows(dtype=torch.bool)
-        self.slot = self._new(1)  # Where in the cache that step writes.
-        self.length = self._new(1)  # Of `sequences`.
-        self.padding = self._new(1)
-        self.is_end = self._new(layout.vocabulary, dtype=torch.bool)
-        self.chosen = self._rows()  # The last step's tokens.
-        self.goes_on = self._new(1, dtype=torch.bool)
-        self._ban_tables: list[torch.Tensor] = []
-        self.nbytes = sum(state.nbytes for state in self.states) + 16 * batch * capacity
+    def new(
+        self, shape: Sequence[int], dtype: torch.dtype = torch.int64, varying: Iterable[int] = (), writable: bool = True
+    ) -> torch.Tensor:
+        tensor = torch.empty(shape, dtype=dtype, device=self.layout.place.device)
+        self.nbytes += tensor.nbytes
+        return marked(tensor, varying, writable)
 
-    def _new(self, *shape: int, dtype: torch.dtype = torch.int64) -> torch.Tensor:
-        return mark_static(torch.empty(shape, dtype=dtype, device=self.layout.device))
 
-    def _rows(self, *shape: int, dtype: torch.dtype = torch.int64) -> torch.Tensor:
-        tensor = self._new(self.layout.batch, *shape, dtype=dtype)
-        return mark_dynamic(tensor, 0) if self.layout.batch > _LARGEST_CONSTANT_BATCH else tensor
-
-    def ban_table(self, index: int) -> torch.Tensor:
-        while len(self._ban_tables) <= index:
-            self._ban_tables.append(self._new(self.layout.vocabulary, dtype=torch.int32))
-        return self._ban_tables[index]
-
-    def fill(self, sequences: torch.Tensor, mask: torch.Tensor, states: list[torch.Tensor]) -> None:
-        """Puts in the beginning of everything that has a length."""
-        # Masking does not hide a NaN that an earlier call left.
-        torch._foreach_zero_(self.states)
-        for mine, given in zip(self.states, states, strict=True):
-            mine.narrow(2, 0, given.shape[2]).copy_(given)
-        # A repeated token changes nothing for the repetition penalty, which reads the row to its end.
-        self.sequences.copy_(sequences[:, -1:])
-        self.sequences[:, : sequences.shape[1]] = sequences
-        # Each step hides the positions that are yet to come.
-        self.mask.fill_(1)
-        self.mask[:, : mask.shape[1]] = mask
-
-    def take_over(self, smaller: "Workspace") -> None:
-        self.fill(smaller.sequences, smaller.mask, smaller.states)
-        for name in ("tokens", "position_ids", "unfinished", "slot", "length", "padding", "is_end"):
-            getattr(self, name).copy_(getattr(smaller, name))
+_Kind = TypeVar("_Kind", bound=Workspace)
 
 
 class WorkspacePool:
@@ -94,13 +72,13 @@ class WorkspacePool:
         self._idle: collections.deque[Workspace] = collections.deque()
         self._lock = threading.Lock()
 
-    def take(self, layout: Layout) -> Workspace:
+    def take(self, kind: type[_Kind], layout: Any) -> _Kind:
         with self._lock:
             for workspace in reversed(self._idle):
-                if workspace.layout == layout:
+                if isinstance(workspace, kind) and workspace.layout == layout:
                     self._idle.remove(workspace)
                     return workspace
-        return Workspace(layout)
+        return kind(layout)
 
     def give_back(self, workspace: Workspace) -> None:
         if workspace.nbytes > _MOST_IDLE_BYTES:

@@ -36,7 +36,10 @@ def attention(
     fill: float = -torch.inf,
     has_padding: bool = False,
     gives_lse: bool = False,
+    rows: Tensor | None = None,
 ) -> Any:
+    if rows is not None:
+        keys, values = (x.gather(0, rows[:, None, :, None].expand(-1, *x.shape[1:])) for x in (keys, values))
     wide = torch.promote_types(queries.dtype, torch.float32)
     group = queries.shape[1] // max(keys.shape[1], 1)
     keys, values = (x.to(wide).repeat_interleave(group, 1) for x in (keys, values))

@@ -10,6 +10,7 @@ from fulmen._pytorch import private
 from fulmen._pytorch.watched import Watched
 
 _HAS_NAMED_TENSORS = hasattr(torch.Tensor, "has_names")  # Later versions have dropped them.
+_SCRATCH = "_fulmen_is_scratch"
 
 
 def has_overrides(kind: Any) -> bool:
@@ -60,6 +61,16 @@ def replace_data(tensor: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
 
 def address_of(tensor: torch.Tensor) -> int | None:
     return tensor.data_ptr() if tensor.layout == torch.strided and not tensor.is_nested else None
+
+
+def mark_scratch(tensor: torch.Tensor) -> torch.Tensor:
+    """Lets a function that was compiled with `writes_to_scratch` write to it."""
+    vars(tensor)[_SCRATCH] = True
+    return tensor
+
+
+def is_scratch(tensor: torch.Tensor) -> bool:
+    return _SCRATCH in vars(tensor)
 
 
 def is_aligned(tensor: torch.Tensor) -> bool:

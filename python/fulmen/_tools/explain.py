@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from fulmen import _C
-from fulmen._module import compiled_functions
+from fulmen._module import ThunderModule, compiled_functions
 from fulmen._tools.inspection import cache_hits, cache_misses
 from fulmen._tools.kernel_choices import KernelChoice, choices_in
 from fulmen._tools.tables import format_seconds, format_table
@@ -27,6 +27,13 @@ class Event(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.reason} ({self.filename}:{self.lineno})" if self.filename else self.reason
+
+
+class Speculation(NamedTuple):
+    """The steps of `generate` that checked drafts, and the tokens that those steps gave."""
+
+    steps: int = 0
+    tokens: int = 0
 
 
 def _most_common(items: Sequence[object], field: str) -> Iterator[str]:
@@ -50,6 +57,7 @@ class Explanation:
     pass_seconds: dict[str, float] = dataclasses.field(default_factory=dict, compare=False)
     layer_precisions: dict[str, str] = dataclasses.field(default_factory=dict, hash=False)
     kernel_choices: tuple[KernelChoice, ...] = ()
+    speculation: Speculation = dataclasses.field(default_factory=Speculation)
 
     def __repr__(self) -> str:
         lines = [f"Calls run from the cache: {self.hits}. Calls that missed it: {self.misses}."]
@@ -58,6 +66,8 @@ class Explanation:
             lines += [f"  {number}. {event}" for number, event in enumerate(events, 1)]
         if self.cuda_graph_captures:
             lines.append(f"CUDA graphs captured: {self.cuda_graph_captures}. Replays: {self.cuda_graph_replays}.")
+        if self.speculation.steps:
+            lines.append("Steps that checked drafts: {}. Tokens from them: {}.".format(*self.speculation))
         lines.append("Kernels left apart in the last call:" if self.fusion_refusals else "Kernels left apart: none.")
         lines += _most_common(self.fusion_refusals, "fusion_refusals")
         if self.kernel_choices:
@@ -115,6 +125,12 @@ def _pass_seconds(fn: object) -> dict[str, float]:
     return seconds
 
 
+def _speculation(fn: object) -> Speculation:
+    generation = fn._generation if isinstance(fn, ThunderModule) else None
+    paces = list(generation.paces.values()) if generation else []
+    return Speculation(sum(pace.trees for pace in paces), sum(pace.tokens_from_trees for pace in paces))
+
+
 def _definition(fn: Any) -> tuple[str, int]:
     """Stands in for the line of a guard on an argument, which no statement reads."""
     code = getattr(inspect.unwrap(getattr(fn, "forward", fn)), "__code__", None)
@@ -149,4 +165,5 @@ def explain(fn: object) -> Explanation:
         _pass_seconds(fn),
         _layer_precisions(fn),
         tuple(choice for log in _last_logs(fn) for choice in choices_in(log)),
+        _speculation(fn),
     )

@@ -13,6 +13,7 @@ from fulmen.plugins._low_precision import FP8, BlockScaledTraining, Quantize, Qu
 from fulmen.plugins._parallel import DDP, FSDP, PipelineParallel, TensorParallel
 from fulmen.plugins._profile import Profile
 from fulmen.plugins._reduce_overhead import ReduceOverhead
+from fulmen.plugins._speculate import Speculate
 
 __all__ = [
     "DDP",
@@ -28,6 +29,7 @@ __all__ = [
     "Quantize",
     "QuantizeInt4",
     "ReduceOverhead",
+    "Speculate",
     "TensorParallel",
     "get_plugin",
     "get_plugin_names",
@@ -64,4 +66,5 @@ register_plugin("quantize-int4", QuantizeInt4)
 for _format in ("int8", "nf4", "fp8"):
     register_plugin(f"quantize-{_format}", _partial(Quantize, _format))
 register_plugin("reduce-overhead", ReduceOverhead)
+register_plugin("speculate", Speculate)
 register_plugin("tp", TensorParallel)

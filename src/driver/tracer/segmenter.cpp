@@ -101,6 +101,9 @@ Value Segmenter::literal(nb::handle tensor) {
 }
 
 bool Segmenter::allow_input_write(const Value& input, bool through_data) {
+  nb::handle stand_in = options_.writes_to_scratch ? proxies_.stand_in_of(input) : nb::handle();
+  if (stand_in.is_valid() && !torch::bridge().is_scratch(proxies_.real_behind(stand_in)))
+    throw interpreter::WhollyUnsupported("the model writes to a tensor that outlives the step");
   // Only an optimizer's write will do. In a forward pass, eager's backward would silently use the new contents.
   if (through_data && (has_open_history_ || !(has_run_backward_ || builder().no_grad))) return false;
   // Eager's kernel leaves the version of its running statistics alone, though its own backward has saved them.

@@ -164,6 +164,8 @@ void StageBuilder::begin_next() {
 
 StageRef StageBuilder::build(Ending ending, interpreter::Prologue prologue, torch::NumberGuards number_guards) {
   call_.reserve(ending.capture.slot_count());
+  if (call_.writes_to_scratch && ending.epilogue && !ending.epilogue->only_sets_flags())
+    throw interpreter::WhollyUnsupported("the model changes a Python object");
   Segment segment = compile_segment(ending, [&] {
     return UsersPasses::Context{prologue.print(number_guards.print()), ending.epilogue ? ending.epilogue->print() : ""};
   });

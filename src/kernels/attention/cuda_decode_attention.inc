@@ -6,6 +6,17 @@
 template <class E> struct fm_exp_for : fm_fast_exp {};
 template <> struct fm_exp_for<fm_f32> : fm_exact_exp {};
 
+// Where in the batch a position's key and value are, as a distance from the query's own place.
+struct fm_own_row {
+  static constexpr i64 of_keys = 0, of_values = 0;
+  __device__ i64 distance(i64) const { return 0; }
+};
+struct fm_gathered_rows {
+  fm_strided<const i64> rows;
+  i64 own, of_keys, of_values;  // The last two are strides.
+  __device__ i64 distance(i64 position) const { return rows.first[position * rows.stride] - own; }
+};
+
 // Hidden keys are read too, since a NaN among them reaches eager's result. Only a cache that `kHasPadding` is cut short.
 template <class E, class M, int kFeatures, int kHeads, int kSplits, int kThreads, int kKeys, bool kHasPadding, bool kIsAligned>
 struct fm_decode_attention {
@@ -104,7 +115,8 @@ struct fm_decode_attention {
     }
   }
 
-  FM_INLINE void run(Input queries, Input keys, Input values, Mask mask, fm_strided<T> out, i64 length, float scale) {
+  template <class Rows>
+  FM_INLINE void run(Input queries, Input keys, Input values, Rows rows, Mask mask, fm_strided<T> out, i64 length, float scale) {
     const int feature = threadIdx.x % kTeam * 8, team = threadIdx.x / kTeam;
     const bool has_features = feature < kFeatures;
     // Splits take turns, so that they share the filled part of a cache evenly.
@@ -131,13 +143,16 @@ struct fm_decode_attention {
     for (i64 round = start; round < length; round += kSplits * kRound) {
       typename Mask::Item masks[kKeys];
       Eight key[kKeys], value[kKeys];
+      i64 distances[kKeys];
+#pragma unroll
+      for (int n = 0; n < kKeys; ++n) distances[n] = rows.distance(min(round + n * kTeams + team, length - 1));
 #pragma unroll
       for (int n = 0; n < kKeys; ++n) {
         const i64 position = round + n * kTeams + team;
         const bool is_there = position < length;
         masks[n] = mask.load(min(position, length - 1) * mask.items.stride);
-        key[n] = load(keys.first + position * keys.stride + feature, is_there && has_features);
-        value[n] = load(values.first + position * values.stride + feature, is_there && has_features);
+        key[n] = load(keys.first + distances[n] * rows.of_keys + position * keys.stride + feature, is_there && has_features);
+        value[n] = load(values.first + distances[n] * rows.of_values + position * values.stride + feature, is_there && has_features);
       }
       if (!__any_sync(0xFFFFFFFF, round + team < length)) continue;
 #pragma unroll

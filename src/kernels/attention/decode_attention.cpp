@@ -1,6 +1,7 @@
 // Attention for a few query positions, as in a step of decoding. Its time goes into reading the keys and values.
 #include <bit>
 
+#include "kernels/attention/gathered_rows.h"
 #include "kernels/attention/operands.h"
 
 namespace fulmen::kernels {
@@ -18,15 +19,28 @@ constexpr int64_t kKeysOfThread = 4;
 constexpr int64_t kMostHeads = 4;
 constexpr int64_t kMostQueries = 4;
 
+// More queries, such as a tree of drafts, are bound by arithmetic. They gain only by skipping the empty end of a cache,
+// which is taken to be half of it.
+constexpr double kFlopsOfMultiprocessor = 2.1e5;  // In a microsecond.
+constexpr double kFilledShare = 0.5;
+
 // The blocks that share a long context form a cluster, which merges their parts in shared memory.
 constexpr int64_t kMostSplits = 8;
 constexpr int64_t kRoundsWithoutSplit = 2;
 
 struct DecodeAttention final : CudaInstance {
   AttentionOperands a;
+  Window rows;
   bool has_padding = false;
 
-  void fields(Fields& f) override { f(a, has_padding); }
+  void fields(Fields& f) override { f(a, rows, has_padding); }
+
+  std::string rows_text(CudaWriter& out) const {
+    if (!rows.is_stored()) return "fm_own_row{}";
+    return cat("fm_gathered_rows{{", out.pointer(rows), " + batch * ", out.number(rows.strides[0]), ", ",
+               out.number(rows.strides[1]), "}, batch, ", out.number(a.k.strides[kBatch]), ", ",
+               out.number(a.v.strides[kBatch]), "}");
+  }
 
   struct Division {
     int64_t splits = 1;  // Blocks that share the keys.
@@ -73,6 +87,7 @@ struct DecodeAttention final : CudaInstance {
     out.line("    ", a.strided(out, a.q, true, kHeads), ",");
     out.line("    ", a.strided(out, a.k, false, kPositions), ",");
     out.line("    ", a.strided(out, a.v, false, kPositions), ",");
+    out.line("    ", rows_text(out), ",");
     out.line("    ", a.bias(out, true, kFeatures), ",");
     out.line("    ", a.strided(out, a.output, true, kHeads), ",");
     out.line("    ", out.number(a.k.sizes[kPositions]), ", ", a.scale_text(), ");");
@@ -84,6 +99,7 @@ Launch build(const Site& site) {
   Launch launch = join_launches({&site.launch()});
   auto kernel = std::make_shared<DecodeAttention>();
   kernel->a = AttentionOperands(launch, site);
+  kernel->rows = window_of(launch, site.graph, Attention::of(site.op()).rows);
   kernel->has_padding = Attention::of(site.op()).has_padding;
   launch.program.kept = kernel->a.q.sizes[kBatch];
   launch.instance = kernel;
@@ -91,7 +107,7 @@ Launch build(const Site& site) {
 }
 
 struct DecodeAttentionTemplate final : Template {
-  DecodeAttentionTemplate() : Template("decode_attention", kSmallStepKernel) {}
+  DecodeAttentionTemplate() : Template(kDecodeAttention, kSmallStepKernel) {}
 
   bool handles(const Op& op) const override { return op.is(ops::kAttention) && op.result().device().is_cuda(); }
 
@@ -100,10 +116,12 @@ struct DecodeAttentionTemplate final : Template {
     if (math_type(a.queries.dtype()) != DType::kF32) return Refusal{"it takes only float32 and the half types"};
     if (a.is_causal()) return Refusal{"the mask is causal"};
     if (auto refusal = refuse_for_inference(site, kMostFeatures)) return *refusal;
-    if (a.queries.size(kPositions).value() > kMostQueries && !site.is_forced)
+    bool has_many_queries = a.queries.size(kPositions).value() > kMostQueries;
+    if (has_many_queries && !a.has_padding && !site.is_forced)
       return Refusal{cat("it reads the keys anew for each query, and there are more than ", kMostQueries)};
     const Gpu& gpu = site.target.gpu;
     double time = site.kernel_time() + (gpu.has_clusters ? 0 : unsplit_keys_time(a, gpu));
+    if (has_many_queries) time += kFilledShare * a.flops() / (kFlopsOfMultiprocessor * gpu.multiprocessors);
     return Candidates{{.time = time, .build = [&site] { return build(site); }}};
   }
 };

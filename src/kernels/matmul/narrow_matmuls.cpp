@@ -3,6 +3,7 @@
 #include "ops/matmul.h"
 #include "ops/tensor.h"
 #include "passes/aliases.h"
+#include "passes/uses.h"
 
 namespace fulmen::kernels {
 namespace {
@@ -56,6 +57,15 @@ Value column_by_column(Builder& b, const Matmul& matmul) {
   return columns.size() == 1 ? columns[0] : b.emit_one(prims::kCat, {columns, 1});
 }
 
+// Each matrix of the batch meets one vector.
+Value sums_along_k(Builder& b, const Matmul& matmul) {
+  bool has_one_column = matmul.n() == 1;
+  Value matrices = has_one_column ? matmul.a : matmul.b;
+  Value vectors = ops::transpose(b, has_one_column ? matmul.b : matmul.a, 1, 2);
+  int along = has_one_column ? 2 : 1;
+  return (Term{b, matrices}.wide() * Term{b, vectors}.wide()).sum({along}).to(matmul.a.dtype());
+}
+
 }  // namespace
 
 Trace open_narrow_matmuls(const Trace& trace, const Options& options) {
@@ -65,9 +75,20 @@ Trace open_narrow_matmuls(const Trace& trace, const Options& options) {
     auto maker = made_by.find(aliases.root(value));
     return maker != made_by.end() && maker->second->is(Family::kElementwise);
   };
+  // Such as the weights of the experts that each token has chosen, which a reduction reads in place.
+  SoleUses uses(trace);
+  auto is_gathered = [&](const Value& matrices) {
+    const Op* maker = uses.private_producer(matrices);
+    while (maker != nullptr && maker->is(Family::kView)) maker = uses.private_producer(maker->args[0].tensor());
+    return maker != nullptr && maker->is(prims::kGather);
+  };
   // Empty for a matmul that stays.
   auto opened = [&](Builder& b, const Matmul& matmul, const Shape& sizes) -> Value {
     if (options.is_inference && is_outer_product(matmul)) return outer_product(b, matmul, sizes);
+    if (matmul.is_batched() && matmul.a.rank() == 3 && !matmul.bias && is_basic(matmul.a.dtype()) &&
+        (matmul.n() == 1 ? is_gathered(matmul.a) : matmul.a.size(1) == 1 && is_gathered(matmul.b))) {
+      return ops::reshape(b, sums_along_k(b, matmul), sizes);
+    }
     if (matmul.is_batched() || !is_basic(matmul.a.dtype()) || is_half(matmul.a.dtype())) return {};
     Value product;
     if (is_narrow(matmul.k()) && is_long_and_wide(matmul.m(), matmul.n())) {

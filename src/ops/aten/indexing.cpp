@@ -56,7 +56,14 @@ Value gather(Builder& b, const Args& args) {
     require(index.size(other) <= x.size(other));
     x = slice(b, x, other, 0, index.size(other));
   }
-  return b.emit_one(prims::kGather, {x, dim, checked_index(b, index, x.size(dim), "RuntimeError")});
+  // An index that is expanded stays so, which shows that whole rows are gathered.
+  Value distinct = index;
+  for (int each = 0; each < x.rank(); ++each) {
+    const Expr& size = index.size(each);
+    if (index.strides()[each] == 0 && size.is_constant() && size.value() > 1) distinct = slice(b, distinct, each, 0, 1);
+  }
+  Value checked = checked_index(b, distinct, x.size(dim), "RuntimeError");
+  return b.emit_one(prims::kGather, {x, dim, distinct == index ? checked : broadcast(b, checked, index.sizes())});
 }
 
 // Eager iterates over `x`, with no steps along the indices' dimensions, and over each index.

@@ -12,6 +12,7 @@
 #include "passes/attention/canonicalize_attention.h"
 #include "passes/autodiff/inline_backward.h"
 #include "passes/matmul/canonicalize.h"
+#include "passes/simplify/cse.h"
 #include "passes/simplify/dce.h"
 #include "passes/simplify/flatten.h"
 #include "runtime/kernels/backends.h"
@@ -136,7 +137,8 @@ std::vector<std::string> compile_for_cuda(const Trace& flat_cpu_trace, const std
   kernels::Options options = read_options(gpu);
   options.is_inference = !calls_backward(flat_cpu_trace);
   Trace moved = canonicalize_attention(moved_to_gpu(open_matmuls(flat_cpu_trace)), {}, {}, false);
-  moved = eliminate_dead_code(flatten(fusion::select_attention(moved, {}, options, {})));
+  moved = flatten(fusion::select_attention(moved, {}, options, {}));
+  moved = eliminate_dead_code(eliminate_common_subexpressions(moved));
   Trace fused = fusion::prepare_and_fuse(canonicalize_matmuls(moved), options);
   std::vector<std::string> sources;
   std::vector<codegen::CudaSource> distinct;
