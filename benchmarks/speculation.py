@@ -12,7 +12,7 @@ import transformers
 
 import fulmen
 from benchmarks.workloads import models
-from benchmarks.workloads.requests import REQUESTS
+from benchmarks.workloads.requests import EARLIER_REQUESTS, REQUESTS
 from fulmen._generation.speculation.pace import Pace
 from fulmen.plugins import Speculate
 
@@ -42,6 +42,7 @@ def measure_gain(options: argparse.Namespace) -> None:
     for nodes in options.nodes:
         compiled = fulmen.compile(model, plugins=Speculate(nodes), fullgraph=True)
         timed_answers(compiled, warm_up, 32)
+        timed_answers(compiled, [encode(text) for text in EARLIER_REQUESTS] if options.warm else [], options.tokens)
         counts, seconds = [fulmen.explain(compiled).speculation], 0.0
         for kind, each in prompts.items():
             answers, taken = timed_answers(compiled, each, options.tokens)
@@ -75,6 +76,7 @@ def main(arguments: list[str] | None = None) -> int:
     add("figure", choices=("gain", "cost"), help="tokens in a step, or its time on Llama-3-8B (small on the CPU)")
     add("--nodes", nargs="+", type=int, default=(4, 16, 32), help="sizes of the tree (default: %(default)s)")
     add("--tokens", type=int, default=160, help="the most in an answer (default: %(default)s)")
+    add("--warm", action="store_true", help="for the gain, first answer 30 requests on other subjects")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for the gain (default: %(default)s)")
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args(arguments)

@@ -44,3 +44,17 @@ REQUESTS = {
     ],
     "Summaries": [f"Summarize this text:\n\n{text}" for text in (_LIGHTHOUSE, _MEETING, _BEES, _OUTAGE)],
 }
+
+# On other subjects than those above.
+_QUESTIONS = (
+    "how volcanoes form, why the Roman empire fell, how to cook rice, what inflation is, how to train a puppy, "
+    "why we sleep, how an engine works, how to plan a holiday, what makes a good poem, how vaccines are tested, "
+    "how to learn a language, why the moon has phases, how elections work, how to grow tomatoes, what jazz is, "
+    "how to save money, how to be a good friend, why ice floats, how to run a marathon, what a novel needs"
+)
+_PROGRAMS = (
+    "finds prime numbers, reads a CSV file, checks for a palindrome, computes a factorial, implements a queue, "
+    "does a binary search, converts temperatures, multiplies matrices, parses a date, walks a directory"
+)
+EARLIER_REQUESTS = [f"Explain {question}." for question in _QUESTIONS.split(", ")]
+EARLIER_REQUESTS += [f"Write a Python program that {task}." for task in _PROGRAMS.split(", ")]

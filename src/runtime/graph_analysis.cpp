@@ -43,7 +43,7 @@ constexpr std::string_view kCapturable =
     "native_layer_norm_backward"
     " upsample_nearest2d upsample_nearest2d_backward upsample_bilinear2d upsample_bilinear2d_backward"
     " upsample_bicubic2d upsample_bicubic2d_backward unfold unfold_backward diagonal diagonal_backward"
-    " _assert_async write write_view after reserve_philox sort_lookups prefix_scan ";
+    " write write_view after reserve_philox sort_lookups prefix_scan ";
 
 std::string_view name_of(const Op& op) {
   std::string_view name = op.info->target;

@@ -144,12 +144,27 @@ def test_a_scan_compiles_for_two_lengths_and_then_for_all(device):
             hidden = (state["h"] @ w + x).tanh()
             return {"h": hidden, "count": state["count"] + 1}, (hidden.clone(), hidden.sum())
 
-        start = {"h": xs.new_zeros(1, 3).expand(2, 3), "count": xs.new_zeros((), dtype=torch.int64)}
+        start = {"h": w[:1].expand(2, 3), "count": xs.new_zeros((), dtype=torch.int64)}
         last, (hidden, totals) = flow.scan(step, start, xs)
         return last, hidden.square().mean(0), totals
 
     w = leaf(3, 3, device=device)
     compare(fn, *[(leaf(length, 2, 3, device=device), w) for length in (5, 19, 8, 50)], compilations=2)
+
+
+def test_a_first_carry_that_requires_no_gradient_gives_eagers_gradients():
+    """They depend on the version of torch."""
+
+    def fn(xs, w, tracked):
+        def step(carry, x):
+            first, second = carry[0] * w + x, carry[1] * carry[0] + x * w
+            return (first, second), (first + second).tanh()
+
+        return operators.scan(step, (torch.ones(2), tracked), xs)
+
+    compiled, args = strict(fn), (leaf(4, 2), leaf(2), leaf(2))
+    for _ in range(2):
+        assert_same(observe(compiled(*args), args), observe(fn(*args), args), strides=False)
 
 
 def test_control_flow_nests(device):
@@ -159,14 +174,14 @@ def test_control_flow_nests(device):
             (h,) = flow.while_loop(lambda h: h.abs().sum() > 1, lambda h: (h / 2,), (h,))
             return h, h.sin()
 
-        return flow.scan(step, torch.ones_like(w), xs)
+        return flow.scan(step, w.cos(), xs)
 
     compare(fn, *[(leaf(4, 2, 3, device=device), leaf(3, device=device)) for _ in range(2)])
 
 
 def test_a_body_that_reads_values_is_interpreted_step_by_step():
     def fn(flow, xs):
-        return flow.scan(lambda h, x: (h + x[x > 0].sum(), h * x), xs.new_zeros(()), xs)
+        return flow.scan(lambda h, x: (h + x[x > 0].sum(), h * x), xs.mean(), xs)
 
     compare(fn, (leaf(3, 4),))
 

@@ -275,8 +275,7 @@ def flow_scan_captured_weight(jit):
         state = state * decay + x
         return state, state.tanh()
 
-    # torch 2.11's own gradient is wrong unless the first carry requires one.
-    start = torch.zeros(2, requires_grad=True)
+    start = torch.zeros(2)
     f = jit(lambda xs: scan(body, start, xs)[1])
     return [with_grads(f(rand(4, 2, seed=s)), decay) for s in range(2)]
 

@@ -26,7 +26,7 @@ VARIANTS = {
     "mxfp8-activations": lambda: plugins.Quantize("mxfp8", activations=True),
 }
 BUILT_IN = [name for name in plugins.get_plugin_names() if "fulmen." in repr(plugins.get_plugin(name))]
-NAMES = sorted({*BUILT_IN, *VARIANTS})
+NAMES = sorted({*BUILT_IN, *VARIANTS} - {"speculate"})  # It changes `generate` alone.
 PARALLEL = {"ddp", "fsdp", "tp", "pp"}
 SCALED = {"fp8", "fp8-delayed", "mxfp8-training"}
 PACKED = {name for name in NAMES if name.startswith(("quantize", "mxfp", "nvfp"))} - SCALED

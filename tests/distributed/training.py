@@ -73,7 +73,8 @@ def strict(model, *plugins):
 
 
 def adam(model):
-    return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=0.02, eps=1e-3)
+    """With the ops that it uses on a GPU."""
+    return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=0.02, eps=1e-3, foreach=True)
 
 
 def backward(model, inputs):

@@ -135,6 +135,7 @@ def test_masks_and_biases_built_in_the_program(fn, forced):
 @pytest.mark.parametrize("seed", range(8))
 def test_random_score_and_mask_functions(seed, forced):
     flex = pytest.importorskip("torch.nn.attention.flex_attention")
+    torch.compiler.reset()  # Eager's `flex_attention` fails once it has made a captured float symbolic.
     rng = random.Random(seed)
     torch.manual_seed(seed)
     queries, keys, width, cap = rng.randint(130, 900), rng.randint(130, 900), rng.randint(9, 300), rng.uniform(1, 50)

@@ -199,6 +199,15 @@ def test_a_step_after_the_end_stays_within_the_embeddings(device, runs_ahead):
     generate_both(strict(model), model, **inputs, max_new_tokens=5, eos_token_id=end, pad_token_id=VOCABULARY + 5)
 
 
+def test_values_that_are_narrower_than_the_keys_are_widened_as_in_eager(device, monkeypatch):
+    update = transformers.Cache.update
+    monkeypatch.setattr(transformers.Cache, "update", lambda cache, k, v, *more: update(cache, k, v.bfloat16(), *more))
+    model = tiny(device, num_hidden_layers=1)
+    compiled = strict(model)
+    generate_both(compiled, model, **prompts(device, 5), max_new_tokens=6)
+    assert ran_token_loop(compiled)
+
+
 def test_buffers_grow_with_the_sequences(device, small_buffers):
     model = tiny(device)
     compiled = strict(model)

@@ -47,7 +47,7 @@ def test_equal_scores_are_dropped_as_transformers_drops_them():
     assert ((got != warper(None, scores)).sum(1) <= 1).all()  # transformers' sums round.
 
 
-def test_scores_that_are_not_numbers_raise_as_in_eager():
+def test_scores_that_are_not_numbers_raise_as_in_eager(runs_ahead):
     model, inputs = tiny("cpu"), prompts("cpu", 7) | {"do_sample": True, "top_p": 0.9, "top_k": 0}
     is_unread = ~torch.isin(torch.arange(model.config.vocab_size), inputs["input_ids"])
     model.get_input_embeddings().weight.data[is_unread] = torch.nan

@@ -100,6 +100,17 @@ def test_the_default_tree_chooses_the_best_tokens_in_half_precision(device, dtyp
     assert gained(compiled) > 0
 
 
+@pytest.mark.parametrize("plugin", ["quantize-int8", "autocast"])
+def test_it_combines_with_low_precision(plugin, never_backs_off):
+    model, inputs = tiny("cpu", hidden_size=64, head_dim=16, initializer_range=0.1), prompts("cpu", 9)
+    compiled = fulmen.compile(model, plugins=[plugin, Speculate(4)], fullgraph=True)
+    for _ in range(2):
+        tokens = compiled.generate(**inputs, max_new_tokens=30)
+    logits = model(tokens).logits[0, 8:-1]
+    torch.testing.assert_close(logits.gather(1, tokens[0, 9:, None])[:, 0], logits.amax(1), atol=0.1, rtol=0)
+    assert gained(compiled) > 0
+
+
 def test_drafts_stay_within_the_positions_that_the_model_has(device, never_backs_off):
     model, inputs = tiny(device, "gpt2", n_positions=40), prompts(device, 9)
     compiled = speculating(model)
@@ -132,6 +143,24 @@ def test_a_bias_by_the_place_in_the_cache_is_noticed(device, monkeypatch, never_
     compiled = speculating(model)
     for _ in range(2):
         generate_both(compiled, model, **inputs, max_new_tokens=30)
+    assert fulmen.explain(compiled).speculation.steps == 0
+
+
+@pytest.mark.parametrize("fails_on", ["trees", "buffers"])
+def test_an_op_that_fails_only_on_the_loops_inputs_leads_to_a_slower_way(fails_on, monkeypatch, never_backs_off):
+    llama = transformers.models.llama.modeling_llama
+    attend = llama.eager_attention_forward
+
+    def picky(module, query, key, value, mask, **options):
+        if query.shape[2] == 6 if fails_on == "trees" else key.shape[2] > 100:
+            query = query @ query
+        return attend(module, query, key, value, mask, **options)
+
+    monkeypatch.setattr(llama, "eager_attention_forward", picky)
+    model, inputs = tiny("cpu", attn_implementation="eager"), prompts("cpu", 9)
+    compiled = speculating(model)
+    for _ in range(2):
+        generate_both(compiled, model, **inputs, max_new_tokens=20)
     assert fulmen.explain(compiled).speculation.steps == 0
 
 

@@ -190,7 +190,13 @@ def _while_loop_op(operator: Any, goes_on: Function, step: Function, carried: An
 
 
 def _scan_op(operator: Any, step: Function, init: Any, xs: Any, additional_inputs: Any) -> Any:
-    return _scan(lambda *args: step(*args, *additional_inputs), list(init), list(xs))
+    may_detach = private.SCAN_DETACHES_CARRIES and torch.is_grad_enabled() and not is_transforming()
+    detached = [at for at, first in enumerate(init) if may_detach and not first.requires_grad]
+
+    def as_in_eager(*args: Tensor) -> Any:
+        return step(*[x.detach() if at in detached else x for at, x in enumerate(args)], *additional_inputs)
+
+    return _scan(as_in_eager, list(init), list(xs))
 
 
 def _map_op(operator: Any, function: Function, xs: Any, extras: Any) -> Any:

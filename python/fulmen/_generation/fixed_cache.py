@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import cache_utils
 
-from fulmen._generation.structure import Withheld
+from fulmen._generation.structure import Unfit, Withheld
 
 
 def _classes(names: str) -> tuple[type, ...]:
@@ -81,6 +81,13 @@ class Cursor(NamedTuple):
     ancestry: torch.Tensor | None
 
 
+def _store(buffer: torch.Tensor, index: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
+    """A growing layer joins old and new in the wider dtype. Under autocast, new values are the narrower."""
+    if torch.promote_types(buffer.dtype, states.dtype) != buffer.dtype:
+        raise Unfit("a state in its cache changes dtype")
+    return buffer.index_copy_(2, index, states.to(buffer.dtype))
+
+
 class FixedLayer:
     """Its buffers cover the last positions of the capacity. Unless it slides, that is all of them."""
 
@@ -94,7 +101,7 @@ class FixedLayer:
         slot, _, ancestry = self.cursor
         _, start = self.get_mask_sizes()
         index = slot - start if getattr(self, "is_sliding", False) else slot
-        states = self.keys.index_copy_(2, index, key_states), self.values.index_copy_(2, index, value_states)
+        states = _store(self.keys, index, key_states), _store(self.values, index, value_states)
         self.updates += 1
         return states if ancestry is None else tuple(of_ancestors(state, ancestry) for state in states)
 

@@ -27,6 +27,7 @@ class _Report(NamedTuple):
     filled: torch.Tensor | None = None  # How many of them a tree has filled.
     on_count: Callable[[int], None] | None = None
     generator_state: torch.Tensor | None = None
+    on_end: Callable[[], None] | None = None
 
 
 class Progress:
@@ -46,7 +47,7 @@ class Progress:
     def note_step(self, search: Search) -> None:
         tokens = None if self._streamer is None else _on_host(search.chosen)[None]
         state = None if self._generator is None else self._generator.get_state()
-        self._note(_Report(_on_host(search.goes_on), tokens, generator_state=state))
+        self._note(_Report(_on_host(search.goes_on), tokens, generator_state=state, on_end=search.check_end))
 
     def note_tree(self, report: torch.Tensor, on_count: Callable[[int], None]) -> None:
         """`report` has whether the search goes on, the number of new tokens, and those tokens."""
@@ -73,6 +74,8 @@ class Progress:
         self.has_ended = not report.goes_on.item()
         if self.has_ended and self._unread and self._generator and report.generator_state is not None:
             self._generator.set_state(report.generator_state)  # Eager never drew for the steps after the end.
+        if self.has_ended and report.on_end is not None:
+            report.on_end()
         if report.on_count is not None:
             report.on_count(count)
         if self._streamer is not None and report.tokens is not None:

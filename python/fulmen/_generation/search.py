@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 
 from fulmen._generation.workspace import LARGEST_CONSTANT_BATCH, Place, Workspace
-from fulmen._pytorch import private
 
 _NO_PROBABILITIES = "probability tensor contains either `inf`, `nan` or element < 0"  # As PyTorch says it.
 
@@ -112,6 +111,9 @@ class Search(Workspace):
         """Appends a token to each row. Returns those tokens."""
         raise NotImplementedError
 
+    def check_end(self) -> None:
+        """Raises if the search has ended because it could not choose."""
+
     def result(self, request: Any, length: int) -> dict[str, Any]:
         """Fields of transformers' output."""
         raise NotImplementedError
@@ -125,26 +127,32 @@ class Sampling(Search):
         self.unfinished = self.new_rows(dtype=torch.bool)
         self.padding = self.new([1])
         self.pads = self.new([1], torch.bool)
+        self.has_failed = self.new([1], torch.bool)  # An assertion would keep the step out of CUDA graphs.
 
     def start(self, request: Any) -> None:
         super().start(request)
         self.unfinished.fill_(True)
+        self.has_failed.fill_(False)
         self.pads.fill_(request.pads)
         if request.pads:
             self.padding.copy_(request.config._pad_token_tensor)
 
     def choose(self, scores: torch.Tensor, choice: Choice) -> torch.Tensor:
         if choice.samples:
-            private.assert_async(scores.amax(-1).isfinite().all(), _NO_PROBABILITIES)
+            self.has_failed.logical_or_(self.goes_on & ~scores.amax(-1).isfinite().all())
             best = sample(scores, torch.empty_like(scores).exponential_())
         else:
             best = scores.argmax(-1)
         chosen = torch.where(self.pads & ~self.unfinished, self.padding, best)
-        self.stop(self.is_end[best])
+        self.stop(self.is_end[best] | self.has_failed)
         self.sequences.copy_(self.appended(self.sequences, chosen))
         self.length.add_(1)
         self.chosen.copy_(chosen)
         return chosen
+
+    def check_end(self) -> None:
+        if self.has_failed.item():
+            raise RuntimeError(_NO_PROBABILITIES)
 
     def stop(self, rows: torch.Tensor) -> None:
         self.unfinished.copy_(self.unfinished & ~rows)

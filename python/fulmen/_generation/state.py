@@ -9,6 +9,7 @@ from fulmen._generation.workspace import WorkspacePool
 
 # A step works on padded workspaces, which the program must never see.
 STEP: dict[str, Any] = {"fullgraph": True, "writes_to_scratch": True, "pads_caches": True}
+OP_ERRORS = (RuntimeError, IndexError, TypeError, ValueError)
 # Sizes that grow with every token would each get a graph.
 GROWING: dict[str, Any] = {"cuda_graphs": False}
 

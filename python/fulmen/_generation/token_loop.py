@@ -15,7 +15,7 @@ from fulmen._generation.fixed_inputs import logits_agree
 from fulmen._generation.model_inputs import ModelInputs, is_made_for_fixed_caches
 from fulmen._generation.request import Request
 from fulmen._generation.speculation.speculator import Speculator
-from fulmen._generation.state import STEP, GenerationState
+from fulmen._generation.state import OP_ERRORS, STEP, GenerationState
 from fulmen._generation.structure import Unfit
 
 _MOST_TRIES = 3  # Of fixed buffers, in one call.
@@ -160,9 +160,10 @@ class TokenLoop:
         misses = getattr(compiled, "_misses", 0)
         try:
             return compiled(self._model, *operands)
-        except CaptureError:
+        except (CaptureError, *OP_ERRORS) as error:  # An op that fails on the real cache too raises there.
             self._tries_left = 0
-            if getattr(compiled, "_misses", 0) != misses:  # Otherwise the cause is a mode that may pass.
+            is_new = getattr(compiled, "_misses", 0) != misses  # Otherwise the cause is a mode that may pass.
+            if is_new and isinstance(error, CaptureError):
                 self._generation.refused_forms.add(loan.form)
             return _REFUSED
 

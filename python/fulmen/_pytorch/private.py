@@ -348,6 +348,8 @@ def allocations(profile: Any) -> list[int]:
 _control_flow: Any = importlib.import_module("torch._higher_order_ops")
 while_loop = _control_flow.while_loop
 generic_associative_scan = importlib.import_module("torch._higher_order_ops.associative_scan").generic_associative_scan
+# In these versions no gradient passes through a carry of `scan` whose first value requires none.
+SCAN_DETACHES_CARRIES = torch.__version__ >= "2.10" and torch.__version__ < "2.13"
 # `scan` and its kin hand their operators to this, where it exists.
 dynamo_entries_of_operators = list(filter(None, [getattr(_control_flow.utils, "_maybe_compile_and_run_fn", None)]))
 

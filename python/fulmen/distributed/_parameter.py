@@ -50,8 +50,9 @@ class DividedParameter(DTensor):
                 return _view_of(func, args, kwargs)
             result = func(*args, **kwargs)
         is_write = name.endswith("_") and name.startswith("__i") == name.endswith("__")
-        if is_write and args and result is args[0] and (twin := vars(result).get(_TWIN)) is not None:
-            twin.copy_(result.full_tensor().detach())
+        for written in leaves(args[:1]) if is_write else ():  # A `foreach` op takes a list.
+            if type(written) is cls and _TWIN in vars(written):
+                vars(written)[_TWIN].copy_(written.full_tensor().detach())
         return result
 
     @property

@@ -12,7 +12,7 @@ from fulmen._generation.model_inputs import ModelInputs, read_prompt
 from fulmen._generation.search import Choice, Sampling
 from fulmen._generation.speculation import successors
 from fulmen._generation.speculation.tree import Tree
-from fulmen._generation.state import STEP, GenerationState
+from fulmen._generation.state import OP_ERRORS, STEP, GenerationState
 from fulmen._generation.structure import Unfit
 from fulmen._generation.workspace import Place
 
@@ -112,7 +112,7 @@ class AssistantDrafter:
     def draft(self, tree: Tree, search: Sampling) -> None:
         assert self._loan is not None
         step = self._generation.compiled(extend_chain, runs_model=False, **STEP)
-        with contextlib.suppress(CaptureError):
+        with contextlib.suppress(CaptureError, *OP_ERRORS):
             for _ in range(self.nodes):
                 step(self._stand_in._fulmen_model, self._loan.workspace, tree, search)
             return

@@ -17,11 +17,17 @@ from fulmen._generation.speculation.drafters import AssistantDrafter, Drafter, T
 from fulmen._generation.speculation.noise import Noise
 from fulmen._generation.speculation.pace import Pace
 from fulmen._generation.speculation.tree import Tree, TreeLayout, read_tree
-from fulmen._generation.state import STEP, GenerationState
+from fulmen._generation.state import OP_ERRORS, STEP, GenerationState
 from fulmen._generation.structure import Unfit
 from fulmen._generation.workspace import Place
 
 _MOST_PROOFS = 3  # That may fail by rounding.
+
+
+def _forget(loan: CacheLoan, tree: Tree) -> None:
+    """Clears the places in the cache that the tree has taken."""
+    zero = tree.tokens.new_zeros(1)
+    loan.workspace.keep_path(zero, zero, tree.layout.nodes, zero)
 
 
 class Speculator:
@@ -79,7 +85,8 @@ class Speculator:
     def _read(self, loan: CacheLoan, tree: Tree, windows: Windows) -> None:
         try:
             self._generation.compiled(read_tree, **STEP)(self._model, loan.workspace, tree, windows)
-        except CaptureError as error:
+        except (CaptureError, *OP_ERRORS) as error:
+            _forget(loan, tree)
             self._generation.failed_trees[loan.form] += 1
             raise Unfit("it cannot read a tree") from error
 
@@ -90,11 +97,10 @@ class Speculator:
             if fitness.rescales_by_furthest_position(self._model):
                 self._generation.failed_trees[loan.form] = _MOST_PROOFS
                 return False
-            roots = torch.arange(self.nodes, device=tree.tokens.device)
             tree.tokens.copy_(loan.workspace.tokens[0])
-            tree.shape_as(roots)
+            tree.shape_as(torch.arange(self.nodes, device=tree.tokens.device))
             self._read(loan, tree, windows)
-            loan.workspace.keep_path(roots, roots[:1], self.nodes, tree.tokens[:1])  # Of no nodes.
+            _forget(loan, tree)
             if not logits_agree(tree.logits[-1], tree.logits[0], self._model.dtype):
                 self._generation.failed_trees[loan.form] += 1
                 return False
