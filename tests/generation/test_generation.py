@@ -208,6 +208,18 @@ def test_values_that_are_narrower_than_the_keys_are_widened_as_in_eager(device, 
     assert ran_token_loop(compiled)
 
 
+def test_a_transformers_that_extends_masks_one_token_at_a_time(monkeypatch, small_buffers):
+    name = "_update_model_kwargs_for_generation"
+    update = getattr(transformers.GenerationMixin, name)
+    monkeypatch.setattr(
+        transformers.GenerationMixin, name, lambda *args, num_new_tokens=1, **more: update(*args, **more)
+    )
+    model = tiny("cpu", num_hidden_layers=1)
+    compiled = strict(model)
+    generate_both(compiled, model, **prompts("cpu", 5, 3), max_new_tokens=30)
+    assert ran_token_loop(compiled)
+
+
 def test_buffers_grow_with_the_sequences(device, small_buffers):
     model = tiny(device)
     compiled = strict(model)

@@ -79,9 +79,21 @@ class ModelInputs:
         """In place of `note_output`, where that does not need the output."""
         self._skipped += tokens
 
+    def _catch_up(self, tokens: int) -> None:
+        """Some versions of transformers extend a mask by one token, however many they are told of."""
+        before = dict(self._arguments)
+        self.note_output(ModelOutput(), num_new_tokens=tokens)
+        lengths = (
+            (x.shape[-1], self._arguments[name].shape[-1]) for name, x in before.items() if getattr(x, "ndim", 0)
+        )
+        if any(new not in (old, old + tokens) for old, new in lengths):
+            self._arguments = before
+            for _ in range(tokens):
+                self.note_output(ModelOutput())
+
     def next(self, sequences: torch.Tensor) -> dict[str, Any]:
         if self._skipped:
-            self.note_output(ModelOutput(), num_new_tokens=self._skipped)
+            self._catch_up(self._skipped)
             self._skipped = 0
         return dict(getattr(self._model, _PREPARE)(sequences, **_FOR_ONE_TOKEN, **self._arguments))
 

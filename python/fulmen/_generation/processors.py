@@ -38,12 +38,28 @@ def _ban(processor: Any) -> tuple[torch.Tensor, int] | None:
     return (processor.suppress_tokens, _FOREVER) if kind is generation.SuppressTokensLogitsProcessor else None
 
 
+def _skips_by_row(penalty: Any) -> bool:
+    return isinstance(penalty.prompt_ignore_length, torch.Tensor)
+
+
+class _PenaltyAfterPadding:
+    """transformers' own form assigns to itself, which a step may not. A row's last token counts anyway."""
+
+    def __init__(self, penalty: Any) -> None:
+        self.skipped = penalty.prompt_ignore_length[:, None]
+        self.plain = generation.RepetitionPenaltyLogitsProcessor(penalty.penalty)
+
+    def __call__(self, sequences: torch.Tensor, scores: torch.Tensor) -> Any:
+        is_skipped = torch.arange(sequences.shape[1], device=sequences.device) < self.skipped.to(sequences.device)
+        return self.plain(torch.where(is_skipped, sequences[:, -1:], sequences), scores)
+
+
 def _is_plain_penalty(processor: Any, prompt_length: int) -> bool:
     """One that leaves out no more than the prompt."""
     if type(processor) is not generation.RepetitionPenaltyLogitsProcessor:
         return False
     ignored = processor.prompt_ignore_length
-    return bool(ignored.max() < prompt_length) if isinstance(ignored, torch.Tensor) else not ignored
+    return bool(ignored.max() < prompt_length) if _skips_by_row(processor) else not ignored
 
 
 def _acts_on_first_token_alone(processor: Any, prompt_length: int) -> bool:
@@ -62,8 +78,10 @@ def for_steps(given: list[Any], prompt_length: int) -> list[Any] | None:
             processors[-1].until.append((ban[0], min(ban[1], _FOREVER)))
         elif type(processor) is generation.TopPLogitsWarper and processor.min_tokens_to_keep == 1:
             processors.append(Nucleus(processor))
-        elif type(processor) in _OF_SCORES_ALONE or _is_plain_penalty(processor, prompt_length):
+        elif type(processor) in _OF_SCORES_ALONE:
             processors.append(processor)
+        elif _is_plain_penalty(processor, prompt_length):
+            processors.append(_PenaltyAfterPadding(processor) if _skips_by_row(processor) else processor)
         elif not _acts_on_first_token_alone(processor, prompt_length):
             return None
     return processors

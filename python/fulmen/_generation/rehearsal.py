@@ -21,8 +21,9 @@ _COMMON = {
     "repetition_penalty": 1.5,
 }
 _COMMON |= {"return_dict_in_generate": True, "output_scores": True}
+_OUTGROWS_BUFFERS = {"min_new_tokens": 35, "max_new_tokens": 38}
 _SETTINGS: dict[bool, list[dict[str, Any]]] = {
-    False: [{"do_sample": False}, {"do_sample": True, "top_k": 6, "top_p": 0.9}],
+    False: [{"do_sample": False} | _OUTGROWS_BUFFERS, {"do_sample": True, "top_k": 6, "top_p": 0.9}],
     True: [{"num_beams": 2, "length_penalty": 0.7}, {"num_beams": 2, "do_sample": True, "early_stopping": True}],
 }
 
@@ -67,8 +68,8 @@ class _WithoutChance(torch.overrides.TorchFunctionMode):
 
 
 def _outcome(model: Any, settings: dict[str, Any]) -> Any:
-    tokens = torch.tensor([[1, 1, 4, 9], [2, 8, 5, 6]])
-    output = model.generate(tokens, attention_mask=(tokens != 1).long(), **_COMMON, **settings)
+    tokens = torch.tensor([[1, 1, 4, 9], [2, 8, 5, 6]]).repeat_interleave(24, 1)
+    output = model.generate(tokens, attention_mask=(tokens != 1).long(), **_COMMON | settings)
     return type(output), {name: value for name, value in output.items() if name != cache_name(output)}
 
 

@@ -71,6 +71,8 @@ class Speculator:
                 try:
                     room = min(room, self._drafter.begin(tree, self._chooser.sequences(), tokens_left + self.nodes))
                     self._step_through(room, loan, tree, windows)
+                    # To resume, an assistant would have to read the whole sequence again.
+                    self._is_over |= self._request.assistant is not None and not self.pace(loan).wants_trees
                 finally:
                     self._drafter.end()
         except Unfit:
