@@ -7,6 +7,8 @@ PYTEST_ARGS ?= --numprocesses=auto --maxprocesses=4
 BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.installed
 export PATH := $(BIN):$(PATH)
+# Packages are installed without bytecode, and every test process would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 CPP_FILES := $(shell find src tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 

@@ -1,3 +1,6 @@
+import collections
+import random
+
 import pytest
 import torch
 
@@ -7,6 +10,21 @@ from fulmen._generation import progress, workspace
 
 def pytest_addoption(parser):
     parser.addoption("--whole-matrix", action="store_true", help="check all model variants and plugin pairs")
+    parser.addoption("--sample", metavar="SEED", help="run a quarter of each test's cases, and at least two")
+
+
+def pytest_collection_modifyitems(config, items):
+    if (seed := config.getoption("--sample")) is None:
+        return
+    cases, left_out = collections.defaultdict(list), set()
+    for item in items:
+        if not any(mark.args[0] for mark in item.iter_markers("skipif")):
+            cases[item.nodeid.partition("[")[0]].append(item)
+    for name, every in cases.items():
+        random.Random(seed + name).shuffle(every)
+        left_out.update(every[max(2, len(every) // 4) :])
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=NO_GPU)])
