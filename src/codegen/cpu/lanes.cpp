@@ -26,6 +26,10 @@ constexpr int kMinSavedWork = 10;
 constexpr int64_t kMachineLanes = 8;
 constexpr int kMostHiddenWork = 8;
 
+// Vectors of scattered loads gain little over single ones, and a loop with hundreds of them compiles for many
+// seconds.
+constexpr int64_t kMostScatteredLoads = 96;
+
 // The cache lines that a strip of this width reads from stay in the cache until they are used up.
 constexpr int64_t kStripLanes = 32;
 
@@ -130,6 +134,11 @@ CpuLayout lay_out_for_cpu(const Program& program, SizeClass& sizes) {
     if (!best.placements.empty() && cost >= least) continue;
     best = std::move(schedule);
     least = cost;
+  }
+  if (program.reduced == 1 &&
+      std::ranges::count(best.placements, Access::kScattered, &loops::Placement::access) > kMostScatteredLoads) {
+    best = loops::vectorize(program, {along_rows, 1, cuts_vectors, is_transposing});
+    least = cost_of(program, best, extent);
   }
   Schedule saving = best;
   loops::plan_stages(program, saving, kMinSavedWork);
