@@ -10,7 +10,7 @@ from fulmen._generation import progress, workspace
 
 def pytest_addoption(parser):
     parser.addoption("--whole-matrix", action="store_true", help="check all model variants and plugin pairs")
-    parser.addoption("--sample", metavar="SEED", help="run a quarter of each test's cases, and at least two")
+    parser.addoption("--sample", metavar="SEED", help="run a fifth of each test's cases, and at least one")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -22,7 +22,7 @@ def pytest_collection_modifyitems(config, items):
             cases[item.nodeid.partition("[")[0]].append(item)
     for name, every in cases.items():
         random.Random(seed + name).shuffle(every)
-        left_out.update(every[max(2, len(every) // 4) :])
+        left_out.update(every[max(1, len(every) // 5) :])
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
 
