@@ -220,13 +220,14 @@ def test_a_transformers_that_extends_masks_one_token_at_a_time(monkeypatch, smal
     assert ran_token_loop(compiled)
 
 
-def test_buffers_grow_with_the_sequences(device, small_buffers):
+def test_buffers_grow_with_the_sequences(device, small_buffers, monkeypatch):
+    monkeypatch.setattr(workspace, "_MOST_IDLE_WORKSPACES", 8)  # Fewer than the call outgrows.
     model = tiny(device)
     compiled = strict(model)
     arguments = {"max_new_tokens": 40, "min_new_tokens": 30, "eos_token_id": list(range(2, 8))}
     generate_both(compiled, model, **prompts(device, 5, 3), **arguments, repetition_penalty=1.5)
     assert fulmen.cache_misses(compiled) == 2
-    assert 2 < len(compiled._generation.workspaces._idle) <= workspace._MOST_IDLE_WORKSPACES
+    assert len(compiled._generation.workspaces._idle) == workspace._MOST_IDLE_WORKSPACES
 
 
 def test_buffers_are_reused_and_freed_with_the_compiled_module(device):

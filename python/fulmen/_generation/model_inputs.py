@@ -35,6 +35,11 @@ def is_made_for_fixed_caches(model: Any) -> bool:
     return bool(model._can_compile_fullgraph) and is_inherited(model, "create_masks_for_generate")
 
 
+def attends_under_masks(model: Any) -> bool:
+    """Other kinds of attention would read the empty places of fixed buffers."""
+    return model.config._attn_implementation in ("sdpa", "eager")
+
+
 def is_users(function: Any, libraries: tuple[str, ...] = _LIBRARIES) -> bool:
     return str(getattr(function, "__module__", None)).partition(".")[0] not in libraries
 

@@ -4,12 +4,13 @@ import collections
 from collections.abc import Callable
 from typing import Any
 
+from fulmen._errors import CaptureError
 from fulmen._function import CompiledFunction, Options
 from fulmen._generation.workspace import WorkspacePool
 
 # A step works on padded workspaces, which the program must never see.
 STEP: dict[str, Any] = {"fullgraph": True, "writes_to_scratch": True, "pads_caches": True}
-OP_ERRORS = (RuntimeError, IndexError, TypeError, ValueError)
+STEP_ERRORS = (CaptureError, RuntimeError, IndexError, TypeError, ValueError)
 # Sizes that grow with every token would each get a graph.
 GROWING: dict[str, Any] = {"cuda_graphs": False}
 

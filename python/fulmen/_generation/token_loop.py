@@ -12,10 +12,10 @@ from fulmen._generation import steps
 from fulmen._generation.cache_loan import CacheLoan
 from fulmen._generation.chooser import Chooser
 from fulmen._generation.fixed_inputs import logits_agree
-from fulmen._generation.model_inputs import ModelInputs, is_made_for_fixed_caches
+from fulmen._generation.model_inputs import ModelInputs, attends_under_masks, is_made_for_fixed_caches
 from fulmen._generation.request import Request
 from fulmen._generation.speculation.speculator import Speculator
-from fulmen._generation.state import OP_ERRORS, STEP, GenerationState
+from fulmen._generation.state import STEP, STEP_ERRORS, GenerationState
 from fulmen._generation.structure import Unfit
 
 _MOST_TRIES = 3  # Of fixed buffers, in one call.
@@ -32,7 +32,7 @@ class TokenLoop:
         self._chooser = Chooser(self._generation, request, vocabulary)
         self._progress = self._chooser.progress
         self._is_trusted = is_made_for_fixed_caches(stand_in)
-        can_be_fixed = not inputs.needs_output and stand_in.config._attn_implementation in ("sdpa", "eager")
+        can_be_fixed = not inputs.needs_output and attends_under_masks(stand_in)
         self._tries_left = _MOST_TRIES if can_be_fixed else 0
         self._loan: CacheLoan | None = None
         self._launched = 0  # Tokens that the model has been given.
@@ -160,7 +160,7 @@ class TokenLoop:
         misses = getattr(compiled, "_misses", 0)
         try:
             return compiled(self._model, *operands)
-        except (CaptureError, *OP_ERRORS) as error:  # An op that fails on the real cache too raises there.
+        except STEP_ERRORS as error:  # An op that fails on the real cache too raises there.
             self._tries_left = 0
             is_new = getattr(compiled, "_misses", 0) != misses  # Otherwise the cause is a mode that may pass.
             if is_new and isinstance(error, CaptureError):

@@ -7,7 +7,7 @@ import transformers
 
 from fulmen._generation import fixed_cache, processors
 from fulmen._generation.lengths import cache_in
-from fulmen._generation.model_inputs import is_made_for_fixed_caches
+from fulmen._generation.model_inputs import attends_under_masks, is_made_for_fixed_caches
 from fulmen._generation.request import Request, is_plain_model, tree_size
 
 ARGUMENTS = ("inputs_tensor", "assistant_model", "assistant_tokenizer", "tokenizer")  # That `_sample` does not take.
@@ -28,7 +28,7 @@ def _can_draft(assistant: Any, model: Any) -> bool:
     return (
         isinstance(assistant, transformers.PreTrainedModel)
         and assistant.device == model.device
-        and assistant.config._attn_implementation in ("sdpa", "eager")
+        and attends_under_masks(assistant)
         and is_made_for_fixed_caches(assistant)
         and is_plain_model(assistant, beams=1)
         and not (assistant.config.is_encoder_decoder or model.config.is_encoder_decoder)
@@ -58,10 +58,8 @@ def adapt(request: Request, model: Any, arguments: dict[str, Any]) -> bool:
         given = arguments.get("assistant_model")
         request.assistant = model._fulmen_generation.stand_in(getattr(given, "_model", given))
         request.prompt_mask = arguments.get("attention_mask")
-        if not _can_draft(request.assistant, model) or getattr(request.prompt_mask, "shape", (1, length)) != (
-            1,
-            length,
-        ):
+        covers_prompt = request.prompt_mask is None or request.prompt_mask.shape == request.tokens.shape
+        if not (covers_prompt and _can_draft(request.assistant, model)):
             return False
     elif config.prompt_lookup_num_tokens <= 0 or (config.max_matching_ngram_size or 2) <= 0:
         return False

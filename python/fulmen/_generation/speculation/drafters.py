@@ -1,18 +1,16 @@
 """The host's side of drafting: each drafter fills a tree before a step, and takes the step's outcome."""
 
-import contextlib
 from typing import Any, Protocol
 
 import torch
 
-from fulmen._errors import CaptureError
 from fulmen._generation.cache_loan import CacheLoan
 from fulmen._generation.fixed_inputs import FixedInputs
 from fulmen._generation.model_inputs import ModelInputs, read_prompt
 from fulmen._generation.search import Choice, Sampling
-from fulmen._generation.speculation import successors
+from fulmen._generation.speculation import fitness, successors
 from fulmen._generation.speculation.tree import Tree
-from fulmen._generation.state import OP_ERRORS, STEP, GenerationState
+from fulmen._generation.state import STEP, STEP_ERRORS, GenerationState
 from fulmen._generation.structure import Unfit
 from fulmen._generation.workspace import Place
 
@@ -97,7 +95,7 @@ class AssistantDrafter:
         return inputs
 
     def begin(self, tree: Tree, sequences: torch.Tensor, tokens_left: int) -> int:
-        room = getattr(self._stand_in.config, "max_position_embeddings", 2**31) - sequences.shape[1]
+        room = fitness.position_limit(self._stand_in) - sequences.shape[1]
         if room < self.nodes:
             raise Unfit("the sequence is too long for the assistant")
         inputs = self._read(sequences)
@@ -112,11 +110,11 @@ class AssistantDrafter:
     def draft(self, tree: Tree, search: Sampling) -> None:
         assert self._loan is not None
         step = self._generation.compiled(extend_chain, runs_model=False, **STEP)
-        with contextlib.suppress(CaptureError, *OP_ERRORS):
+        try:
             for _ in range(self.nodes):
                 step(self._stand_in._fulmen_model, self._loan.workspace, tree, search)
-            return
-        raise Unfit("the assistant's step cannot be compiled")
+        except STEP_ERRORS as error:
+            raise Unfit("the assistant's step cannot be compiled") from error
 
     def accept(self, tree: Tree, workspace: FixedInputs, search: Sampling, choice: Choice) -> None:
         assert self._loan is not None

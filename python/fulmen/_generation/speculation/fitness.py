@@ -28,6 +28,10 @@ def windows_of(model: Any, loan: CacheLoan) -> Windows:
     return tuple((kind, by_kind[kind]) for kind in sorted(set(kinds)))
 
 
+def position_limit(model: Any) -> int:
+    return getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None) or 2**31
+
+
 def rescales_by_furthest_position(model: torch.nn.Module) -> bool:
     """Then a draft would change the rotary embedding of the tokens before it."""
     kinds = {str(vars(module).get("rope_type")) for module in model.modules()}

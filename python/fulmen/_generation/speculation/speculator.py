@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from fulmen._errors import CaptureError
 from fulmen._generation.cache_loan import CacheLoan
 from fulmen._generation.chooser import Chooser
 from fulmen._generation.fixed_inputs import Windows, logits_agree
@@ -17,7 +16,7 @@ from fulmen._generation.speculation.drafters import AssistantDrafter, Drafter, T
 from fulmen._generation.speculation.noise import Noise
 from fulmen._generation.speculation.pace import Pace
 from fulmen._generation.speculation.tree import Tree, TreeLayout, read_tree
-from fulmen._generation.state import OP_ERRORS, STEP, GenerationState
+from fulmen._generation.state import STEP, STEP_ERRORS, GenerationState
 from fulmen._generation.structure import Unfit
 from fulmen._generation.workspace import Place
 
@@ -81,13 +80,12 @@ class Speculator:
             self._generation.workspaces.give_back(tree)
 
     def _positions_left(self, loan: CacheLoan) -> int:
-        limit = getattr(self._model.config.get_text_config(decoder=True), "max_position_embeddings", None) or 2**31
-        return limit - max(int(position.max()) for position in loan.workspace.positions)
+        return fitness.position_limit(self._model) - max(int(position.max()) for position in loan.workspace.positions)
 
     def _read(self, loan: CacheLoan, tree: Tree, windows: Windows) -> None:
         try:
             self._generation.compiled(read_tree, **STEP)(self._model, loan.workspace, tree, windows)
-        except (CaptureError, *OP_ERRORS) as error:
+        except STEP_ERRORS as error:
             _forget(loan, tree)
             self._generation.failed_trees[loan.form] += 1
             raise Unfit("it cannot read a tree") from error
