@@ -220,6 +220,21 @@ def test_a_transformers_that_extends_masks_one_token_at_a_time(monkeypatch, smal
     assert ran_token_loop(compiled)
 
 
+def test_an_op_that_fails_halfway_through_a_step_of_beams_raises(monkeypatch):
+    llama = transformers.models.llama.modeling_llama
+    attend = llama.eager_attention_forward
+
+    def fails_later(module, query, key, value, mask, **options):
+        if key.shape[2] > 100:  # Only fixed buffers are so long.
+            query.new_zeros(9)[options["position_ids"]]
+        return attend(module, query, key, value, mask, **options)
+
+    monkeypatch.setattr(llama, "eager_attention_forward", fails_later)
+    model = tiny("cpu", attn_implementation="eager")
+    with pytest.raises(IndexError):
+        strict(model).generate(**prompts("cpu", 5), num_beams=3, max_new_tokens=12)
+
+
 def test_buffers_grow_with_the_sequences(device, small_buffers, monkeypatch):
     monkeypatch.setattr(workspace, "_MOST_IDLE_WORKSPACES", 8)  # Fewer than the call outgrows.
     model = tiny(device)

@@ -161,6 +161,9 @@ class TokenLoop:
         try:
             return compiled(self._model, *operands)
         except STEP_ERRORS as error:  # An op that fails on the real cache too raises there.
+            # The step may have moved some beams or states on before that op, and that cannot be taken back.
+            if not isinstance(error, CaptureError) and (loan.is_recurrent or self._request.beams > 1):
+                raise
             self._tries_left = 0
             is_new = getattr(compiled, "_misses", 0) != misses  # Otherwise the cause is a mode that may pass.
             if is_new and isinstance(error, CaptureError):
