@@ -47,13 +47,25 @@ def packed(weight: Tensor, name: str) -> tuple[tuple[Tensor, ...], Callable[...,
     return (codes, scales) if factor is None else (codes, scales, factor), unpack
 
 
-EPILOGUES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "plain": lambda x, y: x,
-    "gelu": lambda x, y: F.gelu(x),
-    "residual": lambda x, y: x + 0.5 * y,
-    "gate": lambda x, y: F.silu(y) * x,
+def with_column_sums(x: Tensor) -> tuple[Tensor, ...]:
+    return x, x.sum(0)
+
+
+# Of a result, another tensor like it, and four positive numbers for each of its columns or channels.
+EPILOGUES: dict[str, Callable[..., tuple[Tensor, ...]]] = {
+    "plain": lambda x, y, *columns: (x,),
+    "gelu": lambda x, y, *columns: (F.gelu(x),),
+    "residual": lambda x, y, *columns: (x + 0.5 * y,),
+    "gate": lambda x, y, *columns: (F.silu(y) * x,),
+    "norm": lambda x, y, *columns: (F.batch_norm(x, *columns).relu(),),
+    "norm-residual": lambda x, y, *columns: ((F.batch_norm(x, *columns) + y).relu(),),
+    "gelu-gradient": lambda x, y, *columns: with_column_sums(torch.ops.aten.gelu_backward(x, y)),
 }
 LAYOUTS = ("kn", "mk", "mn")  # The contiguous dimensions of A and of B. The other variants have "kk".
+
+
+def column_numbers(count: int, dtype: torch.dtype, device: str) -> list[Tensor]:
+    return [torch.rand(count, dtype=dtype, device=device) + 0.5 for _ in range(4)]
 
 
 def matmul(sizes: Sizes, variant: str, dtype: torch.dtype, device: str) -> Problem:
@@ -69,7 +81,23 @@ def matmul(sizes: Sizes, variant: str, dtype: torch.dtype, device: str) -> Probl
         weight, unpack = packed(b, variant)
         return Problem(lambda a, *weight: (F.linear(a, unpack(a.dtype, *weight)),), (a, *weight), (1, 2))
     epilogue = EPILOGUES.get(variant, EPILOGUES["plain"])
-    return Problem(lambda a, b, bias, y: (epilogue(F.linear(a, b, bias), y),), (a, b, random(n), random(m, n)), (1,))
+    arguments = (a, b, random(n), random(m, n), *column_numbers(n, dtype, device))
+    return Problem(lambda a, b, bias, *others: epilogue(F.linear(a, b, bias), *others), arguments, (1,))
+
+
+def convolution(sizes: Sizes, variant: str, dtype: torch.dtype, device: str) -> Problem:
+    images, channels, side, filters, taps, stride = sizes
+
+    def random(*sizes: int) -> Tensor:
+        return torch.randn(sizes, dtype=dtype, device=device).contiguous(memory_format=torch.channels_last)
+
+    def forward(x: Tensor, weight: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+        return EPILOGUES[variant](F.conv2d(x, weight, None, stride, taps // 2), *others)
+
+    x, weight = random(images, channels, side, side), random(filters, channels, taps, taps) / (taps * channels**0.5)
+    results = (side - 1) // stride + 1
+    other = random(images, filters, results, results)
+    return Problem(forward, (x, weight, other, *column_numbers(filters, dtype, device)), (1,))
 
 
 def attention(sizes: Sizes, variant: str, dtype: torch.dtype, device: str) -> Problem:
@@ -152,6 +180,9 @@ MATMULS = {
     "bert-large-up": (512, 4096, 1024),
     "gpt2-qkv": (8192, 2304, 768),
     "gpt2-up": (1024, 3072, 768),
+    "resnet-expand": (200704, 256, 64),
+    "resnet-reduce": (200704, 64, 256),
+    "convnext-down": (401408, 96, 384),
     "swin-up": (200704, 384, 96),
     "llama-1b-up": (8192, 8192, 2048),
     "llama-1b-down": (8192, 2048, 8192),
@@ -167,6 +198,19 @@ ATTENTIONS = {
     "bert": (1, 12, 12, 128, 128, 64),
     "vit": (128, 12, 12, 197, 197, 64),
     "llama": (2, 32, 8, 2048, 2048, 128),
+}
+CONVOLUTIONS = {
+    "resnet-stem": (64, 3, 224, 64, 7, 2),
+    "resnet-1": (64, 64, 56, 64, 3, 1),
+    "resnet-2-down": (64, 128, 56, 128, 3, 2),
+    "resnet-2-shortcut": (64, 256, 56, 512, 1, 2),
+    "resnet-3": (64, 256, 14, 256, 3, 1),
+    "resnet-4": (64, 512, 7, 512, 3, 1),
+    "densenet-1": (64, 128, 56, 32, 3, 1),
+    "unet-1": (2, 320, 64, 320, 3, 1),
+    "unet-2": (2, 640, 32, 640, 3, 1),
+    "decoder-2": (1, 512, 128, 512, 3, 1),
+    "decoder-4": (1, 128, 512, 128, 3, 1),
 }
 DEPTHWISE = {
     "convnext-1": (128, 96, 56, 56, 7, 1),
@@ -197,6 +241,12 @@ FAMILIES = {
         "batch, heads, key heads, queries, keys, features",
         {"cuda": {**ATTENTIONS}, "cpu": {"short": (4, 4, 4, 256, 256, 64), "long": (1, 8, 2, 1024, 1024, 64)}},
         ("open", "masked", "causal", "open-backward", "causal-backward"),
+    ),
+    "convolution": Family(
+        convolution,
+        "images, channels, side, filters, taps, stride",
+        {"cuda": {**CONVOLUTIONS}, "cpu": {}},
+        ("plain", "norm", "norm-residual"),
     ),
     "depthwise": Family(
         depthwise,

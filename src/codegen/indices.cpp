@@ -51,6 +51,11 @@ std::string Indices::text(const Expr& index) {
 
 std::string Indices::scalar_text(const Expr& value) { return name_of({Input::kScalar, value}); }
 
+std::string Indices::passed_text(const Expr& value) {
+  pass(value);
+  return cat("n", inputs_.size() - 1);
+}
+
 std::string Indices::definitions(const std::function<std::string(int)>& passed) const {
   std::string lines;
   int next = 0;

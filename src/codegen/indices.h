@@ -15,6 +15,9 @@ class Indices {
   std::string text(const Expr& index);
   std::string scalar_text(const Expr& value);  // All 64 bits of it.
 
+  // The same with a name of its own, so that the text does not depend on which values are equal.
+  std::string passed_text(const Expr& value);
+
   // Passes a number that has no name, after all those so far.
   void pass(const Expr& value) { inputs_.push_back({Input::kScalar, value}); }
 

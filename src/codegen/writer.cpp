@@ -27,12 +27,12 @@ std::vector<Expr> indices_of(const loops::Program& program, const loops::Schedul
   return indices;
 }
 
-void Writer::open_folded_rows() {
+void Writer::open_folded_rows(std::string_view first, int64_t step) {
   int64_t rows = program_.folded_rows;
   std::string end = cat("(task + 1) * ", rows);
   if (floor_mod(program_.kept, rows) != 0)
     end = cat("fm_minimum<", index_type(), ">(", end, ", ", index_text(program_.kept), ")");
-  open("for (", index_type(), " i = task * ", rows, "; i < ", end, "; ++i)");
+  open("for (", index_type(), " i = task * ", rows, " + ", first, "; i < ", end, "; i += ", step, ")");
 }
 
 void Writer::finish(const std::string& head, const std::function<std::string(int)>& passed) {

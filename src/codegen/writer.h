@@ -52,8 +52,8 @@ class Writer : protected IndentedText {
   std::string_view index_type() const { return indices_.type(); }
   std::string index_text(const Expr& index) const { return indices_.text(index); }
 
-  // Opens the loop over the rows that the variable `task` folds.
-  void open_folded_rows();
+  // Opens the loop over the rows that the variable `task` folds, or over every `step`th of them.
+  void open_folded_rows(std::string_view first = "0", int64_t step = 1);
 
   // Puts `head`, which opens the function, and the definitions of its numbers before what has been written.
   void finish(const std::string& head, const std::function<std::string(int)>& passed);

@@ -2,12 +2,12 @@
 
 #include <algorithm>
 
+#include "fusion/bundling.h"
 #include "fusion/kernel.h"
 #include "fusion/launches.h"
 #include "fusion/overwrite.h"
 #include "fusion/preparations.h"
 #include "fusion/select.h"
-#include "kernels/bundle/bundle.h"
 #include "loops/in_place.h"
 #include "ops/prims.h"
 #include "passes/autodiff/inline_backward.h"
@@ -53,6 +53,7 @@ Launches arrange(const Trace& trace, const Graph& graph, const Options& options)
   std::erase_if(launches, [](const Launch& launch) { return launch.op != nullptr && is_barrier(*launch.op); });
   std::ranges::move(writes, std::back_inserter(launches));
   select_templates(launches, trace, graph, options);
+  bundle_side_kernels(launches);
   return launches;
 }
 

@@ -5,6 +5,7 @@
 #include "kernels/attention/gathered_rows.h"
 #include "kernels/convolution/open_convolutions.h"
 #include "kernels/flash_attention/stages.h"
+#include "kernels/matmul/gated_halves.h"
 #include "kernels/matmul/library_epilogues.h"
 #include "kernels/matmul/narrow_matmuls.h"
 #include "kernels/matmul/packed_weights.h"
@@ -39,7 +40,8 @@ std::span<const Pass> preparations() {
       {"attention on gathered rows", read_gathered_rows_in_place},
       {"opening of narrow matmuls", open_narrow_matmuls},
       {"planning of scatters", plan_scatters},
-      {"splitting of large ops", on_enabled_devices<split_large_ops>},
+      {"splitting of gated matmuls", split_gated_matmuls},
+      {"splitting of large ops", split_large_ops},
       {"placement of updates", on_enabled_devices<loops::place_updates>},
       {"sorting of embedding gradients", sort_embedding_gradients},
       {"matmuls with packed weights", multiply_packed_weights},

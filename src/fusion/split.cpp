@@ -4,11 +4,14 @@
 #include <bit>
 #include <numeric>
 
+#include "kernels/matmul/hopper_epilogue.h"
+#include "ir/tmp.h"
 #include "loops/graph.h"
 #include "loops/guess.h"
 #include "loops/pieces.h"
 #include "loops/program.h"
 #include "ops/accumulation.h"
+#include "ops/matmul.h"
 #include "ops/tensor.h"
 #include "symbolic/polynomial.h"
 
@@ -168,6 +171,44 @@ Value split_cat(Builder& b, Values parts, const Arg& dim) {
   return b.emit_one(prims::kCat, {parts, dim});
 }
 
+// Whether it is computed element for element from a matmul of a half type, and from no reduction.
+bool follows_matmul(const Value& x, const ValueMap<const Op*>& made_by) {
+  constexpr size_t kMostValues = 128;
+  bool has_matmul = false;
+  ValueSet seen = {x};
+  for (Values pending = {x}; !pending.empty() && seen.size() <= kMostValues;) {
+    auto maker = made_by.find(pending.back());
+    pending.pop_back();
+    if (maker == made_by.end()) continue;
+    const Op& op = *maker->second;
+    if (op.is(Family::kReduction)) return false;
+    has_matmul |= ops::as_plain_matmul(op) && is_half(op.result().dtype()) && op.result().numel() == x.numel();
+    if (!op.is(Family::kElementwise) && !op.is(Family::kView)) continue;
+    for (const Value& operand : op.args.tensors()) {
+      if (seen.insert(operand).second) pending.push_back(operand);
+    }
+  }
+  return has_matmul && seen.size() <= kMostValues;
+}
+
+// `x` as a matrix of [pieces, rows, columns], if a matmul's epilogue could then reduce the rows of each piece.
+Value in_pieces_for_epilogue(Builder& b, const Op& op, const ValueMap<const Op*>& made_by) {
+  const Value& x = op.args[0].tensor();
+  bool reduces_rows = x.rank() > 1 && op.args[1].dims() == all_dims(x.rank() - 1) && is_contiguous(x.type());
+  if (!reduces_rows || is_symbolic(x.type()) || !follows_matmul(x, made_by)) return {};
+  int64_t rows = ops::extent(x, op.args[1].dims()).value();
+  if (rows % kernels::kSummedRows != 0 || x.size(-1).value() < kernels::kPanelSide) return {};
+  return ops::reshape(b, x, {rows / kernels::kSummedRows, kernels::kSummedRows, x.size(-1)});
+}
+
+OpRef after_first_step(Builder& b, const OpRef& op, const ValueMap<const Op*>& made_by) {
+  Value pieces = in_pieces_for_epilogue(b.at(*op), *op, made_by);
+  if (!pieces) return op;
+  Op second = *op;
+  second.args = {b.emit_one(*op->info, {pieces, Dims{1}}), Dims{0}};
+  return std::make_shared<const Op>(std::move(second));
+}
+
 void append_split(Builder& b, const OpRef& op, int64_t headroom) {
   int64_t pieces = op->is(Family::kReduction) ? count_pieces(*op, headroom) : 1;
   bool is_long_cat = op->is(prims::kCat) && op->args[0].tensors().size() > kMaxCatParts;
@@ -191,12 +232,19 @@ void append_split(Builder& b, const OpRef& op, int64_t headroom) {
 
 }  // namespace
 
-Trace split_large_ops(const Trace& trace, const std::function<bool(Device)>& enabled) {
+Trace split_large_ops(const Trace& trace, const kernels::Options& options) {
   Trace result = trace.without_ops();
   Builder b(result);
+  ValueMap<const Op*> made_by = producers(trace);
   for (const OpRef& op : trace.ops) {
     bool may_split = (op->is(Family::kReduction) || op->is(prims::kCat)) && is_fusible(*op);
-    may_split&& enabled(op->result().device()) ? append_split(b, op, kHeadroom) : b.append(op);
+    if (!may_split || !options.enabled(op->result().device())) {
+      b.append(op);
+      continue;
+    }
+    bool may_be_epilogue = op->is(Family::kReduction) && op->result().device().is_cuda() &&
+                           options.target.gpu.has_wgmma && count_pieces(*op, kHeadroom) > 1;
+    append_split(b, may_be_epilogue ? after_first_step(b, op, made_by) : op, kHeadroom);
   }
   return result;
 }

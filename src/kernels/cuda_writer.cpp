@@ -16,6 +16,7 @@ namespace {
 using namespace codegen;
 
 constexpr int64_t kMaxPrefetchedBytes = 1 << 15;
+constexpr int64_t kWarpThreads = 32;
 
 std::string passed(int position) { return cat("number", position); }
 
@@ -26,11 +27,10 @@ struct HookLister final : Fields {
 };
 
 CudaLayout lay_out(const Hook& hook, SizeClass& sizes, int64_t threads) {
-  CudaLayout layout =
-      lay_out_embedded(hook.program,
-                       hook.scope == Hook::kThread ? loops::vectorize(hook.program, {.lanes = hook.lanes})
-                                                   : vectorize_for_cuda(hook.program, sizes),
-                       threads);
+  CudaLayout layout = lay_out_embedded(
+      hook.program,
+      hook.is_in_registers() ? loops::vectorize(hook.program, {.lanes = hook.lanes}) : vectorize_for_cuda(hook.program, sizes),
+      hook.scope == Hook::kWarp ? kWarpThreads : threads);
   if (hook.scope == Hook::kBlock) layout.repeats = std::exchange(layout.blocks, 1).value();
   return layout;
 }
@@ -94,7 +94,7 @@ void CudaWriter::write_hook(const Hook& hook, Surroundings surroundings) {
   if (hook.scope != Hook::kGrid) surroundings.block = hook.scope == Hook::kBlock ? "0" : "";
   for (int own = 0; own < std::ssize(hook.buffers); ++own) {
     bool is_handed = !hook.handed[own].empty();
-    if (hook.scope == Hook::kThread && is_handed) surroundings.held.insert(own);
+    if (hook.is_in_registers() && is_handed) surroundings.held.insert(own);
     if (hook.scope == Hook::kBlock && !is_handed && hook.program.buffers[own].is_result)
       surroundings.stored_once.insert(own);
   }
@@ -122,6 +122,8 @@ void CudaWriter::prefetch_arguments(const Hook& hook) {
 std::string CudaWriter::number(const Expr& value) {
   return value.is_constant() ? cat(value, "LL") : source.indices.scalar_text(value);
 }
+
+std::string CudaWriter::argument(const Expr& value) { return "(i32)" + source.indices.passed_text(value); }
 
 std::string CudaWriter::pointer(const Window& window) {
   if (!window.is_stored()) return "nullptr";

@@ -35,6 +35,7 @@ class CudaWriter : public codegen::IndentedText, public DeviceCode {
   void prefetch_arguments(const Hook& hook);
 
   std::string number(const Expr& value);
+  std::string argument(const Expr& value);  // An i32 that is passed even if fixed, so that more kernels share a source.
   std::string pointer(const Window& window);
   std::string tensor_map(codegen::TensorMap map);
 

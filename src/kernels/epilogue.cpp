@@ -25,4 +25,16 @@ std::optional<size_t> find_epilogue(const Site& site, std::span<const size_t> me
   return std::nullopt;
 }
 
+std::optional<size_t> find_late_epilogue(const Site& site, const std::function<bool(const Launch&)>& accepts) {
+  bool can_wait = true;
+  for (size_t later = site.position + 1; later < std::min(site.launches.size(), site.position + kReach); ++later) {
+    const Launch& launch = site.launches[later];
+    bool is_reader = launch.needs(site.launch());
+    if (is_reader && launch.can_be_hook() && (can_wait || is_ready(site, later, {&site.position, 1})) && accepts(launch))
+      return later;
+    can_wait &= !is_reader && !launch.overwrites();
+  }
+  return std::nullopt;
+}
+
 }  // namespace fulmen::kernels

@@ -32,12 +32,15 @@ struct Hook {
     kGrid,    // Spread over blocks of their own.
     kBlock,   // Run whole by each block, as a prologue is.
     kThread,  // Run for the one vector `i` that a thread holds, as an epilogue is.
+    kWarp,    // A column reduction that a warp runs for eight vectors `i`. Four threads `x` share each.
   };
   Scope scope = kGrid;
   int64_t lanes = 1;  // Of that vector.
   loops::Program program;
   std::vector<int> buffers;         // For each of its buffers, the kernel's, if there is one,
   std::vector<std::string> handed;  // and the schedule's variable that stands for it, if one does.
+
+  bool is_in_registers() const { return scope == kThread || scope == kWarp; }
 };
 
 // Goes through the members of an instance. A member that is a struct has a function `fields` of its own.

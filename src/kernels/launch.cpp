@@ -14,6 +14,7 @@ namespace {
 using loops::Instruction;
 
 constexpr int64_t kLongestRowOfHook = 1 << 14;
+constexpr int64_t kLongestColumnOfHook = 1 << 9;
 
 template <class T>
 void add_once(std::vector<T>& items, const T& item) {
@@ -55,6 +56,8 @@ void add_views(const Graph& graph, int id, std::vector<OpRef>& body) {
 
 }  // namespace
 
+bool Launch::overwrites() const { return is_final || !destinations.empty() || (op != nullptr && op->is_effectful()); }
+
 bool Launch::reads(const Value& value) const { return position_of(arguments, value) != kNone; }
 
 bool Launch::needs(const Launch& earlier) const {
@@ -65,22 +68,25 @@ int Launch::buffer_of(const Value& value) const { return position_of(buffers_of(
 
 bool Launch::can_be_hook() const {
   if (!is_loops() || results.empty() || !program.device.is_cuda()) return false;
-  if (program.scatters() || program.has(Instruction::kScan)) return false;
+  if (program.scatters() || program.has(Instruction::kScan) || program.has(Instruction::kRange)) return false;
   auto reads_result = [&](const Instruction& load) {
     return load.kind == Instruction::kLoad && program.buffers[load.buffer].is_result;
   };
   if (std::ranges::any_of(program.instructions, reads_result)) return false;
   if (program.kept == 0 || program.folded_rows != 1 || !program.reduced.is_constant()) return false;
-  return program.reduced == 1 || (program.rows_are_contiguous && program.reduced.value() <= kLongestRowOfHook);
+  return program.reduced.value() <= (program.rows_are_contiguous ? kLongestRowOfHook : kLongestColumnOfHook);
+}
+
+bool Launch::reads_only_at(const Value& tensor, const Expr& index) const {
+  int buffer = buffer_of(tensor);
+  return reads(tensor) && std::ranges::all_of(program.instructions, [&](const Instruction& load) {
+           return load.kind != Instruction::kLoad || load.buffer != buffer || (load.index == index && load.mask == kNone);
+         });
 }
 
 bool Launch::follows(const Value& tensor) const {
-  if (!reads(tensor) || program.reduced != 1 || program.kept != tensor.numel()) return false;
-  int buffer = buffer_of(tensor);
-  return std::ranges::all_of(program.instructions, [&](const Instruction& load) {
-    return load.kind != Instruction::kLoad || load.buffer != buffer ||
-           load.index == loops::axis(loops::kKeptAxis, program.kept);
-  });
+  return program.reduced == 1 && program.kept == tensor.numel() &&
+         reads_only_at(tensor, loops::axis(loops::kKeptAxis, program.kept));
 }
 
 Launch op_launch(const Graph& graph, const OpRef& op) {

@@ -27,6 +27,7 @@ struct Launch {
   bool is_final = false;              // Only kernels that cannot fail, and writes, come after it.
 
   bool is_loops() const { return op == nullptr && instance == nullptr; }
+  bool overwrites() const;  // Perhaps what an earlier launch reads, which therefore cannot move past it.
   bool reads(const Value& value) const;
   bool needs(const Launch& earlier) const;
 
@@ -35,6 +36,9 @@ struct Launch {
 
   // Whether it is made of CUDA loops that blocks of any size can run.
   bool can_be_hook() const;
+
+  // Whether its loops read the tensor, and nowhere but at this index.
+  bool reads_only_at(const Value& tensor, const Expr& index) const;
 
   // Whether it is pointwise, and each element reads the same element of the tensor and no other.
   bool follows(const Value& tensor) const;

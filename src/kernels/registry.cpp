@@ -22,9 +22,12 @@ const std::vector<const Template*>& registered_templates() {
     FULMEN_TEMPLATE(transpose_template);
     FULMEN_TEMPLATE(depthwise_template);
     FULMEN_TEMPLATE(pytorch_depthwise_template);
+    FULMEN_TEMPLATE(unfold_template);
     FULMEN_TEMPLATE(small_matmul_template);
     FULMEN_TEMPLATE(warpgroup_matmul_template);
     FULMEN_TEMPLATE(hopper_matmul_template);
+    FULMEN_TEMPLATE(hopper_convolution_template);
+    FULMEN_TEMPLATE(cudnn_convolution_template);
     FULMEN_TEMPLATE(small_cpu_matmul_template);
     FULMEN_TEMPLATE(blocked_matmul_template);
     FULMEN_TEMPLATE(cublaslt_matmul_template);

@@ -8,6 +8,10 @@
 
 namespace fulmen::loops {
 
+bool Instruction::computes(std::initializer_list<const OpInfo*> any) const {
+  return kind == kCompute && std::ranges::count(any, op) != 0;
+}
+
 std::vector<int> Instruction::inputs() const {
   std::vector<int> all = operands;
   all.insert(all.end(), variables.begin(), variables.end());

@@ -48,6 +48,8 @@ struct Instruction {
   bool is_access() const { return kind == kLoad || kind == kStore; }
   bool is_scatter() const { return kind == kStore && op != nullptr; }
 
+  bool computes(std::initializer_list<const OpInfo*> any) const;
+
   // Every instruction that this one needs.
   std::vector<int> inputs() const;
 };

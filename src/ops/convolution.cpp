@@ -25,6 +25,19 @@ Convolution::Convolution(const Args& args)
       is_transposed(args[6] != Arg(false)),
       groups(args[8].as<Expr>()) {}
 
+bool Convolution::is_plain(const Value& result) const {
+  auto are_fixed = [](const Shape& numbers) { return std::ranges::all_of(numbers, &Expr::is_constant); };
+  if (is_transposed || !are_fixed(weight.sizes()) || !are_fixed(stride) || !are_fixed(padding) || !are_fixed(dilation))
+    return false;
+  // The sizes of a result may have been extrapolated, and only PyTorch's call would show them to be wrong.
+  for (int dim = 2; dim < result.rank(); ++dim) {
+    Expr starts = x.size(dim) + 2 * padding[dim - 2] - (weight.size(dim) - 1) * dilation[dim - 2];
+    if (result.size(dim) != steps_within(starts, stride[dim - 2])) return false;
+  }
+  return weight.numel() != 0 && result.numel() != 0 && weight.dtype() == x.dtype() && result.dtype() == x.dtype() &&
+         x.size(1) == weight.size(1) * groups;
+}
+
 bool Convolution::is_depthwise() const { return !is_transposed && groups == x.size(1) && groups == weight.size(0); }
 
 bool Convolution::tiles_image() const {

@@ -18,6 +18,9 @@ struct Convolution {
 
   Shape window() const { return {weight.sizes().begin() + 2, weight.sizes().end()}; }
 
+  // Whether it is not transposed or empty, has one dtype and a fixed geometry, and gives a result of these sizes.
+  bool is_plain(const Value& result) const;
+
   // Whether each channel of the result is made from the same channel of `x` alone.
   bool is_depthwise() const;
 

@@ -19,6 +19,9 @@ extern const OpInfo kWhere;                        // (condition, a, b); a or b 
 extern const OpInfo kConvert;                      // (x, dtype)
 extern const OpInfo kCopy;                         // (x, strides)
 
+// Elementwise, of float32 on CUDA: forms without branches, whose error is hidden by rounding to a half type.
+extern const OpInfo kRoughSigmoid, kRoughErfPlusOne;
+
 // (index, size, error): elementwise, int64. An index outside [0, size) gives 0 and fails the call: on the CPU with
 // the Python exception that `error` names, "IndexError" or "RuntimeError", and on CUDA with a device assertion.
 extern const OpInfo kCheckIndex;

@@ -15,20 +15,24 @@ namespace {
 
 using Step = Plan::Step;
 
-// Rough figures for a current data-centre GPU and its host, in seconds.
+// Rough figures for a current data-centre GPU and its host, in seconds. Hosts differ by a factor of two, and these are
+// for a slow one: a graph that was not needed costs only its copies.
 constexpr double kPerByte = 1 / 2.5e12;
 constexpr double kPerHalfFlop = 1 / 6e14;
 constexpr double kPerFloatFlop = 1 / 4e13;
 constexpr double kShortestKernel = 2e-6;
-constexpr double kHostView = 2e-6;
-constexpr double kHostLaunch = 6e-6;
-constexpr double kHostCall = 18e-6;
-constexpr double kHostCudnn = 60e-6;
+constexpr double kHostView = 4e-6;
+constexpr double kHostLaunch = 12e-6;
+constexpr double kHostCall = 36e-6;
+constexpr double kHostCudnn = 100e-6;
 constexpr double kGapSaved = 1.5e-6;
-constexpr double kReplay = 20e-6;
+constexpr double kReplay = 40e-6;
 
 // Unless the host is the limit, a graph must not hold more than this for any one value.
 constexpr double kMostBytesForGaps = 32 << 20;
+
+// Less than this is copied out of a graph sooner than a kernel is launched.
+constexpr double kLeastBytesAfterGraph = 4 << 20;
 
 // The operators that only launch kernels. With and without a final `_`, and in all overloads.
 constexpr std::string_view kCapturable =
@@ -221,6 +225,34 @@ bool is_bound_by_launches(const Plan& plan, const Numbers& numbers, bool draws_b
   }
   cost += 2 * (output_bytes(plan, numbers, plan.outputs.size()) - output_bytes(plan, numbers, lent)) * kPerByte;
   return std::max(host - gpu, 0.0) + (host > gpu || largest <= kMostBytesForGaps ? gaps : 0) > cost + gpu / 100;
+}
+
+std::vector<bool> steps_after_graph(const Plan& plan, const Numbers& numbers, size_t lent) {
+  std::vector<bool> is_after(plan.steps.size());
+  if (!plan.written_inputs.empty()) return is_after;
+  std::unordered_set<int> needed_within;  // Roots.
+  for (int index : std::span(plan.outputs).last(lent)) needed_within.insert(plan.roots[index]);
+  for (const Step& step : plan.steps) {
+    for (int index : step.kind == Step::kView ? std::vector<int>() : step.args) needed_within.insert(plan.roots[index]);
+  }
+  auto total_bytes = [&](const std::vector<int>& registers) {
+    double total = 0;
+    for (int index : registers) total += bytes(plan.registers[index], numbers);
+    return total;
+  };
+  auto is_input = [&](int index) { return static_cast<size_t>(plan.roots[index]) < plan.input_count; };
+  std::unordered_set<int> made_after;
+  for (size_t position = 0; position < plan.steps.size(); ++position) {
+    const Step& step = plan.steps[position];
+    auto stays_within = [&](int index) { return needed_within.contains(index) || !allocates(step, index); };
+    is_after[position] = step.kind == Step::kView
+                             ? made_after.contains(plan.roots[step.args[0]])
+                             : step.kind == Step::kLaunch && std::ranges::none_of(step.results, stays_within) &&
+                                   std::ranges::none_of(step.args, is_input) &&
+                                   total_bytes(step.results) >= std::max(kLeastBytesAfterGraph, total_bytes(step.args));
+    if (is_after[position]) made_after.insert(step.results.begin(), step.results.end());
+  }
+  return is_after;
 }
 
 std::vector<Batch> batch_steps(const Plan& plan) {

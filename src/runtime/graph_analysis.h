@@ -31,6 +31,11 @@ bool is_bound_by_launches(const Plan& plan, const Numbers& numbers, bool draws_b
 // The memory that the plan allocates for its last `count` outputs.
 double output_bytes(const Plan& plan, const Numbers& numbers, size_t count);
 
+// Whether each step had better run after the plan's graph: it can then write its results where they are to stay, and
+// they need no copy. These are kernels that make large outputs from no more memory, and the views of those outputs.
+// The last `lent` outputs stay in the graph's memory.
+std::vector<bool> steps_after_graph(const Plan& plan, const Numbers& numbers, size_t lent);
+
 // The steps in an order in which they can run, with independent matrix products gathered to run side by side.
 struct Batch {
   std::vector<size_t> steps;

@@ -71,6 +71,8 @@ for _name in """
     globals()[_name] = _elementwise(getattr(_torch, _name))
 
 div = _elementwise(lambda a, b: _torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc"))
+rough_sigmoid = _elementwise(_torch.sigmoid)
+rough_erf_plus_one = _elementwise(lambda x: _torch.erfc(-x))
 
 
 def where(condition: _Tensor, a: _Any, b: _Any) -> _Tensor:
@@ -303,6 +305,13 @@ def _planes(image: _Tensor) -> _Tensor:
 
 def _image(planes: _Tensor, dtype: _torch.dtype) -> _Tensor:
     return planes.movedim(1, -1).to(dtype, memory_format=_torch.contiguous_format, copy=True)
+
+
+def unfold_pixels(
+    x: _Tensor, window: _Any, stride: _Any, padding: _Any, dilation: _Any, sizes: _Sequence[int]
+) -> _Tensor:
+    patches = _torch.nn.functional.unfold(x.movedim(-1, 1), window, dilation, padding, stride)
+    return patches.mT.reshape(sizes).contiguous()
 
 
 def depthwise(x: _Tensor, taps: _Tensor, stride: _Any, padding: _Any, dilation: _Any, sizes: _Sequence[int]) -> _Tensor:

@@ -88,7 +88,7 @@ class CudaWriter final : public Writer {
     line("const i32 ", layout_.threads_along_rows ? "x" : "y", " = threadIdx.x % ", inner, ";");
     line("const i32 ", layout_.threads_along_rows ? "y" : "x", " = ", outer == 1 ? "0" : cat("threadIdx.x / ", inner),
          ";");
-    if (layout_.row_threads == 1) return;
+    if (layout_.row_threads == 1 || surroundings_.has_scratch) return;
     line("__shared__ u64 scratch[", layout_.threads_along_rows ? 32 : layout_.threads() * schedule_.lanes, "];");
   }
 
@@ -124,12 +124,17 @@ class CudaWriter final : public Writer {
 
   void write_folded_rows() {
     int64_t rows = program_.folded_rows;
-    declare_task("task", cat("(", index_type(), ")blockIdx.x"), loops::divide_up(program_.kept, rows));
+    if (layout_.shares_folds) {
+      line("const ", index_type(), " task = blockIdx.x;");
+    } else {
+      declare_task("task", cat("(", index_type(), ")blockIdx.x"), loops::divide_up(program_.kept, rows));
+    }
     for (int id : folds()) declare_totals(id, layout_.steps * schedule_.lanes);
     line("#pragma unroll 1");
-    open_folded_rows();
+    layout_.shares_folds ? open_folded_rows("y", layout_.block_rows) : open_folded_rows();
     write_row();
     close();
+    if (layout_.shares_folds) combine_folds();
     line("const ", index_type(), " i = task * ", rows, ";");
     open_steps();
     for (int id : folds()) {
@@ -140,6 +145,19 @@ class CudaWriter final : public Writer {
       finish_store(id);
     }
     close();
+  }
+
+  // Only the first row of threads goes on.
+  void combine_folds() {
+    int widest = 0;
+    for (int id : folds()) widest = std::max(widest, item_size(math_type(instruction(id).dtype)));
+    int64_t bytes = (layout_.threads() - layout_.row_threads) * layout_.steps * schedule_.lanes * widest;
+    line("__shared__ u64 totals[", loops::divide_up(bytes, int64_t{8}), "];");
+    for (int id : folds()) {
+      line("fm_into_first_row<", layout_.row_threads, ", ", layout_.block_rows, ">(a", id, ", totals, ",
+           combiner_text(instruction(id)), ");");
+    }
+    line("if (y > 0) return;");
   }
 
   void write_row() {
@@ -336,7 +354,7 @@ class CudaWriter final : public Writer {
   std::string load(int id) const override {
     if (is_vector(id)) return cat("m", id, ".get(l)");
     if (surroundings_.held.contains(instruction(id).buffer))
-      return cat("b", instruction(id).buffer, schedule_.lanes > 1 ? ".get(l)" : "");
+      return cat("b", instruction(id).buffer, placement(id).in_loop ? "[k]" : "", schedule_.lanes > 1 ? ".get(l)" : "");
     int mask = instruction(id).mask;
     return mask == kNone ? element(id) : cat("(", value_name(mask), " ? ", element(id), " : 0)");
   }

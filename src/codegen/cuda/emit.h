@@ -12,6 +12,13 @@ struct TensorMap {
   Expr offset, lines, length, stride;  // In elements.
   int64_t box_lines;
   Shape batch_sizes, batch_strides;  // Of up to three more dimensions, from the innermost. A box is in one matrix.
+
+  // With two of these, the lines and the first batch dimension are an image's columns and rows. A box then has one
+  // pixel from each of several successive windows (im2col).
+  struct Windows {
+    int64_t stride, padding, span;  // The span is from the first tap to the last.
+  };
+  std::vector<Windows> windows;
 };
 
 // Defines an `extern "C" __global__` function called `name`, which takes a pointer for each buffer, then its numbers,

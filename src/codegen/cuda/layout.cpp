@@ -19,12 +19,18 @@ constexpr int64_t kWarp = 32;
 constexpr int64_t kBlock = 256;
 constexpr int64_t kMaxBlock = 1024;
 
+// So many vectors side by side fill a cache line.
+constexpr int64_t kVectorsOfLine = 8;
+
 // About half of the threads that a large GPU holds.
 constexpr int64_t kBusyThreads = 1 << 17;
 
 // Elements of a row that one thread handles: by preference, and at most if they are to stay in registers.
 constexpr int64_t kPreferredElements = 16;
 constexpr int64_t kMaxHeldElements = 32;
+
+constexpr int64_t kMostRowsAtOnce = 4;
+constexpr int64_t kMostSharedTotals = 5 << 10;  // Shared memory holds this many, even as doubles.
 
 constexpr int64_t kMaxRepeats = 4;
 constexpr int64_t kHeavyWorkPerByte = 4;
@@ -77,6 +83,23 @@ bool stores_rows(const Program& program) {
   return false;
 }
 
+// A fold's rows would otherwise run one after another, and few folds would leave the memory waiting.
+void share_folds(const Program& program, int64_t length, int64_t folds, CudaLayout& layout) {
+  if (floor_mod(program.kept, program.folded_rows) != 0) return;
+  auto can_take = [&](int64_t rows) {
+    return program.folded_rows % rows == 0 && rows * layout.row_threads <= kMaxBlock / 2 &&
+           rows * length <= kMostSharedTotals;
+  };
+  int64_t rows = 1;
+  for (int64_t more = 2; folds * rows * layout.row_threads < kBusyThreads && more <= kMostRowsAtOnce; ++more) {
+    if (can_take(more)) rows = more;
+  }
+  if (rows == 1) return;
+  layout.block_rows = rows;
+  layout.shares_folds = true;
+  layout.blocks = floor_div(program.kept, program.folded_rows);
+}
+
 void lay_out_rows(const Program& program, SizeClass& sizes, CudaLayout& layout) {
   const Schedule& schedule = layout.schedule;
   auto [shortest, length] = classify_row(program.reduced, sizes);
@@ -102,6 +125,7 @@ void lay_out_rows(const Program& program, SizeClass& sizes, CudaLayout& layout) 
         std::clamp(next_power_of_two(tasks), kWarp / layout.row_threads, kBlock / 2 / layout.row_threads);
   }
   layout.blocks = divide_up(all_tasks, layout.block_rows);
+  if (layout.row_threads >= kWarp && program.folded_rows > 1) share_folds(program, length, tasks, layout);
   layout.steps = divide_up(vectors, layout.row_threads);
   if (!program.reduced.is_constant()) layout.whole_steps = shortest / schedule.lanes / layout.row_threads;
 }
@@ -133,8 +157,7 @@ void lay_out_columns(const Program& program, SizeClass& sizes, CudaLayout& layou
   bool is_pointwise = program.reduced == 1;
   int64_t kept = is_pointwise && !schedule.kept.is_constant() ? kVeryMany : classify_columns(schedule.kept, sizes);
   int64_t length = schedule.reduced.is_constant() ? schedule.reduced.value() : kVeryMany;
-  // Eight vectors side by side fill a cache line.
-  int64_t min_rows = std::min<int64_t>(8, next_power_of_two(kept));
+  int64_t min_rows = std::min(kVectorsOfLine, next_power_of_two(kept));
   while (kept * layout.row_threads < kBusyThreads && layout.row_threads * 4 <= length &&
          layout.row_threads * min_rows < 2 * kBlock) {
     layout.row_threads *= 2;
@@ -181,7 +204,11 @@ CudaLayout lay_out(const Program& program, SizeClass& sizes) {
 CudaLayout lay_out_embedded(const Program& program, loops::Schedule schedule, int64_t threads) {
   CudaLayout layout{.schedule = std::move(schedule), .threads_along_rows = program.rows_are_contiguous};
   int64_t vectors = layout.schedule.reduced.value();
-  layout.row_threads = vectors <= kWarp ? next_power_of_two(vectors) : threads;
+  if (layout.threads_along_rows) {
+    layout.row_threads = vectors <= kWarp ? next_power_of_two(vectors) : threads;
+  } else {
+    while (layout.row_threads * 4 <= vectors && layout.row_threads * kVectorsOfLine < threads) layout.row_threads *= 2;
+  }
   layout.block_rows = threads / layout.row_threads;
   layout.blocks = divide_up(layout.schedule.kept, layout.block_rows);
   layout.steps = divide_up(vectors, layout.row_threads);

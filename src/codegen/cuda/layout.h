@@ -11,7 +11,8 @@ struct CudaLayout {
   bool threads_along_rows = false;  // Whether neighbouring threads differ in `j` rather than in `i`.
   int64_t row_threads = 1;          // Threads that share a row.
   int64_t block_rows = 1;           // Rows, or vectors of rows, that a block works on at once.
-  int64_t repeats = 1;              // And how many times it does so.
+  bool shares_folds = false;        // Whether those are rows of one fold, whose totals the block then combines.
+  int64_t repeats = 1;              // How many times a block takes such rows.
   int64_t steps = 1;                // Turns that a thread takes in a loop over the row.
   int64_t whole_steps = 0;          // Of a symbolic row, the first turns, in which every thread has elements.
   bool is_unrolled = false;         // Whether those are few enough to keep values in registers between stages.

@@ -75,6 +75,32 @@ FM_INLINE float fm_minimum(float a, float b) {
 }
 #endif
 
+FM_INLINE float fm_cheap_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+FM_INLINE float fm_cheap_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+FM_INLINE float fm_rough_sigmoid(float x) { return fm_cheap_reciprocal(fm_cheap_exp2(x * -1.44269504f) + 1); }
+
+// It is within 7e-6 of its value from -2.8 up, and within 2e-4 down to where
+// that leaves float's range. The polynomial is a minimax fit of log2(erfc(t)) / t, and keeps falling beyond.
+FM_INLINE float fm_rough_erf_plus_one(float x) {
+  const float t = fabsf(x);
+  float p = fmaf(-3.74126543e-08f, t, 2.06660866e-06f);
+  p = fmaf(p, t, -4.9168586e-05f);
+  p = fmaf(p, t, 0.000668458117f);
+  p = fmaf(p, t, -0.00583222415f);
+  p = fmaf(p, t, 0.0350232124f);
+  p = fmaf(p, t, -0.153506666f);
+  p = fmaf(p, t, -0.91659528f);
+  p = fmaf(p, t, -1.62813592f);
+  const float tail = fm_cheap_exp2(p * t);
+  return x < 0 ? tail : 2 - tail;
+}
+
 // A selection in bits, which no compiler takes for a maximum or a minimum. On sm_90 and later, ptxas joins two of
 // those into one instruction of three operands, and then loses the negation of one of them.
 FM_INLINE i32 fm_blend(bool condition, i32 a, i32 b) {
@@ -112,7 +138,7 @@ struct alignas(kAlignment) fm_vector<T, kLanes, kAlignment, true> {
   }
 };
 
-// Gives every one of a row's threads their total. They are a power of two within a warp, or the whole block.
+// Gives every one of a row's threads their total. They are a power of two within a warp, or whole warps.
 template <int kThreads, class T, class F>
 FM_INLINE T fm_across_row(T value, u64* scratch, F combine) {
 #pragma unroll
@@ -124,6 +150,7 @@ FM_INLINE T fm_across_row(T value, u64* scratch, F combine) {
     __syncthreads();
     if (threadIdx.x % 32 == 0) totals[threadIdx.x / 32] = value;
     __syncthreads();
+    totals += threadIdx.x / kThreads * (kThreads / 32);
     value = totals[0];
 #pragma unroll
     for (int warp = 1; warp < kThreads / 32; ++warp) value = combine(value, totals[warp]);
@@ -162,6 +189,14 @@ template <int kThreads, int kRows, int kLanes, class T, class F>
 FM_INLINE void fm_across_column(T (&values)[kLanes], u64* scratch, F combine) {
   T* totals = (T*)scratch;
   constexpr int kBlock = kThreads * kRows;
+  if constexpr (kBlock == 32) {
+#pragma unroll
+    for (int l = 0; l < kLanes; ++l) {
+#pragma unroll
+      for (int distance = 16; distance >= kRows; distance /= 2) values[l] = combine(values[l], (T)__shfl_xor_sync(0xFFFFFFFF, values[l], distance));
+    }
+    return;
+  }
   __syncthreads();
 #pragma unroll
   for (int l = 0; l < kLanes; ++l) totals[l * kBlock + threadIdx.x] = values[l];
@@ -178,6 +213,25 @@ FM_INLINE void fm_across_column(T (&values)[kLanes], u64* scratch, F combine) {
   __syncthreads();
 #pragma unroll
   for (int l = 0; l < kLanes; ++l) values[l] = totals[l * kBlock + threadIdx.x % kRows];
+}
+
+// Combines the values of a block's `kRows` rows of threads, place by place.
+template <int kThreads, int kRows, int kCount, class T, class F>
+FM_INLINE void fm_into_first_row(T (&values)[kCount], u64* scratch, F combine) {
+  constexpr int kOthers = kThreads * (kRows - 1);
+  T* totals = (T*)scratch + threadIdx.x;
+  __syncthreads();
+#pragma unroll
+  for (int n = 0; n < kCount; ++n) {
+    if (threadIdx.x >= kThreads) totals[n * kOthers - kThreads] = values[n];
+  }
+  __syncthreads();
+  if (threadIdx.x >= kThreads) return;
+#pragma unroll
+  for (int n = 0; n < kCount; ++n) {
+#pragma unroll
+    for (int row = 0; row < kRows - 1; ++row) values[n] = combine(values[n], totals[n * kOthers + row * kThreads]);
+  }
 }
 
 static __device__ __noinline__ void fm_fail_index() {

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <span>
+
 #include "kernels/launch.h"
 
 namespace fulmen::kernels {
 
-// Puts small CUDA kernels that do not need each other into one launch, in which each has blocks of its own.
-void bundle_small_kernels(Launches& launches);
+// One kernel for CUDA loops that can be hooks and do not need each other. Each has blocks of its own.
+Launch bundle(std::span<const Launch* const> members);
 
 }  // namespace fulmen::kernels

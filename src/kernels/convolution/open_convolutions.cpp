@@ -1,4 +1,5 @@
 #include "kernels/convolution/open_convolutions.h"
+#include "ir/tmp.h"
 
 #include <algorithm>
 
@@ -7,6 +8,7 @@
 #include "ops/matmul.h"
 #include "ops/tensor.h"
 #include "passes/simplify/dce.h"
+#include "passes/uses.h"
 
 namespace fulmen::kernels {
 namespace {
@@ -14,31 +16,13 @@ namespace {
 using ops::Convolution;
 
 constexpr size_t kSizes = 5;
+constexpr int64_t kLeastElementsToWiden = 1 << 20;
 
 std::vector<TensorType> like_operand(const Args& args) {
   return {contiguous_type(args[0].tensor().dtype(), args[0].tensor().device(), args[kSizes].shape())};
 }
 
 bool has_channels_last(const Value& x) { return x.strides()[1] == 1; }
-
-bool are_fixed(const Shape& numbers) { return std::ranges::all_of(numbers, &Expr::is_constant); }
-
-// The sizes of a result may have been extrapolated, and only PyTorch's call would show them to be wrong.
-bool gives_sizes(const Convolution& convolution, const Value& result) {
-  for (int dim = 2; dim < result.rank(); ++dim) {
-    Expr span = (convolution.weight.size(dim) - 1) * convolution.dilation[dim - 2];
-    Expr starts = convolution.x.size(dim) + 2 * convolution.padding[dim - 2] - span;
-    if (result.size(dim) != ops::steps_within(starts, convolution.stride[dim - 2])) return false;
-  }
-  return true;
-}
-
-bool is_plain(const Convolution& convolution, const Value& result) {
-  return are_fixed(convolution.weight.sizes()) && are_fixed(convolution.stride) && are_fixed(convolution.padding) &&
-         are_fixed(convolution.dilation) && convolution.weight.numel() != 0 && result.numel() != 0 &&
-         convolution.weight.dtype() == convolution.x.dtype() && result.dtype() == convolution.x.dtype() &&
-         has_channels_last(convolution.x) && !convolution.is_transposed && gives_sizes(convolution, result);
-}
 
 // A 1-D convolution becomes a 2-D one on a single row.
 Shape in_two_dimensions(Shape numbers, int64_t for_rows) {
@@ -62,7 +46,7 @@ Value from_image(Builder& b, const Value& image, const Value& like) {
 
 class Opener {
  public:
-  Opener(const Trace& trace, const Options& options) : rewriter_(trace), options_(options) {}
+  Opener(const Trace& trace, const Options& options) : rewriter_(trace), options_(options), uses_(trace) {}
 
   void visit(const OpRef& given) {
     bool is_forward = ops::is_convolution(*given);
@@ -72,12 +56,17 @@ class Opener {
     OpRef op = rewriter_.rebound(given);
     Convolution convolution = ops::convolution_of(*op);
     const Value& result = is_forward ? op->result() : op->args[0].tensor();
-    if (!is_plain(convolution, result)) return rewriter_.keep(given);
+    if (!convolution.is_plain(result) || !has_channels_last(convolution.x)) return rewriter_.keep(given);
     Builder& b = rewriter_.at(*op);
     if (suits_template(convolution)) return is_forward ? convolve(b, convolution, result) : differentiate(b, *op);
-    if (!is_forward || !is_matmul(convolution, result)) return rewriter_.keep(given);
-    auto [patches, filters] = convolution.patches_and_filters(b);
-    give(b, result, from_image(b, ops::matmul(b, patches, filters, convolution.bias, true), result));
+    if (!is_forward) return rewriter_.keep(given);
+    if (is_matmul(convolution, result)) {
+      auto [patches, filters] = convolution.patches_and_filters(b);
+      return give(b, result, from_image(b, ops::matmul(b, patches, filters, convolution.bias, true), result));
+    }
+    if (Value weight = weight_to_read_in_place(convolution, result)) return multiply_patches(b, convolution, weight, result);
+    if (has_thin_pixels(convolution, result)) return widen_pixels(b, *op, convolution);
+    rewriter_.keep(given);
   }
 
   Trace finish() { return eliminate_dead_code(rewriter_.finish()); }
@@ -90,6 +79,63 @@ class Opener {
            has_channels_last(result) && is_aligned(convolution.weight.size(0)) &&
            is_aligned(convolution.weight.size(1) * product(convolution.stride)) &&
            (!convolution.bias || convolution.bias.dtype() == result.dtype());
+  }
+
+  static bool is_dense_in_half(const Convolution& convolution, const Value& result) {
+    return is_half(result.dtype()) && result.rank() == 4 && convolution.groups == 1 && !convolution.bias &&
+           has_channels_last(result) && convolution.weight.size(0).value() % ops::kHalfAlignment == 0;
+  }
+
+  // With fewer pixels than filters, the patches are less to copy than a weight whose channels come first.
+  Value weight_to_read_in_place(const Convolution& convolution, const Value& result) const {
+    const Op* copy = uses_.private_producer(convolution.weight);
+    bool gains = copy != nullptr && copy->is(prims::kCopy) && is_contiguous(copy->args[0].tensor().type()) &&
+                 guess(ops::extent(result, {0, 2, 3})) <= convolution.weight.size(0).value();
+    bool is_possible = options_.allows("unfold") && is_dense_in_half(convolution, result) &&
+                       convolution.x.size(1).value() % ops::kHalfAlignment == 0 &&
+                       product(convolution.window()).value() <= kMostUnfoldedTaps;
+    return gains && is_possible ? rewriter_.lookup(copy->args[0].tensor()) : Value();
+  }
+
+  void multiply_patches(Builder& b, const Convolution& convolution, const Value& weight, const Value& result) {
+    Shape sizes = sizes_as_image(result);
+    sizes.back() = ops::extent(weight, {1, 2, 3});
+    Value patches = b.emit_one(kUnfold, {as_image(b, convolution.x), convolution.window(), convolution.stride,
+                                         convolution.padding, convolution.dilation, sizes});
+    Value filters = ops::reshape(b, weight, {weight.size(0), sizes.back()});
+    give(b, result, from_image(b, ops::matmul(b, patches, filters, {}, true), result));
+  }
+
+  // Tensor cores cannot read the pixels of a photograph, which are not aligned.
+  bool has_thin_pixels(const Convolution& convolution, const Value& result) const {
+    return options_.target.gpu.has_tma && options_.allows("hopper_convolution") && is_dense_in_half(convolution, result) &&
+           convolution.x.size(1).value() < ops::kHalfAlignment && convolution.dilation[1] == 1 &&
+           guess(result.numel()) >= kLeastElementsToWiden && !is_symbolic(result.type());
+  }
+
+  static Value padded(Builder& b, const Value& x, int dim, const Expr& before, const Expr& size) {
+    if (x.size(dim) == size) return x;
+    Shape sizes = x.sizes();
+    sizes[dim] = size;
+    return b.emit_one(prims::kUpdateSlice, {ops::full(b, sizes, 0, x.dtype(), x.device()), x, dim, before, 1});
+  }
+
+  // Adds channels of zeros and writes out the padding at the sides, so that a row of a window is one aligned stretch.
+  void widen_pixels(Builder& b, const Op& op, const Convolution& convolution) {
+    const Value& x = convolution.x;
+    const Value& weight = convolution.weight;
+    int64_t channels = x.size(1).value() <= 4 && convolution.stride[1].value() % 2 == 0 ? 4 : ops::kHalfAlignment;
+    auto widened = [&](const Value& tensor, const Expr& before, const Expr& columns) {
+      Value image = padded(b, ops::permute(b, tensor, {0, 2, 3, 1}), 3, 0, channels);
+      image = padded(b, image, 2, before, divide_up(columns * channels, ops::kHalfAlignment) * (ops::kHalfAlignment / channels));
+      image = ops::copy(b, image, contiguous_strides(image.sizes()));
+      return ops::permute(b, ops::slice(b, image, 2, 0, columns), {0, 3, 1, 2});
+    };
+    Op again = op;
+    again.args.positional[0] = widened(x, convolution.padding[1], x.size(3) + 2 * convolution.padding[1]);
+    again.args.positional[1] = widened(weight, 0, weight.size(3));
+    again.args.positional[4] = Shape{convolution.padding[0], 0};
+    b.append(std::move(again));
   }
 
   bool suits_template(const Convolution& convolution) const {
@@ -160,10 +206,12 @@ class Opener {
 
   Rewriter rewriter_;
   const Options& options_;
+  SoleUses uses_;
 };
 
 }  // namespace
 
+const OpInfo kUnfold = {.module = "prims", .name = "unfold_pixels", .shape = like_operand};
 const OpInfo kDepthwise = {.module = "prims", .name = "depthwise", .shape = like_operand};
 const OpInfo kDepthwiseInputGradient = {.module = "prims", .name = "depthwise_input_gradient", .shape = like_operand};
 const OpInfo kDepthwiseTapGradients = {

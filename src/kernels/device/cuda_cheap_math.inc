@@ -1,10 +1,5 @@
 // Functions without branches, for results that end in a half type.
 
-FM_INLINE float fm_cheap_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 // Within two units in the last place.
 FM_INLINE float fm_cheap_div(float a, float b) {
   asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
@@ -12,11 +7,7 @@ FM_INLINE float fm_cheap_div(float a, float b) {
 }
 
 // Within 3e-7 of its value.
-FM_INLINE float fm_cheap_tanh(float x) {
-  float reciprocal;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(fm_cheap_exp2(x * 2.88539008f) + 1));
-  return fmaf(reciprocal, -2, 1);
-}
+FM_INLINE float fm_cheap_tanh(float x) { return fmaf(fm_cheap_reciprocal(fm_cheap_exp2(x * 2.88539008f) + 1), -2, 1); }
 
 FM_INLINE u32 fm_pair(fm_bf16, float low, float high) { return fm_pair_bf16(low, high); }
 FM_INLINE u32 fm_pair(fm_f16, float low, float high) {

@@ -15,22 +15,38 @@ FM_INLINE bool fm_is_elected() {
 
 FM_INLINE void fm_prefetch_map(const fm_tensor_map& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
-// Copies a box of a matrix, with zeros where it lies outside, to the same place in each of the cluster's `kBlocks` blocks.
+// A copy to the same place in each of a cluster's `kBlocks` blocks. Its text takes the operands from the fifth on.
+#define FM_COPY_TENSOR(kind, coordinates, ...)                                                                                     \
+  if constexpr (kBlocks == 1) {                                                                                                    \
+    asm volatile("cp.async.bulk.tensor." kind ".mbarrier::complete_tx::bytes [%0], [%1, " coordinates ";"                          \
+                 ::"r"(target), "l"(&map), "r"(barrier), "n"(0), __VA_ARGS__ : "memory");                                          \
+  } else {                                                                                                                         \
+    asm volatile("cp.async.bulk.tensor." kind ".mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, " coordinates ", %3;"   \
+                 ::"r"(target), "l"(&map), "r"(barrier), "h"((u16)((1 << kBlocks) - 1)), __VA_ARGS__ : "memory");                  \
+  }
+
+// Copies a box of a matrix, with zeros where it lies outside.
 template <int kBlocks>
 FM_INLINE void fm_copy_box(u32 target, const fm_tensor_map& map, i32 outer, i32 inner, u32 barrier) {
-  if constexpr (kBlocks == 1) {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
-                 ::"r"(target), "l"(&map), "r"(inner), "r"(outer), "r"(barrier) : "memory");
-  } else {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;"
-                 ::"r"(target), "l"(&map), "r"(inner), "r"(outer), "r"(barrier), "h"((u16)((1 << kBlocks) - 1)) : "memory");
-  }
+  FM_COPY_TENSOR("2d.shared::cluster.global", "{%4, %5}], [%2]", "r"(inner), "r"(outer))
 }
 
-// The same for one block, and a matrix that is one of many.
+// The same for a matrix that is one of many.
+template <int kBlocks>
+FM_INLINE void fm_copy_box(u32 target, const fm_tensor_map& map, i32 matrix, i32 outer, i32 inner, u32 barrier) {
+  FM_COPY_TENSOR("3d.shared::cluster.global", "{%4, %5, %6}], [%2]", "r"(inner), "r"(outer), "r"(matrix))
+}
+template <int kBlocks = 1>
 FM_INLINE void fm_copy_box(u32 target, const fm_tensor_map& map, i32 batch, i32 matrix, i32 outer, i32 inner, u32 barrier) {
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
-               ::"r"(target), "l"(&map), "r"(inner), "r"(outer), "r"(matrix), "r"(batch), "r"(barrier) : "memory");
+  FM_COPY_TENSOR("4d.shared::cluster.global", "{%4, %5, %6, %7}], [%2]", "r"(inner), "r"(outer), "r"(matrix), "r"(batch))
+}
+
+// Copies one pixel from each of several successive windows (im2col): the one at these offsets from its window's corner.
+template <int kBlocks>
+FM_INLINE void fm_copy_pixels(u32 target, const fm_tensor_map& map, i32 image, i32 row, i32 column, i32 channel, u16 row_offset, u16 column_offset,
+                              u32 barrier) {
+  FM_COPY_TENSOR("4d.shared::cluster.global.im2col", "{%4, %5, %6, %7}], [%2], {%8, %9}", "r"(channel), "r"(column), "r"(row), "r"(image),
+                 "h"(column_offset), "h"(row_offset))
 }
 
 // Here and below, addresses and counts of bytes are multiples of 16.

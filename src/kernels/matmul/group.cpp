@@ -38,12 +38,21 @@ void MatmulGroup::add_epilogue(const std::function<bool(const Launch&)>& accepts
   epilogue_ = find_epilogue(site_, members(), accepts);
 }
 
+void MatmulGroup::add_late_epilogue(const std::function<bool(const Launch&)>& accepts) {
+  epilogue_ = find_late_epilogue(site_, accepts);
+}
+
+std::optional<size_t> MatmulGroup::place() const {
+  return epilogue_ && !is_ready(site_, *epilogue_, members()) ? epilogue_ : std::nullopt;
+}
+
 bool MatmulGroup::can_be_prologue(const Launch& launch) const {
   const Matrix& a = matmuls_[0].a;
   const Expr& elements = a.sizes[1];
   bool computes_one_row = a.sizes[0] == 1 && a.view->offset == 0 && root(a).numel() == elements &&
                           is_dense(root(a).type()) && launch.program.kept * launch.program.reduced == elements;
-  if (!computes_one_row || !launch.can_be_hook() || launch.destinations.contains(root(a)) ||
+  bool reduces_columns = launch.program.reduced != 1 && !launch.program.rows_are_contiguous;
+  if (!computes_one_row || !launch.can_be_hook() || reduces_columns || launch.destinations.contains(root(a)) ||
       elements.value() * item_size(root(a).dtype()) > kMostPrologueBytes) {
     return false;
   }

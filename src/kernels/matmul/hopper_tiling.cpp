@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 namespace fulmen::kernels {
 namespace {
@@ -10,49 +11,65 @@ constexpr int64_t kEpilogueBytes = 16 << 10;
 constexpr int64_t kBarrierBytes = 16;
 constexpr int64_t kMostStages = 8;
 
-// The times below are fitted to `python -m benchmarks.templates` on an H100 at its power limit, within about 6%.
+// The times below are fitted to `python -m benchmarks.templates` on an H100, within about 10%.
 struct Tile {
   HopperTiling tiling;
   double step;  // For one stage, with every multiprocessor at work.
 };
-constexpr std::array kTiles = {Tile{{128, 192, true}, 0.617}, Tile{{192, 128, true}, 0.618},
-                               Tile{{128, 256, false}, 0.775}, Tile{{128, 128, true}, 0.444},
-                               Tile{{64, 128, true}, 0.306}};
+constexpr std::array kTiles = {
+    Tile{{128, 192, true}, 0.501}, Tile{{192, 128, true}, 0.51},  Tile{{128, 256, false}, 0.7},
+    Tile{{128, 160, true}, 0.44}, Tile{{128, 128, true}, 0.345}, Tile{{128, 96, true}, 0.267},
+    Tile{{256, 64, true}, 0.368},  Tile{{64, 160, true}, 0.27},  Tile{{64, 128, true}, 0.23}};
 
-// Blocks along M and N. With aligned lines they are equally fast, unless one of them leaves fewer idle.
-constexpr std::array<std::pair<int, int>, 3> kClusters = {{{2, 1}, {1, 2}, {1, 1}}};
+// Blocks along M and N.
+constexpr std::array<std::pair<int, int>, 3> kClusters = {{{1, 1}, {1, 2}, {2, 1}}};
 
-constexpr double kLaunch = 0.5;
-constexpr double kGainFromIdling = 0.36;  // Idle multiprocessors leave their power and bandwidth to the others.
+constexpr double kLaunch = 2.7;
+constexpr double kLaunchOfCluster = 0.5;
+constexpr double kGainFromIdling = 0.3;  // Idle multiprocessors leave their power and bandwidth to the others.
 
-// For an element of a tile. An epilogue's instructions count even beside the main loop, whose power they take.
-constexpr double kPerStore = 90e-6;
-constexpr double kPerInstruction = 3.2e-6;
+// For an element of a tile, in one warpgroup.
+constexpr double kPerStore = 10.5e-6;
+constexpr double kPerInstruction = 15.8e-6;
 
-// For the whole GPU. A line that is not aligned takes two requests, and the L2 cache then sets the pace.
+// For the whole GPU, to bring one line from the L2 cache. Neighbouring blocks read the same lines of b at about the same
+// time, which costs less. A line that is not aligned takes two requests.
+constexpr double kPerLineOfA = 19.9e-6;
+constexpr double kPerLineOfB = 6.2e-6;
 constexpr double kPerUnalignedLine = 25.4e-6;
-constexpr double kPerByte = 1 / 1.93e6;
+constexpr double kPerByte = 1 / 2.6e6;
 
-constexpr double kPointwiseLaunch = 1;
-constexpr double kPointwisePerByte = 1 / 3.2e6;
+constexpr double kPointwiseLaunch = 1.2;
+constexpr double kPointwisePerByte = 1 / 2.9e6;
+constexpr double kPointwisePerInstruction = 1 / 22e6;
 
 double real(int64_t count) { return static_cast<double>(count); }
+
+// Limits that are close to each other overlap imperfectly.
+double slowest_of(std::initializer_list<double> times) {
+  double total = 0;
+  for (double time : times) total += std::pow(time, 4);
+  return std::pow(total, 0.25);
+}
 
 double time_of(const HopperProblem& problem, const Tile& tile, int multiprocessors) {
   const HopperTiling& tiling = tile.tiling;
   int64_t tasks = divide_up(problem.m, tiling.m * tiling.cluster_m) * divide_up(problem.n, tiling.n * tiling.cluster_n);
   int64_t clusters = multiprocessors / tiling.cluster_blocks();
-  double waves = real(divide_up(tasks, clusters));
-  double steps = real(divide_up(problem.k, kPanelSide));
-  double idle_share = 1 - real(tasks) / (waves * real(clusters));
-  double main_loop = steps * tile.step * (1 - kGainFromIdling * idle_share);
-  double arithmetic = real(tiling.m * tiling.n) * problem.epilogue.instructions * kPerInstruction;
-  double epilogue = real(tiling.m * tiling.n) * kPerStore + arithmetic;
-  double between_tiles = tiling.is_ping_pong ? std::max(arithmetic, epilogue - main_loop / 2) : epilogue;
-  double lines = real(tasks) * steps * real(tiling.m * tiling.cluster_m + tiling.n * tiling.cluster_n);
-  double bytes = 2 * real(problem.m + problem.n) * real(problem.k) + problem.elements() * problem.fused_bytes;
-  return kLaunch + std::max({waves * main_loop + (waves - 1) * between_tiles + epilogue, bytes * kPerByte,
-                             problem.has_aligned_lines ? 0 : lines * kPerUnalignedLine});
+  int64_t waves = divide_up(tasks, clusters);
+  double steps = real(divide_up(problem.k, kPanelSide) * problem.taps);
+  double main_loop = steps * tile.step * (1 - kGainFromIdling * (1 - real(tasks) / real(waves * clusters)));
+  double epilogue = real(tiling.m * divide_up(tiling.n, kPanelSide) * kPanelSide) *
+                    (kPerStore + problem.epilogue.instructions * kPerInstruction);
+  double on_chip = tiling.is_ping_pong ? std::max(real(waves) * main_loop + epilogue,
+                                                  real(divide_up(waves, int64_t{2})) * (main_loop + epilogue))
+                                       : real(waves) * (main_loop + epilogue / 2);
+  double lines = real(tiling.m * tiling.cluster_m) * (problem.has_aligned_lines ? kPerLineOfA : kPerUnalignedLine) +
+                 real(tiling.n * tiling.cluster_n) * (problem.has_aligned_lines ? kPerLineOfB : kPerUnalignedLine);
+  double bytes = real(problem.m) * problem.bytes_of_row + 2 * problem.weights() * real(problem.taps) +
+                 problem.elements() * problem.fused_bytes;
+  return kLaunch + (tiling.cluster_blocks() > 1 ? kLaunchOfCluster : 0) +
+         slowest_of({on_chip, real(tasks) * steps * lines, bytes * kPerByte});
 }
 
 }  // namespace
@@ -65,6 +82,7 @@ std::vector<HopperTiling> hopper_tilings(std::span<const HopperProblem> problems
   std::vector<HopperTiling> all;
   for (Tile tile : kTiles) {
     HopperTiling& tiling = tile.tiling;
+    if (tiling.n % kPanelSide != 0 && !problems[0].is_b_k_major) continue;
     int64_t stage_bytes = (tiling.m + tiling.n) * kPanelSide * 2 + kBarrierBytes;
     tiling.stages = std::min(kMostStages, (gpu.shared_bytes - kEpilogueBytes) / stage_bytes);
     tiling.shared_bytes = tiling.stages * stage_bytes + kEpilogueBytes;
@@ -83,7 +101,7 @@ std::vector<HopperTiling> hopper_tilings(std::span<const HopperProblem> problems
 
 double separate_epilogue_time(const HopperProblem& problem) {
   if (problem.epilogue.bytes == 0) return 0;
-  return kPointwiseLaunch + problem.elements() * problem.epilogue.bytes * kPointwisePerByte;
+  return kPointwiseLaunch + problem.elements() * slowest_of({problem.epilogue.bytes * kPointwisePerByte, problem.epilogue.instructions * kPointwisePerInstruction});
 }
 
 }  // namespace fulmen::kernels

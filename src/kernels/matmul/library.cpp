@@ -9,9 +9,10 @@ namespace fulmen::kernels {
 namespace {
 
 // Fitted to cuBLASLt on an H100. Its epilogue overlaps nothing, and costs as much as a longer K would.
-constexpr double kLargeLaunch = 1.6;
-constexpr double kLargeExtraK = 160;
-constexpr double kLargePerMultiplication = 1 / 2.6e6;  // On one multiprocessor.
+constexpr double kLargeLaunch = 2.6;
+constexpr double kLargeExtraK = 190;
+constexpr double kLargePerMultiplication = 1 / 3.1e6;  // On one multiprocessor.
+constexpr double kLargeShareOfBandwidth = 0.85;
 
 // With few rows. These are set so that the estimates cross where, on an H100, the measured times did.
 constexpr double kShortLaunch = 6.7;
@@ -90,7 +91,9 @@ struct PytorchTemplate final : Template {
 double library_time(const MatmulSizes& sizes, const Gpu& gpu) {
   if (gpu.has_wgmma && is_half(sizes.dtype) && sizes.m >= kLeastLargeM) {
     double multiplications = sizes.elements() * (static_cast<double>(sizes.k) + kLargeExtraK);
-    return kLargeLaunch + multiplications * kLargePerMultiplication / gpu.multiprocessors;
+    double elements = sizes.elements() + static_cast<double>(sizes.m + sizes.n) * static_cast<double>(sizes.k);
+    return kLargeLaunch + std::max(multiplications * kLargePerMultiplication / gpu.multiprocessors,
+                                   elements * item_size(sizes.dtype) / (gpu.bandwidth * kLargeShareOfBandwidth));
   }
   bool is_misaligned = is_half(sizes.dtype) && sizes.m > kMmaRows && sizes.n % ops::kHalfAlignment != 0;
   double reading = sizes.weights() * item_size(sizes.dtype) / gpu.bandwidth;

@@ -2,6 +2,7 @@
 
 #include "ops/aten/numbers.h"
 #include "ops/aten/pointwise.h"
+#include "ops/matmul.h"
 #include "symbolic/assumptions.h"
 
 namespace fulmen::ops {
@@ -44,7 +45,10 @@ Arg threshold(const Term& x, const Args& args) {
   return x.value.device().is_cuda() ? rounded_option(x, args[1], args[0].tensor().dtype()) : args[1];
 }
 
-Term sigmoid(const Term& x) { return 1 / ((-x)(kExp) + 1); }
+// With half types, a GPU would take longer over the exact functions than over their memory.
+bool may_be_rough(const Args& args) { return is_half_on_gpu(args[0].tensor()); }
+
+Term sigmoid(const Term& x, const Args& args) { return may_be_rough(args) ? x(kRoughSigmoid) : 1 / ((-x)(kExp) + 1); }
 Term between(const Term& x, const Arg& low, const Arg& high) { return x(kMaximum, low)(kMinimum, high); }
 
 constexpr double kRootHalf = std::numbers::sqrt2 / 2;
@@ -57,16 +61,22 @@ bool uses_tanh(const Args& args) {
   return approximation == Arg("tanh");
 }
 
-// Twice the normal distribution function, less one.
+Term gelu_tanh(const Term& x) { return ((x + x * x * x * kGeluCubic) * kRootTwoOverPi)(kTanh); }
+
+// Twice the normal distribution function.
 Term gelu_gate(const Term& x, const Args& args) {
-  return uses_tanh(args) ? ((x + x * x * x * kGeluCubic) * kRootTwoOverPi)(kTanh) : (x * kRootHalf)(kErf);
+  if (uses_tanh(args)) return gelu_tanh(x) + 1;
+  return may_be_rough(args) ? (x * kRootHalf)(kRoughErfPlusOne) : (x * kRootHalf)(kErf) + 1;
+}
+
+Term gelu_gate_slope(const Term& x, const Args& args) {
+  if (!uses_tanh(args)) return may_be_rough(args) ? (x * x * (-0.5 * std::numbers::log2e))(kExp2) : (x * x * -0.5)(kExp);
+  Term tanh = gelu_tanh(x);
+  return (1 - tanh * tanh) * (x * x * (3 * kGeluCubic) + 1);
 }
 
 Term gelu_gradient(const Point& p) {
-  const Term& x = p.x;
-  Term gate = gelu_gate(x, p.args);
-  Term gate_slope = uses_tanh(p.args) ? (1 - gate * gate) * (x * x * (3 * kGeluCubic) + 1) : (x * x * -0.5)(kExp);
-  return p.g * ((gate + 1) * 0.5 + x * gate_slope * (0.5 * kRootTwoOverPi));
+  return p.g * (gelu_gate(p.x, p.args) * 0.5 + p.x * gelu_gate_slope(p.x, p.args) * (0.5 * kRootTwoOverPi));
 }
 
 Term elu(const Term& x, const Args& args) {
@@ -88,7 +98,7 @@ Term softplus(const Term& x, const Args& args) {
 
 Term softplus_gradient(const Point& p) {
   Term scaled = p.x * option(p.args, 1, 1);
-  return where(scaled > option(p.args, 2, 20), p.g, p.g * sigmoid(scaled));
+  return where(scaled > option(p.args, 2, 20), p.g, p.g * sigmoid(scaled, p.args));
 }
 
 Term mish_gate(const Term& x) { return x(kExp)(kLog1p)(kTanh); }
@@ -99,7 +109,7 @@ Value glu(Builder& b, const Args& args) {
   require(is_floating(x.dtype()) && decide_equal(floor_mod(x.size(dim), 2), 0));
   Expr half = floor_div(x.size(dim), 2);
   Pointwise p(b, {slice(b, x, dim, 0, half), slice(b, x, dim, half, half)});
-  return p.finish(p.wide(0) * sigmoid(p.wide(1)));
+  return p.finish(p.wide(0) * sigmoid(p.wide(1), args));
 }
 
 }  // namespace
@@ -110,19 +120,22 @@ void define_activations(Registry& r) {
              [](const Term& x, const Args&) { return where(x < 0, 0, x); },
              [](const Point& p) { return where(p.y <= 0, 0, p.g); });
   activation(r, "sigmoid",
-             [](const Term& x, const Args&) { return sigmoid(x); },
+             [](const Term& x, const Args& args) { return sigmoid(x, args); },
              [](const Point& p) { return p.g * (1 - p.y) * p.y; });
   activation(r, "silu",
-             [](const Term& x, const Args&) { return x * sigmoid(x); },
-             [](const Point& p) { return p.g * sigmoid(p.x) * (p.x * (1 - sigmoid(p.x)) + 1); });
+             [](const Term& x, const Args& args) { return x * sigmoid(x, args); },
+             [](const Point& p) {
+               Term gate = sigmoid(p.x, p.args);
+               return p.g * gate * (p.x * (1 - gate) + 1);
+             });
   activation(r, "gelu",
-             [](const Term& x, const Args& args) { return x * 0.5 * (gelu_gate(x, args) + 1); },
+             [](const Term& x, const Args& args) { return x * 0.5 * gelu_gate(x, args); },
              gelu_gradient);
   activation(r, "mish",
              [](const Term& x, const Args&) { return x * mish_gate(x); },
              [](const Point& p) {
                Term gate = mish_gate(p.x);
-               return p.g * (gate + p.x * sigmoid(p.x) * (1 - gate * gate));
+               return p.g * (gate + p.x * sigmoid(p.x, p.args) * (1 - gate * gate));
              });
   activation(r, "leaky_relu",
              [](const Term& x, const Args& args) { return where(x > 0, x, x * option(args, 1, 0.01)); },

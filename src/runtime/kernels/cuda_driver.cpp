@@ -59,9 +59,10 @@ std::optional<CudaDriver> open_driver() {
   find(driver.wait_for_event, "cuStreamWaitEvent");
   int (*read_version)(int*) = nullptr;
   find(read_version, "cuDriverGetVersion");
-  if (int version = 0; find.found_all && read_version(&version) == 0 && version >= 12030) {
+  if (find.found_all && read_version(&driver.version) == 0 && driver.version >= 12030) {
     find(driver.launch_configured, "cuLaunchKernelEx");
     find(driver.encode_tensor_map, "cuTensorMapEncodeTiled");
+    find(driver.encode_window_map, "cuTensorMapEncodeIm2col");
   }
   if (!find.found_all || initialize(0) != 0) return std::nullopt;
   return driver;

@@ -1,10 +1,10 @@
-#include <array>
 #include <cstring>
 
 #include "codegen/cuda/emit.h"
 #include "runtime/kernels/backends.h"
 #include "runtime/kernels/cuda_driver.h"
 #include "runtime/kernels/nvrtc.h"
+#include "runtime/kernels/tensor_map.h"
 #include "runtime/kernels/variants.h"
 
 namespace fulmen::kernels {
@@ -17,17 +17,6 @@ constexpr int kProgrammaticSerialization = 6;
 constexpr int kMaxDynamicSharedBytes = 8;
 
 constexpr int64_t kMaxBlocks = INT32_MAX;
-
-// The options of a tensor map.
-constexpr int kUint16 = 1;
-constexpr int kSwizzle128Bytes = 3;
-constexpr int kPromoteTo128Bytes = 2;
-constexpr uint32_t kBoxLength = 64;
-constexpr size_t kMaxMapRank = 5;
-
-struct alignas(64) EncodedMap {
-  std::array<uint64_t, 16> words;
-};
 
 using CudaVariants = Variants<codegen::CudaSource>;
 
@@ -87,26 +76,6 @@ class CudaBackend final : public Backend {
     return function;
   }
 
-  EncodedMap encode(const codegen::TensorMap& map, const Numbers& block, std::span<const int64_t> parameters) const {
-    auto value = [&](const Expr& size) { return static_cast<uint64_t>(evaluate(size, parameters)); };
-    uint64_t address = block[map.buffer] + value(map.offset) * sizeof(uint16_t);
-    std::array<uint64_t, kMaxMapRank> sizes = {value(map.length), value(map.lines)};
-    std::array<uint64_t, kMaxMapRank> strides = {value(map.stride) * sizeof(uint16_t)};
-    for (size_t dim = 0; dim < map.batch_sizes.size(); ++dim) {
-      sizes[2 + dim] = value(map.batch_sizes[dim]);
-      strides[1 + dim] = value(map.batch_strides[dim]) * sizeof(uint16_t);
-    }
-    auto rank = static_cast<unsigned>(2 + map.batch_sizes.size());
-    std::array<uint32_t, kMaxMapRank> box = {kBoxLength, static_cast<uint32_t>(map.box_lines), 1, 1, 1};
-    std::array<uint32_t, kMaxMapRank> steps = {1, 1, 1, 1, 1};
-    EncodedMap encoded{};
-    driver_.check(driver_.encode_tensor_map(&encoded, kUint16, rank, address, sizes.data(), strides.data(), box.data(),
-                                            steps.data(),
-                                            /*interleave=*/0, kSwizzle128Bytes, kPromoteTo128Bytes, /*fill=*/0),
-                  "describing a matrix");
-    return encoded;
-  }
-
   void start(const CudaVariants::Launch& launch, Numbers& block, std::span<const int64_t> parameters,
              const LaunchContext& context) const {
     const codegen::CudaSource& source = launch.variant.source;
@@ -118,7 +87,7 @@ class CudaBackend final : public Backend {
     thread_local std::vector<void*> arguments;
     maps.clear();
     arguments.clear();
-    for (const codegen::TensorMap& map : source.tensor_maps) maps.push_back(encode(map, block, parameters));
+    for (const codegen::TensorMap& map : source.tensor_maps) maps.push_back(encode(driver_, map, block[map.buffer], parameters));
     for (int64_t& word : block) arguments.push_back(&word);
     for (EncodedMap& map : maps) arguments.push_back(&map);
     if (source.starts_early && driver_.launch_configured != nullptr) {

@@ -42,6 +42,14 @@ std::shared_ptr<kernels::Backend> backend_for(const fusion::Fusion& fusion) {
   return backend;
 }
 
+// Only a template that is slow to compile is worth writing twice.
+bool has_known_source(const fusion::Fusion& fusion, std::set<std::string>& sources) {
+  if (!fusion.program.device.is_cuda() || fusion.instance == nullptr || !fusion.instance->is_slow_to_compile())
+    return false;
+  Assumptions::Scope none(nullptr);
+  return !sources.insert(fusion::emit_cuda(fusion, kernels::likely_parameters(fusion), true).kernel).second;
+}
+
 std::vector<int> gpu_architectures() {
   const kernels::CudaDriver* driver = kernels::cuda_driver();
   int devices = 0;
@@ -118,10 +126,19 @@ std::vector<KernelRef> load_kernels(const std::vector<const Op*>& fusions) {
     bool is_slow = fusion.instance != nullptr && fusion.instance->is_slow_to_compile();
     return is_slow ? SIZE_MAX : fusion.program.instructions.size();
   });
+  // Those with the source of another come after it, and so find it in the cache.
+  std::set<std::string> sources;
+  std::vector<size_t> twins;
+  std::erase_if(distinct, [&](size_t position) {
+    bool is_twin = has_known_source(fusion::fusion_of(*fusions[position]), sources);
+    if (is_twin) twins.push_back(position);
+    return is_twin;
+  });
   run_in_parallel(distinct.size(), [&](size_t job) {
     Progress::report(cat("kernel ", job + 1, " of ", distinct.size()));
     loaded[distinct[job]]->source();
   });
+  run_in_parallel(twins.size(), [&](size_t job) { loaded[twins[job]]->source(); });
   return loaded;
 }
 

@@ -25,7 +25,15 @@ CapturedPlan::CapturedPlan(const PlanRunner& runner, const Tensors& inputs, cons
   }
   if (std::shared_ptr<Lender> last = shared.last_lender.lock()) last->owners.clear();
   capture_ = shared.memory.attr("capture")(has_generator_, output_bytes(runner.plan(), numbers, saved_count));
-  auto cut_at_draws = [&](const Plan::Step& step, Tensors& registers, const std::function<void()>& execute) {
+  const Plan& plan = runner.plan();
+  std::vector<bool> is_after = steps_after_graph(plan, numbers, saved_count);
+  Tensors read_after(plan.registers.size());  // Held, so that no later step takes their memory.
+  auto leave_out_some = [&](const Plan::Step& step, Tensors& registers, const std::function<void()>& execute) {
+    if (auto position = static_cast<size_t>(&step - plan.steps.data()); is_after[position]) {
+      steps_after_.push_back(position);
+      for (int index : step.args) read_after[index] = registers[index];
+      return;
+    }
     if (has_generator_ || !is_draw(step)) return execute();
     draws_.emplace_back(runner, step, registers, drawn);
     capture_.attr("cut")();
@@ -44,11 +52,16 @@ CapturedPlan::CapturedPlan(const PlanRunner& runner, const Tensors& inputs, cons
         group.push_back({i, memory});
       }
     }
-    outputs = runner.run(std::move(given), numbers, capture_, cut_at_draws);
+    outputs = runner.run(std::move(given), numbers, capture_, leave_out_some);
   }
   launches_ = leaves(capture_.attr("finish")());
   kernels::prepare_copies(std::max(outputs.size(), copied_.size() + borrowed_.size()), device.index);
-  for (size_t i = 0; i < outputs.size(); ++i) outputs_.push_back(describe_output(outputs, i, seen, is_random));
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    outputs_.push_back(outputs[i].is_valid() ? describe_output(outputs, i, seen, is_random)
+                                             : Output{Output::kMadeAfter, static_cast<size_t>(plan.outputs[i])});
+  }
+  for (const nb::object& tensor : steps_after_.empty() ? Tensors() : read_after)
+    registers_after_.push_back(tensor.is_valid() ? bridge().borrowed(tensor) : tensor);
   lend(outputs, outputs.size() - saved_count, shared);
   ++pool.captures;
 }
@@ -138,6 +151,8 @@ Tensors CapturedPlan::replay(const PlanRunner& runner, Tensors& inputs, const Nu
       output.spec->fit(results.emplace_back(output.spec->allocate()),
                        &target);  // NOLINT(bugprone-unchecked-optional-access)
       if (size_of(output.memory) > 0) copies_out.push_back({output.memory.begin, target, size_of(output.memory)});
+    } else if (output.kind == Output::kMadeAfter) {
+      results.emplace_back();
     } else if (output.kind == Output::kLent) {
       results.push_back(loan->issue(output.index));
     } else if (output.kind == Output::kViewOfInput) {
@@ -159,7 +174,11 @@ Tensors CapturedPlan::replay(const PlanRunner& runner, Tensors& inputs, const Nu
       draws_[i].run(runner, numbers, device_, stream);
       launches_[i + 1]();
     }
-  } catch (const nb::python_error&) {
+    Tensors registers = steps_after_.empty() ? Tensors() : runner.run_steps(steps_after_, registers_after_, numbers);
+    for (size_t i = 0; i < outputs_.size(); ++i) {
+      if (outputs_[i].kind == Output::kMadeAfter) results[i] = registers[outputs_[i].index];
+    }
+  } catch (...) {
     turns.end(stream);
     throw;
   }

@@ -29,7 +29,7 @@ struct GraphPool {
 };
 
 // The CUDA graph of a plan, or the graphs between its draws. Inputs are read where they were at capture, copied in, or
-// borrowed. Results are copied out or lent.
+// borrowed. Results are copied out, lent, or made by kernels that run after the graph.
 class CapturedPlan {
  public:
   enum class Access : uint8_t { kNone, kInPlace, kCopied, kBorrowed };
@@ -57,9 +57,9 @@ class CapturedPlan {
     ByteRange memory;
   };
   struct Output {
-    enum Kind : uint8_t { kCopy, kInput, kViewOfInput, kEarlierOutput, kConstant, kLent };
+    enum Kind : uint8_t { kCopy, kInput, kViewOfInput, kEarlierOutput, kConstant, kLent, kMadeAfter };
     Kind kind;
-    size_t index = 0;   // Of that input or output, or the lender's place.
+    size_t index = 0;   // Of that input, output or register, or the lender's place.
     nb::object object;  // The constant, or the view's offset.
     std::optional<TensorSpec> spec;
     ByteRange memory;
@@ -81,6 +81,8 @@ class CapturedPlan {
   std::weak_ptr<Lender> borrowed_from_;
   std::vector<int> written_;
   std::vector<Output> outputs_;
+  std::vector<size_t> steps_after_;
+  Tensors registers_after_;  // Those that these steps read. They do not own their memory.
 };
 
 }  // namespace fulmen::torch

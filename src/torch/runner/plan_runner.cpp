@@ -117,9 +117,11 @@ class PlanRunner::Frame {
 
   // Auxiliary results of library ops may differ from their predicted types, and only go back to the library.
   nb::object output(int index) {
-    if (data_[index] == nullptr) conform(index);
+    if (data_[index] == nullptr && tensors_[index].is_valid()) conform(index);
     return tensors_[index];
   }
+
+  Tensors take_registers() { return std::move(tensors_); }
 
  private:
   friend Resumable;
@@ -353,6 +355,12 @@ Tensors PlanRunner::run(Tensors inputs, const Numbers& numbers, nb::handle lanes
   return outputs;
 }
 
+Tensors PlanRunner::run_steps(std::span<const size_t> positions, Tensors registers, const Numbers& numbers) const {
+  Frame frame(*this, std::move(registers), numbers);
+  for (size_t position : positions) frame.execute(position);
+  return frame.take_registers();
+}
+
 Tensors PlanRunner::call(size_t position, const Tensors& args, const Numbers& numbers) const {
   const PreparedCall& call = prepared_[position].call.value();
   return results_of(call.op(), call([&](size_t i) { return args[i]; }, numbers));
@@ -383,7 +391,7 @@ void PlanRunner::Resumable::advance(size_t end) {
 }
 
 nb::object PlanRunner::Resumable::take(int index) {
-  if (frame_->tensors_[index].is_valid()) frame_->output(index);
+  frame_->output(index);
   return std::exchange(frame_->tensors_[index], {});
 }
 

@@ -17,12 +17,16 @@ class PlanRunner {
  public:
   explicit PlanRunner(const Trace& trace);
 
-  // Is given each step, the registers, and a function that executes the step. It may supply the results instead.
+  // Is given each step, the registers, and a function that executes the step. It may supply the results instead,
+  // or leave null those that only the caller reads.
   using Watcher = std::function<void(const Plan::Step&, Tensors&, const std::function<void()>&)>;
 
   // Lets go of each input after its last use.
   // While a CUDA graph is captured, `lanes` switches streams so that independent steps run side by side.
   Tensors run(Tensors inputs, const Numbers& numbers, nb::handle lanes = {}, const Watcher& watcher = {}) const;
+
+  // Runs only the steps at these positions, from the tensors of some registers. Gives the tensors of all registers.
+  Tensors run_steps(std::span<const size_t> positions, Tensors registers, const Numbers& numbers) const;
 
   // Has PyTorch run one of the calls alone, and gives its results.
   Tensors call(size_t position, const Tensors& args, const Numbers& numbers) const;
