@@ -111,6 +111,7 @@ from fulmen._pytorch.proxies import (
     set_proxy_requires_grad,
 )
 from fulmen._pytorch.settings import (
+    allows_fused_attention,
     is_deterministic,
     read_layout_settings,
     read_library_settings,

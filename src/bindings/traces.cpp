@@ -6,6 +6,7 @@
 
 #include "bindings/bindings.h"
 #include "passes/aliases.h"
+#include "runtime/without_gpu.h"
 #include "torch/arguments.h"
 #include "torch/numbers/number_guards.h"
 #include "torch/operators.h"
@@ -132,7 +133,7 @@ void bind_traces(nb::module_& module) {
              return trace;
            })
       .def("__str__", [](const Trace& trace) { return print(trace); })
-      .def("compile_for_cuda", &compile_for_cuda);
+      .def("compile_for_cuda", &compile_trace_for_cuda, nb::arg("architecture"), nb::arg("with_gradients") = false);
 }
 
 }  // namespace fulmen

@@ -4,7 +4,6 @@
 #include <map>
 
 #include "kernels/bundle/bundle.h"
-#include "ir/tmp.h"
 
 namespace fulmen::fusion {
 namespace {

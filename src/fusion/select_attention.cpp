@@ -6,9 +6,11 @@
 #include "kernels/attention/library_attention.h"
 #include "kernels/choose.h"
 #include "ops/backward.h"
+#include "passes/aliases.h"
 #include "passes/attention/canonicalize_attention.h"
 #include "passes/attention/inline_elements.h"
 #include "passes/attention/repeated_heads.h"
+#include "passes/autodiff/inline_backward.h"
 #include "passes/uses.h"
 
 namespace fulmen::fusion {
@@ -51,9 +53,12 @@ class AttentionSelector {
         result_(trace.without_ops()),
         b_(result_),
         uses_(trace),
+        aliases_(trace),
         active_(std::move(active)),
+        watched_(gradient_targets(trace)),
         options_(options),
         call_cudnn_(call_cudnn) {
+    watched_.insert(trace.outputs.begin(), trace.outputs.end());
     if (!call_cudnn)
       std::erase_if(options_.templates, [](auto* each) { return each->name == kernels::kCudnnAttention; });
     for (const OpRef& op : trace.ops) {
@@ -95,13 +100,9 @@ class AttentionSelector {
   Proposal propose(const Op& op, Attention a, const Proposal* plain = nullptr) {
     a.gives_lse |= needs_gradient(op);
     Proposal proposal{a};
-    Values captured = a.args().tensors();
     kernels::Options options = options_;
-    if (!options.enabled(op.result().device()) ||
-        (!a.is_backward() &&
-         std::any_of(captured.begin() + 3, captured.end(), [&](auto& x) { return active_.contains(x); }))) {
+    if (!options.enabled(op.result().device()))
       std::erase_if(options.templates, [](const Template* each) { return each->kind != Template::kLibrary; });
-    }
     for (const OpRef& pass : passes_of(op, a)) {
       std::vector<Verdict>& verdicts = proposal.passes.emplace_back(kernels::choose_alone(pass, options)).verdicts;
       if (plain == nullptr) continue;
@@ -135,11 +136,15 @@ class AttentionSelector {
     std::vector<OpRef> passes = {std::make_shared<const Op>(whole(op, a))};
     if (!needs_gradient(op)) return passes;
     auto derive = [&] {
-      Backward d{
-          b_, *passes[0], {b_.new_value(passes[0]->result().type()), Value()}, [](const Value&) { return false; }};
+      Backward d{b_,
+                 *passes[0],
+                 {b_.new_value(passes[0]->result().type()), Value()},
+                 [&](const Value& x) { return active_.contains(x); },
+                 [](const Value&, const Value&) {}};
       ops::kAttention.derivative(d);
     };
-    passes.push_back(b_.collect(derive).back());
+    std::ranges::copy_if(b_.collect(derive), std::back_inserter(passes),
+                         [](const OpRef& part) { return part->is(ops::kAttentionBackward); });
     return passes;
   }
 
@@ -164,6 +169,11 @@ class AttentionSelector {
       kept.args = kept.args.with_tensors(
           [&](const Value& x) { return std::ranges::count(operands, x) > 0 ? x : unsaved(b_, x); });
     }
+    if (needs_gradient(op) && proposal.attention.is_written_out) {
+      // Eager may have saved only what follows from an input.
+      auto is_input = [&](const Value& x) { return uses_.producer(aliases_.root(x)) == nullptr; };
+      kept.args = kept.args.with_tensors([&](const Value& x) { return is_input(x) ? unsaved(b_, x) : x; });
+    }
     auto settled = std::make_shared<kernels::Settled>();
     for (const Selection& pass : proposal.passes) settled->templates.push_back(pass.verdicts[0].name);
     settled->earlier = op.attachment;
@@ -177,8 +187,8 @@ class AttentionSelector {
     Attention a = Attention::of(op);
     Value mask = a.dense_mask();
     Value bias = a.dense_bias();
-    if ((!mask && !bias) || !options_.enabled(a.queries.device())) return std::nullopt;
-    if (!inliner_) inliner_.emplace(trace_, active_);
+    if ((!mask && !bias) || a.is_written_out || !options_.enabled(a.queries.device())) return std::nullopt;
+    if (!inliner_) inliner_.emplace(trace_, active_, watched_);
     std::optional<ElementInliner::Filled> filled = bias && !a.mask ? inliner_->as_filled(bias) : std::nullopt;
     if (filled && filled->number <= kHighestFill && (filled->otherwise == Arg(0.0) || filled->otherwise == Arg(0))) {
       mask = filled->condition;
@@ -226,7 +236,8 @@ class AttentionSelector {
   Trace result_;
   Builder b_;
   SoleUses uses_;
-  ValueSet active_;
+  Aliases aliases_;
+  ValueSet active_, watched_;
   kernels::Options options_;
   const CudnnCall& call_cudnn_;
   std::optional<ElementInliner> inliner_;

@@ -5,7 +5,6 @@
 #include <numeric>
 
 #include "kernels/matmul/hopper_epilogue.h"
-#include "ir/tmp.h"
 #include "loops/graph.h"
 #include "loops/guess.h"
 #include "loops/pieces.h"
@@ -149,10 +148,8 @@ Value split_reduction(Builder& b, const Op& op, int64_t pieces) {
     is_reduced ? dims.push_back(position) : kept.push_back(order[position]);
   }
   Value ordered = ops::permute(b, x, order);
-  bool is_static =
-      std::ranges::all_of(x.sizes(), &Expr::is_constant) && std::ranges::all_of(x.strides(), &Expr::is_constant);
-  Value result = is_static ? reduce_in_pieces(b, *op.info, ordered, dims, pieces)
-                           : reduce_in_varying_pieces(b, op, ordered, dims, pieces);
+  Value result = !is_symbolic(x.type()) ? reduce_in_pieces(b, *op.info, ordered, dims, pieces)
+                                        : reduce_in_varying_pieces(b, op, ordered, dims, pieces);
   Dims restore = all_dims(result.rank());
   std::ranges::sort(restore, {}, [&](int dim) { return kept[dim]; });
   return ops::permute(b, result, restore);

@@ -242,6 +242,10 @@ bool rule_out_view(const TensorType& from, const TensorType& to) {
   return true;
 }
 
+bool is_symbolic(const TensorType& type) {
+  return !std::ranges::all_of(type.sizes, &Expr::is_constant) || !std::ranges::all_of(type.strides, &Expr::is_constant);
+}
+
 void append(std::string& text, const TensorType& type) {
   text += cat(type.device, " ", short_name(type.dtype), "[", join(type.sizes), "]");
 }

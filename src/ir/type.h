@@ -60,6 +60,9 @@ std::optional<Shape> decide_view_strides(const TensorType& type, const Shape& si
 // Adds conditions under which making a `to` of a `from` needs a copy. False, with none added, if this call needs none.
 bool rule_out_view(const TensorType& from, const TensorType& to);
 
+// Whether any of its sizes or strides is.
+bool is_symbolic(const TensorType& type);
+
 // cuda:0 f32[4, 2048]
 void append(std::string& text, const TensorType& type);
 

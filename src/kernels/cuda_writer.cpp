@@ -27,10 +27,10 @@ struct HookLister final : Fields {
 };
 
 CudaLayout lay_out(const Hook& hook, SizeClass& sizes, int64_t threads) {
-  CudaLayout layout = lay_out_embedded(
-      hook.program,
-      hook.is_in_registers() ? loops::vectorize(hook.program, {.lanes = hook.lanes}) : vectorize_for_cuda(hook.program, sizes),
-      hook.scope == Hook::kWarp ? kWarpThreads : threads);
+  CudaLayout layout = lay_out_embedded(hook.program,
+                                       hook.is_in_registers() ? loops::vectorize(hook.program, {.lanes = hook.lanes})
+                                                              : vectorize_for_cuda(hook.program, sizes),
+                                       hook.scope == Hook::kWarp ? kWarpThreads : threads);
   if (hook.scope == Hook::kBlock) layout.repeats = std::exchange(layout.blocks, 1).value();
   return layout;
 }

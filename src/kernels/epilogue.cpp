@@ -30,7 +30,8 @@ std::optional<size_t> find_late_epilogue(const Site& site, const std::function<b
   for (size_t later = site.position + 1; later < std::min(site.launches.size(), site.position + kReach); ++later) {
     const Launch& launch = site.launches[later];
     bool is_reader = launch.needs(site.launch());
-    if (is_reader && launch.can_be_hook() && (can_wait || is_ready(site, later, {&site.position, 1})) && accepts(launch))
+    if (is_reader && launch.can_be_hook() && (can_wait || is_ready(site, later, {&site.position, 1})) &&
+        accepts(launch))
       return later;
     can_wait &= !is_reader && !launch.overwrites();
   }

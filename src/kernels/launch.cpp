@@ -80,7 +80,8 @@ bool Launch::can_be_hook() const {
 bool Launch::reads_only_at(const Value& tensor, const Expr& index) const {
   int buffer = buffer_of(tensor);
   return reads(tensor) && std::ranges::all_of(program.instructions, [&](const Instruction& load) {
-           return load.kind != Instruction::kLoad || load.buffer != buffer || (load.index == index && load.mask == kNone);
+           return load.kind != Instruction::kLoad || load.buffer != buffer ||
+                  (load.index == index && load.mask == kNone);
          });
 }
 

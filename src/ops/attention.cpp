@@ -1,6 +1,7 @@
 #include "ops/attention.h"
 
 #include <cmath>
+#include <ranges>
 
 #include "base/error.h"
 #include "ops/backward.h"
@@ -46,11 +47,18 @@ std::vector<TensorType> result_types(const Args& args) {
   for (const Value& x : {a.queries, a.keys, a.values})
     require(x.rank() == 4 && x.dtype() == a.queries.dtype() && x.device() == a.queries.device());
   auto like = [](const Value& x) { return contiguous_type(x.dtype(), x.device(), x.sizes()); };
-  if (a.is_backward()) return {like(a.queries), like(a.keys), like(a.values)};
+  if (a.is_backward()) {
+    std::vector types = {like(a.queries), like(a.keys), like(a.values)};
+    for (int capture : a.differentiated)
+      types.push_back(
+          contiguous_type(DType::kF32, a.queries.device(), a.score.value().captures[capture].tensor().sizes()));
+    return types;
+  }
   Shape sizes = a.queries.sizes();
   sizes.back() = a.values.size(Attention::kFeatures);
   std::vector types = {contiguous_type(a.queries.dtype(), a.queries.device(), sizes)};
   sizes.pop_back();
+  if (a.has_split_lse()) sizes.insert(sizes.begin(), 2);
   if (a.gives_lse) types.push_back(contiguous_type(math_type(a.queries.dtype()), a.queries.device(), sizes));
   return types;
 }
@@ -59,6 +67,16 @@ std::vector<TensorType> result_types(const Args& args) {
 TensorType gradient_type(const Value& x) {
   bool follows_operand = x.device().is_cuda() && is_dense(x.type());
   return {x.dtype(), x.device(), x.sizes(), follows_operand ? x.strides() : dense_strides(x.sizes(), {0, 2, 1, 3})};
+}
+
+// Its weight times the difference between that weight's gradient, which is 0, and the weighted mean of all.
+Value sink_gradient(Builder& b, const Attention& a) {
+  Term exponent = Term{b, a.sinks}.wide();
+  Value planes = reshape(b, a.lse, {a.has_split_lse() ? 2 : 1, a.sinks.size(0), a.sinks.size(1), a.sinks.size(2), 1});
+  for (int plane = a.has_split_lse() ? 1 : 0; plane >= 0; --plane)
+    exponent.value = exponent - squeeze(b, slice(b, planes, 0, plane, 1), {0});
+  return -exponent(prims::kExp) *
+         (Term{b, a.output}.wide() * Term{b, a.output_gradient}.wide()).sum({Attention::kFeatures});
 }
 
 void derivative(Backward& d) {
@@ -71,12 +89,20 @@ void derivative(Backward& d) {
   a.lse_gradient = d.cotangents[1];
   if (a.output.device().is_cuda() && a.output_gradient.strides()[Attention::kFeatures] != 1)
     a.output_gradient = copy(b, a.output_gradient, a.output.strides());
+  std::vector<Arg> captures = a.score ? a.score->captures : std::vector<Arg>();
+  for (int capture = 0; capture < std::ssize(captures); ++capture) {
+    if (captures[capture].is_tensor() && d.wants(captures[capture].tensor())) a.differentiated.push_back(capture);
+  }
+  d.give(a.sinks, [&] { return sink_gradient(b, a); });
   Op backward = b.draft(kAttentionBackward, a.args());
   backward.attachment = d.op.attachment;
   for (const Value& x : {a.queries, a.keys, a.values}) backward.results.push_back(b.new_value(gradient_type(x)));
+  for (const TensorType& type : result_types(backward.args) | std::views::drop(3))
+    backward.results.push_back(b.new_value(type));
   Values gradients = backward.results;
   b.append(std::move(backward));
-  for (size_t i = 0; i < gradients.size(); ++i) d.give(d[i], [&] { return gradients[i]; });
+  for (size_t i = 0; i < gradients.size(); ++i)
+    d.give(i < 3 ? d[i] : captures[a.differentiated[i - 3]], [&] { return gradients[i]; });
 }
 
 }  // namespace
@@ -88,6 +114,8 @@ Attention Attention::of(const Op& op) {
   const Args& args = op.args;
   const Arg& dropout = args.keyword("dropout");
   const Arg& fill = args.keyword("fill");
+  const Arg& kept_scale = args.keyword("kept_scale");
+  const Arg& differentiated = args.keyword("differentiated");
   return {.queries = args[0].tensor(),
           .keys = args[1].tensor(),
           .values = args[2].tensor(),
@@ -98,12 +126,18 @@ Attention Attention::of(const Op& op) {
           .spreads_nans = !args.keyword("spreads_nans").is_none(),
           .fill = fill.is_none() ? Attention().fill : fill.number(),
           .has_padding = !args.keyword("has_padding").is_none(),
+          .is_written_out = !args.keyword("is_written_out").is_none(),
+          .gives_nan_if_blind = !args.keyword("gives_nan_if_blind").is_none(),
+          .sinks = args.keyword("sinks").tensor_or_none(),
+          .kept = args.keyword("kept").tensor_or_none(),
+          .kept_scale = kept_scale.is_none() ? 1 : kept_scale.number(),
           .gives_lse = !args.keyword("gives_lse").is_none(),
           .rows = args.keyword("rows").tensor_or_none(),
           .output = args[6].tensor_or_none(),
           .lse = args[7].tensor_or_none(),
           .output_gradient = args[8].tensor_or_none(),
-          .lse_gradient = args[9].tensor_or_none()};
+          .lse_gradient = args[9].tensor_or_none(),
+          .differentiated = differentiated.is_none() ? Dims() : differentiated.dims()};
 }
 
 Args Attention::args() const {
@@ -113,6 +147,11 @@ Args Attention::args() const {
   if (spreads_nans) args.keywords.emplace_back("spreads_nans", true);
   if (std::isfinite(fill)) args.keywords.emplace_back("fill", fill);
   if (has_padding) args.keywords.emplace_back("has_padding", true);
+  if (is_written_out) args.keywords.emplace_back("is_written_out", true);
+  if (gives_nan_if_blind) args.keywords.emplace_back("gives_nan_if_blind", true);
+  if (sinks) args.keywords.emplace_back("sinks", sinks);
+  if (kept) args.keywords.insert(args.keywords.end(), {{"kept", kept}, {"kept_scale", kept_scale}});
+  if (!differentiated.empty()) args.keywords.emplace_back("differentiated", differentiated);
   if (gives_lse && !is_backward()) args.keywords.emplace_back("gives_lse", true);
   if (rows) args.keywords.emplace_back("rows", rows);
   return args;

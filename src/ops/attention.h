@@ -11,7 +11,7 @@ namespace fulmen::ops {
 // its body is there, that has the ops by which PyTorch computes it.
 extern const OpInfo kAttention;
 
-// Gives the gradients of the queries, the keys and the values.
+// Gives the gradients of the queries, the keys and the values, and then in float32 those of `differentiated`.
 extern const OpInfo kAttentionBackward;
 
 // The arguments of both ops.
@@ -32,20 +32,34 @@ struct Attention {
   // Whether the keys and values after the last that a query sees are known to be finite, and so need not be read.
   bool has_padding = false;
 
+  // Whether the program computes and normalises every score itself. It then has no `mask`: its score function lowers
+  // what is hidden, and however far it lowers a query's scores, their differences still count.
+  bool is_written_out = false;
+  bool gives_nan_if_blind = false;  // For a query whose scores are all -inf, as a plain softmax does.
+
+  Value sinks;  // [batch, heads, queries, 1]: one more score, which has no value.
+
+  // Dropout as the program has drawn it: a weight is kept where this tensor is true, and is then scaled.
+  Value kept;
+  double kept_scale = 1;
+
   // The log-sum-exp of each query's scores is [batch, heads, queries], in the math type. For a query that sees no key
-  // it is -inf on a GPU, and 0 on the CPU.
+  // it is -inf on a GPU, and 0 on the CPU. If it `has_split_lse`, it is the sum of two such planes: beside a huge
+  // score, which the second then holds, the rest would be lost.
   bool gives_lse = false;
 
   // [batch, keys]: the place in the batch of the keys and values at which each one is, if that is not the query's own.
   Value rows;
 
   Value output, lse, output_gradient, lse_gradient;  // Of kAttentionBackward. The last is empty if it is zero.
+  Dims differentiated;                               // The captures of `score` that need a gradient.
 
   static Attention of(const Op& op);
   Args args() const;
 
   bool is_backward() const { return static_cast<bool>(output); }
   bool is_causal() const;
+  bool has_split_lse() const { return is_written_out && score; }
   Shape score_sizes() const {
     return {queries.size(kBatch), queries.size(kHeads), queries.size(kPositions), keys.size(kPositions)};
   }

@@ -104,6 +104,13 @@ Value squeeze(Builder& b, const Value& x, const Dims& dims) {
   return view_with(b, x, sizes, strides);
 }
 
+Value pad(Builder& b, const Value& x, int dim, const Expr& before, const Expr& size) {
+  if (x.size(dim) == size) return x;
+  Shape sizes = x.sizes();
+  sizes[dim] = size;
+  return b.emit_one(prims::kUpdateSlice, {full(b, sizes, 0, x.dtype(), x.device()), x, dim, before, 1});
+}
+
 Value positions(Builder& b, const Shape& sizes, int dim, Device device) {
   Shape line(sizes.size(), 1);
   line[dim] = sizes[dim];

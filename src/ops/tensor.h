@@ -19,6 +19,9 @@ Value slice(Builder& b, const Value& x, int dim, const Expr& start, const Expr& 
 Value unsqueeze(Builder& b, const Value& x, const Dims& dims);  // Ascending positions in the result.
 Value squeeze(Builder& b, const Value& x, const Dims& dims);
 
+// With zeros `before` its elements along `dim`, and after them up to `size`.
+Value pad(Builder& b, const Value& x, int dim, const Expr& before, const Expr& size);
+
 // Each element's index along `dim`.
 Value positions(Builder& b, const Shape& sizes, int dim, Device device);
 

@@ -51,8 +51,4 @@ std::string cuda_compiler_problem();
 // Where to look for NVRTC, after the libraries already loaded and before those of the system.
 void set_library_folders(std::vector<std::string> folders);
 
-// Fuses a CPU trace as if it were on a GPU and compiles it for `arch`, such as "sm_90". Needs NVRTC but no GPU.
-// Returns the source of each fusion, under two comments that say how it is launched.
-std::vector<std::string> compile_for_cuda(const Trace& flat_cpu_trace, const std::string& arch);
-
 }  // namespace fulmen

@@ -149,6 +149,7 @@ struct Bridge {
   Callback<bool()> is_inference_mode_enabled{"is_inference_mode_enabled"};
   Callback<bool()> is_any_autocast_enabled{"is_any_autocast_enabled"};
   Callback<bool()> is_deterministic{"is_deterministic"};
+  Callback<bool()> allows_fused_attention{"allows_fused_attention"};
   Callback<int()> get_num_threads{"get_num_threads"};
   Callback<Object()> get_default_dtype{"get_default_dtype"};
   Callback<Object(Text device)> autocast_dtype{"autocast_dtype"};

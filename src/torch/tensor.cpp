@@ -174,10 +174,6 @@ TensorType evaluate(TensorType type, const Numbers& numbers) {
   return type;
 }
 
-bool is_symbolic(const TensorType& type) {
-  return !std::ranges::all_of(type.sizes, &Expr::is_constant) || !std::ranges::all_of(type.strides, &Expr::is_constant);
-}
-
 std::optional<Layout> layout_of(nb::handle tensor) {
   DLTensor raw{};
   if (!describe(tensor, raw)) return std::nullopt;

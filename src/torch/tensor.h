@@ -21,7 +21,6 @@ TensorType type_of(nb::handle tensor);
 
 // The type that a tensor has in one call.
 TensorType evaluate(TensorType type, const Numbers& numbers);
-bool is_symbolic(const TensorType& type);
 
 // Of a real tensor. It lasts until the tensor changes, or until the thread's next question about a tensor.
 struct Layout {

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import fulmen
-from checks import assert_same, check, gradients, library_calls, strict
+from checks import NO_GPU, assert_same, check, gradients, library_calls, strict
 
 aten = torch.ops.aten
 
@@ -98,6 +98,19 @@ def test_contiguous(name, device):
 def test_mixed_layouts(name, device):
     fn = (IN_ANY_LAYOUT | WITHOUT_GRADIENTS)[name]
     check_fused(fn, device, [torch.channels_last, torch.contiguous_format], name in IN_ANY_LAYOUT)
+
+
+@NO_GPU
+@pytest.mark.parametrize("seed", range(24))
+def test_linear_interpolation(seed):
+    choose = random.Random(seed).choice
+    rank, dtype = choose([1, 2, 2]), choose([torch.float32, torch.bfloat16, torch.float16])
+    x = torch.randn(2, choose([2, 3, 16]), *(choose([1, 5, 24]) + 3 * axis for axis in range(rank)), device="cuda")
+    x = x.to(dtype, memory_format=choose([torch.channels_last, torch.preserve_format]) if rank == 2 else None)
+    size = choose([{"scale_factor": 2}, {"scale_factor": 3.7}, {"size": 3}, {"size": 67}])
+    options = {"mode": ["linear", "bilinear"][rank - 1], "align_corners": choose([False, True]), **size}
+    compiled = check(lambda x: F.interpolate(x, **options), x.requires_grad_(dtype == torch.float32))
+    assert library_calls(fulmen.last_traces(compiled)[-1]) == []
 
 
 @pytest.mark.parametrize("name", ["glu", "slice_scatter", "diagonal_copy", "upsample", "avg_pool", "max_pool"])

@@ -8,6 +8,7 @@
 #include "runtime/kernel.h"
 #include "runtime/kernels/files.h"
 #include "runtime/kernels/nvrtc.h"
+#include "runtime/without_gpu.h"
 #include "symbolic/assumptions.h"
 #include "symbolic/polynomial.h"
 
@@ -386,7 +387,7 @@ TEST(RandomTraces, CompileWithNvrtc) {
   for (auto [seed, end] = seeds(16); seed < end; ++seed) {
     Sketch sketch;
     if (Generator(sketch, seed, seed % 2 == 1).has_tied_symbols) continue;
-    EXPECT_NO_THROW(compile_for_cuda(sketch.trace, seed % 4 == 3 ? "sm_75" : "sm_90")) << "seed " << seed;
+    EXPECT_NO_THROW(compile_trace_for_cuda(sketch.trace, seed % 4 == 3 ? "sm_75" : "sm_90")) << "seed " << seed;
   }
 }
 

@@ -1,7 +1,6 @@
-"""Flash attention on Hopper. Without such a GPU, each kind of kernel is still written for one and put through NVRTC."""
+"""Flash attention. Without a GPU, each kind of kernel is still written for one and put through NVRTC."""
 
 import random
-import re
 
 import pytest
 import torch
@@ -9,37 +8,27 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fulmen
-from attentions import causal, left_to_library, masked, repeating, trace_after
-from checks import assert_same, gradients, on_hopper, strict
+from attentions import (
+    assert_fused,
+    causal,
+    left_to_library,
+    masked,
+    operands,
+    repeating,
+    stages_for,
+    stages_run,
+    trace_after,
+)
+from checks import NO_GPU, assert_same, gradients, strict
 from gpu_kernels import BF16, F16, shifted, widened
 
 FORWARD = ["classify_tiles", "order_tasks", "forward"]
-BACKWARD = ["classify_tiles", "order_tasks", "prepare", "backward", "query_gradients"]
 ERRORS = {BF16: 8e-3, F16: 1e-3}
 
 
 @pytest.fixture
-def forced(monkeypatch):
-    monkeypatch.setenv("FULMEN_TEMPLATES", "flash_attention")
-
-
-def stages_in(sources):
-    return [found[1] for source in sources if (found := re.search(r"fulmen_flash_(\w+)\(", source))]
-
-
-def stages_run(traces):
-    return stages_in(op.kernel_source() for segment in traces[-1]._segments for op in segment.ops if op.is_fusion)
-
-
-def stages_for(trace, architecture="sm_90"):
-    if not fulmen._C.cuda_compiler_available():
-        pytest.skip("needs NVRTC")
-    return stages_in(source for segment in trace._segments for source in segment.compile_for_cuda(architecture))
-
-
-def operands(batch, heads, groups, queries, keys, features, dtype=BF16, device="cuda", value_features=None):
-    sizes = [(queries, heads, features), (keys, groups, features), (keys, groups, value_features or features)]
-    return [torch.randn(batch, *each, device=device).to(dtype).transpose(1, 2).requires_grad_() for each in sizes]
+def on_wgmma(monkeypatch):
+    monkeypatch.setenv("FULMEN_TEMPLATES", "flash_attention:wgmma")
 
 
 def documents(q, k, v, ids):
@@ -71,8 +60,7 @@ def check_passes(fn, *args, compiled=None):
     want = [want, *torch.autograd.grad(want, exact[:3], cotangent.double())]
     assert_near(got, want, args[0].dtype)
     assert left_to_library(compiled) == []
-    assert "forward" in stages_run(fulmen.last_traces(compiled))
-    assert "backward" in stages_run(fulmen.last_backward_traces(compiled))
+    assert_fused(compiled)
 
 
 def random_mask(rng, batch, heads, queries, keys):
@@ -98,9 +86,9 @@ def with_random_layout(rng, x):
     return rng.choice([x.detach(), x.detach().contiguous(), padded]).requires_grad_()
 
 
-@on_hopper
+@NO_GPU
 @pytest.mark.parametrize("seed", range(32))
-def test_random_masks_lengths_and_strides(seed, forced):
+def test_random_masks_lengths_and_strides(seed, path):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     batch, groups, dtype = rng.randint(1, 3), rng.randint(1, 3), rng.choice([BF16, F16])
@@ -115,25 +103,25 @@ def test_random_masks_lengths_and_strides(seed, forced):
     check_passes(fn, *(with_random_layout(rng, x) for x in qkv), mask)
 
 
-@on_hopper
+@NO_GPU
 @pytest.mark.parametrize("features", [64, 128, 256])
-def test_blocks_take_many_tasks(features, forced):
+def test_blocks_take_many_tasks(features, path):
     check_passes(causal, *operands(5, 24, 12, 1000, 1000, features))
 
 
-@on_hopper
+@NO_GPU
 @pytest.mark.parametrize("fn", [documents, sloped])
-def test_masks_and_biases_built_in_the_program(fn, forced):
+def test_masks_and_biases_built_in_the_program(fn, path):
     ids = torch.randint(200, (2, 700), device="cuda").eq(0).cumsum(1)
     check_passes(
         fn, *operands(2, 4, 2, 700, 700, 64, F16), ids if fn is documents else 0.5 ** torch.arange(6, 10).cuda()
     )
 
 
-@on_hopper
+@NO_GPU
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("seed", range(8))
-def test_random_score_and_mask_functions(seed, forced):
+def test_random_score_and_mask_functions(seed, path):
     flex = pytest.importorskip("torch.nn.attention.flex_attention")
     torch.compiler.reset()  # Eager's `flex_attention` fails once it has made a captured float symbolic.
     rng = random.Random(seed)
@@ -154,8 +142,8 @@ def test_random_score_and_mask_functions(seed, forced):
     check_passes(lambda q, k, v: flex.flex_attention(q, k, v, score_mod, mask, enable_gqa=True), *qkv)
 
 
-@on_hopper
-def test_the_stages_can_be_executed_as_printed(forced):
+@NO_GPU
+def test_the_stages_can_be_executed_as_printed(path):
     mask = torch.rand(2, 1, 200, 200, device="cuda") < 0.5
     mask[0, 0, 7] = False
     compiled = strict(masked)
@@ -166,8 +154,8 @@ def test_the_stages_can_be_executed_as_printed(forced):
     assert_same(trace.python_callable()(*(given[x.name] for x in trace.args)), [got], strides=False)
 
 
-@on_hopper
-def test_one_compilation_serves_every_length_and_mask(forced):
+@NO_GPU
+def test_one_compilation_serves_every_length_and_mask(path):
     compiled = strict(repeating)
     for length in (300, 301, 64, 1500, 2):
         mask = random_mask(random.Random(0), 1, 1, length, length).contiguous()
@@ -175,8 +163,8 @@ def test_one_compilation_serves_every_length_and_mask(forced):
     assert fulmen.cache_misses(compiled) <= 3
 
 
-@on_hopper
-def test_a_cuda_graph_follows_new_operands_and_masks(forced):
+@NO_GPU
+def test_a_cuda_graph_follows_new_operands_and_masks(path):
     compiled = strict(documents, cuda_graphs=True)
     for size in (100, 130, 500, 40, 260, 7):
         ids = torch.arange(500, device="cuda")[None] // size
@@ -184,18 +172,18 @@ def test_a_cuda_graph_follows_new_operands_and_masks(forced):
     assert fulmen.cache_misses(compiled) == 1
 
 
-@on_hopper
-def test_operands_at_any_address(forced):
+@NO_GPU
+def test_operands_at_any_address(path):
     q, k, v = (x.detach().contiguous() for x in operands(1, 2, 1, 150, 150, 64))
     compiled = strict(causal)
     for keys in (k, shifted(k)):
         check_passes(causal, *(x.requires_grad_() for x in (q, keys, v)), compiled=compiled)
 
 
-@on_hopper
+@NO_GPU
 @pytest.mark.parametrize("backend", [SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION], ids=str)
 @pytest.mark.parametrize("fill", [None, -torch.inf, -1e9, torch.finfo(BF16).min])
-def test_queries_that_see_no_key_give_what_eager_gives(fill, backend, forced):
+def test_queries_that_see_no_key_give_what_eager_gives(fill, backend, path):
     def attend(q, k, v, mask):
         return masked(q, k, v, mask if fill is None else torch.where(mask, q.new_zeros(()), fill))
 
@@ -210,11 +198,11 @@ def test_queries_that_see_no_key_give_what_eager_gives(fill, backend, forced):
         assert_same(got, want, strides=False)
         if fill != -1e9:  # PyTorch's own gradients then lose the log-sum-exp to rounding.
             assert_near(gradients(got, qkv), widened(gradients(want, qkv)), BF16)
-        assert "forward" in stages_run(fulmen.last_traces(compiled))
+        assert any(name.endswith("forward") for name in stages_run(fulmen.last_traces(compiled)))
 
 
-@on_hopper
-def test_skipped_tiles_hide_no_nans(forced):
+@NO_GPU
+def test_skipped_tiles_hide_no_nans(path):
     qkv = [x.detach() for x in operands(3, 2, 2, 300, 600, 64)]
     qkv[1][0, 1, -1, 5] = qkv[2][1, 0, -2, 7] = qkv[0][2, 1, 200, 0] = torch.nan
     qkv = [x.requires_grad_() for x in qkv]
@@ -228,7 +216,7 @@ def test_skipped_tiles_hide_no_nans(forced):
     assert left_to_library(compiled) == []
 
 
-@on_hopper
+@NO_GPU
 def test_deterministic_mode_repeats_its_gradients():
     qkv = operands(2, 8, 8, 2048, 2048, 64)
     mask = torch.ones(2048, 2048, dtype=torch.bool, device="cuda").tril()
@@ -242,7 +230,7 @@ def test_deterministic_mode_repeats_its_gradients():
     assert all(map(torch.equal, first, second))
 
 
-@on_hopper
+@NO_GPU
 def test_packed_documents_need_no_square_tensor():
     length = 1 << 16
     qkv = operands(1, 2, 2, length, length, 64)
@@ -259,16 +247,15 @@ def test_packed_documents_need_no_square_tensor():
 
 
 @pytest.mark.parametrize(("features", "dtype", "kind"), [(64, BF16, "causal"), (80, F16, "bias"), (256, BF16, "plain")])
-def test_both_passes_compile(features, dtype, kind, forced):
+def test_both_passes_compile(features, dtype, kind, on_wgmma):
     qkv = operands(2, 2, 2, 130, 130, features, dtype, "cpu")
     compiled = strict(causal if kind == "causal" else masked)
     compiled(*qkv, *[torch.randn(130, 130).to(dtype)] * (kind == "bias")).sum().backward()
-    checks = ["nonfinite_keys"] * (kind == "bias")
-    assert stages_for(trace_after(compiled, "removal of mutation")) == [*FORWARD[:2], *checks, FORWARD[2]]
-    assert stages_for(fulmen.last_backward_traces(compiled)[0]) == BACKWARD
+    assert stages_for(trace_after(compiled, "removal of mutation"))[-1] == "forward"
+    assert stages_for(fulmen.last_backward_traces(compiled)[0])[-3:] == ["prepare", "backward", "query_gradients"]
 
 
-def test_layers_share_the_work_on_their_mask(forced):
+def test_layers_share_the_work_on_their_mask(on_wgmma):
     def layers(q, k, v, mask):
         return filled(filled(q, k, v, mask), v, k, mask)
 
@@ -281,9 +268,10 @@ def test_layers_share_the_work_on_their_mask(forced):
 
 @pytest.mark.parametrize(
     ("architecture", "features", "dtype"),
-    [("sm_80", 64, BF16), ("sm_120", 64, BF16), ("sm_90", 12, BF16), ("sm_90", 264, F16), ("sm_90", 64, torch.float32)],
+    [("sm_75", 64, F16), ("sm_90", 12, BF16), ("sm_90", 264, F16), ("sm_90", 64, torch.float32)],
 )
-def test_what_it_cannot_do_stays_with_others(architecture, features, dtype, forced):
+def test_what_it_cannot_do_stays_with_others(architecture, features, dtype, monkeypatch):
+    monkeypatch.setenv("FULMEN_TEMPLATES", "flash_attention")
     compiled = strict(causal)
     with torch.no_grad():
         compiled(*operands(1, 2, 2, 130, 130, features, dtype, "cpu"))

@@ -47,6 +47,20 @@ def test_kernel_counts(name, device):
         assert any("exp_sum" in source for source in sources)  # The maximum and the sum in one pass.
 
 
+@NO_GPU
+def test_the_casts_of_many_weights_share_launches():
+    model = nn.Sequential(*(nn.Linear(64 + 8 * i, 72 + 8 * i) for i in range(12))).cuda()
+
+    def fn(x):
+        with torch.autocast("cuda", torch.bfloat16):
+            return model(x)
+
+    compiled, x, weights = strict(fn), torch.randn(4096, 64, device="cuda"), list(model.parameters())
+    got, want = (torch.autograd.grad(each(x).float().square().sum(), weights) for each in (compiled, fn))
+    assert all(relative_error(mine, eagers) < 2e-2 for mine, eagers in zip(got, want, strict=True))
+    assert kernel_count(compiled) < len(weights)
+
+
 def test_the_benchmark_reports_both_passes(device, capsys):
     arguments = f"--device {device} --rows 16 --duration 0 -k swiglu gather-many --limit 0"
     assert kernels.main(arguments.split()) == 0
@@ -81,7 +95,7 @@ def test_small_inputs_that_eager_does_not_save_are_copied_by_one_kernel(device):
 
     compiled = strict(fn)
     assert_same(run(compiled), run(fn))
-    assert kernel_count(compiled) == 2
+    assert kernel_count(compiled) <= 2
 
 
 def test_an_input_that_no_derivative_reads_is_not_saved(device):

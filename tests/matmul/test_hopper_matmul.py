@@ -82,6 +82,33 @@ def test_a_pointwise_kernel_becomes_the_epilogue(name, device):
     assert templates_used(compiled, device) == ["hopper_matmul"]
 
 
+@on_hopper
+@pytest.mark.parametrize(("m", "n"), [(4096, 1024), (3001, 328)])
+def test_the_gradient_of_a_bias_is_added_up_by_the_epilogue(m, n):
+    def fn(x, weight, z):
+        y = F.linear(x, weight) * z
+        return y, y.sum(0)
+
+    operands = [torch.randint(-1, 2, sizes, device="cuda").half() for sizes in ((m, 64), (n, 64), (m, n))]
+    compiled = strict(fn)
+    for got, want in zip(compiled(*operands), fn(*(x.double() for x in operands)), strict=True):
+        assert torch.equal(got, want.half())
+    assert templates_used(compiled, "cuda")[0] == "hopper_matmul"
+
+
+@on_hopper
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_one_half_of_a_result_gates_the_other(has_bias):
+    def fn(x, weight, bias):
+        value, gate = F.linear(x, weight, bias if has_bias else None).chunk(2, -1)
+        return value * F.gelu(gate)
+
+    compiled = strict(fn)
+    operands = layer(8200, 1040, 136, BF16, "cuda")
+    assert_same(compiled(*operands), fn(*operands), dtype=BF16)
+    assert set(templates_used(compiled, "cuda")) == {"hopper_matmul"}
+
+
 @pytest.mark.parametrize(
     "after",
     [lambda y: y.softmax(-1), lambda y: y + y.flip(0), lambda y: y.T.contiguous()],

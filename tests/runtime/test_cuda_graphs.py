@@ -194,6 +194,21 @@ def test_saved_values_stay_in_the_graphs_memory(moves_weights):
 
 
 @NO_GPU
+def test_large_gradients_of_one_step_outlast_the_next():
+    model = nn.Sequential(*(each for _ in range(3) for each in (nn.Linear(2048, 2048), nn.Tanh()))).cuda()
+
+    def loss(x):
+        with torch.autocast("cuda", torch.bfloat16):
+            return model(x).float().square().sum()
+
+    compiled, batches, weights = graphed(loss), randn(8, 16, 2048).unbind(), list(model.parameters())
+    steps = [torch.autograd.grad(compiled(x), weights) for x in batches]
+    for got, x in zip(steps, batches, strict=True):
+        assert_same(got, torch.autograd.grad(loss(x), weights), dtype=torch.bfloat16)
+    assert counts(compiled)[1] > 0
+
+
+@NO_GPU
 def test_a_backward_pass_that_reads_only_some_saved_tensors():
     model = blocks()
     compiled = graphed(model)

@@ -52,3 +52,29 @@ def kernels_for(compiled, architecture):
 def assert_same_nans(got, want):
     assert torch.equal(got.isnan(), want.isnan())
     assert want.isnan().any()
+
+
+def stages_in(sources):
+    return [found[1] for source in sources if (found := re.search(r"fulmen_flash_(\w+)\(", source))]
+
+
+def stages_run(traces):
+    return stages_in(op.kernel_source() for segment in traces[-1]._segments for op in segment.ops if op.is_fusion)
+
+
+def stages_for(trace, architecture="sm_90", with_gradients=False):
+    if not fulmen._C.cuda_compiler_available():
+        pytest.skip("needs NVRTC")
+    return stages_in(
+        source for segment in trace._segments for source in segment.compile_for_cuda(architecture, with_gradients)
+    )
+
+
+def operands(batch, heads, groups, queries, keys, features, dtype=torch.bfloat16, device="cuda", value_features=None):
+    sizes = [(queries, heads, features), (keys, groups, features), (keys, groups, value_features or features)]
+    return [torch.randn(batch, *each, device=device).to(dtype).transpose(1, 2).requires_grad_() for each in sizes]
+
+
+def assert_fused(compiled):
+    assert any(name.endswith("forward") for name in stages_run(fulmen.last_traces(compiled)))
+    assert any(name.endswith("backward") for name in stages_run(fulmen.last_backward_traces(compiled)))

@@ -19,6 +19,9 @@ from fulmen._ops.flash_stages import (  # noqa: F401
     flash_forward,
     flash_nonfinite_keys,
     flash_order_tasks,
+    flash_pack_kept,
+    flash_portable_backward,
+    flash_portable_forward,
     flash_prepare,
     flash_query_gradients,
 )

@@ -35,6 +35,11 @@ def attention(
     spreads_nans: bool = False,
     fill: float = -torch.inf,
     has_padding: bool = False,
+    is_written_out: bool = False,
+    gives_nan_if_blind: bool = False,
+    sinks: Tensor | None = None,
+    kept: Tensor | None = None,
+    kept_scale: float = 1.0,
     gives_lse: bool = False,
     rows: Tensor | None = None,
 ) -> Any:
@@ -49,12 +54,19 @@ def attention(
     if mask is not None:
         hidden = scores + fill if spreads_nans else -torch.inf
         scores = torch.where(tabulate(mask, scores), scores, hidden)
-    is_blind = scores.isneginf().all(-1, keepdim=True)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.to(wide)], -1)
+    is_blind = scores.isneginf().all(-1, keepdim=True) & (not gives_nan_if_blind)
     scores = scores.masked_fill(is_blind, 0)
-    output = (F.dropout(scores.softmax(-1).masked_fill(is_blind, 0), dropout) @ values).to(queries.dtype)
+    weights = F.dropout(scores.softmax(-1).masked_fill(is_blind, 0)[..., : keys.shape[2]], dropout)
+    output = ((weights if kept is None else weights * (kept != 0) * kept_scale) @ values).to(queries.dtype)
     if not gives_lse:
         return output
-    return output, scores.logsumexp(-1).masked_fill(is_blind[..., 0], -torch.inf if queries.is_cuda else 0)
+    lse = scores.logsumexp(-1).masked_fill(is_blind[..., 0], -torch.inf if queries.is_cuda else 0)
+    if not is_written_out or score is None:
+        return output, lse
+    top = scores.amax(-1).detach()
+    return output, torch.stack([(scores - top[..., None]).logsumexp(-1), top])
 
 
 def attention_backward(
@@ -68,10 +80,16 @@ def attention_backward(
     lse: Tensor,
     output_gradient: Tensor,
     lse_gradient: Tensor | None,
+    *,
+    differentiated: Sequence[int] = (),
     **options: Any,
 ) -> tuple[Tensor, ...]:
-    def forward(*operands: Tensor) -> Any:
-        return attention(operands[0], operands[1], operands[2], scale, score, mask, gives_lse=True, **options)
+    def forward(queries: Tensor, keys: Tensor, values: Tensor, *captures: Tensor) -> Any:
+        replaced = dict(zip(differentiated, captures, strict=True))
+        function = score and [replaced.get(place - 1, x) for place, x in enumerate(score)]
+        return attention(queries, keys, values, scale, function, mask, gives_lse=True, **options)
 
-    pullback = torch.func.vjp(forward, queries, keys, values)[1]
-    return tuple(pullback((output_gradient, torch.zeros_like(lse) if lse_gradient is None else lse_gradient)))
+    captures = [score[1 + place] for place in differentiated] if score else []
+    pullback = torch.func.vjp(forward, queries, keys, values, *captures)[1]
+    gradients = pullback((output_gradient, torch.zeros_like(lse) if lse_gradient is None else lse_gradient))
+    return *gradients[:3], *(x.float() for x in gradients[3:])

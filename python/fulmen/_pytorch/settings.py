@@ -144,3 +144,9 @@ def using_settings(values: tuple[Any, ...]) -> Iterator[None]:
         yield
     finally:
         write_settings(previous)
+
+
+def allows_fused_attention() -> bool:
+    """False where the program has asked for the math kernel."""
+    cuda = torch.backends.cuda
+    return bool(cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled() or cuda.cudnn_sdp_enabled())

@@ -195,7 +195,7 @@ Values Derivative::cotangent_values(const Tensors& cotangents) const {
       is_explained = false;
       return actual.strides[dim];
     });
-    if (!is_explained && torch::is_symbolic(type)) type.strides = dense_strides(type.sizes, memory_order(actual));
+    if (!is_explained && is_symbolic(type)) type.strides = dense_strides(type.sizes, memory_order(actual));
     values[port] = make_cotangent(port - partition().first_output, type);
   }
   return values;

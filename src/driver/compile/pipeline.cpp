@@ -212,8 +212,10 @@ void Pipeline::settle_attention(ValueSet sources, bool pads_caches) {
     return watched;
   };
   if (may_have_softmax_attention(*claimed_)) {
-    apply_keeping_views("softmax between matmuls", [&](const Trace& trace) {
-      return recognize_softmax(trace, active_in(trace), watched_in(trace));
+    apply_keeping_views("softmax between matmuls", [&](const Trace& given) {
+      bool takes_math_kernel = torch::bridge().allows_fused_attention();
+      Trace trace = takes_math_kernel ? open_math_kernels(given) : given;
+      return recognize_softmax(trace, active_in(trace), watched_in(trace), takes_math_kernel);
     });
   }
   apply_keeping_views("canonical attention", [&](const Trace& trace) {

@@ -22,9 +22,13 @@ constexpr double kCausalShareOfCpu = 0.6;
 // A BLAS that is not tuned for the processor is as fast as vectors of this many bits.
 constexpr int kUntunedBits = 256;
 
-// Where scores are stored, they are float32 and are written or read this often. Their products use no tensor cores.
+// Where scores are stored, they are written or read this often, by this many more kernels. Products of float32 use no
+// tensor cores.
 constexpr double kPassesOverScores = 6;
+constexpr double kKernelsForScores = 3;
+constexpr double kTimeOfKernel = 2.5;
 constexpr double kEfficiencyOfFloats = 0.05;
+constexpr double kEfficiencyOfHalves = 0.5;
 
 PytorchAttention library_of(const Op& op) {
   const auto* library = dynamic_cast<const PytorchAttention*>(op.attachment.get());
@@ -33,10 +37,11 @@ PytorchAttention library_of(const Op& op) {
 
 // The share of the tensor cores' peak. Only cuDNN uses wgmma, and a dense mask keeps it from its best kernels.
 // Its figures were measured on an H100.
-double gpu_efficiency(const Attention& a, PytorchAttention::Kernel kernel, const Gpu& gpu) {
+double gpu_efficiency(const Attention& a, const PytorchAttention& library, const Gpu& gpu) {
+  PytorchAttention::Kernel kernel = library.kernel;
   bool is_dense = a.score || (a.mask && !a.is_causal());
   double of_mma = gpu.has_wgmma ? 0.55 : 1;
-  if (kernel == PytorchAttention::kNone) return kEfficiencyOfFloats;
+  if (kernel == PytorchAttention::kNone) return library.has_half_scores ? kEfficiencyOfHalves : kEfficiencyOfFloats;
   if (kernel == PytorchAttention::kEfficient) return 0.3 * of_mma / (is_half(a.queries.dtype()) ? 1 : 6);
   if (kernel != PytorchAttention::kCudnn || (!gpu.has_wgmma && !is_dense)) return 0.6 * of_mma;
   bool is_narrow = guess(a.keys.size(kFeatures)) <= 64;
@@ -49,7 +54,7 @@ double bytes_of(const Shape& sizes, DType dtype) {
 }
 
 double gpu_time(const Attention& a, const PytorchAttention& library, const Gpu& gpu) {
-  double time = a.flops() * (a.is_causal() ? 0.5 : 1) / (gpu.flops * gpu_efficiency(a, library.kernel, gpu));
+  double time = a.flops() * (a.is_causal() ? 0.5 : 1) / (gpu.flops * gpu_efficiency(a, library, gpu));
   // Small kernels before and after a masked backward pass clear and narrow float32 sums for the queries.
   if (a.is_backward() && !a.is_causal() && (a.score || a.mask))
     time += kTimeAroundBackward + 3.5 * bytes_of(a.queries.sizes(), DType::kF32) / gpu.bandwidth;
@@ -98,8 +103,10 @@ struct PytorchAttentionTemplate final : Template {
     const auto& [gpu, cpu] = site.target;
     bool is_cuda = a.queries.device().is_cuda();
     double time = is_cuda ? gpu_time(a, library, gpu) : cpu_time(a, cpu);
-    if (library.kernel == PytorchAttention::kNone)
-      time += kPassesOverScores * bytes_of(a.score_sizes(), DType::kF32) / (is_cuda ? gpu.bandwidth : cpu.bandwidth);
+    if (library.kernel == PytorchAttention::kNone) {
+      double bytes = bytes_of(a.score_sizes(), library.has_half_scores ? a.queries.dtype() : DType::kF32);
+      time += kKernelsForScores * kTimeOfKernel + kPassesOverScores * bytes / (is_cuda ? gpu.bandwidth : cpu.bandwidth);
+    }
     return Candidates{{.time = site.kernel_time() + time}};
   }
 };

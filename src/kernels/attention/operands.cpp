@@ -65,6 +65,8 @@ std::string AttentionOperands::scale_text() const { return float_text(scale); }
 std::optional<Refusal> refuse_operands(const Op& op, int64_t unit, int64_t most) {
   Attention a = Attention::of(op);
   if (a.dropout != 0) return Refusal{"it has no dropout"};
+  if (a.is_written_out) return Refusal{"it takes only what PyTorch's own kernels would"};
+  if (!a.differentiated.empty()) return Refusal{"the bias needs a gradient"};
   if (a.score && !a.dense_bias()) return Refusal{"the score function does more than add a tensor"};
   if (a.mask && !a.is_causal() && (a.score || !a.dense_mask() || !a.spreads_nans))
     return Refusal{"the mask is neither causal nor a tensor that is added"};

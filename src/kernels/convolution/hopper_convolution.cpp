@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "kernels/matmul/hopper_matmul.h"
-#include "ir/tmp.h"
 #include "ops/aten/registry.h"
 #include "ops/convolution.h"
 #include "ops/matmul.h"
@@ -31,10 +30,13 @@ bool is_on_gpu(const Op& op) { return ops::is_convolution(op) && op.result().dev
 double cudnn_time(const Site& site) {
   Convolution convolution(site.op().args);
   const Value& result = site.op().result();
-  auto rounded = [](const Expr& size, int64_t unit) { return static_cast<double>(divide_up(guess(size), unit) * unit); };
+  auto rounded = [](const Expr& size, int64_t unit) {
+    return static_cast<double>(divide_up(guess(size), unit) * unit);
+  };
   Expr pixels = result.size(0) * product({result.sizes().begin() + 2, result.sizes().end()});
   int64_t tiles = divide_up(guess(pixels), kCudnnTileSide) * divide_up(guess(result.size(1)), kCudnnTileSide);
-  double elements = std::sqrt(rounded(tiles, 1) * rounded(tiles, site.target.gpu.multiprocessors)) * kCudnnTileSide * kCudnnTileSide;
+  double elements =
+      std::sqrt(rounded(tiles, 1) * rounded(tiles, site.target.gpu.multiprocessors)) * kCudnnTileSide * kCudnnTileSide;
   double depth = rounded(convolution.weight.size(1), kCudnnDepthOfStep) * rounded(product(convolution.window()), 1);
   double arithmetic = 2 * elements * depth / (site.target.gpu.flops * kCudnnShareOfPeak);
   return kCudnnLaunch + std::max(arithmetic, site.kernel_time() / kCudnnShareOfBandwidth);
@@ -57,8 +59,8 @@ ImageWindows windows_of(const Convolution& convolution, const Value& result) {
 
 // With few channels and no padding, a row of a window is read as one pixel. Such pixels overlap.
 void join_taps(ImageWindows::Axis& columns, Expr& channels, const Value& weight) {
-  bool is_one_stretch = columns.padding == 0 && columns.dilation == 1 && columns.pitch == channels &&
-                        weight.strides()[3] == channels;
+  bool is_one_stretch =
+      columns.padding == 0 && columns.dilation == 1 && columns.pitch == channels && weight.strides()[3] == channels;
   if (!is_one_stretch || channels.value() % kPanelSide == 0) return;
   channels = channels * columns.taps;
   columns = {columns.results, columns.pitch * columns.stride, columns.results, 1, 1, 0, 1};

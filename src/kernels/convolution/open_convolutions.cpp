@@ -1,5 +1,4 @@
 #include "kernels/convolution/open_convolutions.h"
-#include "ir/tmp.h"
 
 #include <algorithm>
 
@@ -64,7 +63,8 @@ class Opener {
       auto [patches, filters] = convolution.patches_and_filters(b);
       return give(b, result, from_image(b, ops::matmul(b, patches, filters, convolution.bias, true), result));
     }
-    if (Value weight = weight_to_read_in_place(convolution, result)) return multiply_patches(b, convolution, weight, result);
+    if (Value weight = weight_to_read_in_place(convolution, result))
+      return multiply_patches(b, convolution, weight, result);
     if (has_thin_pixels(convolution, result)) return widen_pixels(b, *op, convolution);
     rewriter_.keep(given);
   }
@@ -108,16 +108,10 @@ class Opener {
 
   // Tensor cores cannot read the pixels of a photograph, which are not aligned.
   bool has_thin_pixels(const Convolution& convolution, const Value& result) const {
-    return options_.target.gpu.has_tma && options_.allows("hopper_convolution") && is_dense_in_half(convolution, result) &&
-           convolution.x.size(1).value() < ops::kHalfAlignment && convolution.dilation[1] == 1 &&
-           guess(result.numel()) >= kLeastElementsToWiden && !is_symbolic(result.type());
-  }
-
-  static Value padded(Builder& b, const Value& x, int dim, const Expr& before, const Expr& size) {
-    if (x.size(dim) == size) return x;
-    Shape sizes = x.sizes();
-    sizes[dim] = size;
-    return b.emit_one(prims::kUpdateSlice, {ops::full(b, sizes, 0, x.dtype(), x.device()), x, dim, before, 1});
+    return options_.target.gpu.has_tma && options_.allows("hopper_convolution") &&
+           is_dense_in_half(convolution, result) && convolution.x.size(1).value() < ops::kHalfAlignment &&
+           convolution.dilation[1] == 1 && guess(result.numel()) >= kLeastElementsToWiden &&
+           !is_symbolic(result.type());
   }
 
   // Adds channels of zeros and writes out the padding at the sides, so that a row of a window is one aligned stretch.
@@ -126,8 +120,9 @@ class Opener {
     const Value& weight = convolution.weight;
     int64_t channels = x.size(1).value() <= 4 && convolution.stride[1].value() % 2 == 0 ? 4 : ops::kHalfAlignment;
     auto widened = [&](const Value& tensor, const Expr& before, const Expr& columns) {
-      Value image = padded(b, ops::permute(b, tensor, {0, 2, 3, 1}), 3, 0, channels);
-      image = padded(b, image, 2, before, divide_up(columns * channels, ops::kHalfAlignment) * (ops::kHalfAlignment / channels));
+      Value image = ops::pad(b, ops::permute(b, tensor, {0, 2, 3, 1}), 3, 0, channels);
+      image = ops::pad(b, image, 2, before,
+                       divide_up(columns * channels, ops::kHalfAlignment) * (ops::kHalfAlignment / channels));
       image = ops::copy(b, image, contiguous_strides(image.sizes()));
       return ops::permute(b, ops::slice(b, image, 2, 0, columns), {0, 3, 1, 2});
     };

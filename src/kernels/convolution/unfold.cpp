@@ -37,8 +37,13 @@ Launch build(const Site& site) {
   kernel->windows = {.images = image.sizes[0], .image_pitch = image.strides[0]};
   for (int dim = 0; dim < 2; ++dim) {
     auto number = [&](size_t position) { return op.args[position].shape()[dim].value(); };
-    kernel->windows.axes.at(dim) = {
-        image.sizes[1 + dim], image.strides[1 + dim], op.result().size(1 + dim), number(1), number(2), number(3), number(4)};
+    kernel->windows.axes.at(dim) = {image.sizes[1 + dim],
+                                    image.strides[1 + dim],
+                                    op.result().size(1 + dim),
+                                    number(1),
+                                    number(2),
+                                    number(3),
+                                    number(4)};
   }
   launch.program.kept = op.result().numel();
   launch.instance = kernel;

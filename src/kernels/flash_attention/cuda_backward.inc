@@ -96,7 +96,6 @@ struct fm_flash_backward {
   typedef float Scores[kQueries / 2];
 
   const fm_tasks<true, kParts> tasks;
-  const float scale;  // Positive.
   const float* const statistics;
   float* const query_sums;
   const fm_heads<u16> key_gradient, value_gradient;
@@ -116,10 +115,8 @@ struct fm_flash_backward {
     return (visit.batch * tasks.sizes.heads + visit.head) * tasks.length() * (fm_tile_side / kQueries) + (u32)visit.query / kQueries;
   }
 
-  // `derive(gradient, scaled, batch, head, query, key)` takes the gradient of a score to that of the scaled product.
-  template <class Operand, class Words, class Score, class Derive>
-  __device__ void run(const Operand& q, const Operand& k, const Operand& v, const Operand& gradient, const u32* order, Words words, Score score,
-                      Derive derive) {
+  template <class Operand, class Scoring>
+  __device__ void run(const Operand& q, const Operand& k, const Operand& v, const Operand& gradient, const u32* order, const Scoring& scoring) {
     if constexpr (sizeof(Operand) == sizeof(fm_tensor_map)) {
       if (threadIdx.x == 32) fm_prefetch_map(q), fm_prefetch_map(k), fm_prefetch_map(v), fm_prefetch_map(gradient);
     }
@@ -131,7 +128,7 @@ struct fm_flash_backward {
       if (warp == 1) queue.fill(tasks, order);
     } else {
       asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
-      consume(warp / 4 - 1, words, score, derive);
+      consume(warp / 4 - 1, scoring);
     }
   }
 
@@ -156,8 +153,8 @@ struct fm_flash_backward {
     });
   }
 
-  template <class Words, class Score, class Derive>
-  __device__ void consume(u32 consumer, const Words& words, Score score, Derive derive) {
+  template <class Scoring>
+  __device__ void consume(u32 consumer, const Scoring& scoring) {
     float key_sums[kOwnPanels * 32] = {}, value_sums[kOwnPanels * 32] = {};
 #pragma unroll 1
     for (u32 tasks_left = tasks.rounds(); tasks_left > 0; --tasks_left) {
@@ -175,9 +172,9 @@ struct fm_flash_backward {
         fm_start_product<E, kFeatures, true, fm_tile_side, kQueries>(scores, own_keys, stage);
         visit.flags = __shfl_sync(0xFFFFFFFF, visit.flags, 0);
         part = kParts > 1 && visit.flags & fm_visit::kIsSecondPart;
-        const fm_step_mask<true> mask(tasks.sizes, words, visit);
+        const auto step = scoring.step(visit, fm_own_line());
         fm_start_product<E, kValueFeatures, true, fm_tile_side, kQueries>(gradients, own_keys + kKeyBytes, stage + kQueryBytes);
-        differentiate(scores, gradients, mask, visit, score, derive);
+        differentiate(scores, gradients, scoring, step);
         u32 weights[kQueries / 4], score_gradients[kQueries / 4];
         fm_narrow<E>(weights, scores), fm_narrow<E>(score_gradients, gradients);
         fm_pin(weights), fm_pin(score_gradients);
@@ -208,52 +205,30 @@ struct fm_flash_backward {
       keys.release(keys.stage), keys.advance();
       const i32 key_head = visit.head / tasks.group(), key = visit.key + (warp - 4) * 16, feature = part * kOwnPanels * fm_panel_side;
       u8* staging = await_staging();
-      fm_store_rows<E>(key_sums, scale, scale, staging, key_gradient, visit.batch, key_head, key, feature);
-      fm_store_rows<E>(value_sums, 1, 1, staging, value_gradient, visit.batch, key_head, key, feature);
+      fm_store_rows<E>(key_sums, scoring.scale, scoring.scale, staging, key_gradient, visit.batch, key_head, key, feature);
+      fm_store_rows<E>(value_sums, scoring.kept_scale, scoring.kept_scale, staging, value_gradient, visit.batch, key_head, key, feature);
       add_query_sums(sums, previous_piece);
     }
     fm_await_sources();
   }
 
   // Waits for the two products, and turns them into the weights and the gradients of the scaled products.
-  template <class Score, class Derive>
-  __device__ void differentiate(Scores& scores, Scores& gradients, const fm_step_mask<true>& mask, const fm_visit& visit, Score score, Derive derive) const {
-    constexpr bool kHasScore = fm_has_score<Score>;
+  template <class Scoring, class Step>
+  __device__ void differentiate(Scores& scores, Scores& gradients, const Scoring& scoring, const Step& step) const {
     const fm_words* own = (const fm_words*)(fm_flash_memory + kStatisticsAt + queries.stage * kStatisticsBytes) + threadIdx.x % 4;
     auto statistic = [&](int which, int n) {
       const fm_words four = own[which * kQueries / 4 + n / 8 * 4];
       return fm_float(four.at[n / 4 % 2 * 2 + n % 2]);
     };
-    fm_await_wgmmas<kHasScore ? 0 : 1>();
+    fm_await_wgmmas<1>();
     fm_pin(scores);
-    if constexpr (kHasScore) {
-      fm_pin(gradients);
-      if (visit.flags & fm_scored) {
-#pragma unroll
-        for (int n = 0; n < kQueries / 2; ++n) {
-          const i32 key = fm_existing(visit.key + fm_own_line() + n / 2 % 2 * 8, tasks.sizes.keys);
-          const i32 query = fm_existing(visit.query + fm_place_of_bit(threadIdx.x % 4, n / 4 * 2 + n % 2), tasks.sizes.queries);
-          const float scaled = scores[n] * scale;
-          scores[n] = fm_cheap_exp2((score(scaled, visit.batch, visit.head, query, key) - statistic(0, n)) * fm_log2_e);
-          gradients[n] = derive(scores[n] * (gradients[n] - statistic(1, n)), scaled, visit.batch, visit.head, query, key);
-        }
-        mask.apply<false>(scores, 0), mask.apply<false>(gradients, 0);
-        return;
-      }
-    }
-    mask.apply<false>(scores, fm_hidden_score());
-#pragma unroll
-    for (int n = 0; n < kQueries / 2; ++n)
-      scores[n] = fm_cheap_exp2(kHasScore ? fmaf(scores[n], scale, -statistic(0, n)) * fm_log2_e : fmaf(scores[n], scale * fm_log2_e, -statistic(0, n)));
-    if constexpr (!kHasScore) {
+    scoring.differentiate(scores, gradients, step, statistic, [&]() __attribute__((always_inline)) {
       fm_pin(scores);
       // This wait has long ended. Its branch keeps ptxas from moving the next one ahead of the exponentials.
-      queries.wait_until_full();
+      if constexpr (!Scoring::kHasScore) queries.wait_until_full();
       fm_await_wgmmas<0>();
       fm_pin(gradients);
-    }
-#pragma unroll
-    for (int n = 0; n < kQueries / 2; ++n) gradients[n] = scores[n] * (gradients[n] - statistic(1, n));
+    });
   }
 
   __device__ u32 own_score_lines() const { return kScoresAt + written.stage * kScoreBytes + (warp - 4) * fm_warp_bytes; }

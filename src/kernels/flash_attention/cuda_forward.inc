@@ -2,7 +2,7 @@
 // and works out the softmax while those are multiplied. The steps run on from task to task without a pause.
 #include "kernels/flash_attention/cuda_steps.inc"
 
-template <class E, int kFeatures, int kValueFeatures, bool kSpreadsNans>
+template <class E, int kFeatures, int kValueFeatures>
 struct fm_flash_forward {
   static constexpr int kPanels = (kFeatures + 63) / 64, kValuePanels = (kValueFeatures + 63) / 64;
   static constexpr int kWidest = kPanels > kValuePanels ? kPanels : kValuePanels;
@@ -21,15 +21,8 @@ struct fm_flash_forward {
   typedef float Sums[kValuePanels * 32];
   typedef float Scores[kKeys / 2];
 
-  struct Exp { FM_INLINE float of(float x) { return fm_cheap_exp2(x * fm_log2_e); } };
-
-  // Of a thread's two rows. It has its own part of their weights.
-  struct Softmax { fm_softmax<Exp> rows[2]; };
-
   const fm_tasks<false> tasks;
-  const float scale;  // Positive.
   const fm_heads<u16> result;
-  float* const log_sum_exp;  // May be null.
 
   const u32 memory = fm_shared_address(fm_flash_memory), warp = fm_warp();
   fm_visit_queue queue{(fm_visit*)(fm_flash_memory + kQueueAt)};
@@ -38,9 +31,8 @@ struct fm_flash_forward {
 
   __device__ fm_visit& visit_of_stage() const { return ((fm_visit*)(fm_flash_memory + kVisitsAt))[keys.stage]; }
 
-  // `score(scaled, batch, head, query, key)` is only asked about positions that exist.
-  template <class Operand, class Words, class Score>
-  __device__ void run(const Operand& q, const Operand& k, const Operand& v, const u32* order, Words words, Score score) {
+  template <class Operand, class Scoring>
+  __device__ void run(const Operand& q, const Operand& k, const Operand& v, const u32* order, const Scoring& scoring) {
     if constexpr (sizeof(Operand) == sizeof(fm_tensor_map)) {
       if (threadIdx.x == 32) fm_prefetch_map(q), fm_prefetch_map(k), fm_prefetch_map(v);
     }
@@ -52,7 +44,7 @@ struct fm_flash_forward {
       if (warp == 1) queue.fill(tasks, order);
     } else {
       asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-      consume(warp / 4 - 1, words, score);
+      consume(warp / 4 - 1, scoring);
     }
   }
 
@@ -78,12 +70,11 @@ struct fm_flash_forward {
     });
   }
 
-  template <class Words, class Score>
-  __device__ void consume(u32 consumer, const Words& words, Score score) {
-    constexpr bool kHasScore = fm_has_score<Score>;
+  template <class Scoring>
+  __device__ void consume(u32 consumer, const Scoring& scoring) {
     Sums sums = {};
     u32 weights[kKeys / 4] = {};
-    Softmax softmax;
+    fm_row_softmaxes softmax;
     fm_visit previous = {};
     bool is_first = true, was_first = true, has_previous = false;
     auto start_sums = [&] {
@@ -102,26 +93,22 @@ struct fm_flash_forward {
       fm_start_product<E, kFeatures, true, fm_tile_side, kKeys>(scores, memory + queries.stage * kQueryBytes + consumer * fm_panel_bytes,
                                                                 memory + kKeysAt + keys.stage * kKeyBytes);
       visit.flags = __shfl_sync(0xFFFFFFFF, visit.flags, 0);
-      const fm_step_mask<false> mask(tasks.sizes, words, visit);
+      const auto step = scoring.step(visit, fm_own_line());
       // A branch around wgmma would serialise it. So the very first step multiplies what it finds, and drops the result.
       if (has_previous) values.wait_until_full();
       start_sums();
       if (kIsPingPong) pass_turn();
       fm_await_wgmmas<1>();
       fm_pin(scores);
-      const bool is_last = visit.flags & fm_visit::kIsLast, is_scored = kHasScore && visit.flags & fm_scored;
+      const bool is_last = visit.flags & fm_visit::kIsLast;
       __syncwarp();  // Every thread has read the visit.
       keys.release(keys.stage), keys.advance();
       if (is_last) queries.release(queries.stage), queries.advance(), --tasks_left;
 
-      if constexpr (kHasScore) {
-        if (is_scored) apply_score(scores, visit, score);
-      }
-      mask.apply<kSpreadsNans>(scores, fm_hidden_score());
-      const Softmax earlier = softmax;
-      if (is_first) softmax = {};
+      const fm_row_softmaxes earlier = softmax;
+      if (is_first) softmax = scoring.start(step);
       float factors[2];
-      weigh<kHasScore>(scores, is_scored ? 1 : scale, softmax, factors);
+      scoring.weigh(scores, step, softmax, factors);
       fm_pin(scores);
 
       // This wait has long ended. Its branch keeps ptxas from moving the next one ahead of the exponentials.
@@ -129,7 +116,7 @@ struct fm_flash_forward {
       fm_await_wgmmas<0>();
       fm_pin(sums), fm_pin(weights);
       if (has_previous) values.release(values.stage), values.advance();
-      if (has_previous && is_first) finish(sums, earlier, previous);
+      if (has_previous && is_first) finish(sums, scoring, earlier, previous);
 #pragma unroll
       for (int n = 0; n < kValuePanels * 32; ++n) sums[n] *= factors[n / 2 % 2];
       fm_narrow<E>(weights, scores);
@@ -140,51 +127,13 @@ struct fm_flash_forward {
     start_sums();
     fm_await_wgmmas<0>();
     fm_pin(sums);
-    finish(sums, softmax, previous);
+    finish(sums, scoring, softmax, previous);
   }
 
-  template <class Score>
-  __device__ void apply_score(Scores& scores, const fm_visit& visit, Score score) const {
-#pragma unroll
-    for (int n = 0; n < kKeys / 2; ++n) {
-      const i32 query = visit.query + fm_own_line() + n / 2 % 2 * 8, key = visit.key + fm_place_of_bit(threadIdx.x % 4, n / 4 * 2 + n % 2);
-      scores[n] = score(scores[n] * scale, visit.batch, visit.head, fm_existing(query, tasks.sizes.queries), fm_existing(key, tasks.sizes.keys));
-    }
-  }
-
-  // Turns scores, which are still to be multiplied by `unit`, into weights. Gives the factors by which the sums follow.
-  template <bool kHasScore>
-  __device__ void weigh(Scores& scores, float unit, Softmax& softmax, float (&factors)[2]) const {
-    float shifts[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float even = scores[2 * half], odd = scores[2 * half + 1];
-#pragma unroll
-      for (int n = 2 * half + 4; n < kKeys / 2; n += 4) even = fmaxf(even, scores[n]), odd = fmaxf(odd, scores[n + 1]);
-      const float top = fm_across_lanes<1, 4>(fmaxf(fmaxf(even, odd) * unit, softmax.rows[half].top), [](float x, float y) { return fmaxf(x, y); });
-      factors[half] = softmax.rows[half].raise(top);
-      shifts[half] = top == fm_hidden_score() ? 0 : -top;
-    }
-#pragma unroll
-    for (int n = 0; n < kKeys / 2; ++n) {
-      // A bias can make the shift so large that its product with log2(e) overflows.
-      const float shift = shifts[n / 2 % 2];
-      scores[n] = kHasScore ? Exp::of(fmaf(scores[n], unit, shift)) : fm_cheap_exp2(fmaf(scores[n], unit * fm_log2_e, shift * fm_log2_e));
-      softmax.rows[n / 2 % 2].weight += scores[n];
-    }
-  }
-
-  __device__ void finish(const Sums& sums, const Softmax& softmax, const fm_visit& visit) const {
-    const fm_attention_sizes& sizes = tasks.sizes;
+  template <class Scoring>
+  __device__ void finish(const Sums& sums, const Scoring& scoring, const fm_row_softmaxes& softmax, const fm_visit& visit) const {
     float factors[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float weight = fm_sum_lanes<1, 4>(softmax.rows[half].weight);
-      const i32 query = visit.query + fm_own_line() + 8 * half;
-      factors[half] = weight == 0 ? 0 : __fdividef(1, weight);
-      if (log_sum_exp != nullptr && threadIdx.x % 4 == 0 && query < sizes.queries)
-        log_sum_exp[((i64)visit.batch * sizes.heads + visit.head) * sizes.queries + query] = softmax.rows[half].top + __logf(weight);
-    }
+    scoring.finish(softmax, visit, fm_own_line(), factors);
     fm_store_rows<E>(sums, factors[0], factors[1], fm_flash_memory + kStagingAt + (warp - 4) * fm_warp_bytes, result, visit.batch, visit.head,
                      visit.query + (warp - 4) * 16, 0);
   }

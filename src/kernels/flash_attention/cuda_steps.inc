@@ -2,27 +2,16 @@
 //
 // A block has three warpgroups. In the first, one warp finds the block's tiles and one thread copies their operands. The
 // other two, the consumers, each take 64 lines of every tile. A step covers a tile, or half the length of its lines.
-#include "kernels/device/cuda_cheap_math.inc"
-#include "kernels/device/cuda_softmax.inc"
 #include "kernels/device/cuda_tma.inc"
 #include "kernels/device/cuda_wgmma.inc"
-#include "kernels/flash_attention/cuda_tiles.inc"
+#include "kernels/flash_attention/cuda_scores.inc"
 
 extern __shared__ __align__(1024) u8 fm_flash_memory[];
 
-constexpr float fm_log2_e = 1.44269504f;
 constexpr int fm_warp_bytes = 16 * fm_line_bytes;
-
-// Stands in for the score function where there is none. The scale then joins the factor of the exponent.
-struct fm_no_score {};
-template <class Score> constexpr bool fm_has_score = true;
-template <> constexpr bool fm_has_score<fm_no_score> = false;
 
 // The first of a consumer thread's two lines in a tile. The other is eight further.
 FM_INLINE i32 fm_own_line() { return (threadIdx.x / 32 - 4) * 16 + threadIdx.x % 32 / 4; }
-
-// The nearest position that exists. Knowing that it is not negative lets the compiler subtract positions in 32 bits.
-FM_INLINE i32 fm_existing(i32 position, i32 length) { return min((u32)position, (u32)length - 1) & 0x7FFFFFFF; }
 
 // Finding the next tile can take many trips to global memory, so the warp that does it runs far ahead of the copies.
 struct fm_visit_queue {
@@ -79,38 +68,6 @@ FM_INLINE void fm_copy_positions(u32 tile, const fm_heads<const u16, false>& hea
   asm volatile("mbarrier.complete_tx.shared::cta.b64 [%0], %1;" ::"r"(barrier), "n"(kPanels * kLines * fm_line_bytes) : "memory");
 }
 
-// The mask of a thread's scores in one step.
-template <bool kIsByKeys>
-struct fm_step_mask {
-  const bool is_full;
-  const i32 first;
-  u32 words[2] = {0, 0};
-
-  template <class Words>
-  __device__ fm_step_mask(const fm_attention_sizes& sizes, const Words& source, const fm_visit& visit)
-      : is_full(visit.flags & fm_full), first(kIsByKeys ? visit.query : visit.key) {
-    if (!(visit.flags & fm_partial)) return;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) words[half] = source.template word<kIsByKeys>(sizes, visit, fm_own_line() + 8 * half);
-  }
-
-  // Replaces what is hidden by `fill`, or adds that.
-  template <bool kAdds, int kCount>
-  __device__ void apply(float (&scores)[kCount], float fill) const {
-    if (is_full) return;
-    const u32 shift = 2 * kCount == fm_tile_side ? 0 : first % fm_tile_side / 4;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const u32 word = words[half] >> shift;
-#pragma unroll
-      for (int bit = 0; bit < kCount / 2; ++bit) {
-        float& score = scores[bit / 2 * 4 + 2 * half + bit % 2];
-        if (!(word & 1u << bit)) score = kAdds ? score + fill : fill;
-      }
-    }
-  }
-};
-
 // Starts `sums = a @ b` over `kDepth`. Each is in shared memory, as panels of so many lines.
 template <class E, int kDepth, bool kIsKMajor, int kLinesA, int kLinesB, int kCount>
 FM_INLINE void fm_start_product(float (&sums)[kCount], u32 a, u32 b) {
@@ -127,12 +84,6 @@ FM_INLINE void fm_start_product(float (&sums)[kCount], const u32 (&a)[kPairs], u
 #pragma unroll
   for (int k = 0; k < kPairs / 4; ++k) fm_wgmma<false>(E(), sums, a + 4 * k, fm_describe<false, 4 * kPairs>(b, k), adds || k > 0);
   fm_commit_wgmmas();
-}
-
-template <class E, int kPairs>
-FM_INLINE void fm_narrow(u32 (&pairs)[kPairs], const float (&sums)[2 * kPairs]) {
-#pragma unroll
-  for (int n = 0; n < kPairs; ++n) pairs[n] = fm_pair(E(), sums[2 * n], sums[2 * n + 1]);
 }
 
 // A warp stores its sixteen rows of sums from this position and feature on, times a factor for each of a thread's two.

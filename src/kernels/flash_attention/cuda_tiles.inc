@@ -17,6 +17,11 @@ struct fm_attention_sizes {
   __device__ u32 query_tiles() const { return (u32)(queries + fm_tile_side - 1) / fm_tile_side; }
   __device__ u32 key_tiles() const { return (u32)(keys + fm_tile_side - 1) / fm_tile_side; }
   __device__ u32 mask_slice(u32 batch, u32 head) const { return (mask_batches == 1 ? 0 : batch) * mask_heads + (mask_heads == 1 ? 0 : head); }
+
+  // Numbers the tiles of all heads, whatever they share.
+  __device__ u64 tile_of_head(u32 batch, u32 head, u32 query, u32 key) const {
+    return ((u64)(batch * heads + head) * query_tiles() + query / fm_tile_side) * key_tiles() + key / fm_tile_side;
+  }
 };
 
 // Each warp of a block of 256 threads finds out whether one query sees no key. It looks near the diagonal first.
@@ -54,6 +59,17 @@ FM_INLINE u32 fm_mask_word(const fm_attention_sizes& sizes, Mask mask, i32 batch
   return inner_line == line ? word : 0;
 }
 
+// A block of `fm_tile_words` threads stores the words of one tile of one head.
+template <bool kIsByKeys, class Mask>
+FM_INLINE void fm_pack_tile(const fm_attention_sizes& sizes, Mask mask, u32* words) {
+  const u32 slice = blockIdx.x / sizes.key_tiles() / sizes.query_tiles();
+  const i32 query = blockIdx.x / sizes.key_tiles() % sizes.query_tiles() * fm_tile_side, key = blockIdx.x % sizes.key_tiles() * fm_tile_side;
+  const i32 line = kIsByKeys ? threadIdx.x % fm_tile_side : threadIdx.x / 4, quarter = kIsByKeys ? threadIdx.x / fm_tile_side : threadIdx.x % 4;
+  fm_await_inputs();
+  words[(u64)blockIdx.x * fm_tile_words + 4 * line + quarter] =
+      fm_mask_word<kIsByKeys, true>(sizes, mask, slice / sizes.heads, slice % sizes.heads, (kIsByKeys ? key : query) + line, kIsByKeys ? query : key, quarter);
+}
+
 // A tile as a task meets it. `head` is that of the queries, and the flags include the tile's kind.
 struct alignas(16) fm_visit {
   static constexpr u32 kIsLast = 8, kIsSecondPart = 16;
@@ -67,7 +83,7 @@ struct fm_tasks {
   static constexpr int kSortingThreads = 512;
 
   const fm_attention_sizes sizes;
-  const u8* kinds;
+  const u8* kinds;  // Null if there is no mask.
 
   // A mask that works by adding -inf lets a NaN through. Then this says for each `operand_tile` whether it must be
   // visited even if it is empty. Otherwise it is null.
@@ -159,39 +175,61 @@ struct fm_tasks {
   FM_INLINE u32 place(u32 round) { return round * gridDim.x + (round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x); }
   __device__ u32 rounds() const { return count() / gridDim.x + (place(count() / gridDim.x) < count()); }
 
+  // One of a task's tiles, as a lane has found it.
+  struct Sighting {
+    u32 head, other, kind;
+
+    __device__ Sighting of_lane(u32 lane) const {
+      return {__shfl_sync(0xFFFFFFFF, head, lane), __shfl_sync(0xFFFFFFFF, other, lane), __shfl_sync(0xFFFFFFFF, kind, lane)};
+    }
+  };
+
+  // A warp looks at 32 of them from the `first` on. Gives the lanes whose tile must be visited.
+  __device__ u32 look(const Task& task, u32 first, Sighting& seen) const {
+    const u32 own_place = first + threadIdx.x % 32, place = min(own_place, length() * group() - 1);
+    seen.head = task.first_head + (kIsByKeys ? place / length() : 0), seen.other = kIsByKeys ? place % length() : place;
+    const bool is_inside = ((kIsByKeys ? seen.other : task.own) + 1) * fm_tile_side <= sizes.queries &&
+                           ((kIsByKeys ? task.own : seen.other) + 1) * fm_tile_side <= sizes.keys;
+    seen.kind = kinds != nullptr ? kinds[tile(task.batch, seen.head, task.own, seen.other)] : fm_scored | (is_inside ? fm_full : fm_partial);
+    const bool is_needed = (seen.kind != fm_empty) | (nonfinite != nullptr && nonfinite[operand_tile(task.batch, seen.head, seen.other)]);
+    return __ballot_sync(0xFFFFFFFF, is_needed && place == own_place);
+  }
+
+  __device__ fm_visit visit_of(const Task& task, u32 head, u32 other, u32 flags) const {
+    const i32 query = (kIsByKeys ? other : task.own) * fm_tile_side, key = (kIsByKeys ? task.own : other) * fm_tile_side;
+    return {(i32)task.batch, (i32)head, query, key, tile(task.batch, head, task.own, other), flags | task.part * fm_visit::kIsSecondPart};
+  }
+
   // A whole warp calls `visit` for the tiles of the block's tasks. A task without any gets an empty one.
+  // `order` may be null.
   template <class Visit>
   __device__ void walk(const u32* order, Visit visit) const {
-    const u32 lane = threadIdx.x % 32;
     for (u32 round = 0; place(round) < count(); ++round) {
-      const Task walked = task(order[place(round)]);
+      const Task walked = task(order != nullptr ? order[place(round)] : place(round));
       // Each tile waits here until it is known whether another follows.
-      u32 waiting_head = walked.first_head, waiting = 0, waiting_kind = fm_empty;
+      Sighting waiting{walked.first_head, 0, fm_empty}, seen;
       bool is_waiting = false;
-      auto pass_on = [&](u32 flags) {
-        const i32 query = (kIsByKeys ? waiting : walked.own) * fm_tile_side, key = (kIsByKeys ? walked.own : waiting) * fm_tile_side;
-        visit(fm_visit{(i32)walked.batch, (i32)waiting_head, query, key, tile(walked.batch, waiting_head, walked.own, waiting),
-                       flags | walked.part * fm_visit::kIsSecondPart});
-      };
       for (u32 first = 0; first < length() * group(); first += 32) {
-        const u32 place = min(first + lane, length() * group() - 1);
-        const u32 head = walked.first_head + (kIsByKeys ? place / length() : 0), other = kIsByKeys ? place % length() : place;
-        const u32 kind = kinds[tile(walked.batch, head, walked.own, other)];
-        const bool is_needed = (kind != fm_empty) | (nonfinite != nullptr && nonfinite[operand_tile(walked.batch, head, other)]);
-        for (u32 lanes = __ballot_sync(0xFFFFFFFF, is_needed && place == first + lane); lanes != 0; lanes &= lanes - 1, is_waiting = true) {
-          if (is_waiting) pass_on(waiting_kind);
-          const u32 source = __ffs(lanes) - 1;
-          waiting_head = __shfl_sync(0xFFFFFFFF, head, source);
-          waiting = __shfl_sync(0xFFFFFFFF, other, source);
-          waiting_kind = __shfl_sync(0xFFFFFFFF, kind, source);
+        for (u32 lanes = look(walked, first, seen); lanes != 0; lanes &= lanes - 1, is_waiting = true) {
+          if (is_waiting) visit(visit_of(walked, waiting.head, waiting.other, waiting.kind));
+          waiting = seen.of_lane(__ffs(lanes) - 1);
         }
       }
-      pass_on(waiting_kind | fm_visit::kIsLast);
+      visit(visit_of(walked, waiting.head, waiting.other, waiting.kind | fm_visit::kIsLast));
     }
   }
 };
 
-// Where a kernel gets the words of a partial tile: from those that were kept, or from the mask again.
+// Where a kernel gets the words of a partial tile: from those that were kept, from the mask again, or without one from the edges.
+struct fm_edge_words {
+  template <bool kIsByKeys>
+  __device__ u32 word(const fm_attention_sizes& sizes, const fm_visit& visit, i32 line) const {
+    const i32 left = (kIsByKeys ? sizes.queries : sizes.keys) - ((kIsByKeys ? visit.query : visit.key) & -fm_tile_side) - threadIdx.x % 4 * 2;
+    const i32 bits = left <= 0 ? 0 : left / 8 * 2 + min(left % 8, 2);
+    const bool exists = kIsByKeys ? visit.key + line < sizes.keys : visit.query + line < sizes.queries;
+    return !exists ? 0 : bits >= 32 ? ~0u : (1u << bits) - 1;
+  }
+};
 struct fm_kept_words {
   const u32* words;
 

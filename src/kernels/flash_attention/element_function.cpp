@@ -19,10 +19,16 @@ using loops::value_name;
 const OpInfo kCheapDiv = {.name = "cheap_div", .scalar = "fm_cheap_div({0}, {1})"};
 const OpInfo kCheapTanh = {.name = "cheap_tanh", .scalar = "fm_cheap_tanh({0})"};
 
+// (total, indices, term, x): x, once the term has been added to that element.
+const OpInfo kAddToElement = {.module = "prims", .name = "add_to_element", .shape = [](const Args& args) {
+                                return std::vector{args[3].tensor().type()};
+                              }};
+
 // Turns the ops into instructions of the loop IR, so that they compute what they would in any other kernel.
 class Translator {
  public:
-  Translator(ElementFunction& result, const Subtrace& function, const Launch& launch, const Graph& graph) {
+  Translator(ElementFunction& result, const Subtrace& function, const Launch& launch, const Graph& graph,
+             const std::optional<TiledCopies>& copies) {
     const auto& [trace, parameters, source] = *function.function;
     std::vector<std::string> declarations;
     for (size_t position = 0; position < trace.inputs.size(); ++position) {
@@ -32,8 +38,13 @@ class Translator {
         ids_[input] = given(input.dtype(), cat("parameter", position));
         if (is_floating(input.dtype())) inexact_.insert(input);
       } else if (const Arg& capture = function.captures[position - parameters]; capture.is_tensor()) {
-        tensors_[input] = cat("tensor", result.tensors.size());
-        result.tensors.push_back(window_of(launch, graph, capture.tensor()));
+        Captured& captured =
+            tensors_[input] = {cat("tensor", result.tensors.size()), all_dims(capture.tensor().rank())};
+        Value read = capture.tensor();
+        for (const auto& [tiled, copy] : copies.value_or(TiledCopies())) {
+          if (tiled.tensor == capture.tensor()) std::tie(read, captured.dims) = std::pair(copy, tiled.outer_dims());
+        }
+        result.tensors.push_back({window_of(launch, graph, read), read != capture.tensor()});
       } else {
         ids_[input] =
             given(input.dtype(), cat(capture.is_float() ? "fm_double" : "", "(captured", result.numbers.size(), ")"));
@@ -42,6 +53,7 @@ class Translator {
     }
     for (const OpRef& op : trace.ops) ids_[op->result()] = translate(*op);
 
+    if (copies) declarations.emplace_back("fm_place place");
     result.parameters = join(declarations);
     for (int id = 0; id < std::ssize(program_.instructions); ++id) {
       const Instruction& step = program_.instructions[id];
@@ -63,14 +75,20 @@ class Translator {
     return arg.is_tensor() ? ids_.at(arg.tensor()) : builder_.convert(builder_.constant(arg, math_type(dtype)), dtype);
   }
 
+  std::string element(const Op& op) {
+    const Captured& captured = tensors_.at(op.args[0].tensor());
+    auto index = [&](int dim) { return value_name(operand(op.args[1].children()[dim], DType::kI64)); };
+    return cat(captured.name, "(", join(captured.dims, ", ", index), ")");
+  }
+
   int translate(const Op& op) {
     DType dtype = op.result().dtype();
     bool is_inexact = std::ranges::any_of(op.args.tensors(), [&](const Value& x) { return inexact_.contains(x); });
     if (is_inexact && math_type(dtype) == DType::kF32) inexact_.insert(op.result());
-    if (op.is(ops::kElement)) {
-      std::vector<std::string> indices;
-      for (const Arg& index : op.args[1].children()) indices.push_back(value_name(operand(index, DType::kI64)));
-      return given(dtype, codegen::from_memory(dtype, cat(tensors_.at(op.args[0].tensor()), "(", join(indices), ")")));
+    if (op.is(ops::kElement)) return given(dtype, codegen::from_memory(dtype, element(op)));
+    if (op.is(kAddToElement)) {
+      auto name = [&](size_t position) { return value_name(ids_.at(op.args[position].tensor())); };
+      return given(dtype, cat("(place.add(&", element(op), ", ", name(2), "), ", name(3), ")"));
     }
     if (op.is(prims::kFull)) return operand(op.args[1], dtype);
     if (op.is(prims::kCopy) || op.is(prims::kConvert) || op.is(Family::kView))
@@ -88,7 +106,11 @@ class Translator {
   std::vector<std::string> texts_;
   ValueMap<int> ids_;
   ValueSet inexact_;
-  ValueMap<std::string> tensors_;
+  struct Captured {
+    std::string name;
+    Dims dims;  // Those whose indices it takes.
+  };
+  ValueMap<Captured> tensors_;
 };
 
 }  // namespace
@@ -98,15 +120,18 @@ void ElementFunction::write(CudaWriter& out) const {
   for (size_t position = 0; position < numbers.size(); ++position)
     out.line("const i64 captured", position, " = ", out.number(numbers[position]), ";");
   for (size_t position = 0; position < tensors.size(); ++position) {
-    const Window& tensor = tensors[position];
+    const auto& [tensor, is_tiled] = tensors[position];
+    size_t rank = tensor.sizes.size() - (is_tiled ? 3 : 0);
     std::vector<std::string> indices;
     std::string offset = "0";
-    for (size_t dim = 0; dim < tensor.sizes.size(); ++dim) {
+    for (size_t dim = 0; dim < rank; ++dim) {
       indices.push_back(cat("i64 index", dim));
       if (tensor.strides[dim] != 0) offset += cat(" + index", dim, " * ", out.number(tensor.strides[dim]));
     }
-    out.line("const auto tensor", position, " = [&](", join(indices), ") { return ", out.pointer(tensor), "[", offset,
-             "]; };");
+    std::string element = is_tiled ? cat("place.read(", out.pointer(tensor), " + ", offset, ", ", tensor.sizes[rank],
+                                         ", ", tensor.sizes[rank + 1], ")")
+                                   : cat(out.pointer(tensor), "[", offset, "]");
+    out.line("const auto tensor", position, " = [&](", join(indices), ") -> decltype(auto) { return ", element, "; };");
   }
   for (const std::string& statement : statements) out.line(statement);
   out.close();
@@ -115,7 +140,8 @@ void ElementFunction::write(CudaWriter& out) const {
 
 bool can_generate(const Subtrace& function) {
   return std::ranges::all_of(function.function->trace.ops, [](const OpRef& op) {
-    bool is_simple = op->is(ops::kElement) || op->is(prims::kFull) || op->is(prims::kCopy) || op->is(Family::kView);
+    bool is_simple = op->is(ops::kElement) || op->is(kAddToElement) || op->is(prims::kFull) || op->is(prims::kCopy) ||
+                     op->is(Family::kView);
     bool is_computed = op->is(Family::kElementwise) && !op->info->scalar.empty() && op->info->module == "prims";
     return is_basic(op->result().dtype()) && (is_simple || is_computed) && !op->is(prims::kCheckIndex);
   });
@@ -137,35 +163,47 @@ bool depends_on(const Subtrace& function, size_t parameter) {
   return trace.outputs[0] == input || std::ranges::any_of(trace.ops, uses);
 }
 
-std::optional<Subtrace> addend_of(const Subtrace& function) {
+Subtrace derivative_of(const Subtrace& function, const ValueMap<Value>& totals) {
   Trace trace = function.function->trace;
-  Value x = trace.inputs[0];
-  if (trace.ops.empty() || !trace.ops.back()->is(prims::kAdd)) return std::nullopt;
-  trace.outputs = trace.ops.back()->args.tensors();
-  trace.ops.pop_back();
-  auto reads_x = [&](const OpRef& op) { return std::ranges::count(op->args.tensors(), x) != 0; };
-  if (std::erase(trace.outputs, x) != 1 || trace.outputs.empty() || std::ranges::any_of(trace.ops, reads_x))
-    return std::nullopt;
-  trace.inputs.erase(trace.inputs.begin());
-  return Subtrace{make_scalar_function(std::move(trace), function.function->parameters - 1), function.captures};
-}
-
-Subtrace derivative_of(const Subtrace& function) {
-  Trace trace = function.function->trace;
-  ValueSet active = {trace.inputs[0]};
-  for (const OpRef& op : trace.ops) propagate_requires_grad(*op, active);
+  std::vector<Arg> captures = function.captures;
+  ValueMap<Value> total_of;  // Within the function.
+  for (size_t capture = 0; capture < function.captures.size(); ++capture) {
+    if (!captures[capture].is_tensor() || !totals.contains(captures[capture].tensor())) continue;
+    Value total(cat("total", total_of.size()), TensorType{.dtype = DType::kF32});
+    total_of[function.function->captured()[capture]] = trace.inputs.emplace_back(total);
+    captures.emplace_back(totals.at(function.captures[capture].tensor()));
+  }
+  // The elements are taken for inputs.
+  Trace forward = trace;
+  forward.inputs = {trace.inputs[0]};
+  std::vector<OpRef> elements;
+  std::erase_if(forward.ops, [&](const OpRef& op) {
+    if (!op->is(ops::kElement) || !total_of.contains(op->args[0].tensor())) return false;
+    forward.inputs.push_back(elements.emplace_back(op)->result());
+    return true;
+  });
+  ValueSet active(forward.inputs.begin(), forward.inputs.end());
+  for (const OpRef& op : forward.ops) propagate_requires_grad(*op, active);
   Value gradient("gradient", trace.outputs[0].type());
-  Trace reverse = differentiate(trace, active, {gradient}, [](Backward&) { throw Declined(); });
+  Trace reverse = differentiate(forward, active, {gradient}, [](Backward&) { throw Declined(); });
   trace.inputs.insert(trace.inputs.begin(), gradient);
   trace.ops.insert(trace.ops.end(), reverse.ops.begin(), reverse.ops.end());
   Builder b(trace);
-  trace.outputs = {reverse.outputs[0] ? reverse.outputs[0] : ops::full_like(b, gradient, 0)};
-  return {make_scalar_function(flatten(trace), function.function->parameters + 1), function.captures};
+  Value result = reverse.outputs[0] ? reverse.outputs[0] : ops::full_like(b, gradient, 0);
+  for (size_t position = 0; position < elements.size(); ++position) {
+    const Args& read = elements[position]->args;
+    if (const Value& term = reverse.outputs[1 + position])
+      result = b.emit_one(kAddToElement,
+                          {total_of.at(read[0].tensor()), read[1], ops::convert(b, term, DType::kF32), result});
+  }
+  trace.outputs = {result};
+  return {make_scalar_function(flatten(trace), function.function->parameters + 1), std::move(captures)};
 }
 
-ElementFunction element_function(std::string name, const Subtrace& function, const Launch& launch, const Graph& graph) {
+ElementFunction element_function(std::string name, const Subtrace& function, const Launch& launch, const Graph& graph,
+                                 const std::optional<TiledCopies>& copies) {
   ElementFunction result{.name = std::move(name)};
-  Translator(result, function, launch, graph);  // NOLINT(bugprone-unused-raii)
+  Translator(result, function, launch, graph, copies);  // NOLINT(bugprone-unused-raii)
   return result;
 }
 

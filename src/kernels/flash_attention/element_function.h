@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kernels/cuda_writer.h"
+#include "kernels/flash_attention/tiled_captures.h"
 #include "kernels/launch.h"
 
 namespace fulmen::kernels {
@@ -10,7 +11,13 @@ struct ElementFunction {
   std::string name;
   std::string parameters;
   std::vector<std::string> statements;  // They call the first tensor `tensor0`, and the first number `captured0`.
-  std::vector<Window> tensors;
+  struct Tensor {
+    Window window;
+    bool is_tiled = false;
+
+    void fields(Fields& f) { f(window, is_tiled); }
+  };
+  std::vector<Tensor> tensors;
   std::vector<Expr> numbers;  // Integers, or the bits of doubles.
 
   void fields(Fields& f) { f(name, parameters, statements, tensors, numbers); }
@@ -25,13 +32,15 @@ bool can_generate(const Subtrace& function);
 // Whether the function may give other results for another value of this parameter.
 bool depends_on(const Subtrace& function, size_t parameter);
 
-// From a function of (x, ...) that is x + f(...), f.
-std::optional<Subtrace> addend_of(const Subtrace& function);
-
 // From a function of (x, ...), that of (gradient, x, ...) which gives the gradient of x. Throws Declined if it has
-// none.
-Subtrace derivative_of(const Subtrace& function);
+// none. It also adds the gradient of each element that it reads of the captures in `totals` to that of the total.
+Subtrace derivative_of(const Subtrace& function, const ValueMap<Value>& totals);
 
-ElementFunction element_function(std::string name, const Subtrace& function, const Launch& launch, const Graph& graph);
+// The copies that a score function or its derivative reads in place of its captures.
+using TiledCopies = std::vector<std::pair<flash::TiledCapture, Value>>;
+
+// With `copies`, its last parameter is an `fm_place`.
+ElementFunction element_function(std::string name, const Subtrace& function, const Launch& launch, const Graph& graph,
+                                 const std::optional<TiledCopies>& copies);
 
 }  // namespace fulmen::kernels

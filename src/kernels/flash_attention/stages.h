@@ -22,17 +22,19 @@ struct TileGrid {
   static TileGrid of(const ops::Attention& attention);
   static TileGrid of(const Arg& argument);
   Arg argument() const;
+  TileGrid by_queries() const;
 
   void fields(Fields& f) { f(batches, heads, key_heads, queries, keys, mask_batches, mask_heads, is_by_keys, parts); }
 
   Expr query_tiles() const { return divide_up(queries, kTileSide); }
   Expr key_tiles() const { return divide_up(keys, kTileSide); }
   Expr mask_tiles() const { return mask_batches * mask_heads * query_tiles() * key_tiles(); }
+  Expr tiles_of_heads() const { return batches * heads * query_tiles() * key_tiles(); }
   Expr tasks() const { return batches * (is_by_keys ? key_heads * key_tiles() : heads * query_tiles()) * parts; }
 };
 
-// A bias that all heads share is taken for a mask. Its tiles are skipped where it is -inf, and not added where it is 0.
-std::optional<Subtrace> masking_bias(const ops::Attention& attention);
+// Whether the portable backward pass then needs no sums for the queries.
+bool has_one_block_of_keys(const ops::Attention& attention);
 
 // How many panels of 64 features the backward pass pads a head to.
 int64_t panels_of(const Expr& features, const Expr& value_features);
@@ -41,10 +43,13 @@ extern const OpInfo kBlindQueries;   // Which queries see no key.
 extern const OpInfo kClassifyTiles;  // The kind of each tile, and perhaps the bits of the partial ones.
 extern const OpInfo kOrderTasks;     // The order in which blocks take their tasks.
 extern const OpInfo kNonfiniteKeys;  // Which tiles of keys cannot be skipped.
+extern const OpInfo kPackKept;       // The bits of dropout's mask.
 extern const OpInfo kForward;        // The output, and perhaps the log-sum-exp.
 extern const OpInfo kPrepare;        // Statistics of the queries, cleared sums, and which tiles cannot be skipped.
 extern const OpInfo kBackward;  // The gradients of keys and values. It adds to the sums, which only the next reads.
 extern const OpInfo kQueryGradients;  // From those sums.
+extern const OpInfo kPortableForward;
+extern const OpInfo kPortableBackward;  // It gives the queries' gradients too, unless it is given sums to add them to.
 
 inline bool is_stage(const Op& op) { return op.info->module == "prims" && op.info->name.starts_with("flash_"); }
 

@@ -39,7 +39,8 @@ class MatmulGroup {
   // A pointwise kernel that reads all of their results, element for element.
   void add_epilogue(const std::function<bool(const Launch&)>& accepts = [](const Launch&) { return true; });
 
-  // For a lone matmul, which may wait for what the epilogue needs besides. `accepts` must check how it reads the result.
+  // For a lone matmul, which may wait for what the epilogue needs besides. `accepts` must check how it reads the
+  // result.
   void add_late_epilogue(const std::function<bool(const Launch&)>& accepts);
 
   // The kernel that computes a and nothing larger, if every block can repeat it. Comes after the others.

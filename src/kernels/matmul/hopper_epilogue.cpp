@@ -35,8 +35,8 @@ EpilogueIndices::EpilogueIndices(const Program& program, const Expr& n)
 
 bool can_be_epilogue(const Launch& launch, const Value& result, const Expr& n) {
   const Program& program = launch.program;
-  bool has_shape = program.reduced == 1 || (program.reduced == kSummedRows && !program.rows_are_contiguous &&
-                                            floor_mod(program.kept, n) == 0);
+  bool has_shape = program.reduced == 1 ||
+                   (program.reduced == kSummedRows && !program.rows_are_contiguous && floor_mod(program.kept, n) == 0);
   return has_shape && program.kept * program.reduced == result.numel() && !launch.is_final &&
          launch.destinations.empty() && launch.reads_only_at(result, EpilogueIndices(program, n).element) &&
          epilogue_cost(program);

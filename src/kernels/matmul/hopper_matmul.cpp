@@ -131,7 +131,8 @@ Answer propose_hopper(const Site& site, const Operands& matmul, const std::optio
                       double library_time) {
   if (std::optional<Refusal> refused = refusal(site, matmul)) return *refused;
   MatmulGroup group(site, matmul);
-  group.add_late_epilogue([&](const Launch& launch) { return can_be_epilogue(launch, site.op().result(), matmul.n()); });
+  group.add_late_epilogue(
+      [&](const Launch& launch) { return can_be_epilogue(launch, site.op().result(), matmul.n()); });
   if (site.is_forced) return candidates(site, matmul, group, windows, library_time);
   Candidates all = group.epilogue() != nullptr ? candidates(site, matmul, group, windows, library_time) : Candidates();
   // The library suits its tiles to each value of a symbolic M.
@@ -158,7 +159,8 @@ HopperProblem HopperMatmul::problem(int64_t m) const {
     problem.taps = windows->taps();
     int64_t pixels = 1;
     for (const ImageWindows::Axis& axis : windows->axes) pixels *= std::min(axis.taps, axis.stride);
-    problem.bytes_of_row = static_cast<double>(pixels * std::min(problem.k, line_stride(a).value()) * item_size(b.dtype));
+    problem.bytes_of_row =
+        static_cast<double>(pixels * std::min(problem.k, line_stride(a).value()) * item_size(b.dtype));
   }
   if (epilogue) problem.epilogue = epilogue_cost(epilogue->program).value_or(EpilogueCost());
   double item = item_size(b.dtype);

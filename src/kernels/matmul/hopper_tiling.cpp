@@ -18,8 +18,8 @@ struct Tile {
 };
 constexpr std::array kTiles = {
     Tile{{128, 192, true}, 0.501}, Tile{{192, 128, true}, 0.51},  Tile{{128, 256, false}, 0.7},
-    Tile{{128, 160, true}, 0.44}, Tile{{128, 128, true}, 0.345}, Tile{{128, 96, true}, 0.267},
-    Tile{{256, 64, true}, 0.368},  Tile{{64, 160, true}, 0.27},  Tile{{64, 128, true}, 0.23}};
+    Tile{{128, 160, true}, 0.44},  Tile{{128, 128, true}, 0.345}, Tile{{128, 96, true}, 0.267},
+    Tile{{256, 64, true}, 0.368},  Tile{{64, 160, true}, 0.27},   Tile{{64, 128, true}, 0.23}};
 
 // Blocks along M and N.
 constexpr std::array<std::pair<int, int>, 3> kClusters = {{{1, 1}, {1, 2}, {2, 1}}};
@@ -32,8 +32,8 @@ constexpr double kGainFromIdling = 0.3;  // Idle multiprocessors leave their pow
 constexpr double kPerStore = 10.5e-6;
 constexpr double kPerInstruction = 15.8e-6;
 
-// For the whole GPU, to bring one line from the L2 cache. Neighbouring blocks read the same lines of b at about the same
-// time, which costs less. A line that is not aligned takes two requests.
+// For the whole GPU, to bring one line from the L2 cache. Neighbouring blocks read the same lines of b at about the
+// same time, which costs less. A line that is not aligned takes two requests.
 constexpr double kPerLineOfA = 19.9e-6;
 constexpr double kPerLineOfB = 6.2e-6;
 constexpr double kPerUnalignedLine = 25.4e-6;
@@ -101,7 +101,8 @@ std::vector<HopperTiling> hopper_tilings(std::span<const HopperProblem> problems
 
 double separate_epilogue_time(const HopperProblem& problem) {
   if (problem.epilogue.bytes == 0) return 0;
-  return kPointwiseLaunch + problem.elements() * slowest_of({problem.epilogue.bytes * kPointwisePerByte, problem.epilogue.instructions * kPointwisePerInstruction});
+  return kPointwiseLaunch + problem.elements() * slowest_of({problem.epilogue.bytes * kPointwisePerByte,
+                                                             problem.epilogue.instructions * kPointwisePerInstruction});
 }
 
 }  // namespace fulmen::kernels

@@ -18,7 +18,7 @@ struct EpilogueCost {
 struct HopperProblem : MatmulSizes {
   bool has_aligned_lines;  // Whether the strides of both operands are multiples of 128 bytes.
   EpilogueCost epilogue;
-  double fused_bytes;  // That the kernel reads and writes for one element, apart from a and b.
+  double fused_bytes;   // That the kernel reads and writes for one element, apart from a and b.
   double bytes_of_row;  // That a adds to those, for each of its rows.
   int64_t taps = 1;     // Each has the whole K.
   bool is_b_k_major = true;

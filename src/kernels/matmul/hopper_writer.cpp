@@ -50,7 +50,8 @@ class Writer {
 
   void write() {
     describe_launch();
-    out_.begin(kernel_.windows ? cat("fulmen_hopper_convolution", kernel_.epilogue ? "_epilogue" : "") : kernel_.name("hopper"),
+    out_.begin(kernel_.windows ? cat("fulmen_hopper_convolution", kernel_.epilogue ? "_epilogue" : "")
+                               : kernel_.name("hopper"),
                kThreads);
     int64_t parts = divide_up(std::min(b_.sizes[1].value(), kPanelSide), kDepthOfPart);
     std::vector<std::string> sizes;
@@ -58,8 +59,7 @@ class Writer {
     sizes.push_back(kernel_.windows ? cat(kernel_.windows->taps()) : "1");
     out_.line("const fm_hopper_matmul<", element_type(a_.dtype), ", ", tiling_.m, ", ", tiling_.n, ", ",
               int{tiling_.is_ping_pong}, ", ", tiling_.cluster_m, ", ", tiling_.cluster_n, ", ", tiling_.stages, ", ",
-              parts, ", ", int{is_k_major(a_)}, ", ", int{is_k_major(b_)}, "> matmul(",
-              join(sizes), ");");
+              parts, ", ", int{is_k_major(a_)}, ", ", int{is_k_major(b_)}, "> matmul(", join(sizes), ");");
     out_.line("const ", kernel_.windows ? image(*kernel_.windows) : matrix("a", a_, tiling_.m, tiling_.cluster_n), ";");
     out_.line("const ", matrix("b", b_, tiling_.n, tiling_.cluster_m), ";");
     write_loads();
@@ -89,8 +89,8 @@ class Writer {
                  ", (i32)", out_.number(lines), ", ", length, ", ", line_stride(window), ", ",
                  windows ? windows->tap_pitch : 0, "}");
     }
-    TensorMap map{window.buffer, window.offset, lines, length, line_stride(window),
-                  (is_k_major(window) ? side : kPanelSide) / sharers};
+    TensorMap map{window.buffer, window.offset,       lines,
+                  length,        line_stride(window), (is_k_major(window) ? side : kPanelSide) / sharers};
     if (windows) {
       map.batch_sizes = {windows->taps()};
       map.batch_strides = {windows->tap_pitch};
@@ -104,11 +104,18 @@ class Writer {
     std::string axes = windows.windows_text(out_);
     if (!has_maps_)
       return cat("fm_unaligned_image<", tiling_.m, "> a{", windows.image_text(out_, a_, a_.sizes[1]), ", ", axes, "}");
-    TensorMap map{a_.buffer, a_.offset, columns.size, a_.sizes[1], columns.pitch, tiling_.m / tiling_.cluster_n,
-                  {rows.size, windows.images}, {rows.pitch, windows.image_pitch}};
+    TensorMap map{a_.buffer,
+                  a_.offset,
+                  columns.size,
+                  a_.sizes[1],
+                  columns.pitch,
+                  tiling_.m / tiling_.cluster_n,
+                  {rows.size, windows.images},
+                  {rows.pitch, windows.image_pitch}};
     for (const ImageWindows::Axis& axis : {columns, rows})
       map.windows.push_back({axis.stride, axis.padding, (axis.taps - 1) * axis.dilation});
-    return cat("fm_mapped_image<", tiling_.m, ", ", tiling_.cluster_n, "> a{", out_.tensor_map(std::move(map)), ", ", axes, "}");
+    return cat("fm_mapped_image<", tiling_.m, ", ", tiling_.cluster_n, "> a{", out_.tensor_map(std::move(map)), ", ",
+               axes, "}");
   }
 
   void write_loads() {
@@ -143,7 +150,8 @@ class Writer {
     if (result.is_stored())
       out_.line(kForEachVector, " *(fm_results*)(", out_.pointer(result), " + chunk.elements[v]) = results[v];");
     if (kernel_.epilogue && kernel_.epilogue->scope == Hook::kWarp) {
-      out_.line(index, "((i64)(chunk.first_row / ", kSummedRows, ") * matmul.n + chunk.column) / ", kEpilogueLanes, ";");
+      out_.line(index, "((i64)(chunk.first_row / ", kSummedRows, ") * matmul.n + chunk.column) / ", kEpilogueLanes,
+                ";");
       out_.line("const i32 x = threadIdx.x % 32 / 8;");
       out_.line("u64* const scratch = nullptr;");
       out_.line("const auto& result0 = results;");

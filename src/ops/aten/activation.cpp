@@ -70,7 +70,8 @@ Term gelu_gate(const Term& x, const Args& args) {
 }
 
 Term gelu_gate_slope(const Term& x, const Args& args) {
-  if (!uses_tanh(args)) return may_be_rough(args) ? (x * x * (-0.5 * std::numbers::log2e))(kExp2) : (x * x * -0.5)(kExp);
+  if (!uses_tanh(args))
+    return may_be_rough(args) ? (x * x * (-0.5 * std::numbers::log2e))(kExp2) : (x * x * -0.5)(kExp);
   Term tanh = gelu_tanh(x);
   return (1 - tanh * tanh) * (x * x * (3 * kGeluCubic) + 1);
 }

@@ -99,7 +99,7 @@ Value stack(Builder& b, const Args& args) {
   return with_strides(b, result, *strides);
 }
 
-Value pad(Builder& b, const Args& args) {
+Value constant_pad(Builder& b, const Args& args) {
   Value x = args[0].tensor();
   Shape widths = args[1].shape();
   Arg number = args.get(2, 0);
@@ -230,7 +230,7 @@ void define_copies(Registry& r) {
       "cat", [](Builder& b, const Args& args) { return concatenate(b, args[0].tensors(), args.get(1, 0)); },
       cat_derivative);
   r.computed("stack", stack);
-  r.computed("constant_pad_nd", pad);
+  r.computed("constant_pad_nd", constant_pad);
   r.computed("repeat", repeat);
   r.computed("flip", flip, flip_derivative);
   r.computed("roll", roll);

@@ -28,7 +28,7 @@ Value in_layout_of(const Value& x, const Term& result, DType dtype) {
 }
 
 // (x, widths), with the widths in pairs from the last dimension on. The border reflects, or else repeats the edge.
-Rule pad(int spatial, bool reflects) {
+Rule pad_with_edges(int spatial, bool reflects) {
   return [spatial, reflects](Builder& b, const Args& args) {
     Value x = image(args[0], spatial);
     Shape widths = args[1].shape();
@@ -127,6 +127,57 @@ Derivative upsample_derivative(int spatial) {
   return [spatial](Backward& d) {
     Window window = window_between(d.result().sizes(), d[0].tensor().sizes(), spatial);
     d.give(d[0], [&] { return window_sums(d.builder, d.grad(), window); });
+  };
+}
+
+// The two pixels along one dimension between which each result lies, and the share of the second.
+struct Neighbours {
+  int dim;
+  Value first, second, share;
+};
+
+Neighbours neighbours_along(Builder& b, const Value& x, int dim, const Expr& count, bool aligns, const Arg& factor) {
+  require(x.size(dim).is_constant() && count.is_constant() && !factor.is_symbolic());
+  int64_t length = x.size(dim).value();
+  require(count != length && count > 1 && std::max(length, count.value()) <= kMaxUpsampledLength);
+  auto ratio = [](int64_t from, int64_t to) { return static_cast<float>(from) / static_cast<float>(to); };
+  bool is_given = !factor.is_none() && factor.number() > 0;
+  double step = aligns     ? ratio(length - 1, count.value() - 1)
+                : is_given ? static_cast<float>(1 / factor.number())
+                           : ratio(length, count.value());
+  Shape sizes(x.rank(), 1);
+  sizes[dim] = count;
+  Term index = Term{b, positions(b, sizes, dim, x.device())}.to(DType::kF32);
+  Term place = aligns ? index * step : ((index + 0.5) * step - 0.5)(kMaximum, 0);
+  Term first = place.to(DType::kI64)(kMinimum, length - 1);
+  return {dim, first, (first + 1)(kMinimum, length - 1), place - first.to(DType::kF32)};
+}
+
+Term blend(Builder& b, const Value& x, std::span<const Neighbours> axes) {
+  if (axes.empty()) return Term{b, x}.wide();
+  const Neighbours& axis = axes.front();
+  Shape sizes = x.sizes();
+  sizes[axis.dim] = axis.first.size(axis.dim);
+  auto at = [&](const Value& place) {
+    return blend(b, b.emit_one(kGather, {x, axis.dim, broadcast(b, place, sizes)}), axes.subspan(1));
+  };
+  Term first = at(axis.first);
+  Term share{b, broadcast(b, axis.share, first.value.sizes())};
+  return first * (-share + 1) + at(axis.second) * share;
+}
+
+// (x, sizes, align_corners, scales...). On a CPU, PyTorch's kernels are faster than gathers.
+Rule interpolate(int spatial) {
+  return [spatial](Builder& b, const Args& args) {
+    const Value& x = image(args[0], spatial);
+    Shape sizes = args[1].shape();
+    require(x.device().is_cuda() && x.dtype() != DType::kF64 && x.rank() == spatial + 2 &&
+            std::ssize(sizes) == spatial);
+    if (spatial != 2 || x.size(1) == 1) require_channels_first(x);
+    std::vector<Neighbours> axes;
+    for (int i = 0; i < spatial; ++i)
+      axes.push_back(neighbours_along(b, x, 2 + i, sizes[i], args[2] == Arg(true), args[3 + i]));
+    return in_layout_of(x, blend(b, x, axes), x.dtype());
   };
 }
 
@@ -291,8 +342,8 @@ Value channel_shuffle(Builder& b, const Args& args) {
 
 void define_image_ops(Registry& r) {
   for (int n : {1, 2, 3}) {
-    r.computed(cat("reflection_pad", n, "d"), pad(n, true), by_pytorch_formula);
-    r.computed(cat("replication_pad", n, "d"), pad(n, false), by_pytorch_formula);
+    r.computed(cat("reflection_pad", n, "d"), pad_with_edges(n, true), by_pytorch_formula);
+    r.computed(cat("replication_pad", n, "d"), pad_with_edges(n, false), by_pytorch_formula);
     r.computed(cat("upsample_nearest", n, "d _upsample_nearest_exact", n, "d"), upsample(n), upsample_derivative(n));
   }
   for (int n : {2, 3}) {
@@ -300,6 +351,8 @@ void define_image_ops(Registry& r) {
     r.computed(cat("_adaptive_avg_pool", n, "d"), adaptive_average_pool(n), window_means_derivative(n));
     r.computed_many(cat("max_pool", n, "d_with_indices"), max_pool(n), max_pool_derivative(n));
   }
+  r.computed("upsample_linear1d", interpolate(1), by_pytorch_formula);
+  r.computed("upsample_bilinear2d", interpolate(2), by_pytorch_formula);
   r.computed("channel_shuffle", channel_shuffle);
 }
 

@@ -10,7 +10,8 @@ namespace fulmen {
 struct PytorchAttention : Attachment {
   enum Kernel : uint8_t { kFlash, kEfficient, kCudnn, kCpu, kNone };  // With none, it stores the scores.
   Kernel kernel = kFlash;
-  bool repeats_keys = false;  // It is given a copy of the keys and values for each head of a group.
+  bool has_half_scores = false;  // Otherwise those that it stores are float32.
+  bool repeats_keys = false;     // It is given a copy of the keys and values for each head of a group.
 
   // The highest score that acts as -inf. These kernels multiply by log2(e), which overflows for the lowest numbers.
   double hiding_score() const { return kernel == kCudnn || kernel == kEfficient ? -2.3587e38 : -HUGE_VAL; }

@@ -1,46 +1,63 @@
 #include "passes/attention/recognize_softmax.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <map>
 
 #include "ops/matmul.h"
 #include "passes/attention/canonicalize_attention.h"
-#include "passes/attention/inline_elements.h"
 #include "passes/attention/repeated_heads.h"
+#include "passes/attention/softmax_pattern.h"
 #include "passes/simplify/dce.h"
 #include "passes/simplify/instantiate.h"
-#include "passes/uses.h"
 
 namespace fulmen {
 namespace {
 
 using ops::Attention;
-using enum Attention::Dim;
+using Operand = SoftmaxPattern::Operand;
 
-// Where a program has `scaled_dot_product_attention` take this route, it has chosen so.
-bool is_safe_softmax(const Op& op) {
-  return op.info->target == "aten::_safe_softmax" && op.line.operation != "scaled_dot_product_attention" &&
-         op.result().rank() == 4 && (op.args[1] == Arg(-1) || op.args[1] == Arg(3)) &&
-         op.result().dtype() == op.args[0].tensor().dtype();
+bool has_softmax(const Op& op) {
+  return is_softmax(op) || std::ranges::any_of(op.body, [](auto& x) { return has_softmax(*x); });
+}
+
+bool is_batched_matmul(const Op& op) {
+  return op.is(ops::kMatmul) && op.result().rank() == 3 && op.args[1].tensor().rank() == 3;
+}
+
+bool has_batched_matmul(const Op& op) {
+  return is_batched_matmul(op) || std::ranges::any_of(op.body, [](auto& x) { return has_batched_matmul(*x); });
+}
+
+void open_down_to_matmuls(const OpRef& op, std::vector<OpRef>& ops) {
+  bool is_open =
+      op->is(Family::kComposite) && !op->info->derivative && !op->is(ops::kMatmul) && has_batched_matmul(*op);
+  if (!is_open) return ops.push_back(op);
+  for (const OpRef& inner : op->body) open_down_to_matmuls(inner, ops);
 }
 
 class Recognizer {
  public:
-  Recognizer(const Trace& trace, const ValueSet& active, const ValueSet& watched)
-      : result_(trace.without_ops()),
+  Recognizer(const Trace& trace, const ValueSet& active, const ValueSet& watched, bool takes_math_kernel)
+      : live_(eliminate_dead_code(trace)),
+        result_(trace.without_ops()),
         b_(result_),
-        uses_(eliminate_dead_code(trace)),
-        inliner_(trace, active),
+        uses_(live_),
+        inliner_(trace, active, watched),
+        matcher_(trace, uses_, inliner_),
         repeated_(trace, watched),
         active_(active),
-        watched_(watched) {
+        watched_(watched),
+        takes_math_kernel_(takes_math_kernel) {
+    ValueMap<const Op*> seconds = find_outputs();
     for (const OpRef& op : trace.ops) {
       for (const Value& result : op->results) places_[result] = {places_.size(), op};
-      const Op* product = product_behind(*op);
+      auto second = op->results.empty() ? seconds.end() : seconds.find(op->result());
       try {
-        if (product != nullptr) {
-          for (const OpRef& part : b_.at(*product).collect([&] { rewrite(op->result(), *product); })) b_.append(part);
+        if (second != seconds.end()) {
+          const Op& product = *second->second;
+          for (const OpRef& part : b_.at(product).collect([&] { rewrite(op->result(), product); })) b_.append(part);
           continue;
         }
       } catch (const Declined&) {  // NOLINT(bugprone-empty-catch): it stays as it is.
@@ -52,95 +69,50 @@ class Recognizer {
   Trace finish() { return std::move(result_); }
 
  private:
-  // The batched matmul whose batch this op divides into batch and heads.
-  const Op* product_behind(const Op& op) const {
-    if (!op.is(prims::kReshape) || op.result().rank() != 4) return nullptr;
-    const Op* product = uses_.private_producer(op.args[0].tensor());
-    std::optional<ops::Matmul> matmul = product != nullptr ? ops::as_matmul(*product) : std::nullopt;
-    bool fits = matmul && matmul->is_ordinary && matmul->is_batched() && !matmul->bias && !matmul->is_transposed &&
-                op.result().size(2) == product->result().size(1) && op.result().size(3) == product->result().size(2);
-    return fits ? product : nullptr;
-  }
-
-  // The operand of `x`'s maker, if that is such an op. Otherwise `x`.
-  Value through(const Value& x, const OpInfo& info) const {
-    const Op* op = inliner_.maker(x);
-    bool passes = op != nullptr && op->is(info) && active_.contains(x) == active_.contains(op->args[0].tensor());
-    return passes ? op->args[0].tensor() : x;
-  }
-
-  // The [batch, heads, ...] behind an operand of a matmul, which copies it if the two cannot be merged.
-  Value with_heads(const Value& operand, const Value& like) const {
-    Value x = through(operand, prims::kReshape);
-    require(x.sizes() == Shape{like.size(kBatch), like.size(kHeads), operand.size(1), operand.size(2)});
-    Value original = through(x, prims::kCopy);
-    if (original.strides()[2] == 1 || original.strides()[3] == 1) x = original;
-    // A broadcast that changes nothing.
-    original = through(x, prims::kPermute);
-    return original != x && inliner_.maker(x)->args[1].dims() == all_dims(4) ? original : x;
-  }
-
-  Value narrowed(const Value& x, DType dtype) const {
-    Value narrow = x.dtype() == dtype ? x : through(x, prims::kConvert);
-    require(narrow.dtype() == dtype && x.dtype() == math_type(dtype));
-    return narrow;
-  }
-
-  struct Scores {
-    Value product, scaled;
-    double scale = 1;
-  };
-
-  // The product of queries and keys, among the values from which `x` follows element by element.
-  Scores find_scores(const Value& x, const Shape& sizes, ValueSet& seen) const {
-    const Op* op = inliner_.maker(x);
-    if (op == nullptr || op->is(Family::kLibrary) || x.numel() != product(sizes) || !seen.insert(x).second) return {};
-    if (x.sizes() == sizes && product_behind(*op) != nullptr) return {x, x};
-    for (const Value& operand : op->args.tensors()) {
-      Scores found = find_scores(operand, sizes, seen);
-      bool scales =
-          operand == found.product && op->is(prims::kMul) && op->args[1].is<double>() && through(x, prims::kMul) != x;
-      if (found.product) return scales ? Scores{operand, x, op->args[1].number()} : found;
+  // Each batched matmul, under its result once that has been divided into heads and narrowed.
+  ValueMap<const Op*> find_outputs() const {
+    ValueMap<const Op*> products;
+    for (const OpRef& op : live_.ops) {
+      if (is_batched_matmul(*op)) products[op->result()] = op.get();
+      const Op* step = op->results.size() == 1 ? inliner_.maker(op->result()) : nullptr;
+      if (step == nullptr || !(step->is(prims::kReshape) || step->is(prims::kConvert))) continue;
+      const Value& before = step->args[0].tensor();
+      const Value& after = step->result();
+      bool continues = step->is(prims::kReshape) ? keeps_matrices(*step) && after.rank() == 4
+                                                 : before.dtype() == DType::kF32 && is_half(after.dtype());
+      if (!continues || uses_.count(before) != 1 || !inliner_.has_plain_gradient(after)) continue;
+      if (auto product = products.extract(before)) products[after] = product.mapped();
     }
-    return {};
+    return products;
   }
 
   void rewrite(const Value& output, const Op& second) {
-    Attention a;
-    a.values = with_heads(second.args[1].tensor(), output);
-    DType dtype = a.values.dtype();
-    Value weights = with_heads(second.args[0].tensor(), output);
-    const Op* softmax = uses_.private_producer(is_half(dtype) ? through(weights, prims::kConvert) : weights);
-    require(softmax != nullptr && is_safe_softmax(*softmax) && softmax->result().dtype() == math_type(dtype));
-
-    Value changed = softmax->args[0].tensor();
-    require(uses_.count(changed) == 1 && active_.contains(changed) == active_.contains(weights));
-    std::optional<ElementInliner::Filled> masked = inliner_.as_filled(changed);
-    if (masked && std::isinf(masked->number) && masked->number < 0 && masked->otherwise.is_tensor()) {
+    SoftmaxPattern found = matcher_.match(second, output);
+    bool is_safe = found.softmax->info->target == "aten::_safe_softmax";
+    bool is_math_kernel = found.softmax->line.operation == "scaled_dot_product_attention";
+    Attention a{.scale = found.scale,
+                .is_written_out = !is_safe || is_math_kernel,
+                .gives_nan_if_blind = !is_safe,
+                .kept_scale = found.kept_scale};
+    require((is_half(output.dtype()) || !a.is_written_out) && (takes_math_kernel_ || !is_math_kernel));
+    require(a.is_written_out || (!found.sinks && !found.kept));
+    Value scores = found.scores;
+    std::optional<ElementInliner::Filled> masked = inliner_.as_filled(scores);
+    if (!a.is_written_out && masked && masked->number == -HUGE_VAL && masked->otherwise.is_tensor()) {
       a.mask = inliner_.mask_function(masked->condition);
-      require(a.mask && active_.contains(changed) == active_.contains(masked->otherwise.tensor()));
-      changed = masked->otherwise.tensor();
+      require(a.mask && scores.sizes() == found.sizes &&
+              active_.contains(scores) == active_.contains(masked->otherwise.tensor()));
+      scores = masked->otherwise.tensor();
     }
-    ValueSet seen;
-    Scores scores = find_scores(changed, weights.sizes(), seen);
-    require(scores.product && uses_.count(scores.product) == 1);
-    a.scale = scores.scale;
-    if (changed != scores.scaled) {
-      a.score = inliner_.score_function(changed, scores.scaled);
+    if (scores != found.scaled || found.bias) {
+      a.score = inliner_.score_function(scores, {found.scaled, found.bias, found.sizes});
       require(a.score.has_value());
     }
-
-    const Op& first = *product_behind(*inliner_.maker(scores.product));
-    a.queries = narrowed(with_heads(first.args[0].tensor(), output), dtype);
-    Value columns = with_heads(first.args[1].tensor(), output);
-    Value rows = through(columns, prims::kPermute);
-    require(rows != columns && inliner_.maker(columns)->args[1].dims() == Dims{0, 1, 3, 2});
-    a.keys = narrowed(rows, dtype);
-    append(a, output, second);
+    append(a, found, output, second);
   }
 
-  // The ops that lead from the operands to the output.
-  Trace between(const Values& operands, const Value& output) const {
+  // The ops that lead from the operands to the output. Nothing else may need those that follow from the product.
+  Trace between(const Values& operands, const Value& product, const Value& output) const {
     Trace slice = b_.scratch_trace();
     ValueSet seen;
     std::ranges::copy_if(operands, std::back_inserter(slice.inputs), [&](auto& x) { return seen.insert(x).second; });
@@ -153,61 +125,115 @@ class Recognizer {
       auto place = places_.find(x);
       require(place != places_.end() && (x == output || !(active_.contains(x) && watched_.contains(x))));
       const OpRef& op = place->second.second;
-      require(!op->is_effectful() && op->results.size() == 1);
-      ops.insert(place->second);
+      require(!op->is_effectful());
+      ops.insert(places_.at(op->result()));
       for (const Value& operand : op->args.tensors()) pending.push_back(operand);
     }
     for (const auto& [place, op] : ops) slice.ops.push_back(op);
+    SoleUses within(slice);
+    ValueSet square;
+    for (const OpRef& op : slice.ops) {
+      bool follows = std::ranges::any_of(op->args.tensors(), [&](const Value& x) { return square.contains(x); });
+      if (follows || op->result() == product) square.insert(op->results.begin(), op->results.end());
+    }
+    auto is_private = [&](const Value& x) { return x == output || within.count(x) == uses_.count(x); };
+    require(square.contains(output) && std::ranges::all_of(square, is_private));
     return slice;
   }
 
-  void append(Attention a, const Value& output, const Op& second) {
-    Trace slice = between(a.args().tensors(), output);
-    std::unordered_map<int, Expr> symbols;
-    for (const Expr& symbol : symbols_in(slice)) symbols.emplace(symbol_index(symbol), symbol);
+  Value with_heads(const Operand& operand, const Shape& sizes) {
+    const Value& x = operand.value;
+    if (!x) return x;
+    Shape wanted = {sizes[0], sizes[1], x.size(-2), x.size(-1)};
+    require(view_strides(x.type(), wanted).has_value());
+    Value heads = ops::reshape(b_, x, wanted);
+    return operand.is_transposed ? ops::transpose(b_, heads, 2, 3) : heads;
+  }
+
+  void append(Attention a, const SoftmaxPattern& found, const Value& output, const Op& second) {
+    const std::array<Operand, 5> given = {found.queries, found.keys, found.values, {found.sinks}, {found.kept}};
+    std::array<Value, 5> heads;
+    std::ranges::transform(given, heads.begin(), [&](const Operand& x) { return with_heads(x, found.sizes); });
+    Values captured = Args{a.score ? Arg(*a.score) : Arg(), a.mask ? Arg(*a.mask) : Arg()}.tensors();
+    Values operands = captured;
+    for (const Operand& operand : given) {
+      if (operand.value) operands.push_back(operand.value);
+    }
+    Trace slice = between(operands, found.product, output);
+    std::tie(a.queries, a.keys, a.values, a.sinks, a.kept) = std::tuple_cat(heads);
 
     Trace scratch = b_.scratch_trace();
     Rewriter body(scratch);
     auto library = std::make_shared<PytorchAttention>();
     library->kernel = PytorchAttention::kNone;
-    Values read = a.args().tensors();
-    bool is_captured =
-        std::count(read.begin() + 3, read.end(), a.keys) + std::count(read.begin() + 3, read.end(), a.values) > 0;
+    library->has_half_scores = is_half(found.product.dtype());
+    bool is_captured = std::ranges::count(captured, a.keys) + std::ranges::count(captured, a.values) > 0;
     library->repeats_keys = !is_captured && repeated_.read_originals(a, b_, body, second, active_.contains(output));
-    Values operands;
-    for (const Value& x : slice.inputs) operands.push_back(body.lookup(x));
     Builder& inside = body.at(second);
     inside.no_grad = false;  // Each op has its own mode.
+    auto as_in_body = [&](const Value& x) {
+      size_t position = std::ranges::find(given, x, &Operand::value) - given.begin();
+      if (position == given.size()) return body.lookup(x);
+      Value own = body.lookup(heads[position]);
+      return ops::reshape(inside, given[position].is_transposed ? ops::transpose(inside, own, 2, 3) : own, x.sizes());
+    };
+    operands.clear();
+    std::ranges::transform(slice.inputs, std::back_inserter(operands), as_in_body);
+    std::unordered_map<int, Expr> symbols;
+    for (const Expr& symbol : symbols_in(slice)) symbols.emplace(symbol_index(symbol), symbol);
     Value computed = instantiate(inside, slice, operands, symbols)[0];
-    Op copy = body.at(second).draft(prims::kCopy, {computed, output.strides()});
-    copy.results = {output};
-    inside.append(std::move(copy));
 
     Op whole = b_.draft(ops::kAttention, a.args());
-    whole.results = {output};
+    whole.results = {output.rank() == 4 ? output : b_.new_value(ops::kAttention.shape(whole.args)[0])};
+    const Value result = whole.result();
+    bind(body.at(second), result, ops::reshape(inside, computed, result.sizes()));
     whole.body = body.finish().ops;
     whole.attachment = std::move(library);
     b_.append(std::move(whole));
+    if (result != output) bind(b_, output, ops::reshape(b_, result, output.sizes()));
   }
 
+  static void bind(Builder& b, const Value& result, const Value& computed) {
+    Op copy = b.draft(prims::kCopy, {computed, result.strides()});
+    copy.results = {result};
+    b.append(std::move(copy));
+  }
+
+  const Trace live_;
   Trace result_;
   Builder b_;
   SoleUses uses_;
   ElementInliner inliner_;
+  SoftmaxMatcher matcher_;
   RepeatedHeads repeated_;
   const ValueSet& active_;
   const ValueSet& watched_;
+  bool takes_math_kernel_;
   ValueMap<std::pair<size_t, OpRef>> places_;  // Of the ops so far.
 };
 
 }  // namespace
 
 bool may_have_softmax_attention(const Trace& trace) {
-  return std::ranges::any_of(trace.ops, [](const OpRef& op) { return is_safe_softmax(*op); });
+  auto has_half_result = [](const OpRef& op) { return !op->results.empty() && is_half(op->result().dtype()); };
+  auto is_safe = [](const OpRef& op) { return op->info->target == "aten::_safe_softmax"; };
+  return std::ranges::any_of(trace.ops, [](const OpRef& op) { return has_batched_matmul(*op); }) &&
+         std::ranges::any_of(trace.ops, [](const OpRef& op) { return has_softmax(*op); }) &&
+         (std::ranges::any_of(trace.ops, has_half_result) || std::ranges::any_of(trace.ops, is_safe));
 }
 
-Trace recognize_softmax(const Trace& trace, const ValueSet& active, const ValueSet& watched) {
-  return Recognizer(trace, active, watched).finish();
+Trace open_math_kernels(const Trace& trace) {
+  Trace result = trace.without_ops();
+  for (const OpRef& op : trace.ops) {
+    bool is_math_kernel =
+        op->info->target == "aten::scaled_dot_product_attention" && has_softmax(*op) && is_half(op->result().dtype());
+    is_math_kernel ? open_down_to_matmuls(op, result.ops) : result.ops.push_back(op);
+  }
+  return result;
+}
+
+Trace recognize_softmax(const Trace& trace, const ValueSet& active, const ValueSet& watched, bool takes_math_kernel) {
+  return Recognizer(trace, active, watched, takes_math_kernel).finish();
 }
 
 }  // namespace fulmen

@@ -98,7 +98,8 @@ class LayoutChooser {
     const Value& x = convolution.args[0].tensor();
     if (!enabled_(x.device()) || !is_image(x) || x.numel() == 0 || is_contiguous(with_channels_last(x.type())))
       return false;
-    return x.device().is_cuda() ? is_half(x.dtype()) || x.dtype() == DType::kF32 : x.rank() == 4 && x.dtype() == DType::kF32;
+    return x.device().is_cuda() ? is_half(x.dtype()) || x.dtype() == DType::kF32
+                                : x.rank() == 4 && x.dtype() == DType::kF32;
   }
 
   const Value& current(const Value& value) const {

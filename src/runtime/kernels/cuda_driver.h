@@ -69,7 +69,8 @@ struct CudaDriver {
                            int swizzle, int promotion, int fill);
   int (*encode_window_map)(void* map, int type, unsigned rank, uint64_t address, const uint64_t* sizes,
                            const uint64_t* strides, const int* lower_corner, const int* upper_corner, uint32_t channels,
-                           uint32_t pixels, const uint32_t* steps, int interleave, int swizzle, int promotion, int fill);
+                           uint32_t pixels, const uint32_t* steps, int interleave, int swizzle, int promotion,
+                           int fill);
 
   int version;  // 12030 for 12.3.
 

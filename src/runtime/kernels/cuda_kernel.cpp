@@ -87,7 +87,8 @@ class CudaBackend final : public Backend {
     thread_local std::vector<void*> arguments;
     maps.clear();
     arguments.clear();
-    for (const codegen::TensorMap& map : source.tensor_maps) maps.push_back(encode(driver_, map, block[map.buffer], parameters));
+    for (const codegen::TensorMap& map : source.tensor_maps)
+      maps.push_back(encode(driver_, map, block[map.buffer], parameters));
     for (int64_t& word : block) arguments.push_back(&word);
     for (EncodedMap& map : maps) arguments.push_back(&map);
     if (source.starts_early && driver_.launch_configured != nullptr) {

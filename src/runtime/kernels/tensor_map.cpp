@@ -33,10 +33,10 @@ EncodedMap encode(const CudaDriver& driver, const codegen::TensorMap& map, uint6
   std::array<uint32_t, kMostDimensions> steps = {1, 1, 1, 1, 1};
   EncodedMap encoded{};
   if (map.windows.empty()) {
-    driver.check(driver.encode_tensor_map(&encoded, kUint16, rank, address, sizes.data(), strides.data(), box.data(),
-                                          steps.data(), kNoInterleave, kSwizzle128Bytes, kPromoteTo128Bytes,
-                                          kFillWithZeros),
-                 "describing a matrix");
+    driver.check(
+        driver.encode_tensor_map(&encoded, kUint16, rank, address, sizes.data(), strides.data(), box.data(),
+                                 steps.data(), kNoInterleave, kSwizzle128Bytes, kPromoteTo128Bytes, kFillWithZeros),
+        "describing a matrix");
     return encoded;
   }
   std::array<int, 2> lower{};
@@ -52,7 +52,8 @@ EncodedMap encode(const CudaDriver& driver, const codegen::TensorMap& map, uint6
                "describing an image");
   uint64_t bytes = sizes[0] * sizeof(uint16_t);
   for (unsigned dim = 1; dim < rank; ++dim) bytes += (sizes[dim] - 1) * strides[dim - 1];
-  if (driver.version <= kLastDriverWithWrongFlag && bytes < kLeastBytesForFlag) encoded.words[1] &= ~kFlagOfLargeTensors;
+  if (driver.version <= kLastDriverWithWrongFlag && bytes < kLeastBytesForFlag)
+    encoded.words[1] &= ~kFlagOfLargeTensors;
   return encoded;
 }
 
