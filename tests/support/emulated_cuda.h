@@ -132,6 +132,8 @@ inline Word __byte_perm(Word low, Word high, Word choices) {
 
 // The instructions of PTX, by their names.
 namespace ptx {
+inline void ex2_approx_ftz_f32(float& x) { x = std::exp2(x); }
+inline void rcp_approx_ftz_f32(float& x) { x = 1 / x; }
 
 inline float from_bf16(Word x) { return __uint_as_float(x << 16); }
 inline Word to_bf16(float x) { return (__float_as_uint(x) + 0x7FFF + (__float_as_uint(x) >> 16 & 1)) >> 16; }

@@ -16,6 +16,11 @@ using enum Attention::Dim;
 constexpr double kLeastGpuTime = 8.8;
 constexpr double kTimeAroundBackward = 20;
 
+// However short a head is, it takes a multiprocessor this long. With fewer queries, a kernel may pack several heads.
+constexpr double kLeastTimeOfHead = 1.6;
+constexpr double kLeastTimeOfHeadBackward = 4.4;
+constexpr int64_t kLeastUnpackedQueries = 16;
+
 // The share of its scores that the CPU's kernel computes for a causal mask over more than one block.
 constexpr double kCausalShareOfCpu = 0.6;
 
@@ -55,6 +60,10 @@ double bytes_of(const Shape& sizes, DType dtype) {
 
 double gpu_time(const Attention& a, const PytorchAttention& library, const Gpu& gpu) {
   double time = a.flops() * (a.is_causal() ? 0.5 : 1) / (gpu.flops * gpu_efficiency(a, library, gpu));
+  if (library.kernel != PytorchAttention::kNone && guess(a.queries.size(kPositions)) >= kLeastUnpackedQueries) {
+    double heads = static_cast<double>(guess(a.queries.size(kBatch) * a.queries.size(kHeads))) / gpu.multiprocessors;
+    time = std::max(time, heads * (a.is_backward() ? kLeastTimeOfHeadBackward : kLeastTimeOfHead));
+  }
   // Small kernels before and after a masked backward pass clear and narrow float32 sums for the queries.
   if (a.is_backward() && !a.is_causal() && (a.score || a.mask))
     time += kTimeAroundBackward + 3.5 * bytes_of(a.queries.sizes(), DType::kF32) / gpu.bandwidth;

@@ -40,6 +40,9 @@ constexpr double kPortableShareOfPeak = 0.8;
 constexpr double kPortableShareOfWgmma = 0.5;
 constexpr double kSlownessOfLoneBlock = 2.5;
 
+// Wider heads leave room for fewer blocks, which hide less of each other's waits.
+constexpr double kGrowthWithWidth = 0.55;
+
 constexpr double kTimeOfStage = 4;
 
 // The libraries compile nothing. For the attention that they are tuned for, that is worth this much of its time.
@@ -131,6 +134,8 @@ double portable_time(const Attention& a, const TileGrid& grid, const PortableLay
   double rate = gpu.flops / gpu.multiprocessors * (gpu.has_wgmma ? kPortableShareOfWgmma : kPortableShareOfPeak);
   double step = static_cast<double>(2 * kStepSide * kStepSide * depth) / rate +
                 (a.is_backward() ? 2 : 1) * kPortableStep + score_time(a) / 4;
+  step *= std::pow(std::max(1.0, static_cast<double>(layout.width + layout.value_width) / 2 / kPanelSide),
+                   kGrowthWithWidth);
   return time_of_tasks(a, blocks / gpu.multiprocessors,
                        likely(divide_up(a.is_backward() ? grid.queries : grid.keys, kStepSide)), step * group,
                        (a.is_backward() ? 2 : 1) * kPortableBlock, kSlownessOfLoneBlock);

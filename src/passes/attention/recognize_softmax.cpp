@@ -26,6 +26,8 @@ bool is_batched_matmul(const Op& op) {
   return op.is(ops::kMatmul) && op.result().rank() == 3 && op.args[1].tensor().rank() == 3;
 }
 
+bool is_of_math_kernel(const Op& op) { return op.line.operation == "scaled_dot_product_attention"; }
+
 bool has_batched_matmul(const Op& op) {
   return is_batched_matmul(op) || std::ranges::any_of(op.body, [](auto& x) { return has_batched_matmul(*x); });
 }
@@ -89,7 +91,7 @@ class Recognizer {
   void rewrite(const Value& output, const Op& second) {
     SoftmaxPattern found = matcher_.match(second, output);
     bool is_safe = found.softmax->info->target == "aten::_safe_softmax";
-    bool is_math_kernel = found.softmax->line.operation == "scaled_dot_product_attention";
+    bool is_math_kernel = is_of_math_kernel(*found.softmax);
     Attention a{.scale = found.scale,
                 .is_written_out = !is_safe || is_math_kernel,
                 .gives_nan_if_blind = !is_safe,
@@ -225,8 +227,9 @@ bool may_have_softmax_attention(const Trace& trace) {
 Trace open_math_kernels(const Trace& trace) {
   Trace result = trace.without_ops();
   for (const OpRef& op : trace.ops) {
-    bool is_math_kernel =
-        op->info->target == "aten::scaled_dot_product_attention" && has_softmax(*op) && is_half(op->result().dtype());
+    // A call whose dropout an executor has claimed is in parts already.
+    bool is_whole = op->info->target == "aten::scaled_dot_product_attention";
+    bool is_math_kernel = is_whole ? has_softmax(*op) && is_half(op->result().dtype()) : is_of_math_kernel(*op);
     is_math_kernel ? open_down_to_matmuls(op, result.ops) : result.ops.push_back(op);
   }
   return result;
