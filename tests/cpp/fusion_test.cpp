@@ -249,7 +249,7 @@ TEST(CudaSource, LayersCompileWithNvrtc) {
   layers::rms_norm_backward(s, DType::kF16, 8192, 2048);
   layers::softmax(s, DType::kF64, {1 << 16, 1 << 16}, 1);
   layers::gelu(s, kHalf, {25216, 3072});
-  EXPECT_EQ(compile_trace_for_cuda(s.trace, "sm_90").size(), 6);
+  EXPECT_EQ(compile_trace_for_cuda(s.trace, "sm_90").size(), 5);
 }
 
 TEST(CudaSource, IndicesAreWideOnlyWhereTheyMustBe) {

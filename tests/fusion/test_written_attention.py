@@ -80,6 +80,10 @@ def math_kernel(q, k, v, extra):
     return F.scaled_dot_product_attention(q, repeated(k, q), repeated(v, q), extra.mT.contiguous().mT[None])
 
 
+def fused_kernel(q, k, v, extra):
+    return F.scaled_dot_product_attention(q, repeated(k, q), repeated(v, q), extra[None])
+
+
 FORMS = [plain, filled, capped, with_sinks, learnt_bias, in_windows, flat_heads, wide_scores]
 
 
@@ -101,18 +105,18 @@ def as_function(trace):
     return lambda *args: trace.python_callable()(*(args[names.index(x.name)] for x in trace.args))[0]
 
 
-def assert_as_exact_as_eager(got, eager, exact, factor=1.5):
+def assert_as_exact_as_eager(got, eager, exact):
     for mine, eagers, right in zip(got, eager, exact, strict=True):
         assert (mine is None) == (right is None)
         if right is not None:
-            assert relative_error(mine, right) <= factor * relative_error(eagers, right) + 1e-4
+            assert relative_error(mine, right) <= 1.5 * relative_error(eagers, right) + 1e-4
 
 
 def check_both_passes(fn, args):
     compiled = strict(fn)
     exact = [x.detach().requires_grad_(x.requires_grad) for x in widened(args)]
-    factor = 2.5 if fn is math_kernel else 1.5  # Unlike any fused kernel, that one never rounds its weights.
-    assert_as_exact_as_eager(outcome(compiled, args), outcome(fn, args), outcome(fn, exact), factor)
+    rounded = fused_kernel if fn is math_kernel else fn  # Unlike any fused one, the math kernel rounds only once.
+    assert_as_exact_as_eager(outcome(compiled, args), outcome(rounded, args), outcome(fn, exact))
     assert_fused(compiled)
 
 

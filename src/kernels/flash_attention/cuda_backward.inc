@@ -120,7 +120,7 @@ struct fm_flash_backward {
     if constexpr (sizeof(Operand) == sizeof(fm_tensor_map)) {
       if (threadIdx.x == 32) fm_prefetch_map(q), fm_prefetch_map(k), fm_prefetch_map(v), fm_prefetch_map(gradient);
     }
-    queue.pipeline.initialize(1, 1), keys.initialize(1, 8), queries.initialize(1, 8), written.initialize(8, 8);
+    queue.pipeline.initialize(1, 1), keys.initialize(1, 8), queries.initialize(1, 256), written.initialize(8, 8);
     fm_await_inputs();
     if (warp < 4) {
       asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
@@ -191,8 +191,7 @@ struct fm_flash_backward {
         if (has_previous) read.release(read.stage), read.advance(), add_query_sums(sums, previous_piece);
         fm_await_wgmmas<0>();
         fm_pin(key_sums), fm_pin(value_sums), fm_pin(weights), fm_pin(score_gradients);
-        __syncwarp();  // Every thread has read the visit and the statistics.
-        queries.release(queries.stage), queries.advance();
+        fm_arrive(queries.empty(queries.stage)), queries.advance();  // Every thread has read the visit, so each says so.
         previous_piece = step_of(visit) * kParts + part, has_previous = true;
       } while (!(visit.flags & fm_visit::kIsLast));
 

@@ -36,7 +36,7 @@ struct fm_flash_forward {
     if constexpr (sizeof(Operand) == sizeof(fm_tensor_map)) {
       if (threadIdx.x == 32) fm_prefetch_map(q), fm_prefetch_map(k), fm_prefetch_map(v);
     }
-    queue.pipeline.initialize(1, 1), queries.initialize(1, 8), keys.initialize(1, 8), values.initialize(1, 8);
+    queue.pipeline.initialize(1, 1), queries.initialize(1, 8), keys.initialize(1, 256), values.initialize(1, 8);
     fm_await_inputs();
     if (warp < 4) {
       asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
@@ -101,8 +101,7 @@ struct fm_flash_forward {
       fm_await_wgmmas<1>();
       fm_pin(scores);
       const bool is_last = visit.flags & fm_visit::kIsLast;
-      __syncwarp();  // Every thread has read the visit.
-      keys.release(keys.stage), keys.advance();
+      fm_arrive(keys.empty(keys.stage)), keys.advance();  // Every thread has read the visit, so each says so.
       if (is_last) queries.release(queries.stage), queries.advance(), --tasks_left;
 
       const fm_row_softmaxes earlier = softmax;
