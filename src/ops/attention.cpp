@@ -1,7 +1,7 @@
 #include "ops/attention.h"
 
 #include <cmath>
-#include <ranges>
+#include <span>
 
 #include "base/error.h"
 #include "ops/backward.h"
@@ -97,8 +97,8 @@ void derivative(Backward& d) {
   Op backward = b.draft(kAttentionBackward, a.args());
   backward.attachment = d.op.attachment;
   for (const Value& x : {a.queries, a.keys, a.values}) backward.results.push_back(b.new_value(gradient_type(x)));
-  for (const TensorType& type : result_types(backward.args) | std::views::drop(3))
-    backward.results.push_back(b.new_value(type));
+  std::vector<TensorType> types = result_types(backward.args);
+  for (const TensorType& type : std::span(types).subspan(3)) backward.results.push_back(b.new_value(type));
   Values gradients = backward.results;
   b.append(std::move(backward));
   for (size_t i = 0; i < gradients.size(); ++i)

@@ -32,7 +32,7 @@ def _operands(given: dict[str, Any]) -> list[Any]:
 
 def _options(grid: Grid, given: dict[str, Any]) -> dict[str, Any]:
     scores = given["queries"].new_empty(()).expand(grid[0], grid[1], grid[3], grid[4])
-    options = {name: given[name] for name in ("gives_nan_if_blind", "kept_scale") if name in given}
+    options: dict[str, Any] = {name: given[name] for name in ("gives_nan_if_blind", "kept_scale") if name in given}
     for name, like in {"sinks": scores[..., :1], "kept": scores}.items():
         options[name] = tabulate(given[name], like) if name in given else None
     return {**options, "spreads_nans": "adds_fill" in given, "is_written_out": "has_split_lse" in given}

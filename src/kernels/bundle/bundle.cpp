@@ -50,7 +50,7 @@ Launch bundle(std::span<const Launch* const> members) {
   auto kernel = std::make_shared<BundleKernel>();
   for (const Launch* member : members) kernel->members.push_back(hook_of(joined, *member, Hook::kGrid));
   // Their blocks take longest, so they start first.
-  std::ranges::stable_partition(kernel->members, reduces_columns);
+  std::stable_partition(kernel->members.begin(), kernel->members.end(), reduces_columns);
   joined.instance = kernel;
   return joined;
 }

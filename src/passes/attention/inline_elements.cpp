@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
-#include <ranges>
+#include <span>
 
 namespace fulmen {
 namespace {
@@ -167,8 +167,9 @@ class ElementInliner::Function {
   ops::Term as_term(const Arg& position) { return {f.builder, as_value(position, DType::kI64)}; }
 
   Arg position_of(const Index& index) {
-    Arg position = index.empty() ? 0 : index[0].position;
-    for (const Digit& digit : index | std::views::drop(1))
+    if (index.empty()) return 0;
+    Arg position = index[0].position;
+    for (const Digit& digit : std::span(index).subspan(1))
       position = (as_term(position) * as_operand(digit.size) + digit.position).value;
     return position;
   }

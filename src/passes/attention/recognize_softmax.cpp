@@ -176,7 +176,7 @@ class Recognizer {
     auto as_in_body = [&](const Value& x) {
       size_t position = std::ranges::find(given, x, &Operand::value) - given.begin();
       if (position == given.size()) return body.lookup(x);
-      Value own = body.lookup(heads[position]);
+      const Value& own = body.lookup(heads[position]);
       return ops::reshape(inside, given[position].is_transposed ? ops::transpose(inside, own, 2, 3) : own, x.sizes());
     };
     operands.clear();
