@@ -23,7 +23,7 @@ def unusual_modes() -> object:
         return "" if private.is_exporting() else "a TorchDispatchMode is active"
     if private.are_functorch_transforms_active() or private.forward_ad_level() >= 0:
         return "a torch.func transform or forward-mode differentiation is active"
-    if private.jit_tracing_state():
+    if private.is_jit_tracing():
         return "torch.jit.trace is active"
     gpu = private.current_cuda_device() if torch.cuda.is_initialized() else 0
     count = private.function_mode_count()

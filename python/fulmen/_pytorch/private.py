@@ -79,7 +79,7 @@ dispatch_mode_at = C._get_dispatch_stack_at
 push_dispatch_mode = C._push_on_torch_dispatch_stack
 pop_dispatch_mode = functools.partial(C._pop_torch_dispatch_stack, None)
 are_functorch_transforms_active = C._are_functorch_transforms_active
-jit_tracing_state = C._get_tracing_state
+is_jit_tracing = C._is_tracing
 are_overrides_enabled = C._is_torch_function_enabled
 DisableTorchDispatch = C._DisableTorchDispatch
 DisableTorchFunction = C.DisableTorchFunction
@@ -367,7 +367,9 @@ is_exporting: Any = getattr(torch.compiler, "is_exporting", torch.compiler.is_co
 
 def is_eager_forced() -> bool:
     """By `torch.compiler.set_stance`, which imports Dynamo. This runs on every call."""
-    held = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)
+    if "torch._dynamo.eval_frame" not in sys.modules:
+        return False
+    held = getattr(sys.modules["torch._dynamo.eval_frame"], "_stance", None)
     return held is not None and held.stance == "force_eager"
 
 
