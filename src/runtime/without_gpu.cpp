@@ -51,8 +51,7 @@ ValueSet floating_values(const Trace& trace) {
   for (const Value& input : trace.inputs) {
     if (is_floating(input.dtype())) active.insert(input);
   }
-  for (const OpRef& op : trace.ops) propagate_requires_grad(*op, active);
-  return active;
+  return values_requiring_grad(trace, std::move(active));
 }
 
 Trace with_backward(Trace trace) {

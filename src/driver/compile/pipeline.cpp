@@ -61,11 +61,6 @@ bool has_branches(const AutogradPartition& partition) {
 
 bool is_small(const Value& value) { return value.numel().estimate() <= kLargestCopiedOutput; }
 
-ValueSet values_requiring_grad(const Trace& trace, ValueSet active) {
-  for (const OpRef& op : trace.ops) propagate_requires_grad(*op, active);
-  return active;
-}
-
 // Those whose whole gradient can be asked for.
 ValueSet watched_values(const Trace& trace, const ValueSet& inputs_requiring_grad) {
   ValueSet watched = gradient_targets(trace);

@@ -86,8 +86,7 @@ UsersPasses::UsersPasses(const Trace& acquired, ValueSet inputs_requiring_grad, 
   }
   log_.apply("users' executors", [&](const Trace& trace) {
     if (std::ranges::none_of(backends.executors, &Executor::is_users)) return views.put_back(trace);
-    ValueSet active = active_inputs_;
-    for (const OpRef& op : trace.ops) propagate_requires_grad(*op, active);
+    ValueSet active = values_requiring_grad(trace, active_inputs_);
     return views.put_back(with_constants_as_inputs(claim_operators(trace, backends.executors, active)));
   });
 }

@@ -182,8 +182,7 @@ Subtrace derivative_of(const Subtrace& function, const ValueMap<Value>& totals) 
     forward.inputs.push_back(elements.emplace_back(op)->result());
     return true;
   });
-  ValueSet active(forward.inputs.begin(), forward.inputs.end());
-  for (const OpRef& op : forward.ops) propagate_requires_grad(*op, active);
+  ValueSet active = values_requiring_grad(forward, {forward.inputs.begin(), forward.inputs.end()});
   Value gradient("gradient", trace.outputs[0].type());
   Trace reverse = differentiate(forward, active, {gradient}, [](Backward&) { throw Declined(); });
   trace.inputs.insert(trace.inputs.begin(), gradient);

@@ -389,8 +389,9 @@ int64_t panels_of(const Expr& features, const Expr& value_features) {
 
 Expr multiplications(const Op& stage) {
   Value queries = stage.args.keyword("queries").tensor_or_none();
-  return queries ? queries.numel() * TileGrid::of(stage.args[0]).keys * (TileGrid::of(stage.args[0]).is_by_keys ? 5 : 2)
-                 : Expr(0);
+  if (!queries) return 0;
+  TileGrid grid = TileGrid::of(stage.args[0]);
+  return queries.numel() * grid.keys * (grid.is_by_keys ? 5 : 2);
 }
 
 Trace open_into_stages(const Trace& trace, const Options& options) {

@@ -98,6 +98,11 @@ class ReverseSweep {
 
 }  // namespace
 
+ValueSet values_requiring_grad(const Trace& trace, ValueSet active) {
+  for (const OpRef& op : trace.ops) propagate_requires_grad(*op, active);
+  return active;
+}
+
 void propagate_requires_grad(const Op& op, ValueSet& active) {
   if (op.no_grad) return;
   if (is_differentiated_through_body(op)) {

@@ -12,8 +12,7 @@ namespace fulmen {
 namespace {
 
 ValueSet depending_on_inputs(const Trace& function) {
-  ValueSet active(function.inputs.begin(), function.inputs.end());
-  for (const OpRef& op : function.ops) propagate_requires_grad(*op, active);
+  ValueSet active = values_requiring_grad(function, {function.inputs.begin(), function.inputs.end()});
   return active;
 }
 
