@@ -4,7 +4,7 @@
 #include <bit>
 #include <numeric>
 
-#include "kernels/matmul/hopper_epilogue.h"
+#include "kernels/hopper_matmul/epilogue.h"
 #include "loops/graph.h"
 #include "loops/guess.h"
 #include "loops/pieces.h"

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "kernels/matmul/hopper_matmul.h"
+#include "kernels/hopper_matmul/hopper_matmul.h"
 #include "ops/aten/registry.h"
 #include "ops/convolution.h"
 #include "ops/matmul.h"

@@ -1,4 +1,4 @@
-#include "kernels/matmul/hopper_tiling.h"
+#include "kernels/hopper_matmul/tiling.h"
 
 #include <algorithm>
 #include <array>

@@ -1,4 +1,4 @@
-#include "kernels/matmul/hopper_matmul.h"
+#include "kernels/hopper_matmul/hopper_matmul.h"
 
 #include <algorithm>
 #include <array>
@@ -6,7 +6,7 @@
 #include "codegen/cuda/lanes.h"
 #include "codegen/scalar.h"
 #include "kernels/cuda_writer.h"
-#include "kernels/matmul/hopper_epilogue.h"
+#include "kernels/hopper_matmul/epilogue.h"
 
 namespace fulmen::kernels {
 namespace {
@@ -71,7 +71,7 @@ class Writer {
  private:
   void describe_launch() {
     CudaSource& source = out_.source;
-    out_.include("kernels/matmul/cuda_hopper.inc");
+    out_.include("kernels/hopper_matmul/cuda_matmul.inc");
     int64_t cluster = tiling_.cluster_blocks();
     source.tasks = divide_up(a_.sizes[0], tiling_.m * tiling_.cluster_m) *
                    divide_up(b_.sizes[0], tiling_.n * tiling_.cluster_n) * cluster;

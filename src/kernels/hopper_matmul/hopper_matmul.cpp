@@ -1,8 +1,8 @@
-#include "kernels/matmul/hopper_matmul.h"
+#include "kernels/hopper_matmul/hopper_matmul.h"
 
 #include <algorithm>
 
-#include "kernels/matmul/hopper_epilogue.h"
+#include "kernels/hopper_matmul/epilogue.h"
 #include "kernels/matmul/library.h"
 #include "ops/matmul.h"
 #include "symbolic/polynomial.h"

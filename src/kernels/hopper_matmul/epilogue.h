@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "kernels/matmul/hopper_tiling.h"
+#include "kernels/hopper_matmul/tiling.h"
 
 // The epilogues of the Hopper matmul: pointwise programs, and those that also reduce the columns of `kSummedRows` rows.
 namespace fulmen::kernels {

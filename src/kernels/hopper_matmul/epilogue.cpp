@@ -1,4 +1,4 @@
-#include "kernels/matmul/hopper_epilogue.h"
+#include "kernels/hopper_matmul/epilogue.h"
 
 #include <algorithm>
 

@@ -7,7 +7,7 @@
 #include "kernels/device/cuda_tma.inc"
 #include "kernels/device/cuda_wgmma.inc"
 #include "kernels/device/cuda_tile_order.inc"
-#include "kernels/matmul/cuda_hopper_operands.inc"
+#include "kernels/hopper_matmul/cuda_operands.inc"
 
 extern __shared__ __align__(1024) u8 fm_matmul_memory[];
 

@@ -2,7 +2,7 @@
 
 #include "kernels/image_windows.h"
 #include "kernels/matmul/group.h"
-#include "kernels/matmul/hopper_tiling.h"
+#include "kernels/hopper_matmul/tiling.h"
 
 namespace fulmen::kernels {
 
