@@ -68,6 +68,36 @@ def column_numbers(count: int, dtype: torch.dtype, device: str) -> list[Tensor]:
     return [torch.rand(count, dtype=dtype, device=device) + 0.5 for _ in range(4)]
 
 
+def gated(a: Tensor, b: Tensor) -> Problem:
+    def gate(a: Tensor, first: Tensor, second: Tensor) -> tuple[Tensor, ...]:
+        return (F.silu(F.linear(a, first)) * F.linear(a, second),)
+
+    return Problem(gate, (a, *(half.clone() for half in b.chunk(2))), (1, 2))
+
+
+def siblings(a: Tensor, b: Tensor) -> Problem:
+    thirds = (third.clone() for third in b.chunk(3))
+    return Problem(lambda a, *weights: tuple(F.linear(a, weight) for weight in weights), (a, *thirds), (1, 2, 3))
+
+
+def experts(a: Tensor, b: Tensor, divides_k: bool = False) -> Problem:
+    """128 experts, of which a few get most of the rows."""
+    shares = torch.randn(128, device=a.device, generator=torch.Generator(a.device).manual_seed(0)).exp()
+    ends = (shares.cumsum(0) / shares.sum() * len(a)).round().int()
+    if divides_k:
+        return Problem(lambda x, a, ends: (torch._grouped_mm(x.T, a, ends),), (a @ b.T, a, ends))
+    return Problem(lambda a, b, ends: (torch._grouped_mm(a, b.mT, ends),), (a, b.repeat(len(ends), 1, 1), ends))
+
+
+# Of the operands of one matmul with the same work.
+JOINT_MATMULS: dict[str, Callable[[Tensor, Tensor], Problem]] = {
+    "gated": gated,
+    "siblings": siblings,
+    "experts": experts,
+    "experts-gradient": lambda a, b: experts(a, b, divides_k=True),
+}
+
+
 def matmul(sizes: Sizes, variant: str, dtype: torch.dtype, device: str) -> Problem:
     m, n, k = sizes
 
@@ -80,6 +110,8 @@ def matmul(sizes: Sizes, variant: str, dtype: torch.dtype, device: str) -> Probl
     if variant in PACKINGS:
         weight, unpack = packed(b, variant)
         return Problem(lambda a, *weight: (F.linear(a, unpack(a.dtype, *weight)),), (a, *weight), (1, 2))
+    if variant in JOINT_MATMULS:
+        return JOINT_MATMULS[variant](a, b)
     epilogue = EPILOGUES.get(variant, EPILOGUES["plain"])
     arguments = (a, b, random(n), random(m, n), *column_numbers(n, dtype, device))
     return Problem(lambda a, b, bias, *others: epilogue(F.linear(a, b, bias), *others), arguments, (1,))
@@ -234,7 +266,7 @@ FAMILIES = {
         matmul,
         "M, N, K",
         {"cuda": {**MATMULS}, "cpu": {"tiny": (2, 64, 64), "token": (1, 3072, 768), "sentence": (128, 3072, 768)}},
-        (*EPILOGUES, *LAYOUTS, *PACKINGS),
+        (*EPILOGUES, *LAYOUTS, *JOINT_MATMULS, *PACKINGS),
     ),
     "attention": Family(
         attention,

@@ -5,14 +5,16 @@
 #include "kernels/attention/gathered_rows.h"
 #include "kernels/convolution/open_convolutions.h"
 #include "kernels/flash_attention/stages.h"
-#include "kernels/matmul/gated_halves.h"
+#include "kernels/hopper_matmul/sums_of_matmuls.h"
+#include "kernels/hopper_matmul/widened_matmuls.h"
 #include "kernels/matmul/library_epilogues.h"
 #include "kernels/matmul/narrow_matmuls.h"
 #include "kernels/matmul/packed_weights.h"
-#include "kernels/matmul/siblings.h"
+#include "kernels/matmul/sliced_matmuls.h"
 #include "kernels/movement/embedding_gradients.h"
 #include "loops/in_place.h"
 #include "passes/matmul/recognize_contractions.h"
+#include "passes/simplify/invert_permutations.h"
 #include "symbolic/assumptions.h"
 
 namespace fulmen::fusion {
@@ -39,16 +41,15 @@ std::span<const Pass> preparations() {
       {"stages of flash attention", flash::open_into_stages},
       {"attention on gathered rows", read_gathered_rows_in_place},
       {"opening of narrow matmuls", open_narrow_matmuls},
+      {"gathers for scatters by permutations", [](const Trace& trace, const Options&) { return invert_permutations(trace); }},
       {"planning of scatters", plan_scatters},
-      {"splitting of gated matmuls", split_gated_matmuls},
+      {"splitting of sliced matmuls", split_sliced_matmuls},
+      {"sums of matmuls", join_sums_of_matmuls},
+      {"thin matmuls of widened operands", narrow_widened_matmuls},
       {"splitting of large ops", split_large_ops},
       {"placement of updates", on_enabled_devices<loops::place_updates>},
       {"sorting of embedding gradients", sort_embedding_gradients},
       {"matmuls with packed weights", multiply_packed_weights},
-      {"merging of sibling matmuls",
-       [](const Trace& trace, const Options& options) {
-         return options.target.gpu.has_cublaslt ? merge_sibling_matmuls(trace) : trace;
-       }},
       {"cuBLASLt's epilogues", fold_library_epilogues},
   };
   return kPasses;

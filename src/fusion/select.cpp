@@ -1,6 +1,7 @@
 #include "fusion/select.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/interruption.h"
 #include "kernels/choose.h"
@@ -18,7 +19,17 @@ void apply(const Candidate& candidate, size_t position, Launches& launches) {
   Launch built = candidate.build();
   launches[position] = {};
   for (size_t other : candidate.absorbed) launches[other] = {};
-  launches[candidate.place.value_or(position)] = std::move(built);
+  size_t place = candidate.place.value_or(position);
+  ValueSet awaited(built.results.begin(), built.results.end());
+  Launches followers = {std::move(built)};
+  size_t next = position;
+  for (size_t between = position; between <= place; ++between) {
+    Launch launch = std::exchange(launches[between], {});
+    bool follows = std::ranges::any_of(launch.arguments, [&](const Value& value) { return awaited.contains(value); });
+    if (follows) awaited.insert(launch.results.begin(), launch.results.end());
+    if (between != place) (follows ? followers.emplace_back() : launches[next++]) = std::move(launch);
+  }
+  std::ranges::move(followers, launches.begin() + static_cast<ptrdiff_t>(next));
 }
 
 // Has `decide` choose for each op, in the turn of the first of `templates` that handles it.

@@ -29,6 +29,7 @@ class CudaWriter : public codegen::IndentedText, public DeviceCode {
   // `hook` is a member of the instance. One of grid scope is told its block. One of thread scope needs `i`.
   void write_hook(const Hook& hook, Surroundings surroundings = {});
 
+  const loops::Schedule& schedule_of(const Hook& hook) const { return layouts_.at(&hook).schedule; }
   const Expr& blocks_of(const Hook& hook) const { return layouts_.at(&hook).blocks; }
 
   // Asks for the small arguments of a hook, such as the weight of a norm, which are seldom in the cache.

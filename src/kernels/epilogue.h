@@ -13,8 +13,8 @@ bool is_ready(const Site& site, size_t position, std::span<const size_t> members
 std::optional<size_t> find_epilogue(const Site& site, std::span<const size_t> members,
                                     const std::function<bool(const Launch&)>& accepts);
 
-// That of any loops that read the site's result and are accepted. Unless they are ready, nothing before them needs the
-// result, so that the site's op can wait for them.
-std::optional<size_t> find_late_epilogue(const Site& site, const std::function<bool(const Launch&)>& accepts);
+// Where one kernel can do the work of these launches: in the place of the first, or else of the last. In that case the
+// launches between them that need a member's result have to move after it.
+std::optional<size_t> find_common_place(const Launches& launches, std::vector<size_t> members);
 
 }  // namespace fulmen::kernels

@@ -24,6 +24,7 @@ const std::vector<const Template*>& registered_templates() {
     FULMEN_TEMPLATE(pytorch_depthwise_template);
     FULMEN_TEMPLATE(unfold_template);
     FULMEN_TEMPLATE(small_matmul_template);
+    FULMEN_TEMPLATE(short_hopper_matmul_template);
     FULMEN_TEMPLATE(warpgroup_matmul_template);
     FULMEN_TEMPLATE(hopper_matmul_template);
     FULMEN_TEMPLATE(hopper_convolution_template);

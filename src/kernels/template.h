@@ -47,7 +47,9 @@ struct Candidate {
   double time = 0;
   std::vector<size_t> absorbed;  // The other launches whose work it does,
   double saved = 0;              // and what they would take by themselves.
-  std::optional<size_t> place;   // The one of them that it runs in place of, if not in that of the op.
+
+  // The one of them that it runs in place of, if not in that of the op. What needs its results then moves after it.
+  std::optional<size_t> place;
 
   // Called only for the winner. A library gives a launch that still has an op, or has no function to keep it as it is.
   std::function<Launch()> build;

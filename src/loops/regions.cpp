@@ -4,6 +4,7 @@
 #include <set>
 #include <utility>
 
+#include "loops/program_builder.h"
 #include "loops/runs.h"
 #include "loops/schedule.h"
 #include "ops/prims.h"
@@ -103,6 +104,23 @@ std::vector<Program> divide_at_test(const Program& program) {
     if (std::vector<Program> regions = divide_at(program, test.index); !regions.empty()) return regions;
   }
   return {};
+}
+
+Program fold_halves(const Program& program, int64_t period) {
+  Program folded = program;
+  folded.instructions.clear();
+  ProgramBuilder builder(folded);
+  for (int64_t start : {int64_t{0}, period / 2}) {
+    Program half = region_of(program, period, start, start + period / 2);
+    folded.kept = half.kept;
+    std::vector<int> places;
+    for (Instruction& instruction : half.instructions) {
+      for (int& operand : instruction.operands) operand = places[operand];
+      if (instruction.mask != kNone) instruction.mask = places[instruction.mask];
+      places.push_back(builder.add(std::move(instruction)));
+    }
+  }
+  return folded;
 }
 
 std::vector<Program> divide_by_phase(const Program& program) {

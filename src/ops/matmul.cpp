@@ -90,11 +90,23 @@ std::vector<TensorType> sum_types(const Args& args) {
   return {contiguous_type(addend.dtype(), addend.device(), addend.sizes())};
 }
 
+std::vector<TensorType> total_types(const Args& args) {
+  Value a = args[0].tensors()[0];
+  return {contiguous_type(args[3].as<DType>(), a.device(), {a.size(0), args[1].tensors()[0].size(1)})};
+}
+
+std::vector<TensorType> parts_types(const Args& args) {
+  const Value& a = args[0].tensor();
+  return {contiguous_type(DType::kF32, a.device(), {args[2].as<Expr>(), a.size(0), args[1].tensor().size(1)})};
+}
+
 }  // namespace
 
 const OpInfo kMatmul = {.module = "prims", .name = "matmul", .decompose = call_library, .derivative = derivative};
 const OpInfo kMmAdd = {.module = "prims", .name = "mm_add", .shape = sum_types};
 const OpInfo kMmGelu = {.module = "prims", .name = "mm_gelu", .shape = gelu_types};
+const OpInfo kSumOfMatmuls = {.module = "prims", .name = "sum_of_matmuls", .shape = total_types};
+const OpInfo kMatmulInParts = {.module = "prims", .name = "matmul_in_parts", .shape = parts_types};
 
 Expr Matmul::m() const { return is_batched() ? a.size(-2) : extent(a, all_dims(a.rank() - 1)); }
 Value Matmul::a_matrix(Builder& builder) const { return reshape(builder, a, {m(), k()}); }
@@ -124,6 +136,17 @@ std::optional<Matmul> matmul_of_call(const Op& call) {
   }
   const Spelling* spelling = spelling_of(*call.info);
   return spelling != nullptr ? std::optional(describe(canonical_args(call, *spelling), call)) : std::nullopt;
+}
+
+Expr multiplications_of(const Op& op) {
+  if (op.is(kMatmulInParts)) return op.args[0].tensor().numel() * op.result().size(-1);
+  if (!op.is(kSumOfMatmuls)) {
+    std::optional<Matmul> matmul = matmul_of_call(op);
+    return matmul ? matmul->multiplications() : 0;
+  }
+  Expr total = 0;
+  for (const Value& left : op.args[0].tensors()) total = total + left.numel() * op.result().size(-1);
+  return total;
 }
 
 OpRef matmul_over(const OpRef& call) {

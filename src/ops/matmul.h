@@ -20,6 +20,13 @@ extern const OpInfo kMmAdd;
 // input is a second result.
 extern const OpInfo kMmGelu;
 
+// Two ops that only Fulmen's kernel makes in one launch. Their operands are matrices of one half type.
+// (lefts, rights, bias, dtype): the sum of each `left @ right` and the bias, which may be None, rounded once.
+extern const OpInfo kSumOfMatmuls;
+
+// (a, b, parts): float32 matrices that add up to `a @ b`. Each has the next part of K, in whole steps of 64.
+extern const OpInfo kMatmulInParts;
+
 // cuBLAS's fast kernels for half types need rows that are multiples of this many elements.
 constexpr int64_t kHalfAlignment = 8;
 
@@ -62,6 +69,9 @@ std::optional<Matmul> as_plain_matmul(const Op& op);
 
 // What a library call computes, such as `ltorch.addmm` or a kMmAdd, if that is a matmul.
 std::optional<Matmul> matmul_of_call(const Op& call);
+
+// Of such a call, a kSumOfMatmuls or a kMatmulInParts. Any other op has none.
+Expr multiplications_of(const Op& op);
 
 // The kMatmul that has this call beneath it, or null if there is none.
 OpRef matmul_over(const OpRef& call);

@@ -40,7 +40,7 @@ constexpr std::string_view kCapturable =
     " native_dropout native_dropout_backward bernoulli rand rand_like randn randn_like randint randint_like normal "
     "uniform"
     " exponential multinomial embedding embedding_dense_backward index index_put _index_put_impl index_copy index_add"
-    " index_select index_fill gather scatter scatter_add scatter_reduce cumsum cumprod sort topk argmax argmin max min"
+    " index_select index_fill gather scatter scatter_add scatter_reduce cumsum cumprod sort topk histc argmax argmin max min"
     " max_pool2d_with_indices max_pool2d_with_indices_backward avg_pool2d avg_pool2d_backward _adaptive_avg_pool2d"
     " _adaptive_avg_pool2d_backward native_batch_norm _native_batch_norm_legit native_batch_norm_backward"
     " cudnn_batch_norm_backward native_group_norm native_group_norm_backward native_layer_norm "
@@ -80,10 +80,12 @@ bool can_draw_between_graphs(const Op& op) {
   return !name_of(op).empty() && !op.has(kExternal | kWrites | kAliases) && !keeps_seed_on_host(op);
 }
 
-// PyTorch reads these operands on the host: the deviations, to check them, and the value to fill with.
+// PyTorch reads these operands on the host: the deviations, to check them, the range of a histogram that has none given,
+// and the value to fill with.
 bool reads_an_operand(const Op& op) {
   std::string_view name = name_of(op);
   if (name == "normal") return op.args.positional.size() > 1 && op.args[1].is_tensor();
+  if (name == "histc") return op.args.get(2, 0) == op.args.get(3, 0);
   return name == "index_fill" && op.args.tensors().size() > 2;
 }
 
@@ -119,10 +121,11 @@ double flops(const Step& step, const Numbers& numbers) {
   if (auto matmul = ops::matmul_of_call(*step.op))  // A scaled one runs at twice the speed.
     return (matmul->is_scaled ? 1 : 2) * count(matmul->multiplications(), numbers);
   if (step.op->is(Family::kFusion) && fusion::fusion_of(*step.op).instance != nullptr) {
+    double total = 0;
     for (const OpRef& op : step.op->body) {
-      if (auto matmul = ops::matmul_of_call(*op)) return 2 * count(matmul->multiplications(), numbers);
-      if (kernels::flash::is_stage(*op)) return 2 * count(kernels::flash::multiplications(*op), numbers);
+      total += 2 * count(kernels::flash::is_stage(*op) ? kernels::flash::multiplications(*op) : ops::multiplications_of(*op), numbers);
     }
+    return total;
   }
   bool is_backward = name.ends_with("backward");
   if (name.starts_with("convolution")) {

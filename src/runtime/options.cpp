@@ -70,8 +70,10 @@ void apply_shorthands(Options& options) {
     if (*is_ours) cpu.vector_bits = std::max(cpu.vector_bits, 256);
     if (!*is_ours) override_template(options, "-cpu_attention");
   }
-  if (std::optional<bool> is_ours = chooses_fulmen("FULMEN_GPU_MATMUL"))
+  if (std::optional<bool> is_ours = chooses_fulmen("FULMEN_GPU_MATMUL")) {
     override_template(options, *is_ours ? "hopper_matmul" : "-hopper_matmul");
+    if (!*is_ours) override_template(options, "-short_hopper_matmul");
+  }
 }
 
 }  // namespace

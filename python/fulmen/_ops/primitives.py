@@ -284,6 +284,19 @@ def mm_add(left: _Tensor, right: _Tensor, bias: _Tensor | None, addend: _Tensor)
     return _product(left, right, bias, addend.shape).add_(addend)
 
 
+def sum_of_matmuls(
+    lefts: _Sequence[_Tensor], rights: _Sequence[_Tensor], bias: _Tensor | None, dtype: _torch.dtype
+) -> _Tensor:
+    total = _torch.cat(list(lefts), 1).float() @ _torch.cat(list(rights)).float()
+    return (total if bias is None else total + bias).to(dtype)
+
+
+def matmul_in_parts(a: _Tensor, b: _Tensor, parts: int) -> _Tensor:
+    depth = -(-len(b) // (64 * parts)) * 64
+    spans = (slice(part * depth, (part + 1) * depth) for part in range(parts))
+    return _torch.stack([a[:, span].float() @ b[span].float() for span in spans])
+
+
 def mm_gelu(
     left: _Tensor, right: _Tensor, bias: _Tensor | None, sizes: _Sequence[int], input_sizes: _Sequence[int] | None
 ) -> _Any:

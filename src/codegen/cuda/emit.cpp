@@ -353,8 +353,9 @@ class CudaWriter final : public Writer {
 
   std::string load(int id) const override {
     if (is_vector(id)) return cat("m", id, ".get(l)");
+    bool is_held_vector = schedule_.lanes > 1 && placement(id).by_lane;
     if (surroundings_.held.contains(instruction(id).buffer))
-      return cat("b", instruction(id).buffer, placement(id).in_loop ? "[k]" : "", schedule_.lanes > 1 ? ".get(l)" : "");
+      return cat("b", instruction(id).buffer, placement(id).in_loop ? "[k]" : "", is_held_vector ? ".get(l)" : "");
     int mask = instruction(id).mask;
     return mask == kNone ? element(id) : cat("(", value_name(mask), " ? ", element(id), " : 0)");
   }

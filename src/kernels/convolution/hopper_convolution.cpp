@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "kernels/hopper_matmul/hopper_matmul.h"
+#include "kernels/hopper_matmul/tiling.h"
 #include "ops/aten/registry.h"
 #include "ops/convolution.h"
 #include "ops/matmul.h"
@@ -17,6 +18,9 @@ using ops::Convolution;
 // What a tensor map for windows can hold.
 constexpr int64_t kMostReach = 127;
 constexpr int64_t kMostStride = 8;
+
+constexpr int64_t kLeastMeasuredPixels = 64;
+constexpr int64_t kLeastMeasuredFilters = 32;
 
 // Fitted to cuDNN on an H100. It works on whole tiles, and loses about half of what its last wave leaves idle.
 constexpr double kCudnnLaunch = 4;
@@ -97,7 +101,7 @@ struct HopperConvolutionTemplate final : Template {
         is_symbolic(weight.type()) || !convolution.x.strides()[3].is_constant()) {
       return Refusal{"the channels are not last"};
     }
-    ImplicitRows windows{windows_of(convolution, result)};
+    ImageWindows windows = windows_of(convolution, result);
     auto& [rows, columns] = windows.axes;
     Expr channels = weight.size(1);
     join_taps(columns, channels, weight);
@@ -106,19 +110,24 @@ struct HopperConvolutionTemplate final : Template {
       if (std::max(axis.padding, (axis.taps - 1) * axis.dilation) > kMostReach || axis.stride > kMostStride)
         return Refusal{"its window, padding or stride is too large for TMA"};
     }
-    windows.tap_pitch = weight.strides()[windows.taps() == 1 ? 0 : columns.taps == 1 ? 2 : 3].value();
-    bool has_even_taps = rows.taps == 1 || weight.strides()[2] == windows.tap_pitch * columns.taps;
-    Shape pitches = {windows.image_pitch, rows.pitch, columns.pitch, weight.strides()[0], windows.tap_pitch};
+    int64_t tap_pitch = weight.strides()[windows.taps() == 1 ? 0 : columns.taps == 1 ? 2 : 3].value();
+    bool has_even_taps = rows.taps == 1 || weight.strides()[2] == tap_pitch * columns.taps;
+    Shape pitches = {windows.image_pitch, rows.pitch, columns.pitch, weight.strides()[0], tap_pitch};
     if (!has_even_taps || !std::ranges::all_of(pitches, is_pitch) || !is_aligned(image.offset) ||
         !is_aligned(filters.offset)) {
       return Refusal{"an operand's pixels do not start at multiples of 16 bytes"};
     }
     Shape sizes = {ops::extent(result, {0, 2, 3}), result.size(1)};
-    Operands matmul{.position = site.position,
-                    .a = {&image, {sizes[0], channels}, {columns.pitch, 1}},
-                    .b = {&filters, {sizes[1], channels}, {weight.strides()[0], 1}},
-                    .result = {&site.graph[site.graph.find(result)], sizes, {sizes[1], 1}}};
-    return propose_hopper(site, matmul, windows, cudnn_time(site));
+    Product product{.position = site.position,
+                    .terms = {{{{&image, {sizes[0], channels}, {columns.pitch, 1}}},
+                               {{&filters, {sizes[1], channels}, {weight.strides()[0], 1}}, tap_pitch}}},
+                    .result = {{&site.graph[site.graph.find(result)], sizes, {sizes[1], 1}}},
+                    .windows = windows,
+                    .library_time = cudnn_time(site)};
+    if (std::optional<Refusal> refusal = limit_of(site, product)) return *refusal;
+    if (!site.is_forced && (guess(sizes[0]) < kLeastMeasuredPixels || guess(sizes[1]) < kLeastMeasuredFilters))
+      return Refusal{"it has not been measured with so few pixels or filters"};
+    return propose_hopper(site, product);
   }
 };
 

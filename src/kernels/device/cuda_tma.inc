@@ -66,6 +66,25 @@ FM_INLINE void fm_prefetch_bytes(const void* address, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 }
 
+FM_INLINE void fm_prefetch_box(const fm_tensor_map& map, i32 outer, i32 inner) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(inner), "r"(outer));
+}
+
+// A barrier for all threads of a cluster.
+template <bool kPublishesStores>
+FM_INLINE void fm_meet_cluster() {
+  if constexpr (kPublishesStores) asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+  else asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
+}
+
+// From the shared memory of a block in the cluster.
+FM_INLINE float4 fm_load_from_block(u32 block, u32 address) {
+  float4 floats;
+  asm volatile("{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %4, %5; ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [remote]; }"
+               : "=f"(floats.x), "=f"(floats.y), "=f"(floats.z), "=f"(floats.w) : "r"(address), "r"(block));
+  return floats;
+}
+
 // TMA and wgmma see this thread's ordinary stores to shared memory only after this.
 FM_INLINE void fm_fence_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
@@ -99,7 +118,7 @@ struct fm_pipeline {
       asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
     __syncthreads();
-    if constexpr (kBlocks > 1) asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
+    if constexpr (kBlocks > 1) fm_meet_cluster<false>();
   }
 
   __device__ void advance() {

@@ -20,9 +20,27 @@ struct EpilogueIndices {
   EpilogueIndices(const loops::Program& program, const Expr& n);
 };
 
-bool can_be_epilogue(const Launch& launch, const Value& result, const Expr& n);
+// Besides an element of the result, an epilogue may read one more, its partner.
+struct Epilogue {
+  enum Partner : uint8_t {
+    kNone,
+    kOtherResult,  // The same element of a sibling's, as in a gate.
+    kOtherHalf,    // The same element in the second half of the columns.
+    kMirrored,     // The one whose column differs in the bit `mirror`, as in a rotary embedding.
+  };
 
-// None if it cannot be an epilogue: if it has accesses that are not vectors, or may fail.
-std::optional<EpilogueCost> epilogue_cost(const loops::Program& program);
+  loops::Program program;  // The launch's, rewritten so that it reads each of the two from a buffer of its own.
+  int own_buffer = loops::kNone, partner_buffer = loops::kNone;
+  Partner partner = kNone;
+  int64_t mirror = 0;
+  EpilogueCost cost;
+
+  bool sums_rows() const { return program.reduced != 1; }
+  bool has_two_weights() const { return partner == kOtherResult || partner == kOtherHalf; }
+};
+
+// The launch as the epilogue of a result with `n` columns, and of `sibling` if that is given. None if it reads them in
+// another way, has accesses that are not vectors, or may fail.
+std::optional<Epilogue> fit_epilogue(const Launch& launch, const Value& result, int64_t n, const Value& sibling = {});
 
 }  // namespace fulmen::kernels

@@ -2,12 +2,15 @@
 
 #include <span>
 
-#include "kernels/matmul/operands.h"
+#include "kernels/template.h"
 
-// How the Hopper matmul divides its work, and how long it takes. `cuda_hopper.inc` explains the terms.
+// How the Hopper matmul divides its work, and how long it takes. `cuda_work.inc` explains the terms.
 namespace fulmen::kernels {
 
 inline constexpr int64_t kPanelSide = 64;
+
+// Their table is in shared memory.
+inline constexpr int64_t kMostGroups = 1024;
 
 // What an epilogue does for one element.
 struct EpilogueCost {
@@ -15,30 +18,52 @@ struct EpilogueCost {
   double bytes = 0;  // That it would read and write as a kernel of its own.
 };
 
-struct HopperProblem : MatmulSizes {
-  bool has_aligned_lines;  // Whether the strides of both operands are multiples of 128 bytes.
-  EpilogueCost epilogue;
-  double fused_bytes;   // That the kernel reads and writes for one element, apart from a and b.
-  double bytes_of_row;  // That a adds to those, for each of its rows.
-  int64_t taps = 1;     // Each has the whole K.
+// One launch of the kernel, with a likely value for each symbolic size.
+struct HopperProblem {
+  // With two weights, each column of either counts as one, with half of the epilogue.
+  struct Member {
+    int64_t m, n, matrices;
+    double steps;
+    double instructions;                   // Of the epilogue, for one element.
+    double bytes_of_row, bytes_of_weights;  // That it reads and writes in all.
+
+    void fields(Fields& f) { f(m, n, matrices, steps, instructions, bytes_of_row, bytes_of_weights); }
+  };
+  std::vector<Member> members;
+
+  bool has_aligned_lines = true;  // Whether the strides of all operands are multiples of 128 bytes.
   bool is_b_k_major = true;
+  int64_t weights = 1, mirror = 0;
+  int64_t groups = 0;
+  bool has_groups_of_rows = false;
+  int64_t most_splits = 1;
+
+  void fields(Fields& f) {
+    f(members, has_aligned_lines, is_b_k_major, weights, mirror, groups, has_groups_of_rows, most_splits);
+  }
 };
 
 struct HopperTiling {
+  enum Consumers : uint8_t { kSolo, kPingPong, kShared };
+
   int64_t m, n;
-  bool is_ping_pong;
-  int64_t cluster_m = 1, cluster_n = 1;
+  Consumers consumers;
+  int64_t resident_blocks = 1;  // On one multiprocessor.
+  int64_t cluster_m = 1, cluster_n = 1, splits = 1;
   int64_t stages = 0, shared_bytes = 0;
   double time = 0;
 
-  int64_t cluster_blocks() const { return cluster_m * cluster_n; }
+  int64_t cluster_blocks() const { return cluster_m * cluster_n * splits; }
   std::string name() const;
 };
 
-// With the time that each takes for all of these together. The fastest comes first.
+// With the time that each takes for all of these, which differ only in their sizes. The fastest comes first.
 std::vector<HopperTiling> hopper_tilings(std::span<const HopperProblem> problems, const Gpu& gpu);
 
-// Of the problem's epilogue as a kernel of its own.
-double separate_epilogue_time(const HopperProblem& problem);
+// Of a matmul with aligned operands and no epilogue, in the best tiling. Unless `parts` is 0, it is a matmul in parts.
+double hopper_time(int64_t m, int64_t n, int64_t k, int64_t parts, const Gpu& gpu);
+
+// Of an epilogue as a kernel of its own.
+double separate_epilogue_time(const EpilogueCost& cost, double elements);
 
 }  // namespace fulmen::kernels

@@ -34,16 +34,8 @@ void MatmulGroup::add_siblings(size_t most, const std::function<bool(const Opera
   }
 }
 
-void MatmulGroup::add_epilogue(const std::function<bool(const Launch&)>& accepts) {
-  epilogue_ = find_epilogue(site_, members(), accepts);
-}
-
-void MatmulGroup::add_late_epilogue(const std::function<bool(const Launch&)>& accepts) {
-  epilogue_ = find_late_epilogue(site_, accepts);
-}
-
-std::optional<size_t> MatmulGroup::place() const {
-  return epilogue_ && !is_ready(site_, *epilogue_, members()) ? epilogue_ : std::nullopt;
+void MatmulGroup::add_epilogue() {
+  epilogue_ = find_epilogue(site_, members(), [](const Launch&) { return true; });
 }
 
 bool MatmulGroup::can_be_prologue(const Launch& launch) const {
@@ -102,7 +94,8 @@ ValueSet MatmulGroup::hidden() const {
   return values;
 }
 
-Launch MatmulGroup::join_into(MatmulKernel& kernel, ValueMap<std::string> handed) const {
+Launch MatmulGroup::join_into(MatmulKernel& kernel) const {
+  ValueMap<std::string> handed;
   std::vector<const Launch*> launches;
   for (size_t member : members()) launches.push_back(&site_.launches[member]);
   Launch joined = join_launches(launches, hidden());

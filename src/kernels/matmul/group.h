@@ -37,11 +37,7 @@ class MatmulGroup {
   void add_siblings(size_t most, const std::function<bool(const Operands&)>& accepts);
 
   // A pointwise kernel that reads all of their results, element for element.
-  void add_epilogue(const std::function<bool(const Launch&)>& accepts = [](const Launch&) { return true; });
-
-  // For a lone matmul, which may wait for what the epilogue needs besides. `accepts` must check how it reads the
-  // result.
-  void add_late_epilogue(const std::function<bool(const Launch&)>& accepts);
+  void add_epilogue();
 
   // The kernel that computes a and nothing larger, if every block can repeat it. Comes after the others.
   void add_prologue();
@@ -49,16 +45,13 @@ class MatmulGroup {
   size_t matmul_count() const { return matmuls_.size(); }
   const Launch* epilogue() const { return epilogue_ ? &site_.launches[*epilogue_] : nullptr; }
 
-  // That of a late epilogue.
-  std::optional<size_t> place() const;
-
   // All but the first matmul.
   std::vector<size_t> absorbed() const;
 
-  // Fills in the instance. The epilogue also gets the values in `handed` from the schedule.
+  // Fills in the instance.
   template <class Kernel>
-  Launch join(std::shared_ptr<Kernel> instance, ValueMap<std::string> handed = {}) const {
-    Launch joined = join_into(*instance, std::move(handed));
+  Launch join(std::shared_ptr<Kernel> instance) const {
+    Launch joined = join_into(*instance);
     joined.instance = std::move(instance);
     return joined;
   }
@@ -71,7 +64,7 @@ class MatmulGroup {
   bool can_be_prologue(const Launch& launch) const;
   std::vector<size_t> members() const;
   ValueSet hidden() const;
-  Launch join_into(MatmulKernel& kernel, ValueMap<std::string> handed) const;
+  Launch join_into(MatmulKernel& kernel) const;
 
   const Site& site_;
   std::vector<Operands> matmuls_;

@@ -18,6 +18,8 @@ constexpr double kLargeShareOfBandwidth = 0.85;
 constexpr double kShortLaunch = 6.7;
 constexpr double kMisalignedSlowdown = 3;  // cuBLAS has only slow kernels for a result whose rows are not aligned.
 
+constexpr double kGroupedSlowdown = 1.6;
+constexpr double kCallsInFloat32 = 4;  // To widen the operands of Fulmen's own ops, and to join them.
 constexpr double kSlowdownWithoutTensorCores = 16;
 
 // The least that was measured for a BLAS that keeps its best kernels for other processors.
@@ -42,10 +44,13 @@ MatmulSizes sizes_of(const Op& op) {
   return {matmul.a.dtype(), guess(matmul.a.numel()) / std::max<int64_t>(k, 1), guess(matmul.n()), k};
 }
 
+bool is_for_kernels(const Op& op) { return op.is(ops::kSumOfMatmuls) || op.is(ops::kMatmulInParts); }
+
 double time_at(const Site& site) {
+  if (is_for_kernels(site.op())) return library_time(site.op(), site.target.gpu);
   MatmulSizes sizes = sizes_of(site.op());
   bool is_cuda = site.op().result().device().is_cuda();
-  double time = is_cuda ? library_time(sizes, site.target.gpu)
+  double time = is_cuda ? library_time(site.op(), site.target.gpu)
                         : site.library_time(2 * sizes.multiplications()) *
                               (site.target.cpu.has_tuned_blas ? 1 : kUntunedSlowdown);
   if (!site.op().is(ops::kPackedLinear)) return time;
@@ -82,7 +87,7 @@ struct CublasLtTemplate final : Template {
 struct PytorchTemplate final : Template {
   PytorchTemplate() : Template("pytorch_matmul", kLibrary) {}
 
-  bool handles(const Op& op) const override { return is_matmul(op) || has_library_epilogue(op); }
+  bool handles(const Op& op) const override { return is_matmul(op) || has_library_epilogue(op) || is_for_kernels(op); }
   Answer propose(const Site& site) const override { return Candidates{{.time = time_at(site)}}; }
 };
 
@@ -100,6 +105,22 @@ double library_time(const MatmulSizes& sizes, const Gpu& gpu) {
   double arithmetic = 2 * sizes.multiplications() / gpu.flops;
   if (item_size(sizes.dtype) > 2) arithmetic *= kSlowdownWithoutTensorCores;
   return kShortLaunch + std::max(reading, arithmetic) * (is_misaligned ? kMisalignedSlowdown : 1);
+}
+
+double library_time(const Op& op, const Gpu& gpu) {
+  if (is_for_kernels(op)) {
+    int64_t m = guess(op.result().size(-2));
+    int64_t n = guess(op.result().size(-1));
+    return kCallsInFloat32 * kShortLaunch + library_time({DType::kF32, m, n, guess(ops::multiplications_of(op)) / (m * n)}, gpu);
+  }
+  std::optional<ops::Matmul> matmul = ops::as_matmul(op);
+  double time = library_time(sizes_of(op), gpu);
+  if (!matmul || (!matmul->is_batched() && !matmul->is_grouped)) return time;
+  double bytes = 0;
+  for (const Value& tensor : {matmul->a, matmul->b, op.result()})
+    bytes += static_cast<double>(guess(tensor.numel())) * item_size(tensor.dtype());
+  time = std::max(time, kLargeLaunch + bytes / (gpu.bandwidth * kLargeShareOfBandwidth));
+  return matmul->is_grouped ? kShortLaunch + time * kGroupedSlowdown : time;
 }
 
 bool is_large_matmul(int64_t m, int64_t n, int64_t k) {

@@ -13,6 +13,9 @@ inline constexpr int64_t kMmaRows = 16;
 
 double library_time(const MatmulSizes& sizes, const Gpu& gpu);
 
+// Of any op that multiplies matrices. A sum of matmuls takes a call for each term, and so do the parts of one.
+double library_time(const Op& op, const Gpu& gpu);
+
 // Whether it is long enough for the choice of cuBLASLt's algorithm to matter.
 bool is_large_matmul(int64_t m, int64_t n, int64_t k);
 

@@ -11,6 +11,7 @@
 #include "passes/simplify/cse.h"
 #include "passes/simplify/dce.h"
 #include "passes/simplify/flatten.h"
+#include "passes/simplify/invert_permutations.h"
 
 namespace fulmen {
 namespace {
@@ -43,7 +44,7 @@ JointTrace join_traces(const Trace& forward, const Trace& backward) {
   JointTrace joint{eliminate_common_subexpressions(both), reverse.without_ops()};
   both.ops.insert(both.ops.end(), reverse.ops.begin(), reverse.ops.end());
   both.outputs = reverse.outputs;
-  both = eliminate_common_subexpressions(both, forward.outputs);
+  both = invert_permutations(eliminate_common_subexpressions(both, forward.outputs), joint.forward.ops.size());
   joint.backward.ops.assign(both.ops.begin() + std::ssize(joint.forward.ops), both.ops.end());
   joint.backward.outputs = both.outputs;
   joint.backward = eliminate_dead_code(joint.backward);
