@@ -19,7 +19,7 @@ constexpr Rule kSmallKernels{1 << 18, 2 * kReach, false};
 constexpr Rule kSideKernels{1 << 22, 4 * kReach, true};
 
 // A side kernel's code is compiled again in every bundle that it joins.
-constexpr size_t kMostInstructionsOfSideKernel = 24;
+constexpr size_t kMostInstructionsOfSideKernel = 32;
 
 // These bound a bundle's code, its parameters, and the temporaries that live longer because of it.
 constexpr size_t kMostInstructions = 600;

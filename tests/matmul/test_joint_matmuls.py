@@ -1,5 +1,6 @@
 """Several matmuls in one launch of the Hopper kernel. Without a GPU, the cases are still compiled for one."""
 
+import functools
 import random as python_random
 
 import pytest
@@ -114,7 +115,15 @@ def test_matmuls_that_are_added_up_share_their_sums(is_wide, device):
     assert kernels == (["hopper_matmuls", "pointwise"] if is_wide else ["hopper_matmuls_epilogue"])
 
 
-@pytest.mark.parametrize("tiling", ["solo-64x64-splitk2", "solo-128x128-splitk3", "solo-64x128-splitk8"])
+def test_the_parts_of_a_cat_along_k_are_not_copied(device):
+    def fn(first, second, weight, bias):
+        return F.linear(torch.cat([first, second], -1), weight, bias)
+
+    sizes = (2, 1030, 64), (2, 1030, 320), (520, 384), (520,)
+    assert run(fn, device, *(integers(*each, device=device) for each in sizes)) == ["hopper_matmuls_epilogue"]
+
+
+@pytest.mark.parametrize("tiling", ["pingpong-64x64-splitk2", "pingpong-64x64-splitk3", "pingpong-64x128-splitk4"])
 @pytest.mark.parametrize("kind", ["plain", "gate", "rotary"])
 def test_blocks_that_share_k_give_exact_sums(kind, tiling, device, monkeypatch):
     def fn(x, weight, bias, cos):
@@ -205,7 +214,7 @@ def test_an_adapter_rides_along_with_its_base(device):
 def test_training_an_adapter(dtype, rate, cache):
     def outcome(function):
         torch.manual_seed(1)
-        y = function(x, weight, down, up, rate)
+        y = function(x)
         return y, *torch.autograd.grad(y, (x, down, up), gradient)
 
     x, gradient = random(2, 2052, 1024, dtype=BF16, device="cuda"), random(2, 2052, 1032, dtype=BF16, device="cuda")
@@ -213,9 +222,10 @@ def test_training_an_adapter(dtype, rate, cache):
     down, up = (torch.randn(sizes, device="cuda", dtype=dtype) / 8 for sizes in ((16, 1024), (1032, 16)))
     for tensor in (x, down, up):
         tensor.requires_grad_()
-    compiled = strict(adapted, cache=cache)
+    layer = functools.partial(adapted, weight=weight, down=down, up=up, rate=rate)
+    compiled = strict(lambda x: layer(x), cache=cache)
     first = outcome(compiled)
-    for got, want in zip(first, outcome(adapted), strict=True):
+    for got, want in zip(first, outcome(layer), strict=True):
         assert relative_error(got, want) < (3e-6 if got.dtype == torch.float32 else 6e-3)
     torch.testing.assert_close(outcome(compiled), first, rtol=0, atol=0)
     if dtype == torch.float32:

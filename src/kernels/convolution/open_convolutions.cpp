@@ -75,7 +75,9 @@ class Opener {
   bool is_matmul(const Convolution& convolution, const Value& result) const {
     auto is_aligned = [](const Expr& size) { return size.value() % ops::kHalfAlignment == 0; };
     auto fits = [&](int dim) { return result.size(dim) * convolution.stride[dim - 2] == convolution.x.size(dim); };
-    return options_.is_inference && is_half(result.dtype()) && convolution.tiles_image() && fits(2) && fits(3) &&
+    // In training, cuDNN is as fast unless the channels are not aligned, as in the patches of a photograph.
+    bool gains = options_.is_inference || !is_aligned(convolution.weight.size(1));
+    return gains && is_half(result.dtype()) && convolution.tiles_image() && fits(2) && fits(3) &&
            has_channels_last(result) && is_aligned(convolution.weight.size(0)) &&
            is_aligned(convolution.weight.size(1) * product(convolution.stride)) &&
            (!convolution.bias || convolution.bias.dtype() == result.dtype());

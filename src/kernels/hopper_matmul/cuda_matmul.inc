@@ -1,7 +1,7 @@
 // A persistent matmul for Hopper: A [M, K] times B [N, K] transposed, or a sum of such terms, plus a bias.
 //
 // The first warpgroup of a block is the producer. It fills a ring of stages, each 64 deep, and runs ahead from tile to
-// tile. The others are consumers, which multiply.
+// tile. The other two are consumers, which multiply.
 #include "kernels/device/cuda_cheap_math.inc"
 #include "kernels/device/cuda_tma.inc"
 #include "kernels/device/cuda_wgmma.inc"
@@ -17,7 +17,7 @@ template <class E, class Tiling, class Work, int kParts, bool kIsAKMajor, bool k
 struct fm_hopper_matmul {
   typedef fm_pipeline<Tiling::kStages, Tiling::kSharers> Pipeline;
   typedef fm_tile_sums<Tiling> Tile;
-  static constexpr bool kIsPingPong = Tiling::kConsumers == fm_ping_pong;
+  static constexpr bool kIsPingPong = Tiling::kIsPingPong;
 
   const Work work;
   const u32 first_tile = blockIdx.x / Tiling::kBlocks, clusters = gridDim.x / Tiling::kBlocks;
@@ -30,18 +30,23 @@ struct fm_hopper_matmul {
     if constexpr (kPrefetchedSteps > 0) {
       if (warp == 2 && fm_is_elected()) prefetch(terms);
     }
-    pipeline.initialize(kUsesTma ? 1 : 128, Tiling::kConsumers == fm_shared ? 8 : 4);
+    pipeline.initialize(kUsesTma ? 1 : 128, kIsPingPong ? 4 : 8);
     fm_await_inputs();
     const u32 tiles = work.prepare();
     if (warp < 4) {
       asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
       if (!kUsesTma || (warp == 0 && fm_is_elected())) produce(pipeline, tiles, terms);
-      // The consumers meet twice.
-      if constexpr (Tiling::kSplits > 1) fm_meet_cluster<false>(), fm_meet_cluster<false>();
+      sit_out();
     } else {
-      asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Tiling::kConsumers == fm_solo ? 216 : 232));
+      asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
       consume(pipeline, tiles, warp / 4 - 1, biases, results);
+      if (warp >= 8) sit_out();
     }
+  }
+
+  // Blocks that share K have one tile, whose consumers meet twice.
+  FM_INLINE void sit_out() {
+    if constexpr (Tiling::kSplits > 1) fm_meet_cluster<false>(), fm_meet_cluster<false>();
   }
 
   __device__ fm_task task_of(u32 tile) const {
@@ -101,7 +106,7 @@ struct fm_hopper_matmul {
 
   template <class Biases, class Results>
   __device__ void consume(Pipeline& pipeline, u32 tiles, u32 consumer, Biases biases, const Results& results) const {
-    const u32 first_slice = Tiling::kConsumers == fm_shared ? consumer * Tile::kSlices : 0;
+    const u32 first_slice = kIsPingPong ? 0 : consumer * Tile::kSlices;
     for (u32 tile = first_tile + (kIsPingPong ? consumer * clusters : 0); tile < tiles; tile += (kIsPingPong ? 2 : 1) * clusters) {
       if (kIsPingPong && tile != first_tile) pipeline.skip(agreed(task_of(tile - clusters).steps));
       fm_task task = task_of(tile);
@@ -112,7 +117,8 @@ struct fm_hopper_matmul {
       auto own_biases = biases(task);
       if (Tiling::kSplits > 1 && Tiling::rank() > 0) own_biases = {};
       Tile::template start<E>(sums, task, own_biases.at);
-      const auto loaded = results.load_early(task);
+      typename Results::Early loaded = {};
+      results.load_early(task, loaded);
       // Turns also keep a consumer from waiting for a phase so far ahead that an earlier one has its parity.
       if (kIsPingPong && tile != first_tile) asm volatile("bar.sync %0, 256;" ::"r"(1 + consumer) : "memory");
       const u32 turn = kIsPingPong && tile + clusters < tiles ? 2 - consumer : 0;

@@ -11,7 +11,7 @@ struct fm_chunk {
 // `task.row` is the warp's first row in all of these.
 template <class Tiling>
 struct fm_tile_sums {
-  static constexpr int kSlices = Tiling::kM / fm_panel_side / (Tiling::kConsumers == fm_shared ? 2 : 1);  // Its panels of A.
+  static constexpr int kSlices = Tiling::kM / fm_panel_side / (Tiling::kIsPingPong ? 1 : 2);  // Its panels of A.
   typedef float Sums[kSlices][Tiling::kN / 2];
 
   // `biases` has a pointer for each weight, which may be null.
@@ -51,7 +51,7 @@ struct fm_float_results {
   ResultOf result_of;
 
   struct Early {};
-  __device__ Early load_early(const fm_task&) const { return {}; }
+  __device__ void load_early(const fm_task&, Early&) const {}
 
   __device__ void finish(const fm_task& task, typename fm_tile_sums<Tiling>::Sums& sums, Early) const {
     float* const corner = result_of(task) + task.first_element + (i64)task.row * task.n + task.column;
@@ -61,10 +61,10 @@ struct fm_float_results {
   }
 };
 
-// Rounds the sums, and runs an epilogue on them. `load(task, chunk)` starts reading what
+// Rounds the sums, and runs an epilogue on them. `load(task, chunk, has_new_rows, loaded)` starts reading what
 // `run(task, chunk, results, partners, loaded)` needs. The partners are the results of the second weight, or else those
 // whose column differs in the bit `kMirror`. Some elements are finished more than once, so it must not read what it writes.
-template <class E, class Tiling, int kMirror, class Load, class Run>
+template <class E, class Tiling, int kMirror, class Loaded, class Load, class Run>
 struct fm_rounded_results {
   typedef fm_tile_sums<Tiling> Tile;
   typedef typename Tile::Sums Sums;
@@ -78,20 +78,23 @@ struct fm_rounded_results {
   Run run;
 
   // What is loaded waits in registers, if the sums leave enough of them.
-  typedef decltype(load(fm_task(), fm_chunk())) Early;
-  static constexpr bool kLoadsEarly = sizeof(Sums) + sizeof(Early) <= 4 * (Tiling::kConsumers == fm_solo ? 176 : 192);
-  static constexpr bool kLoadsAhead = sizeof(Pairs) + 2 * sizeof(Early) + (kHasPartners ? 64 : 0) <= 4 * 160;
+  typedef Loaded Early;
+  static constexpr bool kLoadsEarly = sizeof(Sums) + sizeof(Early) <= 4 * 192;
+  static constexpr bool kLoadsAhead = sizeof(Pairs) + 2 * sizeof(Early) + (kHasPartners ? 128 : 0) <= 4 * 160;
 
   // The blocks that share K also share the chunks.
   FM_INLINE int first_position() { return (Tiling::rank() + fm_warp()) % kSplits; }
 
-  __device__ Early load_early(const fm_task& task) const {
-    Early loaded;
-    if constexpr (kLoadsEarly) loaded = load(task, locate(task, first_position()));
-    return loaded;
+  __device__ void load_early(const fm_task& task, Loaded& loaded) const {
+    if constexpr (kLoadsEarly) load_for(task, first_position(), loaded);
   }
 
-  __device__ void finish(const fm_task& task, Sums& sums, Early loaded) const {
+  // The threads of a partial chunk have other columns than in a whole one.
+  __device__ void load_for(const fm_task& task, int position, Loaded& loaded) const {
+    load(task, locate(task, position), position % kChunksOfSlice == 0 || kWidth % fm_panel_side != 0 || kSplits > 1, loaded);
+  }
+
+  __device__ void finish(const fm_task& task, Sums& sums, Loaded& loaded) const {
     if constexpr (kSplits == 1) {
       Pairs pairs;
 #pragma unroll
@@ -142,20 +145,20 @@ struct fm_rounded_results {
   // A warp loads for its next chunk meanwhile, if it has the registers.
   // The loop is not unrolled, so that a long epilogue compiles quickly and stays in the instruction cache.
   template <class Fetch>
-  __device__ void for_each_chunk(const fm_task& task, Early next, Fetch fetch) const {
-    if constexpr (!kLoadsEarly) next = load(task, locate(task, first_position()));
+  __device__ void for_each_chunk(const fm_task& task, Loaded& next, Fetch fetch) const {
+    if constexpr (!kLoadsEarly) load_for(task, first_position(), next);
 #pragma unroll 1
     for (int position = first_position(); position < kChunks; position += kSplits) {
       const fm_chunk chunk = locate(task, position);
-      const Early loaded = next;
+      const Loaded loaded = next;
       const bool has_next = position + kSplits < kChunks;
-      if (kLoadsAhead && has_next) next = load(task, locate(task, position + kSplits));
+      if (kLoadsAhead && has_next) load_for(task, position + kSplits, next);
       if (chunk.first_row < task.m && chunk.first_column < task.n) {
         fm_results results[4], partners[4];
         fetch(chunk, position, results, partners);
         run(task, chunk, results, partners, loaded);
       }
-      if (!kLoadsAhead && has_next) next = load(task, locate(task, position + kSplits));
+      if (!kLoadsAhead && has_next) load_for(task, position + kSplits, next);
     }
   }
 

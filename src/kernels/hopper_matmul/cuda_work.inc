@@ -13,26 +13,22 @@ struct fm_task {
   i64 first_element;       // Of the matrix, in the result.
 };
 
-enum fm_consumers {
-  fm_solo,       // One warpgroup. Two such blocks fit a multiprocessor, so a kernel can start beside the one before.
-  fm_ping_pong,  // Two take alternate tiles, so that the epilogue of one runs beside the products of the other.
-  fm_shared,     // Two share the rows of each tile, which may then be twice as large.
-};
-
+// In ping-pong the two consumers take alternate tiles, so that the epilogue of one runs beside the products of the other.
+// Otherwise they share the rows of each tile, which may then be twice as large.
+//
 // The blocks of a cluster lie `ClusterM` along M, sharing B, or `ClusterN` along N, sharing A, or `Splits` along K.
 // With two `Weights`, each half of a tile has the same columns of one of them.
-template <int M, int N, fm_consumers Consumers, int ClusterM, int ClusterN, int Splits, int Stages, int Weights>
+template <int M, int N, bool IsPingPong, int ClusterM, int ClusterN, int Splits, int Stages, int Weights>
 struct fm_tiling {
   static constexpr int kM = M, kN = N, kSplits = Splits, kStages = Stages, kWeights = Weights, kWidth = N / Weights;
-  static constexpr fm_consumers kConsumers = Consumers;
+  static constexpr bool kIsPingPong = IsPingPong;
   static constexpr int kSharers = ClusterM * ClusterN, kBlocks = kSharers * Splits;
-  static constexpr int kConsumerWarps = Consumers == fm_solo ? 4 : 8;
   static constexpr int kBandRows = 2048;
-  static_assert((ClusterM > 1) + (ClusterN > 1) + (Splits > 1) <= 1);
+  static_assert((ClusterM > 1) + (ClusterN > 1) + (Splits > 1) <= 1 && (IsPingPong || Splits == 1));
 
   // Shared memory has the stages, room for each warp to turn its sums into vectors, the mbarriers and a table of groups.
   static constexpr int kStageBytes = (M + N) * fm_line_bytes, kWarpBytes = 16 * fm_line_bytes;
-  static constexpr int kWarpsAt = Stages * kStageBytes, kBarriersAt = kWarpsAt + kConsumerWarps * kWarpBytes;
+  static constexpr int kWarpsAt = Stages * kStageBytes, kBarriersAt = kWarpsAt + 8 * kWarpBytes;
   static constexpr int kTableAt = kBarriersAt + fm_pipeline<Stages, kSharers>::kBytes;
 
   FM_INLINE u32 rank() { return blockIdx.x % kBlocks; }

@@ -2,67 +2,19 @@
 
 #include <algorithm>
 
-#include "loops/schedule.h"
-
 namespace fulmen::kernels {
 namespace {
 
-using loops::Instruction;
-using Loaded = HopperMatmul::Loaded;
-
-// What is loaded ahead has to stay in registers.
-constexpr int64_t kRowsOfThread = 4;
-constexpr int64_t kMostBytesAhead = 256;
-
-// The registers for what is loaded ahead.
-class Slots {
- public:
-  // kNone if there is no room.
-  int take(Loaded::Kind kind, DType dtype, const std::vector<Loaded>& taken) {
-    for (int slot = 0; slot < std::ssize(slots_); ++slot) {
-      if (slots_[slot] == std::pair(kind, dtype) && std::ranges::count(taken, slot, &Loaded::slot) == 0) return slot;
-    }
-    int64_t bytes = kind == Loaded::kOneForVector ? std::max(item_size(dtype), 4) : kEpilogueLanes * item_size(dtype);
-    if (kind != Loaded::kOfColumns) bytes *= kRowsOfThread;
-    if (bytes_ + bytes > kMostBytesAhead) return kNone;
-    bytes_ += bytes;
-    slots_.emplace_back(kind, dtype);
-    return static_cast<int>(slots_.size()) - 1;
-  }
-
- private:
-  std::vector<std::pair<Loaded::Kind, DType>> slots_;
-  int64_t bytes_ = 0;
-};
-
-std::optional<Loaded::Kind> kind_of(const Epilogue& epilogue, const loops::Schedule& schedule, int buffer, const Expr& n) {
-  const Instruction* load = sole_load(epilogue.program, buffer);
-  if (load == nullptr || load->mask != kNone || !load->variables.empty()) return std::nullopt;
-  EpilogueIndices indices(epilogue.program, n);
-  if (load->index == indices.column) return Loaded::kOfColumns;
-  if (load->index == indices.element) return Loaded::kOfElements;
-  if (epilogue.sums_rows()) return std::nullopt;
-  const loops::Placement& placement = schedule.placements[load - epilogue.program.instructions.data()];
-  if (!placement.by_lane) return Loaded::kOneForVector;
-  return floor_mod(placement.base, kEpilogueLanes) == 0 ? std::optional(Loaded::kOtherVectors) : std::nullopt;
-}
-
-void add_epilogue(HopperMatmul::Member& added, const Epilogue& epilogue, Hook hook, Slots& slots) {
+Hook as_hook(Hook hook, const Epilogue& epilogue, const std::vector<Loaded>& loads) {
   hook.program = epilogue.program;
   hook.lanes = kEpilogueLanes;
   hook.buffers.resize(hook.program.buffers.size(), kNone);
   hook.handed.resize(hook.program.buffers.size());
   hook.handed[epilogue.own_buffer] = "result";
   if (epilogue.partner_buffer != kNone) hook.handed[epilogue.partner_buffer] = "partner";
-  loops::Schedule schedule = loops::vectorize(hook.program, {.lanes = kEpilogueLanes});
-  for (int buffer = 0; buffer < std::ssize(hook.handed); ++buffer) {
-    std::optional<Loaded::Kind> kind = hook.handed[buffer].empty() ? kind_of(epilogue, schedule, buffer, added.n()) : std::nullopt;
-    int slot = kind ? slots.take(*kind, hook.program.buffers[buffer].dtype, added.loaded) : kNone;
-    if (!kind || slot == kNone) continue;
-    hook.handed[buffer] = cat("loaded.w", slot, kind == Loaded::kOfColumns || epilogue.sums_rows() ? "" : "[v]");
-    added.loaded.push_back({*kind, buffer, slot});
-  }
-  added.epilogue = std::move(hook);
+  for (const Loaded& loaded : loads)
+    hook.handed[loaded.buffer] = cat("loaded.w", loaded.slot, loaded.kind == Loaded::kOfColumns || epilogue.sums_rows() ? "" : "[v]");
+  return hook;
 }
 
 Launch join(const Site& site, const Members& members) {
@@ -86,16 +38,6 @@ Launch join(const Site& site, const Members& members) {
 
 }  // namespace
 
-const Instruction* sole_load(const loops::Program& program, int buffer) {
-  const Instruction* found = nullptr;
-  for (const Instruction& load : program.instructions) {
-    if (load.kind != Instruction::kLoad || load.buffer != buffer) continue;
-    if (found != nullptr) return nullptr;
-    found = &load;
-  }
-  return found;
-}
-
 Launch join_members(const Site& site, const Members& members, const std::string& tiling) {
   Launch joined = join(site, members);
   auto operand = [&](const Product::Operand& matrix) -> HopperMatmul::Operand {
@@ -110,7 +52,7 @@ Launch join_members(const Site& site, const Members& members, const std::string&
   kernel->windows = first.windows;
   kernel->problem = problem_of(site, members);
   kernel->tiling = tiling;
-  Slots slots;
+  LoadPlan loads = plan_loads(members);
   for (const Member& member : members) {
     HopperMatmul::Member& added = kernel->members.emplace_back();
     added.matrices = member.products[0].matrices;
@@ -121,7 +63,8 @@ Launch join_members(const Site& site, const Members& members, const std::string&
     }
     if (!member.epilogue) continue;
     Hook::Scope scope = member.epilogue->sums_rows() ? Hook::kWarp : Hook::kThread;
-    add_epilogue(added, *member.epilogue, hook_of(joined, site.launches[member.epilogue_position], scope), slots);
+    added.loaded = loads.of_members[kernel->members.size() - 1];
+    added.epilogue = as_hook(hook_of(joined, site.launches[member.epilogue_position], scope), *member.epilogue, added.loaded);
   }
   joined.instance = std::move(kernel);
   return joined;

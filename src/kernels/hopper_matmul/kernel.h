@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/hopper_matmul/members.h"
+#include "kernels/hopper_matmul/loads.h"
 
 namespace fulmen::kernels {
 
@@ -18,16 +18,6 @@ struct HopperMatmul final : CudaInstance {
     Window bias, result;
 
     void fields(Fields& f) { f(b, bias, result); }
-  };
-
-  // What the schedule loads ahead for an epilogue, which reads it as `loaded.w0`, `loaded.w1` and so on.
-  struct Loaded {
-    enum Kind : uint8_t { kOfElements, kOfColumns, kOtherVectors, kOneForVector };
-    Kind kind;
-    int buffer;  // The epilogue's own.
-    int slot;    // Members share those of one kind and dtype.
-
-    void fields(Fields& f) { f(kind, buffer, slot); }
   };
 
   // Its epilogue reads `result` and `partner`.
@@ -57,8 +47,5 @@ struct HopperMatmul final : CudaInstance {
 
 // The kernel that takes the place of the members' launches.
 Launch join_members(const Site& site, const Members& members, const std::string& tiling);
-
-// The load of a buffer, if all that an epilogue has are alike.
-const loops::Instruction* sole_load(const loops::Program& program, int buffer);
 
 }  // namespace fulmen::kernels

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "kernels/epilogue.h"
+#include "kernels/hopper_matmul/loads.h"
 
 namespace fulmen::kernels {
 namespace {
@@ -174,6 +175,7 @@ HopperProblem problem_of(const Site& site, const Members& members) {
   HopperProblem problem{.is_b_k_major = is_k_major(first.terms[0].b),
                         .weights = std::ssize(members[0].products),
                         .mirror = mirror_of(members),
+                        .loaded_registers = plan_loads(members).registers,
                         .groups = first.is_grouped() ? first.matrices.value() : 0,
                         .has_groups_of_rows = first.stacking == Stacking::kGroupsOfM,
                         .most_splits = first.stacking == Stacking::kNone && !first.gives_floats() ? INT64_MAX : 1};

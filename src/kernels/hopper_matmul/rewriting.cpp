@@ -20,23 +20,26 @@ std::optional<ops::Matmul> as_float_matmul(const Op& op) {
   return matmul && op.result().dtype() == DType::kF32 && op.result().device().is_cuda() ? matmul : std::nullopt;
 }
 
-Values bfloat16_pieces(Builder& b, const Value& x, int count) {
-  Values pieces = {ops::convert(b, x, DType::kBF16)};
-  for (ops::Term rest{b, x}; std::ssize(pieces) < count; pieces.push_back(rest.to(DType::kBF16))) {
-    ops::Term difference = rest - rest.of(pieces.back()).wide();
+Value bfloat16_pieces(Builder& b, const Value& matrix, const std::vector<int>& pieces, int dim, int contiguous_dim) {
+  if (contiguous_dim == 0)
+    return ops::transpose(b, bfloat16_pieces(b, ops::transpose(b, matrix, 0, 1), pieces, 1 - dim, 1), 0, 1);
+  Value padded = ops::pad(b, matrix, dim, 0, divide_up(matrix.size(dim), ops::kHalfAlignment) * ops::kHalfAlignment);
+  Shape sizes = padded.sizes();
+  sizes.insert(sizes.begin() + dim, std::ssize(pieces));
+  ops::Term place{b, ops::positions(b, sizes, dim, matrix.device())};
+  ops::Term rest{b, ops::broadcast(b, ops::unsqueeze(b, padded, {dim}), sizes)};
+  // As one formula for all, so that one kernel stores them.
+  for (int piece = 1; piece <= std::ranges::max(pieces); ++piece) {
+    auto first = std::ranges::find_if(pieces, [&](int each) { return each >= piece; });
+    bool is_alone = std::ranges::count_if(pieces, [&](int each) { return each >= piece; }) == 1;
+    ops::Term difference = rest - rest.to(DType::kBF16).wide();
     // An infinity leaves no rest.
-    rest.value = where(difference.is_nan(), 0, difference);
+    rest.value = where(is_alone ? place.eq(first - pieces.begin()) : place >= first - pieces.begin(),
+                       where(difference.is_nan(), 0, difference), rest);
   }
-  return pieces;
-}
-
-Value join_matrices(Builder& b, Values matrices, int dim, int contiguous_dim) {
-  if (contiguous_dim == 0) {
-    for (Value& matrix : matrices) matrix = ops::transpose(b, matrix, 0, 1);
-    return ops::transpose(b, join_matrices(b, std::move(matrices), 1 - dim, 1), 0, 1);
-  }
-  Value joined = matrices.size() == 1 ? matrices[0] : b.emit_one(prims::kCat, {matrices, dim});
-  return ops::with_strides(b, joined, contiguous_strides(joined.sizes()));
+  Shape joined = padded.sizes();
+  joined[dim] = joined[dim] * std::ssize(pieces);
+  return ops::reshape(b, ops::with_strides(b, rest.to(DType::kBF16), contiguous_strides(sizes)), joined);
 }
 
 void give_result(Builder& b, const Value& result, const Value& value) {

@@ -12,11 +12,10 @@ bool has_hopper_matmul(const Trace& trace, const Options& options);
 // Those of a matmul that multiplies float32 matrices on a GPU.
 std::optional<ops::Matmul> as_float_matmul(const Op& op);
 
-// bfloat16 tensors that add up to a float32 one. Two have 16 of its bits, and three have all.
-Values bfloat16_pieces(Builder& b, const Value& x, int count);
-
-// The matrices one after another along `dim`, stored with this dimension contiguous.
-Value join_matrices(Builder& b, Values matrices, int dim, int contiguous_dim);
+// A float32 matrix is the sum of three bfloat16 pieces, of which the first two have 16 of its bits. This gives the
+// pieces of these numbers one after another along `dim`, each padded to a multiple of 8, and stored with
+// `contiguous_dim` contiguous. The numbers rise, unless only one of them is above 0.
+Value bfloat16_pieces(Builder& b, const Value& matrix, const std::vector<int>& pieces, int dim, int contiguous_dim);
 
 // Has `value` become the result of an op that is being replaced. That costs nothing if only kernels read it.
 void give_result(Builder& b, const Value& result, const Value& value);

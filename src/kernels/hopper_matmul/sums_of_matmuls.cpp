@@ -1,6 +1,7 @@
 #include "kernels/hopper_matmul/sums_of_matmuls.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "kernels/hopper_matmul/product.h"
 #include "kernels/hopper_matmul/rewriting.h"
@@ -55,6 +56,7 @@ class Joiner {
   Trace run() {
     std::unordered_map<const Op*, std::vector<OpRef>> replacements;
     for (auto op = trace_.ops.rbegin(); op != trace_.ops.rend(); ++op) {
+      if (std::vector<OpRef> ops = b_.at(**op).collect([&] { open_cat(**op); }); !ops.empty()) replacements[op->get()] = std::move(ops);
       bool rounds = (*op)->is(prims::kConvert) && is_half((*op)->result().dtype());
       if (taken_.contains(op->get()) || (!(*op)->is(prims::kAdd) && !rounds)) continue;
       if (std::vector<OpRef> ops = b_.at(**op).collect([&] { join(**op); }); !ops.empty()) replacements[op->get()] = std::move(ops);
@@ -151,13 +153,8 @@ class Joiner {
 
   // Of the four products of two pieces each, the one of the smaller pieces is too small to matter.
   std::pair<Value, Value> in_pieces(const Value& left, const Value& right, Layout layout) {
-    Values lefts = bfloat16_pieces(b_, left, 2);
-    Values rights = bfloat16_pieces(b_, right, 2);
-    Expr depth = divide_up(left.size(1), ops::kHalfAlignment) * ops::kHalfAlignment;
-    for (Value& piece : lefts) piece = ops::pad(b_, piece, 1, 0, depth);
-    for (Value& piece : rights) piece = ops::pad(b_, piece, 0, 0, depth);
-    return {join_matrices(b_, {lefts[0], lefts[0], lefts[1]}, 1, layout.first ? 1 : 0),
-            join_matrices(b_, {rights[0], rights[1], rights[0]}, 0, layout.second ? 0 : 1)};
+    return {bfloat16_pieces(b_, left, {0, 0, 1}, 1, layout.first ? 1 : 0),
+            bfloat16_pieces(b_, right, {0, 1, 0}, 0, layout.second ? 0 : 1)};
   }
 
   Value multiply(const Summands& terms, DType dtype) {
@@ -194,6 +191,30 @@ class Joiner {
     give_result(b_, cast.result(), ops::convert(b_, scaled, DType::kBF16));
   }
 
+  // Each part of a `cat` along K is a term, and need not be copied.
+  void open_cat(const Op& op) {
+    std::optional<Summand> whole = op.is(ops::kMatmul) && !taken_.contains(&op) ? as_summand(op.result(), op, false) : std::nullopt;
+    const Op* cat = whole ? uses_.private_producer(whole->matmul.a) : nullptr;
+    if (cat == nullptr || !cat->is(prims::kCat) || cat->args[1].integer() != cat->result().rank() - 1) return;
+    const Matmul& matmul = whole->matmul;
+    Values lefts = cat->args[0].tensors();
+    auto is_readable = [&](const Value& part) {
+      return part.size(-1).is_constant() && part.size(-1).value() % kPanelSide == 0 && part.size(-1) != 0 && is_contiguous(part.type());
+    };
+    double copying = 4 * static_cast<double>(guess(matmul.a.numel())) / gpu_.bandwidth;
+    if (lefts.size() > kMostTerms || !std::ranges::all_of(lefts, is_readable) || places_.at(cat).writes_so_far != places_.at(&op).writes_so_far ||
+        hopper_time(guess(matmul.m()), guess(matmul.n()), guess(matmul.k()), 0, gpu_) > library_time(op, gpu_) + copying) {
+      return;
+    }
+    Values rights;
+    Expr start = 0;
+    for (Value& left : lefts) {
+      left = ops::reshape(b_, left, {matmul.m(), left.size(-1)});
+      rights.push_back(ops::slice(b_, matmul.b_matrix(b_), 0, std::exchange(start, start + left.size(1)), left.size(1)));
+    }
+    give_result(b_, op.result(), b_.emit_one(ops::kSumOfMatmuls, {lefts, rights, matmul.bias, op.result().dtype()}));
+  }
+
   void join(const Op& root) {
     Summands others;
     std::vector<const Op*> inner;
@@ -205,6 +226,7 @@ class Joiner {
     Summands terms = take_terms(others);
     if (!gains(terms)) return;
     taken_.insert(inner.begin(), inner.end());
+    for (const Summand& term : terms) taken_.insert(term.op);
     Term total = Term{b_, ops::reshape(b_, multiply(terms, result.dtype()), result.sizes())}.wide();
     for (const Summand& other : others) total.value = total + total.of(ops::reshape(b_, other.value, result.sizes())).wide();
     give_result(b_, result, total.to(result.dtype()));

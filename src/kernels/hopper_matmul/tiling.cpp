@@ -7,12 +7,16 @@
 namespace fulmen::kernels {
 namespace {
 
-using enum HopperTiling::Consumers;
-
-constexpr int64_t kBytesOfWarpgroup = 8 << 10;
+constexpr int64_t kEpilogueBytes = 16 << 10;
 constexpr int64_t kBarrierBytes = 16;
-constexpr int64_t kReservedBytes = 1 << 10;  // For each block.
-constexpr int64_t kMostStages = 8;
+constexpr int64_t kMostStages = 16;
+
+// What a consumer has for its rounded sums, what is loaded ahead and any partners. With more, it would spill.
+constexpr int64_t kRegistersForData = 160;
+constexpr int64_t kRegistersOfPartners = 32;
+
+// Only such tiles gain from split-K, and they gain nothing from multicast.
+constexpr int64_t kMostElementsOfSmallTile = int64_t{64} * 128;
 
 // The times below are fitted to `python -m benchmarks.templates` on an H100, within about 10%.
 struct Tile {
@@ -20,20 +24,22 @@ struct Tile {
   double step;  // For one stage, with every multiprocessor at work.
 };
 constexpr std::array kTiles = {
-    Tile{{128, 192, kPingPong}, 0.501}, Tile{{192, 128, kPingPong}, 0.51},  Tile{{128, 256, kShared}, 0.7},
-    Tile{{128, 160, kPingPong}, 0.44},  Tile{{128, 128, kPingPong}, 0.345}, Tile{{128, 96, kPingPong}, 0.267},
-    Tile{{256, 64, kPingPong}, 0.368},  Tile{{64, 160, kPingPong}, 0.27},   Tile{{64, 128, kPingPong}, 0.23},
-    Tile{{64, 32, kSolo, 2}, 0.1},      Tile{{64, 64, kSolo, 2}, 0.14},     Tile{{64, 128, kSolo, 2}, 0.23},
-    Tile{{128, 64, kSolo, 2}, 0.23},    Tile{{128, 128, kSolo, 2}, 0.37},   Tile{{64, 128, kSolo, 1}, 0.24},
-    Tile{{64, 64, kSolo, 1}, 0.15},     Tile{{128, 128, kSolo, 1}, 0.38}};
+    Tile{{128, 192, true}, 0.501}, Tile{{192, 128, true}, 0.51},  Tile{{128, 256, false}, 0.7},
+    Tile{{128, 160, true}, 0.44},  Tile{{128, 128, true}, 0.345}, Tile{{128, 96, true}, 0.267},
+    Tile{{256, 64, true}, 0.368},  Tile{{64, 160, true}, 0.26},   Tile{{64, 128, true}, 0.21},
+    Tile{{64, 64, true}, 0.145},   Tile{{64, 32, true}, 0.12}};
 
-// Blocks along M, N and K.
-constexpr std::array<std::array<int, 3>, 7> kClusters = {
-    {{1, 1, 1}, {1, 2, 1}, {2, 1, 1}, {1, 1, 2}, {1, 1, 3}, {1, 1, 4}, {1, 1, 8}}};
+// A cluster cannot span two groups of multiprocessors, so the larger ones use only a share of them.
+struct Cluster {
+  int64_t along_m, along_n, along_k, percent_used;
+};
+constexpr std::array kClusters = {Cluster{1, 1, 1, 100}, Cluster{1, 2, 1, 100}, Cluster{2, 1, 1, 100},
+                                  Cluster{1, 1, 2, 100}, Cluster{1, 1, 3, 89},  Cluster{1, 1, 4, 91}};
 
-constexpr double kLaunch = 2.7;
+constexpr double kLaunch = 2.3;
 constexpr double kLaunchOfCluster = 0.5;
-constexpr double kAddingOfSplits = 0.6;
+constexpr double kAddingOfSplits = 0.3;
+constexpr double kAddingPerElement = 2.3e-4;
 constexpr double kGainFromIdling = 0.3;  // Idle multiprocessors leave their power and bandwidth to the others.
 
 // For an element of a tile, in one warpgroup.
@@ -85,35 +91,41 @@ Work work_of(const HopperProblem& problem, const HopperTiling& tiling) {
   return work;
 }
 
-double time_of(const HopperProblem& problem, const Tile& tile, int multiprocessors) {
+double time_of(const HopperProblem& problem, const Tile& tile, int64_t clusters, int multiprocessors) {
   const HopperTiling& tiling = tile.tiling;
   Work work = work_of(problem, tiling);
   double tasks = real(std::max<int64_t>(work.tasks, 1));
-  int64_t clusters = multiprocessors / tiling.cluster_blocks();
   double waves = std::ceil(tasks / real(clusters));
-  double main_loop = work.steps / tasks / real(tiling.splits) * tile.step *
-                     (1 - kGainFromIdling * (1 - tasks / (waves * real(clusters))));
+  double busy_share = tasks * real(tiling.cluster_blocks()) / (waves * multiprocessors);
+  double main_loop = work.steps / tasks / real(tiling.splits) * tile.step * (1 - kGainFromIdling * (1 - busy_share));
   double epilogue = real(tiling.m * divide_up(tiling.n, kPanelSide) * kPanelSide) *
                     (kPerStore + work.instructions / tasks * kPerInstruction);
-  bool overlaps = tiling.consumers == kPingPong || tiling.resident_blocks > 1;
-  double on_chip = overlaps ? std::max(waves * main_loop + epilogue, std::ceil(waves / 2) * (main_loop + epilogue))
-                            : waves * (main_loop + epilogue / (tiling.consumers == kShared ? 2 : 1));
-  return kLaunch + (tiling.cluster_blocks() > 1 ? kLaunchOfCluster : 0) +
-         (tiling.splits > 1 ? kAddingOfSplits * waves : 0) + slowest_of({on_chip, work.lines, work.bytes * kPerByte});
+  double on_chip = waves * (main_loop + epilogue / 2);
+  if (tiling.splits > 1) {
+    on_chip = waves * (kLaunch + main_loop + epilogue + kAddingOfSplits + real(tiling.m * tiling.n) * kAddingPerElement) - kLaunch;
+  } else if (tiling.is_ping_pong) {
+    on_chip = std::max(waves * main_loop + epilogue, std::ceil(waves / 2) * (main_loop + epilogue));
+  }
+  return kLaunch + (tiling.cluster_m * tiling.cluster_n > 1 ? kLaunchOfCluster : 0) +
+         slowest_of({on_chip, work.lines, work.bytes * kPerByte});
 }
 
 bool suits(const HopperTiling& tiling, const HopperProblem& problem) {
-  int64_t width = tiling.n / problem.weights;
   int64_t unit = std::max<int64_t>(problem.is_b_k_major ? 16 : kPanelSide, 2 * problem.mirror);
-  return width % unit == 0 && !(problem.has_groups_of_rows && tiling.cluster_m > 1) &&
-         (tiling.splits == 1 || (tiling.consumers == kSolo && tiling.splits <= problem.most_splits));
+  int64_t registers = tiling.m * tiling.n / (tiling.is_ping_pong ? 256 : 512) + problem.loaded_registers +
+                      (problem.weights > 1 || problem.mirror != 0 ? kRegistersOfPartners : 0);
+  bool is_small = tiling.m * tiling.n <= kMostElementsOfSmallTile;
+  bool suits_cluster = is_small ? tiling.splits <= problem.most_splits && (tiling.cluster_blocks() == tiling.splits || !problem.has_aligned_lines)
+                                : tiling.splits == 1;
+  return tiling.n / problem.weights % unit == 0 && registers <= kRegistersForData && suits_cluster &&
+         !(problem.has_groups_of_rows && tiling.cluster_m > 1);
 }
 
 }  // namespace
 
 std::string HopperTiling::name() const {
-  const char* kind = consumers == kPingPong ? "pingpong" : consumers == kShared ? "shared" : resident_blocks == 1 ? "deep" : "solo";
-  return cat(kind, "-", m, "x", n, "-", splits > 1 ? cat("splitk", splits) : cat(cluster_m, "x", cluster_n));
+  return cat(is_ping_pong ? "pingpong-" : "shared-", m, "x", n, "-",
+             splits > 1 ? cat("splitk", splits) : cat(cluster_m, "x", cluster_n));
 }
 
 std::vector<HopperTiling> hopper_tilings(std::span<const HopperProblem> problems, const Gpu& gpu) {
@@ -122,17 +134,16 @@ std::vector<HopperTiling> hopper_tilings(std::span<const HopperProblem> problems
   for (Tile tile : kTiles) {
     HopperTiling& tiling = tile.tiling;
     int64_t stage_bytes = (tiling.m + tiling.n) * kPanelSide * 2 + kBarrierBytes;
-    int64_t other_bytes = kBytesOfWarpgroup * (tiling.consumers == kSolo ? 1 : 2) + table_bytes;
-    int64_t room = (gpu.shared_bytes + kReservedBytes) / tiling.resident_blocks - kReservedBytes;
-    tiling.stages = std::min(kMostStages, (room - other_bytes) / stage_bytes);
-    tiling.shared_bytes = tiling.stages * stage_bytes + other_bytes;
-    for (auto [along_m, along_n, along_k] : kClusters) {
-      tiling.cluster_m = along_m;
-      tiling.cluster_n = along_n;
-      tiling.splits = along_k;
-      if (tiling.cluster_blocks() > gpu.multiprocessors || !suits(tiling, problems[0])) continue;
+    tiling.stages = std::min(kMostStages, (gpu.shared_bytes - kEpilogueBytes - table_bytes) / stage_bytes);
+    tiling.shared_bytes = tiling.stages * stage_bytes + kEpilogueBytes + table_bytes;
+    for (const Cluster& cluster : kClusters) {
+      tiling.cluster_m = cluster.along_m;
+      tiling.cluster_n = cluster.along_n;
+      tiling.splits = cluster.along_k;
+      int64_t clusters = gpu.multiprocessors * cluster.percent_used / 100 / tiling.cluster_blocks();
+      if (clusters == 0 || !suits(tiling, problems[0])) continue;
       tiling.time = 0;
-      for (const HopperProblem& problem : problems) tiling.time += time_of(problem, tile, gpu.multiprocessors);
+      for (const HopperProblem& problem : problems) tiling.time += time_of(problem, tile, clusters, gpu.multiprocessors);
       all.push_back(tiling);
     }
   }

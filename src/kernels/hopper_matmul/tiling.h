@@ -34,21 +34,19 @@ struct HopperProblem {
   bool has_aligned_lines = true;  // Whether the strides of all operands are multiples of 128 bytes.
   bool is_b_k_major = true;
   int64_t weights = 1, mirror = 0;
+  int64_t loaded_registers = 0;  // For the epilogue.
   int64_t groups = 0;
   bool has_groups_of_rows = false;
   int64_t most_splits = 1;
 
   void fields(Fields& f) {
-    f(members, has_aligned_lines, is_b_k_major, weights, mirror, groups, has_groups_of_rows, most_splits);
+    f(members, has_aligned_lines, is_b_k_major, weights, mirror, loaded_registers, groups, has_groups_of_rows, most_splits);
   }
 };
 
 struct HopperTiling {
-  enum Consumers : uint8_t { kSolo, kPingPong, kShared };
-
   int64_t m, n;
-  Consumers consumers;
-  int64_t resident_blocks = 1;  // On one multiprocessor.
+  bool is_ping_pong;
   int64_t cluster_m = 1, cluster_n = 1, splits = 1;
   int64_t stages = 0, shared_bytes = 0;
   double time = 0;

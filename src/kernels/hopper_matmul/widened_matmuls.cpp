@@ -90,11 +90,10 @@ class Narrower {
     const Expr& m = wide.value.size(0);
     const Expr& k = thin.size(0);
     int64_t n = thin.size(1).value();
-    Values pieces = narrow_thin.value ? Values{narrow_thin.value} : bfloat16_pieces(b_, thin, 3);
     int64_t width = divide_up(n, ops::kHalfAlignment) * ops::kHalfAlignment;
-    for (Value& piece : pieces) piece = ops::pad(b_, piece, 1, 0, width);
     bool is_k_major = ops::is_by_columns(thin) && k.is_constant() && k.value() % ops::kHalfAlignment == 0;
-    Value joined = join_matrices(b_, pieces, 1, is_k_major ? 0 : 1);
+    std::vector<int> pieces = narrow_thin.value ? std::vector{0} : std::vector{0, 1, 2};
+    Value joined = bfloat16_pieces(b_, narrow_thin.value ? Term{b_, narrow_thin.value}.wide().value : thin, pieces, 1, is_k_major ? 0 : 1);
     int64_t parts = count_parts(guess(m), joined.size(1).value(), guess(k));
     Value all = b_.emit_one(ops::kMatmulInParts, {wide.value, joined, parts});
     Value by_piece = ops::reshape(b_, all, {parts, m, std::ssize(pieces), width});

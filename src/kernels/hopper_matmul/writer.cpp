@@ -13,9 +13,8 @@ namespace {
 
 using namespace codegen;
 using Operand = HopperMatmul::Operand;
-using Loaded = HopperMatmul::Loaded;
 
-constexpr int64_t kWarpgroupThreads = 128;
+constexpr int64_t kThreads = 384;
 constexpr int64_t kDepthOfPart = 16;
 constexpr const char* kForEachVector = "_Pragma(\"unroll\") for (int v = 0; v < 4; ++v)";
 constexpr const char* kInlined = " __attribute__((always_inline))";
@@ -66,9 +65,9 @@ class Writer {
 
   void write() {
     describe_launch();
-    out_.begin(name(), kWarpgroupThreads * (is_solo() ? 2 : 3));
+    out_.begin(name(), kThreads);
     out_.line("typedef ", element_type(first_.a[0].dtype), " E;");
-    out_.line("typedef fm_tiling<", tiling_.m, ", ", tiling_.n, ", (fm_consumers)", int{tiling_.consumers}, ", ",
+    out_.line("typedef fm_tiling<", tiling_.m, ", ", tiling_.n, ", ", int{tiling_.is_ping_pong}, ", ",
               tiling_.cluster_m, ", ", tiling_.cluster_n, ", ", tiling_.splits, ", ", tiling_.stages, ", ",
               kernel_.problem.weights, "> Tiling;");
     write_work();
@@ -81,13 +80,12 @@ class Writer {
     first_.weights[0].result.dtype == DType::kF32 ? write_float_results() : write_rounded_results();
     const char* steps = std::getenv("FULMEN_X");
     out_.line("fm_hopper_matmul<E, Tiling, Work, ", count_parts(), ", ", int{is_k_major(first_.a[0])}, ", ",
-              int{kernel_.problem.is_b_k_major}, ", ", int{has_maps_}, ", ", is_solo() && !is_grouped() ? (steps ? std::atoi(steps) : 4) : 0,
+              int{kernel_.problem.is_b_k_major}, ", ", int{has_maps_}, ", ", tiling_.m == kPanelSide && !is_grouped() ? (steps ? std::atoi(steps) : 4) : 0,
               ">{work}.run(terms, biases, results);");
-    out_.finish(tiling_.cluster_blocks(), /*resident_blocks=*/is_solo() ? 2 : 1);
+    out_.finish(tiling_.cluster_blocks(), /*resident_blocks=*/1);
   }
 
  private:
-  bool is_solo() const { return tiling_.consumers == HopperTiling::kSolo; }
   bool is_grouped() const { return kernel_.group_ends.is_stored(); }
   bool divides_k() const { return kernel_.stacking == Stacking::kPartsOfK || kernel_.stacking == Stacking::kGroupsOfK; }
 
@@ -116,7 +114,7 @@ class Writer {
       source.tasks = source.tasks + row_tiles * divide_up(member.n(), width_ * tiling_.cluster_n) * cluster;
     }
     // Blocks that share K have one tile only.
-    if (tiling_.splits == 1) source.most_blocks = out_.gpu.multiprocessors * tiling_.resident_blocks / cluster * cluster;
+    if (tiling_.splits == 1) source.most_blocks = out_.gpu.multiprocessors / cluster * cluster;
     source.shared_bytes = tiling_.shared_bytes;
     source.is_for_one_architecture = true;
   }
@@ -141,16 +139,13 @@ class Writer {
   }
 
   // Has `write_case` write what each member does, in a function with the parameter `task`.
-  void write_function(std::string_view head, const std::function<void(const HopperMatmul::Member&)>& write_case,
-                      std::string_view before = "", std::string_view after = "") {
+  void write_function(std::string_view head, const std::function<void(const HopperMatmul::Member&)>& write_case) {
     out_.open("auto ", head, kInlined);
-    if (!before.empty()) out_.line(before);
     for (size_t member = 0; member < kernel_.members.size(); ++member) {
       out_.open(member > 0 ? "else " : "", member + 1 < kernel_.members.size() ? cat("if (task.member == ", member, ")") : "");
       write_case(kernel_.members[member]);
       out_.close();
     }
-    if (!after.empty()) out_.line(after);
     out_.close();
     out_.line(";");
   }
@@ -220,16 +215,15 @@ class Writer {
 
   void write_rounded_results() {
     declare_loaded();
-    write_function("load = [&](const fm_task& task, const fm_chunk& chunk)",
+    write_function("load = [&](const fm_task& task, const fm_chunk& chunk, bool has_new_rows, Loaded& loaded)",
                    [&](const HopperMatmul::Member& member) {
                      for (const Loaded& loaded : member.loaded) write_load(member.epilogue.value(), loaded);
-                   },
-                   "Loaded loaded;", "return loaded;");
+                   });
     write_function(
         "finish = [&](const fm_task& task, const fm_chunk& chunk, const fm_results (&results)[4], "
         "const fm_results (&partners)[4], const Loaded& loaded)",
         [&](const HopperMatmul::Member& member) { write_finish(member); });
-    out_.line("const fm_rounded_results<E, Tiling, ", kernel_.problem.mirror, ", decltype(load), decltype(finish)> results{load, finish};");
+    out_.line("const fm_rounded_results<E, Tiling, ", kernel_.problem.mirror, ", Loaded, decltype(load), decltype(finish)> results{load, finish};");
   }
 
   std::string type_of(const Hook& epilogue, const Loaded& loaded) {
@@ -256,7 +250,7 @@ class Writer {
     if (loaded.kind == Loaded::kOfColumns) return out_.line("loaded.w", loaded.slot, load, "chunk.column);");
     if (loaded.kind == Loaded::kOfElements) return out_.line(kForEachVector, " loaded.w", loaded.slot, "[v]", load, "chunk.elements[v]);");
     auto id = sole_load(epilogue.program, loaded.buffer) - epilogue.program.instructions.data();
-    out_.line(kForEachVector, " { ", vector_index(), " loaded.w", loaded.slot, "[v]", load, "(",
+    out_.line(loaded.repeats ? "if (has_new_rows) " : "", kForEachVector, " { ", vector_index(), " loaded.w", loaded.slot, "[v]", load, "(",
               out_.source.indices.text(out_.schedule_of(epilogue).placements[id].base), ")); }");
   }
 

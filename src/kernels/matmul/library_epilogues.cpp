@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "kernels/matmul/library.h"
-#include "kernels/matmul/warpgroup_tiling.h"
 #include "ops/matmul.h"
 #include "ops/tensor.h"
 #include "passes/aliases.h"
@@ -34,10 +33,7 @@ bool goes_to_cublaslt(const Matmul& matmul, const Gpu& gpu) {
 
 // Whether it has the sizes of the kernels for inference, which have epilogues of their own.
 bool is_short(const Matmul& matmul, const Gpu& gpu) {
-  MatmulSizes sizes{matmul.a.dtype(), matmul.m().estimate(), matmul.n().estimate(), matmul.k().estimate()};
-  if (sizes.m <= kMmaRows) return true;
-  return gpu.has_wgmma && matmul.multiplications().is_constant() && sizes.k % kWarpgroupTileK == 0 &&
-         has_warpgroup_estimate(sizes) && warpgroup_time(sizes, {}, gpu) < library_time(sizes, gpu);
+  return matmul.m().estimate() <= (gpu.has_wgmma ? kLeastLargeM : kMmaRows);
 }
 
 // A matmul that is to give the result of a later op.

@@ -42,7 +42,9 @@ class Padder {
     double copied = (all_rows != rows || all_depth != depth ? likely(rows * depth) : 0) +
                     (all_depth != depth || all_columns != columns ? likely(depth * columns) : 0) +
                     (all_rows != rows || all_columns != columns ? likely(rows * columns) : 0);
-    if (copied == 0 || likely(rows * depth) * likely(columns) < kWorkOfCopy * copied + kWorkOfLaunches) return false;
+    // A kernel for misaligned operands also moves them at about half the speed.
+    double gain = likely(rows * depth) * likely(columns) + kWorkOfCopy / 2 * likely(rows * depth + depth * columns + rows * columns);
+    if (copied == 0 || gain < kWorkOfCopy * copied + kWorkOfLaunches) return false;
 
     b_.at(op);
     Value left = padded(first.rank() == 2 ? first : reshape(b_, first, {rows, depth}), {all_rows, all_depth});
