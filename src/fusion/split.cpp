@@ -37,20 +37,23 @@ struct Rule {
   int64_t min_piece;
 };
 constexpr Rule kCudaRows{1 << 16, 1 << 16, 256, 1024, 1 << 13};
+constexpr Rule kCudaRowsInInference{24 << 10, 24 << 10, 256, 1024, 1 << 11};  // There a second kernel starts early.
 constexpr Rule kCudaColumns{1 << 18, 2049, 1 << 17, 1 << 20, 16};
 constexpr Rule kCpuRows{1 << 17, 1 << 17, 16, 64, 1 << 14};
 constexpr Rule kCpuColumns{1 << 17, 256, 1 << 13, 1 << 16, 32};
 
+constexpr int64_t kFewRows = 16;
+
 // A symbolic length is split this much sooner, since other calls may have longer ones.
 constexpr int64_t kHeadroom = 4;
 
-const Rule& rule_for(const Op& op) {
+const Rule& rule_for(const Op& op, bool is_inference) {
   bool by_rows = reduces_innermost(op);
+  if (by_rows && is_inference && op.result().device().is_cuda() && guess(op.result().numel()) <= kFewRows) return kCudaRowsInInference;
   return op.result().device().is_cuda() ? (by_rows ? kCudaRows : kCudaColumns) : (by_rows ? kCpuRows : kCpuColumns);
 }
 
-int64_t count_pieces(const Op& op, int64_t headroom) {
-  const Rule& rule = rule_for(op);
+int64_t count_pieces(const Op& op, const Rule& rule, int64_t headroom) {
   Expr extent = ops::extent(op.args[0].tensor(), op.args[1].dims());
   int64_t length = guess(extent);
   int64_t longest = extent.is_constant() ? length : length * headroom;
@@ -111,17 +114,17 @@ Value reduce_in_pieces(Builder& b, const OpInfo& reduction, Value x, Dims dims, 
 }
 
 // The same for symbolic sizes, where the number of pieces varies from call to call.
-Value reduce_in_varying_pieces(Builder& b, const Op& op, const Value& x, const Dims& dims, int64_t pieces) {
+Value reduce_in_varying_pieces(Builder& b, const Op& op, const Rule& rule, const Value& x, const Dims& dims, int64_t pieces) {
   // Whole rows make pieces that need no padding, if there are enough of them.
   for (auto inner = dims.end() - 1; dims.back() == x.rank() - 1 && inner != dims.begin(); --inner) {
     Dims first(inner, dims.end());
     Dims second(dims.begin(), inner);
     if (guess(ops::extent(x, first)) < kShortPiece) continue;
-    if (guess(ops::extent(x, second) * op.result().numel()) < rule_for(op).enough_results) break;
+    if (guess(ops::extent(x, second) * op.result().numel()) < rule.enough_results) break;
     return b.emit_one(*op.info, {b.emit_one(*op.info, {x, first}), second});
   }
   Expr extent = ops::extent(x, dims);
-  int64_t wanted = std::max(guess(extent) / pieces, rule_for(op).min_piece);
+  int64_t wanted = std::max(guess(extent) / pieces, rule.min_piece);
   // The nearest power of two, so that similar sizes share a kernel.
   auto length = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(wanted * 3 / 2)));
   // Pieces that end with the innermost dimension keep vectors whole.
@@ -137,7 +140,7 @@ Value reduce_in_varying_pieces(Builder& b, const Op& op, const Value& x, const D
   return b.emit_one(*op.info, {partial, Dims{first}});
 }
 
-Value split_reduction(Builder& b, const Op& op, int64_t pieces) {
+Value split_reduction(Builder& b, const Op& op, const Rule& rule, int64_t pieces) {
   const Value& x = op.args[0].tensor();
   Dims reduced = op.args[1].dims();
   Dims order = guess_order(x.type());
@@ -149,7 +152,7 @@ Value split_reduction(Builder& b, const Op& op, int64_t pieces) {
   }
   Value ordered = ops::permute(b, x, order);
   Value result = !is_symbolic(x.type()) ? reduce_in_pieces(b, *op.info, ordered, dims, pieces)
-                                        : reduce_in_varying_pieces(b, op, ordered, dims, pieces);
+                                        : reduce_in_varying_pieces(b, op, rule, ordered, dims, pieces);
   Dims restore = all_dims(result.rank());
   std::ranges::sort(restore, {}, [&](int dim) { return kept[dim]; });
   return ops::permute(b, result, restore);
@@ -206,14 +209,15 @@ OpRef after_first_step(Builder& b, const OpRef& op, const ValueMap<const Op*>& m
   return std::make_shared<const Op>(std::move(second));
 }
 
-void append_split(Builder& b, const OpRef& op, int64_t headroom) {
-  int64_t pieces = op->is(Family::kReduction) ? count_pieces(*op, headroom) : 1;
+void append_split(Builder& b, const OpRef& op, bool is_inference, int64_t headroom) {
+  const Rule* rule = op->is(Family::kReduction) ? &rule_for(*op, is_inference) : nullptr;
+  int64_t pieces = rule != nullptr ? count_pieces(*op, *rule, headroom) : 1;
   bool is_long_cat = op->is(prims::kCat) && op->args[0].tensors().size() > kMaxCatParts;
   if (pieces == 1 && !is_long_cat) return b.append(op);
   b.line = op->line;
   Value result;
   std::vector<OpRef> parts = b.collect([&] {
-    result = is_long_cat ? split_cat(b, op->args[0].tensors(), op->args[1]) : split_reduction(b, *op, pieces);
+    result = rule == nullptr ? split_cat(b, op->args[0].tensors(), op->args[1]) : split_reduction(b, *op, *rule, pieces);
   });
   // The last op gives the original value, so that nothing downstream changes.
   Op last = *parts.back();
@@ -224,7 +228,7 @@ void append_split(Builder& b, const OpRef& op, int64_t headroom) {
   }
   last.results = op->results;
   for (const OpRef& part : parts) b.append(part);
-  append_split(b, std::make_shared<const Op>(std::move(last)), 1);
+  append_split(b, std::make_shared<const Op>(std::move(last)), is_inference, 1);
 }
 
 }  // namespace
@@ -240,8 +244,8 @@ Trace split_large_ops(const Trace& trace, const kernels::Options& options) {
       continue;
     }
     bool may_be_epilogue = op->is(Family::kReduction) && op->result().device().is_cuda() &&
-                           options.target.gpu.has_wgmma && count_pieces(*op, kHeadroom) > 1;
-    append_split(b, may_be_epilogue ? after_first_step(b, op, made_by) : op, kHeadroom);
+                           options.target.gpu.has_wgmma && count_pieces(*op, rule_for(*op, false), kHeadroom) > 1;
+    append_split(b, may_be_epilogue ? after_first_step(b, op, made_by) : op, options.is_inference, kHeadroom);
   }
   return result;
 }

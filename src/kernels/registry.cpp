@@ -20,6 +20,7 @@ const std::vector<const Template*>& registered_templates() {
     FULMEN_TEMPLATE(unpack_template);
     FULMEN_TEMPLATE(sum_rows_template);
     FULMEN_TEMPLATE(transpose_template);
+    FULMEN_TEMPLATE(top_k_template);
     FULMEN_TEMPLATE(depthwise_template);
     FULMEN_TEMPLATE(pytorch_depthwise_template);
     FULMEN_TEMPLATE(unfold_template);

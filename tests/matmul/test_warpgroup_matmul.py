@@ -15,7 +15,7 @@ from matmuls import templates_used
 def _wherever_possible(device, monkeypatch):
     if device == "cuda" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
-    monkeypatch.setenv("FULMEN_TEMPLATES", "warpgroup_matmul")
+    monkeypatch.setenv("FULMEN_TEMPLATES", "warpgroup_matmul,-short_hopper_matmul")
 
 
 def layer(k, n, dtype, device):

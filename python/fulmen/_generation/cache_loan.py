@@ -1,7 +1,7 @@
 """Moves the arguments that transformers has prepared, with their cache, into fixed buffers, and the cache back."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +24,7 @@ class _Arguments(NamedTuple):
     others: dict[str, Any]
 
 
-def _sort(arguments: dict[str, Any], inputs: ModelInputs) -> _Arguments:
+def _sort(arguments: Mapping[str, Any], inputs: ModelInputs) -> _Arguments:
     others = dict(arguments)
     tokens, mask = others.pop(inputs.tokens_name, None), others.pop(inputs.mask_name, None)
     cache = others.pop(cache_name(others), None)
@@ -52,7 +52,7 @@ class CacheLoan:
     """Until `give_back`, the cache has no keys and values, and its recurrent states are out of date."""
 
     def __init__(
-        self, arguments: dict[str, Any], inputs: ModelInputs, tokens_left: int, has_beams: bool, has_trees: bool
+        self, arguments: Mapping[str, Any], inputs: ModelInputs, tokens_left: int, has_beams: bool, has_trees: bool
     ) -> None:
         """Changes nothing yet."""
         self._inputs, self._given = inputs, _sort(arguments, inputs)
@@ -93,9 +93,10 @@ class CacheLoan:
         self._has_beams, self._has_trees = has_beams, has_trees
         self._layout = self._plan()
         # Otherwise the steps count the positions and extend the mask themselves.
-        self.needs_host = inputs.is_prepared_by_model or any(
+        self._has_changing_inputs = any(
             name in inputs.changing and isinstance(value, torch.Tensor) for name, value in others.items()
         )
+        self.needs_host = inputs.is_prepared_by_model or self._has_changing_inputs
 
     @property
     def is_full(self) -> bool:
@@ -186,8 +187,10 @@ class CacheLoan:
         for layer in self.layers:
             fixed_cache.lend(layer, lambda *args, **kwargs: self.length)
 
-    def load(self, arguments: dict[str, Any], goes_on: torch.Tensor) -> None:
+    def load(self, arguments: Mapping[str, Any], goes_on: torch.Tensor) -> None:
         """Takes a later step's arguments, which must have the form of the first's."""
+        if self._inputs.is_prepared_as_usual and not self._has_changing_inputs:
+            return
         workspace, (tokens, positions, mask, _, others) = self.workspace, _sort(arguments, self._inputs)
         constants: list[torch.Tensor] = []
         if flatten(others, constants) != self._own_form or tuple(positions) != self.form.position_names:

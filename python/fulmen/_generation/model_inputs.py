@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from transformers.utils import ModelOutput
 
 from fulmen._generation.lengths import cache_in
+from fulmen._generation.preparation import Deferred, deferring
 from fulmen._generation.state import PromptRead
 
 # transformers has renamed that argument.
@@ -64,6 +65,12 @@ class ModelInputs:
         self.needs_output = not is_inherited(model, _UPDATE)
         self.is_prepared_by_model = not is_inherited(model, _PREPARE)
         self.is_prepared_by_user = is_users(getattr(model, _PREPARE), (*_LIBRARIES, "peft"))
+        self._prepare = getattr(model, _PREPARE)
+        is_of_class = getattr(self._prepare, "__func__", None) is getattr(type(model._fulmen_model), _PREPARE)
+        # Whether the model's method has so far only handed its arguments on to the one that it overrides.
+        self.is_prepared_as_usual = self.is_prepared_by_model and is_of_class and not is_users(self._prepare)
+        if self.is_prepared_as_usual:
+            self._deferring = deferring(model._fulmen_model)
         before = dict(arguments)
         self.note_output(prompt_output)
         self.changing = {name for name, value in self._arguments.items() if value is not before.get(name)}
@@ -96,11 +103,16 @@ class ModelInputs:
             for _ in range(tokens):
                 self.note_output(ModelOutput())
 
-    def next(self, sequences: torch.Tensor) -> dict[str, Any]:
+    def next(self, sequences: torch.Tensor) -> Mapping[str, Any]:
         if self._skipped:
             self._catch_up(self._skipped)
             self._skipped = 0
-        return dict(getattr(self._model, _PREPARE)(sequences, **_FOR_ONE_TOKEN, **self._arguments))
+        given = _FOR_ONE_TOKEN | self._arguments
+        prepared = (self._deferring if self.is_prepared_as_usual else self._prepare)(sequences, **given)
+        self.is_prepared_as_usual = isinstance(prepared, Deferred) and prepared.is_untouched_result_for(
+            given | {"input_ids": sequences}
+        )
+        return prepared if self.is_prepared_as_usual else dict(prepared)
 
 
 def read_prompt(stand_in: Any, search: Callable[[], Any]) -> tuple[ModelInputs | None, Any]:

@@ -14,6 +14,12 @@ _WEIGHT_BITS = 40
 _MOST_DIGIT_BITS = 14
 
 
+def _drop_within(sums: torch.Tensor, budget: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """How many of the first sums fit into the budget, and what they leave of it."""
+    is_dropped = sums.cumsum(1) <= budget
+    return is_dropped.sum(1, keepdim=True), budget - (sums * is_dropped).sum(1, keepdim=True)
+
+
 class Nucleus:
     """Drops the tokens that transformers' `TopPLogitsWarper` does, by a radix selection.
 
@@ -47,11 +53,14 @@ class Nucleus:
             # The others add nothing, and are spread so that a GPU's threads do not queue for one sum.
             bins = torch.where(counts, digits, index) & last_digit
             sums = lowest.new_zeros(len(scores), last_digit + 1).scatter_add(1, bins, weights * counts)
-            running = sums.cumsum(1)
+            # One long scan would keep a GPU waiting, so it goes over groups of bins, and then over one group.
+            groups = sums.view(len(scores), -1, 1 << digit_bits // 2)
+            of_groups = groups.sum(2)
             if done == 0:  # The best token always stays.
-                total = sums.sum(1, keepdim=True)
+                total = of_groups.sum(1, keepdim=True)
                 budget = torch.minimum((total.double() * (1 - self.warper.top_p)).long(), total - 1)
-            is_dropped = running <= budget
-            lowest = lowest * (last_digit + 1) + is_dropped.sum(1, keepdim=True)
-            budget = budget - (sums * is_dropped).sum(1, keepdim=True)
+            group, budget = _drop_within(of_groups, budget)
+            own = groups.gather(1, group.clamp(max=groups.shape[1] - 1)[..., None].expand(-1, 1, groups.shape[2]))
+            place, budget = _drop_within(own[:, 0], budget)
+            lowest = (lowest * groups.shape[1] + group) * groups.shape[2] + place
         return scores.masked_fill((keys < lowest) & best.isfinite(), self.warper.filter_value)

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -102,10 +102,10 @@ class TokenLoop:
             return False
         return not (self._request.keeps_cache and (loan.is_recurrent or self._request.beams > 1))
 
-    def _next_arguments(self) -> dict[str, Any]:
+    def _next_arguments(self) -> Mapping[str, Any]:
         return self._inputs.next(self._chooser.sequences())
 
-    def _plan_loan(self, arguments: dict[str, Any]) -> CacheLoan | None:
+    def _plan_loan(self, arguments: Mapping[str, Any]) -> CacheLoan | None:
         if not self._tries_left:
             return None
         tokens_left = self._request.max_length - self._chooser.length + self._request.nodes
@@ -118,7 +118,7 @@ class TokenLoop:
         self._tries_left -= 1
         return None
 
-    def _renew_loan(self) -> dict[str, Any]:
+    def _renew_loan(self) -> Mapping[str, Any]:
         """Gives the arguments of the next step."""
         outgrown, self._loan = self._loan, None
         if outgrown is not None:
@@ -132,7 +132,7 @@ class TokenLoop:
                 self._generation.workspaces.give_back(outgrown.workspace)
         return arguments
 
-    def _load(self, loan: CacheLoan) -> dict[str, Any] | None:
+    def _load(self, loan: CacheLoan) -> Mapping[str, Any] | None:
         """Gives the arguments of the next step, if the host had to prepare them."""
         arguments = None
         if loan.needs_host:
@@ -188,7 +188,7 @@ class TokenLoop:
             chooser.choose(loan.workspace, search.logits)
         return True
 
-    def _step_on_cache(self, arguments: dict[str, Any] | None) -> None:
+    def _step_on_cache(self, arguments: Mapping[str, Any] | None) -> None:
         """A model that transformers does not vouch for also steps on buffers here, to show that it gets the same."""
         search = self._chooser.search
         arguments = arguments or self._next_arguments()

@@ -1,44 +1,23 @@
 // Attention for one query position and `kHeads` heads that share their keys. A team of threads takes each key, with
 // eight features for each thread, and keeps its own softmax relative to the highest score that it has seen.
-#include "kernels/attention/cuda_bias.inc"
-#include "kernels/device/cuda_softmax.inc"
+#include "kernels/attention/cuda_decode_parts.inc"
 
-template <class E> struct fm_exp_for : fm_fast_exp {};
-template <> struct fm_exp_for<fm_f32> : fm_exact_exp {};
-
-// Where in the batch a position's key and value are, as a distance from the query's own place.
-struct fm_own_row {
-  static constexpr i64 of_keys = 0, of_values = 0;
-  __device__ i64 distance(i64) const { return 0; }
-};
-struct fm_gathered_rows {
-  fm_strided<const i64> rows;
-  i64 own, of_keys, of_values;  // The last two are strides.
-  __device__ i64 distance(i64 position) const { return rows.first[position * rows.stride] - own; }
-};
-
-// Hidden keys are read too, since a NaN among them reaches eager's result. Only a cache that `kHasPadding` is cut short.
 template <class E, class M, int kFeatures, int kHeads, int kSplits, int kThreads, int kKeys, bool kHasPadding, bool kIsAligned>
 struct fm_decode_attention {
+  typedef fm_decode_parts<E, M, kFeatures, kHeads, kSplits, kThreads> Parts;
   typedef typename E::Stored T;
-  typedef fm_bias<M> Mask;
-  typedef fm_softmax<fm_exp_for<E>> Softmax;
+  typedef typename Parts::Mask Mask;
+  typedef typename Parts::Softmax Softmax;
+  typedef typename Parts::Partial Partial;
   typedef fm_strided<const T> Input;
   static constexpr int kVectors = 8 / E::kLanes, kWarps = kThreads / 32;
   static constexpr int kTeam = kFeatures > 128 ? 32 : kFeatures > 64 ? 16 : kFeatures > 32 ? 8 : kFeatures > 16 ? 4 : kFeatures / 8;
-  static constexpr int kTeams = kThreads / kTeam, kRound = kTeams * kKeys, kScanned = 8;
-
-  // A key with a mask below the first weighs nothing beside one with a mask above the second.
-  // Masks close keys with -inf or with the lowest number of a type, which for float16 is only -65504.
-  static constexpr float kClosed = -65000, kOpen = -1000;
+  static constexpr int kTeams = kThreads / kTeam, kRound = kTeams * kKeys;
 
   struct Eight {
     fm_words vectors[kVectors];
     __device__ float operator[](int l) const { return E::lane(vectors[l / E::kLanes], l % E::kLanes); }
   };
-
-  // An `fm_weighted_sum` for every feature.
-  struct Partial { float top, weight, features[kFeatures]; };
 
   FM_INLINE Eight load(const T* address, bool is_wanted) {
     Eight eight = {};
@@ -47,72 +26,6 @@ struct fm_decode_attention {
       if (is_wanted) eight.vectors[n] = fm_load_words<kIsAligned>(address + n * E::kLanes);
     }
     return eight;
-  }
-
-  FM_INLINE T result(const fm_weighted_sum& whole) { return E::narrow(whole.sum / whole.divisor()); }
-
-  FM_INLINE void meet_cluster() {
-    asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
-  }
-
-  FM_INLINE const Partial& of_other_block(int block, const Partial& own) {
-    const Partial* remote;
-    asm("mapa.u64 %0, %1, %2;" : "=l"(remote) : "l"(&own), "r"(block));
-    return *remote;
-  }
-
-  FM_INLINE fm_weighted_sum feature_of(const Partial& partial, int feature) {
-    return {partial.top, partial.weight, partial.features[feature]};
-  }
-
-  // Shortens `length` to the filled part of a cache, unless no key is clearly open.
-  FM_INLINE void trim(Mask mask, i64& length) {
-    __shared__ i64 of_warps[kWarps];
-    i64 end = 0;
-    bool has_open_key = false;
-#pragma unroll 1
-    for (i64 first = threadIdx.x; first < length; first += kScanned * kThreads) {
-      typename Mask::Item items[kScanned];
-#pragma unroll
-      for (int n = 0; n < kScanned; ++n) items[n] = mask.load(min(first + n * kThreads, length - 1) * mask.items.stride);
-#pragma unroll
-      for (int n = 0; n < kScanned; ++n) {
-        float item = mask.widen(items[n]);
-        has_open_key |= item > kOpen;
-        if (!(item < kClosed)) end = first + n * kThreads + 1;
-      }
-    }
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) end = max(end, __shfl_xor_sync(0xFFFFFFFF, end, distance));
-    if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = end;
-    if (!__syncthreads_or(has_open_key)) return;
-#pragma unroll
-    for (int warp = 0; warp < kWarps; ++warp) end = max(end, of_warps[warp]);
-    length = min(length, end);
-  }
-
-  FM_INLINE void finish(const Partial (&of_warps)[kWarps][kHeads], fm_strided<T> out, bool is_alone) {
-    __shared__ Partial of_block[kHeads];
-    for (int n = threadIdx.x; n < kHeads * kFeatures; n += kThreads) {
-      int head = n / kFeatures, feature = n % kFeatures;
-      const fm_weighted_sum merged = Softmax::template merge<kWarps>([&](int warp) { return feature_of(of_warps[warp][head], feature); });
-      if (is_alone) {
-        out.first[head * out.stride + feature] = result(merged);
-      } else {
-        of_block[head].features[feature] = merged.sum;
-        if (feature == 0) of_block[head].top = merged.top, of_block[head].weight = merged.weight;
-      }
-    }
-    if constexpr (kSplits > 1) {
-      if (is_alone) return;
-      meet_cluster();
-      for (int n = blockIdx.x % kSplits * kThreads + threadIdx.x; n < kHeads * kFeatures; n += kSplits * kThreads) {
-        int head = n / kFeatures, feature = n % kFeatures;
-        auto read = [&](int block) { return feature_of(of_other_block(block, of_block[head]), feature); };
-        out.first[head * out.stride + feature] = result(Softmax::template merge<kSplits>(read));
-      }
-      meet_cluster();  // A block's shared memory goes with it.
-    }
   }
 
   template <class Rows>
@@ -135,7 +48,7 @@ struct fm_decode_attention {
     float sums[kHeads][8] = {};
 #pragma unroll
     for (int head = 0; head < kHeads; ++head) query[head] = load(queries.first + head * queries.stride + feature, has_features);
-    if (kHasPadding && length > kRound) trim(mask, length);
+    if (kHasPadding && length > kRound) length = Parts::filled_length(mask, length);
     const bool is_alone = kSplits == 1 || length <= kRound;
     if (is_alone && start > 0) return;
 
@@ -194,6 +107,6 @@ struct fm_decode_attention {
       }
     }
     __syncthreads();
-    finish(of_warps, out, is_alone);
+    Parts::finish(of_warps, [&](int head) { return out.first + head * out.stride; }, is_alone);
   }
 };

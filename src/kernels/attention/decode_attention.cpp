@@ -28,6 +28,20 @@ constexpr double kFilledShare = 0.5;
 constexpr int64_t kMostSplits = 8;
 constexpr int64_t kRoundsWithoutSplit = 2;
 
+constexpr int64_t kMmaQueries = 8;
+constexpr int64_t kMostMmaFeatures = 128;
+constexpr double kSpeedOfTensorCores = 6;
+
+bool suits_tensor_cores(DType dtype, int64_t features, const Gpu& gpu) {
+  if (std::getenv("FULMEN_Y")) return false;
+  return gpu.has_mma && is_half(dtype) && features % 16 == 0 && features <= kMostMmaFeatures;
+}
+
+int64_t largest_divisor(int64_t number, int64_t most) {
+  while (number % most != 0) --most;
+  return most;
+}
+
 struct DecodeAttention final : CudaInstance {
   AttentionOperands a;
   Window rows;
@@ -45,50 +59,95 @@ struct DecodeAttention final : CudaInstance {
   struct Division {
     int64_t splits = 1;  // Blocks that share the keys.
     int64_t heads = 1;   // Of one group, for which a block reads them once.
+    int64_t positions = 1;  // Likewise.
   };
+
+  static int64_t busy_blocks(const Gpu& gpu) {
+    // Numbers of heads are mostly powers of two, so the one just below the multiprocessors counts as all of them.
+    return std::bit_floor(static_cast<uint32_t>(gpu.multiprocessors + gpu.multiprocessors / 4));
+  }
+
+  void declare_task(CudaWriter& out, const Division& division, int64_t threads) const {
+    int64_t heads = a.q.sizes[kHeads].value();
+    int64_t teams = heads / division.heads;
+    int64_t spans = a.q.sizes[kPositions].value() / division.positions;
+    out.source.tasks = a.q.sizes[kBatch] * (teams * spans * division.splits);
+    out.begin("fulmen_attention", threads);
+    out.line("const u32 task = blockIdx.x / ", division.splits, ";");
+    out.line("const u32 position = task % ", spans, " * ", division.positions, ", batch = task / ", spans * teams, ";");
+    out.line("const u32 head = task / ", spans, " % ", teams, " * ", division.heads, ", group = head / ",
+             heads / a.k.sizes[kHeads].value(), ";");
+  }
+
+  bool use_alignment(CudaWriter& out) const { return out.use_alignment(a.q) && out.use_alignment(a.k) && out.use_alignment(a.v); }
+
+  void write_on_tensor_cores(CudaWriter& out) const {
+    codegen::SizeClass& sizes = out.source.sizes;
+    int64_t heads = a.q.sizes[kHeads].value();
+    int64_t positions = a.q.sizes[kPositions].value();
+    int64_t features = a.q.sizes[kFeatures].value();
+    Division division;
+    if (a.mask.strides[kHeads] == 0) division.heads = largest_divisor(heads / a.k.sizes[kHeads].value(), kMmaQueries);
+    division.positions = largest_divisor(positions, std::min(kMmaQueries / division.heads, kMostQueries));
+    Expr tasks = a.q.sizes[kBatch] * (heads / division.heads * positions / division.positions);
+    bool are_few = sizes.at_most(tasks, 2 * busy_blocks(out.gpu) - 1);
+    int64_t threads = are_few ? kThreads : kThreads / 2;
+    int64_t groups = features <= kMostMmaFeatures / 2 ? 2 : 1;
+    if (out.gpu.has_clusters && are_few && !sizes.at_most(a.k.sizes[kPositions], threads * groups))
+      division.splits = sizes.at_most(tasks, busy_blocks(out.gpu) / 4) ? kMostSplits : sizes.at_most(tasks, busy_blocks(out.gpu) / 2) ? 4 : 2;
+
+    out.include("kernels/attention/cuda_decode_mma.inc");
+    declare_task(out, division, threads);
+    auto query_rows = [&](const Window& window) {
+      return cat("{", a.strided(out, window, true, kHeads), ", ", out.number(window.strides[kPositions]), "}");
+    };
+    out.line("fm_decode_mma<", element_type(a.q.dtype), ", ", a.mask_type(), ", ", features, ", ", division.heads, ", ",
+             division.positions, ", ", division.splits, ", ", threads, ", ", groups, ", ", int{has_padding}, ", ",
+             int{use_alignment(out)}, ">::run(");
+    out.line("    ", query_rows(a.q), ",");
+    write_keys(out);
+    out.line("    ", out.number(a.mask.strides[kPositions]), ", ", query_rows(a.output), ",");
+    out.line("    ", out.number(a.k.sizes[kPositions]), ", ", a.scale_text(), ", ", int{are_few}, ");");
+    out.finish(division.splits, /*resident_blocks=*/are_few ? 1 : groups > 1 ? 4 : 3);
+  }
+
+  void write_keys(CudaWriter& out) const {
+    out.line("    ", a.strided(out, a.k, false, kPositions), ",");
+    out.line("    ", a.strided(out, a.v, false, kPositions), ",");
+    out.line("    ", rows_text(out), ",");
+    out.line("    ", a.bias(out, true, kFeatures), ",");
+  }
 
   Division divide(CudaWriter& out, const Expr& queries, int64_t group) const {
     codegen::SizeClass& sizes = out.source.sizes;
     auto threads_of_key = std::bit_ceil(static_cast<uint32_t>(a.k.sizes[kFeatures].value() / kFeaturesOfThread));
     int64_t keys_at_once = kThreads / threads_of_key * kKeysOfThread;
-    // Numbers of heads are mostly powers of two, so the one just below the multiprocessors counts as all of them.
-    int64_t busy_blocks = std::bit_floor(static_cast<uint32_t>(out.gpu.multiprocessors + out.gpu.multiprocessors / 4));
     Division division;
     if (out.gpu.has_clusters && !sizes.at_most(a.k.sizes[kPositions], kRoundsWithoutSplit * keys_at_once) &&
-        sizes.at_most(queries, kMostHeads * busy_blocks)) {
+        sizes.at_most(queries, kMostHeads * busy_blocks(out.gpu))) {
       division.splits = kMostSplits;
     }
     if (a.mask.strides[kHeads] != 0) return division;
     for (int64_t heads = 2; heads <= kMostHeads; ++heads) {
-      if (group % heads == 0 && !sizes.at_most(queries * division.splits, heads * busy_blocks - 1))
+      if (group % heads == 0 && !sizes.at_most(queries * division.splits, heads * busy_blocks(out.gpu) - 1))
         division.heads = heads;
     }
     return division;
   }
 
   void write(CudaWriter& out) const override {
+    if (suits_tensor_cores(a.q.dtype, a.q.sizes[kFeatures].value(), out.gpu)) return write_on_tensor_cores(out);
     int64_t heads = a.q.sizes[kHeads].value();
     int64_t positions = a.q.sizes[kPositions].value();
     int64_t group = heads / a.k.sizes[kHeads].value();
     Division division = divide(out, a.q.sizes[kBatch] * heads * positions, group);
-    int64_t teams = heads / division.heads;
-
     out.include("kernels/attention/cuda_decode_attention.inc");
-    out.source.tasks = a.q.sizes[kBatch] * (teams * positions * division.splits);
-    out.begin("fulmen_attention", kThreads);
-    out.line("const u32 task = blockIdx.x / ", division.splits, ";");
-    out.line("const u32 position = task % ", positions, ", batch = task / ", positions * teams, ";");
-    out.line("const u32 head = task / ", positions, " % ", teams, " * ", division.heads, ", group = head / ", group,
-             ";");
-    bool is_aligned = out.use_alignment(a.q) && out.use_alignment(a.k) && out.use_alignment(a.v);
+    declare_task(out, division, kThreads);
     out.line("fm_decode_attention<", element_type(a.q.dtype), ", ", a.mask_type(), ", ", a.q.sizes[kFeatures], ", ",
              division.heads, ", ", division.splits, ", ", kThreads, ", ", kKeysOfThread, ", ", int{has_padding}, ", ",
-             int{is_aligned}, ">::run(");
+             int{use_alignment(out)}, ">::run(");
     out.line("    ", a.strided(out, a.q, true, kHeads), ",");
-    out.line("    ", a.strided(out, a.k, false, kPositions), ",");
-    out.line("    ", a.strided(out, a.v, false, kPositions), ",");
-    out.line("    ", rows_text(out), ",");
-    out.line("    ", a.bias(out, true, kFeatures), ",");
+    write_keys(out);
     out.line("    ", a.strided(out, a.output, true, kHeads), ",");
     out.line("    ", out.number(a.k.sizes[kPositions]), ", ", a.scale_text(), ");");
     out.finish(division.splits);
@@ -121,7 +180,8 @@ struct DecodeAttentionTemplate final : Template {
       return Refusal{cat("it reads the keys anew for each query, and there are more than ", kMostQueries)};
     const Gpu& gpu = site.target.gpu;
     double time = site.kernel_time() + (gpu.has_clusters ? 0 : unsplit_keys_time(a, gpu));
-    if (has_many_queries) time += kFilledShare * a.flops() / (kFlopsOfMultiprocessor * gpu.multiprocessors);
+    double speed = suits_tensor_cores(a.queries.dtype(), a.queries.size(kFeatures).value(), gpu) ? kSpeedOfTensorCores : 1;
+    if (has_many_queries) time += kFilledShare * a.flops() / (kFlopsOfMultiprocessor * speed * gpu.multiprocessors);
     return Candidates{{.time = time, .build = [&site] { return build(site); }}};
   }
 };

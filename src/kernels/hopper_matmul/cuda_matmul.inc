@@ -6,7 +6,7 @@
 #include "kernels/device/cuda_tma.inc"
 #include "kernels/device/cuda_wgmma.inc"
 #include "kernels/hopper_matmul/cuda_work.inc"
-#include "kernels/hopper_matmul/cuda_operands.inc"
+#include "kernels/hopper_matmul/cuda_producer.inc"
 #include "kernels/hopper_matmul/cuda_results.inc"
 
 // As the K of a term, it lets the task alone say where the steps end.

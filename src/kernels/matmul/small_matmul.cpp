@@ -19,6 +19,9 @@ constexpr int64_t kMmaColumns = 8;
 constexpr int64_t kMostRowsWithoutMma = 4;
 constexpr size_t kMostCombined = 2;
 
+constexpr int64_t kResidentPackedBlocks = 2;
+constexpr int64_t kMostCopiedBytes = 30 << 10;
+
 // With fewer than this, tiles are made narrower to occupy the device.
 constexpr int64_t kManyTiles = 256;
 
@@ -44,7 +47,7 @@ int64_t tile_columns(DType dtype, int64_t n, bool is_k_major) {
 class Writer : ShortMatmulWriter {
  public:
   Writer(const MatmulKernel& kernel, CudaWriter& out)
-      : ShortMatmulWriter(kernel, out), m_(a_.sizes[0].value()), tile_(tile_columns(a_.dtype, n(0), is_k_major_)) {}
+      : ShortMatmulWriter(kernel, out), m_(a_.sizes[0].value()), tile_(choose_tile()) {}
 
   void write() {
     out_.include(kernel_.packing ? "kernels/matmul/cuda_small_packed.inc" : "kernels/matmul/cuda_small.inc");
@@ -61,19 +64,45 @@ class Writer : ShortMatmulWriter {
     out_.line("matmul.start();");
     load_biases();
     kernel_.prologue ? multiply_after(*kernel_.prologue)
+    : copies_input() ? multiply_copy()
                      : multiply(out_.pointer(a_), a_.strides[0], out_.use_alignment(a_));
     write_results();
-    out_.finish();
+    out_.finish(1, std::getenv("FULMEN_Z") && kernel_.packing ? std::min(4, std::atoi(std::getenv("FULMEN_Z"))) : 2);
   }
 
  private:
+  // With a packed weight, a tile is wide enough for all blocks to run at once, if a thread can finish each element.
+  int64_t choose_tile() const {
+    int64_t tile = tile_columns(a_.dtype, n(0), is_k_major_);
+    const char* given = std::getenv("FULMEN_Z");
+    int64_t resident = given ? std::atoi(given) : kResidentPackedBlocks;
+    while (kernel_.packing && count_tiles(tile) > resident * out_.gpu.multiprocessors && m_ * (tile + kMmaColumns) <= kThreads)
+      tile += kMmaColumns;
+    return tile;
+  }
+
+  // The input is read many times between the loads of a packed weight, which must not wait for it.
+  bool copies_input() const {
+    return kernel_.packing && m_ * k_ * item_size(a_.dtype) <= kMostCopiedBytes && k_ * item_size(a_.dtype) % kVectorBytes == 0;
+  }
+
+  void multiply_copy() {
+    int64_t lanes = kVectorBytes / item_size(a_.dtype);
+    out_.line("__shared__ __align__(16) ", codegen::memory_type(a_.dtype), " input[", m_ * k_, "];");
+    out_.line("_Pragma(\"unroll\") for (i32 first = 0; first < ", m_ * k_, "; first += ", kThreads * lanes, ")");
+    out_.line("  if (const i32 n = first + threadIdx.x * ", lanes, "; n < ", m_ * k_, ") *(fm_words*)(input + n) = fm_load_words<",
+              int{out_.use_alignment(a_)}, ">(", out_.pointer(a_), " + n / ", k_, " * ", out_.number(a_.strides[0]), " + n % ", k_, ");");
+    out_.line("__syncthreads();");
+    multiply("input", k_, true);
+  }
+
   void declare_matmul() {
     bool is_aligned = use_alignment_of_weights();
     const char* dense = is_k_major_ ? "fm_k_major_matmul" : "fm_n_major_matmul";
     out_.line(kernel_.packing ? cat("fm_packed_matmul<E, P, ", m_) : cat(dense, "<E, ", m_, ", ", k_), ", ", tile_,
               ", ", together_, ", ", kThreads, ", ", kLoadsInFlight, ", ", int{is_aligned},
               "> matmul(operands, tile * ", tile_, ", columns);");
-    out_.line("if (blockIdx.x < ", kEarlyBlocks, ") matmul.prefetch(", kPrefetchedBytes, ");");
+    out_.line("if (blockIdx.x < ", kEarlyBlocks, ") matmul.prefetch(", kernel_.packing ? (std::getenv("FULMEN_X") ? std::atoi(std::getenv("FULMEN_X")) << 12 : 2 * kPrefetchedBytes) : kPrefetchedBytes, ");");
   }
 
   // A thread for each element of the tile finishes it.
