@@ -196,6 +196,23 @@ def test_a_bias_may_be_overwritten_where_autograd_does_not_notice(between, rows)
         torch.testing.assert_close(slopes(compiled), slopes(model), rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.parametrize("norm", [nn.LayerNorm(256), nn.BatchNorm1d(256), nn.GroupNorm(4, 256)], ids=repr)
+def test_an_input_that_is_smaller_than_its_norm_may_be_overwritten_where_autograd_does_not_notice(norm):
+    frozen, weight = torch.randn(8, 256), (torch.randn(256, 3) / 16).requires_grad_()
+
+    def model(x):
+        return (norm(x @ frozen) @ weight).sin().sum()
+
+    def slopes(f):
+        x = torch.linspace(0, 900, 4096).sin().view(512, 8).requires_grad_()
+        out = f(x)
+        x.data.mul_(-2).add_(1)
+        return torch.autograd.grad(out, (x, weight), create_graph=True)
+
+    norm.requires_grad_(False)
+    torch.testing.assert_close(slopes(strict(model)), slopes(model), rtol=1e-3, atol=1e-3)
+
+
 def test_an_argument_that_eager_saves_may_not():
     x = torch.ones(3, requires_grad=True)
     out = strict(torch.sin)(argument := x * 2)

@@ -105,8 +105,10 @@ Values snapshots_for_replay(const Trace& opened, const ValueSet& active, const V
 
 Values operands_for_replay(const Trace& opened, const ValueSet& read, const Values& saved, const Trace& forward) {
   ValueSet kept(saved.begin(), saved.end());
-  ValueMap<int64_t> at_risk;  // The elements of the largest input without which a value would be lost.
-  for (const Value& input : opened.inputs) at_risk[input] = kept.contains(input) ? 0 : likely_elements(input);
+  ValueSet at_risk;  // Lost without some input that is not saved.
+  for (const Value& input : opened.inputs) {
+    if (!kept.contains(input)) at_risk.insert(input);
+  }
   Aliases aliases(opened);
   ValueSet hidden;  // Only a rule that repeats its op's body can leave backward with less than the operands.
   for (const OpRef& op : opened.ops) {
@@ -116,13 +118,11 @@ Values operands_for_replay(const Trace& opened, const ValueSet& read, const Valu
   std::optional<Recovery> recovery;
   Values found;
   for (const OpRef& op : opened.ops) {
-    int64_t largest = 0;
-    for (const Value& operand : op->args.tensors()) largest = std::max(largest, at_risk[operand]);
-    for (const Value& result : largest > 0 ? op->results : Values()) {
+    for (const Value& result : any_in(op->args.tensors(), at_risk) ? op->results : Values()) {
       if (kept.contains(result)) continue;
       bool is_needed = read.contains(result) && hidden.contains(result) && !op->is(prims::kUpdateView);
-      if (!is_needed || likely_elements(result) > std::max(largest, kLargestCopied)) {
-        at_risk[result] = largest;
+      if (!is_needed) {
+        at_risk.insert(result);
         continue;
       }
       if (!recovery) kept = recovery.emplace(forward).reach(std::move(kept));

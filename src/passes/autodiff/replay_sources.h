@@ -22,7 +22,7 @@ bool is_dropout(const Op& op);
 Values snapshots_for_replay(const Trace& opened, const ValueSet& active, const Values& saved, const Trace& forward);
 
 // Backward may keep only what a norm has made of its operand, where eager keeps the operand. These are such `read`
-// values that a replay would lose if the caller overwrote an input, if they are small or no larger than that input.
+// values that a replay would lose if the caller overwrote an input.
 Values operands_for_replay(const Trace& opened, const ValueSet& read, const Values& saved, const Trace& forward);
 
 // The op of eager's whose node an output has, unless that node saves nothing.
