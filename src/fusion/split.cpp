@@ -49,7 +49,8 @@ constexpr int64_t kHeadroom = 4;
 
 const Rule& rule_for(const Op& op, bool is_inference) {
   bool by_rows = reduces_innermost(op);
-  if (by_rows && is_inference && op.result().device().is_cuda() && guess(op.result().numel()) <= kFewRows) return kCudaRowsInInference;
+  if (by_rows && is_inference && op.result().device().is_cuda() && guess(op.result().numel()) <= kFewRows)
+    return kCudaRowsInInference;
   return op.result().device().is_cuda() ? (by_rows ? kCudaRows : kCudaColumns) : (by_rows ? kCpuRows : kCpuColumns);
 }
 
@@ -114,7 +115,8 @@ Value reduce_in_pieces(Builder& b, const OpInfo& reduction, Value x, Dims dims, 
 }
 
 // The same for symbolic sizes, where the number of pieces varies from call to call.
-Value reduce_in_varying_pieces(Builder& b, const Op& op, const Rule& rule, const Value& x, const Dims& dims, int64_t pieces) {
+Value reduce_in_varying_pieces(Builder& b, const Op& op, const Rule& rule, const Value& x, const Dims& dims,
+                               int64_t pieces) {
   // Whole rows make pieces that need no padding, if there are enough of them.
   for (auto inner = dims.end() - 1; dims.back() == x.rank() - 1 && inner != dims.begin(); --inner) {
     Dims first(inner, dims.end());
@@ -217,7 +219,8 @@ void append_split(Builder& b, const OpRef& op, bool is_inference, int64_t headro
   b.line = op->line;
   Value result;
   std::vector<OpRef> parts = b.collect([&] {
-    result = rule == nullptr ? split_cat(b, op->args[0].tensors(), op->args[1]) : split_reduction(b, *op, *rule, pieces);
+    result =
+        rule == nullptr ? split_cat(b, op->args[0].tensors(), op->args[1]) : split_reduction(b, *op, *rule, pieces);
   });
   // The last op gives the original value, so that nothing downstream changes.
   Op last = *parts.back();

@@ -39,7 +39,9 @@ std::optional<size_t> find_common_place(const Launches& launches, std::vector<si
     bool is_member = std::ranges::binary_search(members, position);
     if (is_member) {
       are_ready &= !reads_any(made_between);
-      auto is_detour = [&](const Value& value) { return made_between.contains(value) && after_members.contains(value); };
+      auto is_detour = [&](const Value& value) {
+        return made_between.contains(value) && after_members.contains(value);
+      };
       can_wait &= std::ranges::none_of(launch.arguments, is_detour);
     } else {
       can_wait &= !launch.overwrites();

@@ -23,8 +23,11 @@ constexpr double kPerFloatFlop = 1 / 4e13;
 constexpr double kShortestKernel = 2e-6;
 constexpr double kHostView = 4e-6;
 constexpr double kHostLaunch = 12e-6;
+constexpr double kHostOperand = 3e-6;  // Of a kernel, beyond the first few.
+constexpr double kUsualOperands = 2;
 constexpr double kHostCall = 36e-6;
 constexpr double kHostCudnn = 100e-6;
+constexpr double kHostMargin = 1.4;  // For guards and autograd, and for runs of small kernels that drain the queue.
 constexpr double kGapSaved = 1.5e-6;
 constexpr double kReplay = 40e-6;
 
@@ -40,7 +43,8 @@ constexpr std::string_view kCapturable =
     " native_dropout native_dropout_backward bernoulli rand rand_like randn randn_like randint randint_like normal "
     "uniform"
     " exponential multinomial embedding embedding_dense_backward index index_put _index_put_impl index_copy index_add"
-    " index_select index_fill gather scatter scatter_add scatter_reduce cumsum cumprod sort topk histc argmax argmin max min"
+    " index_select index_fill gather scatter scatter_add scatter_reduce cumsum cumprod sort topk histc argmax argmin "
+    "max min"
     " max_pool2d_with_indices max_pool2d_with_indices_backward avg_pool2d avg_pool2d_backward _adaptive_avg_pool2d"
     " _adaptive_avg_pool2d_backward native_batch_norm _native_batch_norm_legit native_batch_norm_backward"
     " cudnn_batch_norm_backward native_group_norm native_group_norm_backward native_layer_norm "
@@ -80,8 +84,8 @@ bool can_draw_between_graphs(const Op& op) {
   return !name_of(op).empty() && !op.has(kExternal | kWrites | kAliases) && !keeps_seed_on_host(op);
 }
 
-// PyTorch reads these operands on the host: the deviations, to check them, the range of a histogram that has none given,
-// and the value to fill with.
+// PyTorch reads these operands on the host: the deviations, to check them, the range of a histogram that has none
+// given, and the value to fill with.
 bool reads_an_operand(const Op& op) {
   std::string_view name = name_of(op);
   if (name == "normal") return op.args.positional.size() > 1 && op.args[1].is_tensor();
@@ -123,7 +127,9 @@ double flops(const Step& step, const Numbers& numbers) {
   if (step.op->is(Family::kFusion) && fusion::fusion_of(*step.op).instance != nullptr) {
     double total = 0;
     for (const OpRef& op : step.op->body) {
-      total += 2 * count(kernels::flash::is_stage(*op) ? kernels::flash::multiplications(*op) : ops::multiplications_of(*op), numbers);
+      total +=
+          2 * count(kernels::flash::is_stage(*op) ? kernels::flash::multiplications(*op) : ops::multiplications_of(*op),
+                    numbers);
     }
     return total;
   }
@@ -139,7 +145,9 @@ double flops(const Step& step, const Numbers& numbers) {
 }
 
 double host_seconds(const Step& step) {
-  if (step.kind != Step::kCall) return step.kind == Step::kView ? kHostView : kHostLaunch;
+  if (step.kind == Step::kView) return kHostView;
+  auto operands = static_cast<double>(step.args.size() + step.results.size());
+  if (step.kind != Step::kCall) return kHostLaunch + std::max(operands - kUsualOperands, 0.0) * kHostOperand;
   if (name_of(*step.op) == "convolution_backward") return 2 * kHostCudnn;
   return is_library_attention(*step.op) || name_of(*step.op) == "convolution" ? kHostCudnn : kHostCall;
 }
@@ -209,7 +217,7 @@ bool is_bound_by_launches(const Plan& plan, const Numbers& numbers, bool draws_b
   double gaps = 0;
   double largest = 0;
   for (const Step& step : plan.steps) {
-    host += host_seconds(step);
+    host += kHostMargin * host_seconds(step);
     if (step.kind == Step::kView) continue;
     double moved = 0;
     double written = 0;

@@ -58,10 +58,10 @@ TEST_F(MatmulSelection, TheSmallKernelLosesOnItsEstimateWhereItsBlocksAreFewOrNe
   }
 }
 
-TEST_F(MatmulSelection, WarpgroupsTakeShortMatmulsAndThoseThatTheLibraryFindsMisaligned) {
+TEST_F(MatmulSelection, KernelsTakeShortMatmulsAndThoseThatTheLibraryFindsMisaligned) {
   use_gpu(90);
   for (int64_t m : {32, 64, 128}) {
-    EXPECT_EQ(winner(m, 1024, 4096), "warpgroup_matmul");
+    EXPECT_EQ(winner(m, 1024, 4096), "short_hopper_matmul");
     EXPECT_EQ(winner(m, 14336, 4096), "pytorch_matmul");
     EXPECT_EQ(winner(m, 50257, 768), "warpgroup_matmul");
   }

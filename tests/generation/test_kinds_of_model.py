@@ -184,6 +184,23 @@ def test_a_window_that_only_the_cache_applies(device):
     generate_both(strict(model), model, **prompts(device, 8, 5), max_new_tokens=12)
 
 
+@pytest.mark.parametrize("change", ["before", "after", "midway"])
+def test_what_a_models_class_does_to_its_inputs_counts(device, change):
+    class Meddling(transformers.LlamaForCausalLM):
+        def prepare_inputs_for_generation(self, input_ids, **arguments):
+            is_due = change != "midway" or input_ids.shape[1] > 9
+            tokens = (input_ids + 1) % VOCABULARY if change == "before" else input_ids
+            inputs = super().prepare_inputs_for_generation(tokens, **arguments)
+            if change != "before" and is_due:
+                inputs["input_ids"] = (inputs["input_ids"] + 1) % VOCABULARY
+            return inputs
+
+    Meddling.prepare_inputs_for_generation.__module__ = transformers.LlamaForCausalLM.__module__
+    model = tiny(device)
+    model.__class__ = Meddling
+    generate_both(strict(model), model, **prompts(device, 5, 3), max_new_tokens=12)
+
+
 def test_a_model_that_drops_its_cache_midway(device):
     model = build("phi3", device, original_max_position_embeddings=12)
     inputs = prompts(device, 8) | {"max_new_tokens": 10}

@@ -266,3 +266,30 @@ def test_noise_that_fused_kernels_drew():
     (replayed,) = torch.autograd.grad(loss, x, create_graph=True)
     assert_same(replayed.detach(), torch.autograd.grad(loss, x)[0], dtype=torch.bfloat16)
     assert torch.equal(state, torch.cuda.get_rng_state())
+
+
+def test_an_input_may_be_overwritten_behind_a_gradient_that_is_dropped():
+    def slopes(f):
+        x = torch.linspace(-2, 3, 17, dtype=torch.float64).requires_grad_()
+        signs, mean = f(x)
+        x.detach().zero_()
+        return [torch.autograd.grad(y.sum(), x, create_graph=True) for y in (signs, mean)]
+
+    def model(x):
+        return x.sign().cumprod(0), x.mean()
+
+    assert_same(slopes(strict(model)), slopes(model), strides=False)
+
+
+@pytest.mark.parametrize("op", [lambda x: x % 3, lambda x: x.fmod(3), torch.deg2rad, torch.diff, torch.rot90])
+def test_a_node_that_saves_nothing_outlives_a_pass(op):
+    def slopes(f):
+        x = torch.linspace(-4, 4, 9, dtype=torch.float64).view(3, 3).requires_grad_()
+        shared, squares = f(x)
+        return torch.autograd.grad(shared.sum(), x), torch.autograd.grad(squares, x)
+
+    def model(x):
+        shared = op(x)
+        return shared, shared.square().sum()
+
+    assert_same(slopes(strict(model)), slopes(model), strides=False)

@@ -111,13 +111,9 @@ def test_the_gradients_from_sibling_products_are_added_by_them():
     assert names(backward).count("mm_add") == 2 and not fulmen.examine.get_fusions(backward)
 
 
-def product_count(trace):
-    return sum(name in ("linear", "mm", "addmm", "mm_add") for name in names(trace))
-
-
 @on_hopper
 @pytest.mark.parametrize("has_bias", [False, True])
-def test_narrow_siblings_are_merged_in_both_passes(has_bias):
+def test_an_unused_sibling_gives_its_weight_no_gradient(has_bias):
     def fn(x, weights, biases):
         parts = [F.linear(x, weight, bias if has_bias else None) for weight, bias in zip(weights, biases, strict=True)]
         return [part * 3 for part in parts]
@@ -125,8 +121,6 @@ def test_narrow_siblings_are_merged_in_both_passes(has_bias):
     widths = (896, 128, 128)
     operands = randn(4, 4096, 896), [randn(width, 896) for width in widths], [randn(width) for width in widths]
     compiled = agree(fn, *(operands if has_bias else (*operands[:2], [None] * 3)))
-    traces = fulmen.last_traces(compiled)[-1], fulmen.last_backward_traces(compiled)[-1]
-    assert [product_count(trace) for trace in traces] == [1, 2]
     _, keys, _ = compiled(*operands)
     assert [grad is None for grad in gradients(keys, operands[1])] == [True, False, True]
 

@@ -201,6 +201,21 @@ def adapted(x, weight, down, up, rate=0.0):
     return (F.linear(x, weight) + update).to(x.dtype)
 
 
+def test_infinities_stay_infinite_in_pieces(device):
+    def fn(x, thin, weight, short, up):
+        return x.float() @ thin, (F.linear(x.nan_to_num(0, 0, 0), weight) + F.linear(short, up)).to(BF16)
+
+    x, weight = integers(1024, 512, device=device), integers(520, 512, device=device)
+    thin, short, up = (torch.randn(each, device=device) for each in ((512, 12), (1024, 12), (520, 12)))
+    x[3, 5] = thin[7, 2] = short[9, 1] = up[4, 6] = torch.inf
+    compiled = strict(fn)
+    operands = x, thin, weight, short, up
+    torch.testing.assert_close(compiled(*operands), fn(*operands), rtol=0.02, atol=0.3, equal_nan=True)
+    assert {"hopper_matmul_in_parts", "hopper_matmuls"} <= {
+        name.removesuffix("_epilogue") for name in cuda_kernels(compiled, device)
+    }
+
+
 def test_an_adapter_rides_along_with_its_base(device):
     x, weight = random(1024, 512, dtype=BF16, device=device), random(520, 512, dtype=BF16, device=device, scale=0.04)
     down, up = torch.randn(12, 512, device=device) / 20, torch.randn(520, 12, device=device) / 3

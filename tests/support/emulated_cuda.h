@@ -164,6 +164,8 @@ inline void cvt_rn_f16x2_e4m3x2(Word& pair, uint16_t codes) {
 inline void max_NaN_f32(float& a, float b) { a = a > b || a != a ? a : b; }
 inline void min_NaN_f32(float& a, float b) { a = a < b || a != a ? a : b; }
 
+inline void lop3_b32(Word& x, Word mask, Word set) { x = (x & mask) | set; }  // The one table that kernels use.
+
 inline void fma_rn_bf16x2(Word& a, Word b, Word c) {
   auto half = [&](int shift) { return fmaf(from_bf16(a >> shift), from_bf16(b >> shift), from_bf16(c >> shift)); };
   cvt_rn_bf16x2_f32(a, half(16), half(0));

@@ -74,7 +74,7 @@ ValueSet watched_values(const Trace& trace, const ValueSet& inputs_requiring_gra
 ValueSet values_eager_saves(const Trace& trace, const Trace& reverse) {
   Aliases aliases(trace);
   ValueSet read;
-  for (const OpRef& op : eliminate_dead_code(reverse).ops) {
+  for (const OpRef& op : reverse.ops) {
     for (const Value& operand : op->args.tensors()) read.insert(aliases.root(operand));
   }
   for (auto op = trace.ops.rbegin(); op != trace.ops.rend(); ++op) {
@@ -242,7 +242,7 @@ Trace Pipeline::augment(const Trace& trace) {
   std::copy_if(partition_->ports.begin() + std::ssize(trace.inputs), partition_->ports.end(),
                std::back_inserter(to_all_ports.inputs), [](const Value& port) { return static_cast<bool>(port); });
   Trace reverse = differentiate(to_all_ports, active_, default_cotangents(), torch::trace_pytorch_formula);
-  ValueSet read = values_eager_saves(trace, reverse);
+  ValueSet read = values_eager_saves(trace, eliminate_dead_code(reverse));
   JointTrace joint = join_traces(trace, reverse);
   std::vector<std::pair<Value, Value>> watched;  // Before and after CSE.
   auto classify = [&](const Value& original, const Value& value, bool may_copy) {
@@ -275,7 +275,8 @@ Trace Pipeline::augment(const Trace& trace) {
       if (is_small(saved[place])) saved_as_copies_.insert(saved[place]);
     }
   }
-  save_for_replay(read);
+  // Eager also saves for a gradient that a later step function drops.
+  save_for_replay(values_eager_saves(trace, reverse));
   planned_backward_ = joint.backward.ops;
   joint.forward.outputs.insert(joint.forward.outputs.end(), saved.begin(), saved.end());
   Trace augmented = eliminate_dead_code(joint.forward);

@@ -33,7 +33,6 @@ constexpr int64_t kMostMmaFeatures = 128;
 constexpr double kSpeedOfTensorCores = 6;
 
 bool suits_tensor_cores(DType dtype, int64_t features, const Gpu& gpu) {
-  if (std::getenv("FULMEN_Y")) return false;
   return gpu.has_mma && is_half(dtype) && features % 16 == 0 && features <= kMostMmaFeatures;
 }
 
@@ -57,8 +56,8 @@ struct DecodeAttention final : CudaInstance {
   }
 
   struct Division {
-    int64_t splits = 1;  // Blocks that share the keys.
-    int64_t heads = 1;   // Of one group, for which a block reads them once.
+    int64_t splits = 1;     // Blocks that share the keys.
+    int64_t heads = 1;      // Of one group, for which a block reads them once.
     int64_t positions = 1;  // Likewise.
   };
 
@@ -79,7 +78,9 @@ struct DecodeAttention final : CudaInstance {
              heads / a.k.sizes[kHeads].value(), ";");
   }
 
-  bool use_alignment(CudaWriter& out) const { return out.use_alignment(a.q) && out.use_alignment(a.k) && out.use_alignment(a.v); }
+  bool use_alignment(CudaWriter& out) const {
+    return out.use_alignment(a.q) && out.use_alignment(a.k) && out.use_alignment(a.v);
+  }
 
   void write_on_tensor_cores(CudaWriter& out) const {
     codegen::SizeClass& sizes = out.source.sizes;
@@ -88,13 +89,19 @@ struct DecodeAttention final : CudaInstance {
     int64_t features = a.q.sizes[kFeatures].value();
     Division division;
     if (a.mask.strides[kHeads] == 0) division.heads = largest_divisor(heads / a.k.sizes[kHeads].value(), kMmaQueries);
+    // The keys of a small batch stay in the cache, and more blocks read them sooner.
+    while (division.heads % 2 == 0 &&
+           sizes.at_most(a.q.sizes[kBatch] * (heads / division.heads), busy_blocks(out.gpu) / kMostSplits))
+      division.heads /= 2;
     division.positions = largest_divisor(positions, std::min(kMmaQueries / division.heads, kMostQueries));
     Expr tasks = a.q.sizes[kBatch] * (heads / division.heads * positions / division.positions);
     bool are_few = sizes.at_most(tasks, 2 * busy_blocks(out.gpu) - 1);
     int64_t threads = are_few ? kThreads : kThreads / 2;
     int64_t groups = features <= kMostMmaFeatures / 2 ? 2 : 1;
     if (out.gpu.has_clusters && are_few && !sizes.at_most(a.k.sizes[kPositions], threads * groups))
-      division.splits = sizes.at_most(tasks, busy_blocks(out.gpu) / 4) ? kMostSplits : sizes.at_most(tasks, busy_blocks(out.gpu) / 2) ? 4 : 2;
+      division.splits = sizes.at_most(tasks, busy_blocks(out.gpu) / 4)   ? kMostSplits
+                        : sizes.at_most(tasks, busy_blocks(out.gpu) / 2) ? 4
+                                                                         : 2;
 
     out.include("kernels/attention/cuda_decode_mma.inc");
     declare_task(out, division, threads);
@@ -180,7 +187,8 @@ struct DecodeAttentionTemplate final : Template {
       return Refusal{cat("it reads the keys anew for each query, and there are more than ", kMostQueries)};
     const Gpu& gpu = site.target.gpu;
     double time = site.kernel_time() + (gpu.has_clusters ? 0 : unsplit_keys_time(a, gpu));
-    double speed = suits_tensor_cores(a.queries.dtype(), a.queries.size(kFeatures).value(), gpu) ? kSpeedOfTensorCores : 1;
+    double speed =
+        suits_tensor_cores(a.queries.dtype(), a.queries.size(kFeatures).value(), gpu) ? kSpeedOfTensorCores : 1;
     if (has_many_queries) time += kFilledShare * a.flops() / (kFlopsOfMultiprocessor * speed * gpu.multiprocessors);
     return Candidates{{.time = time, .build = [&site] { return build(site); }}};
   }

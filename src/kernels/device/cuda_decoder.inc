@@ -6,6 +6,12 @@ FM_INLINE u32 fm_multiply_add_pairs(u32 a, u32 b, u32 c) {
   asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
 }
+
+// The compiler would spend an instruction on each constant.
+FM_INLINE u32 fm_mask_and_set(u32 x, u32 mask, u32 set) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(x) : "r"(mask), "r"(set));
+  return x;
+}
 #endif
 
 FM_INLINE u32 fm_word(fm_f32, const float* values) { return fm_bits(values[0]); }
@@ -59,17 +65,27 @@ struct fm_decoder {
     }
   }
 
+  // Two weights at a time, and at the least cost if their order may be 0, 4, 1, 5, 2, 6, 3, 7.
+  static constexpr bool kDecodesPairs = P::kElement == fm_offset_integer && fm_is_bf16<E> && __CUDA_ARCH__ >= 800;
+
+  FM_INLINE fm_words in_cheapest_order(const fm_words& x) {
+    if (!kDecodesPairs) return x;
+    return {{__byte_perm(x.at[0], x.at[2], 0x5410), __byte_perm(x.at[0], x.at[2], 0x7632),
+             __byte_perm(x.at[1], x.at[3], 0x5410), __byte_perm(x.at[1], x.at[3], 0x7632)}};
+  }
+
   // The vector of weights that starts at a position among the codes.
+  template <bool kIsInCheapestOrder = false>
   __device__ fm_words vector(const fm_words& codes, int first, u32 stored_scale, float factor) const {
     fm_words weights;
 #if __CUDA_ARCH__ >= 800
-    if constexpr (P::kElement == fm_offset_integer && fm_is_bf16<E>) {
-      // Two at a time. The last bit of a bfloat16 128 is worth one.
+    if constexpr (kDecodesPairs) {
+      // The last bit of a bfloat16 128 is worth one.
       const u32 word = codes.at[first / 8], scales = __byte_perm(stored_scale, 0, 0x3232);
       const u32 offsets = P::zero(stored_scale) * 0x10001 | 0xC300C300;
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) {
-        const u32 raised = (__byte_perm(word, word >> 4, pair | (pair + 4) << 8) & 0x000F000F) | 0x43004300;
+        const u32 raised = fm_mask_and_set(kIsInCheapestOrder ? word >> 4 * pair : __byte_perm(word, word >> 4, pair | (pair + 4) << 8), 0x000F000F, 0x43004300);
         weights.at[pair] = fm_multiply_add_pairs(fm_multiply_add_pairs(raised, 0x3F803F80, offsets), scales, 0x80008000);
       }
       return weights;

@@ -30,7 +30,8 @@ double separate_time(const Member& member) {
   if (!member.epilogue) return time;
   if (member.epilogue->partner == Epilogue::kOtherResult) time += member.products[1].library_time;
   const loops::Program& program = member.epilogue->program;
-  return time + separate_epilogue_time(member.epilogue->cost, static_cast<double>(guess(program.kept * program.reduced)));
+  return time +
+         separate_epilogue_time(member.epilogue->cost, static_cast<double>(guess(program.kept * program.reduced)));
 }
 
 class Proposal {
@@ -45,7 +46,8 @@ class Proposal {
       add(members, "");
       return std::move(all_);
     }
-    for (; !members.empty(); members.pop_back()) add(members, members.size() > 1 ? cat(members.size(), "-siblings") : "");
+    for (; !members.empty(); members.pop_back())
+      add(members, members.size() > 1 ? cat(members.size(), "-siblings") : "");
     if (first.epilogue) add({{{product_}}}, "without-epilogue");
     return std::move(all_);
   }
@@ -64,10 +66,12 @@ class Proposal {
 
   void add(const Members& members, const std::string& configuration) {
     Caution caution = caution_for(members);
-    Candidate candidate{.configuration = configuration, .saved = -product_.library_time, .place = find_place(site_, members)};
+    Candidate candidate{
+        .configuration = configuration, .saved = -product_.library_time, .place = find_place(site_, members)};
     for (const Member& member : members) {
       std::ranges::copy(member.positions(), std::back_inserter(candidate.absorbed));
-      double by_itself = &member == members.data() ? HUGE_VAL : tilings({member})[0].time / caution_for({member}).margin;
+      double by_itself =
+          &member == members.data() ? HUGE_VAL : tilings({member})[0].time / caution_for({member}).margin;
       candidate.saved += std::min(separate_time(member), by_itself);
     }
     std::erase(candidate.absorbed, site_.position);
@@ -82,7 +86,8 @@ class Proposal {
     };
     std::vector<HopperTiling> all = tilings(members);
     offer("", all[0].time);
-    for (const HopperTiling& tiling : site_.is_forced ? all : std::vector<HopperTiling>()) offer(tiling.name(), tiling.time);
+    for (const HopperTiling& tiling : site_.is_forced ? all : std::vector<HopperTiling>())
+      offer(tiling.name(), tiling.time);
   }
 
   const Site& site_;

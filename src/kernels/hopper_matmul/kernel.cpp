@@ -13,7 +13,8 @@ Hook as_hook(Hook hook, const Epilogue& epilogue, const std::vector<Loaded>& loa
   hook.handed[epilogue.own_buffer] = "result";
   if (epilogue.partner_buffer != kNone) hook.handed[epilogue.partner_buffer] = "partner";
   for (const Loaded& loaded : loads)
-    hook.handed[loaded.buffer] = cat("loaded.w", loaded.slot, loaded.kind == Loaded::kOfColumns || epilogue.sums_rows() ? "" : "[v]");
+    hook.handed[loaded.buffer] =
+        cat("loaded.w", loaded.slot, loaded.kind == Loaded::kOfColumns || epilogue.sums_rows() ? "" : "[v]");
   return hook;
 }
 
@@ -64,7 +65,8 @@ Launch join_members(const Site& site, const Members& members, const std::string&
     if (!member.epilogue) continue;
     Hook::Scope scope = member.epilogue->sums_rows() ? Hook::kWarp : Hook::kThread;
     added.loaded = loads.of_members[kernel->members.size() - 1];
-    added.epilogue = as_hook(hook_of(joined, site.launches[member.epilogue_position], scope), *member.epilogue, added.loaded);
+    added.epilogue =
+        as_hook(hook_of(joined, site.launches[member.epilogue_position], scope), *member.epilogue, added.loaded);
   }
   joined.instance = std::move(kernel);
   return joined;

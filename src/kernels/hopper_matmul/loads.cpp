@@ -17,7 +17,8 @@ int64_t registers_of(Loaded::Kind kind, DType dtype) {
   return bytes / 4 * (kind == Loaded::kOfColumns ? 1 : kRowsOfThread);
 }
 
-std::optional<Loaded::Kind> kind_of(const Epilogue& epilogue, const Instruction& load, const loops::Placement& placement, int64_t n) {
+std::optional<Loaded::Kind> kind_of(const Epilogue& epilogue, const Instruction& load,
+                                    const loops::Placement& placement, int64_t n) {
   if (load.mask != kNone || !load.variables.empty()) return std::nullopt;
   EpilogueIndices indices(epilogue.program, n);
   if (load.index == indices.column) return Loaded::kOfColumns;
@@ -29,8 +30,8 @@ std::optional<Loaded::Kind> kind_of(const Epilogue& epilogue, const Instruction&
 
 bool repeats_along_rows(const loops::Program& program, const Instruction& load, int64_t n) {
   if (n % kPanelSide != 0 || program.reduced != 1) return false;
-  Expr element = loops::axis("row", floor_div(program.kept, n)) * n + loops::axis("panel", n / kPanelSide) * kPanelSide +
-                 loops::axis("column", kPanelSide);
+  Expr element = loops::axis("row", floor_div(program.kept, n)) * n +
+                 loops::axis("panel", n / kPanelSide) * kPanelSide + loops::axis("column", kPanelSide);
   return !uses(substitute(load.index, loops::axis(loops::kKeptAxis, program.kept), element), "panel");
 }
 
@@ -38,7 +39,8 @@ bool repeats_along_rows(const loops::Program& program, const Instruction& load, 
 
 const Instruction* sole_load(const loops::Program& program, int buffer) {
   auto reads = [&](const Instruction& load) { return load.kind == Instruction::kLoad && load.buffer == buffer; };
-  return std::ranges::count_if(program.instructions, reads) == 1 ? &*std::ranges::find_if(program.instructions, reads) : nullptr;
+  return std::ranges::count_if(program.instructions, reads) == 1 ? &*std::ranges::find_if(program.instructions, reads)
+                                                                 : nullptr;
 }
 
 LoadPlan plan_loads(const Members& members) {
@@ -52,12 +54,15 @@ LoadPlan plan_loads(const Members& members) {
     loops::Schedule schedule = loops::vectorize(program, {.lanes = kEpilogueLanes});
     for (int buffer = 0; buffer < std::ssize(program.buffers); ++buffer) {
       const Instruction* load = sole_load(program, buffer);
-      if (load == nullptr || buffer == member.epilogue->own_buffer || buffer == member.epilogue->partner_buffer) continue;
-      std::optional<Loaded::Kind> kind = kind_of(*member.epilogue, *load, schedule.placements[load - program.instructions.data()], n);
+      if (load == nullptr || buffer == member.epilogue->own_buffer || buffer == member.epilogue->partner_buffer)
+        continue;
+      std::optional<Loaded::Kind> kind =
+          kind_of(*member.epilogue, *load, schedule.placements[load - program.instructions.data()], n);
       if (!kind) continue;
       std::pair wanted(*kind, load->dtype);
       int slot = 0;
-      while (slot < std::ssize(slots) && (slots[slot] != wanted || std::ranges::count(own, slot, &Loaded::slot) > 0)) ++slot;
+      while (slot < std::ssize(slots) && (slots[slot] != wanted || std::ranges::count(own, slot, &Loaded::slot) > 0))
+        ++slot;
       if (slot == std::ssize(slots)) {
         if (plan.registers + registers_of(*kind, load->dtype) > kMostRegisters) continue;
         plan.registers += registers_of(*kind, load->dtype);

@@ -105,7 +105,8 @@ HopperProblem::Member sizes_of(const Site& site, const Member& member, bool has_
     double k = real(term.a.sizes[1]);
     sizes.steps += std::ceil(k / parts / kPanelSide) * taps;
     sizes.bytes_of_row += has_own_a ? elements_of_row(first, term) / parts * item : 0;
-    double matrices = term.b.pitch == 0 || first.windows ? taps : std::min(real(first.matrices), real(first.m() * sizes.matrices));
+    double matrices =
+        term.b.pitch == 0 || first.windows ? taps : std::min(real(first.matrices), real(first.m() * sizes.matrices));
     sizes.bytes_of_weights += real(sizes.n) * k * matrices * item;
   }
   if (first.stacking == Stacking::kGroupsOfK) sizes.steps += 0.5;
@@ -185,7 +186,8 @@ HopperProblem problem_of(const Site& site, const Members& members) {
     problem.members.push_back(sizes_of(site, member, has_own_a));
     const auto& [a, b] = product.terms[0];
     problem.has_aligned_lines &= line_stride(a).value() % kPanelSide == 0 && line_stride(b).value() % kPanelSide == 0;
-    int64_t least_steps = divide_up(a.sizes[1].range().low, kPanelSide) * (product.windows ? product.windows->taps() : 1);
+    int64_t least_steps =
+        divide_up(a.sizes[1].range().low, kPanelSide) * (product.windows ? product.windows->taps() : 1);
     problem.most_splits = std::min(problem.most_splits, least_steps);
   }
   return problem;

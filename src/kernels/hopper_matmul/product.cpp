@@ -36,7 +36,8 @@ Product of_terms(const Graph& graph, const Op& op, const Values& lefts, const Va
 }
 
 std::variant<Refusal, Product> of_stack(const Graph& graph, const Op& op, const ops::Matmul& matmul) {
-  if (matmul.bias || matmul.is_scaled || op.result().dtype() != matmul.a.dtype() || matmul.a.dtype() != matmul.b.dtype())
+  if (matmul.bias || matmul.is_scaled || op.result().dtype() != matmul.a.dtype() ||
+      matmul.a.dtype() != matmul.b.dtype())
     return Refusal{"it is batched or grouped, and has a bias, a scale or several dtypes"};
   Product product = of_terms(graph, op, {matmul.a}, {matmul.b});
   Value ends = op.args.keyword("offs").tensor_or_none();

@@ -1,6 +1,7 @@
 #include "kernels/hopper_matmul/rewriting.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "ops/collectives.h"
 #include "ops/tensor.h"
@@ -20,6 +21,13 @@ std::optional<ops::Matmul> as_float_matmul(const Op& op) {
   return matmul && op.result().dtype() == DType::kF32 && op.result().device().is_cuda() ? matmul : std::nullopt;
 }
 
+Value with_finite_corrections(Builder& b, const Value& pieces, int dim) {
+  if (pieces.size(dim) == 1) return pieces;
+  ops::Term x{b, pieces};
+  ops::Term place{b, ops::positions(b, pieces.sizes(), dim, pieces.device())};
+  return where(place.eq(0) | (x(prims::kAbs) < HUGE_VAL), x, 0);
+}
+
 Value bfloat16_pieces(Builder& b, const Value& matrix, const std::vector<int>& pieces, int dim, int contiguous_dim) {
   if (contiguous_dim == 0)
     return ops::transpose(b, bfloat16_pieces(b, ops::transpose(b, matrix, 0, 1), pieces, 1 - dim, 1), 0, 1);
@@ -33,10 +41,9 @@ Value bfloat16_pieces(Builder& b, const Value& matrix, const std::vector<int>& p
     auto first = std::ranges::find_if(pieces, [&](int each) { return each >= piece; });
     bool is_alone = std::ranges::count_if(pieces, [&](int each) { return each >= piece; }) == 1;
     ops::Term difference = rest - rest.to(DType::kBF16).wide();
-    // An infinity leaves no rest.
-    rest.value = where(is_alone ? place.eq(first - pieces.begin()) : place >= first - pieces.begin(),
-                       where(difference.is_nan(), 0, difference), rest);
+    rest.value = where(is_alone ? place.eq(first - pieces.begin()) : place >= first - pieces.begin(), difference, rest);
   }
+  rest.value = with_finite_corrections(b, rest, dim);
   Shape joined = padded.sizes();
   joined[dim] = joined[dim] * std::ssize(pieces);
   return ops::reshape(b, ops::with_strides(b, rest.to(DType::kBF16), contiguous_strides(sizes)), joined);

@@ -26,7 +26,7 @@ constexpr double kMargin = 0.97;
 constexpr size_t kFarthestApart = 400;
 
 struct Summand {
-  Value value;  // As the sum reads it, but perhaps in another shape or dtype.
+  Value value;             // As the sum reads it, but perhaps in another shape or dtype.
   const Op* op = nullptr;  // The matmul, if it is one.
   Matmul matmul;
   Arg factor;
@@ -48,7 +48,8 @@ std::optional<Layout> layout_of(const Matmul& matmul) {
 
 class Joiner {
  public:
-  Joiner(const Trace& trace, const Gpu& gpu) : trace_(trace), gpu_(gpu), uses_(trace), result_(trace.without_ops()), b_(result_) {
+  Joiner(const Trace& trace, const Gpu& gpu)
+      : trace_(trace), gpu_(gpu), uses_(trace), result_(trace.without_ops()), b_(result_) {
     size_t writes = 0;
     for (const OpRef& op : trace.ops) places_[op.get()] = {places_.size(), writes += op->has(kWrites) ? 1 : 0};
   }
@@ -56,10 +57,12 @@ class Joiner {
   Trace run() {
     std::unordered_map<const Op*, std::vector<OpRef>> replacements;
     for (auto op = trace_.ops.rbegin(); op != trace_.ops.rend(); ++op) {
-      if (std::vector<OpRef> ops = b_.at(**op).collect([&] { open_cat(**op); }); !ops.empty()) replacements[op->get()] = std::move(ops);
+      if (std::vector<OpRef> ops = b_.at(**op).collect([&] { open_cat(**op); }); !ops.empty())
+        replacements[op->get()] = std::move(ops);
       bool rounds = (*op)->is(prims::kConvert) && is_half((*op)->result().dtype());
       if (taken_.contains(op->get()) || (!(*op)->is(prims::kAdd) && !rounds)) continue;
-      if (std::vector<OpRef> ops = b_.at(**op).collect([&] { join(**op); }); !ops.empty()) replacements[op->get()] = std::move(ops);
+      if (std::vector<OpRef> ops = b_.at(**op).collect([&] { join(**op); }); !ops.empty())
+        replacements[op->get()] = std::move(ops);
     }
     if (replacements.empty()) return trace_;
     for (const OpRef& op : trace_.ops) {
@@ -81,18 +84,21 @@ class Joiner {
       summand.op = uses_.private_source(summand.op->args[0].tensor());
     }
     std::optional<Matmul> matmul = summand.op != nullptr ? ops::as_plain_matmul(*summand.op) : std::nullopt;
-    if (!matmul || !value.device().is_cuda() || !is_fixed_side(matmul->n()) || matmul->n().value() % ops::kHalfAlignment != 0)
+    if (!matmul || !value.device().is_cuda() || !is_fixed_side(matmul->n()) ||
+        matmul->n().value() % ops::kHalfAlignment != 0)
       return std::nullopt;
     summand.matmul = *matmul;
     auto [position, writes] = places_.at(summand.op);
-    if (places_.at(&root).position - position > kFarthestApart || places_.at(&root).writes_so_far != writes) return std::nullopt;
+    if (places_.at(&root).position - position > kFarthestApart || places_.at(&root).writes_so_far != writes)
+      return std::nullopt;
     if (guess(matmul->m()) < kLeastLargeM || guess(value.numel()) < kLeastElements) return std::nullopt;
     bool fits = false;
     if (summand.is_float()) {
       fits = is_rounded && summand.is_short() && !matmul->bias && matmul->k() != 0;
     } else if (is_half(matmul->a.dtype()) && layout_of(*matmul)) {
       bool can_scale = summand.is_short() && !matmul->bias && matmul->a.dtype() == DType::kBF16;
-      fits = (summand.factor.is_none() || can_scale) && (!matmul->bias || (matmul->bias.sizes() == Shape{matmul->n()} && is_contiguous(matmul->bias.type())));
+      fits = (summand.factor.is_none() || can_scale) &&
+             (!matmul->bias || (matmul->bias.sizes() == Shape{matmul->n()} && is_contiguous(matmul->bias.type())));
     }
     return fits ? std::optional(summand) : std::nullopt;
   }
@@ -101,7 +107,8 @@ class Joiner {
   bool expand(const Op& op, const Op& root, bool is_rounded, Summands& summands, std::vector<const Op*>& inner) const {
     Values operands = op.args.tensors();
     bool is_sum = op.is(prims::kAdd) && operands.size() == 2;
-    bool is_cast = op.is(prims::kConvert) && is_floating(operands[0].dtype()) && math_type(operands[0].dtype()) == DType::kF32;
+    bool is_cast =
+        op.is(prims::kConvert) && is_floating(operands[0].dtype()) && math_type(operands[0].dtype()) == DType::kF32;
     if ((!is_sum && !is_cast && !op.is(prims::kReshape)) || math_type(op.result().dtype()) != DType::kF32) return false;
     if (places_.at(&root).position - places_.at(&op).position > kFarthestApart) return false;
     is_rounded |= op.result().dtype() == DType::kBF16;
@@ -122,15 +129,19 @@ class Joiner {
 
   // Moves those that suit the first with a long K out of `summands`.
   static Summands take_terms(Summands& summands) {
-    auto rank = [](const Summand& each) { return each.op == nullptr ? 3 : each.is_float() ? 2 : each.is_short() ? 1 : 0; };
+    auto rank = [](const Summand& each) {
+      return each.op == nullptr ? 3 : each.is_float() ? 2 : each.is_short() ? 1 : 0;
+    };
     std::ranges::stable_sort(summands, {}, rank);
     Summands terms;
     std::erase_if(summands, [&](const Summand& each) {
       if (each.op == nullptr || terms.size() == kMostTerms) return false;
       const Summand& first = terms.empty() ? each : terms[0];
-      bool has_second_bias = each.matmul.bias && std::ranges::any_of(terms, [](const Summand& term) { return bool{term.matmul.bias}; });
+      bool has_second_bias =
+          each.matmul.bias && std::ranges::any_of(terms, [](const Summand& term) { return bool{term.matmul.bias}; });
       bool is_alike = each.is_float() ? first.matmul.a.dtype() != DType::kF16
-                                      : first.matmul.a.dtype() == each.matmul.a.dtype() && layout_of(first.matmul) == layout_of(each.matmul);
+                                      : first.matmul.a.dtype() == each.matmul.a.dtype() &&
+                                            layout_of(first.matmul) == layout_of(each.matmul);
       if (!is_alike || has_second_bias || each.matmul.n() != first.matmul.n()) return false;
       terms.push_back(each);
       return true;
@@ -179,7 +190,8 @@ class Joiner {
   void round_early(const Op& cast) {
     std::vector<const Op*> products;
     Value value = cast.args[0].tensor();
-    for (const Op* maker = nullptr; (maker = uses_.private_source(value)) != nullptr && maker->is(prims::kMul) && maker->args[0].is_tensor();
+    for (const Op* maker = nullptr;
+         (maker = uses_.private_source(value)) != nullptr && maker->is(prims::kMul) && maker->args[0].is_tensor();
          value = maker->args[0].tensor()) {
       products.push_back(maker);
     }
@@ -193,24 +205,29 @@ class Joiner {
 
   // Each part of a `cat` along K is a term, and need not be copied.
   void open_cat(const Op& op) {
-    std::optional<Summand> whole = op.is(ops::kMatmul) && !taken_.contains(&op) ? as_summand(op.result(), op, false) : std::nullopt;
+    std::optional<Summand> whole =
+        op.is(ops::kMatmul) && !taken_.contains(&op) ? as_summand(op.result(), op, false) : std::nullopt;
     const Op* cat = whole ? uses_.private_producer(whole->matmul.a) : nullptr;
     if (cat == nullptr || !cat->is(prims::kCat) || cat->args[1].integer() != cat->result().rank() - 1) return;
     const Matmul& matmul = whole->matmul;
     Values lefts = cat->args[0].tensors();
     auto is_readable = [&](const Value& part) {
-      return part.size(-1).is_constant() && part.size(-1).value() % kPanelSide == 0 && part.size(-1) != 0 && is_contiguous(part.type());
+      return part.size(-1).is_constant() && part.size(-1).value() % kPanelSide == 0 && part.size(-1) != 0 &&
+             is_contiguous(part.type());
     };
     double copying = 4 * static_cast<double>(guess(matmul.a.numel())) / gpu_.bandwidth;
-    if (lefts.size() > kMostTerms || !std::ranges::all_of(lefts, is_readable) || places_.at(cat).writes_so_far != places_.at(&op).writes_so_far ||
-        hopper_time(guess(matmul.m()), guess(matmul.n()), guess(matmul.k()), 0, gpu_) > library_time(op, gpu_) + copying) {
+    if (lefts.size() > kMostTerms || !std::ranges::all_of(lefts, is_readable) ||
+        places_.at(cat).writes_so_far != places_.at(&op).writes_so_far ||
+        hopper_time(guess(matmul.m()), guess(matmul.n()), guess(matmul.k()), 0, gpu_) >
+            library_time(op, gpu_) + copying) {
       return;
     }
     Values rights;
     Expr start = 0;
     for (Value& left : lefts) {
       left = ops::reshape(b_, left, {matmul.m(), left.size(-1)});
-      rights.push_back(ops::slice(b_, matmul.b_matrix(b_), 0, std::exchange(start, start + left.size(1)), left.size(1)));
+      rights.push_back(
+          ops::slice(b_, matmul.b_matrix(b_), 0, std::exchange(start, start + left.size(1)), left.size(1)));
     }
     give_result(b_, op.result(), b_.emit_one(ops::kSumOfMatmuls, {lefts, rights, matmul.bias, op.result().dtype()}));
   }
@@ -228,7 +245,8 @@ class Joiner {
     taken_.insert(inner.begin(), inner.end());
     for (const Summand& term : terms) taken_.insert(term.op);
     Term total = Term{b_, ops::reshape(b_, multiply(terms, result.dtype()), result.sizes())}.wide();
-    for (const Summand& other : others) total.value = total + total.of(ops::reshape(b_, other.value, result.sizes())).wide();
+    for (const Summand& other : others)
+      total.value = total + total.of(ops::reshape(b_, other.value, result.sizes())).wide();
     give_result(b_, result, total.to(result.dtype()));
   }
 

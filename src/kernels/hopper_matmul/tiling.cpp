@@ -78,7 +78,8 @@ Work work_of(const HopperProblem& problem, const HopperTiling& tiling) {
     int64_t rows = tiling.m * tiling.cluster_m;
     int64_t columns = tiling.n * tiling.cluster_n;
     // The last tile of a group is half empty, on average.
-    int64_t row_tiles = divide_up(member.m, rows) + (problem.has_groups_of_rows ? std::min(problem.groups, member.m) / 2 : 0);
+    int64_t row_tiles =
+        divide_up(member.m, rows) + (problem.has_groups_of_rows ? std::min(problem.groups, member.m) / 2 : 0);
     int64_t tasks = row_tiles * divide_up(member.n, columns) * member.matrices;
     work.tasks += tasks;
     work.steps += real(tasks) * member.steps;
@@ -102,7 +103,9 @@ double time_of(const HopperProblem& problem, const Tile& tile, int64_t clusters,
                     (kPerStore + work.instructions / tasks * kPerInstruction);
   double on_chip = waves * (main_loop + epilogue / 2);
   if (tiling.splits > 1) {
-    on_chip = waves * (kLaunch + main_loop + epilogue + kAddingOfSplits + real(tiling.m * tiling.n) * kAddingPerElement) - kLaunch;
+    on_chip =
+        waves * (kLaunch + main_loop + epilogue + kAddingOfSplits + real(tiling.m * tiling.n) * kAddingPerElement) -
+        kLaunch;
   } else if (tiling.is_ping_pong) {
     on_chip = std::max(waves * main_loop + epilogue, std::ceil(waves / 2) * (main_loop + epilogue));
   }
@@ -115,7 +118,8 @@ bool suits(const HopperTiling& tiling, const HopperProblem& problem) {
   int64_t registers = tiling.m * tiling.n / (tiling.is_ping_pong ? 256 : 512) + problem.loaded_registers +
                       (problem.weights > 1 || problem.mirror != 0 ? kRegistersOfPartners : 0);
   bool is_small = tiling.m * tiling.n <= kMostElementsOfSmallTile;
-  bool suits_cluster = is_small ? tiling.splits <= problem.most_splits && (tiling.cluster_blocks() == tiling.splits || !problem.has_aligned_lines)
+  bool suits_cluster = is_small ? tiling.splits <= problem.most_splits &&
+                                      (tiling.cluster_blocks() == tiling.splits || !problem.has_aligned_lines)
                                 : tiling.splits == 1;
   return tiling.n / problem.weights % unit == 0 && registers <= kRegistersForData && suits_cluster &&
          !(problem.has_groups_of_rows && tiling.cluster_m > 1);
@@ -143,7 +147,8 @@ std::vector<HopperTiling> hopper_tilings(std::span<const HopperProblem> problems
       int64_t clusters = gpu.multiprocessors * cluster.percent_used / 100 / tiling.cluster_blocks();
       if (clusters == 0 || !suits(tiling, problems[0])) continue;
       tiling.time = 0;
-      for (const HopperProblem& problem : problems) tiling.time += time_of(problem, tile, clusters, gpu.multiprocessors);
+      for (const HopperProblem& problem : problems)
+        tiling.time += time_of(problem, tile, clusters, gpu.multiprocessors);
       all.push_back(tiling);
     }
   }

@@ -24,7 +24,7 @@ struct HopperProblem {
   struct Member {
     int64_t m, n, matrices;
     double steps;
-    double instructions;                   // Of the epilogue, for one element.
+    double instructions;                    // Of the epilogue, for one element.
     double bytes_of_row, bytes_of_weights;  // That it reads and writes in all.
 
     void fields(Fields& f) { f(m, n, matrices, steps, instructions, bytes_of_row, bytes_of_weights); }
@@ -40,7 +40,8 @@ struct HopperProblem {
   int64_t most_splits = 1;
 
   void fields(Fields& f) {
-    f(members, has_aligned_lines, is_b_k_major, weights, mirror, loaded_registers, groups, has_groups_of_rows, most_splits);
+    f(members, has_aligned_lines, is_b_k_major, weights, mirror, loaded_registers, groups, has_groups_of_rows,
+      most_splits);
   }
 };
 

@@ -29,7 +29,8 @@ struct Narrowed {
 
 class Narrower {
  public:
-  Narrower(const Trace& trace, const Gpu& gpu) : gpu_(gpu), made_by_(producers(trace)), result_(trace.without_ops()), b_(result_) {
+  Narrower(const Trace& trace, const Gpu& gpu)
+      : gpu_(gpu), made_by_(producers(trace)), result_(trace.without_ops()), b_(result_) {
     for (const OpRef& op : trace.ops) {
       if (!rewrite(*op)) b_.append(op);
     }
@@ -63,7 +64,8 @@ class Narrower {
     if (maker->is(prims::kConvert)) return {operand.dtype() == DType::kBF16 ? operand : Value()};
     bool is_scaled = maker->is(prims::kMul) && maker->args[1].is_number();
     Value mask = maker->is(prims::kMul) ? mask_behind(maker->args[1]) : Value();
-    if (!is_scaled && !mask && !maker->is(prims::kCopy) && !maker->is(prims::kReshape) && !maker->is(prims::kPermute)) return {};
+    if (!is_scaled && !mask && !maker->is(prims::kCopy) && !maker->is(prims::kReshape) && !maker->is(prims::kPermute))
+      return {};
     Narrowed found = narrow(operand);
     if (!found.value) return {};
     if (is_scaled) found.factors.push_back(maker->args[1]);
@@ -93,11 +95,13 @@ class Narrower {
     int64_t width = divide_up(n, ops::kHalfAlignment) * ops::kHalfAlignment;
     bool is_k_major = ops::is_by_columns(thin) && k.is_constant() && k.value() % ops::kHalfAlignment == 0;
     std::vector<int> pieces = narrow_thin.value ? std::vector{0} : std::vector{0, 1, 2};
-    Value joined = bfloat16_pieces(b_, narrow_thin.value ? Term{b_, narrow_thin.value}.wide().value : thin, pieces, 1, is_k_major ? 0 : 1);
+    Value joined = bfloat16_pieces(b_, narrow_thin.value ? Term{b_, narrow_thin.value}.wide().value : thin, pieces, 1,
+                                   is_k_major ? 0 : 1);
     int64_t parts = count_parts(guess(m), joined.size(1).value(), guess(k));
     Value all = b_.emit_one(ops::kMatmulInParts, {wide.value, joined, parts});
     Value by_piece = ops::reshape(b_, all, {parts, m, std::ssize(pieces), width});
-    Value total = ops::reduce(b_, prims::kSum, ops::slice(b_, by_piece, 3, 0, n), {0, 2}, false);
+    Value total =
+        ops::reduce(b_, prims::kSum, with_finite_corrections(b_, ops::slice(b_, by_piece, 3, 0, n), 2), {0, 2}, false);
     for (const Narrowed* side : {&wide, &narrow_thin}) {
       for (const Arg& factor : side->factors) total = Term{b_, total} * factor;
     }
@@ -128,7 +132,8 @@ class Narrower {
     };
     Narrowed wide = narrowed(is_left_wide);
     if (!wide.value || !suits_tma(wide.value.sizes(), wide.value.strides())) return false;
-    Value product = multiply(wide, oriented(is_left_wide ? matmul->b : matmul->a, !is_left_wide), narrowed(!is_left_wide));
+    Value product =
+        multiply(wide, oriented(is_left_wide ? matmul->b : matmul->a, !is_left_wide), narrowed(!is_left_wide));
     Term shaped{b_, ops::reshape(b_, is_left_wide ? product : ops::transpose(b_, product, 0, 1), op.result().sizes())};
     give_result(b_, op.result(), matmul->bias ? shaped + matmul->bias : shaped);
     return has_changed = true;

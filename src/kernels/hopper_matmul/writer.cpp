@@ -1,7 +1,7 @@
 #include <algorithm>
-#include <utility>
 #include <array>
 #include <map>
+#include <utility>
 
 #include "codegen/cuda/lanes.h"
 #include "codegen/scalar.h"
@@ -10,6 +10,9 @@
 
 namespace fulmen::kernels {
 namespace {
+
+// Of the weights of a short matmul, while the previous kernel runs.
+constexpr int kPrefetchedSteps = 12;
 
 using namespace codegen;
 using Operand = HopperMatmul::Operand;
@@ -32,7 +35,8 @@ HopperTiling choose_tiling(const HopperMatmul& kernel, const Gpu& gpu, SizeClass
     int64_t low = found != kMostRowsOfClass.begin() ? found[-1] : high / 4;
     for (int64_t sample = 0; sample < kSamplesOfClass; ++sample) {
       for (size_t member = 0; member < kernel.members.size(); ++member) {
-        if (kernel.members[member].m() == rows) samples[sample].members[member].m = high - (high - low) * sample / kSamplesOfClass;
+        if (kernel.members[member].m() == rows)
+          samples[sample].members[member].m = high - (high - low) * sample / kSamplesOfClass;
       }
     }
   }
@@ -78,10 +82,9 @@ class Writer {
       return cat("{{", join(member.weights, ", ", [&](const auto& weight) { return out_.pointer(weight.bias); }), "}}");
     });
     first_.weights[0].result.dtype == DType::kF32 ? write_float_results() : write_rounded_results();
-    const char* steps = std::getenv("FULMEN_X");
     out_.line("fm_hopper_matmul<E, Tiling, Work, ", count_parts(), ", ", int{is_k_major(first_.a[0])}, ", ",
-              int{kernel_.problem.is_b_k_major}, ", ", int{has_maps_}, ", ", tiling_.m == kPanelSide && !is_grouped() ? (steps ? std::atoi(steps) : 4) : 0,
-              ">{work}.run(terms, biases, results);");
+              int{kernel_.problem.is_b_k_major}, ", ", int{has_maps_}, ", ",
+              tiling_.m == kPanelSide && !is_grouped() ? kPrefetchedSteps : 0, ">{work}.run(terms, biases, results);");
     out_.finish(tiling_.cluster_blocks(), /*resident_blocks=*/1);
   }
 
@@ -90,9 +93,13 @@ class Writer {
   bool divides_k() const { return kernel_.stacking == Stacking::kPartsOfK || kernel_.stacking == Stacking::kGroupsOfK; }
 
   std::string name() const {
-    bool has_epilogue = std::ranges::any_of(kernel_.members, [](const auto& member) { return member.epilogue.has_value(); });
+    bool has_epilogue =
+        std::ranges::any_of(kernel_.members, [](const auto& member) { return member.epilogue.has_value(); });
     bool has_several = kernel_.members.size() > 1 || first_.weights.size() > 1 || first_.a.size() > 1;
-    return cat("fulmen_", is_grouped() ? "grouped_" : "", "hopper_", kernel_.windows ? "convolution" : has_several ? "matmuls" : "matmul",
+    return cat("fulmen_", is_grouped() ? "grouped_" : "", "hopper_",
+               kernel_.windows ? "convolution"
+               : has_several   ? "matmuls"
+                               : "matmul",
                kernel_.stacking == Stacking::kPartsOfK ? "_in_parts" : "", has_epilogue ? "_epilogue" : "");
   }
 
@@ -125,7 +132,10 @@ class Writer {
       for (const Operand& a : member.a) steps = steps + divide_up(a.sizes[1], kPanelSide);
       if (kernel_.windows) steps = steps * kernel_.windows->taps();
       if (kernel_.stacking == Stacking::kPartsOfK) steps = divide_up(steps, member.matrices.value());
-      return cat("{", join(Shape{member.m(), member.n(), steps, member.matrices}, ", ", [&](const Expr& size) { return out_.argument(size); }), "}");
+      return cat("{",
+                 join(Shape{member.m(), member.n(), steps, member.matrices}, ", ",
+                      [&](const Expr& size) { return out_.argument(size); }),
+                 "}");
     });
     if (is_grouped()) {
       bool divides_rows = kernel_.stacking == Stacking::kGroupsOfM;
@@ -133,7 +143,9 @@ class Writer {
       std::string total = out_.argument(first_.a[0].sizes[divides_rows ? 0 : 1]);
       return out_.line("const Work work{", members, ", ", out_.pointer(kernel_.group_ends), ", ", total, "};");
     }
-    const char* stacking = kernel_.stacking == Stacking::kBatch ? "fm_batch" : divides_k() ? "fm_parts_of_k" : "fm_one_matrix";
+    const char* stacking = kernel_.stacking == Stacking::kBatch ? "fm_batch"
+                           : divides_k()                        ? "fm_parts_of_k"
+                                                                : "fm_one_matrix";
     out_.line("typedef fm_even_work<Tiling, ", kernel_.members.size(), ", ", stacking, "> Work;");
     out_.line("const Work work{{", members, "}};");
   }
@@ -142,7 +154,8 @@ class Writer {
   void write_function(std::string_view head, const std::function<void(const HopperMatmul::Member&)>& write_case) {
     out_.open("auto ", head, kInlined);
     for (size_t member = 0; member < kernel_.members.size(); ++member) {
-      out_.open(member > 0 ? "else " : "", member + 1 < kernel_.members.size() ? cat("if (task.member == ", member, ")") : "");
+      out_.open(member > 0 ? "else " : "",
+                member + 1 < kernel_.members.size() ? cat("if (task.member == ", member, ")") : "");
       write_case(kernel_.members[member]);
       out_.close();
     }
@@ -150,8 +163,10 @@ class Writer {
     out_.line(";");
   }
 
-  void write_lookup(std::string_view name, const std::string& type, const std::function<std::string(const HopperMatmul::Member&)>& value) {
-    write_function(cat(name, " = [&](const fm_task& task)"), [&](const auto& member) { out_.line("return ", type, value(member), ";"); });
+  void write_lookup(std::string_view name, const std::string& type,
+                    const std::function<std::string(const HopperMatmul::Member&)>& value) {
+    write_function(cat(name, " = [&](const fm_task& task)"),
+                   [&](const auto& member) { out_.line("return ", type, value(member), ";"); });
   }
 
   void write_terms() {
@@ -161,10 +176,11 @@ class Writer {
         std::string a = kernel_.windows ? image(own, *kernel_.windows) : matrix(own, tiling_.m, tiling_.cluster_n);
         std::vector<std::string> b;
         b.reserve(member.weights.size());
-        for (const HopperMatmul::Weight& weight : member.weights) b.push_back(matrix(weight.b[term], width_, tiling_.cluster_m));
+        for (const HopperMatmul::Weight& weight : member.weights)
+          b.push_back(matrix(weight.b[term], width_, tiling_.cluster_m));
         std::string k = divides_k() ? "fm_any_depth" : out_.argument(own.sizes[1]);
-        out_.line("feed(", a, ", ", b.size() == 1 ? b[0] : cat("fm_two_weights<decltype(", b[0], ")>{", join(b), "}"), ", ", k,
-                  ", ", kernel_.windows ? kernel_.windows->taps() : 1, ");");
+        out_.line("feed(", a, ", ", b.size() == 1 ? b[0] : cat("fm_two_weights<decltype(", b[0], ")>{", join(b), "}"),
+                  ", ", k, ", ", kernel_.windows ? kernel_.windows->taps() : 1, ");");
       }
     });
   }
@@ -174,12 +190,16 @@ class Writer {
     const Expr& length = operand.sizes[is_k_major(operand) ? 1 : 0];
     const Expr& stride = line_stride(operand);
     bool repeats_lines = kernel_.stacking == Stacking::kGroupsOfK;
-    const char* stack = repeats_lines ? "fm_of_lines" : kernel_.windows ? "fm_of_taps" : operand.pitch != 0 ? "fm_of_matrices" : "fm_flat";
+    const char* stack = repeats_lines        ? "fm_of_lines"
+                        : kernel_.windows    ? "fm_of_taps"
+                        : operand.pitch != 0 ? "fm_of_matrices"
+                                             : "fm_flat";
     if (!has_maps_) {
       return cat("fm_unaligned_matrix<", side, ", ", int{is_k_major(operand)}, ", ", stack, ">{", out_.pointer(operand),
                  ", (i32)", out_.number(lines), ", ", length, ", ", stride, ", ", out_.number(operand.pitch), "}");
     }
-    TensorMap map{operand.buffer, operand.offset, lines, length, stride, (is_k_major(operand) ? side : kPanelSide) / sharers};
+    TensorMap map{operand.buffer, operand.offset, lines,
+                  length,         stride,         (is_k_major(operand) ? side : kPanelSide) / sharers};
     if (repeats_lines) {
       map.batch_sizes = {std::exchange(map.lines, kPanelSide)};
       map.batch_strides = {stride};
@@ -194,7 +214,8 @@ class Writer {
   std::string image(const Window& a, const ImageWindows& windows) {
     const auto& [rows, columns] = windows.axes;
     std::string axes = windows.windows_text(out_);
-    if (!has_maps_) return cat("fm_unaligned_image<", tiling_.m, ">{", windows.image_text(out_, a, a.sizes[1]), ", ", axes, "}");
+    if (!has_maps_)
+      return cat("fm_unaligned_image<", tiling_.m, ">{", windows.image_text(out_, a, a.sizes[1]), ", ", axes, "}");
     TensorMap map{a.buffer,
                   a.offset,
                   columns.size,
@@ -205,11 +226,13 @@ class Writer {
                   {rows.pitch, windows.image_pitch}};
     for (const ImageWindows::Axis& axis : {columns, rows})
       map.windows.push_back({axis.stride, axis.padding, (axis.taps - 1) * axis.dilation});
-    return cat("fm_mapped_image<", tiling_.m, ", ", tiling_.cluster_n, ">{", out_.tensor_map(std::move(map)), ", ", axes, "}");
+    return cat("fm_mapped_image<", tiling_.m, ", ", tiling_.cluster_n, ">{", out_.tensor_map(std::move(map)), ", ",
+               axes, "}");
   }
 
   void write_float_results() {
-    write_lookup("result_of", "", [&](const HopperMatmul::Member& member) { return out_.pointer(member.weights[0].result); });
+    write_lookup("result_of", "",
+                 [&](const HopperMatmul::Member& member) { return out_.pointer(member.weights[0].result); });
     out_.line("const fm_float_results<Tiling, decltype(result_of)> results{result_of};");
   }
 
@@ -223,7 +246,8 @@ class Writer {
         "finish = [&](const fm_task& task, const fm_chunk& chunk, const fm_results (&results)[4], "
         "const fm_results (&partners)[4], const Loaded& loaded)",
         [&](const HopperMatmul::Member& member) { write_finish(member); });
-    out_.line("const fm_rounded_results<E, Tiling, ", kernel_.problem.mirror, ", Loaded, decltype(load), decltype(finish)> results{load, finish};");
+    out_.line("const fm_rounded_results<E, Tiling, ", kernel_.problem.mirror,
+              ", Loaded, decltype(load), decltype(finish)> results{load, finish};");
   }
 
   std::string type_of(const Hook& epilogue, const Loaded& loaded) {
@@ -231,35 +255,43 @@ class Writer {
     if (loaded.kind == Loaded::kOneForVector) return cat(memory_type(dtype));
     int64_t item = item_size(dtype);
     bool is_aligned = out_.use_alignment({epilogue.buffers[loaded.buffer], dtype});
-    return cat("fm_vector<", memory_type(dtype), ", ", kEpilogueLanes, ", ", is_aligned ? std::min(kVectorBytes, kEpilogueLanes * item) : item, ">");
+    return cat("fm_vector<", memory_type(dtype), ", ", kEpilogueLanes, ", ",
+               is_aligned ? std::min(kVectorBytes, kEpilogueLanes * item) : item, ">");
   }
 
   void declare_loaded() {
     std::map<int, std::string> slots;
     for (const HopperMatmul::Member& member : kernel_.members) {
       for (const Loaded& loaded : member.loaded)
-        slots[loaded.slot] = cat(type_of(member.epilogue.value(), loaded), " w", loaded.slot, loaded.kind == Loaded::kOfColumns ? "; " : "[4]; ");
+        slots[loaded.slot] = cat(type_of(member.epilogue.value(), loaded), " w", loaded.slot,
+                                 loaded.kind == Loaded::kOfColumns ? "; " : "[4]; ");
     }
     out_.line("struct Loaded { ", join(slots, "", [](const auto& slot) { return slot.second; }), "};");
   }
 
-  std::string vector_index() const { return cat("const ", out_.source.indices.type(), " i = (u64)chunk.elements[v] / ", kEpilogueLanes, ";"); }
+  std::string vector_index() const {
+    return cat("const ", out_.source.indices.type(), " i = (u64)chunk.elements[v] / ", kEpilogueLanes, ";");
+  }
 
   void write_load(const Hook& epilogue, const Loaded& loaded) {
     std::string load = cat(" = *(const ", type_of(epilogue, loaded), "*)(p", epilogue.buffers[loaded.buffer], " + ");
     if (loaded.kind == Loaded::kOfColumns) return out_.line("loaded.w", loaded.slot, load, "chunk.column);");
-    if (loaded.kind == Loaded::kOfElements) return out_.line(kForEachVector, " loaded.w", loaded.slot, "[v]", load, "chunk.elements[v]);");
+    if (loaded.kind == Loaded::kOfElements)
+      return out_.line(kForEachVector, " loaded.w", loaded.slot, "[v]", load, "chunk.elements[v]);");
     auto id = sole_load(epilogue.program, loaded.buffer) - epilogue.program.instructions.data();
-    out_.line(loaded.repeats ? "if (has_new_rows) " : "", kForEachVector, " { ", vector_index(), " loaded.w", loaded.slot, "[v]", load, "(",
-              out_.source.indices.text(out_.schedule_of(epilogue).placements[id].base), ")); }");
+    out_.line(loaded.repeats ? "if (has_new_rows) " : "", kForEachVector, " { ", vector_index(), " loaded.w",
+              loaded.slot, "[v]", load, "(", out_.source.indices.text(out_.schedule_of(epilogue).placements[id].base),
+              ")); }");
   }
 
   void write_finish(const HopperMatmul::Member& member) {
     for (size_t weight = 0; weight < member.weights.size(); ++weight) {
       const Window& result = member.weights[weight].result;
       if (!result.is_stored()) continue;
-      const char* place = result.strides[0] == result.sizes[1] ? "chunk.elements[v]" : "(2 * chunk.elements[v] - chunk.column)";
-      out_.line(kForEachVector, " *(fm_results*)(", out_.pointer(result), " + ", place, ") = ", weight == 0 ? "results" : "partners", "[v];");
+      const char* place =
+          result.strides[0] == result.sizes[1] ? "chunk.elements[v]" : "(2 * chunk.elements[v] - chunk.column)";
+      out_.line(kForEachVector, " *(fm_results*)(", out_.pointer(result), " + ", place,
+                ") = ", weight == 0 ? "results" : "partners", "[v];");
     }
     if (!member.epilogue) return;
     if (member.epilogue->scope == Hook::kWarp) {

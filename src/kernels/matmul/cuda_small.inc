@@ -8,21 +8,21 @@ template <int kWarps, int kCount, int kRows, int kTile>
 struct fm_sums {
   float of[kWarps][kCount][kRows * kTile];
 
-  // From the tensor cores' fragments, for the eight columns from `first` on.
-  __device__ void store(i32 warp, i32 column, i32 quarter, const float (&totals)[kCount][4], i32 first = 0) {
+  // From the tensor cores' fragments.
+  __device__ void store(i32 warp, i32 column, i32 quarter, const float (&totals)[kCount][4]) {
 #pragma unroll
     for (int n = 0; n < kCount * 4; ++n) {
       const i32 row = column + n % 4 / 2 * 8;
-      if (row < kRows) of[warp][n / 4][row * kTile + first + 2 * quarter + n % 2] = totals[n / 4][n % 4];
+      if (row < kRows) of[warp][n / 4][row * kTile + 2 * quarter + n % 2] = totals[n / 4][n % 4];
     }
   }
 
   // From the four threads that share each column.
-  __device__ void store(i32 warp, i32 column, i32 quarter, const float (&totals)[kCount * kRows], i32 first = 0) {
+  __device__ void store(i32 warp, i32 column, i32 quarter, const float (&totals)[kCount * kRows]) {
 #pragma unroll
     for (int n = 0; n < kCount * kRows; ++n) {
       const float total = fm_sum_lanes<1, 4>(totals[n]);
-      if (quarter == 0) of[warp][n / kRows][n % kRows * kTile + first + column] = total;
+      if (quarter == 0) of[warp][n / kRows][n % kRows * kTile + column] = total;
     }
   }
 

@@ -111,7 +111,8 @@ double library_time(const Op& op, const Gpu& gpu) {
   if (is_for_kernels(op)) {
     int64_t m = guess(op.result().size(-2));
     int64_t n = guess(op.result().size(-1));
-    return kCallsInFloat32 * kShortLaunch + library_time({DType::kF32, m, n, guess(ops::multiplications_of(op)) / (m * n)}, gpu);
+    return kCallsInFloat32 * kShortLaunch +
+           library_time({DType::kF32, m, n, guess(ops::multiplications_of(op)) / (m * n)}, gpu);
   }
   std::optional<ops::Matmul> matmul = ops::as_matmul(op);
   double time = library_time(sizes_of(op), gpu);

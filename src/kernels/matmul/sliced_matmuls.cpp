@@ -63,8 +63,10 @@ class Splitter {
 
   bool is_rotated(const Value& value) {
     return std::ranges::any_of(users_[value], [&](const Op* user) {
-      if (user->is(prims::kSlice) && dim_of(*user) == value.rank() - 1) return user->result().size(-1) * 2 == value.size(-1);
-      return (user->is(Family::kView) || (user->is(prims::kConvert) && may_move(user->result()))) && is_rotated(user->result());
+      if (user->is(prims::kSlice) && dim_of(*user) == value.rank() - 1)
+        return user->result().size(-1) * 2 == value.size(-1);
+      return (user->is(Family::kView) || (user->is(prims::kConvert) && may_move(user->result()))) &&
+             is_rotated(user->result());
     });
   }
 
@@ -72,7 +74,8 @@ class Splitter {
     if (!ops::is_half_on_gpu(op.result()) || !options_.enabled(op.result().device())) return {};
     if (matmul.bias && matmul.bias.sizes() != Shape{matmul.n()}) return {};
     Ops slices = users_[op.result()];
-    if (slices.size() == 1 && slices[0] != nullptr && slices[0]->is(prims::kReshape)) slices = users_[slices[0]->result()];
+    if (slices.size() == 1 && slices[0] != nullptr && slices[0]->is(prims::kReshape))
+      slices = users_[slices[0]->result()];
     Expr columns = 0;
     for (const Op* slice : slices) {
       if (!takes_columns(slice, matmul.n()) || !may_move(slice->result())) return {};
@@ -80,8 +83,9 @@ class Splitter {
     }
     if (columns != matmul.n()) return {};
     auto is_half_of_gate = [&](const Op* slice) {
-      return width_of(*slice) * 2 == columns &&
-             std::ranges::all_of(users_[slice->result()], [](const Op* user) { return user->is(Family::kElementwise); });
+      return width_of(*slice) * 2 == columns && std::ranges::all_of(users_[slice->result()], [](const Op* user) {
+               return user->is(Family::kElementwise);
+             });
     };
     bool gains = matmul.m().is_constant() && matmul.m().value() <= kMmaRows
                      ? options_.is_inference && std::ranges::all_of(slices, is_half_of_gate)

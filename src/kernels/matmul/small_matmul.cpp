@@ -19,7 +19,7 @@ constexpr int64_t kMmaColumns = 8;
 constexpr int64_t kMostRowsWithoutMma = 4;
 constexpr size_t kMostCombined = 2;
 
-constexpr int64_t kResidentPackedBlocks = 2;
+constexpr int64_t kResidentBlocks = 2;
 constexpr int64_t kMostCopiedBytes = 30 << 10;
 
 // With fewer than this, tiles are made narrower to occupy the device.
@@ -67,31 +67,35 @@ class Writer : ShortMatmulWriter {
     : copies_input() ? multiply_copy()
                      : multiply(out_.pointer(a_), a_.strides[0], out_.use_alignment(a_));
     write_results();
-    out_.finish(1, std::getenv("FULMEN_Z") && kernel_.packing ? std::min(4, std::atoi(std::getenv("FULMEN_Z"))) : 2);
+    out_.finish(1, kResidentBlocks);
   }
 
  private:
-  // With a packed weight, a tile is wide enough for all blocks to run at once, if a thread can finish each element.
+  // Each block repeats the prologue, which is slow beside a narrow tile of a packed weight. So such tiles are made wide
+  // enough for all blocks to run at once, if a thread can finish each element.
   int64_t choose_tile() const {
-    int64_t tile = tile_columns(a_.dtype, n(0), is_k_major_);
-    const char* given = std::getenv("FULMEN_Z");
-    int64_t resident = given ? std::atoi(given) : kResidentPackedBlocks;
-    while (kernel_.packing && count_tiles(tile) > resident * out_.gpu.multiprocessors && m_ * (tile + kMmaColumns) <= kThreads)
-      tile += kMmaColumns;
+    if (!kernel_.packing) return tile_columns(a_.dtype, n(0), is_k_major_);
+    int64_t part = 2 * kMmaColumns / together_;
+    int64_t tile = part;
+    while (kernel_.prologue && count_tiles(tile) > kResidentBlocks * out_.gpu.multiprocessors &&
+           m_ * (tile + part) <= kThreads)
+      tile += part;
     return tile;
   }
 
   // The input is read many times between the loads of a packed weight, which must not wait for it.
   bool copies_input() const {
-    return kernel_.packing && m_ * k_ * item_size(a_.dtype) <= kMostCopiedBytes && k_ * item_size(a_.dtype) % kVectorBytes == 0;
+    return kernel_.packing && m_ * k_ * item_size(a_.dtype) <= kMostCopiedBytes &&
+           k_ * item_size(a_.dtype) % kVectorBytes == 0;
   }
 
   void multiply_copy() {
     int64_t lanes = kVectorBytes / item_size(a_.dtype);
     out_.line("__shared__ __align__(16) ", codegen::memory_type(a_.dtype), " input[", m_ * k_, "];");
     out_.line("_Pragma(\"unroll\") for (i32 first = 0; first < ", m_ * k_, "; first += ", kThreads * lanes, ")");
-    out_.line("  if (const i32 n = first + threadIdx.x * ", lanes, "; n < ", m_ * k_, ") *(fm_words*)(input + n) = fm_load_words<",
-              int{out_.use_alignment(a_)}, ">(", out_.pointer(a_), " + n / ", k_, " * ", out_.number(a_.strides[0]), " + n % ", k_, ");");
+    out_.line("  if (const i32 n = first + threadIdx.x * ", lanes, "; n < ", m_ * k_,
+              ") *(fm_words*)(input + n) = fm_load_words<", int{out_.use_alignment(a_)}, ">(", out_.pointer(a_),
+              " + n / ", k_, " * ", out_.number(a_.strides[0]), " + n % ", k_, ");");
     out_.line("__syncthreads();");
     multiply("input", k_, true);
   }
@@ -102,7 +106,8 @@ class Writer : ShortMatmulWriter {
     out_.line(kernel_.packing ? cat("fm_packed_matmul<E, P, ", m_) : cat(dense, "<E, ", m_, ", ", k_), ", ", tile_,
               ", ", together_, ", ", kThreads, ", ", kLoadsInFlight, ", ", int{is_aligned},
               "> matmul(operands, tile * ", tile_, ", columns);");
-    out_.line("if (blockIdx.x < ", kEarlyBlocks, ") matmul.prefetch(", kernel_.packing ? (std::getenv("FULMEN_X") ? std::atoi(std::getenv("FULMEN_X")) << 12 : 2 * kPrefetchedBytes) : kPrefetchedBytes, ");");
+    out_.line("if (blockIdx.x < ", kEarlyBlocks, ") matmul.prefetch(",
+              kernel_.packing ? 2 * kPrefetchedBytes : kPrefetchedBytes, ");");
   }
 
   // A thread for each element of the tile finishes it.

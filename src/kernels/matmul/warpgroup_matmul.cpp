@@ -105,7 +105,8 @@ struct WarpgroupMatmul final : ShortMatmul {
 std::optional<Refusal> reluctance(const Operands& matmul) {
   const Expr& m = matmul.m();
   if (!matmul.packing) {
-    if (matmul.n().value() % ops::kHalfAlignment == 0) return Refusal{"the Hopper matmul serves a dense weight with an aligned N"};
+    if (matmul.n().value() % ops::kHalfAlignment == 0)
+      return Refusal{"the Hopper matmul serves a dense weight with an aligned N"};
     if (m.is_constant() && has_warpgroup_estimate(matmul.sizes())) return std::nullopt;
     return Refusal{"it has not been measured around these sizes"};
   }

@@ -69,9 +69,11 @@ struct TopKTemplate final : Template {
     if (!is_half(x.dtype()) && x.dtype() != DType::kF32) return Refusal{"it takes only float32 and the half types"};
     Arg dim = op.args.get(2, -1);
     auto is_dense = [](const Value& tensor) { return is_contiguous(tensor.type()); };
-    if (x.rank() == 0 || (dim != Arg(-1) && dim != Arg(x.rank() - 1)) || !is_dense(x) || !std::ranges::all_of(op.results, is_dense))
+    if (x.rank() == 0 || (dim != Arg(-1) && dim != Arg(x.rank() - 1)) || !is_dense(x) ||
+        !std::ranges::all_of(op.results, is_dense))
       return Refusal{"its rows are not contiguous"};
-    if (!is_between(x.size(-1), 1, kLongestRow) || !is_between(op.result().size(-1), 1, std::min(kWarpThreads, x.size(-1).estimate())))
+    if (!is_between(x.size(-1), 1, kLongestRow) ||
+        !is_between(op.result().size(-1), 1, std::min(kWarpThreads, x.size(-1).estimate())))
       return Refusal{cat("it takes up to ", kWarpThreads, " of up to ", kLongestRow, " elements")};
     return Candidates{{.time = site.kernel_time(), .build = [&site] { return build(site); }}};
   }

@@ -135,7 +135,7 @@ Value power(Builder& b, const Args& args) {
     if (is_whole(-1)) return p.finish(1 / x);
     if (is_whole(-2)) return p.finish(1 / (x * x));
   }
-  require(is_floating(p.dtype()));
+  require(is_floating(p.dtype()) || p.dtype() == DType::kI32 || p.dtype() == DType::kI64);
   Value result = p.finish(p[0](kPow, p[1]));
   return args[0].is_tensor() ? result : with_strides(b, result, contiguous_strides(result.sizes()));
 }
@@ -260,8 +260,8 @@ void define_binary(Registry& r) {
   r.arithmetic(overloads("mul"), [](Builder& b, const Args& args) { return scale(b, kMul, args); });
   r.arithmetic("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode", divide);
   r.computed("floor_divide floor_divide.Scalar", floor_divide);
-  r.computed(overloads("fmod"), truncated_remainder);
-  r.computed(overloads("remainder"), floored_remainder);
+  r.computed(overloads("fmod"), truncated_remainder, by_pytorch_formula);
+  r.computed(overloads("remainder"), floored_remainder, by_pytorch_formula);
   r.computed("pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar", power, power_derivative);
   r.computed("atan2", floating(kAtan2));
   r.computed(overloads("copysign"), floating(kCopysign));

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/error.h"
 #include "ops/prims.h"
 #include "passes/aliases.h"
 #include "passes/autodiff/autodiff.h"
@@ -10,46 +11,17 @@
 namespace fulmen {
 
 bool saves_nothing(const Op& op) {
-  static const std::unordered_set<std::string_view> kNames = {"add",
-                                                              "sub",
-                                                              "rsub",
-                                                              "subtract",
-                                                              "neg",
-                                                              "sum",
-                                                              "mean",
-                                                              "cumsum",
-                                                              "cat",
-                                                              "concat",
-                                                              "stack",
-                                                              "hstack",
-                                                              "vstack",
-                                                              "to",
-                                                              "clone",
-                                                              "copy",
-                                                              "fill",
-                                                              "zero",
-                                                              "flip",
-                                                              "roll",
-                                                              "repeat",
-                                                              "tile",
-                                                              "constant_pad_nd",
-                                                              "tril",
-                                                              "triu",
-                                                              "diag_embed",
-                                                              "select_scatter",
-                                                              "slice_scatter",
-                                                              "pixel_shuffle",
-                                                              "pixel_unshuffle",
-                                                              "sign",
-                                                              "floor",
-                                                              "ceil",
-                                                              "round",
-                                                              "trunc",
-                                                              "frac"};
+  constexpr std::string_view kNames =
+      " add sub rsub subtract neg sum mean cumsum diff trace deg2rad rad2deg sign floor ceil round trunc frac to clone"
+      " copy fill zero cat concat stack hstack vstack dstack column_stack block_diag flip fliplr flipud rot90 roll"
+      " repeat tile constant_pad_nd tril triu diag diag_embed select_scatter slice_scatter diagonal_scatter"
+      " pixel_shuffle pixel_unshuffle channel_shuffle im2col col2im ";
   std::string_view name = op.line.operation;
+  if (name.ends_with('_')) name.remove_suffix(1);
+  if (name == "remainder" || name == "fmod") return op.args.tensors().size() == 1 && op.args[0].is_tensor();
   return is_view(op) || op.is(prims::kCopy) || op.is(prims::kOverwrite) || op.is(prims::kConvert) ||
-         op.is(prims::kUpdateSlice) || op.is(prims::kCat) ||
-         kNames.contains(name.ends_with('_') ? name.substr(0, name.size() - 1) : name);
+         op.is(prims::kUpdateSlice) || op.is(prims::kCat) || name.starts_with("upsample_") ||
+         kNames.find(cat(" ", name, " ")) != std::string_view::npos;
 }
 
 const OpInfo kGradients = {.module = "prims", .name = "gradients"};

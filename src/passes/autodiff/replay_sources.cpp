@@ -109,18 +109,12 @@ Values operands_for_replay(const Trace& opened, const ValueSet& read, const Valu
   for (const Value& input : opened.inputs) {
     if (!kept.contains(input)) at_risk.insert(input);
   }
-  Aliases aliases(opened);
-  ValueSet hidden;  // Only a rule that repeats its op's body can leave backward with less than the operands.
-  for (const OpRef& op : opened.ops) {
-    for (const Value& operand : op->is(Family::kComposite) ? op->args.tensors() : Values())
-      hidden.insert(aliases.root(operand));
-  }
   std::optional<Recovery> recovery;
   Values found;
   for (const OpRef& op : opened.ops) {
     for (const Value& result : any_in(op->args.tensors(), at_risk) ? op->results : Values()) {
       if (kept.contains(result)) continue;
-      bool is_needed = read.contains(result) && hidden.contains(result) && !op->is(prims::kUpdateView);
+      bool is_needed = read.contains(result) && !op->is(prims::kUpdateView);
       if (!is_needed) {
         at_risk.insert(result);
         continue;

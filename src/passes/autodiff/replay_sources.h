@@ -21,7 +21,7 @@ bool is_dropout(const Op& op);
 // `forward` is what runs in place of `opened`.
 Values snapshots_for_replay(const Trace& opened, const ValueSet& active, const Values& saved, const Trace& forward);
 
-// Backward may keep only what a norm has made of its operand, where eager keeps the operand. These are such `read`
+// Backward may keep less than eager does, such as only what a norm has made of its operand. These are such `read`
 // values that a replay would lose if the caller overwrote an input.
 Values operands_for_replay(const Trace& opened, const ValueSet& read, const Values& saved, const Trace& forward);
 

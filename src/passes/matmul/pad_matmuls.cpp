@@ -43,7 +43,8 @@ class Padder {
                     (all_depth != depth || all_columns != columns ? likely(depth * columns) : 0) +
                     (all_rows != rows || all_columns != columns ? likely(rows * columns) : 0);
     // A kernel for misaligned operands also moves them at about half the speed.
-    double gain = likely(rows * depth) * likely(columns) + kWorkOfCopy / 2 * likely(rows * depth + depth * columns + rows * columns);
+    double gain = likely(rows * depth) * likely(columns) +
+                  kWorkOfCopy / 2 * likely(rows * depth + depth * columns + rows * columns);
     if (copied == 0 || gain < kWorkOfCopy * copied + kWorkOfLaunches) return false;
 
     b_.at(op);

@@ -32,7 +32,8 @@ void keep_normalized_operands(const JointTrace& joint, ValueSet& cheap) {
     normalized.insert(op->result());
     if (op->checkpoint != 0 || !in_forward.contains(op->result()) || !in_backward.contains(op->result())) continue;
     // What was only widened is kept as it was before, in half the memory.
-    bool widens = op->is(prims::kConvert) && is_half(op->args[0].tensor().dtype()) && op->result().dtype() == DType::kF32;
+    bool widens =
+        op->is(prims::kConvert) && is_half(op->args[0].tensor().dtype()) && op->result().dtype() == DType::kF32;
     cheap.erase(widens ? op->args[0].tensor() : op->result());
   }
 }

@@ -61,13 +61,17 @@ class Inverter {
  private:
   const Known* find(const Value& value) const { return known_.contains(value) ? &known_.at(value) : nullptr; }
 
-  bool is_made_by(const Value& value, const OpInfo& info) const { return made_by_.contains(value) && made_by_.at(value)->is(info); }
+  bool is_made_by(const Value& value, const OpInfo& info) const {
+    return made_by_.contains(value) && made_by_.at(value)->is(info);
+  }
 
   void learn_permutation(const Op& op) {
     std::string_view target = op.info->in_place != nullptr ? op.info->in_place->target : op.info->target;
-    if ((target == "aten::sort" || target == "aten::sort.stable") && op.results.size() == 2 && op.result().rank() == 1) {
+    if ((target == "aten::sort" || target == "aten::sort.stable") && op.results.size() == 2 &&
+        op.result().rank() == 1) {
       known_[op.results[1]] = {op.results[1], element_of(op.results[1])};
-    } else if (target == "aten::index_put_" && !op.has(kWrites) && op.args[3] != Arg(true) && op.args[1].tensors().size() == 1) {
+    } else if (target == "aten::index_put_" && !op.has(kWrites) && op.args[3] != Arg(true) &&
+               op.args[1].tensors().size() == 1) {
       Value index = op.args[1].tensors()[0];
       const Value& inverse = op.result();
       const Known* order = index ? find(index) : nullptr;
@@ -85,7 +89,8 @@ class Inverter {
     if (op.is(kFull) && op.args[1].is<Expr>() && op.result().dtype() == DType::kI64 && !op.args[1].is_symbolic())
       known_[op.result()] = {{}, op.args[1].as<Expr>()};
     const Known* first = op.args[0].is_tensor() ? find(op.args[0].tensor()) : nullptr;
-    if (first != nullptr && (op.is(kReshape) || (op.is(kExpand) && !first->permutation))) known_[op.result()] = Known(*first);
+    if (first != nullptr && (op.is(kReshape) || (op.is(kExpand) && !first->permutation)))
+      known_[op.result()] = Known(*first);
     if (!op.is(Family::kElementwise)) return;
     Value permutation;
     std::vector<std::optional<Expr>> operands;
@@ -95,9 +100,12 @@ class Inverter {
         if (permutation && permutation != operand->permutation) return;
         permutation = operand->permutation;
       }
-      operands.push_back(operand != nullptr ? operand->formula : arg.is<Expr>() ? std::optional(arg.as<Expr>()) : std::nullopt);
+      operands.push_back(operand != nullptr ? operand->formula
+                         : arg.is<Expr>()   ? std::optional(arg.as<Expr>())
+                                            : std::nullopt);
     }
-    if (std::optional<Expr> formula = formula_of(op, operands)) known_[op.result()] = {formula->is_constant() ? Value() : permutation, *formula};
+    if (std::optional<Expr> formula = formula_of(op, operands))
+      known_[op.result()] = {formula->is_constant() ? Value() : permutation, *formula};
   }
 
   Value inverse_of(const Value& permutation) {
@@ -119,7 +127,8 @@ class Inverter {
     const Known* known = find(index);
     Shape sizes = base.sizes();
     Expr rows = std::exchange(sizes[dim], index.numel());
-    if (known == nullptr || !known->permutation || sizes != source.sizes() || index.size(dim) != index.numel()) return false;
+    if (known == nullptr || !known->permutation || sizes != source.sizes() || index.size(dim) != index.numel())
+      return false;
     int64_t slices = 1;
     while (slices <= kMostSlicesOfRow && rows * slices != index.numel()) ++slices;
     if (slices > kMostSlicesOfRow || known->formula != floor_div(element_of(known->permutation), slices)) return false;
@@ -129,7 +138,8 @@ class Inverter {
     sizes[dim] = slices;
     sizes.insert(sizes.begin() + dim, rows);
     const OpInfo& reduction = reduction_named(scatter.args[4]);
-    ops::Term combined{b_, slices == 1 ? gathered : ops::reduce(b_, reduction, ops::reshape(b_, gathered, sizes), {dim + 1}, false)};
+    ops::Term combined{
+        b_, slices == 1 ? gathered : ops::reduce(b_, reduction, ops::reshape(b_, gathered, sizes), {dim + 1}, false)};
     const OpInfo& combine = &reduction == &kSum ? kAdd : &reduction == &kAmax ? kMaximum : kMinimum;
     Value total = combined(combine, ops::convert(b_, base, combined.value.dtype())).to(base.dtype());
     Op copy = b_.draft(kCopy, {total, scatter.result().strides()});
@@ -150,7 +160,8 @@ class Inverter {
 Trace invert_permutations(const Trace& flat, size_t first) {
   if (std::ranges::none_of(flat.ops, [](const OpRef& op) { return op->is(kScatterReduce); })) return flat;
   Inverter inverter(flat);
-  for (size_t position = 0; position < flat.ops.size(); ++position) inverter.visit(flat.ops[position], position >= first);
+  for (size_t position = 0; position < flat.ops.size(); ++position)
+    inverter.visit(flat.ops[position], position >= first);
   return inverter.finish();
 }
 
