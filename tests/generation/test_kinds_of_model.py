@@ -187,10 +187,10 @@ def test_a_window_that_only_the_cache_applies(device):
 @pytest.mark.parametrize("change", ["before", "after", "midway"])
 def test_what_a_models_class_does_to_its_inputs_counts(device, change):
     class Meddling(transformers.LlamaForCausalLM):
-        def prepare_inputs_for_generation(self, input_ids, **arguments):
+        def prepare_inputs_for_generation(self, input_ids, **kwargs):
             is_due = change != "midway" or input_ids.shape[1] > 9
             tokens = (input_ids + 1) % VOCABULARY if change == "before" else input_ids
-            inputs = super().prepare_inputs_for_generation(tokens, **arguments)
+            inputs = super().prepare_inputs_for_generation(tokens, **kwargs)
             if change != "before" and is_due:
                 inputs["input_ids"] = (inputs["input_ids"] + 1) % VOCABULARY
             return inputs
