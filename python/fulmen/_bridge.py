@@ -67,11 +67,12 @@ from fulmen._pytorch.backend_registry import register_backend
 from fulmen._pytorch.cuda_graphs import GraphPool, allocator_suits_graphs, borrowed, warn_of_failed_capture
 from fulmen._pytorch.modes import (
     autocast_dtype,
+    describe_devices,
+    describe_dispatch_modes,
     leave_dispatch_modes,
     modes_kept_while_tracing,
     read_autocast_settings,
     set_modes,
-    unusual_modes,
     using_device,
     using_modes,
     without_selective_checkpoint,
@@ -79,8 +80,12 @@ from fulmen._pytorch.modes import (
 )
 from fulmen._pytorch.other_threads import is_only_thread
 from fulmen._pytorch.private import (
+    FORWARD_AD_LEVEL,
+    IS_CUDA_INITIALIZED,
+    STANCE,
     ProfilerRange,
     TensorBase,
+    are_functorch_transforms_active,
     at_end_of_backward,
     current_cuda_device,
     current_graph_task,
@@ -89,8 +94,11 @@ from fulmen._pytorch.private import (
     dlpack_exchange,
     empty_strided_cpu,
     empty_strided_cuda,
+    function_mode_count,
     has_saved_tensor_hooks,
     is_any_autocast_enabled,
+    is_in_bad_fork,
+    is_jit_tracing,
     keeps_graph,
     library_folders,
     profiler_state,

@@ -19,6 +19,7 @@ using interpreter::kArgsSlot;
 using interpreter::kCallableSlot;
 using interpreter::kKwargsSlot;
 
+constexpr size_t kUsualSlots = 64;
 constexpr size_t kMostLaterPieces = 1024;
 constexpr size_t kMostStagesShown = 10'000;
 constexpr size_t kMostRecompilationsShown = 1024;
@@ -117,7 +118,8 @@ nb::object CompiledFunction::call(nb::handle callable, nb::handle args, nb::hand
   bool skips_cache = first_piece_.skips_lookup() && torch::bridge().saved_tensor_hooks().is_none();
   if (runs_eagerly_ || skips_cache) return checked(PyObject_Call(callable.ptr(), args.ptr(), kwargs.ptr()));
   std::optional<Call> call(std::in_place);
-  call->slots = {nb::borrow(callable), nb::borrow(args), nb::borrow(kwargs)};
+  call->slots.reserve(kUsualSlots);
+  for (nb::handle given : {callable, args, kwargs}) call->slots.push_back(nb::borrow(given));
   if (TracingLock::is_held()) return run_eagerly(*call);  // From an operator that the tracer is running for real.
   nb::object result = unwinding_frames(*call, [&] { return run_piece(*call, first_piece_); });
   CallSummary summary = std::move(call->summary);

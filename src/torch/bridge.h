@@ -153,7 +153,15 @@ struct Bridge {
   Callback<int()> get_num_threads{"get_num_threads"};
   Callback<Object()> get_default_dtype{"get_default_dtype"};
   Callback<Object(Text device)> autocast_dtype{"autocast_dtype"};
-  Callback<Object()> unusual_modes{"unusual_modes"};
+  Import stance{"STANCE"};
+  Import forward_ad_level{"FORWARD_AD_LEVEL"};
+  Import is_cuda_initialized{"IS_CUDA_INITIALIZED"};
+  Callback<bool()> is_in_bad_fork{"is_in_bad_fork"};
+  Callback<bool()> are_functorch_transforms_active{"are_functorch_transforms_active"};
+  Callback<bool()> is_jit_tracing{"is_jit_tracing"};
+  Callback<int()> function_mode_count{"function_mode_count"};
+  Callback<Object()> describe_dispatch_modes{"describe_dispatch_modes"};
+  Callback<Object(int gpu)> describe_devices{"describe_devices"};
   Callback<Object()> without_selective_checkpoint{"without_selective_checkpoint"};
   Callback<void(Any default_dtype, Any cpu_autocast, Any cuda_autocast)> set_modes{"set_modes"};
   Callback<Context(bool inference, Any default_dtype, Any cpu_autocast, Any cuda_autocast)> using_modes{"using_modes"};

@@ -12,6 +12,36 @@ nb::handle autocast_dtype(const char* device) {
   return dtype.is_none() ? nb::handle() : nb::handle(dtype);  // Dtypes are never freed.
 }
 
+// A module's global, given as the names of both. Null if the module is not loaded.
+nb::handle variable_at(nb::handle path) {
+  static nb::handle modules = nb::borrow(PyImport_GetModuleDict()).release();
+  PyObject* module = PyDict_GetItem(modules.ptr(), PyTuple_GET_ITEM(path.ptr(), 0));
+  if (module == nullptr || !PyModule_Check(module)) return {};
+  return PyDict_GetItem(PyModule_GetDict(module), PyTuple_GET_ITEM(path.ptr(), 1));
+}
+
+bool is_eager_forced() {
+  nb::handle held = variable_at(bridge().stance);
+  if (!held.is_valid()) return false;
+  nb::object stance = nb::getattr(held, PyTuple_GET_ITEM(bridge().stance.ptr(), 2));
+  return PyUnicode_CompareWithASCIIString(stance.ptr(), "force_eager") == 0;
+}
+
+// What `Modes::unusual` holds. It is never freed.
+nb::handle unusual_modes() {
+  auto text = [](const char* why) { return PyUnicode_InternFromString(why); };
+  const Bridge& python = bridge();
+  if (is_eager_forced()) return text("");
+  if (python.dispatch_mode_count() > 0) return python.describe_dispatch_modes();
+  nb::handle level = variable_at(python.forward_ad_level);
+  if (python.are_functorch_transforms_active() || (level.is_valid() && nb::cast<int>(level) >= 0))
+    return text("a torch.func transform or forward-mode differentiation is active");
+  if (python.is_jit_tracing()) return text("torch.jit.trace is active");
+  bool has_gpu = variable_at(python.is_cuda_initialized).is(nb::handle(Py_True)) && !python.is_in_bad_fork();
+  int gpu = has_gpu ? python.current_cuda_device() : 0;
+  return gpu == 0 && python.function_mode_count() == 0 ? nb::handle() : nb::handle(python.describe_devices(gpu));
+}
+
 }  // namespace
 
 Modes Modes::current() {
@@ -20,7 +50,7 @@ Modes Modes::current() {
     modes.cpu_autocast = autocast_dtype("cpu");
     modes.cuda_autocast = autocast_dtype("cuda");
   }
-  if (nb::object description = bridge().unusual_modes(); !description.is_none()) modes.unusual = description;
+  modes.unusual = unusual_modes();
   return modes;
 }
 

@@ -12,24 +12,16 @@ from fulmen._pytorch import private
 _descriptions: dict[Any, Any] = {}
 
 
-def unusual_modes() -> object:
-    """None, a string saying why nothing can be compiled, or a key for the default and current devices.
+def describe_dispatch_modes() -> str:
+    """Why nothing can be compiled. It is empty if there is nothing to warn of."""
+    return "" if private.is_exporting() else "a TorchDispatchMode is active"
 
-    The string is empty if the program has asked for eager, so that there is nothing to warn of.
-    """
-    if private.is_eager_forced():
-        return ""
-    if private.dispatch_mode_count():
-        return "" if private.is_exporting() else "a TorchDispatchMode is active"
-    if private.are_functorch_transforms_active() or private.forward_ad_level() >= 0:
-        return "a torch.func transform or forward-mode differentiation is active"
-    if private.is_jit_tracing():
-        return "torch.jit.trace is active"
-    gpu = private.current_cuda_device() if torch.cuda.is_initialized() else 0
-    count = private.function_mode_count()
-    if not count and not gpu:
-        return None
-    devices = tuple(private.default_device_of(private.function_mode_at(i)) for i in range(count))
+
+def describe_devices(gpu: int) -> object:
+    """A key for the default and current devices, or a string saying why nothing can be compiled."""
+    devices = tuple(
+        private.default_device_of(private.function_mode_at(i)) for i in range(private.function_mode_count())
+    )
     if None in devices:
         return "a TorchFunctionMode is active"
     key = (gpu, devices)

@@ -5,7 +5,6 @@ import functools
 import importlib
 import inspect
 import operator
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -70,6 +69,7 @@ DEVICE_WIDE_CALLS = {
 # Modes.
 set_grad_enabled = C._set_grad_enabled
 is_any_autocast_enabled = C._is_any_autocast_enabled
+is_in_bad_fork = torch.cuda._is_in_bad_fork
 function_mode_count = C._len_torch_function_stack
 function_mode_at = C._get_function_stack_at
 push_function_mode = C._push_on_torch_function_stack
@@ -288,10 +288,6 @@ def timeout_of(group: Any) -> Any:
     return group._get_backend(group._device_types[0]).options._timeout
 
 
-def forward_ad_level() -> int:
-    return torch.autograd.forward_ad._current_level
-
-
 def default_device_of(mode: object) -> torch.device | None:
     """The device that a function mode sets, if that is all it does."""
     from torch.utils._device import DeviceContext
@@ -365,12 +361,11 @@ COMPILED_CALL = "_compiled_call_impl"  # If a module has one, calling the module
 is_exporting: Any = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)
 
 
-def is_eager_forced() -> bool:
-    """By `torch.compiler.set_stance`, which imports Dynamo. This runs on every call."""
-    if "torch._dynamo.eval_frame" not in sys.modules:
-        return False
-    held = getattr(sys.modules["torch._dynamo.eval_frame"], "_stance", None)
-    return held is not None and held.stance == "force_eager"
+# Every call reads these variables, so the extension looks them up itself.
+# Each has the names of a module, of a variable in it, and perhaps of its attribute.
+STANCE = "torch._dynamo.eval_frame", "_stance", "stance"
+FORWARD_AD_LEVEL = "torch.autograd.forward_ad", "_current_level"
+IS_CUDA_INITIALIZED = "torch.cuda", "_initialized"
 
 
 @functools.cache
