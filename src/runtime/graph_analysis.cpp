@@ -211,7 +211,7 @@ double output_bytes(const Plan& plan, const Numbers& numbers, size_t count) {
 }
 
 bool is_bound_by_launches(const Plan& plan, const Numbers& numbers, bool draws_between_graphs, size_t lent) {
-  double cost = kReplay;
+  double cost = kHostMargin * kReplay;
   double host = 0;
   double gpu = 0;
   double gaps = 0;

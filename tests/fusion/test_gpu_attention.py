@@ -56,8 +56,10 @@ def check_kernel(kernel, fn, q, k, *more):
         (1, 4, 1, 2, 700, 256, None, F16),
         (1, 3, 3, 9, 2000, 32, None, F32),
         (70, 12, 4, 1, 300, 96, "bool", BF16),
-        (1, 8, 2, 6, 3000, 16, "bool", F16),
-        (2, 14, 2, 1, 33, 112, "lowest", F16),
+        (12, 32, 8, 1, 700, 128, "lowest", BF16),
+        (24, 6, 2, 4, 333, 80, "by head", F16),
+        (12, 8, 2, 6, 3000, 16, "bool", F16),
+        (40, 14, 2, 1, 33, 112, "lowest", F16),
     ],
     ids=str,
 )
@@ -66,7 +68,11 @@ def test_decoding(case, device, force):
     check_kernel("attention", repeating, *inputs(*case, device))
 
 
-@pytest.mark.parametrize("case", [(4, 8, 2, 1, 108, 64, "bool", BF16), (3, 4, 4, 1, 1500, 128, None, F32)], ids=str)
+@pytest.mark.parametrize(
+    "case",
+    [(4, 8, 2, 1, 108, 64, "bool", BF16), (72, 8, 2, 1, 108, 64, "bool", BF16), (3, 4, 4, 1, 1500, 128, None, F32)],
+    ids=str,
+)
 def test_decoding_reads_gathered_rows_in_place(case, device, force):
     def of_beams(q, k, v, mask, rows):
         index = rows[:, None, :, None].expand(k.shape)
@@ -158,7 +164,7 @@ def test_a_forced_kernel_still_refuses_what_it_cannot_do(force):
 @pytest.mark.parametrize("queries", [1, 20])
 @pytest.mark.parametrize("length", [40, 1000])
 def test_every_key_masked(length, queries, dtype):
-    q, k, v, mask = inputs(2, 4, 2, queries, length, 64, "bool", dtype, "cuda")
+    q, k, v, mask = inputs(8, 4, 2, queries, length, 64, "bool", dtype, "cuda")
     mask[0] = False
     check(repeating, q, k, v, mask)
 
@@ -167,7 +173,7 @@ def test_every_key_masked(length, queries, dtype):
 @pytest.mark.parametrize("mask", ["bool", "lowest"])
 @pytest.mark.parametrize(("queries", "length"), [(1, 40), (1, 3000), (20, 200)])
 def test_a_mask_hides_no_nans(queries, length, mask):
-    q, k, v, mask = inputs(3, 4, 4, queries, length, 64, mask, BF16, "cuda")
+    q, k, v, mask = inputs(8, 4, 4, queries, length, 64, mask, BF16, "cuda")
     k[0, 1, -1, 5] = v[1, 2, -2, 7] = torch.nan
     v[2, 3, -3, 9] = torch.inf
     compiled = strict(masked)

@@ -99,7 +99,7 @@ def test_scans_share_a_kernel_with_reductions_and_each_other(length, device):
         count = (x > 0).cumsum(1)
         return below / below.amax(1, keepdim=True), count.cumsum(1).sum(1), table[count % 5]
 
-    compiled = check(fn, torch.randn(3, length, device=device), torch.randn(5, device=device))
+    compiled = check(fn, torch.randn(17, length, device=device), torch.randn(5, device=device))
     assert all(name.startswith("scan") for name in cuda_kernels(compiled, device))
 
 
@@ -165,5 +165,6 @@ def test_the_cuda_kernels_in_an_emulator(tmp_path):
     compiled = strict(fn)
     want = compiled(operands)
     launches = run_on_cpu(before_fusion(fulmen.last_traces(compiled)), operands, tmp_path)
-    got = [result for name, results in launches if name.startswith("scan") for result in results]
+    got = [result for _, results in launches for result in results]
+    assert any(name.startswith("scan") for name, _ in launches)
     assert all(any(torch.equal(a, b) for a in got) for b in want)

@@ -77,7 +77,7 @@ def test_transformers_loop_compiles_little_and_captures_no_graph_for_each_length
             generate_both(compiled, model, **inputs, max_new_tokens=8)
     assert not ran_token_loop(compiled)
     assert 0 < fulmen.cache_misses(compiled) <= 5 < fulmen.cache_hits(compiled)
-    assert fulmen.explain(compiled).cuda_graph_captures <= 1  # The prompt's.
+    assert fulmen.explain(compiled).cuda_graph_captures <= 2  # The prompt's, before and after it reads the mask.
 
 
 @pytest.mark.parametrize("stops", [False, True])

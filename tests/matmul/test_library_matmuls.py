@@ -29,7 +29,7 @@ def layer(dtype, rows=(3, 20), inner=64, outer=128):
     ],
 )
 def test_gelu_moves_into_the_epilogue_only_in_its_tanh_form(dtype, form, is_folded):
-    x, weight, bias = layer(dtype)
+    x, weight, bias = layer(dtype, rows=(3, 100))
     x[0, 0, 0] = torch.nan
     compiled = check(lambda *args: F.gelu(F.linear(*args), approximate=form), x, weight, bias)
     assert ("mm_gelu" in names(fulmen.last_traces(compiled)[-1])) == is_folded

@@ -226,6 +226,7 @@ def test_a_thread_for_each_request():
 
 def spoil_captures(monkeypatch, count):
     """As an op that waits for the GPU would, while the lanes are forked."""
+    monkeypatch.setenv("FULMEN_GPU_MATMUL", "torch")  # Lanes are for library calls.
     fork, remaining = cuda_graphs.Capture.fork, iter(range(count))
 
     def fork_and_wait(capture, lanes):
@@ -245,9 +246,9 @@ def test_a_failed_capture_leaves_the_process_as_it_was(company, monkeypatch):
         return [part["address"] for part in torch.cuda.memory_snapshot() if any(part["segment_pool_id"])]
 
     model, x = blocks(dropout=0.2).bfloat16(), randn(2, 20, 64).bfloat16()
+    spoil_captures(monkeypatch, 100)
     want = seeded_calls(strict(model, cuda_graphs=False), x, count=12)
     compiled, before, stream = graphed(model), pooled(), torch.cuda.current_stream()
-    spoil_captures(monkeypatch, 100)
     with company(), pytest.warns(RuntimeWarning, match="without a CUDA graph"):
         assert_same(seeded_calls(compiled, x, count=12), want)
     assert counts(compiled) == (0, 0)
@@ -268,8 +269,8 @@ def test_a_failed_capture_leaves_the_process_as_it_was(company, monkeypatch):
 @with_and_without_threads
 def test_a_capture_that_failed_once_is_tried_again(company, monkeypatch):
     model, x = blocks(dropout=0.2).bfloat16(), randn(2, 20, 64).bfloat16()
-    compiled = graphed(model)
     spoil_captures(monkeypatch, 1)
+    compiled = graphed(model)
     with company():
         assert_same(seeded_calls(compiled, x), seeded_calls(strict(model, cuda_graphs=False), x))
     assert counts(compiled) == (1, 3)

@@ -10,8 +10,6 @@ from typing import Any
 
 import transformers
 
-_MIXIN = transformers.GenerationMixin
-
 
 class Deferred(collections.UserDict[str, Any]):
     """What the mixin's method gives, once anything looks."""
@@ -30,7 +28,7 @@ class Deferred(collections.UserDict[str, Any]):
         return "data" not in vars(self) and identities(self._given) == identities(arguments)
 
 
-class _Deferring(_MIXIN):
+class _Deferring(transformers.GenerationMixin):
     def prepare_inputs_for_generation(self, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
         prepare = functools.partial(super().prepare_inputs_for_generation, input_ids, *args, **kwargs)
         return prepare() if args else Deferred(prepare, kwargs | {"input_ids": input_ids})
@@ -46,4 +44,4 @@ def deferring(model: Any) -> Callable[..., Any]:
     """The method of the model's class, bound to an object that has the model's state."""
     twin: Any = object.__new__(_deferring_class(type(model)))  # type: ignore[arg-type]
     object.__setattr__(twin, "__dict__", vars(model))
-    return twin.prepare_inputs_for_generation  # type: ignore[no-any-return]
+    return twin.prepare_inputs_for_generation

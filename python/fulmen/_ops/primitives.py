@@ -293,8 +293,8 @@ def sum_of_matmuls(
 
 def matmul_in_parts(a: _Tensor, b: _Tensor, parts: int) -> _Tensor:
     depth = -(-len(b) // (64 * parts)) * 64
-    spans = (slice(part * depth, (part + 1) * depth) for part in range(parts))
-    return _torch.stack([a[:, span].float() @ b[span].float() for span in spans])
+    starts = range(0, parts * depth, depth)
+    return _torch.stack([a[:, k : k + depth].float() @ b[k : k + depth].float() for k in starts])
 
 
 def mm_gelu(

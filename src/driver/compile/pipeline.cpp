@@ -96,6 +96,18 @@ ValueSet values_eager_saves(const Trace& trace, const Trace& reverse) {
   return read;
 }
 
+// Eager also computes a gradient that a step function then drops. Other dead code only repeats forward.
+Trace with_dropped_gradients(Trace reverse) {
+  ValueSet gradients(reverse.inputs.begin(), reverse.inputs.end());
+  auto is_gradient = [&](const Value& value) { return gradients.contains(value); };
+  for (const OpRef& op : reverse.ops) {
+    if (std::ranges::none_of(op->args.tensors(), is_gradient)) continue;
+    gradients.insert(op->results.begin(), op->results.end());
+    reverse.outputs.insert(reverse.outputs.end(), op->results.begin(), op->results.end());
+  }
+  return eliminate_dead_code(reverse);
+}
+
 // Has a pass treat these values as outputs, and notes what it replaces them with.
 Trace with_extra_outputs(Trace trace, Values& extra, const std::function<Trace(const Trace&)>& pass) {
   auto own = std::ssize(trace.outputs);
@@ -275,8 +287,7 @@ Trace Pipeline::augment(const Trace& trace) {
       if (is_small(saved[place])) saved_as_copies_.insert(saved[place]);
     }
   }
-  // Eager also saves for a gradient that a later step function drops.
-  save_for_replay(values_eager_saves(trace, reverse));
+  save_for_replay(values_eager_saves(trace, with_dropped_gradients(reverse)));
   planned_backward_ = joint.backward.ops;
   joint.forward.outputs.insert(joint.forward.outputs.end(), saved.begin(), saved.end());
   Trace augmented = eliminate_dead_code(joint.forward);

@@ -89,10 +89,6 @@ struct DecodeAttention final : CudaInstance {
     int64_t features = a.q.sizes[kFeatures].value();
     Division division;
     if (a.mask.strides[kHeads] == 0) division.heads = largest_divisor(heads / a.k.sizes[kHeads].value(), kMmaQueries);
-    // The keys of a small batch stay in the cache, and more blocks read them sooner.
-    while (division.heads % 2 == 0 &&
-           sizes.at_most(a.q.sizes[kBatch] * (heads / division.heads), busy_blocks(out.gpu) / kMostSplits))
-      division.heads /= 2;
     division.positions = largest_divisor(positions, std::min(kMmaQueries / division.heads, kMostQueries));
     Expr tasks = a.q.sizes[kBatch] * (heads / division.heads * positions / division.positions);
     bool are_few = sizes.at_most(tasks, 2 * busy_blocks(out.gpu) - 1);
@@ -143,11 +139,16 @@ struct DecodeAttention final : CudaInstance {
   }
 
   void write(CudaWriter& out) const override {
-    if (suits_tensor_cores(a.q.dtype, a.q.sizes[kFeatures].value(), out.gpu)) return write_on_tensor_cores(out);
     int64_t heads = a.q.sizes[kHeads].value();
     int64_t positions = a.q.sizes[kPositions].value();
     int64_t group = heads / a.k.sizes[kHeads].value();
-    Division division = divide(out, a.q.sizes[kBatch] * heads * positions, group);
+    Expr queries = a.q.sizes[kBatch] * heads * positions;
+    const char* y = std::getenv("FULMEN_Y");
+    // Tensor cores gain only on many queries that share their keys.
+    if (suits_tensor_cores(a.q.dtype, a.q.sizes[kFeatures].value(), out.gpu) &&
+        (y ? *y == '1' : group * positions > 1 && !out.source.sizes.at_most(queries, 2 * busy_blocks(out.gpu))))
+      return write_on_tensor_cores(out);
+    Division division = divide(out, queries, group);
     out.include("kernels/attention/cuda_decode_attention.inc");
     declare_task(out, division, kThreads);
     out.line("fm_decode_attention<", element_type(a.q.dtype), ", ", a.mask_type(), ", ", a.q.sizes[kFeatures], ", ",
