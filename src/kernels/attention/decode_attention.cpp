@@ -143,10 +143,9 @@ struct DecodeAttention final : CudaInstance {
     int64_t positions = a.q.sizes[kPositions].value();
     int64_t group = heads / a.k.sizes[kHeads].value();
     Expr queries = a.q.sizes[kBatch] * heads * positions;
-    const char* y = std::getenv("FULMEN_Y");
     // Tensor cores gain only on many queries that share their keys.
-    if (suits_tensor_cores(a.q.dtype, a.q.sizes[kFeatures].value(), out.gpu) &&
-        (y ? *y == '1' : group * positions > 1 && !out.source.sizes.at_most(queries, 2 * busy_blocks(out.gpu))))
+    if (suits_tensor_cores(a.q.dtype, a.q.sizes[kFeatures].value(), out.gpu) && group * positions > 1 &&
+        !out.source.sizes.at_most(queries, busy_blocks(out.gpu) - 1))
       return write_on_tensor_cores(out);
     Division division = divide(out, queries, group);
     out.include("kernels/attention/cuda_decode_attention.inc");
