@@ -154,3 +154,12 @@ def test_large_cpu_doubles_leave_scalar_functions_to_pytorch(rows, dtype):
     x, y = torch.randn(64, rows, dtype=dtype, requires_grad=True), torch.randn(64, dtype=dtype, requires_grad=True)
     left = set(names(fulmen.last_traces(check(fn, x, y))[-1])) & {"sin", "cos", "tan", "pow", "fmod", "atan2"}
     assert left == ({"sin", "cos", "pow", "fmod"} if (rows, dtype) == (128, torch.float64) else set())
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_powers_of_integers_fuse_and_wrap_as_in_eager(dtype, device):
+    def fn(x):
+        return 2**x, (-1) ** x, x[:, None] ** x
+
+    compiled = check(fn, torch.arange(-4, 40, dtype=dtype, device=device))
+    assert not library_calls(fulmen.last_traces(compiled)[-1])

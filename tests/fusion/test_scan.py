@@ -161,10 +161,10 @@ def test_the_cuda_kernels_in_an_emulator(tmp_path):
             results += [sums - sums.amax(1, keepdim=True), pullback(x)[0]]
         return results
 
-    operands = [torch.randint(-4, 5, shape).float() for shape in [(33, 3), (7, 20), (2, 1031), (2, 33_000), (3, 9, 12)]]
+    shapes = (33, 3), (7, 20), (2, 1031), (17, 33_000), (3, 9, 12)
+    operands = [torch.randint(-4, 5, shape).float() for shape in shapes]
     compiled = strict(fn)
     want = compiled(operands)
     launches = run_on_cpu(before_fusion(fulmen.last_traces(compiled)), operands, tmp_path)
-    got = [result for _, results in launches for result in results]
-    assert any(name.startswith("scan") for name, _ in launches)
+    got = [result for name, results in launches if name.startswith("scan") for result in results]
     assert all(any(torch.equal(a, b) for a in got) for b in want)
